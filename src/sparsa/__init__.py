@@ -1,0 +1,1 @@
+"""Sparsa, a sparse tensor compiler for deep learning."""

@@ -1,0 +1,1 @@
+"""Loop to LLVM to machine code, and what differs between targets."""

@@ -1,0 +1,20 @@
+"""64-bit Arm targets, with NEON vectors."""
+
+from sparsa.codegen.target import Target
+
+TRIPLE = "aarch64-unknown-linux-gnu"
+_NAMES = "cortex-a72 cortex-a76 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 ampere1 apple-m1 apple-m2 apple-m3"
+PROCESSORS = dict.fromkeys(_NAMES.split(), frozenset[str]())
+
+
+def describe(triple: str, cpu: str, features: str, enabled: frozenset[str]) -> Target:
+    return Target(
+        triple,
+        cpu,
+        features,
+        vector_bytes=16,
+        vector_registers=32,
+        masked_memory=False,
+        spin_hint="call void @llvm.aarch64.hint(i32 1)",
+        cache_bytes=1 << 20,
+    )

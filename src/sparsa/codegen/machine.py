@@ -1,0 +1,89 @@
+"""Finds targets, and runs LLVM on Loop modules."""
+
+import functools
+import os
+import threading
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from sparsa.codegen import arm, x86
+from sparsa.codegen.module import emit_module
+from sparsa.codegen.target import Target
+from sparsa.errors import SparsaValueError
+from sparsa.loop.outline import outline
+from sparsa.loop.statements import Module
+from sparsa.loop.vectorize import vectorize
+from sparsa.loop.verify import verify
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+# Held around every use of LLVM, and across a fork, so that a child never inherits a half-done compilation.
+LLVM_LOCK = threading.RLock()
+os.register_at_fork(before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK.release)
+
+_FAMILIES = {"x86_64": x86, "aarch64": arm, "arm64": arm}
+
+
+@functools.cache
+def host_target() -> Target:
+    with LLVM_LOCK:
+        triple, features, cpu = llvm.get_process_triple(), llvm.get_host_cpu_features(), llvm.get_host_cpu_name()
+    family = _FAMILIES.get(triple.split("-")[0])
+    if family is None:
+        raise SparsaValueError(f"Sparsa runs on 64-bit x86 and Arm processors, not on {triple}")
+    enabled = frozenset(name for name, present in features.items() if present)
+    target: Target = family.describe(triple, cpu, features.flatten(), enabled)
+    return target
+
+
+def find_target(cpu: str | None) -> Target:
+    """The host, or a processor by its LLVM name."""
+    if cpu is None:
+        return host_target()
+    for family in x86, arm:
+        if cpu in family.PROCESSORS:
+            target: Target = family.describe(family.TRIPLE, cpu, "", family.PROCESSORS[cpu])
+            return target
+    raise SparsaValueError(f"unknown target {cpu!r}; the targets are {', '.join([*x86.PROCESSORS, *arm.PROCESSORS])}")
+
+
+def create_machine(target: Target) -> Any:
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+_shared_machine = functools.cache(create_machine)
+
+
+def _optimized(module: Module, target: Target) -> Any:
+    module = outline(vectorize(module))
+    verify(module)
+    machine = _shared_machine(target)
+    parsed = llvm.parse_assembly(emit_module(module, target), llvm.create_context())
+    parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
+    parsed.verify()
+    # Schedules decide what is unrolled and vectorized. LLVM's own guesses cost compile time and undo tiles.
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(parsed, passes)
+    return parsed
+
+
+def to_llvm(module: Module, target: Target) -> str:
+    with LLVM_LOCK:
+        return str(_optimized(module, target))
+
+
+def to_assembly(module: Module, target: Target) -> str:
+    with LLVM_LOCK:
+        return str(_shared_machine(target).emit_assembly(_optimized(module, target)))
+
+
+def to_object(module: Module, target: Target) -> bytes:
+    with LLVM_LOCK:
+        return bytes(_shared_machine(target).emit_object(_optimized(module, target)))

@@ -1,0 +1,71 @@
+"""Loads and stores: scalar, consecutive, masked, gathered and scattered."""
+
+from sparsa.codegen.casts import emit_cast, join_parts, take_part
+from sparsa.codegen.writer import Register, Writer, constant, element_name, suffix, type_name
+from sparsa.loop.types import BOOL, UINT8, Type
+
+ZEROS = "sparsa_zeros"  # read in place of an absent scalar, which takes no branch
+
+
+def stored_type(type: Type) -> Type:
+    return UINT8.vector(type.lanes) if type.kind == "bool" else type
+
+
+def _alignment(type: Type) -> int:
+    return type.part.size if type.kind == "complex" else type.size
+
+
+def address(writer: Writer, pointer: Register, index: Register) -> Register:
+    element = stored_type(pointer.type.element)
+    stride = f"[2 x {element_name(element)}]" if element.kind == "complex" else type_name(element)
+    return writer.compute(pointer.type.vector(index.type.lanes), f"getelementptr {stride}, {pointer}, {index}")
+
+
+def _second_part(writer: Writer, places: Register, type: Type) -> Register:
+    return writer.compute(places.type, f"getelementptr {element_name(type)}, {places}, i64 1")
+
+
+def emit_load(writer: Writer, type: Type, pointer: Register, index: Register, mask: Register | None) -> Register:
+    stored, place = stored_type(type), address(writer, pointer, index)
+    if index.type.lanes > 1 and type.kind == "complex":
+        parts = (_masked_load(writer, type.part, p, mask) for p in (place, _second_part(writer, place, type)))
+        return join_parts(writer, *parts)
+    if index.type.lanes > 1 or (mask and type.lanes > 1):
+        value = _masked_load(writer, stored, place, mask)
+    else:
+        if mask:
+            place = writer.compute(place.type, f"select {mask}, {place}, ptr @{ZEROS}")
+        value = writer.compute(stored, f"load {type_name(stored)}, {place}, align {_alignment(stored)}")
+    return emit_cast(writer, value, type)
+
+
+def _aligned(place: Register, type: Type) -> str:
+    return f"{type_name(place.type)} align {_alignment(type)} {place.name}"
+
+
+def _element_mask(writer: Writer, mask: Register | None, type: Type) -> Register:
+    return writer.per_element(mask or constant(BOOL.vector(type.lanes), True), type)
+
+
+def _masked_load(writer: Writer, type: Type, place: Register, mask: Register | None) -> Register:
+    name = f"llvm.masked.{'gather' if place.type.lanes > 1 else 'load'}.{suffix(type)}.{suffix(place.type)}"
+    rest = _element_mask(writer, mask, type), constant(type, 0)
+    return writer.call(type, name, place, *rest, written=[_aligned(place, type), *map(str, rest)])
+
+
+def emit_store(writer: Writer, pointer: Register, index: Register, value: Register, mask: Register | None) -> None:
+    value, place = emit_cast(writer, value, stored_type(value.type)), address(writer, pointer, index)
+    if index.type.lanes > 1 and value.type.kind == "complex":
+        for side, places in enumerate((place, _second_part(writer, place, value.type))):
+            _masked_store(writer, take_part(writer, value, side), places, mask)
+    elif index.type.lanes > 1 or mask:
+        _masked_store(writer, value, place, mask)
+    else:
+        writer.do(f"store {value}, {place}, align {_alignment(value.type)}")
+
+
+def _masked_store(writer: Writer, value: Register, place: Register, mask: Register | None) -> None:
+    name = f"llvm.masked.{'scatter' if place.type.lanes > 1 else 'store'}.{suffix(value.type)}.{suffix(place.type)}"
+    mask = _element_mask(writer, mask, value.type)
+    written = [str(value), _aligned(place, value.type), str(mask)]
+    writer.call(Type("void", 0), name, value, place, mask, written=written)

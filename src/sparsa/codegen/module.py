@@ -1,0 +1,142 @@
+"""Loop functions and control flow as LLVM IR."""
+
+from sparsa.codegen.memory import ZEROS, emit_load, emit_store, stored_type
+from sparsa.codegen.operations import OPERATIONS
+from sparsa.codegen.target import Target
+from sparsa.codegen.writer import Register, Writer, constant, type_name
+from sparsa.loop import expressions, statements
+from sparsa.loop.expressions import Constant, Expression, Symbol
+from sparsa.loop.statements import Block, Function, Module
+from sparsa.loop.types import INDEX
+
+
+def emit_module(module: Module, target: Target) -> str:
+    declarations: dict[str, str] = {}
+    definitions = {function.name: _Function(target, declarations).emit(function) for function in module.functions}
+    for name, size in module.data:
+        definitions[name] = f"@{name} = global [{size} x i8] zeroinitializer, align 128"
+    definitions[ZEROS] = f"@{ZEROS} = private constant [16 x i8] zeroinitializer, align 16"
+    return "\n".join({**declarations, **definitions}.values())
+
+
+class _Function:
+    def __init__(self, target: Target, declarations: dict[str, str]) -> None:
+        self.writer = Writer(target, declarations)
+        self.values: dict[Symbol, Register] = {}
+        self.variables: dict[Symbol, str] = {}
+        self.exits: list[str] = []
+
+    def emit(self, function: Function) -> str:
+        writer, parameters = self.writer, []
+        for symbol in function.parameters:
+            self.values[symbol] = value = Register(symbol.type, f"%{writer.fresh()}")
+            distinct = function.distinct and symbol.type.kind == "pointer"
+            parameters.append(f"ptr noalias {value.name}" if distinct else str(value))
+        self.block(function.body)
+        writer.do("ret void" if function.result.kind == "void" else "unreachable")
+        linkage = "" if function.exported else "internal "
+        # A kernel inlined into its caller would compete with it for registers.
+        attributes = "nounwind noinline" if function.distinct else "nounwind"
+        header = f"define {linkage}{type_name(function.result)} @{function.name}({', '.join(parameters)}) {attributes}"
+        return "\n".join([header + " {", "entry:", *writer.allocations, *writer.lines, "}"])
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            self.statement(statement)
+
+    def statement(self, statement: statements.Statement) -> None:
+        writer = self.writer
+        match statement:
+            case statements.Let(symbol, value, False):
+                self.values[symbol] = self.value(value)
+            case statements.Let(symbol, value, True):
+                self.variables[symbol] = writer.allocate(symbol.type)
+                self.assign(symbol, self.value(value))
+            case statements.Assign(symbol, value):
+                self.assign(symbol, self.value(value))
+            case statements.Local(symbol, count):
+                self.values[symbol] = Register(
+                    symbol.type, writer.allocate(stored_type(symbol.type.element), count, 64)
+                )
+            case statements.Store(pointer, index, value, mask):
+                emit_store(writer, self.value(pointer), self.value(index), self.value(value), self.mask(mask))
+            case statements.Evaluate(value):
+                self.value(value)
+            case statements.If(condition, body, otherwise):
+                then, other, after = writer.fresh(), writer.fresh(), writer.fresh()
+                self.end(f"br {self.value(condition)}, label %{then}, label %{other}", then)
+                self.block(body)
+                self.end(f"br label %{after}", other)
+                self.block(otherwise)
+                self.end(f"br label %{after}", after)
+            case statements.For(counter, start, stop, step, body):
+                limit, stride = Symbol(INDEX, "stop"), Symbol(INDEX, "step")
+                self.block((statements.Let(limit, stop), statements.Let(stride, step)))
+                self.statement(statements.Let(counter, start, variable=True))
+                self.repeat(counter < limit, (*body, statements.Assign(counter, counter + stride)))
+            case statements.While(condition, body):
+                self.repeat(condition, body)
+            case statements.Break():
+                self.end(f"br label %{self.exits[-1]}", writer.fresh())
+            case statements.Return(returned):
+                self.end("ret void" if returned is None else f"ret {self.value(returned)}", writer.fresh())
+            case _:
+                raise AssertionError(f"{type(statement).__name__} should have been lowered")
+
+    def end(self, terminator: str, next_label: str) -> None:
+        self.writer.do(terminator)
+        self.writer.do(f"{next_label}:")
+
+    def assign(self, variable: Symbol, value: Register) -> None:
+        self.writer.do(f"store {value}, ptr {self.variables[variable]}, align 1")
+
+    def repeat(self, condition: Expression, body: Block) -> None:
+        test, inside, after = self.writer.fresh(), self.writer.fresh(), self.writer.fresh()
+        self.end(f"br label %{test}", test)
+        self.end(f"br {self.value(condition)}, label %{inside}, label %{after}", inside)
+        self.exits.append(after)
+        self.block(body)
+        self.exits.pop()
+        self.end(f"br label %{test}", after)
+
+    def mask(self, mask: Expression) -> Register | None:
+        return None if isinstance(mask, Constant) and mask.value else self.value(mask)
+
+    def value(self, expression: Expression) -> Register:
+        writer, type = self.writer, expression.type
+        match expression:
+            case Symbol() if expression in self.variables:
+                return writer.compute(type, f"load {type_name(type)}, ptr {self.variables[expression]}, align 1")
+            case Symbol():
+                return self.values[expression]
+            case Constant(_, value):
+                return constant(type, value)
+            case expressions.Sum(_, terms, offset):
+                return self.sum(terms, offset)
+            case expressions.Operation(_, name, operands):
+                return OPERATIONS[name](writer, type, *map(self.value, operands))
+            case expressions.Load(_, pointer, index, mask):
+                return emit_load(writer, type, self.value(pointer), self.value(index), self.mask(mask))
+            case expressions.Shuffle(_, first, second, chosen):
+                parts = 2 if type.kind == "complex" else 1
+                picks = (parts * lane + part for lane in chosen for part in range(parts))
+                return writer.shuffle(type, self.value(first), self.value(second), picks)
+            case expressions.Global(_, name):
+                writer.declarations.setdefault(name, f"@{name} = external global i8")
+                return Register(type, f"@{name}")
+            case expressions.Call(_, expressions.Global(_, name), arguments):
+                return writer.call(type, name, *map(self.value, arguments))
+            case expressions.Call(_, function, arguments):
+                listed = ", ".join(str(self.value(argument)) for argument in arguments)
+                return writer.compute(type, f"call {type_name(type)} {self.value(function).name}({listed})")
+        raise AssertionError(expression)
+
+    def sum(self, terms: tuple[tuple[Expression, int], ...], offset: int) -> Register:
+        parts = []
+        for term, weight in terms:
+            value = self.value(term)
+            parts.append(value if weight == 1 else self.writer.compute(INDEX, f"mul nsw {value}, {weight}"))
+        total = parts[0]
+        for part in [*parts[1:], constant(INDEX, offset)] if offset else parts[1:]:
+            total = self.writer.compute(INDEX, f"add nsw {total}, {part.name}")
+        return total

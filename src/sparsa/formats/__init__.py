@@ -1,0 +1,1 @@
+"""The format language: coordinate maps and level kinds."""

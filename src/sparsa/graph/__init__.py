@@ -1,0 +1,1 @@
+"""Graph: the IR of whole programs, and the passes that cut it into kernels."""

@@ -1,0 +1,1 @@
+"""Nest to Loop: walking levels, evaluating expressions and writing results."""

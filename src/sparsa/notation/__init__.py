@@ -1,0 +1,1 @@
+"""Index expressions: what is computed, with no word on how."""

@@ -1,0 +1,176 @@
+"""The generated function through which Python calls compiled code.
+
+An entry checks its arguments natively and returns None if they are not what it was compiled for.
+So a warm call needs no checks in Python, and wrong arguments never reach a kernel.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsa.loop.builder import Builder
+from sparsa.loop.expressions import (
+    FALSE,
+    NULL,
+    Expression,
+    Global,
+    Symbol,
+    Value,
+    call,
+    cast,
+    equal,
+    make_complex,
+    not_equal,
+    offset,
+    typed,
+)
+from sparsa.loop.statements import Module
+from sparsa.loop.types import ADDRESS, FLOAT64, INDEX, INT32, INT64, UINT8, VOID, Type, type_of
+from sparsa.runtime import interpreter, memory
+from sparsa.runtime.failures import STATUS_WORDS, Status, is_null
+from sparsa.runtime.linker import Library, load_library
+from sparsa.runtime.support import ensure_support
+
+ENTRY = "sparsa_entry"
+# Below this many elements a call keeps the GIL: taking it back can cost more than the work.
+_ELEMENTS_TO_RELEASE_GIL = 4096
+
+
+class ArrayArgument(NamedTuple):
+    object: Expression
+    data: Expression
+    shape: tuple[Expression, ...]
+    byte_strides: tuple[Expression, ...]
+
+
+class Entry:
+    """Builds an entry's body: read and check the arguments, do the work, return."""
+
+    def __init__(self, builder: Builder, arguments: Expression) -> None:
+        self.builder = builder
+        self.status = Status(builder)
+        self._arguments = arguments
+
+    def require(self, condition: Expression) -> None:
+        with self.builder.when(~condition):
+            self.builder.finish(self.new_reference(Global(ADDRESS, "sparsa_none")))
+
+    def _field(self, owner: Expression, byte: int, type: Type, name: str = "field") -> Expression:
+        return self.builder.let(cast(offset(owner, byte), type.pointer)[0], name)
+
+    def array(
+        self, position: int, dtype: np.dtype[Any], rank: int, flags: int = 0, name: str = "array"
+    ) -> ArrayArgument:
+        builder, array = self.builder, self.builder.let(self._arguments[position], "argument")
+        self.require(equal(self._field(array, interpreter.TYPE, ADDRESS), Global(ADDRESS, "sparsa_array_type")))
+        flags |= interpreter.ALIGNED
+        self.require(
+            equal(self._field(array, interpreter.RANK, INT32), rank)
+            & equal(self._field(array, interpreter.FLAGS, INT32) & flags, flags)
+        )
+        actual, wanted = self._field(array, interpreter.DTYPE, ADDRESS), _dtype_object(dtype)
+        with builder.when(not_equal(actual, wanted)):
+            self.require(not_equal(call("PyArray_EquivTypes", UINT8, actual, wanted), 0))
+        shape, strides = (self._field(array, byte, INDEX.pointer) for byte in (interpreter.SHAPE, interpreter.STRIDES))
+        return ArrayArgument(
+            array,
+            self._field(array, interpreter.DATA, type_of(dtype).pointer, name),
+            tuple(builder.let(shape[axis], "size") for axis in range(rank)),
+            tuple(builder.let(strides[axis], "stride") for axis in range(rank)),
+        )
+
+    def scalar(self, position: int, type: Type, name: str = "scalar") -> Expression:
+        """A Python number, converted to this type and held by value."""
+        builder, number = self.builder, self._arguments[position]
+        if type.kind == "complex":
+            parts = (call(f"PyComplex_{part}AsDouble", FLOAT64, number) for part in ("Real", "Imag"))
+            value = builder.let(make_complex(*parts))
+        elif type.is_integer:
+            value = builder.let(call("PyLong_AsLongLong", INT64, number))
+        else:
+            value = builder.let(call("PyFloat_AsDouble", FLOAT64, number))
+        with builder.when(~is_null(call("PyErr_Occurred", ADDRESS))):
+            builder.evaluate(call("PyErr_Clear", VOID))
+            self.require(FALSE)
+        return builder.let(cast(value, type), name)
+
+    @contextmanager
+    def working(self, elements: Expression) -> Iterator[None]:
+        """Lets other Python threads run during a block, if it touches many elements."""
+        builder = self.builder
+        thread = builder.variable(NULL, "thread")
+        with builder.when(elements >= _ELEMENTS_TO_RELEASE_GIL):
+            builder.assign(thread, call("PyEval_SaveThread", ADDRESS))
+        yield
+        with builder.when(~is_null(thread)):
+            builder.evaluate(call("PyEval_RestoreThread", VOID, thread))
+
+    def raise_if_failed(self, buffers: Sequence[Expression] = ()) -> None:
+        builder = self.builder
+        with builder.when(~self.status.ok):
+            for buffer in buffers:
+                self.status.release(buffer)
+            status = builder.let(call("PyBytes_FromStringAndSize", ADDRESS, self.status.words, 8 * STATUS_WORDS))
+            builder.evaluate(call("PyObject_CallOneArg", ADDRESS, Global(ADDRESS, "sparsa_raise"), status))
+            builder.evaluate(call("Py_DecRef", VOID, status))
+            builder.finish(NULL)
+
+    def new_reference(self, value: Expression) -> Expression:
+        self.builder.evaluate(call("Py_IncRef", VOID, value))
+        return value
+
+    def wrap(self, buffer: Expression, dtype: np.dtype[Any], shape: Sequence[Value]) -> Expression:
+        """An array that gives its buffer back to the pool when its last view is gone. Null on an error."""
+        builder = self.builder
+        sizes = builder.local(INDEX, max(1, len(shape)), "sizes")
+        for axis, size in enumerate(shape):
+            builder.store(sizes, axis, size)
+        owner = builder.let(call("PyCapsule_New", ADDRESS, buffer, NULL, Global(ADDRESS, memory.RELEASE_CAPSULE)))
+        kind = Global(ADDRESS, "sparsa_array_type"), self.new_reference(_dtype_object(dtype))
+        layout = typed(len(shape), INT32), sizes, NULL, buffer, typed(interpreter.WRITEABLE, INT32), NULL
+        array = builder.let(call("PyArray_NewFromDescr", ADDRESS, *kind, *layout))
+        builder.branch(
+            is_null(array),
+            lambda: builder.evaluate(call("Py_DecRef", VOID, owner)),
+            lambda: builder.evaluate(call("PyArray_SetBaseObject", INT32, array, owner)),
+        )
+        return array
+
+    def integer(self, value: Expression) -> Expression:
+        return self.builder.let(call("PyLong_FromLongLong", ADDRESS, value))
+
+    def finish(self, results: Sequence[Expression]) -> None:
+        """Returns one object as it is, and any other number of them as a tuple."""
+        builder = self.builder
+        if len(results) == 1:
+            builder.finish(results[0])
+            return
+        packed = builder.let(call("PyTuple_New", ADDRESS, len(results)))
+        for place, result in enumerate(results):
+            builder.evaluate(call("PyTuple_SetItem", INT32, packed, place, result))
+        with builder.when(~is_null(call("PyErr_Occurred", ADDRESS))):
+            builder.evaluate(call("Py_DecRef", VOID, packed))
+            builder.finish(NULL)
+        builder.finish(packed)
+
+
+def _dtype_object(dtype: np.dtype[Any]) -> Expression:
+    return Global(ADDRESS, interpreter.dtype_symbol(dtype))
+
+
+def build_entry(argument_count: int, body: Callable[[Entry], None]) -> Module:
+    builder = Builder()
+    module, arguments, count = Symbol(ADDRESS, "module"), Symbol(ADDRESS.pointer, "arguments"), Symbol(INDEX, "count")
+    with builder.function(ENTRY, [module, arguments, count], ADDRESS, exported=True):
+        entry = Entry(builder, arguments)
+        entry.require(equal(count, argument_count))
+        body(entry)
+    return builder.module()
+
+
+def load_entry(key: str, build: Callable[[], Module]) -> tuple[Callable[..., Any], Library]:
+    ensure_support()
+    library = load_library(key, build)
+    return interpreter.as_builtin(library.address(ENTRY)), library

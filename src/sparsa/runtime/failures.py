@@ -1,0 +1,88 @@
+"""How generated code fails: it notes the cause in a status, skips the rest, and the entry raises."""
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from sparsa.errors import ScheduleError, SparsaError
+from sparsa.loop.builder import Builder
+from sparsa.loop.expressions import (
+    NULL,
+    Constant,
+    Expression,
+    Value,
+    as_index,
+    call,
+    cast,
+    equal,
+    not_equal,
+    reinterpret,
+)
+from sparsa.loop.types import ADDRESS, FLOAT64, INDEX, VOID, Type
+from sparsa.runtime import memory
+from sparsa.runtime.settings import memory_error
+from sparsa.runtime.threads import atomic
+
+STATUS_WORDS = 5  # a lock, the cause, and its details
+OUT_OF_MEMORY, BROKEN_BOUND = 1, 2
+
+
+def _out_of_memory(bits: int, *_: int) -> SparsaError:
+    (size,) = struct.unpack("d", struct.pack("q", bits))
+    return memory_error("a result or temporary", size, "to stay sparse, use sa.on or ask for a sparse format")
+
+
+def _broken_bound(extent: int, bound: int, *_: int) -> SparsaError:
+    return ScheduleError(f"the schedule bounds a loop by {bound}, but it has {extent} iterations; raise the bound")
+
+
+_ERRORS: dict[int, Callable[..., SparsaError]] = {OUT_OF_MEMORY: _out_of_memory, BROKEN_BOUND: _broken_bound}
+
+
+def raise_failure(status: bytes) -> None:
+    _, cause, *details = struct.unpack(f"{STATUS_WORDS}q", status)
+    raise _ERRORS[cause](*details)
+
+
+class Status:
+    """The outcome of one call, shared by its kernels and threads. The first failure is kept."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.words = builder.local(INDEX, STATUS_WORDS, "status")
+        builder.store(self.words, 0, 0)
+
+    @property
+    def ok(self) -> Expression:
+        return equal(self.words[0], 0)
+
+    def fail(self, cause: int, *details: Value) -> None:
+        with self.builder.when(equal(atomic("exchange", self.words, 0, 1), 0)):
+            for word, value in enumerate((cause, *details), 1):
+                self.builder.store(self.words, word, value)
+
+    def allocate(self, element: Type, shape: Sequence[Value], name: str) -> Expression:
+        """An uninitialised buffer, or null and a failure."""
+        size: Expression = Constant(FLOAT64, element.size)
+        for extent in shape:
+            size *= cast(as_index(extent), FLOAT64)
+        size = self.builder.let(size, "bytes")
+        buffer = self.builder.let(cast(call(memory.ALLOCATE, ADDRESS, size), element.pointer), name)
+        with self.builder.when(is_null(buffer)):
+            self.fail(OUT_OF_MEMORY, reinterpret(size, INDEX))
+        return buffer
+
+    def release(self, buffer: Expression) -> None:
+        self.builder.evaluate(call(memory.RELEASE, VOID, buffer))
+
+    @contextmanager
+    def temporary(self, element: Type, shape: Sequence[Value], name: str) -> Iterator[Expression]:
+        """A buffer for the length of a block, which is skipped if there is no room."""
+        buffer = self.allocate(element, shape, name)
+        with self.builder.when(not_equal(cast(buffer, ADDRESS), NULL)):
+            yield buffer
+            self.release(buffer)
+
+
+def is_null(pointer: Expression) -> Expression:
+    return equal(cast(pointer, ADDRESS), NULL)

@@ -1,0 +1,45 @@
+"""Loads the thread pool and the allocator, once, and keeps them usable after a fork."""
+
+import ctypes
+import functools
+import os
+
+from sparsa.codegen.machine import LLVM_LOCK
+from sparsa.loop.builder import Builder
+from sparsa.loop.outline import RUN_TASKS
+from sparsa.loop.statements import Module
+from sparsa.runtime import interpreter, memory, threads
+from sparsa.runtime.linker import Library, define_symbol, load_library
+from sparsa.runtime.settings import memory_limit, thread_count
+
+_MOST_POOLED_BYTES = 1 << 30
+_EXPORTS = RUN_TASKS, threads.COUNT_TASKS, memory.ALLOCATE, memory.RELEASE, memory.RELEASE_CAPSULE
+
+
+def _build() -> Module:
+    builder = Builder()
+    threads.define_pool(builder)
+    memory.define_allocator(builder)
+    return builder.module([(threads.STATE, threads.STATE_BYTES), (memory.STATE, memory.STATE_BYTES)])
+
+
+def _reset(library: Library) -> None:
+    """Forgets the workers and pooled buffers: a forked child has neither the threads nor their locks."""
+    reset = ctypes.PYFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+    reset(library.address(threads.RESET))(thread_count(), threads.GRAIN)
+    reset(library.address(memory.RESET))(memory_limit(), min(_MOST_POOLED_BYTES, memory_limit() // 8))
+
+
+@functools.cache
+def _load() -> None:
+    interpreter.define_symbols()
+    library = load_library("support", _build)
+    _reset(library)
+    for name in _EXPORTS:
+        define_symbol(name, library.address(name))
+    os.register_at_fork(after_in_child=lambda: _reset(library))
+
+
+def ensure_support() -> None:
+    with LLVM_LOCK:
+        _load()

@@ -1,0 +1,1 @@
+"""Patterns and value arrays: checking, sorting, packing and converting them."""

@@ -1,0 +1,87 @@
+"""A pattern as one int64 array, which Python writes and generated code reads.
+
+The words are: the format's signature, the pattern's identity, the shape, and then for each part five
+words a level and two addresses a permuted dimension.
+"""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsa.formats.format import AnyFormat, Format, parts_of
+from sparsa.formats.levels import LevelArrays, LevelView
+from sparsa.loop.builder import Builder
+from sparsa.loop.expressions import ONE, Expression, as_index, cast
+from sparsa.loop.types import INDEX, Type, type_of
+
+SIGNATURE, IDENTITY, SHAPE = range(3)
+Orders = Mapping[int, tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]]
+
+
+class PartView(NamedTuple):
+    """One part of a pattern, as generated code sees it."""
+
+    levels: tuple[LevelView, ...]
+    orders: Mapping[int, tuple[Expression, Expression]]
+
+    @property
+    def slots(self) -> Expression:
+        return self.levels[-1].size if self.levels else ONE
+
+
+@functools.lru_cache(maxsize=1024)
+def signature(format: AnyFormat) -> int:
+    """Tells sized formats apart, the same way in every process."""
+    text = " + ".join(repr((part.coordinates, part.levels)) for part in parts_of(format))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
+
+
+def _permuted_dimensions(format: Format) -> list[int]:
+    return sorted({coordinate.base.dimension for coordinate in format.coordinates if coordinate.base.permuted})
+
+
+def _address(array: np.ndarray[Any, Any] | None) -> int:
+    return 0 if array is None else array.ctypes.data
+
+
+def write_handle(
+    format: AnyFormat, identity: int, shape: Sequence[int], parts: Iterable[tuple[Sequence[LevelArrays], Orders]]
+) -> np.ndarray[Any, Any]:
+    words = [signature(format), identity, *shape]
+    for levels, orders in parts:
+        for level in levels:
+            words += level.size, level.width, *map(_address, (level.offsets, level.lengths, level.coordinates))
+        for dimension in sorted(orders):
+            words += map(_address, orders[dimension])
+    return np.array(words, np.int64)
+
+
+def read_handle(
+    builder: Builder, words: Expression, format: AnyFormat, shape: Sequence[Expression], name: str
+) -> tuple[PartView, ...]:
+    place = SHAPE + len(shape) - 1
+
+    def read(label: str, element: Type | None = None) -> Expression:
+        nonlocal place
+        place += 1
+        return builder.let(cast(words[place], INDEX if element is None else element.pointer), f"{name}_{label}")
+
+    views = []
+    for part in parts_of(format):
+        levels = tuple(
+            LevelView(
+                read(f"size{depth}"),
+                read(f"width{depth}"),
+                read(f"offsets{depth}", INDEX),
+                read(f"lengths{depth}", INDEX),
+                read(f"coordinates{depth}", type_of(level.index_dtype)),
+                as_index(coordinate.extent(shape)),
+            )
+            for depth, (coordinate, level) in enumerate(zip(part.coordinates, part.levels))
+        )
+        orders = {d: (read("order", INDEX), read("places", INDEX)) for d in _permuted_dimensions(part)}
+        views.append(PartView(levels, orders))
+    return tuple(views)

@@ -1,0 +1,17 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+_CACHE = tempfile.TemporaryDirectory(prefix="sparsa-tests-")
+os.environ["SPARSA_CACHE_DIR"] = _CACHE.name
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real files beside the checkout. Tests that use it skip without it."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("no shared data folder")
+    return folder
