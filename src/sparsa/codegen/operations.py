@@ -6,7 +6,7 @@ from functools import partial
 from sparsa.codegen.casts import emit_cast, join_parts, take_part
 from sparsa.codegen.memory import address
 from sparsa.codegen.writer import Register, Writer, constant, element_name, suffix, type_name, width
-from sparsa.loop.types import BOOL, INT32, Type
+from sparsa.loop.types import BOOL, FLOAT64, INT32, Type
 
 Emit = Callable[..., Register]  # (writer, result type, *operands)
 
@@ -54,14 +54,26 @@ def _absolute(writer: Writer, type: Type, value: Register) -> Register:
 
 def _library(name: str, writer: Writer, type: Type, *operands: Register) -> Register:
     """A function of the C maths library, called lane by lane."""
+    if type.kind == "complex":
+        return _complex_library(f"c{name}", writer, type, *operands)
     name += "f" if type.bits == 32 else ""
     if type.lanes == 1:
         return writer.call(type, name, *operands)
-    result = Register(type, "poison")
+    lanes = ([writer.extract(type.scalar, operand, lane) for operand in operands] for lane in range(type.lanes))
+    return writer.assemble(type, [writer.call(type.scalar, name, *arguments) for arguments in lanes])
+
+
+def _complex_library(name: str, writer: Writer, type: Type, *operands: Register) -> Register:
+    """Works in double precision, where x86 and Arm both pass a complex number as two separate doubles."""
+    wide, pair = Type("complex", 128, type.lanes), "{double, double}"
+    widened = [emit_cast(writer, operand, wide) for operand in operands]
+    writer.declarations[name] = f"declare {pair} @{name}({', '.join(['double, double'] * len(operands))})"
+    parts: list[Register] = []
     for lane in range(type.lanes):
-        value = writer.call(type.scalar, name, *(writer.shuffle(type.scalar, o, o, [lane]) for o in operands))
-        result = writer.compute(type, f"insertelement {result}, {value}, i32 {lane}")
-    return result
+        arguments = (writer.extract(FLOAT64, operand, 2 * lane + side) for operand in widened for side in (0, 1))
+        returned = writer.compute(wide.scalar, f"call {pair} @{name}({', '.join(map(str, arguments))})")
+        parts += (writer.compute(FLOAT64, f"extractvalue {pair} {returned.name}, {side}") for side in (0, 1))
+    return emit_cast(writer, writer.assemble(wide, parts), type)
 
 
 def _select(writer: Writer, type: Type, condition: Register, first: Register, second: Register) -> Register:
@@ -97,7 +109,7 @@ def _atomic_load(writer: Writer, type: Type, pointer: Register) -> Register:
 
 
 LIBRARY_FUNCTIONS = (
-    *("exp", "expm1", "log", "log1p", "pow", "hypot", "erf", "erfc", "fmod"),
+    *("exp", "expm1", "log", "log1p", "log10", "pow", "sqrt", "hypot", "erf", "erfc", "fmod"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 

@@ -110,6 +110,15 @@ class Writer:
         self.declarations[name] = f"declare {type_name(type)} @{name}({parameters})"
         return self.compute(type, f"call {type_name(type)} @{name}({', '.join(written or map(str, arguments))})")
 
+    def extract(self, type: Type, vector: Register, place: int) -> Register:
+        return self.compute(type, f"extractelement {vector}, i32 {place}")
+
+    def assemble(self, type: Type, elements: Iterable[Register]) -> Register:
+        vector = Register(type, "poison")
+        for place, element in enumerate(elements):
+            vector = self.compute(type, f"insertelement {vector}, {element}, i32 {place}")
+        return vector
+
     def shuffle(self, type: Type, first: Register, second: Register, chosen: Iterable[int]) -> Register:
         """Picks LLVM elements, of which a complex lane has two."""
         picks = list(chosen)

@@ -1,0 +1,42 @@
+"""The dtypes of results: NumPy 2's rules, extended to bfloat16."""
+
+from typing import Any
+
+import numpy as np
+
+from sparsa.loop.types import BFLOAT16_DTYPE
+
+DType = np.dtype[Any]
+Weak = type[bool] | type[int] | type[float] | type[complex]  # stands for a Python number
+Kind = DType | Weak
+
+_FLOAT16: DType = np.dtype(np.float16)
+_FLOAT32: DType = np.dtype(np.float32)
+
+
+def promote(*kinds: Kind) -> DType:
+    """The common dtype. A Python number adopts the width of the others."""
+    dtypes = [kind for kind in kinds if isinstance(kind, np.dtype)]
+    numbers = [kind() for kind in kinds if isinstance(kind, type)]
+    if BFLOAT16_DTYPE not in dtypes:
+        return np.result_type(*dtypes, *numbers)
+    # bfloat16 holds the same integer dtypes as float16 does, but neither of the two holds the other.
+    stand_in = _FLOAT32 if _FLOAT16 in dtypes else _FLOAT16
+    common = np.result_type(*(stand_in if dtype == BFLOAT16_DTYPE else dtype for dtype in dtypes), *numbers)
+    return BFLOAT16_DTYPE if common == _FLOAT16 else common
+
+
+def is_inexact(dtype: DType) -> bool:
+    return dtype.kind in "fc" or dtype == BFLOAT16_DTYPE
+
+
+def sum_dtype(dtype: DType) -> DType:
+    return dtype if is_inexact(dtype) else np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
+
+
+def mean_dtype(dtype: DType) -> DType:
+    return dtype if is_inexact(dtype) else np.dtype(np.float64)
+
+
+def accumulator_dtype(dtype: DType) -> DType:
+    return _FLOAT32 if dtype in (_FLOAT16, BFLOAT16_DTYPE) else dtype
