@@ -1,7 +1,8 @@
 """Conversions between Loop types."""
 
-from sparsa.codegen.writer import Register, Writer, constant, suffix, type_name, width
-from sparsa.loop.types import BOOL, FLOAT32, UINT16, UINT32, Type
+from sparsa.codegen import halves
+from sparsa.codegen.writer import Register, Writer, constant, element_name, type_name, width
+from sparsa.loop.types import FLOAT32, FLOAT64, Type, arithmetic_type
 
 
 def join_parts(writer: Writer, real: Register, imaginary: Register) -> Register:
@@ -24,10 +25,11 @@ def emit_cast(writer: Writer, value: Register, type: Type) -> Register:
         return Register(type, value.name)
     if "pointer" in (source.kind, type.kind):
         return convert("ptrtoint" if source.kind == "pointer" else "inttoptr")
-    if _is_half(source):
-        return emit_cast(writer, _widen(writer, value), type)
-    if _is_half(type):
-        return _narrow(writer, emit_cast(writer, value, FLOAT32.vector(lanes)), type)
+    if arithmetic_type(source) != source:
+        return emit_cast(writer, halves.widen(writer, value), type)
+    if arithmetic_type(type) != type:
+        wide = (FLOAT64 if element_name(source) == "double" else FLOAT32).vector(lanes)
+        return halves.narrow(writer, emit_cast(writer, value, wide), type)
     if source.kind == type.kind and source.kind in ("float", "complex"):
         return convert("fpext" if type.bits > source.bits else "fptrunc")
     if type.kind == "complex":
@@ -48,41 +50,3 @@ def emit_cast(writer: Writer, value: Register, type: Type) -> Register:
     if source.bits == type.bits:
         return Register(type, value.name)
     return convert("trunc" if type.bits < source.bits else "sext" if source.is_signed else "zext")
-
-
-def _is_half(type: Type) -> bool:
-    return type.kind in ("float", "bfloat") and type.bits == 16
-
-
-def _half_name(lanes: int) -> str:
-    return "half" if lanes == 1 else f"<{lanes} x half>"
-
-
-def _widen(writer: Writer, value: Register) -> Register:
-    lanes = value.type.lanes
-    single, word = FLOAT32.vector(lanes), UINT32.vector(lanes)
-    if value.type.kind == "float":
-        half = writer.compute(value.type, f"bitcast {value} to {_half_name(lanes)}")
-        return writer.compute(single, f"fpext {_half_name(lanes)} {half.name} to {type_name(single)}")
-    bits = writer.compute(word, f"zext {value} to {type_name(word)}")
-    bits = writer.compute(word, f"shl {bits}, {constant(word, 16).name}")
-    return writer.compute(single, f"bitcast {bits} to {type_name(single)}")
-
-
-def _narrow(writer: Writer, value: Register, type: Type) -> Register:
-    lanes = type.lanes
-    if type.kind == "float":
-        half = writer.compute(type, f"fptrunc {value} to {_half_name(lanes)}")
-        return writer.compute(type, f"bitcast {_half_name(lanes)} {half.name} to {type_name(type)}")
-    word = UINT32.vector(lanes)
-
-    def step(instruction: str, operand: Register, amount: int) -> Register:
-        return writer.compute(word, f"{instruction} {operand}, {constant(word, amount).name}")
-
-    # Rounds to nearest, ties to even. LLVM would call a library routine that the process may lack.
-    bits = writer.compute(word, f"bitcast {value} to {type_name(word)}")
-    bias = step("add", step("and", step("lshr", bits, 16), 1), 0x7FFF)
-    rounded = step("lshr", writer.call(word, f"llvm.uadd.sat.{suffix(word)}", bits, bias), 16)
-    is_nan = writer.compute(BOOL.vector(lanes), f"fcmp uno {value}, {value.name}")
-    chosen = writer.compute(word, f"select {is_nan}, {constant(word, 0x7FC0)}, {rounded}")
-    return writer.compute(type, f"trunc {chosen} to {type_name(UINT16.vector(lanes))}")

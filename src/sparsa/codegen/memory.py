@@ -58,9 +58,11 @@ def emit_store(writer: Writer, pointer: Register, index: Register, value: Regist
     if index.type.lanes > 1 and value.type.kind == "complex":
         for side, places in enumerate((place, _second_part(writer, place, value.type))):
             _masked_store(writer, take_part(writer, value, side), places, mask)
-    elif index.type.lanes > 1 or mask:
+    elif index.type.lanes > 1 or (mask and value.type.lanes > 1):
         _masked_store(writer, value, place, mask)
     else:
+        if mask:
+            place = writer.compute(place.type, f"select {mask}, {place}, ptr {writer.allocate(value.type)}")
         writer.do(f"store {value}, {place}, align {_alignment(value.type)}")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from sparsa.codegen.target import Target
 from sparsa.loop.expressions import Number
-from sparsa.loop.types import Type
+from sparsa.loop.types import BFLOAT16_DTYPE, Type
 
 
 def element_name(type: Type) -> str:
@@ -55,11 +55,12 @@ def _literal(type: Type, value: Number) -> str:
     if type.kind == "bool":
         return "true" if value else "false"
     assert not isinstance(value, complex)
-    if type.is_integer or type.bits == 16:
-        assert type.is_integer or value == 0, "16-bit float constants are made by casting"
+    if type.is_integer:
         half = 1 << type.bits - 1
         return str((int(value) + half) % (2 * half) - half)
     with np.errstate(over="ignore"):
+        if type.bits == 16:
+            return str(np.array(float(value), BFLOAT16_DTYPE if type.kind == "bfloat" else np.float16).view(np.int16))
         rounded = float(np.float32(value)) if type.bits == 32 else float(value)
     return "0x" + struct.pack(">d", rounded).hex()
 
