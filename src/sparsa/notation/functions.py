@@ -99,8 +99,8 @@ def _power(builder: Builder, base: Expression, exponent: Expression) -> Expressi
     return (arithmetic.integer_power if base.type.is_integer else mathematics.power)(builder, base, exponent)
 
 
-_add, _subtract, _negate, _select = map(_plain, (operator.add, operator.sub, operator.neg, select))
-_and, _or, _xor, _not = map(_plain, (operator.and_, operator.or_, operator.xor, operator.invert))
+_add, _subtract, _negate, _select = _plain(operator.add), _plain(operator.sub), _plain(operator.neg), _plain(select)
+_and, _or, _xor, _not = _plain(operator.and_), _plain(operator.or_), _plain(operator.xor), _plain(operator.invert)
 
 # The entries below are a table, which one argument a line would hide.
 # fmt: off
