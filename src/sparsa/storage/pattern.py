@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from sparsa.errors import SparsaValueError
 from sparsa.formats.format import AnyFormat, extended, parts_of, sized_for, transposed
-from sparsa.formats.levels import LevelArrays
+from sparsa.formats.levels import Array, LevelArrays
+from sparsa.formats.parser import as_format
+from sparsa.storage.checks import check_part, checked_shape
+from sparsa.storage.entries import Entries, is_unpadded, unpack
 from sparsa.storage.handle import write_handle
 
 _IDENTITIES = itertools.count()
@@ -59,10 +64,56 @@ class Pattern:
         parts = [(part.levels, part.orders) for part in self.parts]
         return write_handle(self.sized_format, self.identity, self.shape, parts)
 
+    @functools.cached_property
+    def derived(self) -> dict[Any, Any]:
+        """Transposes and conversions of this pattern, which live as long as it does."""
+        return {}
+
+    @functools.cached_property
+    def entry_slots(self) -> Array | None:
+        """The slot of each entry, in storage order. None if the slots are just the entries."""
+        if all(is_unpadded(format, self.shape) for format in parts_of(self.format)):
+            return None
+        return self.entries().slots
+
+    @property
+    def nnz(self) -> int:
+        return self.slots if self.entry_slots is None else len(self.entry_slots)
+
+    def entries(self) -> Entries:
+        """Every stored entry, in storage order: part after part, each sorted by its levels' coordinates."""
+        formats = parts_of(self.format)
+        found = [unpack(format, self.shape, part.levels, part.orders) for format, part in zip(formats, self.parts)]
+        if len(found) == 1:
+            indices, slots, count = found[0]
+        else:
+            bases = itertools.accumulate((part.slots for part in self.parts), initial=0)
+            indices = tuple(np.concatenate(pieces) for pieces in zip(*(entries.indices for entries in found)))
+            slots = np.concatenate([entries.slot_numbers() + base for entries, base in zip(found, bases)])
+            count = len(slots)
+        if slots is not None and count == self.slots and (slots[:-1] < slots[1:]).all():
+            slots = None
+        return Entries(indices, slots, count)
+
     def transposed(self, axes: Sequence[int]) -> Pattern:
-        numbers = {old: new for new, old in enumerate(axes)}
-        parts = (Part(p.levels, {numbers[d]: order for d, order in p.orders.items()}) for p in self.parts)
-        return Pattern(transposed(self.format, axes), tuple(self.shape[a] for a in axes), tuple(parts), self.identity)
+        """The same arrays with the dimensions in another order. Asking again gives the same object."""
+        axes = tuple(axes)
+        if axes == tuple(range(len(axes))):
+            return self
+        known = self.derived.get(axes)
+        result: Pattern | None = known() if isinstance(known, weakref.ref) else known
+        if result is None:
+            numbers = {old: new for new, old in enumerate(axes)}
+            parts = tuple(Part(p.levels, {numbers[d]: order for d, order in p.orders.items()}) for p in self.parts)
+            shape = tuple(self.shape[axis] for axis in axes)
+            result = self.derived[axes] = Pattern(transposed(self.format, axes), shape, parts, self.identity)
+            # The way back is weak, since a cycle would keep large arrays until the next collection.
+            result.derived[tuple(numbers[axis] for axis in range(len(axes)))] = weakref.ref(self)
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = [([tuple(level) for level in part.levels], dict(part.orders)) for part in self.parts]
+        return _restore, (self.format, self.shape, parts)
 
     def extended(self, sizes: Sequence[int]) -> Pattern:
         """This pattern with more dimensions, each entry becoming a dense block."""
@@ -70,3 +121,32 @@ class Pattern:
         counts = itertools.accumulate(sizes, lambda count, size: count * size, initial=part.slots)
         levels = (*part.levels, *(LevelArrays(count) for count in list(counts)[1:]))
         return Pattern(extended(format, len(sizes)), (*self.shape, *sizes), (Part(levels, part.orders),), self.identity)
+
+
+def frozen_part(levels: Sequence[LevelArrays], orders: Mapping[int, tuple[Array, Array]] | None = None) -> Part:
+    """A part of arrays that nobody else holds, which become read-only."""
+    for level in levels:
+        for array in level[2:]:
+            if array is not None:
+                array.setflags(write=False)
+    for array in itertools.chain(*orders.values()) if orders else ():
+        array.setflags(write=False)
+    return Part(tuple(levels), orders or {})
+
+
+def _restore(format: AnyFormat, shape: tuple[int, ...], saved: list[tuple[Any, Any]]) -> Pattern:
+    """Unpickles. The arrays are copied, since a pickle's buffers may belong to the caller, and checked."""
+
+    def owned(array: Array | None) -> Any:
+        return None if array is None else np.array(array, array.dtype.newbyteorder("="), order="C")
+
+    shape = checked_shape(shape)
+    formats = parts_of(sized_for(as_format(format, len(shape)), shape))
+    if len(saved) != len(formats):
+        raise SparsaValueError(f"the pickled tensor is damaged: it has {len(saved)} parts, not {len(formats)}")
+    parts = []
+    for part_format, (levels, orders) in zip(formats, saved):
+        arrays = [LevelArrays(size, width, *map(owned, rest)) for size, width, *rest in levels]
+        parts.append(frozen_part(arrays, {d: (owned(order), owned(places)) for d, (order, places) in orders.items()}))
+        check_part(part_format, shape, parts[-1].levels, parts[-1].orders)
+    return Pattern(format, shape, tuple(parts))

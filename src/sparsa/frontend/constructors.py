@@ -1,0 +1,166 @@
+"""Tensors from other arrays, and from index arrays."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from sparsa.errors import SparsaValueError
+from sparsa.formats.format import AnyFormat, Format, keeps_repeats
+from sparsa.formats.levels import Array
+from sparsa.formats.parser import as_format
+from sparsa.frontend import foreign
+from sparsa.frontend.tensor import Tensor, frozen
+from sparsa.storage.checks import checked_indices, checked_shape, integer_array
+from sparsa.storage.convert import dense_pattern
+from sparsa.storage.entries import Entries
+from sparsa.storage.movement import Movement
+from sparsa.storage.packing import pack
+from sparsa.storage.pattern import Pattern
+from sparsa.storage.rows import pack_rows
+from sparsa.storage.structure import default_format
+from sparsa.storage.values import Values, checked_dtype, suits_kernels
+
+Duplicates = Literal["sum", "keep"]
+_MULTIGRAPH, _ELL = Format("(i, j) -> (i: dense, j: compressed(nonunique))"), Format("ell")
+
+
+def asarray(obj: Any, format: str | AnyFormat | None = None, dtype: Any = None) -> Tensor:
+    """A tensor from a SciPy, NumPy or PyTorch array, nested lists, or another tensor.
+
+    Without `format`, the source's own is kept: a NumPy array gives a `dense` tensor. Going from a dense
+    source to a sparse format drops its zeros. Repeated entries of a SciPy or PyTorch array are summed.
+    Indices are checked and copied. Values are shared, unless they have to be sorted, merged or cast.
+    """
+    dtype = optional_dtype(dtype)
+    if isinstance(obj, Tensor):
+        tensor = obj if dtype is None else obj.astype(dtype, copy=False)
+    elif foreign.is_scipy(obj):
+        tensor = _sharing(*foreign.from_scipy(obj, dtype))
+    elif foreign.is_sparse_torch(obj):
+        tensor = _sharing(*foreign.from_sparse_torch(obj, dtype))
+    else:
+        array = foreign.value_array(obj, "the array", dtype)
+        tensor = _sharing(dense_pattern(array.shape), array.reshape(-1))
+    return tensor if format is None else tensor.asformat(format)
+
+
+def constant(x: Any) -> Tensor:
+    """A frozen private copy of anything that `asarray` takes, whose packed forms may be cached.
+
+    A dense array gives a tensor in the `dense` format, which computes as the array would.
+    """
+    tensor = asarray(x)
+    return tensor if tensor._values.is_constant else frozen(tensor._pattern, tensor._slot_values())
+
+
+def from_coo(
+    coords: Any,
+    values: Any = None,
+    *,
+    shape: Any,
+    format: str | AnyFormat | None = None,
+    duplicates: Duplicates = "sum",
+    dtype: Any = None,
+) -> Tensor:
+    """A tensor from its entries, in any order. `coords` is ndim x nnz, or one array for each dimension.
+
+    `values=None` means all ones, and stores nothing. The default format is `csr` at rank 2, and otherwise
+    `csf`. Repeated coordinates are summed; with `duplicates="keep"` they stay, in a non-unique level.
+    """
+    sizes, keep, dtype = checked_shape(shape), _keeps(duplicates), optional_dtype(dtype)
+    target = default_format(len(sizes), keep) if format is None else as_format(format, len(sizes))
+    if keep and not keeps_repeats(target):
+        raise SparsaValueError(
+            f'duplicates="keep" needs a format that ends in a non-unique level, and {target.name or target} does '
+            f"not; use coo or {default_format(len(sizes), True)}"
+        )
+    coords = foreign.from_dense_torch(coords)
+    if not hasattr(coords, "__len__") or getattr(coords, "ndim", 2) != 2:
+        raise SparsaValueError(f"coords must have shape (ndim, nnz), not {np.shape(coords)}")
+    if len(coords) != len(sizes) and not (isinstance(coords, list | tuple) and not coords):
+        raise SparsaValueError(
+            f"coords has {len(coords)} rows, and the shape {sizes} has {len(sizes)} dimensions; coords is ndim x nnz"
+        )
+    rows = [
+        _integers(row, f"coords[{axis}]", 1) for axis, row in enumerate(coords if len(coords) else [[]] * len(sizes))
+    ]
+    count = len(rows[0]) if rows else np.shape(coords)[-1]
+    for axis, row in enumerate(rows):
+        if len(row) != count:
+            raise SparsaValueError(f"coords[{axis}] has {len(row)} entries, and coords[0] has {count}")
+    indices = tuple(checked_indices(row, f"coords[{axis}]", sizes[axis], axis) for axis, row in enumerate(rows))
+    given = _values(values, (count,), "coords", dtype)
+    value_bytes = 8 if given is None else given.itemsize
+    movement = pack(Entries(indices, None, count), sizes, target, sum_repeats=not keep, value_bytes=value_bytes)
+    return _following(movement, given)
+
+
+def from_csr(
+    indptr: Any, indices: Any, values: Any = None, *, shape: Any, duplicates: Duplicates = "sum", dtype: Any = None
+) -> Tensor:
+    """A `csr` matrix whose row `i` has the columns `indices[indptr[i]:indptr[i + 1]]`, in any order.
+
+    The index arrays may be of any integer type. `values=None` means all ones, and stores nothing. Repeated
+    columns are summed; with `duplicates="keep"` they stay, in a non-unique level.
+    """
+    sizes, keep = _matrix_shape(shape), _keeps(duplicates)
+    indptr, indices = _integers(indptr, "indptr", 1), _integers(indices, "indices", 1)
+    movement = pack_rows(indptr, indices, sizes, _MULTIGRAPH if keep else foreign.CSR, ("indptr", "indices"), not keep)
+    return _following(movement, _values(values, indices.shape, "indices", optional_dtype(dtype)))
+
+
+def from_padded(indices: Any, values: Any = None, *, shape: Any, dtype: Any = None) -> Tensor:
+    """An `ell` matrix whose row `i` has the columns `indices[i]`, where -1 is a blank, anywhere in the row.
+
+    `values` has the shape of `indices`, or is None for all ones. Repeated columns stay, as in a bag of ids.
+    """
+    sizes, ids = _matrix_shape(shape), _integers(indices, "indices", 2)
+    if len(ids) != sizes[0]:
+        raise SparsaValueError(f"indices has {len(ids)} rows, and the shape {sizes} has {sizes[0]}")
+    columns = checked_indices(ids, "indices", sizes[1], 1, least=-1).ravel()
+    given = _values(values, ids.shape, "indices", optional_dtype(dtype))
+    used = np.flatnonzero(columns >= 0)
+    entries = Entries((used // max(ids.shape[1], 1), columns[used]), None if len(used) == ids.size else used, len(used))
+    return _following(pack(entries, sizes, _ELL), None if given is None else given.reshape(-1))
+
+
+def optional_dtype(dtype: Any) -> np.dtype[Any] | None:
+    return None if dtype is None else checked_dtype(foreign.numpy_dtype(dtype))
+
+
+def _keeps(duplicates: str) -> bool:
+    if duplicates not in ("sum", "keep"):
+        raise SparsaValueError(f'duplicates must be "sum" or "keep", not {duplicates!r}')
+    return duplicates == "keep"
+
+
+def _matrix_shape(shape: Any) -> tuple[int, ...]:
+    sizes = checked_shape(shape)
+    if len(sizes) != 2:
+        raise SparsaValueError(f"shape must have 2 dimensions, not {sizes}")
+    return sizes
+
+
+def _integers(source: Any, name: str, ndim: int) -> Array:
+    return integer_array(source if type(source) is np.ndarray else foreign.from_dense_torch(source), name, ndim)
+
+
+def _values(values: Any, shape: tuple[int, ...], beside: str, dtype: np.dtype[Any] | None) -> Array | None:
+    if values is None:
+        return None if dtype is None else np.ones(shape, dtype)
+    array = foreign.value_array(values, "values", dtype)
+    if array.shape != shape:
+        raise SparsaValueError(f"values has shape {array.shape}, and {beside} needs {shape}")
+    return array
+
+
+def _sharing(pattern: Pattern, slot_values: Array | None) -> Tensor:
+    """A tensor of values that may still be the caller's strided or byte-swapped array."""
+    if slot_values is None or suits_kernels(slot_values):
+        return Tensor._of(pattern, slot_values)
+    entries = slot_values if pattern.entry_slots is None else slot_values[pattern.entry_slots]
+    return Tensor._sharing(pattern, Values.of_entries(pattern, entries))
+
+
+def _following(movement: Movement, values: Array | None) -> Tensor:
+    return _sharing(movement.pattern, movement.apply(values))

@@ -1,0 +1,114 @@
+"""Identity, banded and random tensors, as in `scipy.sparse`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sparsa.errors import SparsaValueError
+from sparsa.formats.format import AnyFormat
+from sparsa.formats.levels import Array
+from sparsa.formats.parser import as_format
+from sparsa.frontend import foreign
+from sparsa.frontend.constructors import from_coo, optional_dtype
+from sparsa.frontend.tensor import Tensor
+from sparsa.runtime.settings import require_memory
+from sparsa.storage.checks import LARGEST_SIZE, checked_integer, checked_shape, integer_array
+
+
+def _diagonal(shape: tuple[int, ...], offset: int) -> tuple[int, int, int]:
+    """A diagonal's first row, first column and length."""
+    row, column = max(-offset, 0), max(offset, 0)
+    return row, column, max(0, min(shape[0] - row, shape[1] - column))
+
+
+def eye(m: Any, n: Any = None, k: Any = 0, dtype: Any = np.float64, format: str | AnyFormat | None = None) -> Tensor:
+    """An m x n matrix with ones on diagonal `k`, by default in `csr`."""
+    shape = checked_shape((m, m if n is None else n))
+    row, column, length = _diagonal(shape, checked_integer(k, "k"))
+    require_memory(f"a diagonal of {length} entries", 32 * length)
+    coords = np.arange(length) + np.array([[row], [column]] if length else [[0], [0]])
+    return from_coo(coords, shape=shape, format=format, dtype=np.float64 if dtype is None else dtype)
+
+
+def diags(
+    diagonals: Any, offsets: Any = 0, shape: Any = None, format: str | AnyFormat | None = None, dtype: Any = None
+) -> Tensor:
+    """A matrix from its diagonals, by default in `dia`. Offset 0 is the main one, and positive ones lie above it.
+
+    With one offset, `diagonals` is that diagonal. A scalar fills its whole diagonal. Without `shape`, the matrix
+    is the square that the first diagonal fits.
+    """
+    if np.ndim(offsets) == 0:
+        is_nested = isinstance(diagonals, list | tuple) and len(diagonals) == 1 and np.ndim(diagonals[0]) == 1
+        diagonals, offsets = diagonals if is_nested else [diagonals], [offsets]
+    numbers: list[int] = integer_array(offsets, "offsets", 1).tolist()
+    if not np.iterable(diagonals) or len(diagonals) != len(numbers):
+        raise SparsaValueError(f"there are {len(numbers)} offsets, so diagonals must be a sequence of as many")
+    if len(set(numbers)) != len(numbers):
+        raise SparsaValueError(f"offsets {numbers} has a repeat")
+    dtype = optional_dtype(dtype)
+    given = [np.atleast_1d(foreign.value_array(d, f"diagonals[{n}]", dtype)) for n, d in enumerate(diagonals)]
+    if shape is None and not given:
+        raise SparsaValueError("with no diagonals, shape must be given")
+    sizes = checked_shape([len(given[0]) + abs(numbers[0])] * 2 if shape is None else shape)
+    if len(sizes) != 2:
+        raise SparsaValueError(f"shape must have 2 dimensions, not {sizes}")
+    dtype = np.result_type(*given) if given else np.dtype(dtype)
+    require_memory(f"{len(given)} diagonals of {sizes[1]} columns", len(given) * sizes[1] * dtype.itemsize)
+    data = np.zeros((len(given), sizes[1]), dtype)
+    for number, (diagonal, offset) in enumerate(zip(given, numbers)):
+        if not -sizes[0] <= offset <= sizes[1]:
+            raise SparsaValueError(f"offsets[{number}] = {offset} lies outside the shape {sizes}")
+        _, column, length = _diagonal(sizes, offset)
+        if diagonal.ndim != 1 or (len(diagonal) != 1 and len(diagonal) < length):
+            raise SparsaValueError(
+                f"diagonals[{number}] has shape {diagonal.shape}, and offset {offset} of {sizes} has {length} entries"
+            )
+        data[number, column : column + length] = diagonal[:length]
+    return Tensor._of(*foreign.from_diagonals(numbers, data, sizes)).asformat(format or "dia")
+
+
+def random(
+    m: Any,
+    n: Any = None,
+    density: float = 0.01,
+    format: str | AnyFormat | None = None,
+    dtype: Any = None,
+    rng: Any = None,
+    data_rvs: Callable[[int], Any] | None = None,
+    *,
+    random_state: Any = None,
+) -> Tensor:
+    """An m x n matrix, or a tensor of shape `m`, with `round(density * size)` entries at uniformly random places.
+
+    `rng` (or `random_state`) is a seed or a NumPy generator. `data_rvs(count)` gives the values; by default
+    floats are uniform on [0, 1), and integers over their type. The default format is that of `from_coo`.
+    """
+    shape = checked_shape(m if n is None and np.iterable(m) else (m, m if n is None else n))
+    if not 0 <= density <= 1:
+        raise SparsaValueError(f"density must be from 0 to 1, not {density}")
+    format = None if format is None else as_format(format, len(shape))
+    generator, dtype = np.random.default_rng(random_state if rng is None else rng), optional_dtype(dtype)
+    size = math.prod(shape)
+    count = min(size, round(float(density) * size))
+    require_memory(f"{count} random entries", 8 * count * (len(shape) + 2))
+    if size <= LARGEST_SIZE:
+        places = np.sort(generator.choice(size, count, replace=False, shuffle=False))
+        coords = np.array(np.unravel_index(places, shape)) if count and shape else np.zeros((len(shape), count), int)
+    else:
+        coords = np.zeros((len(shape), 0), np.int64)
+        while (missing := count - coords.shape[1]) > 0:
+            drawn = np.array([generator.integers(extent, size=missing) for extent in shape])
+            coords = np.unique(np.hstack([coords, drawn]), axis=1)
+    values = _random_values(generator, count, np.dtype(dtype)) if data_rvs is None else data_rvs(count)
+    return from_coo(coords, values, shape=shape, format=format, dtype=dtype)
+
+
+def _random_values(generator: np.random.Generator, count: int, dtype: np.dtype[Any]) -> Array:
+    if dtype.kind == "b":
+        return np.ones(count, dtype)
+    if dtype.kind in "iu":
+        return generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, count, dtype, endpoint=True)
+    return generator.random(count) + 1j * generator.random(count) if dtype.kind == "c" else generator.random(count)

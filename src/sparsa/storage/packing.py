@@ -1,0 +1,139 @@
+"""Packing: from a list of entries, in any order, to a pattern in any format."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sparsa.formats.format import AnyFormat, Composite, Format, is_dense, keeps_repeats, parts_of, sized_for
+from sparsa.formats.levels import Array, Packing, Singleton
+from sparsa.formats.validation import require_shape
+from sparsa.runtime.settings import require_memory
+from sparsa.storage.entries import Entries
+from sparsa.storage.movement import Movement
+from sparsa.storage.pattern import Part, Pattern, frozen_part
+from sparsa.storage.sorting import run_starts, sorting_order
+
+
+def pack(
+    entries: Entries,
+    shape: tuple[int, ...],
+    format: AnyFormat,
+    *,
+    sum_repeats: bool = False,
+    distinct: bool = False,
+    value_bytes: int = 1,
+) -> Movement:
+    """Stores entries whose indices are in range. Repeats are kept if the format can and `sum_repeats` is off.
+
+    `distinct` promises that there are none. `value_bytes`, the size of a value, counts toward the memory needed.
+    """
+    require_shape(format, shape)
+    budget = _Budget(format, shape, value_bytes)
+    merge = not distinct and (sum_repeats or not keeps_repeats(format))
+    sized = sized_for(format, shape)
+    if isinstance(sized, Composite):
+        return _pack_composite(entries, shape, format, sized, merge, budget)
+    part, order, runs, targets = _pack_part(entries.indices, entries.size, shape, sized, merge, budget)
+    return Movement(Pattern(format, shape, (part,)), _then(entries.slots, order), runs, entries.size, targets)
+
+
+class _Budget:
+    """Adds up a pattern's arrays, and refuses the first that would not fit."""
+
+    def __init__(self, format: AnyFormat, shape: tuple[int, ...], value_bytes: int) -> None:
+        self.format, self.shape, self.value_bytes = format, shape, value_bytes
+        self.index_bytes = 0
+
+    def reserve(self, index_bytes: int, positions: int) -> None:
+        self.index_bytes += index_bytes
+        # Each position leads to at least a value or an offset, so this also keeps positions within 64 bits.
+        total = self.index_bytes + (positions * self.value_bytes if all(self.shape) else 0)
+        if total > 1 << 20:
+            what = f"a tensor of shape {self.shape} in the format {self.format.name or self.format}"
+            require_memory(what, total, "coo and csf take memory only for their entries")
+
+
+def _then(first: Array | None, second: Array | None) -> Array | None:
+    """One gather that does the work of two."""
+    return second if first is None else first if second is None else first[second]
+
+
+def _sort(
+    keys: list[Array], extents: Sequence[int], count: int, merge: bool
+) -> tuple[list[Array], Array | None, Array | None]:
+    """The keys sorted, and merged if asked; the order that sorts them; and where each merged run started."""
+    order = sorting_order(keys, extents)
+    if order is not None:
+        keys = [key[order] for key in keys]
+    if not merge or (starts := run_starts(keys, count)[-1]).all():
+        return keys, order, None
+    runs = np.flatnonzero(starts)
+    return [key[runs] for key in keys], order, runs
+
+
+def _orders(
+    indices: Sequence[Array], shape: tuple[int, ...], format: Format, merge: bool, budget: _Budget
+) -> dict[int, tuple[Array, Array]]:
+    """Each permuted dimension's indices by descending entry count, and the inverse."""
+    dimensions = sorted({coordinate.base.dimension for coordinate in format.coordinates if coordinate.base.permuted})
+    if dimensions and merge:
+        indices = _sort(list(indices), shape, len(indices[0]), merge)[0]
+    orders = {}
+    for dimension in dimensions:
+        size = shape[dimension]
+        budget.reserve(16 * size, 0)
+        counts = np.bincount(indices[dimension], minlength=size)
+        most = int(counts.max(initial=0))
+        order = sorting_order([most - counts], [most + 1])
+        order = np.arange(size) if order is None else order
+        places = np.empty(size, np.int64)
+        places[order] = np.arange(size)
+        orders[dimension] = order, places
+    return orders
+
+
+def _pack_part(
+    indices: Sequence[Array], count: int, shape: tuple[int, ...], format: Format, merge: bool, budget: _Budget
+) -> tuple[Part, Array | None, Array | None, Array | None]:
+    """A part, and the order, runs and targets that take the entries to its slots."""
+    orders = _orders(indices, shape, format, merge, budget)
+    bases = {c.base: c.base.value(indices, shape, lambda d, index: orders[d][1][index]) for c in format.coordinates}
+    digits = [coordinate.digit(bases[coordinate.base]) for coordinate in format.coordinates]
+    extents = [coordinate.extent(shape) for coordinate in format.coordinates]
+    sorts = merge or not is_dense(format)
+    digits, order, runs = _sort(digits, extents, count, merge) if sorts else (digits, None, None)
+    count = count if runs is None else len(runs)
+    # A level opens a position for each distinct prefix up to the last of the singletons after it.
+    ends = [depth for depth, level in enumerate(format.levels) if not isinstance(level, Singleton)] + [len(digits)]
+    starts = run_starts(digits[: ends[-2]], count) if len(ends) > 1 and not is_dense(format) else []
+    levels, positions, size = [], np.zeros(count, np.int64), 1
+    for depth, level in enumerate(format.levels):
+        end = next(end for end in ends if end > depth)
+        opens = starts[end] if end < len(starts) else None
+        arrays, positions = level.pack(Packing(positions, size, digits[depth], opens, extents[depth], budget.reserve))
+        levels.append(arrays)
+        size = arrays.size
+    in_place = sorts and size == count and all(level.is_contiguous for level in format.levels)
+    return frozen_part(levels, orders), order, runs, None if in_place else positions
+
+
+def _pack_composite(
+    entries: Entries, shape: tuple[int, ...], format: AnyFormat, sized: Composite, merge: bool, budget: _Budget
+) -> Movement:
+    axes = [sized.rule.axis, *(axis for axis in range(len(shape)) if axis != sized.rule.axis)]
+    keys, order, runs = _sort([entries.indices[a] for a in axes], [shape[a] for a in axes], entries.size, merge)
+    count = len(keys[0])
+    owners = np.zeros(0, np.int64)
+    if count:
+        starts = run_starts(keys, count)
+        owners = sized.rule.deal(shape[axes[0]], np.diff(np.flatnonzero(starts[1]), append=count), keys[1:])
+        owners = owners[starts[-1]][np.cumsum(starts[-1]) - 1]  # repeats stay together, so the parts are disjoint
+    parts, targets, base = [], np.empty(count, np.int64), 0
+    for number, part_format in enumerate(parts_of(sized)):
+        chosen = np.flatnonzero(owners == number)
+        indices = [keys[axes.index(axis)][chosen] for axis in range(len(shape))]
+        part, part_order, _, positions = _pack_part(indices, len(chosen), shape, part_format, False, budget)
+        targets[_then(chosen, part_order)] = base + (np.arange(len(chosen)) if positions is None else positions)
+        parts.append(part)
+        base += part.slots
+    return Movement(Pattern(format, shape, tuple(parts)), _then(entries.slots, order), runs, entries.size, targets)
