@@ -1,0 +1,150 @@
+import gzip
+import io
+import warnings
+import zipfile
+
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_array_equal
+
+from sparsa.frontend.constructors import asarray
+from sparsa.io import AmbiguousFileWarning, read, table
+from sparsa.io.contents import has_values
+
+
+def archive(**arrays):
+    stream = io.BytesIO()
+    np.savez(stream, **arrays)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize("text", ["1 1 1 2.5\n2 3 1 -1\n", "# from zero\n0 0 0 2.5\n1 2 0 -1\n"])
+def test_frostt_bases(load, text):
+    tensor = load("a.tns", text)
+    assert tensor.to_numpy().tolist() == [[[2.5], [0], [0]], [[0], [0], [-1]]]
+
+
+def test_frostt_base_is_never_guessed_silently(load):
+    text = "1 0 2.5\n2 1 4\n"
+    with pytest.warns(AmbiguousFileWarning, match=r"\(1, 0\)") as caught:
+        assert load("a.tns", text).shape == (3, 2)
+    assert caught[0].filename.endswith("conftest.py")
+    with warnings.catch_warnings(action="error"):
+        assert load("a.tns", text, index_base=0).shape == (3, 2)
+        assert load("a.tns", text, index_base=(1, 0)).to_numpy().tolist() == [[2.5, 0], [0, 4]]
+
+
+def test_frostt_files(data):
+    rows = np.loadtxt(data / "tensors/splatt_med.tns.gz")
+    rows = rows[np.lexsort(rows[:, 2::-1].T)]
+    tensor = read(data / "tensors/splatt_med.tns.gz")
+    assert_array_equal(tensor.coords, rows[:, :3].T - 1)
+    assert_array_equal(tensor.values, rows[:, 3])
+    mixed = read(data / "tensors/splatt_small4_zeroidx.tns", index_base=(1, 1, 1, 0))
+    assert_array_equal(mixed.to_numpy(), read(data / "tensors/splatt_small4.tns").to_numpy())
+
+
+def test_values_are_integers_only_if_all_are(load, monkeypatch):
+    monkeypatch.setattr(table, "_BLOCK_BYTES", 4)
+    assert load("a.tns", f"1 {2**53 + 1}\n2 3\n").values.tolist() == [2**53 + 1, 3]
+    assert_array_equal(load("a.tns", "1 1000\n2 2000\n3 0.5\n4 4000\n").values, [1e3, 2e3, 0.5, 4e3], strict=True)
+    assert load("a.tns", f"1 {2**53 + 1}\n2 3.0\n", dtype="int64").values.tolist() == [2**53 + 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "parts"),
+    [
+        ("a.tns", "# nothing\n", ["no entries"]),
+        ("a.tns", "5\n", ["line 1", "found 1 field"]),
+        ("a.tns", "1 1 1 2\n1 1 2\n", ["line 2", "expected 4", "found 3"]),
+        ("a.tns", "1 1 2\n1 -4 2\n", ["line 2", "-4"]),
+        ("a.tns", "# shape: 2 2\n1 1 2\n1 3 2\n", ["line 3", "2 x 2"]),
+        ("a.smtx", "", ["three sizes"]),
+        ("a.smtx", "2, 3, 2\n0 1\n0 2\n", ["line 2", "3 row pointers", "are 2"]),
+        ("a.smtx", "2, 3, 2\n0 1 2\n0\n", ["line 3", "2 column indices", "are 1"]),
+        ("a.smtx", "2, 3, 2\n0 1 2\n", ["2 column indices", "are 0"]),
+        ("a.smtx", "2, 3, 2\n0 3 2\n0 1\n", ["line 2", "decrease"]),
+        ("a.smtx", "2, 3, 2\n1 1 2\n0 1\n", ["line 2", "from 0 to 2"]),
+        ("a.smtx", "2, 3, 2\n0 1 2\n0 3\n", ["line 3", "index 3", "2 x 3"]),
+        ("a.smtx", "2, 3, 2\n0 1 2\n0 x\n", ["line 3", "'x'", "field 2"]),
+        ("a.smtx", "2, 3, 2\n0 1 2\n0 1\n0.5 0.5\n", ["line 4"]),
+    ],
+)
+def test_bad_text(refusal, name, text, parts):
+    message = refusal(name, text)
+    assert all(part in message for part in parts), message
+
+
+def test_smtx(load, refusal):
+    tensor = load("a.smtx", "3, 4, 3\n0 2 2 3 \n3 0 1 \n")
+    assert not has_values(tensor)
+    assert tensor.to_numpy().tolist() == [[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 0, 0]]
+    assert load("a.smtx", "2, 4, 0\n0 0 0\n").shape == (2, 4)
+    assert "line 1" in refusal("a.smtx", f"{10**17}, 4, 0\n0\n", MemoryError)
+
+
+def test_smtx_file(data):
+    path = data / "pruned/transformer_ffn_98.smtx.gz"
+    _, pointers, indices = gzip.decompress(path.read_bytes()).splitlines()
+    matrix = read(path).to_scipy()
+    assert matrix.indptr.tolist() == list(map(int, pointers.split()))
+    assert matrix.indices.tolist() == list(map(int, indices.split()))
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "coo", "bsr", "dia"])
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.complex128])
+def test_scipy_archives_keep_their_format(tmp_path, format, dtype):
+    array = np.kron([[1, 0, 2], [0, 3, 0]], [[1, 2], [3, 4]]).astype(dtype)
+    matrix = scipy.sparse.csr_array(array).asformat(format)
+    scipy.sparse.save_npz(tmp_path / "a.npz", matrix)
+    tensor = read(tmp_path / "a.npz")
+    assert tensor.format == asarray(matrix).format
+    assert_array_equal(tensor.to_numpy(), array, strict=True)
+
+
+def test_archives_of_edges(load):
+    edges = np.array([[0, 1], [2, 0], [1, 1]])
+    expected = [[0, 1, 0], [0, 1, 0], [1, 0, 0]]
+    assert load("a.npz", archive(edges=edges)).to_numpy().tolist() == expected
+    assert load("a.npz", archive(edge_index=edges.T.astype(">u2"))).to_numpy().tolist() == expected
+    tensor = load("a.npz", archive(edges=edges, weights=[1.5, 2, 3], node_labels=np.zeros(5)))
+    assert (tensor.shape, tensor.values.tolist()) == ((5, 5), [1.5, 3, 2])
+
+
+def test_archive_of_a_real_graph(data):
+    tensor = read(data / "graphs/tolokers.npz")
+    assert (tensor.shape, tensor.nnz, has_values(tensor)) == ((11758, 11758), 519000, False)
+
+
+CSR = {"format": b"csr", "shape": (2, 3), "data": [1.0, 2.0], "indices": [0, 2], "indptr": [0, 1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "part"),
+    [
+        ({"weights": [1]}, "holds 'weights'"),
+        ({"edges": [[0, -1]]}, "edges[0, 1] is -1"),
+        ({"edges": [[0.5, 1]]}, "integers"),
+        ({"edges": np.ones((2, 3), int)}, "(n, 2)"),
+        (CSR | {"format": b"lil"}, "'lil'"),
+        (CSR | {"indices": [0, 3]}, "indices[1] is 3"),
+        (CSR | {"indptr": [0, 2, 1]}, "never decrease"),
+        (CSR | {"indptr": [0, 2]}, "3 numbers"),
+        (CSR | {"data": [1.0]}, "2 indices and 1 values"),
+        (CSR | {"shape": (2, 3, 4)}, "shape"),
+        (CSR | {"data": np.array([1, None])}, "never loaded"),
+        (CSR | {"format": b"coo"}, "no array 'row'"),
+    ],
+)
+def test_bad_archives(refusal, arrays, part):
+    assert part in refusal("a.npz", archive(**arrays))
+
+
+def test_damaged_archives(refusal):
+    assert "cut off" in refusal("a.npz", archive(**CSR)[:300])
+    assert "not a NumPy archive" in refusal("a.npz", "1 2\n")
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as output, output.open("edges.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, {"descr": "<i8", "fortran_order": False, "shape": (10**16, 2)})
+    assert "would take" in refusal("a.npz", stream.getvalue(), MemoryError)
