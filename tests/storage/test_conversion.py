@@ -68,6 +68,14 @@ def test_every_dtype_moves_and_sums(dtype):
         np.testing.assert_array_equal(result, np.array([[0, 0, 3], [2, 0, 0]]).astype(dtype))
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "bfloat16", "complex64"])
+def test_many_repeats_sum_as_numpy_does(dtype):
+    rng = np.random.default_rng(0)
+    coords, values = rng.integers(3000, size=(1, 9000)), rng.integers(0, 3, 9000)
+    summed = sa.from_coo(coords, values.astype(dtype), shape=(3000,)).to_numpy()
+    np.testing.assert_array_equal(summed, np.bincount(coords[0], values, 3000).astype(dtype), strict=True)
+
+
 def test_half_precision_repeats_accumulate_in_float32():
     tensor = sa.from_coo(np.zeros((1, 1000), int), np.ones(1000, "bfloat16"), shape=(1,))
     assert tensor.values.tolist() == [1000]

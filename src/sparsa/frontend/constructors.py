@@ -81,9 +81,7 @@ def from_coo(
         raise SparsaValueError(
             f"coords has {len(coords)} rows, and the shape {sizes} has {len(sizes)} dimensions; coords is ndim x nnz"
         )
-    rows = [
-        _integers(row, f"coords[{axis}]", 1) for axis, row in enumerate(coords if len(coords) else [[]] * len(sizes))
-    ]
+    rows = [_integers(coords[axis] if len(coords) else (), f"coords[{axis}]", 1) for axis in range(len(sizes))]
     count = len(rows[0]) if rows else np.shape(coords)[-1]
     for axis, row in enumerate(rows):
         if len(row) != count:

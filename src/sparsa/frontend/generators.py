@@ -44,7 +44,7 @@ def diags(
         is_nested = isinstance(diagonals, list | tuple) and len(diagonals) == 1 and np.ndim(diagonals[0]) == 1
         diagonals, offsets = diagonals if is_nested else [diagonals], [offsets]
     numbers: list[int] = integer_array(offsets, "offsets", 1).tolist()
-    if not np.iterable(diagonals) or len(diagonals) != len(numbers):
+    if not hasattr(diagonals, "__len__") or len(diagonals) != len(numbers):
         raise SparsaValueError(f"there are {len(numbers)} offsets, so diagonals must be a sequence of as many")
     if len(set(numbers)) != len(numbers):
         raise SparsaValueError(f"offsets {numbers} has a repeat")

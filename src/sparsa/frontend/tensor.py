@@ -237,5 +237,5 @@ def _restore(pattern: Pattern, values: Array | None, is_constant: bool) -> Tenso
     if values is not None:
         if values.shape != (pattern.slots,):
             raise SparsaValueError(f"the pickled tensor is damaged: it has {values.size} values, not {pattern.slots}")
-        values = np.require(values, checked_dtype(values.dtype), "CAEW")
+        values = np.require(np.asarray(values), checked_dtype(values.dtype), ("C", "A", "W"))
     return frozen(pattern, values) if is_constant else Tensor._of(pattern, values)

@@ -11,7 +11,7 @@ from sparsa.storage.entries import Entries
 from sparsa.storage.movement import Movement
 from sparsa.storage.packing import pack
 from sparsa.storage.pattern import Part, Pattern
-from sparsa.storage.rows import can_swap, swap
+from sparsa.storage.swapping import can_swap, swap
 
 
 def conversion(pattern: Pattern, format: AnyFormat, value_bytes: int = 1) -> Movement:

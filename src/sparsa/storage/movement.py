@@ -6,8 +6,15 @@ from typing import Any
 import numpy as np
 
 from sparsa.formats.levels import Array
+from sparsa.loop.builder import Builder
+from sparsa.loop.expressions import as_index, cast, minimum, select
+from sparsa.loop.types import arithmetic_type
+from sparsa.runtime import routine
+from sparsa.runtime.routine import Routine
 from sparsa.runtime.settings import require_memory
 from sparsa.storage.pattern import Pattern
+from sparsa.storage.sorting import FEWEST_FOR_NATIVE
+from sparsa.storage.values import suits_kernels
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +40,7 @@ class Movement:
         if values is None:
             if self.runs is None and (self.targets is None or len(self.targets) == self.pattern.nnz):
                 return None
-            values = np.ones(1, dtype) if self.runs is None else _sum_runs(np.ones(self.gathered, dtype), self.runs)
+            values = np.ones(1, dtype) if self.runs is None else _run_lengths(self.runs, self.gathered, dtype)
         else:
             if self.sources is not None:
                 values = values[self.sources] if isinstance(self.sources, slice) else values.take(self.sources, 0)
@@ -47,7 +54,30 @@ class Movement:
         return slots
 
 
+def _run_lengths(runs: Array, total: int, dtype: Any) -> Array:
+    lengths = np.empty(len(runs), dtype)
+    np.subtract(runs[1:], runs[:-1], out=lengths[:-1], casting="unsafe")
+    lengths[-1:] = total - runs[-1:]
+    return lengths
+
+
+@Routine
+def _add_runs(builder: Builder, values: routine.Array, runs: routine.Array, sums: routine.Array) -> None:
+    stored = sums.data.type.element
+    wide = arithmetic_type(stored)
+    with builder.loop(0, runs.length) as run:
+        start, following = builder.let(as_index(runs.data[run])), minimum(run + 1, runs.length - 1)
+        total = builder.variable(cast(values.data[start], wide), "total")
+        with builder.loop(start + 1, select(run < following, as_index(runs.data[following]), values.length)) as place:
+            builder.assign(total, total + cast(values.data[place], wide))
+        builder.store(sums.data, run, cast(total, stored))
+
+
 def _sum_runs(values: Array, runs: Array) -> Array:
+    """16-bit floats accumulate in float32."""
+    if values.ndim == 1 and len(runs) >= FEWEST_FOR_NATIVE and suits_kernels(values):
+        _add_runs(values, runs, result := np.empty(len(runs), values.dtype))
+        return result
     is_half = values.itemsize == 2 and values.dtype.kind not in "iu"
     with np.errstate(all="ignore"):  # as in kernels, an overflow or inf - inf is a value and not a warning
         sums: Array = np.add.reduceat(values, runs, axis=0, dtype=np.float32 if is_half else values.dtype.type)

@@ -1,27 +1,41 @@
-"""Native paths for a dense level over a compressed one: taking its arrays in, and swapping the two."""
+"""Takes in compressed rows, checking and copying them natively, since that may happen at every call."""
+
+from collections.abc import Callable
 
 import numpy as np
 
-from sparsa.formats.format import AnyFormat, Format, is_plain, parts_of, sized_for
-from sparsa.formats.levels import Array, Compressed, Dense, LevelArrays
+from sparsa.formats.format import AnyFormat, Format
+from sparsa.formats.levels import Array, LevelArrays
 from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import Expression, as_index, cast, maximum, minimum, not_equal, offset, select
-from sparsa.loop.types import INT32, Type
+from sparsa.loop.expressions import Expression, as_index, cast, maximum, not_equal, select
+from sparsa.loop.types import INDEX, INT32, INT64, UINT64, Type
 from sparsa.runtime import routine
 from sparsa.runtime.routine import Routine
-from sparsa.runtime.settings import require_memory
 from sparsa.storage.checks import check_offsets, checked_indices
 from sparsa.storage.entries import Entries
 from sparsa.storage.movement import Movement
 from sparsa.storage.packing import pack
-from sparsa.storage.pattern import Part, Pattern, frozen_part
-from sparsa.storage.sorting import FEWEST_FOR_NATIVE, counts_to_starts
+from sparsa.storage.pattern import Part, Pattern
+from sparsa.storage.sorting import FEWEST_FOR_NATIVE
 
 _LANES = 16
+_INVALID, _VALID, _CANONICAL = range(3)
+_MOVES_PER_ENTRY = 12  # past this, a radix sort is quicker
+
+
+def _visit_after_first(
+    builder: Builder, count: Expression, visit: Callable[[Expression, Expression | int], None]
+) -> None:
+    """Calls `visit(place, lane)` for the places from 1 to `count`, by whole vectors and then one by one."""
+    tail = builder.let(count - (count - 1) % _LANES)
+    with builder.loop(1, tail, _LANES) as first, builder.lanes(_LANES) as lane:
+        visit(first + lane, lane)
+    with builder.loop(tail, count) as place:
+        visit(place, 0)
 
 
 @Routine
-def _copy_if_canonical(
+def _copy_and_check(
     builder: Builder,
     indptr: routine.Array,
     indices: routine.Array,
@@ -29,7 +43,7 @@ def _copy_if_canonical(
     offsets: routine.Array,
     coordinates: routine.Array,
 ) -> Expression:
-    """Copies both arrays, and returns whether every row rises strictly within [0, limit). Needs two indices.
+    """Copies both arrays, which must not be empty. Canonical rows are valid ones that rise strictly.
 
     Rows are too short to vectorize, so the places where the indices fail to rise are counted over the whole
     array, and then at the rows' boundaries. The counts agree only if there are none inside a row.
@@ -48,27 +62,97 @@ def _copy_if_canonical(
         builder.store(largest, lane, maximum(largest[lane], cast(index, unsigned)))
         builder.store(falls, lane, falls[lane] + cast(index <= indices.data[place - 1], INT32))
 
-    tail = builder.let(count - (count - 1) % _LANES)
-    with builder.loop(1, tail, _LANES) as first, builder.lanes(_LANES) as lane:
-        visit(first + lane, lane)
-    with builder.loop(tail, count) as place:
-        visit(place, 0)
+    _visit_after_first(builder, count, visit)
 
-    unexplained, wrong = builder.variable(0, "unexplained"), builder.variable(not_equal(indptr.data[0], 0), "wrong")
-    for number in range(_LANES):
-        builder.assign(unexplained, unexplained + as_index(falls[number]))
-        builder.assign(wrong, wrong | (cast(largest[number], Type("uint", 64)) >= cast(limit, Type("uint", 64))))
-    previous = builder.variable(0, "previous")
+    falling_offsets = builder.local(INDEX, _LANES, "falling_offsets")
+    with builder.lanes(_LANES) as lane:
+        builder.store(falling_offsets, lane, 0)
     builder.store(offsets.data, 0, 0)
-    with builder.loop(1, indptr.length) as row:
+
+    def visit_row(row: Expression, lane: Expression | int) -> None:
         end = builder.let(as_index(indptr.data[row]))
-        builder.store(offsets.data, row, cast(end, offsets.data.type.element))
-        builder.assign(wrong, wrong | (end < previous))
-        place = builder.let(maximum(minimum(end, count - 1), 1))
-        explains = (previous < end) & (end < count) & (indices.data[place] <= indices.data[place - 1])
-        builder.assign(unexplained, unexplained - as_index(explains))
-        builder.assign(previous, end)
-    return select(wrong | not_equal(unexplained, 0) | not_equal(previous, count), 0, 1)
+        builder.store(offsets.data, row, cast(end, INT64))
+        builder.store(falling_offsets, lane, falling_offsets[lane] | as_index(end < as_index(indptr.data[row - 1])))
+
+    _visit_after_first(builder, indptr.length, visit_row)
+    unexplained = builder.variable(0, "unexplained")
+    wrong = builder.variable(not_equal(indptr.data[0], 0) | not_equal(as_index(offsets.data[indptr.length - 1]), count))
+    with builder.loop(0, _LANES) as number:
+        builder.assign(unexplained, unexplained + as_index(falls[number]))
+        out_of_range = cast(largest[number], UINT64) >= cast(limit, UINT64)
+        builder.assign(wrong, wrong | out_of_range | not_equal(falling_offsets[number], 0))
+    with builder.when(~wrong):
+        first = builder.first_where(0, indptr.length, lambda row: offsets.data[row] > 0)
+        last = builder.first_where(0, indptr.length, lambda row: as_index(offsets.data[row]) >= count)
+        with builder.loop(first, last) as row:
+            start = builder.let(as_index(offsets.data[row]))
+            is_new = as_index(offsets.data[row - 1]) < start  # empty rows share a boundary
+            explains = is_new & (indices.data[start] <= indices.data[start - 1])
+            builder.assign(unexplained, unexplained - as_index(explains))
+    return select(wrong, _INVALID, select(not_equal(unexplained, 0), _VALID, _CANONICAL))
+
+
+@Routine
+def _sort_nearly_sorted(
+    builder: Builder, offsets: routine.Array, coordinates: routine.Array, order: routine.Array
+) -> Expression:
+    """Insertion-sorts each row, and `order` with it. Returns the number of moves, or gives up and returns -1."""
+    moves, budget = builder.variable(0, "moves"), _MOVES_PER_ENTRY * coordinates.length
+    with builder.loop(0, offsets.length - 1) as row:
+        start = builder.let(as_index(offsets.data[row]))
+        with builder.loop(start + 1, offsets.data[row + 1]) as position:
+            column = builder.let(coordinates.data[position])
+            with builder.when(column < coordinates.data[position - 1]):
+                hole = builder.variable(position, "hole")
+                with builder.repeat(hole > start):
+                    builder.leave(coordinates.data[hole - 1] <= column)
+                    builder.store(coordinates.data, hole, coordinates.data[hole - 1])
+                    builder.store(order.data, hole, order.data[hole - 1])
+                    builder.assign(hole, hole - 1)
+                builder.store(coordinates.data, hole, column)
+                builder.store(order.data, hole, cast(position, INT64))
+                builder.assign(moves, moves + position - hole)
+                builder.leave(moves > budget)
+        builder.leave(moves > budget)
+    return select(moves > budget, -1, moves)
+
+
+@Routine
+def _merge_repeats(
+    builder: Builder, offsets: routine.Array, coordinates: routine.Array, runs: routine.Array
+) -> Expression:
+    """Closes up sorted rows in place, notes where each run of one column started, and returns how many there are."""
+    kept, start = builder.variable(0, "kept"), builder.variable(0, "start")
+    with builder.loop(1, offsets.length) as row:
+        end, previous = builder.let(as_index(offsets.data[row])), builder.variable(-1, "previous")
+        with builder.loop(start, end) as position:
+            column = builder.let(coordinates.data[position])
+            builder.store(coordinates.data, kept, column)
+            builder.store(runs.data, kept, cast(position, INT64))
+            builder.assign(kept, kept + as_index(not_equal(as_index(column), previous)))
+            builder.assign(previous, as_index(column))
+        builder.store(offsets.data, row, cast(kept, INT64))
+        builder.assign(start, end)
+    return kept
+
+
+def _tidy(format: Format, shape: tuple[int, ...], offsets: Array, coordinates: Array, merge: bool) -> Movement | None:
+    """Finishes valid rows that are short or nearly sorted, as a batch of ids with a few repeats is."""
+    count = len(coordinates)
+    order, runs = np.arange(count), np.empty(count, np.int64)
+    if (moves := _sort_nearly_sorted(offsets, coordinates, order)) < 0:
+        return None
+    kept = _merge_repeats(offsets, coordinates, runs) if merge else count
+    coordinates.setflags(write=False)
+    pattern = rows_pattern(format, shape, offsets, coordinates[:kept])
+    return Movement(pattern, order if moves else None, runs[:kept] if kept < count else None, count)
+
+
+def rows_pattern(format: AnyFormat, shape: tuple[int, ...], offsets: Array, coordinates: Array) -> Pattern:
+    offsets.setflags(write=False)
+    coordinates.setflags(write=False)
+    levels = LevelArrays(len(offsets) - 1), LevelArrays(len(coordinates), 0, offsets, None, coordinates)
+    return Pattern(format, shape, (Part(levels),))
 
 
 def pack_rows(
@@ -77,68 +161,21 @@ def pack_rows(
     """Checks and copies compressed rows (or columns) from `integer_array`, into a dense and a compressed level."""
     major = format.coordinates[0].base.dimension
     rows, columns, count = shape[major], shape[1 - major], len(indices)
+    index_dtype = np.int32 if columns < 2**31 else np.int64
     if count >= FEWEST_FOR_NATIVE and len(indptr) == rows + 1:
-        offsets = np.empty(rows + 1, np.int64)
-        coordinates = np.empty(count, np.int32 if columns < 2**31 else np.int64)
+        offsets: Array = np.empty(rows + 1, np.int64)
+        coordinates = np.empty(count, index_dtype)
         limit = min(columns, 1 << (8 * indices.itemsize - (indices.dtype.kind == "i")))
-        if _copy_if_canonical(indptr, indices, limit, offsets, coordinates):
-            offsets.setflags(write=False)
-            coordinates.setflags(write=False)
-            levels = LevelArrays(rows), LevelArrays(count, 0, offsets, None, coordinates)
-            return Movement(Pattern(format, shape, (Part(levels),)))
+        verdict = _copy_and_check(indptr, indices, limit, offsets, coordinates)
+        if verdict == _CANONICAL:
+            return Movement(rows_pattern(format, shape, offsets, coordinates))
+        if verdict == _VALID and (movement := _tidy(format, shape, offsets, coordinates, sum_repeats)):
+            return movement
     check_offsets(indptr, names[0], rows, count)
     minors = checked_indices(indices, names[1], columns, 1 - major)
-    majors = np.repeat(np.arange(rows), np.diff(indptr.astype(np.int64)))
+    offsets = indptr.astype(np.int64)
+    majors = np.arange(rows).repeat(offsets[1:] - offsets[:-1])
+    if ((minors[:-1] < minors[1:]) | (majors[:-1] != majors[1:])).all():
+        return Movement(rows_pattern(format, shape, offsets, minors.astype(index_dtype)))
     entries = Entries((minors, majors) if major else (majors, minors), None, count)
     return pack(entries, shape, format, sum_repeats=sum_repeats)
-
-
-@Routine
-def _swap(
-    builder: Builder,
-    offsets: routine.Array,
-    coordinates: routine.Array,
-    values: routine.Array | None,
-    new_offsets: routine.Array,
-    new_coordinates: routine.Array,
-    moved: routine.Array | None,
-) -> None:
-    """A counting transpose. `new_offsets` is zero. `moved` gets the values, or without them the old positions."""
-    cursors = offset(new_offsets.data, 1)  # each ends up at the start of the next row, which is its offset
-    with builder.loop(0, coordinates.length) as position:
-        column = builder.let(as_index(coordinates.data[position]))
-        builder.store(cursors, column, cursors[column] + 1)
-    counts_to_starts(builder, cursors, new_offsets.length - 1)
-    with builder.loop(0, offsets.length - 1) as row:
-        with builder.loop(offsets.data[row], offsets.data[row + 1]) as position:
-            column = builder.let(as_index(coordinates.data[position]))
-            target = builder.let(cursors[column])
-            builder.store(cursors, column, target + 1)
-            builder.store(new_coordinates.data, target, cast(row, new_coordinates.data.type.element))
-            if moved is not None:
-                value = cast(position, moved.data.type.element) if values is None else values.data[position]
-                builder.store(moved.data, target, value)
-
-
-def _is_rows(format: AnyFormat) -> bool:
-    return is_plain(format) and [type(level) for level in parts_of(format)[0].levels] == [Dense, Compressed]
-
-
-def can_swap(pattern: Pattern, format: AnyFormat) -> bool:
-    """Whether `swap` does this conversion."""
-    if not (pattern.slots and _is_rows(pattern.format) and _is_rows(format)):
-        return False
-    (source,), (target,) = parts_of(pattern.format), parts_of(format)
-    return source.coordinates != target.coordinates and source.levels[1].is_unique >= target.levels[1].is_unique
-
-
-def swap(pattern: Pattern, format: AnyFormat, values: Array | None, moved: Array | None) -> Pattern:
-    """Compressed rows as compressed columns, or the reverse. Fills `moved` as `_swap` does."""
-    (target,), arrays = parts_of(sized_for(format, pattern.shape)), pattern.parts[0].levels[1]
-    assert arrays.coordinates is not None
-    rows = pattern.shape[target.coordinates[0].base.dimension]
-    require_memory(f"the offsets of {rows} rows or columns", 8 * rows, "coo and csf take memory only for their entries")
-    offsets, coordinates = np.zeros(rows + 1, np.int64), np.empty(arrays.size, target.levels[1].index_dtype)
-    _swap(arrays.offsets, arrays.coordinates[: arrays.size], values, offsets, coordinates, moved)
-    part = frozen_part([LevelArrays(rows), LevelArrays(arrays.size, 0, offsets, None, coordinates)])
-    return Pattern(format, pattern.shape, (part,))

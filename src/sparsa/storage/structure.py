@@ -10,6 +10,7 @@ import numpy as np
 from sparsa.errors import SparsaIndexError, SparsaValueError
 from sparsa.formats.format import (
     AnyFormat,
+    Composite,
     is_plain,
     keeps_repeats,
     may_repeat,
@@ -74,6 +75,11 @@ def default_format(ndim: int, repeats: bool = False, dense_rows: bool = True) ->
     return plain_format(range(ndim), levels)
 
 
+def _can_have_repeats(format: AnyFormat) -> bool:
+    """A composite has none unless all its parts keep them, since packing sums them before it deals."""
+    return keeps_repeats(format) if isinstance(format, Composite) else may_repeat(format)
+
+
 def _suits(format: AnyFormat, source: Pattern, shape: tuple[int, ...], count: int) -> bool:
     """Whether a format can take another shape without its leading dense levels outgrowing the entries."""
     if format.ndim != len(shape) or shape_fault(format, shape):
@@ -88,7 +94,7 @@ def _suits(format: AnyFormat, source: Pattern, shape: tuple[int, ...], count: in
 
 def repack(entries: Entries, shape: tuple[int, ...], sources: Sequence[Pattern], keep_format: bool) -> Movement:
     """Packs entries taken from some patterns: in their common format if asked and if it suits, else in a default."""
-    repeats, format = any(may_repeat(source.format) for source in sources), sources[0].format
+    repeats, format = any(_can_have_repeats(source.format) for source in sources), sources[0].format
     common = all(source.format == format for source in sources)
     if common and format == "coo":
         format = as_format("coo", len(shape))
@@ -99,7 +105,7 @@ def repack(entries: Entries, shape: tuple[int, ...], sources: Sequence[Pattern],
 
 def keeps_pattern(format: AnyFormat) -> bool:
     """Whether a format holds any of its own entries as they are, adding no zeros and summing no repeats."""
-    return stores_only_entries(format) and (keeps_repeats(format) or not may_repeat(format))
+    return stores_only_entries(format) and (keeps_repeats(format) or not _can_have_repeats(format))
 
 
 def reshape(pattern: Pattern, shape: tuple[int, ...]) -> Movement:
