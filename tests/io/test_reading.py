@@ -117,6 +117,7 @@ def test_format_and_dtype(load, name, format):
     ("field", "value", "dtype"),
     [
         ("real", "2.5", "int32"),
+        ("real", "2.5", "bool"),
         ("real", "nan", "int64"),
         ("real", "9223372036854775808", "int64"),
         ("real", "1e300", "float32"),

@@ -79,6 +79,23 @@ def test_hypersparse(tmp_path, name):
     assert (tensor.shape, tensor.coords.tolist()) == ((2**61, 2**31), [[2**60 + 1], [2**31 - 1]])
 
 
+@pytest.mark.parametrize("name", WITH_VALUES)
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "float16", "bfloat16"])
+def test_narrow_dtypes(tmp_path, name, dtype):
+    array = (abs(ARRAY) * 33).astype(dtype)
+    for x in array, asarray(array, format="csr"):
+        write(tmp_path / name, x)
+        assert read(tmp_path / name, dtype=dtype).to_numpy().tobytes() == array.tobytes()
+
+
+@pytest.mark.parametrize("name", ["a.mtx", "a.npz"])
+def test_complex_values(tmp_path, name):
+    array = np.array([[0, complex(np.inf, 0.1)], [complex(-0.0, -np.inf), 0]], np.complex64)
+    for x in array, asarray(array, format="csr"):
+        write(tmp_path / name, x)
+        assert read(tmp_path / name, dtype="complex64").to_numpy().tobytes() == array.tobytes()
+
+
 def test_other_tools_read_what_we_write(tmp_path):
     for array in ARRAY, ARRAY * (1 + 2j), (ARRAY * 10).astype(np.int32):
         write(tmp_path / "a.mtx", array)

@@ -124,7 +124,7 @@ def _cast(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
             limits = np.iinfo(dtype)
             lost = (cast != source) | (source < limits.min) | (source.dtype.kind == "f" and source >= limits.max + 1.0)
         else:
-            lost = np.isinf(cast) & np.isfinite(source)
+            lost = cast != source if dtype.kind == "b" else np.isinf(cast) & np.isfinite(source)
     if values.dtype.kind == "c" and dtype.kind != "c":
         lost |= values.imag != 0
     if lost.any():
