@@ -1,0 +1,5 @@
+"""The `sparsa` command."""
+
+from sparsa.cli.application import main
+
+__all__ = ["main"]

@@ -1,0 +1,6 @@
+"""Runs the `sparsa` command as `python -m sparsa`."""
+
+from sparsa.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""The commands' arguments, and how the program ends. Each command's work is imported only when it runs."""
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from sparsa.cli.options import View, parse_index_base
+from sparsa.cli.terminal import report
+from sparsa.errors import CompilerError, SparsaError
+from sparsa.runtime.settings import debug_level
+
+application = typer.Typer(
+    name="sparsa", add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+)
+
+_FILE_HELP = "A .mtx, .tns, .smtx or .npz file or an edge list, perhaps compressed."
+IndexBase = Annotated[
+    str | None,
+    typer.Option(
+        metavar="0|1", help="The first index in a .tns file or an edge list; or one a dimension, as in 1,1,0."
+    ),
+]
+
+
+@application.callback(invoke_without_command=True)
+def _start(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """Sparsa, a sparse tensor compiler."""
+    if version:
+        import importlib.metadata
+
+        print(f"sparsa {importlib.metadata.version('sparsa')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+@application.command()
+def info(
+    file: Annotated[str, typer.Argument(metavar="FILE", help=_FILE_HELP)],
+    plot: Annotated[
+        str | None, typer.Option(metavar="IMAGE", help="Save the plot as .png, .svg, .pdf or .jpg.")
+    ] = None,
+    index_base: IndexBase = None,
+) -> None:
+    """Print a file's statistics and a spy plot."""
+    from sparsa.cli.info import show_info
+
+    show_info(file, plot, parse_index_base(index_base))
+
+
+@application.command()
+def convert(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=_FILE_HELP)],
+    destination: Annotated[str, typer.Argument(metavar="DESTINATION", help="Its extension picks the kind of file.")],
+    format: Annotated[
+        str | None, typer.Option("--format", metavar="FORMAT", help="Such as csr, csc, coo, bsr(4,4) or dense.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option("--dtype", metavar="DTYPE", help="Such as float32 or int64.")] = None,
+    pattern: Annotated[bool, typer.Option("--pattern", help="Leave the values out.")] = False,
+    index_base: IndexBase = None,
+) -> None:
+    """Write a file again as another kind, format or dtype."""
+    from sparsa.cli.convert import convert_file
+
+    convert_file(source, destination, format, dtype, pattern, parse_index_base(index_base))
+
+
+@application.command()
+def explain(
+    expression: Annotated[str, typer.Argument(metavar="EXPRESSION", help='Such as "Y[i,k] = A[i,j] * X[j,k]".')],
+    format: Annotated[
+        list[str] | None,
+        typer.Option("--format", metavar="NAME=FORMAT", help="An operand's or the result's format. Repeatable."),
+    ] = None,
+    dtype: Annotated[
+        list[str] | None,
+        typer.Option("--dtype", metavar="[NAME=]DTYPE", help="Of all operands (default float32), or one. Repeatable."),
+    ] = None,
+    size: Annotated[
+        list[str] | None, typer.Option(metavar="INDEX=SIZE", help="How far an index runs. Repeatable.")
+    ] = None,
+    show: Annotated[
+        View, typer.Option(case_sensitive=False, help="The plan with its loops, or the code.")
+    ] = View.LOOPS,
+    target: Annotated[
+        str | None, typer.Option(metavar="CPU", help="An LLVM CPU name, such as cascadelake or neoverse-n1.")
+    ] = None,
+    schedule: Annotated[
+        str | None, typer.Option(metavar="JSON|FILE", help="A schedule in place of the default.")
+    ] = None,
+) -> None:
+    """Show the code that an index expression compiles to."""
+    from sparsa.cli.explain import show_explanation
+
+    show_explanation(expression, format or [], dtype or [], size or [], show, target, schedule)
+
+
+@application.command()
+def bench(
+    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="A matrix. Default: a generated graph.")] = None,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="About how long to spend timing, in all.")] = 3.0,
+) -> None:
+    """Check and time sparse products beside SciPy."""
+    from sparsa.cli.bench import run_bench
+
+    run_bench(file, seconds)
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    report("warning", message)
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = typer.main.get_command(application).main(arguments, "sparsa", standalone_mode=False)
+        sys.stdout.flush()
+        return status or 0
+    except BrokenPipeError:
+        # The reader, such as `head`, has all it wants. Python would try to flush again on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except Exception as error:
+        # Where the class of usage errors lives depends on Typer's version.
+        if hasattr(error, "format_message"):
+            context = getattr(error, "ctx", None)
+            report("error", f"{error.format_message()} (see '{context.command_path if context else 'sparsa'} --help')")
+            return 2
+        if debug_level():
+            raise
+        if isinstance(error, SparsaError | OSError | MemoryError) and not isinstance(error, CompilerError):
+            report("error", str(error) or "out of memory")
+        else:
+            report("internal error", f"{type(error).__name__}: {error} (set SPARSA_DEBUG=1 for a traceback)")
+        return 1
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Runs the `sparsa` command and exits: with 0, with 1 after an error, or with 2 after a mistake in usage."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.exit(_run(arguments))

@@ -1,0 +1,33 @@
+"""`sparsa convert`."""
+
+from sparsa.cli.options import bad_option
+from sparsa.cli.terminal import describe_shape, printable
+from sparsa.formats.format import is_dense
+from sparsa.io import read, write
+from sparsa.io.contents import has_values
+from sparsa.io.kinds import file_name, kind_of
+from sparsa.io.streams import split_name
+from sparsa.io.text import counted
+
+
+def convert_file(
+    source: str,
+    destination: str,
+    format: str | None,
+    dtype: str | None,
+    is_pattern: bool,
+    index_base: tuple[int, ...] | None,
+) -> None:
+    """Reads one file and writes another."""
+    if is_pattern and dtype is not None:
+        raise bad_option("--dtype", "--pattern leaves no values to have a dtype")
+    kind_of(file_name(destination), split_name(destination)[0])  # a mistyped name should not wait for a long read
+    tensor = read(source, None if is_pattern else format, dtype, index_base=index_base)
+    if is_pattern:
+        # A dense format stores its zeros, so its own pattern would be every element.
+        tensor = (tensor.asformat("csf") if is_dense(tensor.format) else tensor).pattern
+        tensor = tensor if format is None else tensor.asformat(format)
+    write(destination, tensor)
+    entries = counted(tensor.nnz, "entry", "entries")
+    values = tensor.dtype if has_values(tensor) else "no values"
+    print(f"Wrote {printable(destination)}: {describe_shape(tensor.shape)}, {entries}, {values}")

@@ -1,0 +1,46 @@
+"""The values of options that are more than a word."""
+
+import enum
+import re
+from collections.abc import Collection, Iterable
+
+import typer
+
+
+class View(enum.StrEnum):
+    """What `sparsa explain` prints."""
+
+    LOOPS = "loops"
+    LLVM = "llvm"
+    ASSEMBLY = "assembly"
+
+
+def bad_option(option: str, cause: str) -> Exception:
+    """A mistake in usage."""
+    return typer.BadParameter(cause, param_hint=f"'{option}'")
+
+
+def parse_index_base(text: str | None) -> tuple[int, ...] | None:
+    """Reads `1` or `1,1,0`."""
+    if text is None:
+        return None
+    words = text.strip("()[] ").replace(",", " ").split()
+    if not words or not set(words) <= {"0", "1"}:
+        raise bad_option("--index-base", f"expected 0 or 1, or a list such as 1,1,0, not {text!r}")
+    return tuple(map(int, words))
+
+
+def parse_assignments(option: str, texts: Iterable[str], names: Collection[str], bare: str | None) -> dict[str, str]:
+    """Reads an option's `name=value` words, also as `a=1,b=2`. A value with no name goes to the name `bare`."""
+    assigned = {}
+    # A comma or equals sign inside brackets belongs to a format, as in `compressed(nonunique, index=16)`.
+    pieces = [piece for whole in texts for piece in re.split(r"[,;]\s*(?=\w+\s*=[^)]*(?:\(|$))", whole)]
+    for text in pieces:
+        match = re.fullmatch(r"\s*(\w+)\s*=(.*)", text, re.DOTALL)
+        name, value = (match[1], match[2]) if match else (bare, text)
+        if name is None or not value.strip():
+            raise bad_option(option, f"expected a name, '=' and a value, not {text!r}")
+        if match and name not in names:
+            raise bad_option(option, f"the expression has no {name!r}; it has {', '.join(names) or 'none'}")
+        assigned[name] = value.strip()
+    return assigned
