@@ -5,9 +5,9 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 import pytest
-from sparsa.schedule.schedule import Schedule
 
 from sparsa.cli import bench, products
+from sparsa.schedule.schedule import Schedule
 
 PRODUCT = "Y[i,k] = A[i,j] * X[j,k]"
 
