@@ -179,6 +179,16 @@ def test_indexing_a_hypersparse_tensor():
     assert tensor[many[:, None], many].coords.tolist() == [[7], [0]]
 
 
+def test_a_sparse_mask_stays_sparse():
+    size = 10**12
+    tensor = sa.from_coo([[3, 7], [size - 2, 0]], [1, 2], shape=(size, size), format="dcsr")
+    mask = sa.from_coo([[7, 5, 3], [0, 5, size - 2]], [True, True, False], shape=(size, size), format="dcsc")
+    assert tensor[mask].to_numpy().tolist() == [0, 2]
+    assert sa.asarray(DENSE)[sa.asarray(DENSE > 1, "csc").to_scipy()].tolist() == [2, 3]
+    with pytest.raises(IndexError, match="mask of booleans"):
+        tensor[tensor]
+
+
 def test_indexing_keeps_repeats():
     bags = sa.from_padded([[1, 1, 0], [2, -1, -1]], shape=(2, 3))
     assert bags[:1].nnz == bags[0].nnz == 3 and bags[0, 1] == 2

@@ -10,6 +10,7 @@ from sparsa.formats.levels import Array
 from sparsa.formats.parser import as_format
 from sparsa.frontend import foreign
 from sparsa.frontend.tensor import Tensor, frozen
+from sparsa.runtime.settings import require_memory
 from sparsa.storage.checks import checked_indices, checked_shape, integer_array
 from sparsa.storage.convert import dense_pattern
 from sparsa.storage.entries import Entries
@@ -40,6 +41,8 @@ def asarray(obj: Any, format: str | AnyFormat | None = None, dtype: Any = None) 
         tensor = _sharing(*foreign.from_sparse_torch(obj, dtype))
     else:
         array = foreign.value_array(obj, "the array", dtype)
+        if not array.flags.c_contiguous:
+            require_memory(f"a copy of an array of shape {array.shape}", array.nbytes)
         tensor = _sharing(dense_pattern(array.shape), array.reshape(-1))
     return tensor if format is None else tensor.asformat(format)
 
@@ -75,7 +78,8 @@ def from_coo(
             f"not; use coo or {default_format(len(sizes), True)}"
         )
     coords = foreign.from_dense_torch(coords)
-    if not hasattr(coords, "__len__") or getattr(coords, "ndim", 2) != 2:
+    coords = coords if isinstance(coords, list | tuple) else np.asarray(coords)
+    if isinstance(coords, np.ndarray) and coords.ndim != 2:
         raise SparsaValueError(f"coords must have shape (ndim, nnz), not {np.shape(coords)}")
     if len(coords) != len(sizes) and not (isinstance(coords, list | tuple) and not coords):
         raise SparsaValueError(

@@ -87,11 +87,14 @@ def random(
     floats are uniform on [0, 1), and integers over their type. The default format is that of `from_coo`.
     """
     shape = checked_shape(m if n is None and np.iterable(m) else (m, m if n is None else n))
-    if not 0 <= density <= 1:
-        raise SparsaValueError(f"density must be from 0 to 1, not {density}")
+    if np.asarray(density).dtype.kind not in "iuf" or np.ndim(density) or not 0 <= density <= 1:
+        raise SparsaValueError(f"density must be from 0 to 1, not {density!r}")
     format = None if format is None else as_format(format, len(shape))
-    generator, dtype = np.random.default_rng(random_state if rng is None else rng), optional_dtype(dtype)
-    size = math.prod(shape)
+    try:
+        generator = np.random.default_rng(seed := random_state if rng is None else rng)
+    except (TypeError, ValueError):
+        raise SparsaValueError(f"rng must be a non-negative seed or a NumPy generator, not {seed!r}") from None
+    dtype, size = optional_dtype(dtype), math.prod(shape)
     count = min(size, round(float(density) * size))
     require_memory(f"{count} random entries", 8 * count * (len(shape) + 2))
     if size <= LARGEST_SIZE:

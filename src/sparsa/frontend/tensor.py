@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -179,7 +180,8 @@ class Tensor(Arithmetic):
         items = tuple(map(_index_item, key if isinstance(key, tuple) else (key,)))
         chosen = selection.parse_key(items, self.shape)
         if is_dense(self.format):
-            return self.to_numpy()[items]
+            pieces = (item.indices if isinstance(item, selection.Mask) else (item,) for item in items)
+            return self.to_numpy()[tuple(itertools.chain(*pieces))]
         result = self._moved(selection.select(self._pattern, chosen))
         return result if result.ndim else result.to_numpy()[()]
 
@@ -221,7 +223,15 @@ class Tensor(Arithmetic):
 
 
 def _index_item(item: Any) -> Any:
-    return item.to_numpy() if isinstance(item, Tensor) else foreign.from_dense_torch(item)
+    if foreign.is_scipy(item):
+        item = Tensor._of(*foreign.from_scipy(item, None))
+    if not isinstance(item, Tensor):
+        return foreign.from_dense_torch(item)
+    if is_dense(item.format):
+        return item.to_numpy()
+    if (values := item._slot_values()) is None or values.dtype != bool:
+        raise selection.BadIndexError(f"a sparse index must be a mask of booleans, not of {item.dtype}")
+    return selection.sparse_mask(item._pattern, values)
 
 
 def frozen(pattern: Pattern, slot_values: Array | None) -> Tensor:

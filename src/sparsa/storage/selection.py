@@ -1,7 +1,6 @@
 """NumPy's indexing, on patterns."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,9 @@ import numpy as np
 from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
 from sparsa.formats.format import Format, is_plain, may_repeat
 from sparsa.formats.levels import Array, Compressed, Dense, LevelArrays, ranges
+from sparsa.formats.parser import as_format
 from sparsa.runtime.settings import require_memory
+from sparsa.storage.convert import convert
 from sparsa.storage.entries import Entries, unpack
 from sparsa.storage.movement import Movement
 from sparsa.storage.pattern import Pattern, frozen_part
@@ -31,9 +32,24 @@ class Selection(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Mask(NamedTuple):
+    """A boolean index, by the places where it is true, in C order."""
+
+    shape: tuple[int, ...]
+    indices: tuple[Array, ...]
+    size: int
+
+
+def sparse_mask(pattern: Pattern, values: Array) -> Mask:
+    listed, truths = convert(pattern, values, as_format("csf", len(pattern.shape)))
+    assert truths is not None
+    indices, _, count = listed.entries().select(truths)
+    return Mask(pattern.shape, indices, count)
+
+
 def _as_item(item: Any) -> Any:
-    """None, Ellipsis, a slice, or an array of integers or booleans."""
-    if item is None or item is Ellipsis or isinstance(item, slice):
+    """None, Ellipsis, a slice, a `Mask`, or an array of integers."""
+    if item is None or item is Ellipsis or isinstance(item, slice | Mask):
         return item
     if isinstance(item, int) and abs(item) >= 2**63:
         raise SparsaIndexError(f"index {item} does not fit in 64 bits")
@@ -41,7 +57,9 @@ def _as_item(item: Any) -> Any:
         array = np.asarray(item)
     except ValueError:
         raise BadIndexError("an index list has rows of different lengths") from None
-    if array.dtype.kind in "biu":
+    if array.dtype == bool:
+        return Mask(array.shape, np.nonzero(array) if array.ndim else (), int(np.count_nonzero(array)))
+    if array.dtype.kind in "iu":
         return array
     if array.size == 0 and not isinstance(item, np.ndarray):
         return array.astype(np.int64)
@@ -69,8 +87,7 @@ def _as_range(item: slice, size: int) -> range:
 
 def parse_key(key: Sequence[Any], shape: tuple[int, ...]) -> Selection:
     items = [_as_item(item) for item in key]
-    arrays = [item for item in items if isinstance(item, np.ndarray)]
-    used = sum(isinstance(item, slice) for item in items) + sum(a.ndim if a.dtype == bool else 1 for a in arrays)
+    used = sum(len(item.shape) if isinstance(item, Mask) else isinstance(item, slice | np.ndarray) for item in items)
     ellipses = sum(item is Ellipsis for item in items)
     if ellipses > 1:
         raise SparsaIndexError("an index can have only one ellipsis")
@@ -83,21 +100,21 @@ def parse_key(key: Sequence[Any], shape: tuple[int, ...]) -> Selection:
         axis = len(picks)
         if item is None:
             origins.append(("new", 0))
-        elif not isinstance(item, np.ndarray):
+        elif not isinstance(item, np.ndarray | Mask):
             for piece in [slice(None)] * (len(shape) - used) if item is Ellipsis else [item]:
                 origins.append(("range", len(picks)))
                 picks.append(_as_range(piece, shape[len(picks)]))
         else:
             array_places.append(place)
             first_array = len(origins) if first_array is None else first_array
-            if item.dtype != bool:
+            if not isinstance(item, Mask):
                 shapes.append(item.shape)
                 picks.append(_in_range(item, axis, shape[axis]))
-            elif item.shape != (covered := shape[axis : axis + item.ndim]):
+            elif item.shape != (covered := shape[axis : axis + len(item.shape)]):
                 raise SparsaIndexError(f"a mask of shape {item.shape} cannot index dimensions of size {covered}")
             else:
-                shapes.append((int(np.count_nonzero(item)),))
-                picks += np.nonzero(item) if item.ndim else ()
+                shapes.append((item.size,))
+                picks += item.indices
     try:
         broadcast = np.broadcast_shapes(*shapes)
     except ValueError:
@@ -218,5 +235,6 @@ def _matches(stored: list[Array], wanted: list[Array], extents: list[int]) -> tu
     in_order = wanted_keys[order]
     starts = np.searchsorted(in_order, stored_keys)
     counts = np.searchsorted(in_order, stored_keys, "right") - starts
-    require_memory(f"selecting {(total := operator.index(counts.sum()))} entries", 32 * total)
+    total = int(counts.sum())
+    require_memory(f"selecting {total} entries", 32 * total)
     return np.repeat(np.arange(len(counts)), counts), order[ranges(starts, counts)]

@@ -7,16 +7,13 @@ import numpy as np
 from sparsa.formats.format import AnyFormat, is_plain, parts_of, sized_for
 from sparsa.formats.levels import Array, Compressed, Dense
 from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import Expression, Operation, as_index, cast, minimum, offset
-from sparsa.loop.types import VOID
+from sparsa.loop.expressions import as_index, cast, offset
 from sparsa.runtime import routine
 from sparsa.runtime.routine import Routine
 from sparsa.runtime.settings import require_memory
 from sparsa.storage.pattern import Pattern
 from sparsa.storage.rows import rows_pattern
 from sparsa.storage.sorting import counts_to_starts
-
-_PREFETCH_DISTANCE, _FEWEST_TO_PREFETCH = 16, 1 << 18
 
 
 @Routine
@@ -35,27 +32,15 @@ def _swap(
         column = builder.let(as_index(coordinates.data[position]))
         builder.store(cursors, column, cursors[column] + 1)
     counts_to_starts(builder, cursors, new_offsets.length - 1)
-
-    def cursor_ahead(position: Expression, distance: int) -> Expression:
-        return offset(cursors, coordinates.data[minimum(position + distance, coordinates.length - 1)])
-
-    def scatter(prefetches: bool) -> None:
-        with builder.loop(0, offsets.length - 1) as row:
-            with builder.loop(offsets.data[row], offsets.data[row + 1]) as position:
-                if prefetches:
-                    later = builder.let(cursor_ahead(position, _PREFETCH_DISTANCE)[0])
-                    written = [offset(array.data, later) for array in (new_coordinates, moved) if array is not None]
-                    for address in cursor_ahead(position, 2 * _PREFETCH_DISTANCE), *written:
-                        builder.evaluate(Operation(VOID, "prefetch", (address,)))
-                column = builder.let(as_index(coordinates.data[position]))
-                target = builder.let(cursors[column])
-                builder.store(cursors, column, target + 1)
-                builder.store(new_coordinates.data, target, cast(row, new_coordinates.data.type.element))
-                if moved is not None:
-                    value = cast(position, moved.data.type.element) if values is None else values.data[position]
-                    builder.store(moved.data, target, value)
-
-    builder.branch(coordinates.length >= _FEWEST_TO_PREFETCH, lambda: scatter(True), lambda: scatter(False))
+    with builder.loop(0, offsets.length - 1) as row:
+        with builder.loop(offsets.data[row], offsets.data[row + 1]) as position:
+            column = builder.let(as_index(coordinates.data[position]))
+            target = builder.let(cursors[column])
+            builder.store(cursors, column, target + 1)
+            builder.store(new_coordinates.data, target, cast(row, new_coordinates.data.type.element))
+            if moved is not None:
+                value = cast(position, moved.data.type.element) if values is None else values.data[position]
+                builder.store(moved.data, target, value)
 
 
 @functools.lru_cache(maxsize=256)
