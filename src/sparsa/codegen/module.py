@@ -16,6 +16,8 @@ def emit_module(module: Module, target: Target) -> str:
     for name, size in module.data:
         definitions[name] = f"@{name} = global [{size} x i8] zeroinitializer, align 128"
     definitions[ZEROS] = f"@{ZEROS} = private constant [16 x i8] zeroinitializer, align 16"
+    # llvmlite's loader aborts on an object that calls out but has no writable section.
+    definitions[""] = "@sparsa_writable = global i64 0"
     return "\n".join({**declarations, **definitions}.values())
 
 

@@ -1,6 +1,67 @@
-"""Python's operators, for tensors and traced values alike."""
+"""Python's operators and NumPy's methods, for tensors and traced values alike."""
+
+from collections.abc import Callable
+from typing import Any
+
+# The operators, by name. They need `Tensor`, which needs this class, so they enter themselves here.
+OPERATORS: dict[str, Callable[..., Any]] = {}
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    return lambda self, *others: OPERATORS[name](self, *others)
+
+
+def _reflected(name: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: OPERATORS[name](other, self)
+
+
+def _comparison(name: str) -> Callable[[Any, Any], Any]:
+    """`A == None` and `A in [..., "text"]` are False, not errors."""
+    return lambda self, other: (
+        NotImplemented if other is None or isinstance(other, str) else OPERATORS[name](self, other)
+    )
 
 
 class Arithmetic:
     __slots__ = ()
     __array_ufunc__ = None  # makes NumPy defer to the reflected operators, and not densify
+    __array_priority__ = 1000.0  # and SciPy
+
+    __add__, __radd__ = _forward("add"), _reflected("add")
+    __sub__, __rsub__ = _forward("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _forward("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _forward("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _forward("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _forward("remainder"), _reflected("remainder")
+    __pow__, __rpow__ = _forward("power"), _reflected("power")
+    __and__, __rand__ = _forward("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _forward("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _forward("bitwise_xor"), _reflected("bitwise_xor")
+    __neg__, __pos__, __abs__, __invert__ = map(_forward, ("negative", "positive", "abs", "invert"))
+    __lt__, __le__, __gt__, __ge__ = map(_forward, ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    __rmatmul__ = _reflected("matmul")
+
+    def __matmul__(self, other: Any) -> Any:
+        return OPERATORS["matmul"](self, other)
+
+    def sum(self, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+        """See `sparsa.sum`."""
+        return OPERATORS["sum"](self, axis, keepdims, stored)
+
+    def mean(self, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+        """See `sparsa.mean`."""
+        return OPERATORS["mean"](self, axis, keepdims, stored)
+
+    def max(self, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+        """See `sparsa.max`."""
+        return OPERATORS["max"](self, axis, keepdims, stored)
+
+    def min(self, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+        """See `sparsa.min`."""
+        return OPERATORS["min"](self, axis, keepdims, stored)
+
+    def conj(self) -> Any:
+        """The complex conjugate."""
+        return OPERATORS["conj"](self)

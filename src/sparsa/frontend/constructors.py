@@ -165,4 +165,6 @@ def _sharing(pattern: Pattern, slot_values: Array | None) -> Tensor:
 
 
 def _following(movement: Movement, values: Array | None) -> Tensor:
-    return _sharing(movement.pattern, movement.apply(values))
+    tensor = _sharing(movement.pattern, moved := movement.apply(values))
+    tensor._values.adopts = values is None and moved is not None
+    return tensor

@@ -265,3 +265,8 @@ def to_torch(pattern: Pattern, values: Array | None) -> Any:
         indptr, indices = _row_arrays(pattern, np.int64)
         arrays = map(to_dense_torch, (indptr, indices, _copied(pattern, values).reshape(len(indices), *block)))
         return getattr(torch, f"sparse_{name}_tensor")(*arrays, pattern.shape, check_invariants=False)
+
+
+def is_recording() -> bool:
+    """Whether PyTorch, which must be loaded, is recording operations for gradients."""
+    return bool(sys.modules["torch"].is_grad_enabled())

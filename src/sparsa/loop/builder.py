@@ -113,7 +113,9 @@ class Builder:
             self.emit(statements.Break())
 
     @contextmanager
-    def when(self, condition: Expression) -> Iterator[None]:
+    def when(self, condition: Expression) -> Iterator[bool]:
+        """Gives False if the block can never run, so that building it may be skipped."""
+
         def receive(body: Block) -> None:
             if isinstance(condition, Constant):
                 self.emit(*(body if condition.value else ()))
@@ -121,7 +123,7 @@ class Builder:
                 self.emit(statements.If(condition, body))
 
         with self.capture(receive):
-            yield
+            yield not isinstance(condition, Constant) or bool(condition.value)
 
     def branch(self, condition: Expression, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
         """An if with an else. A side that cannot run is not built."""

@@ -40,3 +40,8 @@ def mean_dtype(dtype: DType) -> DType:
 
 def accumulator_dtype(dtype: DType) -> DType:
     return _FLOAT32 if dtype in (_FLOAT16, BFLOAT16_DTYPE) else dtype
+
+
+def can_store(result: DType, out: DType) -> bool:
+    """Whether a result may be written to an array of this dtype. It is never narrowed."""
+    return promote(result, out) == out.newbyteorder("=")

@@ -43,6 +43,7 @@ class ArrayArgument(NamedTuple):
     data: Expression
     shape: tuple[Expression, ...]
     byte_strides: tuple[Expression, ...]
+    flags: Expression
 
 
 class Entry:
@@ -56,6 +57,9 @@ class Entry:
     def require(self, condition: Expression) -> None:
         with self.builder.when(~condition):
             self.builder.finish(self.new_reference(Global(ADDRESS, "sparsa_none")))
+
+    def require_none(self, position: int) -> None:
+        self.require(equal(self._arguments[position], Global(ADDRESS, "sparsa_none")))
 
     def _field(self, owner: Expression, byte: int, type: Type, name: str = "field") -> Expression:
         return self.builder.let(cast(offset(owner, byte), type.pointer)[0], name)
@@ -79,6 +83,7 @@ class Entry:
             self._field(array, interpreter.DATA, type_of(dtype).pointer, name),
             tuple(builder.let(shape[axis], "size") for axis in range(rank)),
             tuple(builder.let(strides[axis], "stride") for axis in range(rank)),
+            self._field(array, interpreter.FLAGS, INT32),
         )
 
     def scalar(self, position: int, type: Type, name: str = "scalar") -> Expression:

@@ -15,7 +15,6 @@ from sparsa.loop.expressions import (
     call,
     cast,
     equal,
-    not_equal,
     reinterpret,
 )
 from sparsa.loop.types import ADDRESS, FLOAT64, INDEX, VOID, Type
@@ -61,12 +60,12 @@ class Status:
             for word, value in enumerate((cause, *details), 1):
                 self.builder.store(self.words, word, value)
 
-    def allocate(self, element: Type, shape: Sequence[Value], name: str) -> Expression:
-        """An uninitialised buffer, or null and a failure."""
+    def allocate(self, element: Type, shape: Sequence[Value], name: str, slack: int = 0) -> Expression:
+        """An uninitialised buffer, with `slack` more elements than its shape; or null and a failure."""
         size: Expression = Constant(FLOAT64, element.size)
         for extent in shape:
             size *= cast(as_index(extent), FLOAT64)
-        size = self.builder.let(size, "bytes")
+        size = self.builder.let(size + slack * element.size if slack else size, "bytes")
         buffer = self.builder.let(cast(call(memory.ALLOCATE, ADDRESS, size), element.pointer), name)
         with self.builder.when(is_null(buffer)):
             self.fail(OUT_OF_MEMORY, reinterpret(size, INDEX))
@@ -76,10 +75,10 @@ class Status:
         self.builder.evaluate(call(memory.RELEASE, VOID, buffer))
 
     @contextmanager
-    def temporary(self, element: Type, shape: Sequence[Value], name: str) -> Iterator[Expression]:
+    def temporary(self, element: Type, shape: Sequence[Value], name: str, slack: int = 0) -> Iterator[Expression]:
         """A buffer for the length of a block, which is skipped if there is no room."""
-        buffer = self.allocate(element, shape, name)
-        with self.builder.when(not_equal(cast(buffer, ADDRESS), NULL)):
+        buffer = self.allocate(element, shape, name, slack)
+        with self.builder.when(~is_null(buffer)):
             yield buffer
             self.release(buffer)
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import SparsaValueError
-from sparsa.formats.format import AnyFormat, extended, parts_of, sized_for, transposed
+from sparsa.formats.format import AnyFormat, extended, is_dense, is_plain, parts_of, sized_for, transposed
 from sparsa.formats.levels import Array, LevelArrays
 from sparsa.formats.parser import as_format
 from sparsa.storage.checks import check_part, checked_shape
@@ -57,6 +57,11 @@ class Pattern:
     @functools.cached_property
     def sized_format(self) -> AnyFormat:
         return sized_for(self.format, self.shape)
+
+    @functools.cached_property
+    def is_array(self) -> bool:
+        """Whether the values are just a NumPy array's."""
+        return is_dense(self.format) and is_plain(self.format)
 
     @functools.cached_property
     def handle(self) -> np.ndarray[Any, Any]:

@@ -38,10 +38,11 @@ class Values:
     copies it to the slots. That ends when nobody else can reach it.
     """
 
-    __slots__ = ("entries", "is_constant", "slots")
+    __slots__ = ("adopts", "entries", "is_constant", "slots")
 
     def __init__(self, slots: Array | None, entries: Array | None = None, is_constant: bool = False) -> None:
         self.slots, self.entries, self.is_constant = slots, entries, is_constant
+        self.adopts = False  # whether these are only counts of repeats, which take the other operand's dtype
 
     @classmethod
     def of_entries(cls, pattern: Pattern, entries: Array) -> "Values":

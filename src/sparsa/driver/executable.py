@@ -1,0 +1,124 @@
+"""Runs a compiled graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsa.driver.segments import Segment
+from sparsa.formats.format import AnyFormat, parts_of, with_levels
+from sparsa.formats.levels import Array, LevelArrays
+from sparsa.graph.nodes import Compute, Convert, Graph
+from sparsa.graph.results import shared_format
+from sparsa.notation.expressions import Operand
+from sparsa.notation.presence import deciding_depth
+from sparsa.storage.convert import convert_cached, dense_pattern
+from sparsa.storage.pattern import Part, Pattern, frozen_part
+
+
+class Stored(NamedTuple):
+    pattern: Pattern
+    values: Array | None
+
+
+class NativeStep(NamedTuple):
+    segment: Segment
+    entry: Callable[..., Any]
+
+
+Result = Array | Stored
+
+
+class Executable:
+    """Call `run`; or `entry`, if there is one, which takes the flat arguments and gives the one dense result.
+
+    Both give None if the arguments are not those that the graph was traced for.
+    """
+
+    def __init__(self, graph: Graph, steps: Sequence[NativeStep | Convert]) -> None:
+        self._steps, self._outputs = steps, graph.outputs
+        self._tensors = [(place, operand) for place, operand in graph.inputs if operand.structure is not None]
+        self._makers = {node.result: node for node in graph.nodes if isinstance(node, Compute)}
+        first = steps[0]
+        is_direct = len(steps) == len(graph.outputs) == 1 and graph.outputs[0].structure is None
+        self.entry = first.entry if is_direct and isinstance(first, NativeStep) and graph.outputs[0].shape else None
+
+    def run(self, flat: Sequence[Any], patterns: Sequence[Pattern]) -> list[Result] | None:
+        """`patterns` are those whose handles are among the flat arguments, in order."""
+        if len(patterns) != len(self._tensors):
+            return None
+        held: dict[Operand, Any] = {}
+        for (place, operand), pattern in zip(self._tensors, patterns):
+            if flat[place] is not pattern.handle or pattern.sized_format != operand.format:
+                return None
+            held[operand] = Stored(pattern, flat[place + 1])
+        for step in self._steps:
+            if isinstance(step, Convert):
+                held[step.result] = _convert(step, held[step.source])
+                continue
+            interface, arguments = step.segment.interface, list(flat)
+            for _, operand in interface.received:
+                value = held[operand]
+                arguments += (value,) if operand.structure is None else (value.pattern.handle, value.values)
+            returned = step.entry(*arguments)
+            if returned is None:
+                return None
+            pieces = iter(returned if isinstance(returned, tuple) else (returned,))
+            for operand in interface.outputs:
+                held[operand] = next(pieces) if operand.structure is None else self._rebuild(operand, pieces, held)
+        return [held[operand] for operand in self._outputs]
+
+    def _rebuild(self, operand: Operand, pieces: Iterator[Any], held: dict[Operand, Any]) -> Stored:
+        shape, values = tuple([next(pieces) for _ in operand.shape]), next(pieces)
+        if self._makers[operand].assembles:
+            return Stored(_built_pattern(operand, shape, pieces), values)
+        return Stored(self._shared_pattern(operand, shape, held), values)
+
+    def _shared_pattern(self, operand: Operand, shape: tuple[int, ...], held: dict[Operand, Any]) -> Pattern:
+        """Follows the chain of sharing back to an operand whose pattern is at hand."""
+        node = self._makers[operand]
+        assert node.source is not None
+        own, indices, source = node.target.indices, node.source.indices, node.source.operand
+        if source in held:
+            pattern: Pattern = held[source].pattern
+        else:  # only its deciding levels are wanted, so the other sizes do not matter
+            pattern = self._shared_pattern(source, tuple(shape[own.index(i)] if i in own else 1 for i in indices), held)
+        if indices == own and shape == pattern.shape:
+            return pattern
+        if set(indices) == set(own) and shape == tuple(pattern.shape[indices.index(index)] for index in own):
+            return pattern.transposed([indices.index(index) for index in own])
+        (format,), (part,) = parts_of(shared_format(pattern.format, indices, own)), pattern.parts
+        levels = list(part.levels[: deciding_depth(format)])
+        for coordinate in format.coordinates[len(levels) :]:
+            levels.append(LevelArrays(levels[-1].size * coordinate.extent(shape)))
+        orders = {own.index(indices[dimension]): order for dimension, order in part.orders.items()}
+        return Pattern(format, shape, (Part(tuple(levels), orders),), pattern.identity)
+
+
+def _built_pattern(operand: Operand, shape: tuple[int, ...], pieces: Iterator[Any]) -> Pattern:
+    (format,) = parts_of(_unsized(operand.format))
+    levels, size = [], 1
+    for coordinate, level in zip(format.coordinates, format.levels):
+        if level.stores_coordinates:
+            offsets, coordinates = next(pieces), next(pieces)
+            levels.append(LevelArrays(size := len(coordinates), offsets=offsets, coordinates=coordinates))
+        else:
+            levels.append(LevelArrays(size := size * coordinate.extent(shape)))
+    return Pattern(format, shape, (frozen_part(levels),))
+
+
+@functools.lru_cache(maxsize=1024)
+def _unsized(format: AnyFormat) -> AnyFormat:
+    return with_levels(format, lambda _, level: type(level)())
+
+
+def _convert(node: Convert, source: Result) -> Stored:
+    if isinstance(source, np.ndarray):
+        source = Stored(dense_pattern(source.shape), source.reshape(-1))
+    pattern, values = convert_cached(source.pattern, source.values, node.format, node.result.dtype)
+    if values is None and node.result.has_values:
+        values = np.ones(pattern.slots, node.result.dtype)
+    return Stored(pattern, values)

@@ -1,0 +1,92 @@
+"""The elementwise operators, and `on`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.frontend.arithmetic import OPERATORS, Arithmetic
+from sparsa.frontend.dispatch import call
+from sparsa.frontend.terms import apply_terms, keeps_pattern
+from sparsa.frontend.tracing import Trace, Traced, broadcast
+from sparsa.notation.functions import FUNCTIONS, Function
+from sparsa.notation.presence import masked, presence
+
+# The functions for which a number decides whether the pattern is kept, as in `A > 0.5` and `A ** 2`.
+_DEPENDS_ON_NUMBERS = frozenset(
+    {
+        "where",
+        "power",
+        "maximum",
+        "minimum",
+        "clip",
+        "equal",
+        "not_equal",
+        "less",
+        "less_equal",
+        "greater",
+        "greater_equal",
+    }
+)
+
+
+def _elementwise(trace: Trace, name: str, keeps: tuple[bool, ...] | None, *operands: Traced) -> Traced:
+    indices, terms = broadcast(operands)
+    return trace.define(indices, apply_terms(name, terms, keeps).expression)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
+        return value.item()
+    return value if isinstance(value, int | float | complex) else None
+
+
+def _public(function: Function) -> Callable[..., Any]:
+    name = function.name
+    required = {1: ["x"], 2: ["x", "y"]}.get(function.arity - len(function.defaults), ["x", "y", "z"])
+    required = {"where": ["condition", "x", "y"], "clip": ["x", "min", "max"]}.get(name, required)
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(label, kind) for label in required]
+    signature = inspect.Signature([*parameters, *(inspect.Parameter(n, kind, default=d) for n, d in function.defaults)])
+    names = tuple(signature.parameters)
+
+    def operator(*operands: Any, **keywords: Any) -> Any:
+        if keywords or len(operands) != function.arity:
+            try:
+                bound = signature.bind(*operands, **keywords)
+            except TypeError as error:
+                raise SparsaTypeError(f"{name}{signature}: {error}") from None
+            bound.apply_defaults()
+            operands = bound.args
+        if name not in _DEPENDS_ON_NUMBERS:
+            return call(_elementwise, (name, None), operands, names)
+        if name == "power" and type(operands[1]) is int and operands[1] == 2:
+            return OPERATORS["square"](operands[0])
+        if name == "clip" and any(limit is None for limit in operands[1:]):
+            value, low, high = operands
+            value = OPERATORS["positive"](value) if low is None else OPERATORS["maximum"](value, low)
+            return value if high is None else OPERATORS["minimum"](value, high)
+        dtypes = [o.dtype for o in operands if isinstance(o, Arithmetic) or hasattr(o, "tocsr")]
+        keeps = keeps_pattern(name, [*map(_number, operands)], dtypes[-1]) if dtypes else None
+        return call(_elementwise, (name, keeps), operands, names)
+
+    operator.__name__ = operator.__qualname__ = name
+    operator.__module__, operator.__doc__ = "sparsa", f"{function.summary} Elementwise, with broadcasting."
+    operator.__signature__ = signature  # type: ignore[attr-defined]
+    return operator
+
+
+ELEMENTWISE = {name: _public(function) for name, function in FUNCTIONS.items()}
+OPERATORS.update(ELEMENTWISE)
+
+
+def on(tensor: Any, function: Callable[..., Any], *operands: Any) -> Any:
+    """`function(*operands)`, elementwise with broadcasting, evaluated only at the tensor's entries.
+
+    The result has the tensor's pattern. The function is written with Sparsa's operators.
+
+        sa.on(A, lambda s, t: sa.sigmoid(s + t), s[:, None], t[None, :])
+    """
+    raise NotImplementedError

@@ -1,0 +1,140 @@
+"""`einsum` and `matmul`."""
+
+import string
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.formats.format import AnyFormat, Composite, Format
+from sparsa.formats.parser import as_format
+from sparsa.frontend.arithmetic import OPERATORS
+from sparsa.frontend.dispatch import call, call_into
+from sparsa.frontend.terms import kinds_of
+from sparsa.frontend.tracing import Trace, Traced
+from sparsa.notation.expressions import Index, Reduce, product_of
+from sparsa.notation.functions import FUNCTIONS
+from sparsa.notation.promotion import promote
+
+MAXIMUM_OPERANDS = 32
+
+
+def einsum(spec: str, *operands: Any, format: str | AnyFormat | None = None, out: Any = None) -> Any:
+    """Einstein summation, as in NumPy, for any mix of formats.
+
+    A result with a sparse operand's indices has its pattern, so `"ij,id,jd->ij"` is a sampled product.
+    With three or more operands, the order of the partial products is chosen to keep them small.
+    """
+    if not isinstance(spec, str):
+        raise SparsaTypeError(f"einsum takes subscripts such as 'ij,jk->ik' first, not {type(spec).__name__}")
+    if not 0 < len(operands) <= MAXIMUM_OPERANDS:
+        raise SparsaValueError(f"einsum takes 1 to {MAXIMUM_OPERANDS} operands, not {len(operands)}")
+    if out is None:
+        return call(_einsum, (spec, format and checked_format(format)), operands)
+    return call_into(out, _einsum, (spec, format and checked_format(format)), operands, ())
+
+
+def matmul(a: Any, b: Any, out: Any = None) -> Any:
+    """The matrix product, as in NumPy, for any mix of formats. It is sparse only if both operands are."""
+    return call(_matmul, (), (a, b), "ab") if out is None else call_into(out, _matmul, (), (a, b), "ab")
+
+
+OPERATORS["matmul"] = matmul
+
+
+def checked_format(format: object) -> str:
+    """A format as text, which unlike a `Format` of open rank is safe as a key."""
+    if not isinstance(format, str | Format | Composite):
+        raise SparsaTypeError(f"a format is a Format, its text or its name, not {type(format).__name__}")
+    return str(format)
+
+
+def _matmul(trace: Trace, a: Traced, b: Traced) -> Traced:
+    for operand in a, b:
+        if not operand.ndim:
+            raise SparsaValueError(f"matmul: {operand.name} is a scalar; multiply it with * instead")
+    inner = a.sizes[-1], b.sizes[-min(2, b.ndim)]
+    if inner[0].example != inner[1].example:
+        raise SparsaValueError(
+            f"matmul: {a.name} has shape {a.example_shape} and {b.name} has shape {b.example_shape}, so the summed "
+            f"dimension is {inner[0].example} in one and {inner[1].example} in the other"
+        )
+    rows, columns = ["i"] * (a.ndim > 1), ["k"] * (b.ndim > 1)
+    left, right, batch = (_batch_labels(rank - 2) for rank in (a.ndim, b.ndim, max(a.ndim, b.ndim)))
+    return _contract(trace, [a, b], [[*left, *rows, "j"], [*right, "j", *columns]], [*batch, *rows, *columns], None)
+
+
+def _batch_labels(count: int) -> list[str]:
+    return [f"batch{number}" for number in reversed(range(count))]
+
+
+def _einsum(trace: Trace, spec: str, format: str | None, *operands: Traced) -> Traced:
+    inputs, arrow, output = "".join(spec.split()).partition("->")
+    terms = inputs.split(",")
+    if len(terms) != len(operands):
+        raise SparsaValueError(f"einsum: {spec!r} has {len(terms)} terms, and {len(operands)} operands were given")
+    labels = [_labels(spec, term, operand) for term, operand in zip(terms, operands)]
+    used = [label for term in labels for label in term]
+    batch = _batch_labels(len({label for label in used if len(label) > 1}))
+    if not arrow:
+        return _contract(
+            trace, operands, labels, batch + sorted(c for c in used if len(c) == used.count(c) == 1), format
+        )
+    before, ellipsis, after = _letters(spec, output)
+    result = [*before, *(batch if ellipsis else ()), *after]
+    if batch and not ellipsis:
+        raise SparsaValueError(f"einsum: the operands of {spec!r} have dimensions under '...', so the result needs it")
+    for label in result:
+        if label not in used or result.count(label) > 1:
+            cause = "is in no operand" if label not in used else "is repeated"
+            raise SparsaValueError(f"einsum: in {spec!r}, the result's index {label!r} {cause}")
+    return _contract(trace, operands, labels, result, format)
+
+
+def _letters(spec: str, term: str) -> tuple[str, str, str]:
+    before, ellipsis, after = term.partition("...")
+    if stray := next((character for character in before + after if character not in string.ascii_letters), None):
+        raise SparsaValueError(f"einsum: {spec!r} has {stray!r} where an index letter should be")
+    return before, ellipsis, after
+
+
+def _labels(spec: str, term: str, operand: Traced) -> list[str]:
+    before, ellipsis, after = _letters(spec, term)
+    spare = operand.ndim - len(before) - len(after)
+    if spare < 0 or (spare and not ellipsis):
+        raise SparsaValueError(f"einsum: {term!r} does not fit {operand.name}, whose shape is {operand.example_shape}")
+    return [*before, *_batch_labels(spare), *after]
+
+
+def _contract(
+    trace: Trace, operands: Sequence[Traced], labels: Sequence[Sequence[str]], result: Sequence[str], format: str | None
+) -> Traced:
+    indices: dict[Hashable, Index] = {}
+    owners: dict[Hashable, Traced] = {}
+    for operand, own in zip(operands, labels):
+        for label, size in zip(own, operand.sizes):
+            known = indices[label].extent.example if label in indices else None
+            if (
+                known is not None
+                and known != size.example
+                and (1 not in (known, size.example) or owners[label] is operand)
+            ):
+                raise SparsaValueError(
+                    f"index {label!r} is {known} long in {owners[label].name}, of shape {owners[label].example_shape}, "
+                    f"and {size.example} long in {operand.name}, of shape {operand.example_shape}"
+                )
+            if known is None or (known == 1 and size.example != 1):
+                indices[label], owners[label] = Index(label, size), operand
+    terms = [operand.broadcast_at([indices[label] for label in own]) for operand, own in zip(operands, labels)]
+    kinds = kinds_of(terms)
+    dtype = promote(*kinds)
+    if sum(isinstance(kind, np.dtype) for kind in kinds) > 1:
+        dtype = FUNCTIONS["multiply"].signature(*sorted(kinds, key=lambda kind: not isinstance(kind, np.dtype))[:2])[1]
+        dtype = promote(dtype, *kinds)
+    value = product_of([term.as_type(dtype) for term in terms])
+    if summed := tuple(index for label, index in indices.items() if label not in result):
+        value = Reduce(FUNCTIONS["add"], summed, value)
+    return trace.define(
+        [indices[label] for label in result], value, format=format and as_format(format, len(result)) or None
+    )

@@ -1,0 +1,155 @@
+"""Reductions, `cumsum`, `softmax` and `norm`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.formats.format import dense_format
+from sparsa.frontend.arithmetic import OPERATORS
+from sparsa.frontend.dispatch import call
+from sparsa.frontend.rearranging import reshape
+from sparsa.frontend.tracing import Trace, Traced, indices_for
+from sparsa.graph.conversion import without_repeats
+from sparsa.graph.define import store
+from sparsa.graph.reductions import count_all, count_present, extreme
+from sparsa.notation.expressions import (
+    Access,
+    Expression,
+    Index,
+    Number,
+    Previous,
+    Reduce,
+    apply,
+    cast,
+    sparse_accesses,
+    substitute,
+)
+from sparsa.notation.functions import FUNCTIONS
+from sparsa.notation.presence import ALWAYS, masked, presence
+from sparsa.notation.promotion import accumulator_dtype, mean_dtype, sum_dtype
+from sparsa.notation.sizes import constant_size
+from sparsa.storage.checks import checked_integer
+from sparsa.storage.structure import checked_axis
+
+Axes = tuple[int, ...] | None
+
+
+def sum(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+    """The sum over an axis, several, or all. Absent entries add nothing, so `stored` makes no difference."""
+    return call(_reduce, ("sum", _axes(axis), bool(keepdims), False), (x,), "x")
+
+
+def mean(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+    """The mean over an axis, several, or all. With `stored`, that of the stored entries, or zero if there are none."""
+    return call(_reduce, ("mean", _axes(axis), bool(keepdims), bool(stored)), (x,), "x")
+
+
+def max(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+    """The maximum, where absent entries count as zero. With `stored`, they do not count, and an empty row gives zero."""
+    return call(_reduce, ("maximum", _axes(axis), bool(keepdims), bool(stored)), (x,), "x")
+
+
+def min(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+    """The minimum, where absent entries count as zero. With `stored`, they do not count, and an empty row gives zero."""
+    return call(_reduce, ("minimum", _axes(axis), bool(keepdims), bool(stored)), (x,), "x")
+
+
+def norm(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """The Euclidean norm over an axis, several, or all (for a matrix, the Frobenius norm)."""
+    return call(_reduce, ("norm", _axes(axis), bool(keepdims), False), (x,), "x")
+
+
+def softmax(x: Any, axis: Any = -1) -> Any:
+    """The softmax over the stored entries along an axis. The result has the same pattern."""
+    return call(_softmax, (_axes(axis), False), (x,), "x")
+
+
+def log_softmax(x: Any, axis: Any = -1) -> Any:
+    """The logarithm of `softmax` at each stored entry, computed without underflow."""
+    return call(_softmax, (_axes(axis), True), (x,), "x")
+
+
+def cumsum(x: Any, axis: Any = None) -> Any:
+    """Running sums along an axis, or over the flattened array, as in NumPy. The result is dense."""
+    if axis is None:
+        x, axis = reshape(x, -1), 0
+    return call(_cumsum, (checked_integer(axis, "axis"),), (x,), "x")
+
+
+OPERATORS.update(sum=sum, mean=mean, max=max, min=min)
+
+
+def _axes(axis: Any) -> Axes:
+    if type(axis) is int:
+        return (axis,)
+    return None if axis is None else tuple(checked_integer(a, "axis") for a in (axis if np.iterable(axis) else (axis,)))
+
+
+def _chosen(indices: Sequence[Index], axes: Axes) -> tuple[Index, ...]:
+    numbers = range(len(indices)) if axes is None else [checked_axis(axis, len(indices)) for axis in axes]
+    if len(set(numbers)) < len(numbers):
+        raise SparsaValueError(f"the axes {axes} name a dimension twice")
+    return tuple(indices[number] for number in sorted(numbers))
+
+
+def _total(indices: tuple[Index, ...], body: Expression) -> Expression:
+    return Reduce(FUNCTIONS["add"], indices, body) if indices else body
+
+
+def _reduce(trace: Trace, kind: str, axes: Axes, keepdims: bool, stored: bool, x: Traced) -> Traced:
+    graph, indices = trace.graph, indices_for(x.sizes)
+    over, element = _chosen(indices, axes), x.at(indices).expression
+    inexact = mean_dtype(element.dtype)
+    wide = accumulator_dtype(inexact)
+    value: Expression
+    if kind == "sum":
+        value = _total(over, cast(element, sum_dtype(element.dtype)))
+    elif kind == "mean":
+        count = count_all(over)
+        if stored and presence(element) != ALWAYS:
+            count = count_present(graph, over, element)
+        if stored:
+            count = apply("maximum", count, Number(count.dtype, 1))
+        value = cast(apply("divide", _total(over, cast(element, wide)), cast(count, wide)), inexact)
+    elif kind == "norm":
+        element = substitute(element, {access: without_repeats(graph, access) for access in sparse_accesses(element)})
+        size = apply("abs", cast(element, wide))
+        value = cast(apply("sqrt", _total(over, apply("square", size))), apply("abs", cast(element, inexact)).dtype)
+    else:
+        value = extreme(graph, kind, over, element, stored)
+    kept = [Index(i.name, constant_size(1)) if i in over else i for i in indices if keepdims or i not in over]
+    if len(kept) > len(indices) - len(over):
+        value = store(graph, value)
+    return trace.define(kept, value)
+
+
+def _softmax(trace: Trace, axes: Axes, takes_logarithm: bool, x: Traced) -> Traced:
+    graph, indices = trace.graph, indices_for(x.sizes)
+    over, element = _chosen(indices, axes), x.at(indices).expression
+    if element.dtype.kind == "c":
+        raise SparsaTypeError(f"softmax takes real values, not {element.dtype}")
+    dtype = mean_dtype(element.dtype)
+    element, stored = cast(element, accumulator_dtype(dtype)), presence(element)
+    largest = Reduce(FUNCTIONS["maximum"], over, element)
+    rows = presence(count_present(graph, over, element)) if stored != ALWAYS else ALWAYS
+    shifted = apply("subtract", element, store(graph, masked(rows, largest)))
+    weights = store(graph, masked(stored, apply("exp", shifted)))
+    total = _total(over, weights)
+    if takes_logarithm:
+        value = apply("subtract", shifted, store(graph, masked(rows, apply("log", store(graph, total)))))
+    else:
+        value = apply("divide", weights, store(graph, total))
+    return trace.define(indices, masked(stored, cast(value, dtype)))
+
+
+def _cumsum(trace: Trace, axis: int, x: Traced) -> Traced:
+    indices = indices_for(x.sizes)
+    along, element = indices[checked_axis(axis, x.ndim)], x.at(indices).expression
+    dtype = sum_dtype(element.dtype)
+    wide, dense = accumulator_dtype(dtype), dense_format(range(x.ndim))
+    if x.has_pattern:
+        element = Access(trace.define(indices, element, format=dense).operand, indices)
+    sums = trace.define(indices, apply("add", Previous(wide, along), cast(element, wide)))
+    return sums if wide == dtype else trace.define(indices, cast(Access(sums.operand, indices), dtype))

@@ -1,0 +1,106 @@
+"""Builds typed index expressions from values whose type may still be open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sparsa.errors import SparsaValueError
+from sparsa.notation.expressions import Apply, DType, Expression, Number, cast
+from sparsa.notation.functions import FUNCTIONS, vanishes
+from sparsa.notation.presence import ALWAYS, both, either, masked, presence
+from sparsa.notation.promotion import Kind, promote
+
+Scalar = bool | int | float | complex
+_ONES_DTYPE = np.dtype(np.float64)
+
+
+@dataclass(frozen=True)
+class Term:
+    """`kind` is a dtype, a Python type for a weak number, or None for a pattern, which adopts its neighbours'."""
+
+    kind: Kind | None
+    as_type: Callable[[DType], Expression]
+    literal: Scalar | None = None
+
+    @property
+    def expression(self) -> Expression:
+        return self.as_type(_ONES_DTYPE if self.kind is None else promote(self.kind))
+
+
+def typed(expression: Expression, adopts: bool = False) -> Term:
+    return Term(None if adopts else expression.dtype, lambda dtype: cast(expression, dtype))
+
+
+def require_fits(value: Scalar, dtype: DType) -> None:
+    if dtype.kind in "iu" and isinstance(value, int) and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+        raise SparsaValueError(
+            f"the integer {value} is out of range for {dtype}; cast the other operand to a wider type"
+        )
+
+
+def literal(value: Scalar) -> Term:
+    def as_type(dtype: DType) -> Expression:
+        require_fits(value, dtype)
+        with np.errstate(over="ignore"):
+            return Number(
+                dtype,
+                np.asarray(float(value) if isinstance(value, int) and dtype.kind == "f" else value)
+                .astype(dtype)
+                .item(),
+            )
+
+    return Term(type(value), as_type, value)
+
+
+def kinds_of(terms: Sequence[Term]) -> list[Kind]:
+    dtypes = [term.kind for term in terms if isinstance(term.kind, np.dtype)]
+    adopted = promote(*dtypes) if dtypes else _ONES_DTYPE
+    return [adopted if term.kind is None else term.kind for term in terms]
+
+
+def keeps_pattern(name: str, numbers: Sequence[Scalar | None], dtype: DType) -> tuple[bool, ...] | None:
+    """Whether a function of these numbers, with None for each tensor, is zero where the tensors are absent.
+
+    For `where`, it tells which operands are the number zero. None means that only the usual rule holds.
+    """
+    function = FUNCTIONS[name]
+    if name == "where":
+        return tuple(number == 0 for number in numbers) if 0 in numbers[1:] else None
+    if name in ("add", "subtract") or function.absence in ("any", "first") or all(n is None for n in numbers):
+        return None
+    with np.errstate(all="ignore"):
+        rounded = [
+            0 if n is None else np.asarray(n).astype(promote(dtype, type(n))).item() if isinstance(n, float) else n
+            for n in numbers
+        ]
+    return tuple(number is not None for number in numbers) if vanishes(function, *rounded) else None
+
+
+def apply_terms(name: str, terms: Sequence[Term], keeps: tuple[bool, ...] | None = None) -> Term:
+    """`keeps` is from `keeps_pattern`, for numbers that are not literals."""
+    function = FUNCTIONS[name]
+    kinds = kinds_of(terms) if name != "where" else [*kinds_of(terms[:1]), *kinds_of(terms[1:])]
+    taken, result = function.signature(*kinds)
+    if all(isinstance(kind, type) for kind in kinds):  # arithmetic on Python numbers gives a Python number
+        weak = {"b": bool, "i": int, "u": int, "c": complex}.get(result.kind, float)
+        return Term(weak, typed(Apply(result, function, tuple(t.as_type(d) for t, d in zip(terms, taken)))).as_type)
+    operands = tuple(term.as_type(dtype) for term, dtype in zip(terms, taken))
+    value: Expression = Apply(result, function, operands)
+    keeps = keeps or keeps_pattern(name, [term.literal for term in terms], taken[-1])
+    if keeps:
+        formulas = [presence(operand) for operand in operands]
+        if name == "where":
+            sides = both(formulas[0], formulas[1]), formulas[2]
+            formula = (
+                either(*(side for side, is_zero in zip(sides, keeps[1:]) if not is_zero))
+                if not all(keeps[1:])
+                else formulas[0]
+            )
+        else:
+            formula = either(*(formula for formula, is_number in zip(formulas, keeps) if not is_number))
+        value = value if formula == ALWAYS else masked(formula, value)
+    # A product of patterns is a pattern still.
+    return typed(value, adopts=name == "multiply" and all(term.kind is None for term in terms))

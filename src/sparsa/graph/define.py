@@ -1,0 +1,208 @@
+"""Adds an index expression to a graph, as nodes that one band of loops each can compute."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from sparsa.formats.format import AnyFormat, Composite, dense_format, is_dense, may_repeat, sized_for
+from sparsa.graph import results
+from sparsa.graph.contraction import flatten, hoist, order_contraction
+from sparsa.graph.conversion import convert, decide_widths
+from sparsa.graph.nodes import Compute, Graph
+from sparsa.graph.ordering import Problem, arrange
+from sparsa.notation.expressions import (
+    Access,
+    Expression,
+    Index,
+    Number,
+    Operand,
+    Reduce,
+    Structure,
+    array_operand,
+    cast,
+    free_indices,
+    outer_reductions,
+    sparse_accesses,
+    substitute,
+)
+from sparsa.notation.functions import FUNCTIONS
+from sparsa.notation.presence import (
+    ALWAYS,
+    Presence,
+    atoms,
+    both,
+    deciding_indices,
+    distinct_footprints,
+    footprint,
+    masked,
+    presence,
+    requires,
+)
+from sparsa.notation.promotion import accumulator_dtype
+from sparsa.schedule.schedule import Schedule
+
+_TRUE = Number(np.dtype(bool), True)
+
+
+def define(
+    graph: Graph,
+    indices: Sequence[Index],
+    value: Expression,
+    *,
+    name: str | None = None,
+    format: AnyFormat | None = None,
+    schedule: Schedule | None = None,
+) -> Operand:
+    """The tensor whose element at `indices` is `value`. The schedule is for its main kernel."""
+    indices, name = tuple(indices), name or graph.fresh_name()
+    value, plain = flatten(value), dense_format(range(len(indices)))
+    if not indices or (format is not None and is_dense(format)):
+        is_sparse = False
+    elif isinstance(value, Reduce):
+        is_sparse = format is not None or results.is_sparse_sum(value)
+    else:
+        is_sparse = True if format is not None else None
+    result = _Definition(graph, indices, name, format, schedule).add(value, is_sparse)
+    if format is None or (format == plain and result.structure is None):
+        return result
+    if result.structure is not None and sized_for(format, [size.example for size in result.shape]) == result.format:
+        return result
+    return convert(graph, result, format)
+
+
+def store(graph: Graph, value: Expression, within: Presence = ALWAYS, is_sparse: bool | None = None) -> Access:
+    """Computes a subexpression into a temporary; only at the entries of an operand, if `within` needs that one."""
+    indices = tuple(free_indices(value))
+    mask = next((a for a in atoms(within) if requires(within, a) and set(a.indices) <= set(indices)), None)
+    if is_sparse is None and isinstance(value, Reduce):
+        is_sparse = results.is_sparse_sum(value)
+    if mask and not is_sparse and len(deciding_indices(mask)) > 1:
+        value, is_sparse = masked(mask, value), True
+    return Access(_Definition(graph, indices, graph.fresh_name(), None, None).add(value, is_sparse), indices)
+
+
+class _Definition:
+    def __init__(
+        self, graph: Graph, indices: tuple[Index, ...], name: str, format: AnyFormat | None, schedule: Schedule | None
+    ) -> None:
+        self.graph, self.indices, self.name, self.format, self.schedule = graph, indices, name, format, schedule
+
+    def add(self, value: Expression, is_sparse: bool | None) -> Operand:
+        """With `is_sparse` None, the result is sparse if the value can be absent."""
+        is_whole = isinstance(value, Reduce)
+        value = self._simplify_sums(value)
+        if is_sparse and isinstance(value, Reduce) and value.is_sum:
+            return self._add_sparse_sum(value)
+        for reduction in outer_reductions(value):
+            if results.is_sparse_sum(reduction) and not (is_whole and reduction == value):
+                value = substitute(value, {reduction: store(self.graph, reduction)})
+        formula = presence(value)
+        if is_sparse is False or (formula == ALWAYS and not is_sparse):
+            return self._add_dense(value)
+        if formula == ALWAYS and outer_reductions(value):
+            value = Access(self._add_dense(value), self.indices)
+            self.schedule = None
+        source = results.pattern_source(formula, self.indices, value)
+        if source is None and outer_reductions(value):
+            source = self._pattern_of(formula)
+            value = masked(source, value)
+        return self._add_node(self._keep_one_reduction(value, source), source, builds=source is None)
+
+    def _simplify_sums(self, value: Expression) -> Expression:
+        """Leaves reductions with none inside them, each in the cheapest order and the accumulator's type."""
+        for original in outer_reductions(value):
+            reduction = original
+            for inner in outer_reductions(reduction.body):
+                body = reduction.body
+                reduction = replace(reduction, body=substitute(body, {inner: store(self.graph, inner, presence(body))}))
+            if self.schedule is None:
+                reduction = order_contraction(reduction, self._store_partial_sum)
+            value = substitute(value, {original: hoist(reduction) if reduction.indices else reduction.body})
+        return value
+
+    def _store_partial_sum(self, partial: Reduce) -> Access:
+        """It stays sparse wherever its operands are, so that what is absent still meets no later factor."""
+        decided = {index for access in atoms(presence(partial.body)) for index in deciding_indices(access)}
+        widened = replace(partial, body=cast(partial.body, accumulator_dtype(partial.dtype)))
+        return store(self.graph, widened, is_sparse=bool(decided & set(free_indices(partial))))
+
+    def _pattern_of(self, formula: Presence, summed: tuple[Index, ...] = ()) -> Access:
+        mark = masked(formula, _TRUE)
+        definition = _Definition(self.graph, self.indices, self.graph.fresh_name(), self.format, None)
+        value = Reduce(FUNCTIONS["add"], summed, mark) if summed else mark
+        return Access(definition._add_node(value, None, builds=True), self.indices)
+
+    def _add_sparse_sum(self, reduction: Reduce) -> Operand:
+        formula = presence(reduction.body)
+        source = results.pattern_source(formula, self.indices, reduction)
+        sparse = distinct_footprints(sparse_accesses(reduction))
+        if source is None and len(sparse) == 1 and may_repeat(sparse[0].operand.format):
+            source = self._pattern_of(formula, reduction.indices)  # so that each repeat still counts by itself
+        if source is not None:
+            return self._add_node(masked(source, reduction), source)
+        wide = accumulator_dtype(reduction.dtype)
+        result = self._add_node(replace(reduction, body=cast(reduction.body, wide)), None, builds=True)
+        total = Access(result, self.indices)
+        self.schedule = None
+        return result if wide == reduction.dtype else self._add_node(cast(total, reduction.dtype), total)
+
+    def _add_dense(self, value: Expression) -> Operand:
+        value = self._keep_one_reduction(value, None)
+        formula = presence(value)
+        sparse = distinct_footprints(sparse_accesses(value))
+        if not outer_reductions(value) and len(sparse) == 1 and requires(formula, sparse[0]):
+            if may_repeat(sparse[0].operand.format) or isinstance(sparse[0].operand.format, Composite):
+                value = Reduce(FUNCTIONS["add"], (), value)  # several entries may land on one element
+        return self._add_node(value, None)
+
+    def _keep_one_reduction(self, value: Expression, source: Access | None) -> Expression:
+        """A reduction stays in the kernel if it is not broadcast, and only the result's own pattern lies outside it."""
+        reductions = outer_reductions(value)
+        own = footprint(source) if source else None
+        spanned = set(source.indices) if source else set()
+        main = next((r for r in reductions if set(free_indices(r)) | spanned >= set(self.indices)), None)
+        if main and source and not set(free_indices(main)) >= set(self.indices) and not sparse_accesses(main):
+            main = None
+        for reduction in reductions:
+            if reduction is not main:
+                value = substitute(value, {reduction: store(self.graph, reduction, presence(value))})
+        if main and any(footprint(a) != own for a in sparse_accesses(substitute(value, {main: main.identity}))):
+            free = tuple(free_indices(main))
+            mask = source if source and set(source.indices) <= set(free) else None
+            inner = _Definition(self.graph, free, self.graph.fresh_name(), None, self.schedule)
+            if mask or source is None and (mask := self._mask_of(presence(value), free)):
+                total = inner.add(masked(mask, main), True)
+            else:
+                total = inner.add(main, False)
+            value, self.schedule = substitute(value, {main: Access(total, free)}), None
+        return value
+
+    def _mask_of(self, formula: Presence, free: Sequence[Index]) -> Access | None:
+        return next((a for a in atoms(formula) if requires(formula, a) and set(a.indices) <= set(free)), None)
+
+    def _add_node(self, value: Expression, source: Access | None, builds: bool = False) -> Operand:
+        graph, indices, dtype = self.graph, self.indices, value.dtype
+        reduction = next(iter(outer_reductions(value)), None)
+        if reduction and reduction.dtype != (wide := accumulator_dtype(reduction.dtype)):
+            widened = replace(reduction, body=cast(reduction.body, wide))
+            value, reduction = substitute(value, {reduction: cast(widened, reduction.dtype)}), widened
+        numbered = (*indices, *(reduction.indices if reduction else ()))
+        if source is not None:
+            numbered += tuple(index for index in source.indices if index not in numbered)
+        formula = both(source or ALWAYS, presence(reduction.body if reduction else value))
+        built = results.built_indices(formula, indices, self.format) if builds else None
+        value, orders = arrange(graph, Problem(numbered, indices, value, formula, source, built))
+        shape = tuple(index.extent for index in indices)
+        if source is not None:
+            format = results.shared_format(source.operand.format, source.indices, indices)
+            result = Operand(self.name, dtype, shape, format, source.operand.structure)
+        elif built is not None:
+            format = results.built_format(value, indices, numbered, orders[0], built, self.format)
+            result = Operand(self.name, dtype, shape, decide_widths(graph, format, shape), Structure())
+        else:
+            result = array_operand(self.name, dtype, shape)
+        graph.nodes.append(Compute(Access(result, indices), value, numbered, orders, source, self.schedule))
+        return result

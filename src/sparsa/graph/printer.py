@@ -1,0 +1,67 @@
+"""Graph as text: for people, and as the key under which its code is cached."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from sparsa.formats.format import with_levels
+from sparsa.graph.nodes import Compute, Graph, Node
+from sparsa.notation.expressions import Index, Operand
+from sparsa.notation.printer import show
+from sparsa.notation.sizes import Size
+
+
+def format_name(operand: Operand) -> str:
+    """The format, without the index widths that are the default."""
+    plain = with_levels(operand.format, lambda _, level: replace(level, index=None) if level.index == 32 else level)
+    return plain.name or str(plain)
+
+
+def format_operand(operand: Operand) -> str:
+    if operand.by_value:
+        return f"{operand.name}: {operand.dtype}, by value"
+    shape = " x ".join("?" if size.constant is None else str(size.constant) for size in operand.shape) or "0-d"
+    notes = [] if operand.strides == "packed" else ["strided"]
+    return ", ".join(
+        [f"{operand.name}: {operand.dtype if operand.has_values else 'ones'}", shape, format_name(operand), *notes]
+    )
+
+
+def format_node(node: Node) -> str:
+    if isinstance(node, Compute):
+        return f"{show(node.target)} = {show(node.value, casts=False)}"
+    return f"{node.result.name} = convert({node.source.name}, {format_name(node.result)})"
+
+
+def fingerprint(graph: Graph) -> str:
+    """All that the generated code depends on. Graphs that differ only in example sizes have the same one."""
+    numbers: dict[object, str] = {}
+    lines: list[object] = [graph.argument_count]
+
+    def name(thing: Any) -> str:
+        thing = thing.root if isinstance(thing, Size) else thing
+        if thing not in numbers:
+            numbers[thing] = f"_{len(numbers)}"
+            lines.append((numbers[thing], _describe(thing, name)))
+        return numbers[thing]
+
+    lines += [(place, name(thing)) for place, thing in [*graph.inputs, *graph.size_arguments]]
+    for node in graph.nodes:
+        if isinstance(node, Compute):
+            texts = [show(part, name) for part in (node.target, node.value, node.source) if part]
+            lines.append((texts, [*map(name, node.indices)], node.orders, node.schedule))
+        else:
+            lines.append((name(node.result), name(node.source)))
+    lines.append([*map(name, graph.outputs)])
+    lines.append([(name(result), name(place)) for result, place in graph.destinations.items()])
+    lines.append([(name(size), low, high) for size, low, high in graph.limits])
+    return "\n".join(map(str, lines))
+
+
+def _describe(thing: object, name: Callable[[Any], str]) -> object:
+    if isinstance(thing, Operand):
+        kind = thing.dtype.name, str(thing.format), thing.has_values, thing.strides, thing.by_value
+        return thing.name, kind, [*map(name, thing.shape)], thing.structure and name(thing.structure)
+    if isinstance(thing, Index):
+        return thing.name, name(thing.extent)
+    return thing.constant if isinstance(thing, Size) else None

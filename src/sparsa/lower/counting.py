@@ -1,0 +1,118 @@
+"""Emits one counted loop: plain, unrolled, or a vector at a time with a masked tail."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from sparsa.loop.builder import Builder
+from sparsa.loop.expressions import TRUE, Expression, Value, all_of, as_index, known, maximum, minimum
+from sparsa.lower.point import Point
+from sparsa.lower.ranges import Range
+from sparsa.schedule.nest import WHOLLY
+
+_MOST_VECTORS_IN_LINE = 32
+
+Iteration = Callable[[Expression, Point], object]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How a loop is emitted. With a `scalar_tail`, the iterations left over run one by one."""
+
+    lanes: int = 1
+    unroll: int = 1
+    scalar_tail: bool = False
+
+    @property
+    def ways(self) -> int:
+        """How many separate accumulators the copies and lanes can use."""
+        return self.lanes * (self.unroll or 1)
+
+
+def count(builder: Builder, values: Range, shape: Shape, point: Point, iteration: Iteration) -> None:
+    _Counter(builder, shape, point, iteration).emit(values)
+
+
+@dataclass(frozen=True)
+class _Counter:
+    builder: Builder
+    shape: Shape
+    point: Point
+    iteration: Iteration
+
+    def emit(self, values: Range) -> None:
+        shape, window = self.shape, values.window
+        in_line = shape.unroll == WHOLLY or (window or 0) <= (shape.lanes > 1) * _MOST_VECTORS_IN_LINE * shape.lanes
+        if window is not None and (in_line or window == 1):
+            self.tile(values, window)
+        elif shape.ways == 1:
+            self.one_by_one(values.low, values.high)
+        else:
+            self.strips(values)
+
+    def one_by_one(self, start: Expression, stop: Expression) -> None:
+        if known(stop - start) == 1:
+            self.iteration(start, self.point)
+            return
+        with self.builder.loop(start, stop) as value:
+            self.iteration(value, self.point)
+
+    def piece(self, first: Expression, copy: int, width: int, start: Value = 0, stop: Value | None = None) -> None:
+        """The iterations from `first + start` to `first + stop`, as one vector."""
+        way = copy % (self.shape.unroll or 1) * self.shape.lanes
+        if self.shape.lanes == 1:
+            self.iteration(first, replace(self.point, way=as_index(way)))
+            return
+        with self.builder.lanes(width, start, stop) as lane:
+            self.iteration(first + lane, replace(self.point, way=lane + way))
+
+    def tile(self, values: Range, window: int) -> None:
+        """Straight-line code, whose constant offsets let accumulators live in registers."""
+        lanes, builder = self.shape.lanes, self.builder
+        offsets = list(enumerate(range(0, window, lanes)))
+
+        def full() -> None:
+            for copy, offset in offsets:
+                self.piece(values.origin + offset, copy, min(lanes, window - offset))
+
+        def partial() -> None:
+            first, last = (
+                builder.let(values.low - values.origin, "first"),
+                builder.let(values.high - values.origin, "last"),
+            )
+            for copy, offset in offsets:
+                width = min(lanes, window - offset)
+                start, stop = maximum(first - offset, 0), minimum(last - offset, width)
+                with builder.when(start < stop) as reachable:
+                    if reachable and known(start) == 0 and (exact := known(stop)):
+                        self.piece(values.origin + offset, copy, exact)
+                    elif reachable:
+                        self.piece(values.origin + offset, copy, width, start, stop)
+
+        is_full = all_of(map(self.point.simplified, values.fills_window()))
+        if is_full != TRUE and (self.point.ragged or window == 1):
+            partial()
+        else:
+            builder.branch(is_full, full, partial)
+
+    def strips(self, values: Range) -> None:
+        builder, lanes, ways = self.builder, self.shape.lanes, self.shape.ways
+        start = builder.let(values.low, "start")
+        stop = builder.let(maximum(start, values.high), "stop")
+        for copies in dict.fromkeys([ways // lanes, 1] if lanes > 1 else [ways]):
+            step = copies * lanes
+            end = builder.let(
+                stop - (stop - start) % step if step & step - 1 else stop - (stop - start & step - 1), "end"
+            )
+            with builder.loop(start, end, step) as first:
+                for copy in range(copies):
+                    self.piece(first + copy * lanes, copy, lanes)
+            start = end
+        if lanes == 1 or self.shape.scalar_tail:
+            replace(self, point=replace(self.point, way=None)).one_by_one(start, stop)
+        elif (rest := known(stop - start)) is None:
+            with builder.when(start < stop):
+                self.piece(start, 0, lanes, 0, stop - start)
+        elif rest:
+            self.piece(start, 0, rest)

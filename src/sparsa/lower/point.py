@@ -1,0 +1,61 @@
+"""What is known at one place in a loop nest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from sparsa.loop.expressions import TRUE, ZERO, Expression
+from sparsa.notation import expressions as notation
+from sparsa.schedule.provenance import Positions, Variable
+from sparsa.schedule.space import Track
+
+
+class Cursor(NamedTuple):
+    """A position on a track. It means nothing where the entry is not present."""
+
+    position: Expression
+    present: Expression = TRUE
+
+
+class Packed(NamedTuple):
+    """A temporary, laid out along some loop variables with these extents."""
+
+    data: Expression
+    layout: tuple[tuple[Variable, Expression], ...]
+
+
+Interval = tuple[Expression, Expression]
+
+
+@dataclass(frozen=True)
+class Point:
+    values: Mapping[Variable, Expression] = field(default_factory=dict)
+    indices: Mapping[int, Expression] = field(default_factory=dict)  # by their numbers in the stage's space
+    cursors: Mapping[Track | None, Cursor] = field(default_factory=lambda: {None: Cursor(ZERO)})
+    shares: Mapping[Variable, Interval] = field(default_factory=dict)  # of a loop, for the task at hand
+    spans: Mapping[Positions, tuple[Interval, ...]] = field(default_factory=dict)  # all the slots, level by level
+    windows: Mapping[Positions, tuple[Interval, ...]] = field(default_factory=dict)  # those being walked now
+    temporaries: Mapping[notation.Expression, Packed] = field(default_factory=dict)
+    facts: frozenset[Expression] = frozenset()  # conditions that hold
+    ragged: bool = False  # whether this is the code for a partial tile
+    way: Expression | None = None  # which of an innermost reduction's accumulators to use
+
+    def knowing(self, *facts: Expression) -> Point:
+        return replace(self, facts=self.facts.union(facts))
+
+    def simplified(self, condition: Expression) -> Expression:
+        return TRUE if condition in self.facts else condition
+
+    def with_cursors(self, cursors: Mapping[Track, Cursor]) -> Point:
+        return replace(self, cursors={**self.cursors, **cursors})  # type: ignore[dict-item]
+
+    def offset_in(self, layout: tuple[tuple[Variable, Expression], ...]) -> Expression:
+        offset: Expression = ZERO
+        for variable, extent in layout:
+            offset = offset * extent + self.values[variable]
+        return offset
+
+
+Body = Callable[[Point], object]

@@ -1,0 +1,73 @@
+"""Software prefetching of dense operands."""
+
+from dataclasses import replace
+
+from sparsa.loop.expressions import ZERO, Expression, Operation, all_of, minimum, offset
+from sparsa.loop.types import VOID
+from sparsa.lower.cursors import Cursors
+from sparsa.lower.frame import Frame
+from sparsa.lower.point import Point
+from sparsa.lower.ranges import Ranges
+from sparsa.lower.values import Evaluator
+from sparsa.notation.expressions import Access, Index, free_indices
+from sparsa.schedule.moves import Move
+from sparsa.schedule.provenance import Cut, Variable
+from sparsa.schedule.space import Track
+
+_MOST_LINES = 8
+_CACHES_TO_OUTGROW = 8  # an operand that is smaller is found in the shared cache soon enough
+
+
+def prefetch(
+    frame: Frame,
+    cursors: Cursors,
+    ranges: Ranges,
+    move: Move,
+    now: Expression,
+    end: Expression,
+    track: Track | None,
+    point: Point,
+) -> None:
+    """`now` is the loop's slot on the track, or else its coordinate. The look-ahead stays before `end`."""
+    if not (move.is_last and move.axis) or move.vectorized:
+        return
+    builder = frame.builder
+    for wanted in move.loop.prefetches:
+        access = wanted.access
+        size = frame.slots(access.operand) * access.dtype.itemsize
+        with builder.when(size > _CACHES_TO_OUTGROW * frame.target.cache_bytes):
+            ahead = minimum(now + wanted.distance, end - 1)
+            value = builder.let(cursors.coordinate(track, ahead, point) if track else ahead, "ahead")
+            future, elements = _start_of_tile(cursors, ranges, access, point, move, value)
+            if future is None:
+                continue
+            # A prefetch cannot fault, but the look-up of an id can.
+            looked_up = free_indices(*(s for s in access.subscripts if not isinstance(s, Index)))
+            guesses = [(future.indices[cursors.space.indices.index(i)], frame.size(i.extent)) for i in looked_up]
+            with builder.when(all_of((guess >= 0) & (guess < extent) for guess, extent in guesses)):
+                first = builder.let(offset(*Evaluator(frame, cursors, future).place(access)), "line")
+                per_line = max(1, frame.target.line_bytes // access.dtype.itemsize)
+                for element in range(0, min(elements, _MOST_LINES * per_line), per_line):
+                    builder.evaluate(Operation(VOID, "prefetch", (offset(first, element),)))
+
+
+def _start_of_tile(
+    cursors: Cursors, ranges: Ranges, access: Access, point: Point, move: Move, value: Expression
+) -> tuple[Point | None, int]:
+    """The point where the inner loops will start to read the access, and how many elements they will read."""
+    space, provenance, elements = cursors.space, ranges.provenance, 1
+    needed = space.axes_of(access)
+    if any(axis.coordinate.base.permuted for axis in needed):
+        return None, 0  # the look-up of a wrong guess could read outside the permutation
+    for axis in space.axes:
+        if axis is move.axis or (axis in needed and axis not in point.values):
+            start = value
+            if axis is not move.axis:
+                start = ZERO
+                inner: Variable = axis
+                while isinstance(cut := provenance.user.get(inner), Cut) and cut.outer in point.values:
+                    start, inner = start + point.values[cut.outer] * ranges.extent(cut.inner, point), cut.inner
+                elements *= provenance.limit(inner) or _MOST_LINES * 4
+            indices = cursors.solve(axis, start, point)[0]
+            point = replace(point, values={**point.values, axis: start}, indices={**point.indices, **indices})
+    return point, elements

@@ -1,0 +1,127 @@
+"""Runs a reduction into an accumulator, and hands its elements over when it is done."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from sparsa.loop.builder import Builder
+from sparsa.loop.expressions import TRUE, ZERO, Constant, Expression, Load, all_of, as_index, known, product, shuffle
+from sparsa.loop.types import BOOL, arithmetic_type, type_of
+from sparsa.lower.counting import Shape, count
+from sparsa.lower.frame import Frame
+from sparsa.lower.point import Point
+from sparsa.lower.ranges import Range
+from sparsa.lower.sweep import Sweep
+from sparsa.lower.temporaries import Temporaries
+from sparsa.lower.values import Evaluator
+from sparsa.notation.expressions import Reduce, accesses, substitute
+from sparsa.schedule.nest import WHOLLY
+from sparsa.schedule.plan import Plan
+
+_MOST_STORES_IN_LINE = 64
+
+# Receives the reduction's value at a point where the target's element is known.
+Deliver = Callable[[Point, Expression], None]
+
+
+def combine(builder: Builder, reduction: Reduce, total: Expression, value: Expression) -> Expression:
+    return reduction.function.emit(builder, builder.let(total, "total"), builder.let(value))
+
+
+class Accumulator:
+    """Emits the moves from `plan.inner` on.
+
+    The accumulator has an element for each point of the tile. If the innermost loop is a vectorized or
+    unrolled reduction, each element is a row of partial results, one for each lane of each copy, with
+    one more for a scalar tail.
+    """
+
+    def __init__(self, frame: Frame, plan: Plan, reduction: Reduce) -> None:
+        stage = plan.stage
+        self.frame, self.builder, self.plan, self.reduction = frame, frame.builder, plan, reduction
+        self.moves = plan.moves[plan.inner :]
+        self.type = arithmetic_type(type_of(reduction.dtype))
+        self.identity = Constant(self.type, reduction.identity.value)
+        self.sweep = Sweep(frame, stage, stage.walked, stage.formula, Temporaries(frame, plan))
+        finish = accesses(substitute(stage.value, {reduction: reduction.identity}))
+        self.writer = Sweep(frame, stage, finish if stage.assembles else [*finish, stage.target], stage.coverage)
+        self.layout = self.sweep.ranges.layout(plan.tile)
+        self.innermost = self.sweep.shape(self.moves[-1]) if self.moves else Shape()
+        self.partial = self.innermost if self.moves and self.moves[-1] not in plan.tile else Shape()
+        has_tail = self.partial.ways > 1 and (self.partial.lanes == 1 or self.partial.scalar_tail)
+        self.row = self.partial.ways + has_tail
+
+    def run(self, point: Point, deliver: Deliver) -> None:
+        """A full tile and a partial one get separate code, so that the first needs no masks."""
+        conditions = []
+        for number, move in enumerate(self.plan.tile):
+            earlier = self.plan.tile[:number]
+            is_ready = not any(move.axes & other.axes for other in earlier) and not (earlier and move.positions)
+            if is_ready and move.axis and (move.vectorized or move.unroll == WHOLLY):
+                point = self.sweep.with_spans(move, point)
+                if (values := self.sweep.counted_range(move, point)) and values.window is not None:
+                    conditions += values.fills_window()
+        self.builder.branch(
+            all_of(conditions),
+            lambda: self._run(point.knowing(*conditions), deliver),
+            lambda: self._run(replace(point, ragged=True), deliver),
+        )
+
+    def _run(self, point: Point, deliver: Deliver) -> None:
+        frame, builder = self.frame, self.builder
+        extents = [*(extent for _, extent in self.layout), as_index(self.row)]
+        with frame.scratch(self.type, extents, "totals") as totals:
+
+            def element(inside: Point, way: Expression) -> Load:
+                return Load(self.type, totals, inside.offset_in(self.layout) * self.row + way, TRUE, padded=True)
+
+            def add(inside: Point) -> None:
+                term = Evaluator(frame, self.sweep.cursors, inside).value(self.reduction.body)
+                way = ZERO if self.row == 1 else as_index(self.row - 1) if inside.way is None else inside.way
+                total = element(inside, way)
+                builder.store(totals, total.index, combine(builder, self.reduction, total, term), padded=True)
+
+            self._clear(totals, extents[:-1])
+            self.sweep.run(self.moves, replace(point, way=None), add)
+            self.writer.run(
+                self.plan.tile, replace(point, temporaries={}), lambda p: deliver(p, self._total(element(p, ZERO)))
+            )
+
+    def _clear(self, totals: Expression, extents: Sequence[Expression]) -> None:
+        """Stores have the shapes of the later updates, or LLVM would not keep the elements in registers."""
+        builder, lanes = self.builder, self.innermost.lanes
+        along_tile = lanes > 1 and self.partial.lanes == 1 and bool(extents)
+        rows, width = (product(extents[:-1]), extents[-1]) if along_tile else (product(extents), as_index(self.row))
+
+        def clear(values: Range, shape: Shape) -> None:
+            count(builder, values, shape, Point(), lambda place, _: builder.store(totals, place, self.identity))
+
+        row_count, row_width = known(rows), known(width)
+        if row_count is None or row_width is None or row_count * row_width > _MOST_STORES_IN_LINE * lanes:
+            clear(Range((ZERO,), (rows * width,)), Shape(self.frame.target.lanes(self.type.size)))
+            return
+        for row in range(row_count):
+            start = as_index(row * row_width)
+            clear(Range((start,), (start + row_width,), start, row_width), Shape(lanes, WHOLLY))
+
+    def _total(self, first: Load) -> Expression:
+        """Folds a row of partial results, in halves."""
+        if self.row == 1:
+            return first
+        builder, lanes = self.builder, self.partial.lanes
+        everywhere = Constant(BOOL.vector(lanes), True)
+        parts: list[Expression] = [
+            Load(self.type.vector(lanes), first.pointer, first.index + way, everywhere)
+            for way in range(0, self.partial.ways, lanes)
+        ]
+        while len(parts) > 1:
+            parts = [*parts[2:], combine(builder, self.reduction, parts[0], parts[1])]
+        total = builder.let(parts[0])
+        while lanes > 1:
+            lanes //= 2
+            halves = (shuffle(total, total, range(start, start + lanes)) for start in (0, lanes))
+            total = builder.let(combine(builder, self.reduction, *halves))
+        if self.row > self.partial.ways:
+            return combine(builder, self.reduction, total, first.pointer[first.index + self.row - 1])
+        return total

@@ -1,0 +1,207 @@
+"""Emits moves as nested loops: over coordinates, over one level's positions, or as a merge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from sparsa.loop.expressions import TRUE, ZERO, Expression, Sum, Symbol, all_of, maximum
+from sparsa.loop.types import INDEX, arithmetic_type, type_of
+from sparsa.lower.counting import Shape, count
+from sparsa.lower.cursors import Constraint, Cursors
+from sparsa.lower.frame import Frame
+from sparsa.lower.merge import merge
+from sparsa.lower.point import Body, Cursor, Interval, Point
+from sparsa.lower.prefetch import prefetch
+from sparsa.lower.ranges import Range, Ranges
+from sparsa.notation.expressions import Access
+from sparsa.notation.presence import Presence
+from sparsa.schedule.legality import is_driven_by, walkers
+from sparsa.schedule.moves import Move
+from sparsa.schedule.nest import Stage
+from sparsa.schedule.provenance import Axis, Positions
+from sparsa.schedule.space import Track
+
+# Runs a loop's body at a point, having set up whatever the schedule attaches to that loop.
+Enter = Callable[[Move, Point, Body], None]
+
+
+class Sweep:
+    """Visits the points where `formula` holds, following the levels of the `walked` accesses.
+
+    A sweep with no `enter` is a side trip, such as writing a tile out: it has no temporaries or prefetches.
+    The `at_least_once` moves run even when their range is empty.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        stage: Stage,
+        walked: Sequence[Access],
+        formula: Presence,
+        enter: Enter | None = None,
+        at_least_once: Sequence[Move] = (),
+    ) -> None:
+        self.frame, self.builder, self.stage, self.formula = frame, frame.builder, stage, formula
+        self.cursors, self.ranges = Cursors(frame, stage.space, walked), Ranges(frame, stage)
+        self.enter, self.at_least_once = enter, at_least_once
+
+    def run(self, moves: Sequence[Move], point: Point, body: Body) -> None:
+        def onward(inside: Point) -> None:
+            self.run(moves[1:], inside, body)
+
+        condition = self.cursors.holds(self.formula, point)
+        with self.builder.when(condition):
+            point = point if condition == TRUE else self._assuming(condition, point)
+            if not moves:
+                body(point)
+            elif (enter := self.enter) is None:
+                self._move(moves[0], point, onward)
+            else:
+                self._move(moves[0], point, lambda inside: enter(moves[0], inside, onward))
+
+    def _assuming(self, condition: Expression, point: Point) -> Point:
+        reached = [track for track in self.cursors.tracks if track in point.cursors]
+        required = [track for track in reached if is_driven_by(self.stage.space, self.formula, [track])]
+        point = point.with_cursors({track: Cursor(point.cursors[track].position) for track in required})
+        return point.knowing(condition, self.cursors.holds(self.formula, point))
+
+    def shape(self, move: Move) -> Shape:
+        if not move.vectorized:
+            return Shape(1, move.unroll)
+        lanes = self.frame.target.lanes(arithmetic_type(type_of(self.stage.term.dtype)).size)
+        widest = max((access.dtype.itemsize for access in self.stage.walked if access.subscripts), default=1)
+        tracks = self.stage.space.tracks(self.stage.walked)
+        gathers = move.axis is not None and bool(walkers(self.stage.space, tracks, move.axis))
+        return Shape(min(lanes, 2 * self.frame.target.lanes(widest)), move.unroll, scalar_tail=gathers)
+
+    def with_spans(self, move: Move, point: Point) -> Point:
+        """Reads the extents of the position loops that a move's loop was made from."""
+        for relation in self.stage.provenance.positions(move.loop.variable):
+            if relation not in point.spans:
+                first, *deeper = (self.stage.space.chain(relation.access)[depth] for depth in relation.depths)
+                spans = [self.cursors.slots(first, point)]
+                for track in deeper:
+                    start, stop = (track.level.first_slot(self.cursors.view(track), end) for end in spans[-1])
+                    spans.append((self.builder.let(start, "start"), self.builder.let(stop, "stop")))
+                point = replace(point, spans={**point.spans, relation: tuple(spans)})
+        return point
+
+    def counted_range(self, move: Move, point: Point) -> Range | None:
+        """What a move counts through, if that is a plain range: values, or the positions of one level."""
+        if move.positions:
+            if len(move.positions.depths) > 1:
+                return None
+            return self.ranges.of(move.positions.position, point).shifted(point.spans[move.positions][0][0])
+        if move.axis is None:
+            return self.ranges.of(move.variable, point)
+        if walkers(self.stage.space, self.cursors.tracks, move.axis):
+            return None
+        lows, highs, unknown = [], [], Symbol(INDEX, "unknown")
+        for constraint in self.cursors.solve(move.axis, unknown, point)[1]:
+            if (weight := _weight(constraint, unknown)) in (1, -1):
+                rest = constraint.value - weight * unknown
+                bounds = (-rest, constraint.extent - rest) if weight == 1 else (rest - constraint.extent + 1, rest + 1)
+                lows += [bounds[0]] * (constraint.may_be_negative or weight == -1)
+                highs.append(bounds[1])
+        return self.ranges.of(move.axis, point).within(lows, highs)
+
+    def _move(self, move: Move, point: Point, body: Body) -> None:
+        point, axis = self.with_spans(move, point), move.axis
+        if axis is None:
+            values = self.ranges.of(move.variable, point)
+            if move in self.at_least_once:
+                window = None if values.window is None else max(values.window, 1)
+                values = replace(values, highs=(maximum(values.high, values.low + 1),), window=window)
+            count(
+                self.builder,
+                values,
+                self.shape(move),
+                point,
+                lambda v, p: body(self.ranges.with_value(move.variable, v, p)),
+            )
+        elif move.positions:
+            self._walk_positions(move, axis, move.positions, point, body)
+        elif (values_or_none := self.counted_range(move, point)) is not None:
+            self._walk_coordinates(move, axis, values_or_none, point, body)
+        else:
+            self._walk_levels(move, axis, point, body)
+
+    def _walk_coordinates(self, move: Move, axis: Axis, values: Range, point: Point, body: Body) -> None:
+        def iteration(value: Expression, inside: Point) -> None:
+            if self.enter:
+                prefetch(
+                    self.frame, self.cursors, self.ranges, move, value, self.ranges.extent(axis, point), None, inside
+                )
+            self._bind(axis, value, inside, body, tightened=True)
+
+        count(self.builder, values, self.shape(move), point, iteration)
+
+    def _walk_levels(self, move: Move, axis: Axis, point: Point, body: Body) -> None:
+        cursors, values = self.cursors, self.ranges.of(axis, point)
+        tracks = walkers(self.stage.space, cursors.tracks, axis)
+        if len(tracks) > 1 or not is_driven_by(self.stage.space, self.formula, tracks):
+            merge(cursors, tracks, self.formula, values, point, lambda value, p: self._bind(axis, value, p, body))
+            return
+        start, stop = cursors.slots(tracks[0], point)
+        if not values.whole:
+            start = cursors.search(tracks[0], (start, stop), self.builder.let(values.low, "low"), point)
+            stop = cursors.search(tracks[0], (start, stop), self.builder.let(values.high, "high"), point)
+        self._walk_slots(move, axis, tracks[0], Range((start,), (stop,)), point, body)
+
+    def _walk_slots(self, move: Move, axis: Axis, track: Track, slots: Range, point: Point, body: Body) -> None:
+        cursors, relation = self.cursors, move.positions
+
+        def iteration(slot: Expression, inside: Point) -> None:
+            if self.enter and track.level.is_contiguous:
+                prefetch(self.frame, cursors, self.ranges, move, slot, cursors.view(track).size, track, inside)
+            if relation and track.depth == relation.depths[-1]:
+                inside = self.ranges.with_value(relation.position, slot - inside.spans[relation][-1][0], inside)
+            coordinate = self.builder.let(cursors.coordinate(track, slot, inside), axis.name)
+            self._bind(
+                axis, coordinate, inside.with_cursors({track: Cursor(cursors.position(track, slot, inside))}), body
+            )
+
+        count(self.builder, slots, self.shape(move), point, iteration)
+
+    def _walk_positions(self, move: Move, axis: Axis, relation: Positions, point: Point, body: Body) -> None:
+        """A run of positions across rows is a search for its first and last rows, and then a row loop."""
+        tracks = [self.stage.space.chain(relation.access)[depth] for depth in relation.depths]
+        level = [track.coordinate for track in tracks].index(axis.coordinate)
+        if (slots := self.counted_range(move, point)) is not None:
+            self._walk_slots(move, axis, tracks[0], slots, point, body)
+            return
+        if level == 0:
+            point = replace(point, windows={**point.windows, relation: self._windows(relation, tracks, point)})
+        start, stop = self.cursors.slots(tracks[level], point)
+        low, high = point.windows[relation][level]
+        self._walk_slots(move, axis, tracks[level], Range((start, low), (stop, high)), point, body)
+
+    def _windows(self, relation: Positions, tracks: Sequence[Track], point: Point) -> tuple[Interval, ...]:
+        builder, spans, values = self.builder, point.spans[relation], self.ranges.of(relation.position, point)
+        if values.whole:
+            return spans
+        windows = [(builder.let(spans[-1][0] + values.low, "low"), builder.let(spans[-1][0] + values.high, "high"))]
+        for track, span in zip(tracks[:0:-1], spans[-2::-1]):
+            view, level, (low, high) = self.cursors.view(track), track.level, windows[0]
+            first = builder.first_where(*span, lambda parent: level.first_slot(view, parent + 1) > low)  # noqa: B023
+            last = builder.first_where(first, span[1], lambda parent: level.first_slot(view, parent) >= high)  # noqa: B023
+            windows.insert(0, (first, last))
+        return tuple(windows)
+
+    def _bind(self, axis: Axis, value: Expression, point: Point, body: Body, tightened: bool = False) -> None:
+        """With `tightened`, the loop's range already meets each constraint that moves in step with the axis."""
+        indices, constraints = self.cursors.solve(axis, value, point)
+        if tightened:
+            unknown = Symbol(INDEX, "unknown")
+            general = self.cursors.solve(axis, unknown, point)[1]
+            constraints = [c for c, other in zip(constraints, general) if _weight(other, unknown) not in (1, -1)]
+        inside = all_of(((c.value >= ZERO) if c.may_be_negative else TRUE) & (c.value < c.extent) for c in constraints)
+        with self.builder.when(inside):
+            point = self.cursors.with_indices(indices, self.ranges.with_value(axis, value, point))
+            body(self.cursors.settle(point))
+
+
+def _weight(constraint: Constraint, unknown: Symbol) -> int:
+    value = constraint.value
+    return 1 if value is unknown else dict(value.terms).get(unknown, 0) if isinstance(value, Sum) else 0

@@ -1,0 +1,149 @@
+"""Shares loops among threads: how much work a stage is, and where to cut it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from sparsa.loop.expressions import (
+    ZERO,
+    Constant,
+    Expression,
+    Value,
+    as_index,
+    cast,
+    equal,
+    maximum,
+    minimum,
+    product,
+    select,
+)
+from sparsa.loop.types import FLOAT64, INDEX, Type, arithmetic_type, type_of
+from sparsa.lower.counting import Shape, count
+from sparsa.lower.frame import Frame
+from sparsa.lower.point import Point
+from sparsa.lower.ranges import Range, Ranges
+from sparsa.lower.sweep import Sweep
+from sparsa.notation.expressions import Apply, subexpressions
+from sparsa.notation.presence import atoms, distinct_footprints, requires
+from sparsa.runtime.threads import count_tasks
+from sparsa.schedule.moves import Move
+from sparsa.schedule.plan import Plan
+from sparsa.schedule.space import Track
+
+_TASKS_PER_THREAD = 8
+_ROW_WEIGHT = 4  # starting a row costs about as much as this many entries
+_MERGE_CYCLES = 6
+_MOST_WORK = 2.0**62
+
+
+def _real(value: Value) -> Expression:
+    return cast(as_index(value), FLOAT64)
+
+
+def estimate_work(frame: Frame, plan: Plan) -> Expression:
+    """About how many cycles the whole stage takes, assuming that patterns are independent."""
+    stage, space = plan.stage, plan.stage.space
+    ranges, sparse = Ranges(frame, stage), distinct_footprints(atoms(stage.formula))
+    volume: Expression = Constant(FLOAT64, 1)
+    for extent in ranges.shape:
+        volume *= _real(extent)
+    entries: Expression = Constant(FLOAT64, 0)
+    union: Expression = entries
+    for access in sparse:
+        slots, full = _real(frame.part(access.operand, space.part).slots), _real(1)
+        for index in dict.fromkeys(access.indices):
+            full *= _real(maximum(frame.size(index.extent), 1))
+        entries += slots
+        if requires(stage.formula, access):
+            volume *= slots / full
+        else:
+            union += slots / full
+    if not all(requires(stage.formula, access) for access in sparse):
+        volume *= minimum(union, 1.0)
+    operations = 1 + sum(isinstance(node, Apply) for node in subexpressions(stage.term))
+    lanes = frame.target.lanes(arithmetic_type(type_of(stage.term.dtype)).size)
+    is_vector = bool(plan.moves) and plan.moves[-1].vectorized
+    cycles = _MERGE_CYCLES if len(sparse) > 1 else operations / 2 / (lanes if is_vector else 1)
+    written = ZERO if stage.assembles else frame.slots(stage.target.operand)
+    total = volume * cycles + entries * 2.0 + _real(written) * (2 / lanes)
+    return frame.builder.let(cast(minimum(total, _MOST_WORK), INDEX), "work")
+
+
+def choose_task_count(frame: Frame, plan: Plan) -> Expression:
+    """How many tasks the stage's parallel loop is cut into, each time that it runs."""
+    place = next((number for number, move in enumerate(plan.moves) if move.opens_tasks), None)
+    if place is None:
+        return as_index(1)
+    ranges, work = Ranges(frame, plan.stage), estimate_work(frame, plan)
+    launches = product(extent for _, extent in ranges.layout(plan.moves[:place]))
+    limit, per_thread = ranges.extent(plan.moves[place].loop.variable, None), _TASKS_PER_THREAD
+    if plan.privatised:  # each further task costs a copy of the result, to clear and to combine
+        limit, per_thread = minimum(limit, 1 + work // (frame.slots(plan.stage.target.operand) + 1)), 1
+    elif plan.assembly and plan.assembly.has_workspace:  # and here, a workspace to clear
+        per_thread //= 2
+    return frame.builder.let(count_tasks(work // maximum(launches, 1), limit, per_thread), "tasks")
+
+
+def even_share(extent: Expression, task: Expression, tasks: Expression) -> Expression:
+    """`extent * task // tasks`, without overflow."""
+    return extent // tasks * task + extent % tasks * task // tasks
+
+
+def in_tasks(
+    sweep: Sweep, move: Move, tasks: Expression, point: Point, body: Callable[[Point, Expression], None]
+) -> None:
+    """Runs the body once for each task, with the move's loop limited to that task's share."""
+    builder, variable = sweep.builder, move.loop.variable
+    point = sweep.with_spans(move, point)
+    extent = builder.let(sweep.ranges.extent(variable, point), "extent")
+    chain = _heaviest_chain(sweep, move) if variable is move.axis else []
+    with builder.parallel(tasks) as task:
+        if chain:
+            low, high = (_balanced_cut(sweep, chain, extent, number, tasks) for number in (task, task + 1))
+        else:
+            low, high = (builder.let(even_share(extent, number, tasks), "cut") for number in (task, task + 1))
+        body(replace(point, shares={**point.shares, variable: (low, high)}), task)
+
+
+def _heaviest_chain(sweep: Sweep, move: Move) -> Sequence[Track]:
+    """The levels of a sparse operand whose top level this move walks, down to its last sparse one."""
+    for access in atoms(sweep.stage.formula):
+        chain = list(sweep.stage.space.chain(access))
+        while not chain[-1].is_sparse:
+            chain.pop()
+        if move.axis and chain[0].coordinate == move.axis.coordinate and all(t.level.is_contiguous for t in chain):
+            return chain
+    return []
+
+
+def _balanced_cut(
+    sweep: Sweep, chain: Sequence[Track], extent: Expression, task: Expression, tasks: Expression
+) -> Expression:
+    """The coordinate at which a task starts, so that tasks get equal numbers of entries."""
+    builder, cursors, root = sweep.builder, sweep.cursors, Point()
+
+    def weight_before(slot: Expression) -> Expression:
+        position = slot
+        for track in chain[1:]:
+            position = track.level.first_slot(cursors.view(track), position)
+        return position + _ROW_WEIGHT * slot
+
+    cut = builder.variable(select(equal(task, 0), 0, extent), "cut")
+    with builder.when((task > 0) & (task < tasks)):
+        start, stop = cursors.slots(chain[0], root)
+        wanted = builder.let(even_share(builder.let(weight_before(stop)), task, tasks), "wanted")
+        slot = builder.first_where(start, stop, lambda slot: weight_before(slot) >= wanted)
+        with builder.when(slot < stop):
+            builder.assign(cut, cursors.coordinate(chain[0], slot, root))
+    return builder.let(cut, "cut")
+
+
+def for_each_element(frame: Frame, element: Type, size: Expression, body: Callable[[Expression], None]) -> None:
+    """A vectorized, parallel pass over a flat buffer."""
+    builder, lanes = frame.builder, frame.target.lanes(element.size)
+    size = builder.let(size, "size")
+    tasks = builder.let(count_tasks(size // lanes, size, 1), "tasks")
+    with builder.parallel(tasks) as task:
+        values = Range((even_share(size, task, tasks),), (even_share(size, task + 1, tasks),))
+        count(builder, values, Shape(lanes), Point(), lambda place, _: body(place))

@@ -1,0 +1,72 @@
+"""Fills the temporaries that `cache` and `precompute` attach to loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from sparsa.loop.expressions import Expression, product
+from sparsa.loop.types import arithmetic_type, type_of
+from sparsa.lower.frame import Frame
+from sparsa.lower.point import Body, Packed, Point
+from sparsa.lower.sweep import Sweep
+from sparsa.lower.tasks import in_tasks
+from sparsa.lower.values import Evaluator
+from sparsa.notation.expressions import Access, Index
+from sparsa.notation.presence import presence
+from sparsa.runtime.threads import count_tasks
+from sparsa.schedule.moves import Move
+from sparsa.schedule.plan import Plan, Temporary
+
+
+@dataclass(frozen=True)
+class Temporaries:
+    """The `enter` of a stage's main sweeps."""
+
+    frame: Frame
+    plan: Plan
+
+    def __call__(self, move: Move, point: Point, body: Body) -> None:
+        self._fill_all(self.plan.temporaries.get(move, ()), move, point, body)
+
+    def _fill_all(self, pending: Sequence[Temporary], at: Move, point: Point, body: Body) -> None:
+        if not pending:
+            body(point)
+            return
+        temporary, frame = pending[0], self.frame
+        sweep = Sweep(frame, self.plan.stage, temporary.walked, presence(temporary.expression))
+        layout = sweep.ranges.layout(temporary.moves)
+        element, extents = arithmetic_type(type_of(temporary.expression.dtype)), [extent for _, extent in layout]
+        with frame.scratch(element, extents, "packed") as data:
+
+            def store(inside: Point) -> None:
+                value = Evaluator(frame, sweep.cursors, inside).value(temporary.expression)
+                frame.builder.store(data, inside.offset_in(layout), value)
+
+            moves = self._reading_order(temporary)
+            threads_are_idle = any(move.opens_tasks for move in self.plan.moves[self.plan.moves.index(at) + 1 :])
+            if threads_are_idle and moves and moves[0].is_first:
+                work: Expression = product(extents)
+                tasks = frame.builder.let(count_tasks(work, work, 1), "tasks")
+                in_tasks(sweep, moves[0], tasks, point, lambda share, _: sweep.run(moves, share, store))
+            else:
+                sweep.run(moves, point, store)
+            filled = replace(point, temporaries={**point.temporaries, temporary.expression: Packed(data, layout)})
+            self._fill_all(pending[1:], at, filled, body)
+
+    def _reading_order(self, temporary: Temporary) -> Sequence[Move]:
+        """A plain array is read in its own storage order, as far as the vectorized loop allows."""
+        access, space = temporary.expression, self.plan.stage.space
+        moves = temporary.moves
+        is_plain_array = isinstance(access, Access) and len(temporary.walked) == 1 and access.operand.structure is None
+        if not is_plain_array or not all(move.is_first and move.is_last and len(move.axes) == 1 for move in moves):
+            return moves
+        assert isinstance(access, Access)
+        stored = [access.subscripts[dimension] for dimension in access.operand.order]
+        if not all(isinstance(subscript, Index) for subscript in stored):
+            return moves
+
+        def depth(move: Move) -> tuple[bool, int]:
+            return move.vectorized, next(n for n, index in enumerate(stored) if move.axes <= space.axes_of(index))
+
+        return sorted(moves, key=depth)

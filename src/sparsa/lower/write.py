@@ -1,0 +1,117 @@
+"""Lowers a stage whose result is dense, or shares a pattern that exists."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from sparsa.loop.expressions import ZERO, Constant, Expression, Load, all_of, cast, equal, offset, select
+from sparsa.loop.types import arithmetic_type, type_of
+from sparsa.lower.frame import Frame
+from sparsa.lower.point import Point
+from sparsa.lower.ranges import Ranges
+from sparsa.lower.reduce import Accumulator, combine
+from sparsa.lower.sweep import Sweep
+from sparsa.lower.tasks import choose_task_count, for_each_element, in_tasks
+from sparsa.lower.temporaries import Temporaries
+from sparsa.lower.values import Evaluator
+from sparsa.notation.expressions import Reduce
+from sparsa.runtime.failures import BROKEN_BOUND
+from sparsa.schedule.plan import Plan
+
+
+def check_bounds(frame: Frame, plan: Plan) -> None:
+    ranges = Ranges(frame, plan.stage)
+    for variable, bound in plan.stage.provenance.bounds:
+        extent = ranges.extent(variable, None)
+        with frame.builder.when(extent > bound):
+            frame.status.fail(BROKEN_BOUND, extent, bound)
+
+
+def fill(frame: Frame, plan: Plan) -> None:
+    """Sets the whole result to what it is where the loops do not go."""
+    operand, reduction = plan.stage.target.operand, plan.stage.reduction
+    data, element = frame.buffers[operand].data, type_of(operand.dtype)
+    value = cast(Constant(arithmetic_type(element), reduction.identity.value if reduction else 0), element)
+    for_each_element(frame, element, frame.slots(operand), lambda place: frame.builder.store(data, place, value))
+
+
+def write(frame: Frame, plan: Plan) -> None:
+    data, tasks = frame.buffers[plan.stage.target.operand].data, choose_task_count(frame, plan)
+    if plan.privatised and plan.stage.reduction:
+        _write_privately(frame, plan, plan.stage.reduction, data, tasks)
+    else:
+        _Writer(frame, plan).run(tasks, lambda task: data)
+
+
+def _write_privately(frame: Frame, plan: Plan, reduction: Reduce, data: Expression, tasks: Expression) -> None:
+    """The first task folds into the result, and the others into copies that are folded in afterwards, in order."""
+    builder, element = frame.builder, data.type.element
+    size = builder.let(frame.slots(plan.stage.target.operand), "size")
+    # Copies start on cache lines of their own.
+    pitch = builder.let((size + frame.target.line_bytes) & -frame.target.line_bytes, "pitch")
+    with frame.status.temporary(element, [tasks - 1, pitch], "copies") as copies:
+        identity = Constant(element, reduction.identity.value)
+        for_each_element(frame, element, (tasks - 1) * pitch, lambda place: builder.store(copies, place, identity))
+        _Writer(frame, plan).run(tasks, lambda task: select(equal(task, 0), data, offset(copies, (task - 1) * pitch)))
+        with builder.loop(0, tasks - 1, name="copy") as copy:
+            for_each_element(
+                frame,
+                element,
+                size,
+                lambda at: builder.store(data, at, combine(builder, reduction, data[at], copies[copy * pitch + at])),
+            )
+
+
+class _Writer:
+    def __init__(self, frame: Frame, plan: Plan) -> None:
+        stage = plan.stage
+        self.frame, self.builder, self.plan, self.stage = frame, frame.builder, plan, stage
+        formula = stage.coverage if stage.reduction and not plan.scatters else stage.formula
+        self.sweep = Sweep(frame, stage, stage.walked, formula, Temporaries(frame, plan), plan.rounds)
+
+    def run(self, tasks: Expression, data_of: Callable[[Expression], Expression]) -> None:
+        moves, sweep = self.plan.moves, self.sweep
+        place = next((number for number, move in enumerate(moves) if move.opens_tasks), None)
+
+        def rest(start: int, point: Point, task: Expression) -> None:
+            data = self.builder.let(data_of(task), self.stage.target.operand.name)
+            sweep.run(moves[start : self.plan.inner], point, lambda inside: self._compute(inside, data))
+
+        if place is None:
+            rest(0, Point(), ZERO)
+        else:
+            sweep.run(
+                moves[:place],
+                Point(),
+                lambda p: in_tasks(sweep, moves[place], tasks, p, lambda q, task: rest(place, q, task)),
+            )
+
+    def _compute(self, point: Point, data: Expression) -> None:
+        reduction = self.stage.reduction
+        if reduction is None:
+            self._deliver(point, data, None)
+        else:
+            Accumulator(self.frame, self.plan, reduction).run(point, lambda p, total: self._deliver(p, data, total))
+
+    def _deliver(self, point: Point, data: Expression, total: Expression | None) -> None:
+        builder, stage, reduction = self.builder, self.stage, self.stage.reduction
+        place = Evaluator(self.frame, self.sweep.cursors, point).place(stage.target)[1]
+
+        def finished(total: Expression | None) -> Expression:
+            given = {} if reduction is None or total is None else {reduction: builder.let(total, "total")}
+            evaluator = Evaluator(self.frame, self.sweep.cursors, point, given, stage.target)  # type: ignore[arg-type]
+            return cast(evaluator.value(stage.value), data.type.element)
+
+        if reduction is None or total is None or not (self.plan.scatters or self.plan.rounds):
+            builder.store(data, place, finished(total))
+        elif self.plan.scatters:
+            builder.store(data, place, combine(builder, reduction, data[place], total))
+        else:
+            rounds = [(point.values[m.variable], self.sweep.ranges.of(m.variable, point)) for m in self.plan.rounds]
+            is_first = all_of(equal(value, values.low) for value, values in rounds)
+            is_last = all_of(value + 1 >= values.high for value, values in rounds)
+            earlier = select(
+                is_first, Constant(total.type, reduction.identity.value), Load(total.type, data, place, ~is_first)
+            )
+            total = builder.let(combine(builder, reduction, earlier, total), "total")
+            builder.store(data, place, select(is_last, finished(total), total))

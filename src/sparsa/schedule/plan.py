@@ -1,0 +1,193 @@
+"""Works out, before any code is emitted, how a stage writes its result and fills its temporaries."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from sparsa.errors import ScheduleError
+from sparsa.notation.expressions import Access, Expression, Index, accesses
+from sparsa.notation.presence import footprint, holds, presence
+from sparsa.notation.printer import show
+from sparsa.schedule.assembly import Assembly, plan_assembly
+from sparsa.schedule.legality import check_marks, check_order, has_repeats, walkers
+from sparsa.schedule.moves import Move, expand
+from sparsa.schedule.nest import Stage
+from sparsa.schedule.provenance import Axis, Fusion
+
+_LARGEST_TILE = 1024  # elements, of an accumulator that nobody asked for
+
+
+@dataclass(frozen=True)
+class Temporary:
+    """An expression's values over some inner moves, laid out in their order."""
+
+    expression: Expression
+    moves: tuple[Move, ...]
+    walked: tuple[Access, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The moves from `inner` on run into an accumulator, which has an element for each point of `tile`.
+
+    If the stage `scatters`, the result is first set to the identity, and each accumulator is folded
+    into it. Otherwise each element is written once, or once for each iteration of the `rounds`.
+    """
+
+    stage: Stage
+    moves: tuple[Move, ...]
+    inner: int
+    tile: tuple[Move, ...]
+    rounds: tuple[Move, ...]
+    scatters: bool
+    privatised: bool  # whether each task folds into its own copy of the result
+    temporaries: dict[Move, tuple[Temporary, ...]]
+    assembly: Assembly | None
+
+    @property
+    def needs_fill(self) -> bool:
+        """Whether the loops leave some elements of the result to be set beforehand."""
+        stage = self.stage
+        if stage.reduction:
+            return self.scatters
+        own = footprint(stage.target) if stage.target.operand.is_sparse else None
+        return not holds(presence(stage.value), lambda access: footprint(access) == own)
+
+
+class _Roles:
+    """What each move means for the target."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage, space = stage, stage.space
+        plain = {space.indices.index(s) for s in stage.target.subscripts if isinstance(s, Index)}
+        self.addressing = space.axes_of(stage.target)
+        self.free = frozenset(axis for axis in space.axes if set(axis.coordinate.base.dimensions) <= plain)
+
+    def is_free(self, move: Move) -> bool:
+        """Whether different values of its variable reach different elements."""
+        return move.axes <= self.free
+
+    def reduces(self, move: Move) -> bool:
+        return not move.axes & self.addressing
+
+    def walks_target(self, move: Move) -> bool:
+        relations = self.stage.provenance.positions(move.variable) + ([move.positions] if move.positions else [])
+        return all(self.stage.space.chain(r.access)[r.depths[-1]] in self.stage.own_tracks for r in relations)
+
+    def covers(self, move: Move) -> bool:
+        """Whether it reaches every element exactly once."""
+        return self.is_free(move) and self.walks_target(move) and not (move.axis and has_repeats(self.stage, move))
+
+    def can_tile(self, move: Move) -> bool:
+        """Whether it can be run again by itself, to write an accumulator out."""
+        provenance = self.stage.provenance
+        if any(isinstance(provenance.maker.get(v), Fusion) for v in provenance.ancestry(move.loop.variable)):
+            return False
+        repeats = has_repeats(self.stage, move, own=True) and not provenance.positions(move.loop.variable)
+        return self.is_free(move) and self.walks_target(move) and not repeats
+
+    def is_private(self, move: Move) -> bool:
+        """Whether tasks that share its loop out never write the same element."""
+        provenance, variable = self.stage.provenance, move.loop.variable
+        if not set(provenance.axes(variable)) <= self.free:
+            return False
+        whole = replace(move, axes=frozenset(provenance.axes(variable)))
+        return not (provenance.positions(variable) and has_repeats(self.stage, whole))
+
+
+def make_plan(stage: Stage) -> Plan:
+    moves, roles = expand(stage), _Roles(stage)
+    check_order(stage, moves)
+    assembly = plan_assembly(stage, moves) if stage.assembles else None
+    inner = _place_accumulator(stage, moves, roles, assembly)
+    others = [move for move in moves[:inner] if not roles.covers(move)]
+    privatised = any(move.opens_tasks and not roles.is_private(move) for move in moves)
+    keeps_precision = stage.reduction is not None and stage.reduction.dtype == stage.target.dtype
+    in_rounds = keeps_precision and all(move.axis is None and roles.reduces(move) for move in others)
+    scatters = stage.reduction is not None and (
+        stage.assembles or privatised or stage.shares_target or bool(others and not in_rounds)
+    )
+    outer_formula = stage.coverage if stage.reduction and not scatters else stage.formula
+    check_marks(stage, moves, [outer_formula] * inner + [stage.formula] * (len(moves) - inner))
+    return Plan(
+        stage,
+        moves,
+        inner,
+        tile=tuple(move for move in moves[inner:] if not roles.reduces(move)),
+        rounds=tuple(others) if stage.reduction and not scatters else (),
+        scatters=scatters,
+        privatised=privatised,
+        temporaries={
+            move: tuple(_plan_temporary(stage, moves, number + 1, expression) for expression in move.loop.temporaries)
+            for number, move in enumerate(moves)
+            if move.is_last and move.loop.temporaries
+        },
+        assembly=assembly,
+    )
+
+
+def _place_accumulator(stage: Stage, moves: Sequence[Move], roles: _Roles, assembly: Assembly | None) -> int:
+    """As far out as a small, constant tile allows, or where the schedule asks."""
+    earliest = max((number for number, move in enumerate(moves) if move.opens_tasks), default=0)
+    if assembly:
+        earliest = len(moves) - len(assembly.block)
+    asked = [number + 1 for number, move in enumerate(moves) if move.is_last and move.loop.accumulates]
+    if asked:
+        _check_accumulator(stage, moves, roles, asked[-1], earliest)
+        return asked[-1]
+    place = len(moves)
+    elements = 1.0
+    for number in range(len(moves) - 1, earliest - 1, -1) if stage.reduction else ():
+        move = moves[number]
+        if roles.reduces(move):
+            place = number
+            continue
+        limit = stage.provenance.limit(move.span) if move.span else 1
+        elements *= math.inf if limit is None else max(limit, 1)
+        if not roles.can_tile(move) or elements > _LARGEST_TILE or move.opens_tasks:
+            break
+    return place
+
+
+def _check_accumulator(stage: Stage, moves: Sequence[Move], roles: _Roles, place: int, earliest: int) -> None:
+    name = stage.target.operand.name
+    if stage.reduction is None:
+        raise ScheduleError(f"{name} is not a reduction, so each element is written once already. Cache an input.")
+    if place < earliest or any(move.opens_tasks for move in moves[place:]):
+        raise ScheduleError(
+            f"a temporary for {name} cannot enclose a parallel loop, or loops that build its pattern. Cache it further in."
+        )
+    for move in moves[place:]:
+        if not roles.reduces(move) and not roles.can_tile(move):
+            raise ScheduleError(
+                f"{move.loop.name!r} does not run over a plain range of {name}'s elements, so no temporary can be "
+                f"laid out along it. Cache {name} at {move.loop.name!r} or further in."
+            )
+
+
+def _plan_temporary(stage: Stage, moves: Sequence[Move], start: int, expression: Expression) -> Temporary:
+    space, provenance = stage.space, stage.provenance
+    walked: list[Access] = accesses(expression)
+    chosen: list[Move] = []
+    while True:  # a fused or position loop can only be run with all that it was made from
+        needed: set[Axis] = set(space.axes_of(expression))
+        for move in chosen:
+            needed |= set(provenance.axes(move.loop.variable))
+            for relation in provenance.positions(move.loop.variable):
+                needed |= space.axes_for(space.chain(relation.access)[relation.depths[-1]])
+                walked += [relation.access] * (relation.access not in walked)
+        grown = [move for move in moves[start:] if needed & set(provenance.axes(move.loop.variable))]
+        if grown == chosen:
+            break
+        chosen = grown
+    tracks = space.tracks(walked)
+    for move in chosen:
+        for track in walkers(space, tracks, move.axis) if move.axis and not move.positions else ():
+            if not track.level.is_unique:
+                raise ScheduleError(
+                    f"a coordinate of {track.operand.name} may repeat along {move.loop.name!r}, so a temporary for "
+                    f"{show(expression, casts=False)} has no place for each entry. Take pos of that loop first."
+                )
+    return Temporary(expression, tuple(chosen), tuple(walked))
