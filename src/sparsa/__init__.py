@@ -4,7 +4,6 @@ from sparsa.errors import ScheduleError, SparsaError
 from sparsa.formats.format import Composite, Format
 from sparsa.frontend.compute import compute
 from sparsa.frontend.constructors import asarray, constant, from_coo, from_csr, from_padded
-from sparsa.frontend.elementwise import on
 from sparsa.frontend.functions import (
     abs,
     add,
@@ -85,6 +84,7 @@ from sparsa.frontend.generators import diags, eye, random
 from sparsa.frontend.products import einsum, matmul
 from sparsa.frontend.rearranging import concatenate, reshape, stack, transpose, tril, triu
 from sparsa.frontend.reductions import cumsum, log_softmax, max, mean, min, norm, softmax, sum
+from sparsa.frontend.sampling import on
 from sparsa.frontend.tensor import Tensor
 from sparsa.io import read, write
 from sparsa.runtime.counters import stats

@@ -38,7 +38,7 @@ class _Function:
         writer.do("ret void" if function.result.kind == "void" else "unreachable")
         linkage = "" if function.exported else "internal "
         # A kernel inlined into its caller would compete with it for registers.
-        attributes = "nounwind noinline" if function.distinct else "nounwind"
+        attributes = "nounwind noinline" + " optnone" * function.glue
         header = f"define {linkage}{type_name(function.result)} @{function.name}({', '.join(parameters)}) {attributes}"
         return "\n".join([header + " {", "entry:", *writer.allocations, *writer.lines, "}"])
 

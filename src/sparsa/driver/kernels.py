@@ -7,7 +7,7 @@ from sparsa.codegen.target import Target
 from sparsa.formats.format import parts_of
 from sparsa.graph.nodes import Compute
 from sparsa.lower.program import Kernel
-from sparsa.notation.expressions import Access, substitute
+from sparsa.notation.expressions import Access, sparse_accesses, substitute
 from sparsa.notation.presence import masked, presence
 from sparsa.schedule.defaults import default_schedule
 from sparsa.schedule.nest import Loop, Stage
@@ -51,4 +51,6 @@ def _separate_finish(node: Compute, stage: Stage) -> list[Compute]:
     )
     first = replace(node, target=total, value=masked(node.source, stage.reduction) if node.source else stage.reduction)
     finish = substitute(node.value, {stage.reduction: total})
+    # A mask may mention a summed index. The total has the same pattern, and does not.
+    finish = substitute(finish, {a: total for a in sparse_accesses(finish) if not set(a.indices) <= set(indices)})
     return [first, Compute(node.target, finish, indices, orders, node.source)]

@@ -39,7 +39,7 @@ class Arithmetic:
     __xor__, __rxor__ = _forward("bitwise_xor"), _reflected("bitwise_xor")
     __neg__, __pos__, __abs__, __invert__ = map(_forward, ("negative", "positive", "abs", "invert"))
     __lt__, __le__, __gt__, __ge__ = map(_forward, ("less", "less_equal", "greater", "greater_equal"))
-    __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")  # type: ignore[assignment]
+    __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")
     __hash__ = object.__hash__
     __rmatmul__ = _reflected("matmul")
 

@@ -135,7 +135,7 @@ class _Reader:
         known, first_owner = self.sizes.setdefault(name, (size, owner))
         if known.example != size.example:
             raise SparsaValueError(
-                f"index {name!r} is {known.example} long in {first_owner}, and {size.example} long in {owner}"
+                f"index {name!r} is {known.example} long in {first_owner}, and {size.example} in {owner}"
             )
         known.join(size)
 
@@ -159,9 +159,7 @@ class _Reader:
 
     def new_index(self, name: str) -> Index:
         if name not in self.sizes:
-            raise SparsaValueError(
-                f"no operand gives the length of index {name!r}; for one of the result's, pass shape="
-            )
+            raise SparsaValueError(f"no operand gives the length of index {name!r}; pass the result's shape=")
         return Index(name, self.sizes[name][0])
 
     def unbound(self, node: parser.Syntax, scope: Mapping[str, Index]) -> list[str]:

@@ -1,18 +1,17 @@
-"""The elementwise operators, and `on`."""
+"""The elementwise operators."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.errors import SparsaTypeError
 from sparsa.frontend.arithmetic import OPERATORS, Arithmetic
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.terms import apply_terms, keeps_pattern
 from sparsa.frontend.tracing import Trace, Traced, broadcast
 from sparsa.notation.functions import FUNCTIONS, Function
-from sparsa.notation.presence import masked, presence
 
 # The functions for which a number decides whether the pattern is kept, as in `A > 0.5` and `A ** 2`.
 _DEPENDS_ON_NUMBERS = frozenset(
@@ -30,6 +29,23 @@ _DEPENDS_ON_NUMBERS = frozenset(
         "greater_equal",
     }
 )
+
+
+class Element(Arithmetic):
+    """Stands for one element inside `on`: a function of others, or with no function, an element of its operand."""
+
+    __slots__ = ("function", "operands")
+
+    def __init__(self, function: str | None, operands: tuple[Any, ...]) -> None:
+        self.function, self.operands = function, operands
+
+    def __array__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise SparsaTypeError(
+            "the function given to sa.on sees one element at a time; use Sparsa's elementwise operators"
+        )
+
+    def __bool__(self) -> NoReturn:
+        raise SparsaTypeError("the function given to sa.on cannot branch on an element; use sa.where")
 
 
 def _elementwise(trace: Trace, name: str, keeps: tuple[bool, ...] | None, *operands: Traced) -> Traced:
@@ -60,14 +76,16 @@ def _public(function: Function) -> Callable[..., Any]:
                 raise SparsaTypeError(f"{name}{signature}: {error}") from None
             bound.apply_defaults()
             operands = bound.args
-        if name not in _DEPENDS_ON_NUMBERS:
-            return call(_elementwise, (name, None), operands, names)
         if name == "power" and type(operands[1]) is int and operands[1] == 2:
             return OPERATORS["square"](operands[0])
         if name == "clip" and any(limit is None for limit in operands[1:]):
             value, low, high = operands
             value = OPERATORS["positive"](value) if low is None else OPERATORS["maximum"](value, low)
             return value if high is None else OPERATORS["minimum"](value, high)
+        if Element in map(type, operands):
+            return Element(name, operands)
+        if name not in _DEPENDS_ON_NUMBERS:
+            return call(_elementwise, (name, None), operands, names)
         dtypes = [o.dtype for o in operands if isinstance(o, Arithmetic) or hasattr(o, "tocsr")]
         keeps = keeps_pattern(name, [*map(_number, operands)], dtypes[-1]) if dtypes else None
         return call(_elementwise, (name, keeps), operands, names)
@@ -80,13 +98,3 @@ def _public(function: Function) -> Callable[..., Any]:
 
 ELEMENTWISE = {name: _public(function) for name, function in FUNCTIONS.items()}
 OPERATORS.update(ELEMENTWISE)
-
-
-def on(tensor: Any, function: Callable[..., Any], *operands: Any) -> Any:
-    """`function(*operands)`, elementwise with broadcasting, evaluated only at the tensor's entries.
-
-    The result has the tensor's pattern. The function is written with Sparsa's operators.
-
-        sa.on(A, lambda s, t: sa.sigmoid(s + t), s[:, None], t[None, :])
-    """
-    raise NotImplementedError

@@ -29,4 +29,4 @@ def normalised(value: Any, name: str) -> Tensor | Array | np.generic | bool | in
     array = foreign.value_array(value, name)
     if not (array.dtype.isnative and array.flags.aligned) or any(stride % array.itemsize for stride in array.strides):
         array = np.array(array, checked_dtype(array.dtype))
-    return array if array.ndim else array[()]  # type: ignore[no-any-return]
+    return array if array.ndim else array[()]

@@ -136,5 +136,5 @@ def _contract(
     if summed := tuple(index for label, index in indices.items() if label not in result):
         value = Reduce(FUNCTIONS["add"], summed, value)
     return trace.define(
-        [indices[label] for label in result], value, format=format and as_format(format, len(result)) or None
+        [indices[label] for label in result], value, format=as_format(format, len(result)) if format else None
     )

@@ -47,12 +47,12 @@ def mean(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False)
 
 
 def max(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
-    """The maximum, where absent entries count as zero. With `stored`, they do not count, and an empty row gives zero."""
+    """The maximum, where absent entries count as zero. With `stored` they do not, and an empty row gives zero."""
     return call(_reduce, ("maximum", _axes(axis), bool(keepdims), bool(stored)), (x,), "x")
 
 
 def min(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
-    """The minimum, where absent entries count as zero. With `stored`, they do not count, and an empty row gives zero."""
+    """The minimum, where absent entries count as zero. With `stored` they do not, and an empty row gives zero."""
     return call(_reduce, ("minimum", _axes(axis), bool(keepdims), bool(stored)), (x,), "x")
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparsa.formats.format import AnyFormat, Composite, dense_format, is_dense, may_repeat, sized_for
+from sparsa.formats.format import AnyFormat, Composite, dense_format, is_dense, may_repeat
 from sparsa.graph import results
 from sparsa.graph.contraction import flatten, hoist, order_contraction
 from sparsa.graph.conversion import convert, decide_widths
@@ -59,6 +59,7 @@ def define(
     """The tensor whose element at `indices` is `value`. The schedule is for its main kernel."""
     indices, name = tuple(indices), name or graph.fresh_name()
     value, plain = flatten(value), dense_format(range(len(indices)))
+    is_sparse: bool | None
     if not indices or (format is not None and is_dense(format)):
         is_sparse = False
     elif isinstance(value, Reduce):
@@ -67,8 +68,6 @@ def define(
         is_sparse = True if format is not None else None
     result = _Definition(graph, indices, name, format, schedule).add(value, is_sparse)
     if format is None or (format == plain and result.structure is None):
-        return result
-    if result.structure is not None and sized_for(format, [size.example for size in result.shape]) == result.format:
         return result
     return convert(graph, result, format)
 
@@ -173,7 +172,7 @@ class _Definition:
             free = tuple(free_indices(main))
             mask = source if source and set(source.indices) <= set(free) else None
             inner = _Definition(self.graph, free, self.graph.fresh_name(), None, self.schedule)
-            if mask or source is None and (mask := self._mask_of(presence(value), free)):
+            if mask or (source is None and (mask := self._mask_of(presence(value), free))):
                 total = inner.add(masked(mask, main), True)
             else:
                 total = inner.add(main, False)
@@ -190,8 +189,6 @@ class _Definition:
             widened = replace(reduction, body=cast(reduction.body, wide))
             value, reduction = substitute(value, {reduction: cast(widened, reduction.dtype)}), widened
         numbered = (*indices, *(reduction.indices if reduction else ()))
-        if source is not None:
-            numbered += tuple(index for index in source.indices if index not in numbered)
         formula = both(source or ALWAYS, presence(reduction.body if reduction else value))
         built = results.built_indices(formula, indices, self.format) if builds else None
         value, orders = arrange(graph, Problem(numbered, indices, value, formula, source, built))

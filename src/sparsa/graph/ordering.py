@@ -183,10 +183,10 @@ def _choose_order(
     def is_feasible(order: Sequence[Coordinate]) -> bool:
         if any(problem.is_source(a) or (a in kept and not is_plain(a.operand.format)) for a in strays(order)):
             return False
-        if problem.built is None or len(problem.indices) == len(problem.result):
+        if problem.built is None or not all(coordinate.is_plain for coordinate in order):
             return True
         # A reduction may enclose the last level only, and only if nothing dense lies under that.
-        ahead = len(problem.built) - (len(problem.built) == len(problem.result))
+        ahead = len(problem.built) - (len(problem.built) == len(problem.result) < len(problem.indices))
         return all(coordinate in map(problem.plain, problem.built) for coordinate in order[:ahead])
 
     own = [[c for c in level_coordinates(a, problem.indices, part) if c in bound] for a in kept]

@@ -52,12 +52,18 @@ class Builder:
 
     @contextmanager
     def function(
-        self, name: str, parameters: Sequence[Symbol], result: Type = VOID, *, exported: bool = False
+        self,
+        name: str,
+        parameters: Sequence[Symbol],
+        result: Type = VOID,
+        *,
+        exported: bool = False,
+        glue: bool = False,
     ) -> Iterator[None]:
         """Defines a function. This may happen in the middle of another one."""
 
         def define(body: Block) -> None:
-            self.functions[name] = Function(name, tuple(parameters), result, body, exported)
+            self.functions[name] = Function(name, tuple(parameters), result, body, exported, glue=glue)
 
         with self.capture(define):
             yield

@@ -157,9 +157,11 @@ class Call(Expression):
     arguments: tuple[Expression, ...]
 
 
-TRUE, FALSE = Constant(BOOL, True), Constant(BOOL, False)
-ZERO, ONE = Constant(INDEX, 0), Constant(INDEX, 1)
-NULL = Constant(ADDRESS, 0)
+TRUE: Expression = Constant(BOOL, True)
+FALSE: Expression = Constant(BOOL, False)
+ZERO: Expression = Constant(INDEX, 0)
+ONE: Expression = Constant(INDEX, 1)
+NULL: Expression = Constant(ADDRESS, 0)
 
 _COMPARISONS = frozenset({"less", "less_equal", "equal", "not_equal"})
 _FOLDS: dict[str, Callable[[Any, Any], Any]] = {

@@ -38,7 +38,7 @@ def _launch(builder: Builder, parallel: Parallel) -> None:
     with builder.function(f"{name}_work", [parallel.counter, *captured]):
         builder.emit(*parallel.body)
     builder.functions[f"{name}_work"] = replace(builder.functions[f"{name}_work"], distinct=True)
-    with builder.function(name, [received, task]):
+    with builder.function(name, [received, task], glue=True):
         builder.evaluate(call(f"{name}_work", VOID, task, *(slot(received, n)[0] for n in range(len(captured)))))
 
     closure = builder.local(UINT8, max(1, len(captured)) * _SLOT_BYTES, "closure")

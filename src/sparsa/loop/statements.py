@@ -108,7 +108,10 @@ Block = tuple[Statement, ...]
 
 @dataclass(frozen=True)
 class Function:
-    """`distinct` promises that memory written through one pointer parameter is reached through no other."""
+    """`distinct` promises that memory written through one pointer parameter is reached through no other.
+
+    `glue` marks code that does little work on each call, so that it is not worth the time to optimize.
+    """
 
     name: str
     parameters: tuple[Symbol, ...]
@@ -116,6 +119,7 @@ class Function:
     body: Block
     exported: bool = False
     distinct: bool = False
+    glue: bool = False
 
 
 @dataclass(frozen=True)

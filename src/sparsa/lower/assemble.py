@@ -29,6 +29,7 @@ from sparsa.loop.expressions import (
 from sparsa.loop.types import INDEX, arithmetic_type, type_of
 from sparsa.lower.counting import Shape, count
 from sparsa.lower.frame import Buffer, Frame
+from sparsa.lower.picked import picked_operands
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Range, Ranges
 from sparsa.lower.reduce import Accumulator, combine
@@ -87,7 +88,8 @@ def assemble(frame: Frame, plan: Plan, assembly: Assembly) -> None:
             builder.store(first, parent, 0)
         for depth in compressed[1:]:
             builder.store(views[depth].offsets, 0, 0)
-        _Pass(frame, plan, layout, result).run(tasks, starts)
+        with picked_operands(frame, plan):
+            _Pass(frame, plan, layout, result).run(tasks, starts)
         if compressed[0] == 0:
             builder.store(first, 1, views[0].size)
         reached = builder.variable(0, "reached")

@@ -12,6 +12,7 @@ from sparsa.loop.types import Type
 from sparsa.notation.expressions import Operand
 from sparsa.notation.sizes import Size
 from sparsa.runtime.failures import Status
+from sparsa.schedule.nest import Prefetch
 from sparsa.storage.handle import PartView
 
 _LARGEST_LOCAL_BYTES = 1 << 14
@@ -38,6 +39,7 @@ class Frame:
         self.sizes: dict[Size, Expression] = {}
         self.buffers: dict[Operand, Buffer] = {}
         self.owned: list[Expression] = []  # allocations that are still to be released or handed over
+        self.prefetching: dict[Prefetch, Expression] = {}  # whether each is worth it in this call
         self._kernels = 0
 
     def size(self, size: Size) -> Expression:

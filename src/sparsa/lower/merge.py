@@ -52,9 +52,9 @@ def merge(
             formula, lambda a: walker_of(a) is track if walker_of(a) else cursors.is_present(a, point) == TRUE
         )
 
+    for track in tracks:
+        read_head(track)
     with builder.repeat():
-        for track in tracks:
-            read_head(track)
         coordinate = builder.let(fold(formula, next_of, maximum, minimum, least + 0), "coordinate")
         builder.leave(coordinate >= high)
         for track in filter(may_lag, tracks):
@@ -65,7 +65,10 @@ def merge(
         for track in tracks:
             slot, present = builder.let(slots[track], "slot"), builder.let(equal(heads[track], coordinate), "present")
             found[track] = Cursor(cursors.position(track, slot, point), present)
-            builder.assign(slots[track], slot + as_index(present))
+            # A branch, not arithmetic: real patterns are regular enough to predict, which hides the loads.
+            with builder.when(present):
+                builder.assign(slots[track], slot + 1)
+                read_head(track)
         builder.assign(least, coordinate + 1)
         inside = point.with_cursors(found)
         # Where no level can lag, the one that gave the coordinate is present, and that is enough.

@@ -15,7 +15,6 @@ from sparsa.schedule.provenance import Cut, Variable
 from sparsa.schedule.space import Track
 
 _MOST_LINES = 8
-_CACHES_TO_OUTGROW = 8  # an operand that is smaller is found in the shared cache soon enough
 
 
 def prefetch(
@@ -34,8 +33,7 @@ def prefetch(
     builder = frame.builder
     for wanted in move.loop.prefetches:
         access = wanted.access
-        size = frame.slots(access.operand) * access.dtype.itemsize
-        with builder.when(size > _CACHES_TO_OUTGROW * frame.target.cache_bytes):
+        with builder.when(frame.prefetching[wanted]):
             ahead = minimum(now + wanted.distance, end - 1)
             value = builder.let(cursors.coordinate(track, ahead, point) if track else ahead, "ahead")
             future, elements = _start_of_tile(cursors, ranges, access, point, move, value)
@@ -47,7 +45,9 @@ def prefetch(
             with builder.when(all_of((guess >= 0) & (guess < extent) for guess, extent in guesses)):
                 first = builder.let(offset(*Evaluator(frame, cursors, future).place(access)), "line")
                 per_line = max(1, frame.target.line_bytes // access.dtype.itemsize)
-                for element in range(0, min(elements, _MOST_LINES * per_line), per_line):
+                reach = min(elements, _MOST_LINES * per_line)
+                # NumPy does not align arrays to lines, so the last element may lie on one more.
+                for element in dict.fromkeys([*range(0, reach, per_line), reach - 1]):
                     builder.evaluate(Operation(VOID, "prefetch", (offset(first, element),)))
 
 

@@ -13,6 +13,7 @@ from sparsa.loop.types import type_of
 from sparsa.lower.arguments import Arguments
 from sparsa.lower.assemble import assemble
 from sparsa.lower.frame import Buffer, Frame
+from sparsa.lower.picked import picked_operands
 from sparsa.lower.write import check_bounds, fill, write
 from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, accesses
 from sparsa.notation.presence import deciding_depth
@@ -113,7 +114,8 @@ def _launch(frame: Frame, kernel: Kernel, destinations: Mapping[Operand, Operand
         if any(plan.needs_fill for plan in kernel.plans):
             fill(frame, first)
         for plan in kernel.plans:
-            write(frame, plan)
+            with picked_operands(frame, plan):
+                write(frame, plan)
 
 
 def _shared_parts(frame: Frame, source: Access, target: Access) -> tuple[PartView, ...]:

@@ -72,9 +72,12 @@ class Workspace:
         return place
 
     def add(self, coordinate: Expression, fold: Callable[[Expression], Expression]) -> None:
-        self.builder.store(self.coordinates, self.found, coordinate)
-        place = self.note(coordinate)
-        self.builder.store(self.totals, place, fold(self.totals[place]))
+        builder, place = self.builder, self._place(coordinate)
+        with builder.when(not_equal(self.stamps[place], self.stamp)):
+            builder.store(self.stamps, place, self.stamp)
+            builder.store(self.coordinates, self.found, coordinate)
+            builder.assign(self.found, self.found + 1)
+        builder.store(self.totals, place, fold(self.totals[place]))
 
     def drain(self, append: Callable[[Expression, Expression], None]) -> None:
         """Hands over each coordinate and total in order, and leaves the totals zero."""

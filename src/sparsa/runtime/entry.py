@@ -168,7 +168,7 @@ def _dtype_object(dtype: np.dtype[Any]) -> Expression:
 def build_entry(argument_count: int, body: Callable[[Entry], None]) -> Module:
     builder = Builder()
     module, arguments, count = Symbol(ADDRESS, "module"), Symbol(ADDRESS.pointer, "arguments"), Symbol(INDEX, "count")
-    with builder.function(ENTRY, [module, arguments, count], ADDRESS, exported=True):
+    with builder.function(ENTRY, [module, arguments, count], ADDRESS, exported=True, glue=True):
         entry = Entry(builder, arguments)
         entry.require(equal(count, argument_count))
         body(entry)

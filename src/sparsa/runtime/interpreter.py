@@ -31,6 +31,11 @@ def dtype_symbol(dtype: np.dtype[Any]) -> str:
     return f"sparsa_dtype_{dtype.name}"
 
 
+def data_address(array: np.ndarray[Any, Any]) -> int:
+    """The same as `array.ctypes.data`, in a tenth of the time."""
+    return ctypes.c_int64.from_address(id(array) + DATA).value
+
+
 def _python_function(name: str, result: Any, *parameters: Any) -> Any:
     """A private prototype, since `ctypes.pythonapi`'s own are shared with every other library."""
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))

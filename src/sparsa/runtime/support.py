@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from dataclasses import replace
 
 from sparsa.codegen.machine import LLVM_LOCK
 from sparsa.loop.builder import Builder
@@ -20,6 +21,7 @@ def _build() -> Module:
     builder = Builder()
     threads.define_pool(builder)
     memory.define_allocator(builder)
+    builder.functions = {name: replace(function, glue=True) for name, function in builder.functions.items()}
     return builder.module([(threads.STATE, threads.STATE_BYTES), (memory.STATE, memory.STATE_BYTES)])
 
 

@@ -49,7 +49,7 @@ def plan_assembly(stage: Stage, moves: Sequence[Move]) -> Assembly:
     for move in moves:
         if move.vectorized and move not in rest:
             raise ScheduleError(
-                f"{move.loop.name!r} adds entries to {name} one by one. Vectorize a loop under its last compressed level."
+                f"{move.loop.name!r} adds entries to {name} one by one. Vectorize a loop under its sparse levels."
             )
         alone = stage.provenance.axes(move.loop.variable) == axes[:1]
         if move.opens_tasks and not (move is moves[0] and alone and not (has_workspace and last == 0)):

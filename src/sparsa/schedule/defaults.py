@@ -15,7 +15,7 @@ from sparsa.schedule.provenance import Axis
 from sparsa.schedule.schedule import Schedule
 from sparsa.schedule.space import level_coordinates, part_format
 
-_PREFETCH_DISTANCE = 8
+_PREFETCH_BYTES = 4096  # in flight ahead of a loop
 _SMALL_BLOCK = 16  # the largest constant extent that is unrolled whole
 _MOST_UNROLLED = 64
 _PANEL_DEPTH = 1024  # of a packed panel, along the reduction
@@ -111,10 +111,11 @@ class _Rules:
     def prefetch(self, schedule: Schedule, inner: Axis) -> Schedule:
         """Rows that a sparse level picks out of a dense operand are beyond the hardware's guessing."""
         picker = next((axis for axis in reversed(self.held) if self.walks_alone(axis)), None)
+        row = max(1, inner.extent or 64) * self.stage.term.dtype.itemsize
         picked = [a for a in self.inputs if picker and a.operand.structure is None and self.uses(a, picker)]
         for name in dict.fromkeys(access.operand.name for access in picked if self.steps_by_one(access, inner)):
             assert picker is not None
-            schedule = schedule.prefetch(name, picker.name, _PREFETCH_DISTANCE)
+            schedule = schedule.prefetch(name, picker.name, max(8, min(32, _PREFETCH_BYTES // row)))
         return schedule
 
     def walks_alone(self, axis: Axis) -> bool:

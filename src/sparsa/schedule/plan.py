@@ -157,7 +157,7 @@ def _check_accumulator(stage: Stage, moves: Sequence[Move], roles: _Roles, place
         raise ScheduleError(f"{name} is not a reduction, so each element is written once already. Cache an input.")
     if place < earliest or any(move.opens_tasks for move in moves[place:]):
         raise ScheduleError(
-            f"a temporary for {name} cannot enclose a parallel loop, or loops that build its pattern. Cache it further in."
+            f"a temporary for {name} cannot enclose a parallel loop, or those that build its pattern. Move it in."
         )
     for move in moves[place:]:
         if not roles.reduces(move) and not roles.can_tile(move):

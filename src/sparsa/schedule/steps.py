@@ -332,9 +332,7 @@ class Precompute(Step):
     def apply(self, stage: Stage) -> Stage:
         found = find_subexpression(stage.term, self.expr)
         if found is None:
-            raise ScheduleError(
-                f"{self.expr!r} is not a part of {show(stage.term, casts=False)}. Name a subexpression as it is grouped there."
-            )
+            raise ScheduleError(f"{self.expr!r} is not a part of {show(stage.term, casts=False)}. Keep its grouping.")
         return _with_temporaries(stage, self.at, [found])
 
 

@@ -16,6 +16,7 @@ from sparsa.formats.levels import LevelArrays, LevelView
 from sparsa.loop.builder import Builder
 from sparsa.loop.expressions import ONE, Expression, as_index, cast
 from sparsa.loop.types import INDEX, Type, type_of
+from sparsa.runtime.interpreter import data_address
 
 SIGNATURE, IDENTITY, SHAPE = range(3)
 Orders = Mapping[int, tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]]
@@ -44,7 +45,7 @@ def _permuted_dimensions(format: Format) -> list[int]:
 
 
 def _address(array: np.ndarray[Any, Any] | None) -> int:
-    return 0 if array is None else array.ctypes.data
+    return 0 if array is None else data_address(array)
 
 
 def write_handle(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import weakref
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from sparsa.formats.parser import as_format
 from sparsa.storage.checks import check_part, checked_shape
 from sparsa.storage.entries import Entries, is_unpadded, unpack
 from sparsa.storage.handle import write_handle
+from sparsa.storage.memo import Memo
 
 _IDENTITIES = itertools.count()
 
@@ -50,31 +50,31 @@ class Pattern:
     parts: tuple[Part, ...]
     identity: int = field(default_factory=lambda: next(_IDENTITIES))
 
-    @functools.cached_property
+    @Memo
     def slots(self) -> int:
         return sum(part.slots for part in self.parts)
 
-    @functools.cached_property
+    @Memo
     def sized_format(self) -> AnyFormat:
         return sized_for(self.format, self.shape)
 
-    @functools.cached_property
+    @Memo
     def is_array(self) -> bool:
         """Whether the values are just a NumPy array's."""
         return is_dense(self.format) and is_plain(self.format)
 
-    @functools.cached_property
+    @Memo
     def handle(self) -> np.ndarray[Any, Any]:
         """What generated code reads. It holds addresses, so it is valid only while this pattern lives."""
         parts = [(part.levels, part.orders) for part in self.parts]
         return write_handle(self.sized_format, self.identity, self.shape, parts)
 
-    @functools.cached_property
+    @Memo
     def derived(self) -> dict[Any, Any]:
         """Transposes and conversions of this pattern, which live as long as it does."""
         return {}
 
-    @functools.cached_property
+    @Memo
     def entry_slots(self) -> Array | None:
         """The slot of each entry, in storage order. None if the slots are just the entries."""
         if all(is_unpadded(format, self.shape) for format in parts_of(self.format)):

@@ -1,0 +1,57 @@
+"""`on`: an elementwise function, evaluated only at a tensor's entries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from sparsa.errors import SparsaTypeError
+from sparsa.frontend.dispatch import call
+from sparsa.frontend.elementwise import Element
+from sparsa.frontend.terms import Term, apply_terms
+from sparsa.frontend.tracing import Trace, Traced, broadcast
+from sparsa.notation.presence import masked, presence
+
+# Each step is a function's name and the numbers of its operands, counting the arguments and then the steps.
+_Steps = tuple[tuple[str, tuple[int, ...]], ...]
+
+
+def on(tensor: Any, function: Callable[..., Any], *operands: Any) -> Any:
+    """`function(*operands)`, elementwise with broadcasting, evaluated only at the tensor's entries.
+
+    The result has the tensor's pattern. The function is written with Sparsa's elementwise operators:
+
+        sa.on(A, lambda s, t: sa.sigmoid(s + t), s[:, None], t[None, :])
+    """
+    if not callable(function):
+        raise SparsaTypeError(
+            f"on takes a tensor, a function and its operands, and {type(function).__name__} is no function"
+        )
+    arguments = [tensor]
+    steps: list[tuple[str, tuple[int, ...]]] = []
+    numbers: dict[int, int] = {}
+
+    def record(value: Any) -> int:
+        """Arguments count upward and steps downward. What the function captured becomes one more argument."""
+        if not isinstance(value, Element):
+            arguments.append(value)
+            return len(arguments) - 1
+        if id(value) not in numbers:
+            if value.function is None:
+                numbers[id(value)] = record(value.operands[0])
+            else:
+                steps.append((value.function, tuple(map(record, value.operands))))
+                numbers[id(value)] = -len(steps)
+        return numbers[id(value)]
+
+    result = function(*(Element(None, (operand,)) for operand in operands))
+    last = record(result)
+    return call(_on, (tuple(steps), last), arguments)
+
+
+def _on(trace: Trace, steps: _Steps, last: int, *arguments: Traced) -> Traced:
+    indices, terms = broadcast(arguments)
+    values: dict[int, Term] = dict(enumerate(terms))
+    for number, (name, operands) in enumerate(steps, 1):
+        values[-number] = apply_terms(name, [values[operand] for operand in operands])
+    return trace.define(indices, masked(presence(terms[0].expression), values[last].expression))
