@@ -16,7 +16,7 @@ from drawing_formats import check_invariants, draw_format
 import sparsa as sa
 from sparsa.driver.kernels import initial_stage
 from sparsa.frontend.compute import _compute, _prepare
-from sparsa.frontend.dispatch import _normalised, _trace
+from sparsa.frontend.dispatch import trace_call
 from sparsa.notation.expressions import Apply, accesses, subexpressions
 from sparsa.notation.printer import show
 from sparsa.schedule.schedule import apply_schedule
@@ -216,7 +216,7 @@ class Program:
 
     def main_stage(self):
         static, arguments, names = _prepare(self.text, self.format, sa.Schedule(), None, None, self.operands)
-        graph = _trace(_compute, static, _normalised(arguments, names), names)
+        graph = trace_call(_compute, static, arguments, names)[0].graph
         return initial_stage(next(node for node in graph.nodes if getattr(node, "schedule", None) is not None))
 
     def draw_schedule(self):

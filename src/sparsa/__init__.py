@@ -4,6 +4,7 @@ from sparsa.errors import ScheduleError, SparsaError
 from sparsa.formats.format import Composite, Format
 from sparsa.frontend.compute import compute
 from sparsa.frontend.constructors import asarray, constant, from_coo, from_csr, from_padded
+from sparsa.frontend.creation import arange, dropout, full, ones, zeros
 from sparsa.frontend.functions import (
     abs,
     add,
@@ -81,6 +82,10 @@ from sparsa.frontend.functions import (
     where,
 )
 from sparsa.frontend.generators import diags, eye, random
+from sparsa.frontend.gradients import grad, stop_gradient, value_and_grad
+from sparsa.frontend.jit import jit
+from sparsa.frontend.lookups import embedding_bag, segment_max, segment_mean, segment_sum, take, upsample
+from sparsa.frontend.loops import scan
 from sparsa.frontend.products import einsum, matmul
 from sparsa.frontend.rearranging import concatenate, reshape, stack, transpose, tril, triu
 from sparsa.frontend.reductions import cumsum, log_softmax, max, mean, min, norm, softmax, sum
@@ -100,6 +105,7 @@ __all__ = [
     "abs",
     "add",
     "angle",
+    "arange",
     "arccos",
     "arccosh",
     "arcsin",
@@ -123,7 +129,9 @@ __all__ = [
     "cumsum",
     "diags",
     "divide",
+    "dropout",
     "einsum",
+    "embedding_bag",
     "equal",
     "erf",
     "exp",
@@ -134,7 +142,9 @@ __all__ = [
     "from_coo",
     "from_csr",
     "from_padded",
+    "full",
     "gelu",
+    "grad",
     "greater",
     "greater_equal",
     "hypot",
@@ -143,6 +153,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "jit",
     "leaky_relu",
     "left_shift",
     "less",
@@ -167,6 +178,7 @@ __all__ = [
     "norm",
     "not_equal",
     "on",
+    "ones",
     "positive",
     "power",
     "random",
@@ -179,6 +191,10 @@ __all__ = [
     "right_shift",
     "rint",
     "rsqrt",
+    "scan",
+    "segment_max",
+    "segment_mean",
+    "segment_sum",
     "sigmoid",
     "sign",
     "silu",
@@ -190,14 +206,19 @@ __all__ = [
     "square",
     "stack",
     "stats",
+    "stop_gradient",
     "subtract",
     "sum",
+    "take",
     "tan",
     "tanh",
     "transpose",
     "tril",
     "triu",
     "trunc",
+    "upsample",
+    "value_and_grad",
     "where",
     "write",
+    "zeros",
 ]

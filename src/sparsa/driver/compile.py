@@ -9,11 +9,13 @@ from sparsa.codegen.machine import host_target
 from sparsa.codegen.target import Target
 from sparsa.driver.executable import Executable, NativeStep
 from sparsa.driver.explanation import Explanation, debug_text
-from sparsa.driver.kernels import schedule_nodes
+from sparsa.driver.kernels import plan_launches
 from sparsa.driver.segments import Segment, cut_into_segments
 from sparsa.driver.widths import specialise_widths
-from sparsa.graph.nodes import Convert, Graph
+from sparsa.graph.fusion import fuse
+from sparsa.graph.nodes import Convert, Graph, Host
 from sparsa.graph.printer import fingerprint
+from sparsa.graph.views import store_views
 from sparsa.loop.statements import Module
 from sparsa.lower.program import lower_program
 from sparsa.runtime.counters import COUNTERS
@@ -23,14 +25,20 @@ from sparsa.runtime.settings import debug_level
 
 
 def _lower(segment: Segment, target: Target) -> Module:
-    return lower_program(segment.interface, [kernel for _, kernel in schedule_nodes(segment.nodes, target)], target)
+    return lower_program(segment.interface, plan_launches(segment.nodes, segment.interface.outputs, target), target)
+
+
+def _optimize(graph: Graph, remembers_widths: bool) -> None:
+    graph.drop_dead_nodes()
+    fuse(graph)
+    store_views(graph)
+    specialise_widths(graph, remembers_widths)
 
 
 def compile_graph(graph: Graph) -> Executable:
-    graph.nodes = graph.without_dead_nodes()
-    specialise_widths(graph)
+    _optimize(graph, remembers_widths=True)
     key, outcomes = fingerprint(graph), set[str]()
-    steps: list[NativeStep | Convert] = []
+    steps: list[NativeStep | Convert | Host] = []
     for number, step in enumerate(cut_into_segments(graph)):
         if isinstance(step, Segment):
             is_new = not is_loaded(f"{number} {key}")
@@ -47,8 +55,7 @@ def compile_graph(graph: Graph) -> Executable:
 
 
 def explain_graph(graph: Graph, target: Target) -> Explanation:
-    graph.nodes = graph.without_dead_nodes()
-    specialise_widths(graph, remember=False)
+    _optimize(graph, remembers_widths=False)
     return _explain(graph, target)
 
 

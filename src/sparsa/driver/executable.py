@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,17 +11,12 @@ import numpy as np
 from sparsa.driver.segments import Segment
 from sparsa.formats.format import AnyFormat, parts_of, with_levels
 from sparsa.formats.levels import Array, LevelArrays
-from sparsa.graph.nodes import Compute, Convert, Graph
+from sparsa.graph.nodes import Compute, Convert, Graph, Host, View
 from sparsa.graph.results import shared_format
 from sparsa.notation.expressions import Operand
 from sparsa.notation.presence import deciding_depth
 from sparsa.storage.convert import convert_cached, dense_pattern
-from sparsa.storage.pattern import Part, Pattern, frozen_part
-
-
-class Stored(NamedTuple):
-    pattern: Pattern
-    values: Array | None
+from sparsa.storage.pattern import Part, Pattern, Stored, frozen_part
 
 
 class NativeStep(NamedTuple):
@@ -38,19 +33,23 @@ class Executable:
     Both give None if the arguments are not those that the graph was traced for.
     """
 
-    def __init__(self, graph: Graph, steps: Sequence[NativeStep | Convert]) -> None:
-        self._steps, self._outputs = steps, graph.outputs
+    def __init__(self, graph: Graph, steps: Sequence[NativeStep | Convert | Host]) -> None:
+        self._steps, self._outputs, self._argument_count = steps, graph.outputs, graph.argument_count
         self._tensors = [(place, operand) for place, operand in graph.inputs if operand.structure is not None]
-        self._makers = {node.result: node for node in graph.nodes if isinstance(node, Compute)}
+        self._makers = {node.result: node for node in graph.nodes if isinstance(node, Compute | View)}
+        read = {operand for step in steps if not isinstance(step, NativeStep) for operand in step.operands}
+        self._plain = [
+            (place, operand) for place, operand in graph.inputs if operand.structure is None and operand in read
+        ]
         first = steps[0]
         is_direct = len(steps) == len(graph.outputs) == 1 and graph.outputs[0].structure is None
-        self.entry = first.entry if is_direct and isinstance(first, NativeStep) and graph.outputs[0].shape else None
+        self.entry = first.entry if is_direct and isinstance(first, NativeStep) else None
 
     def run(self, flat: Sequence[Any], patterns: Sequence[Pattern]) -> list[Result] | None:
         """`patterns` are those whose handles are among the flat arguments, in order."""
-        if len(patterns) != len(self._tensors):
+        if len(patterns) != len(self._tensors) or len(flat) != self._argument_count:
             return None
-        held: dict[Operand, Any] = {}
+        held: dict[Operand, Any] = {operand: flat[place] for place, operand in self._plain} if self._plain else {}
         for (place, operand), pattern in zip(self._tensors, patterns):
             if flat[place] is not pattern.handle or pattern.sized_format != operand.format:
                 return None
@@ -58,6 +57,11 @@ class Executable:
         for step in self._steps:
             if isinstance(step, Convert):
                 held[step.result] = _convert(step, held[step.source])
+                continue
+            if isinstance(step, Host):
+                if (made := step.run(*(held[operand] for operand in step.operands))) is None:
+                    return None
+                held.update(zip(step.results, made))
                 continue
             interface, arguments = step.segment.interface, list(flat)
             for _, operand in interface.received:
@@ -73,15 +77,20 @@ class Executable:
 
     def _rebuild(self, operand: Operand, pieces: Iterator[Any], held: dict[Operand, Any]) -> Stored:
         shape, values = tuple([next(pieces) for _ in operand.shape]), next(pieces)
-        if self._makers[operand].assembles:
+        if isinstance(maker := self._makers[operand], Compute) and maker.assembles:
             return Stored(_built_pattern(operand, shape, pieces), values)
         return Stored(self._shared_pattern(operand, shape, held), values)
 
     def _shared_pattern(self, operand: Operand, shape: tuple[int, ...], held: dict[Operand, Any]) -> Pattern:
         """Follows the chain of sharing back to an operand whose pattern is at hand."""
         node = self._makers[operand]
-        assert node.source is not None
-        own, indices, source = node.target.indices, node.source.indices, node.source.operand
+        own: tuple[Hashable, ...]
+        indices: tuple[Hashable, ...]
+        if operand.lender:
+            own, (source, indices) = tuple(range(len(shape))), operand.lender
+        else:
+            assert isinstance(node, Compute) and node.source is not None
+            own, indices, source = node.target.indices, node.source.indices, node.source.operand
         if source in held:
             pattern: Pattern = held[source].pattern
         else:  # only its deciding levels are wanted, so the other sizes do not matter

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 from sparsa.codegen.machine import to_assembly, to_llvm
 from sparsa.codegen.target import Target
-from sparsa.driver.kernels import schedule_nodes
-from sparsa.driver.segments import Segment
-from sparsa.graph.nodes import Convert, Graph
+from sparsa.driver.kernels import plan_launches
+from sparsa.driver.segments import Step, cut_into_segments
+from sparsa.graph.nodes import Compute, Convert, Graph, Host
 from sparsa.graph.printer import format_node, format_operand
 from sparsa.loop.printer import format_function
 from sparsa.loop.statements import Module
 from sparsa.loop.vectorize import vectorize
-from sparsa.lower.program import Kernel, lower_program
+from sparsa.lower.program import Interface, Kernel, Launch, lower_program
 from sparsa.notation.printer import show
 from sparsa.runtime.entry import ENTRY
 from sparsa.schedule.printer import format_plan
@@ -25,7 +25,7 @@ from sparsa.schedule.schedule import Schedule
 
 @dataclass(frozen=True)
 class KernelExplanation:
-    """One kernel. For a composite operand, `schedule` is that of its first part."""
+    """One kernel. `schedule` is that of its last stage; for a composite operand, of the first part."""
 
     expression: str
     schedule: Schedule
@@ -37,15 +37,21 @@ class KernelExplanation:
         return self.text
 
 
-def _explain_kernel(schedules: Sequence[Schedule], kernel: Kernel) -> KernelExplanation:
-    stage, loops = kernel.plans[0].stage, [loop for plan in kernel.plans for loop in plan.stage.loops]
-    expression = f"{show(stage.target)} = {show(stage.value, casts=False)}"
-    lines = [f"result {format_operand(stage.target.operand)}"]
-    for schedule, plan in zip(schedules, kernel.plans):
-        lines += [f"schedule {schedule}", format_plan(plan)]
-    text = f"kernel {expression}\n{textwrap.indent(chr(10).join(lines), '    ')}"
+def _explain_kernel(kernel: Kernel) -> KernelExplanation:
+    lines, assignments = [], []
+    for result in kernel.results:
+        stage = result.plans[0].stage
+        assignments.append(f"{show(stage.target)} = {show(stage.value, casts=False)}")
+        kept = ", one block of rows at a time" if result.operand in kernel.private else ""
+        details = [f"result {format_operand(result.operand)}{kept}"]
+        for schedule, plan in zip(result.schedules, result.plans):
+            details += [f"schedule {schedule}", format_plan(plan)]
+        lines += [assignments[-1], textwrap.indent("\n".join(details), "    ")]
+    body = "\n".join(lines)
+    text = f"kernel {body}" if len(assignments) == 1 else f"kernel, by blocks of rows\n{textwrap.indent(body, '    ')}"
+    loops = [loop for result in kernel.results for plan in result.plans for loop in plan.stage.loops]
     is_vectorized, is_parallel = any(loop.vectorized for loop in loops), any(loop.parallel for loop in loops)
-    return KernelExplanation(expression, schedules[0], is_vectorized, is_parallel, text)
+    return KernelExplanation("; ".join(assignments), kernel.results[-1].schedules[0], is_vectorized, is_parallel, text)
 
 
 class Explanation:
@@ -55,9 +61,9 @@ class Explanation:
     the generated code as text, at three depths.
     """
 
-    def __init__(self, graph: Graph, steps: Sequence[Segment | Convert], target: Target) -> None:
+    def __init__(self, graph: Graph, steps: Sequence[Step], target: Target) -> None:
         self._target = target
-        self._programs = []
+        self._programs: list[tuple[Interface, list[Launch]]] = []
         self.kernels: list[KernelExplanation] = []
         self.conversions: list[str] = []
         self._lines = [f"target {target.cpu}", *(f"input {format_operand(operand)}" for _, operand in graph.inputs)]
@@ -66,9 +72,18 @@ class Explanation:
                 self.conversions.append(format_node(step))
                 self._lines.append(f"{format_node(step)}  # the pattern once, the values on each call")
                 continue
-            scheduled = list(schedule_nodes(step.nodes, target))
-            self._programs.append((step.interface, [kernel for _, kernel in scheduled]))
-            explained = [_explain_kernel(*pair) for pair in scheduled]
+            if isinstance(step, Host):
+                self._lines.append(f"{format_node(step)}  # run from Python")
+                if step.body:
+                    inner = Explanation(step.body, cut_into_segments(step.body), target)
+                    self._programs += inner._programs
+                    self.kernels += inner.kernels
+                    self._lines += (textwrap.indent(line, "    ") for line in inner._lines[1:])
+                continue
+            launches = plan_launches(step.nodes, step.interface.outputs, target)
+            self._programs.append((step.interface, launches))
+            self._lines += (format_node(node) for node in step.nodes if not isinstance(node, Compute))
+            explained = [_explain_kernel(launch) for launch in launches if isinstance(launch, Kernel)]
             self.kernels += explained
             self._lines += map(str, explained)
 

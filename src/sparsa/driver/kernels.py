@@ -1,39 +1,70 @@
-"""Turns Compute nodes into scheduled kernels."""
+"""Turns a run of nodes into scheduled kernels, and groups those that share a row loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from sparsa.codegen.target import Target
-from sparsa.formats.format import parts_of
-from sparsa.graph.nodes import Compute
-from sparsa.lower.program import Kernel
-from sparsa.notation.expressions import Access, sparse_accesses, substitute
+from sparsa.formats.format import Composite, parts_of
+from sparsa.graph.nodes import Compute, Require, View
+from sparsa.lower.program import Alias, Kernel, Launch, Result
+from sparsa.lower.require import RangeCheck
+from sparsa.notation.expressions import Access, Index, Operand, accesses, sparse_accesses, substitute
 from sparsa.notation.presence import masked, presence
 from sparsa.schedule.defaults import default_schedule
 from sparsa.schedule.nest import Loop, Stage
-from sparsa.schedule.schedule import Schedule, apply_schedule
-from sparsa.schedule.space import Space, level_coordinates, make_axis
+from sparsa.schedule.schedule import apply_schedule
+from sparsa.schedule.space import Space, level_coordinates, make_axis, part_format
+
+NativeNode = Compute | View | Require
 
 
 def initial_stage(node: Compute, part: int = 0) -> Stage:
     order = node.orders[part]
     axes = tuple(make_axis(coordinate, order, node.indices) for coordinate in order)
     names = [axis.name for axis in axes]
-    axes = tuple(replace(a, name=f"{a.name}{n}") if a.name in names[:n] else a for n, a in enumerate(axes))
+    axes = tuple(replace(a, name=f"{a.name}_{n}x") if a.name in names[:n] else a for n, a in enumerate(axes))
     loops = tuple(Loop(axis.name, axis) for axis in axes)
-    return Stage(node.target, node.value, Space(node.indices, axes, part), loops, assembles=node.assembles)
+    # A composite result follows each part's own order, so any other sparse operand is searched.
+    led = node.result.structure if isinstance(node.result.format, Composite) else None
+    return Stage(node.target, node.value, Space(node.indices, axes, part, led), loops, assembles=node.assembles)
 
 
-def schedule_nodes(nodes: Sequence[Compute], target: Target) -> Iterator[tuple[list[Schedule], Kernel]]:
-    """Each kernel, with the schedule of each of its stages."""
-    for node in nodes:
-        stages = [initial_stage(node, part) for part in range(len(node.orders))]
-        schedules = [default_schedule(stage, target) if node.schedule is None else node.schedule for stage in stages]
-        plans = tuple(map(apply_schedule, schedules, stages))
-        if any(plan.scatters for plan in plans) and _has_finish(stages[0]):
-            yield from schedule_nodes(_separate_finish(node, stages[0]), target)
+def plan_launches(nodes: Sequence[NativeNode], outputs: Collection[Operand], target: Target) -> list[Launch]:
+    launches: list[Launch] = []
+    group: list[Result] = []
+    for step in _scheduled(nodes, target):
+        made = {result.operand for result in group}
+        if isinstance(step, Result) and group and _joins(group, step):
+            group.append(step)
+        elif not made & step.reads and not (isinstance(step, Result) and _row_index(step) and not _is_open(group)):
+            launches.append(Kernel((step,)) if isinstance(step, Result) else step)  # it can run before the group
         else:
-            yield schedules, Kernel(plans, node.source)
+            launches += [Kernel(tuple(group))] * bool(group)
+            group = [step] if isinstance(step, Result) else []
+            launches += [] if isinstance(step, Result) else [step]
+    launches += [Kernel(tuple(group))] * bool(group)
+    return [_with_private(launch, launches, outputs) if isinstance(launch, Kernel) else launch for launch in launches]
+
+
+def _is_open(group: Sequence[Result]) -> bool:
+    """Whether a group holds values on a pattern, which are worth keeping it open for."""
+    return any(result.source and _row_index(result) for result in group)
+
+
+def _scheduled(nodes: Sequence[NativeNode], target: Target) -> Iterator[Result | Alias | RangeCheck]:
+    for node in nodes:
+        if isinstance(node, View):
+            yield Alias(node.result, node.source)
+        elif isinstance(node, Require):
+            yield RangeCheck(node.subscript, node.size, node.indices)
+        else:
+            stages = [initial_stage(node, part) for part in range(len(node.orders))]
+            schedules = tuple(default_schedule(s, target) if node.schedule is None else node.schedule for s in stages)
+            plans = tuple(map(apply_schedule, schedules, stages))
+            if any(plan.scatters for plan in plans) and _has_finish(stages[0]):
+                yield from _scheduled(_separate_finish(node, stages[0]), target)
+            else:
+                yield Result(plans, schedules, node.source, node.schedule is None)
 
 
 def _has_finish(stage: Stage) -> bool:
@@ -44,13 +75,57 @@ def _has_finish(stage: Stage) -> bool:
 def _separate_finish(node: Compute, stage: Stage) -> list[Compute]:
     """When partial results are folded into memory, whatever follows the reduction needs a pass of its own."""
     assert stage.reduction is not None
-    total = Access(replace(node.result, dtype=stage.reduction.dtype), node.target.subscripts)
-    indices = node.target.indices
-    orders = tuple(
-        tuple(level_coordinates(total, indices, part)) for part in range(len(parts_of(total.operand.format)))
+    total, indices = (
+        Access(replace(node.result, dtype=stage.reduction.dtype), node.target.subscripts),
+        node.target.indices,
     )
+    orders = tuple(tuple(level_coordinates(total, indices, n)) for n in range(len(parts_of(total.operand.format))))
     first = replace(node, target=total, value=masked(node.source, stage.reduction) if node.source else stage.reduction)
     finish = substitute(node.value, {stage.reduction: total})
     # A mask may mention a summed index. The total has the same pattern, and does not.
     finish = substitute(finish, {a: total for a in sparse_accesses(finish) if not set(a.indices) <= set(indices)})
     return [first, Compute(node.target, finish, indices, orders, node.source)]
+
+
+def _row_dimension(operand: Operand) -> int | None:
+    coordinates = part_format(operand, 0).coordinates
+    return coordinates[0].base.dimension if coordinates and coordinates[0].is_plain else None
+
+
+def _row_index(result: Result) -> Index | None:
+    """The index of the result's rows, if its outermost loop shares them out and writes each exactly once."""
+    plan, dimension = result.plans[0], _row_dimension(result.operand)
+    if len(result.plans) > 1 or not result.is_default or plan.assembly or plan.needs_fill or dimension is None:
+        return None
+    first, row = plan.moves[0], plan.stage.target.indices[dimension]
+    is_row_loop = (
+        first.opens_tasks and first.loop.variable is first.axis and first.axes == plan.stage.space.axes_of(row)
+    )
+    return row if is_row_loop else None
+
+
+def _joins(group: Sequence[Result], result: Result) -> bool:
+    """Whether a result reads the group's, and only in its own row."""
+    row, first_row = _row_index(result), _row_index(group[0])
+    if row is None or first_row is None or row.extent.root is not first_row.extent.root:
+        return False
+    made = {member.operand for member in group}
+    reads = [access for access in accesses(result.plans[0].stage.value) if access.operand in made]
+    is_aligned = all(access.subscripts[_row_dimension(access.operand) or 0] is row for access in reads)
+    shares_pattern = any(
+        member.source and result.source and member.source.operand is result.source.operand for member in group
+    )
+    return is_aligned and (bool(reads) or shares_pattern)
+
+
+def _with_private(kernel: Kernel, launches: Sequence[Launch], outputs: Collection[Operand]) -> Kernel:
+    if len(kernel.results) == 1:
+        return kernel
+    needed = set(outputs).union(*(launch.reads for launch in launches if launch is not kernel))
+
+    def has_row_runs(operand: Operand) -> bool:
+        levels = part_format(operand, 0).levels
+        return not levels[0].stores_coordinates and all(level.is_contiguous for level in levels)
+
+    private = (result.operand for result in kernel.results if result.operand not in needed)
+    return replace(kernel, private=tuple(filter(has_row_runs, private)))

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from sparsa.errors import SparsaTypeError
+
 # The operators, by name. They need `Tensor`, which needs this class, so they enter themselves here.
 OPERATORS: dict[str, Callable[..., Any]] = {}
 
@@ -20,6 +22,13 @@ def _comparison(name: str) -> Callable[[Any, Any], Any]:
     return lambda self, other: (
         NotImplemented if other is None or isinstance(other, str) else OPERATORS[name](self, other)
     )
+
+
+def _require_none(keywords: dict[str, Any]) -> None:
+    """`np.sum(A)` passes `dtype=None` and `out=None`."""
+    for name, value in keywords.items():
+        if name not in ("dtype", "out") or value is not None:
+            raise SparsaTypeError(f"a tensor's reductions take axis, keepdims and stored, and not {name}")
 
 
 class Arithmetic:
@@ -46,20 +55,28 @@ class Arithmetic:
     def __matmul__(self, other: Any) -> Any:
         return OPERATORS["matmul"](self, other)
 
-    def sum(self, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+    def dot(self, other: Any) -> Any:
+        """The same as `self @ other`."""
+        return OPERATORS["matmul"](self, other)
+
+    def sum(self, axis: Any = None, keepdims: bool = False, stored: bool = False, **unused: None) -> Any:
         """See `sparsa.sum`."""
+        _require_none(unused)
         return OPERATORS["sum"](self, axis, keepdims, stored)
 
-    def mean(self, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+    def mean(self, axis: Any = None, keepdims: bool = False, stored: bool = False, **unused: None) -> Any:
         """See `sparsa.mean`."""
+        _require_none(unused)
         return OPERATORS["mean"](self, axis, keepdims, stored)
 
-    def max(self, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+    def max(self, axis: Any = None, keepdims: bool = False, stored: bool = False, **unused: None) -> Any:
         """See `sparsa.max`."""
+        _require_none(unused)
         return OPERATORS["max"](self, axis, keepdims, stored)
 
-    def min(self, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+    def min(self, axis: Any = None, keepdims: bool = False, stored: bool = False, **unused: None) -> Any:
         """See `sparsa.min`."""
+        _require_none(unused)
         return OPERATORS["min"](self, axis, keepdims, stored)
 
     def conj(self) -> Any:

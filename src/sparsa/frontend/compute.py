@@ -12,15 +12,20 @@ from sparsa.driver.explanation import Explanation
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import AnyFormat
 from sparsa.formats.parser import as_format
-from sparsa.frontend.dispatch import call, call_into, explain_call
+from sparsa.frontend.destinations import call_into
+from sparsa.frontend.dispatch import call, explain_call
+from sparsa.frontend.indexing import as_array
 from sparsa.frontend.products import MAXIMUM_OPERANDS, checked_format
 from sparsa.frontend.terms import Term, apply_terms, literal, typed
-from sparsa.frontend.tracing import Trace, Traced, TracedNumber
+from sparsa.frontend.traced import Traced, TracedTensor
+from sparsa.frontend.tracing import Trace
+from sparsa.graph.contraction import flatten
+from sparsa.graph.indirect import checked_subscript, scatter
 from sparsa.graph.reductions import extreme
 from sparsa.notation import parser
 from sparsa.notation.expressions import Expression, Index, Reduce, cast, factors_of
 from sparsa.notation.functions import FUNCTIONS
-from sparsa.notation.promotion import sum_dtype
+from sparsa.notation.promotion import promote, sum_dtype
 from sparsa.notation.sizes import Size
 from sparsa.schedule.schedule import Schedule
 
@@ -75,6 +80,9 @@ def _prepare(
     if schedule is not None and not isinstance(schedule, Schedule):
         raise SparsaTypeError(f"schedule must be a Schedule, not {type(schedule).__name__}")
     target = assignment.target.name
+    if len(operands) > len(names):  # a number in a subscript, such as the k of x[i+k]
+        in_subscripts = parser.subscript_names(assignment.target, assignment.value)
+        names += tuple(name for name in in_subscripts if name in operands and name not in names and name != target)
     if assignment.accumulates and target not in names and (target in operands or out is not None):
         names, operands = (*names, target), {target: out, **operands}
     if len(names) > MAXIMUM_OPERANDS:
@@ -86,7 +94,7 @@ def _prepare(
     if shape is None and out is not None:
         shape = getattr(out, "shape", None)
     sizes = () if shape is None else tuple(shape) if np.iterable(shape) else (shape,)
-    static = text, names, None if format is None else checked_format(format), schedule, shape is not None
+    static = text, names, checked_format(format), schedule, shape is not None
     return static, [*(operands[name] for name in names), *sizes], names
 
 
@@ -101,14 +109,20 @@ def _compute(
 ) -> Traced:
     assignment = _parsed(text)[0]
     target, operands = assignment.target, dict(zip(names, arguments))
-    reader = _Reader(trace, operands, parser.subscript_names(target, assignment.value))
-    left = _result_names(target)
-    for node in parser.nodes(assignment.value):
+    reader = _Reader(
+        trace, operands, [n for n in parser.subscript_names(target, assignment.value) if n not in operands]
+    )
+    for node in (*parser.nodes(assignment.value), *(n for s in target.subscripts for n in parser.nodes(s))):
         if isinstance(node, parser.Element):
             reader.note_sizes(node)
     adds_to_operand = assignment.accumulates and target.name in operands
     if adds_to_operand:
         reader.note_sizes(target)
+    left = [subscript.name for subscript in target.subscripts if isinstance(subscript, parser.Name)]
+    if len(set(left)) < len(target.subscripts):
+        if format is not None or schedule is not None:
+            raise SparsaValueError("a result with computed subscripts is dense, and takes no format or schedule")
+        return _scatter(reader, assignment, arguments[len(names) :] if has_shape else None)
     if has_shape:
         reader.note_shape(left, arguments[len(names) :])
     scope = {name: reader.new_index(name) for name in left}
@@ -116,14 +130,36 @@ def _compute(
     if adds_to_operand:
         term = apply_terms("add", [reader.read(target, scope), term])
     wanted = None if format is None else as_format(format, len(left))
-    return trace.define(list(scope.values()), term.expression, target.name, wanted, schedule)
+    return trace.define(list(scope.values()), term, target.name, wanted, schedule)
 
 
-def _result_names(target: parser.Element) -> list[str]:
-    names = [subscript.name for subscript in target.subscripts if isinstance(subscript, parser.Name)]
-    if len(set(names)) < len(target.subscripts):
-        raise SparsaValueError(f"the subscripts of the result {target.name} must be distinct index names")
-    return names
+def _scatter(reader: _Reader, assignment: parser.Assignment, shape: Sequence[Traced] | None) -> Any:
+    trace, target = reader.trace, assignment.target
+    if not assignment.accumulates:
+        raise SparsaValueError(
+            f"the subscripts of the result {target.name} must be distinct index names, or else write +="
+        )
+    initial = reader.operands.get(target.name)
+    if initial is None and (shape is None or len(shape) != len(target.subscripts)):
+        raise SparsaValueError(f"pass the array {target.name} to add to, or shape= with {len(target.subscripts)} sizes")
+    sizes = initial.sizes if initial is not None else [size.as_size("each size in shape") for size in shape or ()]
+    for subscript, size in zip(target.subscripts, sizes):
+        if isinstance(subscript, parser.Name):
+            reader.note(subscript.name, size, "the result")
+    scope = {name: reader.new_index(name) for name in parser.subscript_names(target) if name in reader.index_names}
+    subscripts = [reader.subscript(subscript, size, scope) for subscript, size in zip(target.subscripts, sizes)]
+    term, summed = reader.read_summed(assignment.value, scope), ()
+    value = flatten(
+        term.expression
+        if initial is None
+        else term.as_type(promote(initial.dtype, initial.dtype if term.kind is None else term.kind))
+    )
+    if isinstance(value, Reduce) and value.is_sum:
+        value, summed = value.body, value.indices  # type: ignore[assignment]
+    added = TracedTensor(
+        trace, scatter(trace.graph, sizes, subscripts, [*scope.values(), *summed], value, name=target.name)
+    )
+    return added if initial is None else initial + added
 
 
 class _Reader:
@@ -131,7 +167,7 @@ class _Reader:
         self.trace, self.operands, self.index_names = trace, operands, index_names
         self.sizes: dict[str, tuple[Size, str]] = {}
 
-    def _note(self, name: str, size: Size, owner: str) -> None:
+    def note(self, name: str, size: Size, owner: str) -> None:
         known, first_owner = self.sizes.setdefault(name, (size, owner))
         if known.example != size.example:
             raise SparsaValueError(
@@ -146,16 +182,14 @@ class _Reader:
                 f"{element.name} is written with {len(element.subscripts)} indices, and its shape is {operand.example_shape}"
             )
         for subscript, size in zip(element.subscripts, operand.sizes):
-            if isinstance(subscript, parser.Name):
-                self._note(subscript.name, size, f"{element.name}, of shape {operand.example_shape}")
+            if isinstance(subscript, parser.Name) and subscript.name in self.index_names:
+                self.note(subscript.name, size, f"{element.name}, of shape {operand.example_shape}")
 
     def note_shape(self, left: Sequence[str], shape: Sequence[Traced]) -> None:
         if len(shape) != len(left):
             raise SparsaValueError(f"the result has {len(left)} indices, and shape or out has {len(shape)} dimensions")
         for name, size in zip(left, shape):
-            if not isinstance(size, TracedNumber):
-                raise SparsaTypeError("shape must hold integers")
-            self._note(name, size.as_size("each size in shape"), "the given shape or out")
+            self.note(name, size.as_size("each size in shape"), "the given shape or out")
 
     def new_index(self, name: str) -> Index:
         if name not in self.sizes:
@@ -197,7 +231,14 @@ class _Reader:
                 self.note_sizes(parser.Element(name, ()))
                 return self.operands[name].at(())
             case parser.Element(name, subscripts):
-                return self.operands[name].at([self.subscript(name, subscript, scope) for subscript in subscripts])
+                operand = self.operands[name]
+                if not all(isinstance(subscript, parser.Name) for subscript in subscripts):
+                    if operand.is_sparse:
+                        raise SparsaValueError(
+                            f"{name} is sparse, so its subscripts must be index names; index it first"
+                        )
+                    operand = as_array(self.trace, operand)
+                return operand.at([self.subscript(*pair, scope) for pair in zip(subscripts, operand.sizes)])
             case parser.Call(function, operands):
                 return apply_terms(function, [self.read_summed(operand, scope) for operand in operands])
             case parser.Reduction(kind, names, body):
@@ -209,7 +250,7 @@ class _Reader:
                     return self.total(tuple(indices.values()), term)
                 return typed(extreme(self.trace.graph, f"{kind}imum", list(indices.values()), term.expression, False))
 
-    def subscript(self, owner: str, node: parser.Syntax, scope: Mapping[str, Index]) -> Expression:
-        if not isinstance(node, parser.Name):
-            raise SparsaValueError(f"the subscripts of {owner} must be index names")
-        return scope[node.name]
+    def subscript(self, node: parser.Syntax, size: Size, scope: Mapping[str, Index]) -> Expression:
+        if isinstance(node, parser.Name) and node.name in scope:
+            return scope[node.name]
+        return checked_subscript(self.trace.graph, self.read(node, scope).expression, size)

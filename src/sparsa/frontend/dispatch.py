@@ -3,34 +3,73 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparsa.codegen.machine import find_target
 from sparsa.driver.compile import compile_graph, explain_graph
-from sparsa.driver.executable import Executable, Result, Stored
+from sparsa.driver.executable import Executable
 from sparsa.driver.explanation import Explanation
-from sparsa.errors import CompilerError, SparsaTypeError, SparsaValueError
-from sparsa.formats.format import dense_format
-from sparsa.frontend import foreign
+from sparsa.errors import CompilerError
+from sparsa.frontend import foreign, trees
 from sparsa.frontend.operands import NUMBER_TYPES, normalised
 from sparsa.frontend.tensor import Tensor
-from sparsa.frontend.tracing import Trace, Traced, TracedTensor, indices_for
-from sparsa.graph.nodes import Compute, Graph
-from sparsa.notation.expressions import Access, cast
-from sparsa.notation.promotion import can_store
-from sparsa.storage.pattern import Pattern
+from sparsa.frontend.traced import Traced
+from sparsa.frontend.tracing import CURRENT, Trace
+from sparsa.graph.views import copy
+from sparsa.notation.expressions import Operand
+from sparsa.storage.pattern import Pattern, Stored
 
-# Takes the trace, then the static arguments, then the traced ones.
-Operator = Callable[..., Traced]
+# Takes the trace, then the static arguments, then the traced ones. It gives a traced value, or a tree of them.
+Operator = Callable[..., Any]
 
-_PROGRAMS: dict[Hashable, list[Executable]] = {}
+
+class Program(NamedTuple):
+    entry: Callable[..., Any] | None  # if one native call on the arguments gives the result as it is
+    executable: Executable
+    captured: Sequence[Any]
+    shape: trees.Shape
+    adopting: Sequence[bool]
+
+    def run(self, flat: list[Any], patterns: list[Pattern]) -> tuple[Any] | None:
+        if self.captured:
+            flat, patterns = list(flat), list(patterns)
+            for value in self.captured:
+                add_value(value, flat, patterns)
+        results = self.executable.run(flat, patterns)
+        if results is None:
+            return None
+        leaves = map(_as_result, results, self.adopting)
+        return (next(leaves) if trees.is_leaf(self.shape) else trees.unflatten(self.shape, leaves),)
+
+
+Programs = dict[Hashable, list[Program]]
+_PROGRAMS: Programs = {}
 _ndarray = np.ndarray
 
 
-def call(operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str] = ()) -> Any:
+def add_value(value: Any, flat: list[Any], patterns: list[Pattern]) -> None:
+    """Appends an array, a number or a tensor as an entry takes it."""
+    if isinstance(value, Tensor):
+        value = Stored(value._pattern, value._slot_values())
+    if isinstance(value, Stored):
+        patterns.append(value.pattern)
+        flat += value.pattern.handle, value.values
+    else:
+        flat.append(value)
+
+
+def call(
+    operator: Operator,
+    static: tuple[Any, ...],
+    arguments: Sequence[Any],
+    names: Sequence[str] = (),
+    programs: Programs = _PROGRAMS,
+) -> Any:
     """`static` must be hashable. `names` are the arguments' in messages and in schedules."""
+    if (trace := CURRENT.get()) is not None:
+        return operator(trace, *static, *(trace.lift(argument, name) for name, argument in named(arguments, names)))
     # This is the warm path. The entries check all that the key leaves out.
     key: Any = operator, static
     flat: list[Any] = []
@@ -48,147 +87,85 @@ def call(operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], 
         elif kind in NUMBER_TYPES:
             flat.append(argument)
             key = key, kind, len(flat)
-        elif isinstance(argument, np.generic) and argument.dtype.kind in "biufc":
+        elif isinstance(argument, np.generic) and (argument.dtype.kind in "biufc" or kind.__name__ == "bfloat16"):
             flat.append(argument.item())
             key = key, kind, len(flat)
         else:
-            return _call_unusual(operator, static, arguments, names)
-    for program in _PROGRAMS.get(key, ()):
-        if program.entry:
-            if (result := program.entry(*flat)) is not None:
+            return _call_normalised(operator, static, arguments, names, programs)
+    for program in programs.get(key, ()):
+        if entry := program.entry:
+            if (result := entry(*flat)) is not None:
                 return result
-        elif (results := program.run(flat, patterns)) is not None:
-            return _as_result(results[0])
-    return _call_new(operator, static, arguments, names, key, flat, patterns)
+        elif (result := program.run(flat, patterns)) is not None:
+            return result[0]
+
+    plain = _normalised(arguments, names)
+    if any(type(old) is _ndarray and new is not old for old, new in zip(arguments, plain)):
+        return call(operator, static, plain, names, programs)
+    program = _compile(operator, static, plain, names)
+    if (result := program.run(flat, patterns)) is None:
+        raise CompilerError("a program refused the arguments that it was compiled for")
+    programs.setdefault(key, []).append(program)
+    return result[0]
 
 
-def _named(arguments: Sequence[Any], names: Sequence[str]) -> list[tuple[str, Any]]:
+def named(arguments: Sequence[Any], names: Sequence[str]) -> list[tuple[str, Any]]:
     return [(names[n] if n < len(names) else f"operand{n}", argument) for n, argument in enumerate(arguments)]
 
 
 def _normalised(arguments: Sequence[Any], names: Sequence[str]) -> list[Any]:
-    return [normalised(argument, name) for name, argument in _named(arguments, names)]
+    return [normalised(argument, name) for name, argument in named(arguments, names)]
 
 
-def _call_unusual(operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]) -> Any:
-    if traced := next((argument for argument in arguments if isinstance(argument, Traced)), None):
-        return operator(traced.trace, *static, *arguments)
-    plain = _normalised(arguments, names)
-    # Only a bfloat16 scalar is left that the warm path does not know.
-    plain = [
-        np.float32(value) if isinstance(value, np.generic) and value.dtype.kind == "V" else value for value in plain
-    ]
-    result = call(operator, static, plain, names)
-    return (
-        foreign.to_dense_torch(result) if type(result) is _ndarray and any(map(foreign.is_torch, arguments)) else result
-    )
-
-
-def _call_new(
-    operator: Operator,
-    static: tuple[Any, ...],
-    arguments: Sequence[Any],
-    names: Sequence[str],
-    key: Hashable,
-    flat: Sequence[Any],
-    patterns: Sequence[Pattern],
+def _call_normalised(
+    operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], programs: Programs
 ) -> Any:
-    plain = _normalised(arguments, names)
-    if any(type(old) is _ndarray and new is not old for old, new in zip(arguments, plain)):
-        return call(operator, static, plain, names)
-    program = compile_graph(_trace(operator, static, plain, names))
-    results = program.run(flat, patterns)
-    if results is None:
-        raise CompilerError("a program refused the arguments that it was compiled for")
-    _PROGRAMS.setdefault(key, []).append(program)
-    return _as_result(results[0])
+    for argument in arguments:
+        if isinstance(argument, Traced):
+            Trace().lift(argument)  # raises: its trace has ended
+    result = call(operator, static, _normalised(arguments, names), names, programs)
+    if not any(map(foreign.is_torch, arguments)):
+        return result
+    return trees.tree_map(lambda leaf: foreign.to_dense_torch(leaf) if type(leaf) is _ndarray else leaf, result)
 
 
-def _as_result(result: Result) -> Any:
-    return Tensor._of(*result) if isinstance(result, Stored) else result
+def _as_result(result: Any, adopts: bool) -> Any:
+    if type(result) is not Stored:
+        return result
+    tensor = Tensor._of(*result)
+    tensor._values.adopts = adopts and result.values is not None
+    return tensor
 
 
-def _trace(operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]) -> Graph:
-    trace = Trace()
-    traced: list[Traced] = []
-    for name, argument in _named(arguments, names):
-        if isinstance(argument, Tensor):
-            adopts = argument._values.slots is None or argument._values.adopts
-            traced.append(trace.tensor(name, argument._pattern, argument._slot_values(), adopts))
-        elif isinstance(argument, np.ndarray):
-            traced.append(trace.array(name, argument))
-        elif isinstance(argument, np.generic):
-            traced.append(trace.number(name, argument.item(), argument.dtype))
-        else:
-            traced.append(trace.number(name, argument, type(argument)))
-    result = operator(trace, *static, *traced)
-    assert isinstance(result, TracedTensor)
-    trace.graph.outputs = [result.operand]
-    return trace.graph
+def set_outputs(trace: Trace, leaves: Sequence[Any]) -> None:
+    """No output shares its memory with an argument or with another output."""
+    graph, outputs = trace.graph, list[Operand]()
+    for operand in [trace.tensor_of(leaf).operand for leaf in leaves]:
+        is_shared = operand in outputs or any(operand is given for _, given in graph.inputs)
+        outputs.append(copy(graph, operand) if is_shared else operand)
+    graph.outputs = outputs
+
+
+def trace_call(
+    operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]
+) -> tuple[Trace, trees.Shape, list[Any]]:
+    """The trace with its outputs set, and the shape and the leaves of what the operator returned."""
+    leaves: list[Any] = []
+    with Trace().active() as trace:
+        traced = [trace.argument(name, normalised(argument, name)) for name, argument in named(arguments, names)]
+        shape = trees.flatten(operator(trace, *static, *traced), leaves)
+        set_outputs(trace, leaves)
+    return trace, shape, leaves
+
+
+def _compile(operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]) -> Program:
+    trace, shape, leaves = trace_call(operator, static, arguments, names)
+    executable = compile_graph(trace.graph)
+    entry = executable.entry if trees.is_leaf(shape) and not trace.captured else None
+    return Program(entry, executable, trace.captured, shape, [getattr(leaf, "kind", 0) is None for leaf in leaves])
 
 
 def explain_call(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], target: str | None
 ) -> Explanation:
-    return explain_graph(_trace(operator, static, _normalised(arguments, names), names), find_target(target))
-
-
-def call_into(
-    out: Any, operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]
-) -> Any:
-    """As `call`, but the result goes to `out`, which is returned."""
-    if isinstance(out, Tensor) and not out._pattern.is_array:
-        return _assign_values(out, call(operator, static, arguments, names))
-    array = out.to_numpy() if isinstance(out, Tensor) else foreign.from_dense_torch(out)
-    if not isinstance(array, np.ndarray):
-        raise SparsaTypeError(f"out must be an array or a tensor, not {type(out).__name__}")
-    if not array.flags.writeable:
-        raise SparsaValueError("out is read-only")
-    if type(array) is not _ndarray:
-        array = foreign.value_array(array, "out")
-    plain = [a if type(a) is _ndarray else normalised(a, name) for name, a in _named(arguments, names)]
-    memories = [argument._slot_values() if type(argument) is Tensor else argument for argument in plain]
-    overlaps = any(type(memory) is _ndarray and np.may_share_memory(memory, array) for memory in memories)
-    if array.ndim and array.flags.carray and array.dtype.isnative and not overlaps:
-        call(_into_last, (operator, static), [*plain, array], [*(name for name, _ in _named(arguments, names)), "out"])
-        return out
-    result = call(operator, static, plain, names)
-    _require_fit(result.shape, result.dtype, array.shape, array.dtype)
-    array[...] = result.to_numpy() if isinstance(result, Tensor) else result
-    return out
-
-
-def _require_fit(
-    shape: tuple[int, ...], dtype: np.dtype[Any], out_shape: tuple[int, ...], out_dtype: np.dtype[Any]
-) -> None:
-    if shape != out_shape:
-        raise SparsaValueError(f"out has shape {out_shape}, and the result has shape {shape}")
-    if not can_store(dtype, out_dtype):
-        raise SparsaTypeError(f"out is {out_dtype}, which cannot hold a result of {dtype} without loss")
-
-
-def _into_last(trace: Trace, operator: Operator, static: tuple[Any, ...], *arguments: TracedTensor) -> Traced:
-    result, out = operator(trace, *static, *arguments[:-1]), arguments[-1].operand
-    assert isinstance(result, TracedTensor)
-    _require_fit(result.example_shape, result.operand.dtype, arguments[-1].example_shape, out.dtype)
-    for size, wanted in zip(result.sizes, out.shape):
-        size.join(wanted)
-    if result.has_pattern or result.operand.dtype != out.dtype or not isinstance(trace.graph.nodes[-1], Compute):
-        indices = indices_for(out.shape)
-        value = cast(Access(result.operand, indices), out.dtype)
-        result = trace.define(indices, value, format=dense_format(range(len(indices))))
-    trace.graph.destinations[result.operand] = out
-    return result
-
-
-def _assign_values(out: Tensor, result: Any) -> Tensor:
-    _require_fit(result.shape, result.dtype, out.shape, out.dtype)
-    is_same = isinstance(result, Tensor) and result.format == out.format
-    if not is_same or not (
-        result._pattern.identity == out._pattern.identity or np.array_equal(result.coords, out.coords)
-    ):
-        raise SparsaValueError("out must have the result's format and pattern, since a tensor's pattern never changes")
-    if not (values := out.values).flags.writeable:
-        raise SparsaValueError("out is read-only: it is a constant, or stores no values")
-    values[...] = result.values
-    return out
+    return explain_graph(trace_call(operator, static, arguments, names)[0].graph, find_target(target))

@@ -10,7 +10,8 @@ from sparsa.errors import SparsaTypeError
 from sparsa.frontend.arithmetic import OPERATORS, Arithmetic
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.terms import apply_terms, keeps_pattern
-from sparsa.frontend.tracing import Trace, Traced, broadcast
+from sparsa.frontend.traced import Traced
+from sparsa.frontend.tracing import Trace, broadcast
 from sparsa.notation.functions import FUNCTIONS, Function
 
 # The functions for which a number decides whether the pattern is kept, as in `A > 0.5` and `A ** 2`.
@@ -50,7 +51,7 @@ class Element(Arithmetic):
 
 def _elementwise(trace: Trace, name: str, keeps: tuple[bool, ...] | None, *operands: Traced) -> Traced:
     indices, terms = broadcast(operands)
-    return trace.define(indices, apply_terms(name, terms, keeps).expression)
+    return trace.define(indices, apply_terms(name, terms, keeps))
 
 
 def _number(value: Any) -> Any:

@@ -10,9 +10,11 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import AnyFormat, Composite, Format
 from sparsa.formats.parser import as_format
 from sparsa.frontend.arithmetic import OPERATORS
-from sparsa.frontend.dispatch import call, call_into
-from sparsa.frontend.terms import kinds_of
-from sparsa.frontend.tracing import Trace, Traced
+from sparsa.frontend.destinations import call_into
+from sparsa.frontend.dispatch import call
+from sparsa.frontend.terms import kinds_of, typed
+from sparsa.frontend.traced import Traced
+from sparsa.frontend.tracing import Trace
 from sparsa.notation.expressions import Index, Reduce, product_of
 from sparsa.notation.functions import FUNCTIONS
 from sparsa.notation.promotion import promote
@@ -20,19 +22,22 @@ from sparsa.notation.promotion import promote
 MAXIMUM_OPERANDS = 32
 
 
-def einsum(spec: str, *operands: Any, format: str | AnyFormat | None = None, out: Any = None) -> Any:
+def einsum(
+    spec: str, *operands: Any, format: str | AnyFormat | None = None, out: Any = None, optimize: Any = True
+) -> Any:
     """Einstein summation, as in NumPy, for any mix of formats.
 
     A result with a sparse operand's indices has its pattern, so `"ij,id,jd->ij"` is a sampled product.
-    With three or more operands, the order of the partial products is chosen to keep them small.
+    With three or more operands, the order of the partial products is always chosen to keep them small,
+    so NumPy's `optimize` is accepted and changes nothing.
     """
     if not isinstance(spec, str):
         raise SparsaTypeError(f"einsum takes subscripts such as 'ij,jk->ik' first, not {type(spec).__name__}")
     if not 0 < len(operands) <= MAXIMUM_OPERANDS:
         raise SparsaValueError(f"einsum takes 1 to {MAXIMUM_OPERANDS} operands, not {len(operands)}")
     if out is None:
-        return call(_einsum, (spec, format and checked_format(format)), operands)
-    return call_into(out, _einsum, (spec, format and checked_format(format)), operands, ())
+        return call(_einsum, (spec, checked_format(format)), operands)
+    return call_into(out, _einsum, (spec, checked_format(format)), operands, ())
 
 
 def matmul(a: Any, b: Any, out: Any = None) -> Any:
@@ -43,8 +48,10 @@ def matmul(a: Any, b: Any, out: Any = None) -> Any:
 OPERATORS["matmul"] = matmul
 
 
-def checked_format(format: object) -> str:
+def checked_format(format: object) -> str | None:
     """A format as text, which unlike a `Format` of open rank is safe as a key."""
+    if format is None:
+        return None
     if not isinstance(format, str | Format | Composite):
         raise SparsaTypeError(f"a format is a Format, its text or its name, not {type(format).__name__}")
     return str(format)
@@ -136,5 +143,7 @@ def _contract(
     if summed := tuple(index for label, index in indices.items() if label not in result):
         value = Reduce(FUNCTIONS["add"], summed, value)
     return trace.define(
-        [indices[label] for label in result], value, format=as_format(format, len(result)) if format else None
+        [indices[label] for label in result],
+        typed(value, all(term.kind is None for term in terms) and not summed),
+        format=None if format is None else as_format(format, len(result)),
     )

@@ -1,5 +1,6 @@
 """Stacking, triangles, transposes and reshapes. Dense arrays in give a dense array out."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,9 +9,17 @@ import numpy as np
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import is_dense
 from sparsa.formats.levels import Array
-from sparsa.frontend import foreign
+from sparsa.frontend import foreign, indexing
+from sparsa.frontend.arithmetic import OPERATORS
 from sparsa.frontend.constructors import asarray
+from sparsa.frontend.repatterning import repattern
 from sparsa.frontend.tensor import Tensor
+from sparsa.frontend.terms import literal
+from sparsa.frontend.traced import Traced
+from sparsa.frontend.traced_numbers import TracedSize, derived_size
+from sparsa.frontend.tracing import CURRENT, Trace
+from sparsa.graph.views import indices_for
+from sparsa.notation.sizes import constant_size
 from sparsa.storage import structure
 from sparsa.storage.checks import checked_integer
 
@@ -28,6 +37,8 @@ def _dense_result(array: Array, *operands: Any) -> Any:
 
 def transpose(x: Any, axes: Any = None) -> Any:
     """The dimensions in the order `axes`, by default reversed. Nothing is copied."""
+    if (trace := CURRENT.get()) and isinstance(x, Traced):
+        return indexing.transpose(trace, trace.lift(x), axes)
     operand = _operand(x)
     result = operand.transpose(structure.checked_axes(axes, operand.ndim))
     return result if isinstance(result, Tensor) else _dense_result(result, x)
@@ -35,6 +46,12 @@ def transpose(x: Any, axes: Any = None) -> Any:
 
 def reshape(x: Any, shape: Any) -> Any:
     """The same elements in another shape, in C order. One size may be -1."""
+    if trace := CURRENT.get():
+        if not (x := trace.lift(x)).is_sparse:
+            return indexing.reshape(trace, x, shape)
+        sizes = indexing.resolved_sizes(trace, x, shape)
+        numbers = [TracedSize(trace, size) for size in sizes]
+        return repattern(trace, "reshape", lambda tensor, *new: tensor.reshape(*map(int, new)), [x], sizes, numbers)
     operand = _operand(x)
     result = operand.reshape(structure.resolved_shape(shape, operand.shape))
     return result if isinstance(result, Tensor) else _dense_result(result, x)
@@ -51,9 +68,19 @@ def triu(x: Any, k: Any = 0) -> Any:
 
 
 def _triangle(x: Any, k: Any, lower: bool) -> Any:
-    operand, diagonal = _operand(x), checked_integer(k, "k")
+    trace = CURRENT.get()
+    operand = trace.lift(x) if trace else _operand(x)
     if operand.ndim < 2:
         raise SparsaValueError(f"a triangle needs at least 2 dimensions, and the shape is {operand.shape}")
+    if trace and isinstance(operand, Traced):
+        if (k := trace.lift(k)).ndim or k.dtype.kind not in "iu":
+            raise SparsaTypeError(f"k must be an integer, not {k.dtype} of shape {k.example_shape}")
+        if not operand.is_sparse:
+            return indexing.triangle(trace, operand, k, lower)
+        return repattern(
+            trace, "triangle", lambda tensor, k: _triangle(tensor, k, lower), [operand], operand.sizes, [k]
+        )
+    diagonal = checked_integer(k, "k")
     diagonal = max(-operand.shape[-2], min(diagonal, operand.shape[-1]))
     if isinstance(operand, Tensor):
         return operand._moved(structure.triangle(operand._pattern, diagonal, lower))
@@ -88,14 +115,18 @@ def _listed(arrays: Iterable[Any]) -> list[Any]:
 
 
 def _join(arrays: list[Any], axis: Any, new_axis: bool) -> Any:
-    operands = [_operand(array) for array in arrays]
-    first = operands[0].shape
+    trace = CURRENT.get()
+    operands: list[Any] = [trace.lift(array) if trace else _operand(array) for array in arrays]
+    shapes = [operand.example_shape if trace else operand.shape for operand in operands]
+    first = shapes[0]
     axis = structure.checked_axis(axis, len(first) + new_axis)
-    for number, operand in enumerate(operands):
-        differing = {dimension for dimension, sizes in enumerate(zip(first, operand.shape)) if sizes[0] != sizes[1]}
-        if operand.ndim != len(first) or differing - (set() if new_axis else {axis}):
+    for number, shape in enumerate(shapes):
+        differing = {dimension for dimension, sizes in enumerate(zip(first, shape)) if sizes[0] != sizes[1]}
+        if len(shape) != len(first) or differing - (set() if new_axis else {axis}):
             rule = "must be the same" if new_axis else f"may differ only along axis {axis}"
-            raise SparsaValueError(f"array {number} has shape {operand.shape} and array 0 has {first}; they {rule}")
+            raise SparsaValueError(f"array {number} has shape {shape} and array 0 has {first}; they {rule}")
+    if trace:
+        return _join_traced(trace, operands, axis, new_axis)
     dense = [operand for operand in operands if not isinstance(operand, Tensor)]
     if len(dense) == len(operands):
         return _dense_result(np.stack(dense, axis) if new_axis else np.concatenate(dense, axis), *arrays)
@@ -111,3 +142,42 @@ def _join(arrays: list[Any], axis: Any, new_axis: bool) -> Any:
         raise SparsaTypeError(f"{', '.join(map(str, dtypes))} have no common type; use astype") from None
     pieces = [np.ones(t._pattern.slots, dtype) if values is None else values for t, values in zip(tensors, given)]
     return Tensor._of(movement.pattern, movement.apply(np.concatenate(pieces, dtype=dtype)))
+
+
+def _join_traced(trace: Trace, pieces: list[Traced], axis: int, new_axis: bool) -> Traced:
+    if not any(piece.is_sparse for piece in pieces):
+        return (indexing.stack if new_axis else indexing.concatenate)(trace, pieces, axis)
+    sizes = list(pieces[0].sizes)
+    if new_axis:
+        sizes.insert(axis, constant_size(len(pieces)))
+    else:
+        sizes[axis] = functools.reduce(functools.partial(derived_size, trace, "add"), (p.sizes[axis] for p in pieces))
+    return repattern(trace, "join", lambda *tensors: _join(list(tensors), axis, new_axis), pieces, sizes)
+
+
+def _getitem(x: Traced, key: Any) -> Traced:
+    trace = CURRENT.get() or Trace()
+    x, items = trace.lift(x), indexing.expanded_key(key, x.ndim)
+    if not x.is_sparse or all(item is None or (isinstance(item, slice) and item == slice(None)) for item in items):
+        return indexing.getitem(trace, x, key)
+    # The same key on a dense stand-in, which is never computed, gives the shape and checks the ids.
+    indices = indices_for(x.sizes)
+    sizes = indexing.getitem(trace, trace.define(indices, literal(0)), key).sizes
+    parts = [
+        part for item in items for part in ((item.start, item.stop, item.step) if isinstance(item, slice) else (item,))
+    ]
+    arguments = [trace.lift(part) for part in parts if part is not None]
+
+    def select(tensor: Tensor, *values: Array) -> Any:
+        given = iter(value if value.ndim else value.item() for value in values)
+        filled = iter([None if part is None else next(given) for part in parts])
+        key = tuple(
+            slice(*(next(filled) for _ in range(3))) if isinstance(item, slice) else next(filled) for item in items
+        )
+        return tensor[key if sizes else (*key, None)]
+
+    result = repattern(trace, "select", select, [x], sizes or [constant_size(1)], arguments)
+    return result if sizes else result.sum()  # type: ignore[no-any-return]
+
+
+OPERATORS.update(transpose=transpose, reshape=reshape, getitem=_getitem)

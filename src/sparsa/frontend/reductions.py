@@ -10,8 +10,11 @@ from sparsa.formats.format import dense_format
 from sparsa.frontend.arithmetic import OPERATORS
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.rearranging import reshape
-from sparsa.frontend.tracing import Trace, Traced, indices_for
-from sparsa.graph.conversion import without_repeats
+from sparsa.frontend.terms import typed
+from sparsa.frontend.traced import Traced
+from sparsa.frontend.tracing import Trace
+from sparsa.graph.views import copy, indices_for
+from sparsa.graph.conversion import MOST_DENSE_ROWS, without_repeats
 from sparsa.graph.define import store
 from sparsa.graph.reductions import count_all, count_present, extreme
 from sparsa.notation.expressions import (
@@ -25,6 +28,7 @@ from sparsa.notation.expressions import (
     cast,
     sparse_accesses,
     substitute,
+    total,
 )
 from sparsa.notation.functions import FUNCTIONS
 from sparsa.notation.presence import ALWAYS, masked, presence
@@ -94,10 +98,6 @@ def _chosen(indices: Sequence[Index], axes: Axes) -> tuple[Index, ...]:
     return tuple(indices[number] for number in sorted(numbers))
 
 
-def _total(indices: tuple[Index, ...], body: Expression) -> Expression:
-    return Reduce(FUNCTIONS["add"], indices, body) if indices else body
-
-
 def _reduce(trace: Trace, kind: str, axes: Axes, keepdims: bool, stored: bool, x: Traced) -> Traced:
     graph, indices = trace.graph, indices_for(x.sizes)
     over, element = _chosen(indices, axes), x.at(indices).expression
@@ -105,24 +105,27 @@ def _reduce(trace: Trace, kind: str, axes: Axes, keepdims: bool, stored: bool, x
     wide = accumulator_dtype(inexact)
     value: Expression
     if kind == "sum":
-        value = _total(over, cast(element, sum_dtype(element.dtype)))
+        value = total(over, cast(element, sum_dtype(element.dtype)))
     elif kind == "mean":
         count = count_all(over)
         if stored and presence(element) != ALWAYS:
             count = count_present(graph, over, element)
         if stored:
             count = apply("maximum", count, Number(count.dtype, 1))
-        value = cast(apply("divide", _total(over, cast(element, wide)), cast(count, wide)), inexact)
+        value = cast(apply("divide", total(over, cast(element, wide)), cast(count, wide)), inexact)
     elif kind == "norm":
         element = substitute(element, {access: without_repeats(graph, access) for access in sparse_accesses(element)})
         size = apply("abs", cast(element, wide))
-        value = cast(apply("sqrt", _total(over, apply("square", size))), apply("abs", cast(element, inexact)).dtype)
+        squares = store(graph, total(over, apply("square", size)))
+        is_zero, zero, one = apply("equal", squares, Number(size.dtype, 0)), Number(size.dtype, 0), Number(size.dtype, 1)
+        root = apply("where", is_zero, zero, apply("sqrt", apply("where", is_zero, one, squares)))  # so the gradient is 0
+        value = masked(presence(squares), cast(root, apply("abs", cast(element, inexact)).dtype))
     else:
         value = extreme(graph, kind, over, element, stored)
     kept = [Index(i.name, constant_size(1)) if i in over else i for i in indices if keepdims or i not in over]
     if len(kept) > len(indices) - len(over):
         value = store(graph, value)
-    return trace.define(kept, value)
+    return trace.define(kept, typed(value))
 
 
 def _softmax(trace: Trace, axes: Axes, takes_logarithm: bool, x: Traced) -> Traced:
@@ -133,15 +136,17 @@ def _softmax(trace: Trace, axes: Axes, takes_logarithm: bool, x: Traced) -> Trac
     dtype = mean_dtype(element.dtype)
     element, stored = cast(element, accumulator_dtype(dtype)), presence(element)
     largest = Reduce(FUNCTIONS["maximum"], over, element)
-    rows = presence(count_present(graph, over, element)) if stored != ALWAYS else ALWAYS
-    shifted = apply("subtract", element, store(graph, masked(rows, largest)))
+    is_wide = [not graph.is_at_most(index.extent, MOST_DENSE_ROWS) for index in indices if index not in over and x.is_sparse]
+    rows = presence(count_present(graph, over, element, any(is_wide) or None)) if x.is_sparse else ALWAYS
+    shift = store(graph, masked(rows, largest))  # it cancels, so no gradient need pass through it
+    shifted = apply("subtract", element, Access(copy(graph, shift.operand, differentiable=False), shift.subscripts))
     weights = store(graph, masked(stored, apply("exp", shifted)))
-    total = _total(over, weights)
+    weight = store(graph, masked(rows, total(over, weights)))
     if takes_logarithm:
-        value = apply("subtract", shifted, store(graph, masked(rows, apply("log", store(graph, total)))))
+        value = apply("subtract", shifted, store(graph, masked(rows, apply("log", weight))))
     else:
-        value = apply("divide", weights, store(graph, total))
-    return trace.define(indices, masked(stored, cast(value, dtype)))
+        value = apply("divide", weights, weight)
+    return trace.define(indices, typed(masked(stored, cast(value, dtype))))
 
 
 def _cumsum(trace: Trace, axis: int, x: Traced) -> Traced:
@@ -150,6 +155,6 @@ def _cumsum(trace: Trace, axis: int, x: Traced) -> Traced:
     dtype = sum_dtype(element.dtype)
     wide, dense = accumulator_dtype(dtype), dense_format(range(x.ndim))
     if x.has_pattern:
-        element = Access(trace.define(indices, element, format=dense).operand, indices)
-    sums = trace.define(indices, apply("add", Previous(wide, along), cast(element, wide)))
-    return sums if wide == dtype else trace.define(indices, cast(Access(sums.operand, indices), dtype))
+        element = Access(trace.define(indices, typed(element), format=dense).operand, indices)
+    sums = trace.define(indices, typed(apply("add", Previous(wide, along), cast(element, wide))))
+    return sums if wide == dtype else trace.define(indices, typed(cast(Access(sums.operand, indices), dtype)))

@@ -8,8 +8,9 @@ from typing import Any
 from sparsa.errors import SparsaTypeError
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.elementwise import Element
-from sparsa.frontend.terms import Term, apply_terms
-from sparsa.frontend.tracing import Trace, Traced, broadcast
+from sparsa.frontend.terms import Term, apply_terms, typed
+from sparsa.frontend.traced import Traced
+from sparsa.frontend.tracing import Trace, broadcast
 from sparsa.notation.presence import masked, presence
 
 # Each step is a function's name and the numbers of its operands, counting the arguments and then the steps.
@@ -54,4 +55,4 @@ def _on(trace: Trace, steps: _Steps, last: int, *arguments: Traced) -> Traced:
     values: dict[int, Term] = dict(enumerate(terms))
     for number, (name, operands) in enumerate(steps, 1):
         values[-number] = apply_terms(name, [values[operand] for operand in operands])
-    return trace.define(indices, masked(presence(terms[0].expression), values[last].expression))
+    return trace.define(indices, typed(masked(presence(terms[0].expression), values[last].expression)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from sparsa.formats.format import AnyFormat, is_dense
 from sparsa.formats.levels import Array
 from sparsa.formats.parser import as_format
 from sparsa.frontend import foreign
-from sparsa.frontend.arithmetic import Arithmetic
+from sparsa.frontend.arithmetic import OPERATORS, Arithmetic
 from sparsa.storage import selection, structure
 from sparsa.storage.convert import convert, dense_pattern, to_array
 from sparsa.storage.movement import Movement
@@ -153,6 +154,8 @@ class Tensor(Arithmetic):
         """The same pattern with other values, one for each column of `coords`. They are shared, not copied."""
         if values is None:
             return self.pattern
+        if isinstance(values, Arithmetic) and not isinstance(values, Tensor):  # it is being traced
+            return OPERATORS["with_values"](self, values)  # type: ignore[no-any-return]
         array = foreign.value_array(values, "values")
         if array.shape != (self.nnz,):
             raise SparsaValueError(f"values has shape {array.shape}, and the tensor stores {self.nnz} entries")
@@ -177,7 +180,10 @@ class Tensor(Arithmetic):
 
     def __getitem__(self, key: Any) -> Any:
         """Indexes as NumPy does. A single element is a NumPy scalar, and part of a dense tensor a NumPy array."""
-        items = tuple(map(_index_item, key if isinstance(key, tuple) else (key,)))
+        given = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(item, Arithmetic) and not isinstance(item, Tensor) for item in given):  # ids being traced
+            return OPERATORS["getitem"](self, key)
+        items = tuple(map(_index_item, given))
         chosen = selection.parse_key(items, self.shape)
         if is_dense(self.format):
             pieces = (item.indices if isinstance(item, selection.Mask) else (item,) for item in items)
@@ -203,6 +209,8 @@ class Tensor(Arithmetic):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if not is_dense(self.format):
+            if sys._getframe(1).f_globals.get("__name__", "").startswith("scipy.sparse._"):
+                return np.array(None)  # SciPy's operators defer to ours only if they get an opaque object
             raise SparsaTypeError("a sparse tensor is never made dense implicitly; call its to_numpy()")
         return np.array(self.to_numpy(), dtype, copy=copy)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -35,6 +36,8 @@ def typed(expression: Expression, adopts: bool = False) -> Term:
 
 
 def require_fits(value: Scalar, dtype: DType) -> None:
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise SparsaValueError(f"an integer of {value.bit_length()} bits is out of range for every dtype")
     if dtype.kind in "iu" and isinstance(value, int) and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
         raise SparsaValueError(
             f"the integer {value} is out of range for {dtype}; cast the other operand to a wider type"
@@ -84,7 +87,9 @@ def apply_terms(name: str, terms: Sequence[Term], keeps: tuple[bool, ...] | None
     function = FUNCTIONS[name]
     kinds = kinds_of(terms) if name != "where" else [*kinds_of(terms[:1]), *kinds_of(terms[1:])]
     taken, result = function.signature(*kinds)
-    if all(isinstance(kind, type) for kind in kinds):  # arithmetic on Python numbers gives a Python number
+    if (
+        all(isinstance(kind, type) for kind in kinds) and result.kind != "b"
+    ):  # arithmetic on Python numbers gives a Python number
         weak = {"b": bool, "i": int, "u": int, "c": complex}.get(result.kind, float)
         return Term(weak, typed(Apply(result, function, tuple(t.as_type(d) for t, d in zip(terms, taken)))).as_type)
     operands = tuple(term.as_type(dtype) for term, dtype in zip(terms, taken))

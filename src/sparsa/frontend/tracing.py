@@ -1,181 +1,141 @@
-"""Tracing: running operators on stand-ins for the arguments, to record a Graph."""
+"""Tracing: running a function on stand-ins for its arguments, to record a Graph."""
 
 from __future__ import annotations
 
+import contextvars
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from sparsa.errors import SparsaValueError
+from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import AnyFormat, dense_format
 from sparsa.formats.levels import Array
-from sparsa.frontend.arithmetic import Arithmetic
-from sparsa.frontend.terms import Scalar, Term, require_fits, typed
-from sparsa.graph.define import define, store
+from sparsa.frontend.operands import normalised
+from sparsa.frontend.tensor import Tensor
+from sparsa.frontend.terms import Term
+from sparsa.frontend.traced import Traced, TracedTensor
+from sparsa.frontend.traced_numbers import TracedArgument, TracedLiteral
+from sparsa.graph.define import define
 from sparsa.graph.nodes import Graph
-from sparsa.notation.expressions import (
-    INDEX_DTYPE,
-    Access,
-    DType,
-    Expression,
-    Index,
-    Number,
-    Operand,
-    Reduce,
-    Strides,
-    Structure,
-)
-from sparsa.notation.functions import FUNCTIONS
-from sparsa.notation.promotion import Kind
+from sparsa.graph.views import indices_for
+from sparsa.notation.expressions import Index, Operand, Strides, Structure
 from sparsa.notation.sizes import Size
 from sparsa.schedule.schedule import Schedule
 from sparsa.storage.pattern import Pattern
 
 MAXIMUM_RANK = 16
-_LETTERS = "ijklmnpqrsuvwxyz"
-
-
-class Traced(Arithmetic):
-    """Stands for a tensor or a number while a function is traced."""
-
-    __slots__ = ("name", "sizes", "trace")
-
-    def __init__(self, trace: Trace, name: str, sizes: tuple[Size, ...]) -> None:
-        self.trace, self.name, self.sizes = trace, name, sizes
-
-    @property
-    def ndim(self) -> int:
-        return len(self.sizes)
-
-    @property
-    def example_shape(self) -> tuple[int, ...]:
-        return tuple(size.example for size in self.sizes)
-
-    @property
-    def is_sparse(self) -> bool:
-        return False
-
-    def at(self, subscripts: Sequence[Expression]) -> Term:
-        raise NotImplementedError
-
-    def broadcast_at(self, indices: Sequence[Index]) -> Term:
-        """The element at these indices. A dimension of size one stretches, and any other must match."""
-        subscripts: list[Expression] = []
-        stretched = []
-        for size, index in zip(self.sizes, indices):
-            if size.example == index.extent.example:
-                size.join(index.extent)
-                subscripts.append(index)
-            else:
-                assert size.pin() == 1
-                stretched.append(Index("unit", size))
-                subscripts.append(stretched[-1] if self.has_pattern else Number(INDEX_DTYPE, 0))
-        term = self.at(subscripts)
-        if not (stretched and self.has_pattern):
-            return term
-        squeezed = Reduce(FUNCTIONS["add"], tuple(stretched), term.expression)
-        return typed(
-            store(self.trace.graph, squeezed, is_sparse=len(stretched) < self.ndim and self.is_sparse),
-            term.kind is None,
-        )
-
-    @property
-    def has_pattern(self) -> bool:
-        return False
-
-
-class TracedTensor(Traced):
-    __slots__ = ("adopts", "operand")
-
-    def __init__(self, trace: Trace, operand: Operand, adopts: bool = False) -> None:
-        super().__init__(trace, operand.name, operand.shape)
-        self.operand, self.adopts = operand, adopts
-
-    @property
-    def is_sparse(self) -> bool:
-        return self.operand.is_sparse
-
-    @property
-    def has_pattern(self) -> bool:
-        return self.operand.structure is not None
-
-    def at(self, subscripts: Sequence[Expression]) -> Term:
-        return typed(Access(self.operand, tuple(subscripts)), self.adopts)
-
-
-class TracedNumber(Traced):
-    """A number that is passed by value, converted on the way in to each type that it is used as."""
-
-    __slots__ = ("_operands", "example", "kind", "place")
-
-    def __init__(self, trace: Trace, name: str, place: int, kind: Kind, example: Scalar) -> None:
-        super().__init__(trace, name, ())
-        self.place, self.kind, self.example = place, kind, example
-        self._operands: dict[DType, Operand] = {}
-
-    def at(self, subscripts: Sequence[Expression]) -> Term:
-        return Term(self.kind, self._as_type)
-
-    def _as_type(self, dtype: DType) -> Expression:
-        require_fits(self.example, dtype)
-        require_fits(self.example, INDEX_DTYPE if dtype.kind in "iu" else dtype)
-        if dtype not in self._operands:
-            self._operands[dtype] = Operand(self.name, dtype, (), dense_format(()), by_value=True)
-            self.trace.graph.inputs.append((self.place, self._operands[dtype]))
-        return Access(self._operands[dtype], ())
-
-    def as_size(self, what: str) -> Size:
-        if not isinstance(self.example, int) or isinstance(self.example, bool) or self.example < 0:
-            raise SparsaValueError(f"{what} must be an integer that is not negative, not {self.example!r}")
-        size = Size(self.example)
-        self.trace.graph.size_arguments.append((self.place, size))
-        return size
+CURRENT: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("sparsa_trace", default=None)
 
 
 class Trace:
-    def __init__(self) -> None:
+    """`captured` are the arrays and tensors that the function used without being given them.
+
+    They become further arguments, held by reference. A loop's body also `borrows` traced values from outside.
+    """
+
+    def __init__(self, borrows: bool = False) -> None:
         self.graph = Graph()
-        self._structures: dict[int, Structure] = {}
+        self.captured: list[Any] = []
+        self.examples: dict[Structure, Pattern] = {}
+        self.borrows = borrows
+        self.stand_ins: dict[int, tuple[Any, Traced]] = {}  # by id; the object is held so that its id stays its own
+        self._structures: dict[object, Structure] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[Trace]:
+        token = CURRENT.set(self)
+        try:
+            yield self
+        finally:
+            CURRENT.reset(token)
 
     def _take_places(self, count: int) -> int:
         self.graph.argument_count += count
         return self.graph.argument_count - count
 
-    def _sizes(self, name: str, shape: Sequence[int]) -> tuple[Size, ...]:
-        if len(shape) > MAXIMUM_RANK:
-            raise SparsaValueError(f"{name} has {len(shape)} dimensions, and kernels take at most {MAXIMUM_RANK}")
-        return tuple(map(Size, shape))
+    def _add_input(self, operand: Operand) -> Operand:
+        if len(operand.shape) > MAXIMUM_RANK:
+            raise SparsaValueError(
+                f"{operand.name} has {len(operand.shape)} dimensions, and the most is {MAXIMUM_RANK}"
+            )
+        self.graph.inputs.append((self._take_places(1 if operand.structure is None else 2), operand))
+        return operand
 
-    def number(self, name: str, value: Scalar, kind: Kind) -> TracedNumber:
-        return TracedNumber(self, name, self._take_places(1), kind, value)
+    def argument(self, name: str, value: Any) -> Traced:
+        """The stand-in for the next argument, which must be normalised."""
+        if isinstance(value, Tensor):
+            pattern, values = value._pattern, value._slot_values()
+            density = min(0.5, max(pattern.slots, 1) / max(math.prod(pattern.shape), 1))
+            structure = self._structures.setdefault(pattern.identity, Structure(density))
+            self.examples.setdefault(structure, pattern)
+            shape = tuple(map(Size, pattern.shape))
+            operand = Operand(name, value.dtype, shape, pattern.sized_format, structure, values is not None)
+            return TracedTensor(
+                self, self._add_input(operand), None if values is None or value._values.adopts else value.dtype
+            )
+        if isinstance(value, np.ndarray):
+            order, strides = _layout(value)
+            operand = Operand(name, value.dtype, tuple(map(Size, value.shape)), dense_format(order), strides=strides)
+            return TracedTensor(self, self._add_input(operand))
+        if isinstance(value, np.generic):
+            return TracedArgument(self, name, self._take_places(1), value.dtype, value.item())
+        return TracedArgument(self, name, self._take_places(1), type(value), value)
 
-    def array(self, name: str, array: Array) -> TracedTensor:
-        order, strides = _layout(array)
-        operand = Operand(name, array.dtype, self._sizes(name, array.shape), dense_format(order), strides=strides)
-        self.graph.inputs.append((self._take_places(1), operand))
-        return TracedTensor(self, operand)
-
-    def tensor(self, name: str, pattern: Pattern, values: Array | None, adopts: bool) -> TracedTensor:
-        density = max(pattern.slots, 1) / max(math.prod(pattern.shape), 1)
-        structure = self._structures.setdefault(pattern.identity, Structure(min(density, 0.5)))
-        dtype = np.dtype(np.float64) if values is None else values.dtype
-        operand = Operand(
-            name, dtype, self._sizes(name, pattern.shape), pattern.sized_format, structure, values is not None
+    def argument_like(self, model: TracedTensor, shape: Sequence[Size] | None = None) -> TracedTensor:
+        """The stand-in for an argument that is a value of an enclosing trace, or one slice of it."""
+        old = model.operand
+        sizes = tuple(Size(size.example) for size in (old.shape if shape is None else shape))
+        structure = old.structure and self._structures.setdefault(old.structure, Structure(old.structure.density))
+        if structure and old.structure in model.trace.examples:
+            self.examples[structure] = model.trace.examples[old.structure]
+        format = old.format if structure else dense_format(range(len(sizes)))
+        return TracedTensor(
+            self, self._add_input(Operand(old.name, old.dtype, sizes, format, structure, old.has_values)), model.kind
         )
-        self.graph.inputs.append((self._take_places(2), operand))
-        return TracedTensor(self, operand, adopts)
+
+    def lift(self, value: Any, name: str = "constant") -> Traced:
+        """Any operand, as a value of this trace."""
+        if isinstance(value, Traced) and value.trace is self:
+            return value
+        if id(value) in self.stand_ins:
+            return self.stand_ins[id(value)][1]
+        if isinstance(value, TracedLiteral):
+            return TracedLiteral(self, value.kind, value.example)
+        if isinstance(value, Traced):
+            if not self.borrows:
+                raise SparsaTypeError("a traced value was kept after its function returned; return it instead")
+            plain: Any = value
+            lifted: Traced = value.borrowed_by(self)
+        elif isinstance(plain := normalised(value, name), Tensor | np.ndarray):
+            lifted = self.argument(name, plain)
+        elif isinstance(value, np.ndarray):  # 0-d, and it may be updated in place
+            lifted = self.argument(name, plain := value if type(value) is np.ndarray else np.asarray(plain))
+        else:
+            is_numpy = isinstance(plain, np.generic)
+            return TracedLiteral(self, plain.dtype if is_numpy else type(plain), plain.item() if is_numpy else plain)
+        self.captured.append(plain)
+        self.stand_ins[id(value)] = value, lifted
+        return lifted
 
     def define(
         self,
         indices: Sequence[Index],
-        value: Expression,
+        value: Term,
         name: str | None = None,
         format: AnyFormat | None = None,
         schedule: Schedule | None = None,
     ) -> TracedTensor:
-        return TracedTensor(self, define(self.graph, indices, value, name=name, format=format, schedule=schedule))
+        result = define(self.graph, indices, value.expression, name=name, format=format, schedule=schedule)
+        is_weak = isinstance(value.kind, type) and not indices
+        return TracedTensor(self, result, value.kind if is_weak or value.kind is None else result.dtype)
+
+    def tensor_of(self, value: Any) -> TracedTensor:
+        """As `lift`, but a number becomes a 0-d tensor."""
+        traced = self.lift(value)
+        return traced if isinstance(traced, TracedTensor) else self.define((), traced.at(()))
 
 
 def _layout(array: Array) -> tuple[list[int], Strides]:
@@ -187,10 +147,6 @@ def _layout(array: Array) -> tuple[list[int], Strides]:
     if array.transpose(order).flags.c_contiguous:
         return order, "packed"
     return order, "unit" if array.strides[order[-1]] == array.itemsize else "any"
-
-
-def indices_for(sizes: Sequence[Size]) -> tuple[Index, ...]:
-    return tuple(Index(_LETTERS[number % len(_LETTERS)], size) for number, size in enumerate(sizes))
 
 
 def broadcast(operands: Sequence[Traced]) -> tuple[tuple[Index, ...], list[Term]]:
@@ -205,7 +161,3 @@ def broadcast(operands: Sequence[Traced]) -> tuple[tuple[Index, ...], list[Term]
             raise SparsaValueError(f"{shapes} cannot be broadcast together")
     indices = indices_for(sizes)
     return indices, [operand.broadcast_at(indices[rank - operand.ndim :]) for operand in operands]
-
-
-def is_traced(value: Any) -> bool:
-    return isinstance(value, Traced)

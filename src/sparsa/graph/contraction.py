@@ -93,8 +93,11 @@ def order_contraction(reduction: Reduce, store: Callable[[Reduce], Access]) -> R
     for step in _search(factors, left)[1]:
         group = [held.pop(members) for members in list(held) if members <= step.members]
         summed = tuple(index for index in left if index in step.summed)
-        held[step.members] = cast(store(Reduce(reduction.function, summed, product_of(group))), reduction.dtype)
-        left = [index for index in left if index not in step.summed]
+        partial = Reduce(reduction.function, summed, product_of(group))
+        stored = store(partial)
+        held[step.members] = cast(stored, reduction.dtype)
+        added = [index for index in stored.indices if index not in free_indices(partial)]
+        left = [*added, *(index for index in left if index not in step.summed)]
     return Reduce(reduction.function, tuple(left), product_of(list(held.values())))
 
 

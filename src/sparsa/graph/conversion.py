@@ -19,7 +19,7 @@ from sparsa.graph.nodes import Convert, Graph
 from sparsa.notation.expressions import Access, Index, Operand, Structure
 from sparsa.notation.sizes import Size
 
-_MOST_DENSE_ROWS = 1 << 24  # past this, a top level that nobody asked for is compressed
+MOST_DENSE_ROWS = 1 << 24  # past this, a top level that nobody asked for is compressed
 
 
 def decide_widths(graph: Graph, format: AnyFormat, shape: Sequence[Size]) -> AnyFormat:
@@ -57,7 +57,7 @@ def in_order(graph: Graph, access: Access, indices: Sequence[Index], keep_repeat
     if keep_repeats:
         format: Format = plain_format(order, at_rank(family_format("coo"), len(order)).levels)
     else:
-        has_rows = len(order) == 2 and graph.is_at_most(operand.shape[order[0]], _MOST_DENSE_ROWS)
+        has_rows = len(order) == 2 and graph.is_at_most(operand.shape[order[0]], MOST_DENSE_ROWS)
         format = plain_format(order, [Dense() if has_rows else Compressed(), *[Compressed()] * (len(order) - 1)])
     return Access(convert(graph, operand, format), access.subscripts)
 

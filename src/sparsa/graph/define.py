@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparsa.formats.format import AnyFormat, Composite, dense_format, is_dense, may_repeat
+from sparsa.formats.format import AnyFormat, Composite, dense_format, is_dense, may_repeat, sized_for
+from sparsa.formats.parser import as_format
 from sparsa.graph import results
 from sparsa.graph.contraction import flatten, hoist, order_contraction
 from sparsa.graph.conversion import convert, decide_widths
@@ -38,10 +39,13 @@ from sparsa.notation.presence import (
     distinct_footprints,
     footprint,
     masked,
+    pattern_root,
     presence,
     requires,
 )
+from sparsa.notation.printer import anonymous
 from sparsa.notation.promotion import accumulator_dtype
+from sparsa.notation.sizes import constant_size
 from sparsa.schedule.schedule import Schedule
 
 _TRUE = Number(np.dtype(bool), True)
@@ -68,6 +72,13 @@ def define(
         is_sparse = True if format is not None else None
     result = _Definition(graph, indices, name, format, schedule).add(value, is_sparse)
     if format is None or (format == plain and result.structure is None):
+        return result
+    is_built = any(isinstance(node, Compute) and node.result is result and node.assembles for node in graph.nodes)
+    if (
+        is_built
+        and results.is_buildable(format)
+        and result.format == sized_for(format, [s.example for s in result.shape])
+    ):
         return result
     return convert(graph, result, format)
 
@@ -104,7 +115,7 @@ class _Definition:
         if formula == ALWAYS and outer_reductions(value):
             value = Access(self._add_dense(value), self.indices)
             self.schedule = None
-        source = results.pattern_source(formula, self.indices, value)
+        source = results.pattern_source(formula, self.indices)
         if source is None and outer_reductions(value):
             source = self._pattern_of(formula)
             value = masked(source, value)
@@ -126,7 +137,11 @@ class _Definition:
         """It stays sparse wherever its operands are, so that what is absent still meets no later factor."""
         decided = {index for access in atoms(presence(partial.body)) for index in deciding_indices(access)}
         widened = replace(partial, body=cast(partial.body, accumulator_dtype(partial.dtype)))
-        return store(self.graph, widened, is_sparse=bool(decided & set(free_indices(partial))))
+        free = tuple(free_indices(partial))
+        if not decided or decided & set(free):
+            return store(self.graph, widened, is_sparse=bool(decided))
+        indices = (Index("unit", constant_size(1)), *free)  # a sparse dimension that says whether anything was summed
+        return Access(define(self.graph, indices, widened, format=as_format("row_sparse", len(indices))), indices)
 
     def _pattern_of(self, formula: Presence, summed: tuple[Index, ...] = ()) -> Access:
         mark = masked(formula, _TRUE)
@@ -136,7 +151,7 @@ class _Definition:
 
     def _add_sparse_sum(self, reduction: Reduce) -> Operand:
         formula = presence(reduction.body)
-        source = results.pattern_source(formula, self.indices, reduction)
+        source = results.pattern_source(formula, self.indices)
         sparse = distinct_footprints(sparse_accesses(reduction))
         if source is None and len(sparse) == 1 and may_repeat(sparse[0].operand.format):
             source = self._pattern_of(formula, reduction.indices)  # so that each repeat still counts by itself
@@ -183,7 +198,18 @@ class _Definition:
         return next((a for a in atoms(formula) if requires(formula, a) and set(a.indices) <= set(free)), None)
 
     def _add_node(self, value: Expression, source: Access | None, builds: bool = False) -> Operand:
+        """Gives the earlier result if the same thing has been computed before."""
+        if self.schedule is not None:
+            return self._add_new_node(value, source, builds)
+        key = anonymous(value, self.indices), source and anonymous(source, self.indices), builds and str(self.format)
+        if key not in self.graph.known:
+            self.graph.known[key] = self._add_new_node(value, source, builds)
+        result: Operand = self.graph.known[key]
+        return result
+
+    def _add_new_node(self, value: Expression, source: Access | None, builds: bool) -> Operand:
         graph, indices, dtype = self.graph, self.indices, value.dtype
+        source = source and pattern_root(source)
         reduction = next(iter(outer_reductions(value)), None)
         if reduction and reduction.dtype != (wide := accumulator_dtype(reduction.dtype)):
             widened = replace(reduction, body=cast(reduction.body, wide))
@@ -195,7 +221,9 @@ class _Definition:
         shape = tuple(index.extent for index in indices)
         if source is not None:
             format = results.shared_format(source.operand.format, source.indices, indices)
-            result = Operand(self.name, dtype, shape, format, source.operand.structure)
+            is_whole = set(source.indices) <= set(indices)
+            lender = (source.operand, tuple(map(indices.index, source.indices))) if is_whole else None
+            result = Operand(self.name, dtype, shape, format, source.operand.structure, lender=lender)
         elif built is not None:
             format = results.built_format(value, indices, numbered, orders[0], built, self.format)
             result = Operand(self.name, dtype, shape, decide_widths(graph, format, shape), Structure())

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from sparsa.formats.coordinates import Coordinate
 from sparsa.formats.format import AnyFormat
-from sparsa.notation.expressions import Access, Expression, Index, Operand, accesses
+from sparsa.notation.expressions import Access, Expression, Index, Operand, Structure, accesses
 from sparsa.notation.sizes import Size
 from sparsa.schedule.schedule import Schedule
 
@@ -17,7 +20,8 @@ class Compute:
     """`target = value`, which one band of loops can do: at most one reduction, and formats that agree.
 
     `orders` holds the axes in loop order, over `indices`; once, or once for each part of a composite.
-    The target is dense, or shares the pattern of `source`, or else `assembles` a new one.
+    The target is dense, or shares the pattern of `source`, or else `assembles` a new one. If a dense
+    target's subscripts are computed, the value is a reduction that folds into the places they give.
     """
 
     target: Access
@@ -26,19 +30,24 @@ class Compute:
     orders: tuple[tuple[Coordinate, ...], ...]
     source: Access | None = None
     schedule: Schedule | None = None
+    differentiable: bool = True
 
     @property
     def result(self) -> Operand:
         return self.target.operand
 
     @property
+    def results(self) -> tuple[Operand, ...]:
+        return (self.result,)
+
+    @property
     def assembles(self) -> bool:
         return self.result.structure is not None and self.source is None
 
-    @property
-    def operands(self) -> list[Operand]:
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
         read = accesses(self.value, *self.target.subscripts, *([self.source] if self.source else []))
-        return list(dict.fromkeys(access.operand for access in read))
+        return tuple(dict.fromkeys(access.operand for access in read))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +59,69 @@ class Convert:
     format: AnyFormat
 
     @property
-    def operands(self) -> list[Operand]:
-        return [self.source]
+    def results(self) -> tuple[Operand, ...]:
+        return (self.result,)
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.source,)
 
 
-Node = Compute | Convert
+@dataclass(frozen=True, eq=False)
+class View:
+    """The source's packed values, seen in another shape or on the pattern of the result's lender. Nothing runs."""
+
+    result: Operand
+    source: Operand
+
+    @property
+    def results(self) -> tuple[Operand, ...]:
+        return (self.result,)
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.source, self.result.lender[0]) if self.result.lender else (self.source,)
+
+
+@dataclass(frozen=True, eq=False)
+class Require:
+    """Fails unless a subscript lies in `range(size)` at every point of its indices."""
+
+    subscript: Expression
+    size: Size
+    indices: tuple[Index, ...]
+    results = ()
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        return tuple(dict.fromkeys(access.operand for access in accesses(self.subscript)))
+
+
+@dataclass(frozen=True, eq=False)
+class Host:
+    """A step that Python runs between kernels: work on patterns, or a loop over a compiled body.
+
+    `run` takes the operands' values, and gives the results', or None if they are not what it was traced
+    for. `backward` maps the results' cotangents to the operands'; without it they get none.
+    """
+
+    label: str
+    results: tuple[Operand, ...]
+    operands: tuple[Operand, ...]
+    run: Callable[..., Sequence[Any] | None]
+    backward: Callable[[Sequence[Operand | None], Sequence[bool]], Sequence[Operand | None]] | None = None
+    body: Graph | None = None
+
+
+Node = Compute | Convert | View | Require | Host
+
+
+class SizeRule(NamedTuple):
+    """`size` is a function of two sizes; or with a structure, the positions at its last deciding level."""
+
+    size: Size
+    operation: str
+    operands: tuple[Size, Size] | Structure
 
 
 @dataclass(eq=False)
@@ -68,10 +135,12 @@ class Graph:
     argument_count: int = 0
     inputs: list[tuple[int, Operand]] = field(default_factory=list)
     size_arguments: list[tuple[int, Size]] = field(default_factory=list)
+    size_rules: list[SizeRule] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Operand] = field(default_factory=list)
     destinations: dict[Operand, Operand] = field(default_factory=dict)
     limits: list[tuple[Size, int, int]] = field(default_factory=list)
+    known: dict[Hashable, Any] = field(default_factory=dict)  # what was added before, so that it is not added twice
     _temporaries: itertools.count[int] = field(default_factory=itertools.count)
 
     def fresh_name(self) -> str:
@@ -80,13 +149,13 @@ class Graph:
     def is_at_most(self, size: Size, limit: int) -> bool:
         """Decides on the traced call's size, and makes later calls that differ trace again."""
         is_small = size.example <= limit
-        self.limits.append((size, 0, limit) if is_small else (size, limit + 1, 2**63 - 1))
+        self.limits.append((size, -(2**63), limit) if is_small else (size, limit + 1, 2**63 - 1))
         return is_small
 
-    def without_dead_nodes(self) -> list[Node]:
+    def drop_dead_nodes(self) -> None:
         needed, kept = set(self.outputs), []
         for node in reversed(self.nodes):
-            if node.result in needed:
+            if isinstance(node, Require) or needed.intersection(node.results):
                 needed.update(node.operands)
                 kept.append(node)
-        return kept[::-1]
+        self.nodes = kept[::-1]

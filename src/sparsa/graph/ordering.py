@@ -51,6 +51,8 @@ def arrange(graph: Graph, problem: Problem) -> tuple[Expression, tuple[tuple[Coo
     kept = [access for access in sparse if problem.is_source(access) or access in leaders or _is_simple(access)]
     if not _maps_agree(problem, kept):
         kept = [access for access in kept if problem.is_source(access) or is_plain(access.operand.format)]
+    if problem.source and isinstance(problem.source.operand.format, Composite):
+        return _arrange_for_composite(graph, problem, problem.source, sparse)
     parts = max((len(parts_of(access.operand.format)) for access in kept), default=1)
     orders, converted = [], {}
     for part in range(parts):
@@ -68,6 +70,19 @@ def arrange(graph: Graph, problem: Problem) -> tuple[Expression, tuple[tuple[Coo
             converted[access] = Access(
                 convert(graph, operand, dense_format(range(len(operand.shape)))), access.subscripts
             )
+    return substitute(problem.value, converted), tuple(orders)
+
+
+def _arrange_for_composite(
+    graph: Graph, problem: Problem, source: Access, sparse: Sequence[Access]
+) -> tuple[Expression, tuple[tuple[Coordinate, ...], ...]]:
+    """The parts may each have their own order, so any other operand is searched, in a plain format."""
+    own = [access for access in sparse if problem.is_source(access)]
+    others = [a for a in accesses(problem.value) if a.operand.structure and a not in own]
+    converted = {
+        a: in_order(graph, a, storage_order(a)) for a in others if not (_is_simple(a) and is_plain(a.operand.format))
+    }
+    orders = (_choose_order(problem, own, own, part)[0] for part in range(len(parts_of(source.operand.format))))
     return substitute(problem.value, converted), tuple(orders)
 
 

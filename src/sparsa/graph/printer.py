@@ -4,17 +4,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from sparsa.formats.format import with_levels
-from sparsa.graph.nodes import Compute, Graph, Node
+from sparsa.formats.format import AnyFormat, with_levels
+from sparsa.graph.nodes import Compute, Graph, Host, Node, Require, View
 from sparsa.notation.expressions import Index, Operand
 from sparsa.notation.printer import show
 from sparsa.notation.sizes import Size
 
 
-def format_name(operand: Operand) -> str:
+def public_format(operand: Operand) -> AnyFormat:
     """The format, without the index widths that are the default."""
-    plain = with_levels(operand.format, lambda _, level: replace(level, index=None) if level.index == 32 else level)
-    return plain.name or str(plain)
+    return with_levels(operand.format, lambda _, level: replace(level, index=None) if level.index == 32 else level)
+
+
+def format_name(operand: Operand) -> str:
+    return public_format(operand).name or str(public_format(operand))
 
 
 def format_operand(operand: Operand) -> str:
@@ -30,6 +33,13 @@ def format_operand(operand: Operand) -> str:
 def format_node(node: Node) -> str:
     if isinstance(node, Compute):
         return f"{show(node.target)} = {show(node.value, casts=False)}"
+    if isinstance(node, Require):
+        return f"check the range of {show(node.subscript, casts=False)}"
+    if isinstance(node, Host):
+        results, operands = (", ".join(operand.name for operand in side) for side in (node.results, node.operands))
+        return f"{results} = {node.label}({operands})"
+    if isinstance(node, View):
+        return f"{node.result.name} = view({node.source.name})"
     return f"{node.result.name} = convert({node.source.name}, {format_name(node.result)})"
 
 
@@ -50,8 +60,13 @@ def fingerprint(graph: Graph) -> str:
         if isinstance(node, Compute):
             texts = [show(part, name) for part in (node.target, node.value, node.source) if part]
             lines.append((texts, [*map(name, node.indices)], node.orders, node.schedule))
+            lines.append(node.result.lender and name(node.result.lender[0]))
+        elif isinstance(node, Require):
+            lines.append((show(node.subscript, name), name(node.size), [*map(name, node.indices)]))
         else:
-            lines.append((name(node.result), name(node.source)))
+            lines.append((type(node).__name__, [*map(name, node.results)], [*map(name, node.operands)]))
+    for size, operation, operands in graph.size_rules:
+        lines.append((name(size), operation, [*map(name, operands if isinstance(operands, tuple) else [operands])]))
     lines.append([*map(name, graph.outputs)])
     lines.append([(name(result), name(place)) for result, place in graph.destinations.items()])
     lines.append([(name(size), low, high) for size, low, high in graph.limits])
@@ -61,7 +76,13 @@ def fingerprint(graph: Graph) -> str:
 def _describe(thing: object, name: Callable[[Any], str]) -> object:
     if isinstance(thing, Operand):
         kind = thing.dtype.name, str(thing.format), thing.has_values, thing.strides, thing.by_value
-        return thing.name, kind, [*map(name, thing.shape)], thing.structure and name(thing.structure)
+        return (
+            thing.name,
+            kind,
+            [*map(name, thing.shape)],
+            thing.structure and name(thing.structure),
+            (thing.lender or ())[1:],
+        )
     if isinstance(thing, Index):
         return thing.name, name(thing.extent)
     return thing.constant if isinstance(thing, Size) else None

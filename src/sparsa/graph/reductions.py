@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sparsa.errors import SparsaValueError
+from sparsa.graph.contraction import flatten
 from sparsa.graph.conversion import without_repeats
 from sparsa.graph.define import store
 from sparsa.graph.nodes import Graph
@@ -18,6 +19,7 @@ from sparsa.notation.expressions import (
     Reduce,
     apply,
     cast,
+    outer_reductions,
     product_of,
     sparse_accesses,
     substitute,
@@ -28,8 +30,9 @@ from sparsa.notation.presence import ALWAYS, masked, presence
 _FLOAT64 = np.dtype(np.float64)
 
 
-def count_present(graph: Graph, indices: Sequence[Index], body: Expression) -> Access:
-    return store(graph, Reduce(FUNCTIONS["add"], tuple(indices), masked(presence(body), Number(INDEX_DTYPE, 1))))
+def count_present(graph: Graph, indices: Sequence[Index], body: Expression, is_sparse: bool | None = None) -> Access:
+    ones = masked(presence(body), Number(INDEX_DTYPE, 1))
+    return store(graph, Reduce(FUNCTIONS["add"], tuple(indices), ones), is_sparse=is_sparse)
 
 
 def count_all(indices: Sequence[Index]) -> Expression:
@@ -43,7 +46,9 @@ def extreme(graph: Graph, name: str, indices: Sequence[Index], body: Expression,
     is_empty = any(graph.is_at_most(index.extent, 0) for index in indices)
     if is_empty and not stored:
         raise SparsaValueError(f"the {name} over an axis of size zero has no value; stored=True makes it zero")
-    zero = Number(body.dtype, 0)
+    zero, body = Number(body.dtype, 0), flatten(body)
+    for inner in outer_reductions(body):  # first, because a sparse one changes where the body is present
+        body = substitute(body, {inner: store(graph, inner, presence(body))})
     if presence(body) == ALWAYS:
         folded = Reduce(FUNCTIONS[name], tuple(indices), body)
         return apply("where", Number(np.dtype(bool), False), folded, zero) if is_empty else folded

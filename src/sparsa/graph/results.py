@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from sparsa.formats.coordinates import Base, Coordinate
 from sparsa.formats.format import AnyFormat, Composite, Format, is_plain, make_format, parts_of, transposed, with_levels
@@ -16,28 +16,26 @@ from sparsa.notation.presence import (
     deciding_indices,
     distinct_footprints,
     follows,
-    footprint,
     presence,
     requires,
 )
 from sparsa.schedule.space import level_coordinates
 
 
-def pattern_source(formula: Presence, indices: Sequence[Index], value: Expression) -> Access | None:
+def pattern_source(formula: Presence, indices: Sequence[Index]) -> Access | None:
     """The operand whose very pattern a result with this presence has, if there is one."""
     for access in atoms(formula):
         if len(set(access.indices)) < len(access.indices) or not follows(formula, access):
             continue
         if isinstance(access.operand.format, Composite):
-            alone = all(footprint(other) == footprint(access) for other in sparse_accesses(value))
-            if alone and set(access.indices) == set(indices):
+            if set(access.indices) == set(indices):
                 return access
         elif set(deciding_indices(access)) <= set(indices):
             return access
     return None
 
 
-def shared_format(format: AnyFormat, source: Sequence[Index], indices: Sequence[Index]) -> AnyFormat:
+def shared_format(format: AnyFormat, source: Sequence[Hashable], indices: Sequence[Hashable]) -> AnyFormat:
     """The format of a result that shares a pattern: its deciding levels, then a dense one for each other index."""
     if set(source) == set(indices):
         return transposed(format, [source.index(index) for index in indices])
@@ -60,7 +58,7 @@ def is_sparse_sum(reduction: Reduce) -> bool:
         for access in sparse
     ):
         return True  # masked
-    if pattern_source(formula, free, reduction):
+    if pattern_source(formula, free):
         return True
     decided = {index for access in sparse for index in deciding_indices(access)} & set(free)
     if all(access.operand.is_sparse or not access.subscripts for access in accesses(reduction.body)):

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 
-from sparsa.loop.expressions import ONE, Expression, all_of, as_index, cast, equal, not_equal
-from sparsa.loop.types import INDEX, INT64, arithmetic_type, type_of
+from sparsa.formats.format import parts_of
+from sparsa.loop.expressions import ONE, Expression, all_of, as_index, binary, cast, equal, not_equal, select
+from sparsa.loop.types import INDEX, INT64, UINT64, arithmetic_type, type_of
 from sparsa.lower.frame import Buffer, Frame
 from sparsa.notation.expressions import INDEX_DTYPE, Operand, Structure
+from sparsa.notation.presence import deciding_depth
 from sparsa.notation.sizes import Size
 from sparsa.runtime import interpreter
 from sparsa.runtime.entry import ArrayArgument, Entry
 from sparsa.storage import handle
+
+Rule = tuple[Size, str, tuple[Size, Size] | Structure]
 
 
 class Arguments:
@@ -26,7 +30,6 @@ class Arguments:
 
     def read_size(self, place: int, size: Size) -> None:
         value = self.entry.scalar(place, INDEX, "size")
-        self.entry.require(value >= 0)
         self.bind_size(size, value)
 
     def read(self, place: int, operand: Operand, is_written: bool = False, is_users: bool = True) -> None:
@@ -41,6 +44,8 @@ class Arguments:
         type = type_of(operand.dtype)
         if not type.is_integer:
             return self.builder.let(cast(self.entry.scalar(place, type, operand.name), arithmetic_type(type)))
+        if type == UINT64:
+            return self.entry.scalar(place, type, operand.name)
         wide = self.entry.scalar(place, INT64)
         self.entry.require(equal(cast(cast(wide, type), INT64), wide) & ((wide >= 0) | type.is_signed))
         return self.builder.let(cast(wide, type), operand.name)
@@ -91,8 +96,26 @@ class Arguments:
         entry.require(equal(values.shape[0], sum((part.slots for part in parts), as_index(0))))
         return Buffer(values.data, (), parts)
 
+    def _is_known(self, size: Size) -> bool:
+        return size.constant is not None or size.root in self.frame.sizes
+
+    def derive_sizes(self, rules: Sequence[Rule]) -> None:
+        """A size that depends on a pattern that is not built yet is left to the step that has it."""
+        frame = self.frame
+        for size, operation, operands in rules:
+            if isinstance(operands, Structure):
+                if owner := next((operand for operand in frame.buffers if operand.structure is operands), None):
+                    depths = (deciding_depth(format) - 1 for format in parts_of(owner.format))
+                    counts = (part.levels[depth].size for part, depth in zip(frame.buffers[owner].parts, depths))
+                    self.bind_size(size, self.builder.let(sum(counts, as_index(0)), "entries"))
+            elif all(map(self._is_known, operands)):
+                left, right = map(frame.size, operands)
+                if operation == "floor_divide":  # by a positive size
+                    left, operation = left - select(left < 0, right - 1, 0), "divide"
+                self.bind_size(size, self.builder.let(binary(operation, left, right), "size"))
+
     def check_limits(self, limits: Sequence[tuple[Size, int, int]]) -> None:
-        for size, low, high in limits:
+        for size, low, high in (limit for limit in limits if self._is_known(limit[0])):
             self.entry.require((self.frame.size(size) >= low) & (self.frame.size(size) <= high))
 
 

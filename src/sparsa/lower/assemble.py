@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
+from sparsa.formats.format import is_plain
 from sparsa.formats.levels import LevelView
 from sparsa.loop.expressions import (
     FALSE,
@@ -38,6 +39,8 @@ from sparsa.lower.tasks import choose_task_count, in_tasks
 from sparsa.lower.temporaries import Temporaries
 from sparsa.lower.values import Evaluator
 from sparsa.lower.workspace import Workspace, open_workspace
+from sparsa.notation.expressions import Access
+from sparsa.notation.presence import Both, Either
 from sparsa.schedule.assembly import Assembly
 from sparsa.schedule.legality import is_driven_by
 from sparsa.schedule.plan import Plan
@@ -57,6 +60,7 @@ def assemble(frame: Frame, plan: Plan, assembly: Assembly) -> None:
     levels, ranges = part_format(operand, 0).levels, Ranges(frame, plan.stage)
     compressed = [depth for depth, level in enumerate(levels) if level.stores_coordinates]
     layout = _Layout(assembly, [ranges.extent(axis, None) for axis in assembly.axes], compressed)
+    _refuse_huge_broadcasts(frame, plan)
     tasks = choose_task_count(frame, plan)
     starts = frame.allocate(INDEX, [tasks, len(compressed)], "starts")
     with frame.kernel():
@@ -97,6 +101,19 @@ def assemble(frame: Frame, plan: Plan, assembly: Assembly) -> None:
             builder.assign(reached, maximum(reached, first[parent]))
             builder.store(first, parent, reached)
     frame.release(starts)
+
+
+def _refuse_huge_broadcasts(frame: Frame, plan: Plan) -> None:
+    """An outer product or a broadcast has a size that is known without counting, which could take years."""
+    stage, formula = plan.stage, plan.stage.formula
+    for term in () if stage.reduction else formula.terms if isinstance(formula, Either) else (formula,):
+        factors = term.terms if isinstance(term, Both) else (term,)
+        operands = [f for f in factors if isinstance(f, Access) and is_plain(f.operand.format)]
+        used = [index for access in operands for index in access.indices]
+        spread = [frame.size(index.extent) for index in stage.target.indices if index not in used]
+        if len(operands) == len(factors) and len(set(used)) == len(used) and len(operands) + len(spread) > 1:
+            least = [*(frame.slots(access.operand) for access in operands), *spread]
+            frame.release(frame.allocate(type_of(stage.target.dtype), least, "least"))
 
 
 class _Pass:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from sparsa.codegen.target import Target
-from sparsa.loop.expressions import Constant, Expression, Value, as_index, product
+from sparsa.loop.expressions import TRUE, Constant, Expression, Value, as_index, product
 from sparsa.loop.types import Type
 from sparsa.notation.expressions import Operand
 from sparsa.notation.sizes import Size
@@ -79,9 +79,12 @@ class Frame:
         self.owned = [other for other in self.owned if other is not buffer]
 
     @contextmanager
-    def kernel(self) -> Iterator[None]:
+    def kernel(self, checks_status: bool = True) -> Iterator[None]:
         self._kernels += 1
-        with self.builder.when(self.status.ok), self.builder.kernel(f"kernel{self._kernels}"):
+        with (
+            self.builder.when(self.status.ok if checks_status else TRUE),
+            self.builder.kernel(f"kernel{self._kernels}"),
+        ):
             yield
 
     @contextmanager

@@ -3,7 +3,7 @@
 They are branches, so one kernel serves every size and pattern.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from sparsa.loop.expressions import FALSE, NULL, Expression, as_index, cast, equal, not_equal, select, unary
@@ -25,7 +25,7 @@ _READS_TO_REALIGN = 32  # of each row
 
 
 @contextmanager
-def picked_operands(frame: Frame, plan: Plan) -> Iterator[None]:
+def picked_operands(frame: Frame, plan: Plan, written: Collection[Operand] = ()) -> Iterator[None]:
     builder, stage = frame.builder, plan.stage
     cursors, before = Cursors(frame, stage.space, stage.walked), dict(frame.buffers)
     copies = []
@@ -38,14 +38,14 @@ def picked_operands(frame: Frame, plan: Plan) -> Iterator[None]:
             caches = select(row > frame.target.line_bytes, _CACHES_TO_OUTGROW, _CACHES_TO_OUTGROW_FOR_SHORT_ROWS)
             is_worth = builder.variable(size > caches * frame.target.cache_bytes, "prefetches")
             if tracks:
-                with builder.when(is_worth):
+                with builder.when(is_worth & (not wanted.access.is_scatter)):
                     builder.assign(is_worth, _jumps_far(frame, cursors, tracks[0], row))
-                is_input = operand is not stage.target.operand and frame.buffers[operand] is before[operand]
+                is_input = operand not in (stage.target.operand, *written) and frame.buffers[operand] is before[operand]
                 if is_input and operand.strides == "packed" and len(operand.shape) > 1:
                     copies.append(_realign(frame, operand, cursors.view(tracks[0]).size * row, size, row))
             frame.prefetching[wanted] = builder.let(is_worth | ALWAYS_PREFETCH, "prefetches")
     yield
-    frame.buffers.update(before)
+    frame.buffers.update({operand: before[operand] for operand in before if operand not in written})
     for copy in copies:
         frame.status.release(copy)
 

@@ -31,7 +31,7 @@ from sparsa.schedule.moves import Move
 from sparsa.schedule.plan import Plan
 from sparsa.schedule.space import Track
 
-_TASKS_PER_THREAD = 8
+TASKS_PER_THREAD = 8
 _ROW_WEIGHT = 4  # starting a row costs about as much as this many entries
 _MERGE_CYCLES = 6
 _MOST_WORK = 2.0**62
@@ -77,7 +77,7 @@ def choose_task_count(frame: Frame, plan: Plan) -> Expression:
         return as_index(1)
     ranges, work = Ranges(frame, plan.stage), estimate_work(frame, plan)
     launches = product(extent for _, extent in ranges.layout(plan.moves[:place]))
-    limit, per_thread = ranges.extent(plan.moves[place].loop.variable, None), _TASKS_PER_THREAD
+    limit, per_thread = ranges.extent(plan.moves[place].loop.variable, None), TASKS_PER_THREAD
     if plan.privatised:  # each further task costs a copy of the result, to clear and to combine
         limit, per_thread = minimum(limit, 1 + work // (frame.slots(plan.stage.target.operand) + 1)), 1
     elif plan.assembly and plan.assembly.has_workspace:  # and here, a workspace to clear

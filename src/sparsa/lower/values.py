@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from sparsa.loop.expressions import TRUE, ZERO, Constant, Expression, Load, as_index, cast, select
+from sparsa.loop.expressions import TRUE, ZERO, Constant, Expression, Load, as_index, binary, cast, select
 from sparsa.loop.types import INDEX, INT64, arithmetic_type, type_of
 from sparsa.lower.cursors import Cursors
 from sparsa.lower.frame import Frame
@@ -42,6 +42,20 @@ class Evaluator:
             return self.point.indices[self.cursors.space.indices.index(expression)]
         if isinstance(expression, notation.Number):
             return as_index(expression.value)
+        if isinstance(expression, notation.Extent):
+            return self.frame.size(expression.size)
+        is_arithmetic = isinstance(expression, notation.Apply) and expression.function.name in (
+            "add",
+            "subtract",
+            "multiply",
+        )
+        if (
+            isinstance(expression, notation.Apply)
+            and is_arithmetic
+            and not any(a.subscripts for a in notation.accesses(expression))
+        ):
+            # As index arithmetic, so that the vectorizer can see consecutive elements.
+            return binary(expression.function.name, *map(self.subscript, expression.operands))
         return cast(self.value(expression), INDEX)
 
     def place(self, access: Access) -> tuple[Expression, Expression]:

@@ -40,7 +40,7 @@ def write(frame: Frame, plan: Plan) -> None:
     if plan.privatised and plan.stage.reduction:
         _write_privately(frame, plan, plan.stage.reduction, data, tasks)
     else:
-        _Writer(frame, plan).run(tasks, lambda task: data)
+        Writer(frame, plan).run(tasks, lambda task: data)
 
 
 def _write_privately(frame: Frame, plan: Plan, reduction: Reduce, data: Expression, tasks: Expression) -> None:
@@ -52,7 +52,7 @@ def _write_privately(frame: Frame, plan: Plan, reduction: Reduce, data: Expressi
     with frame.status.temporary(element, [tasks - 1, pitch], "copies") as copies:
         identity = Constant(element, reduction.identity.value)
         for_each_element(frame, element, (tasks - 1) * pitch, lambda place: builder.store(copies, place, identity))
-        _Writer(frame, plan).run(tasks, lambda task: select(equal(task, 0), data, offset(copies, (task - 1) * pitch)))
+        Writer(frame, plan).run(tasks, lambda task: select(equal(task, 0), data, offset(copies, (task - 1) * pitch)))
         with builder.loop(0, tasks - 1, name="copy") as copy:
             for_each_element(
                 frame,
@@ -62,7 +62,7 @@ def _write_privately(frame: Frame, plan: Plan, reduction: Reduce, data: Expressi
             )
 
 
-class _Writer:
+class Writer:
     def __init__(self, frame: Frame, plan: Plan) -> None:
         stage = plan.stage
         self.frame, self.builder, self.plan, self.stage = frame, frame.builder, plan, stage
@@ -74,8 +74,7 @@ class _Writer:
         place = next((number for number, move in enumerate(moves) if move.opens_tasks), None)
 
         def rest(start: int, point: Point, task: Expression) -> None:
-            data = self.builder.let(data_of(task), self.stage.target.operand.name)
-            sweep.run(moves[start : self.plan.inner], point, lambda inside: self._compute(inside, data))
+            self.run_from(start, point, self.builder.let(data_of(task), self.stage.target.operand.name))
 
         if place is None:
             rest(0, Point(), ZERO)
@@ -85,6 +84,9 @@ class _Writer:
                 Point(),
                 lambda p: in_tasks(sweep, moves[place], tasks, p, lambda q, task: rest(place, q, task)),
             )
+
+    def run_from(self, start: int, point: Point, data: Expression) -> None:
+        self.sweep.run(self.plan.moves[start : self.plan.inner], point, lambda inside: self._compute(inside, data))
 
     def _compute(self, point: Point, data: Expression) -> None:
         reduction = self.stage.reduction

@@ -27,7 +27,10 @@ class Structure:
 
 @dataclass(frozen=True, eq=False)
 class Operand:
-    """A tensor in a program. One without a structure is a plain array, or a scalar held by value."""
+    """A tensor in a program. One without a structure is a plain array, or a scalar held by value.
+
+    If its pattern is another operand's, `lender` holds that one, and its own dimension for each of the lender's.
+    """
 
     name: str
     dtype: DType
@@ -37,6 +40,7 @@ class Operand:
     has_values: bool = True
     strides: Strides = "packed"
     by_value: bool = False
+    lender: tuple[Operand, tuple[int, ...]] | None = None
 
     @property
     def is_sparse(self) -> bool:
@@ -86,6 +90,11 @@ class Access:
     @property
     def dtype(self) -> DType:
         return self.operand.dtype
+
+    @property
+    def is_scatter(self) -> bool:
+        """Whether its subscripts are anything but distinct index variables."""
+        return len({subscript for subscript in self.subscripts if isinstance(subscript, Index)}) < len(self.subscripts)
 
     @property
     def indices(self) -> tuple[Index, ...]:
@@ -194,6 +203,12 @@ def subexpressions(expression: Expression) -> Iterator[Expression]:
         pending.extend(reversed(children(node)))
 
 
+def evaluated(expression: Expression) -> list[Expression]:
+    """The distinct nodes that are computed, which masks are not."""
+    inner = (expression.value,) if isinstance(expression, On) else children(expression)
+    return list(dict.fromkeys([expression, *(node for child in inner for node in evaluated(child))]))
+
+
 def accesses(*expressions: Expression) -> list[Access]:
     found = (node for expression in expressions for node in subexpressions(expression) if isinstance(node, Access))
     return list(dict.fromkeys(found))
@@ -250,3 +265,26 @@ def product_of(factors: list[Expression]) -> Expression:
     for factor in factors[1:]:
         result = Apply(result.dtype, FUNCTIONS["multiply"], (result, factor))
     return result
+
+
+def total(indices: tuple[Index, ...], body: Expression) -> Expression:
+    return Reduce(FUNCTIONS["add"], indices, body) if indices else body
+
+
+def stride_of(subscript: Expression, index: Index) -> int | None:
+    """How far a subscript moves for each step of an index, if that is a constant."""
+    if index not in free_indices(subscript):
+        return 0
+    match subscript:
+        case Index():
+            return 1
+        case Apply(_, function, (left, right)) if subscript.dtype == INDEX_DTYPE:
+            strides = stride_of(left, index), stride_of(right, index)
+            if strides[0] is None or strides[1] is None:
+                return None
+            if function.name in ("add", "subtract"):
+                return strides[0] + (strides[1] if function.name == "add" else -strides[1])
+            for factor, stride in (left, strides[1]), (right, strides[0]):
+                if function.name == "multiply" and isinstance(factor, Number) and isinstance(factor.value, int):
+                    return factor.value * stride
+    return None

@@ -2,7 +2,7 @@
 
 from sparsa.errors import ScheduleError, SparsaValueError
 from sparsa.notation import parser
-from sparsa.notation.expressions import Access, Apply, Cast, Expression, Index, Number, On, subexpressions
+from sparsa.notation.expressions import Access, Apply, Cast, Expression, Index, Number, On, evaluated
 
 
 def find_subexpression(within: Expression, text: str) -> Expression | None:
@@ -10,7 +10,7 @@ def find_subexpression(within: Expression, text: str) -> Expression | None:
         syntax = parser.parse_expression(text)
     except SparsaValueError as error:
         raise ScheduleError(str(error)) from None
-    return next((node for node in subexpressions(within) if _matches(node, syntax)), None)
+    return next((node for node in evaluated(within) if _matches(node, syntax)), None)
 
 
 def _matches(expression: Expression, syntax: parser.Syntax) -> bool:

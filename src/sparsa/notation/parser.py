@@ -95,11 +95,11 @@ def subscript_names(*roots: Syntax) -> list[str]:
 
 
 def operands_of(text: str) -> dict[str, tuple[str, ...]]:
-    """Each operand on the right, with the index of each dimension. A computed subscript has an empty name."""
+    """Each operand that is read, with the index of each dimension. A computed subscript has an empty name."""
     assignment = parse_assignment(text)
     indices = subscript_names(assignment.target, assignment.value)
     found: dict[str, tuple[str, ...]] = {}
-    for node in nodes(assignment.value):
+    for node in (*nodes(assignment.value), *(n for s in assignment.target.subscripts for n in nodes(s))):
         if isinstance(node, Element):
             found.setdefault(node.name, tuple(s.name if isinstance(s, Name) else "" for s in node.subscripts))
         elif isinstance(node, Name) and node.name not in indices:

@@ -117,6 +117,14 @@ def distinct_footprints(found: Iterable[Access]) -> list[Access]:
     return list(first.values())
 
 
+def pattern_root(access: Access) -> Access:
+    """An access to the operand that first had this pattern. Masks name it, so that they keep no values alive."""
+    if access.operand.lender is None:
+        return access
+    lender, dimensions = access.operand.lender
+    return Access(lender, tuple(access.subscripts[dimension] for dimension in dimensions))
+
+
 def masked(formula: Presence, value: Expression) -> Expression:
     """`value` where the formula holds, and absent elsewhere."""
 
@@ -125,4 +133,5 @@ def masked(formula: Presence, value: Expression) -> Expression:
 
     if formula == ALWAYS:
         return value if presence(value) == ALWAYS else On(Number(np.dtype(bool), True), value)
-    return On(fold(formula, lambda access: access, joined("logical_and"), joined("logical_or"), value), value)
+    root: Callable[[Access], Expression] = pattern_root
+    return On(fold(formula, root, joined("logical_and"), joined("logical_or"), value), value)

@@ -1,6 +1,6 @@
 """Index expressions as text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from sparsa.notation.expressions import Access, Apply, Cast, Expression, Extent, Index, Number, On, Previous, Reduce
@@ -42,3 +42,10 @@ def show(expression: Expression, name: Callable[[Any], str] = _own_name, casts: 
             return f"{_REDUCTIONS[function.name]}({', '.join([*map(name, indices), inner(body)])})"
         case Previous(_, index):
             return f"previous({name(index)})"
+
+
+def anonymous(expression: Expression, indices: Sequence[Index]) -> Hashable:
+    """Equal for expressions that differ only in which variables stand for their indices."""
+    numbers: dict[Any, int] = {index: number for number, index in enumerate(indices)}
+    text = show(expression, lambda named: f"_{numbers.setdefault(named, len(numbers))}")
+    return text, tuple(named.extent.root if isinstance(named, Index) else named for named in numbers)

@@ -27,7 +27,7 @@ from sparsa.loop.expressions import (
     typed,
 )
 from sparsa.loop.statements import Module
-from sparsa.loop.types import ADDRESS, FLOAT64, INDEX, INT32, INT64, UINT8, VOID, Type, type_of
+from sparsa.loop.types import ADDRESS, FLOAT64, INDEX, INT32, INT64, UINT8, UINT64, VOID, Type, type_of
 from sparsa.runtime import interpreter, memory
 from sparsa.runtime.failures import STATUS_WORDS, Status, is_null
 from sparsa.runtime.linker import Library, load_library
@@ -92,6 +92,8 @@ class Entry:
         if type.kind == "complex":
             parts = (call(f"PyComplex_{part}AsDouble", FLOAT64, number) for part in ("Real", "Imag"))
             value = builder.let(make_complex(*parts))
+        elif type == UINT64:
+            value = builder.let(call("PyLong_AsUnsignedLongLong", UINT64, number))
         elif type.is_integer:
             value = builder.let(call("PyLong_AsLongLong", INT64, number))
         else:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from sparsa.errors import ScheduleError, SparsaError
+from sparsa.errors import ScheduleError, SparsaError, SparsaIndexError
 from sparsa.loop.builder import Builder
 from sparsa.loop.expressions import (
     NULL,
@@ -22,8 +22,9 @@ from sparsa.runtime import memory
 from sparsa.runtime.settings import memory_error
 from sparsa.runtime.threads import atomic
 
-STATUS_WORDS = 5  # a lock, the cause, and its details
-OUT_OF_MEMORY, BROKEN_BOUND = 1, 2
+MOST_POSITIONS = 8
+STATUS_WORDS = 5 + MOST_POSITIONS  # a lock, the cause, and its details
+OUT_OF_MEMORY, BROKEN_BOUND, BAD_ID = 1, 2, 3
 
 
 def _out_of_memory(bits: int, *_: int) -> SparsaError:
@@ -35,7 +36,16 @@ def _broken_bound(extent: int, bound: int, *_: int) -> SparsaError:
     return ScheduleError(f"the schedule bounds a loop by {bound}, but it has {extent} iterations; raise the bound")
 
 
-_ERRORS: dict[int, Callable[..., SparsaError]] = {OUT_OF_MEMORY: _out_of_memory, BROKEN_BOUND: _broken_bound}
+def _bad_id(id: int, size: int, rank: int, *position: int) -> SparsaError:
+    where = "" if not rank else f" at position {position[0] if rank == 1 else position[:rank]}"
+    return SparsaIndexError(f"id {id}{where} is out of range for a dimension of size {size}")
+
+
+_ERRORS: dict[int, Callable[..., SparsaError]] = {
+    OUT_OF_MEMORY: _out_of_memory,
+    BROKEN_BOUND: _broken_bound,
+    BAD_ID: _bad_id,
+}
 
 
 def raise_failure(status: bytes) -> None:

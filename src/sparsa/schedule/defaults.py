@@ -7,9 +7,9 @@ and then arrange tiles, packing, prefetching and threads around that choice.
 from __future__ import annotations
 
 from sparsa.codegen.target import Target
-from sparsa.notation.expressions import Access, Index, accesses
+from sparsa.notation.expressions import Access, Index, accesses, evaluated, free_indices, stride_of
 from sparsa.notation.promotion import accumulator_dtype
-from sparsa.schedule.legality import carried_axes, is_driven_by, walkers
+from sparsa.schedule.legality import carried_axes, colliding_axes, is_driven_by, walkers
 from sparsa.schedule.nest import Stage
 from sparsa.schedule.provenance import Axis
 from sparsa.schedule.schedule import Schedule
@@ -31,7 +31,7 @@ class _Rules:
         self.stage, self.space, self.target = stage, stage.space, target
         self.axes = list(self.space.axes)
         self.tracks = self.space.tracks(stage.walked)
-        self.inputs = [access for access in accesses(stage.term) if access.subscripts]
+        self.inputs = [part for part in evaluated(stage.term) if isinstance(part, Access) and part.subscripts]
         self.lanes = target.lanes(accumulator_dtype(stage.term.dtype).itemsize)
         plain = {self.space.indices.index(s) for s in stage.target.subscripts if isinstance(s, Index)}
         self.free = [axis for axis in self.axes if set(axis.coordinate.base.dimensions) <= plain]
@@ -62,11 +62,10 @@ class _Rules:
         operand, space = access.operand, self.space
         if operand.structure is None:
             subscripts = [access.subscripts[dimension] for dimension in operand.order]
-            if (
-                operand.strides == "any"
-                or not isinstance(subscripts[-1], Index)
-                or axis in space.axes_of(*subscripts[:-1])
-            ):
+            moved = [index for index in free_indices(subscripts[-1]) if axis in space.axes_of(index)]
+            if operand.strides == "any" or axis in space.axes_of(*subscripts[:-1]):
+                return False
+            if any(stride_of(subscripts[-1], index) != 1 for index in moved):
                 return False
             return (
                 axis in space.axes_of(subscripts[-1])
@@ -87,7 +86,7 @@ class _Rules:
         weighted = [(access, 2) for access in self.inputs] + [(self.stage.target, 1 if self.reducing else 3)]
         score = sum(weight * (-1 if self.is_strided(a, axis) else 1) for a, weight in weighted if self.uses(a, axis))
         is_short = axis.extent is not None and axis.extent <= max(1, self.lanes // 8)
-        return -20 if is_short else max(score, -9)
+        return -20 if is_short or axis in colliding_axes(self.stage) else max(score, -9)
 
     def result_order(self, axes: list[Axis]) -> list[Axis]:
         """Axes in the order that the target stores them, and then the others."""
@@ -109,10 +108,13 @@ class _Rules:
         return schedule
 
     def prefetch(self, schedule: Schedule, inner: Axis) -> Schedule:
-        """Rows that a sparse level picks out of a dense operand are beyond the hardware's guessing."""
-        picker = next((axis for axis in reversed(self.held) if self.walks_alone(axis)), None)
+        """Rows that a sparse level or an id picks out of a dense operand are beyond the hardware's guessing."""
+        ids = [s for access in self.inputs for s in access.subscripts if any(a.subscripts for a in accesses(s))]
+        looking_up = [axis for axis in self.movable if axis in self.space.axes_of(*ids) and axis is not inner]
+        picker = next(reversed([*filter(self.walks_alone, self.held), *looking_up]), None)
         row = max(1, inner.extent or 64) * self.stage.term.dtype.itemsize
         picked = [a for a in self.inputs if picker and a.operand.structure is None and self.uses(a, picker)]
+        picked = [a for a in picked if picker not in looking_up or a.is_scatter]
         for name in dict.fromkeys(access.operand.name for access in picked if self.steps_by_one(access, inner)):
             assert picker is not None
             schedule = schedule.prefetch(name, picker.name, max(8, min(32, _PREFETCH_BYTES // row)))

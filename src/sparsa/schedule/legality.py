@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sparsa.errors import ScheduleError
-from sparsa.notation.expressions import Previous, subexpressions
+from sparsa.notation.expressions import Previous, free_indices, stride_of, subexpressions
 from sparsa.notation.presence import Presence, holds
 from sparsa.schedule.moves import Move
 from sparsa.schedule.nest import WHOLLY, Stage
@@ -21,7 +21,7 @@ def names(axes: frozenset[Axis] | set[Axis]) -> str:
 
 def walkers(space: Space, tracks: Sequence[Track], axis: Axis) -> list[Track]:
     """The sparse levels that a loop over this axis goes through, as opposed to searching afterwards."""
-    on_axis = (track for track in tracks if track.is_sparse and track.coordinate == axis.coordinate)
+    on_axis = (track for track in tracks if space.is_walked(track, axis))
     found = [track for track in on_axis if axis not in space.axes_for(track.parent)]
     # A level with repeats cannot be merged. It leads, and the others are searched.
     return [track for track in found if not track.level.is_unique] or found
@@ -50,6 +50,13 @@ def carried_axes(stage: Stage) -> frozenset[Axis]:
     return stage.space.axes_of(*(node for node in subexpressions(stage.value) if isinstance(node, Previous)))
 
 
+def colliding_axes(stage: Stage) -> frozenset[Axis]:
+    """The axes along which two steps may scatter to the same element of the target."""
+    subscripts = stage.target.subscripts
+    indices = (i for i in free_indices(*subscripts) if not any(stride_of(subscript, i) for subscript in subscripts))
+    return stage.space.axes_of(*indices)
+
+
 def check_order(stage: Stage, moves: Sequence[Move]) -> None:
     space, bound = stage.space, set[Axis]()
     tracks = space.tracks(stage.walked)
@@ -63,7 +70,7 @@ def check_order(stage: Stage, moves: Sequence[Move]) -> None:
                 )
         if move.axis is None:
             continue
-        for track in (track for track in tracks if track.is_sparse and track.coordinate == move.axis.coordinate):
+        for track in (track for track in tracks if space.is_walked(track, move.axis)):
             if missing := space.axes_for(track.parent) - bound - {move.axis}:
                 raise ScheduleError(
                     f"{track.operand.name} stores {move.axis.name!r} in a {track.level.keyword} level under "
@@ -109,8 +116,8 @@ def _check_vector(stage: Stage, move: Move, is_innermost: bool) -> None:
             f"{name!r} is vectorized, so no loop or temporary can lie inside it. Reorder it to be innermost; "
             "of a split, vectorize the inner piece."
         )
-    if move.axes & stage.space.axes_of(target) and has_repeats(stage, move):
+    if move.axes & colliding_axes(stage) or (move.axes & stage.space.axes_of(target) and has_repeats(stage, move)):
         raise ScheduleError(
-            f"a coordinate may repeat along {name!r}, so two lanes could update one element of "
-            f"{target.operand.name}. Unroll {name!r} instead, or use a format with unique levels."
+            f"an id or coordinate may repeat along {name!r}, so two lanes could update one element of "
+            f"{target.operand.name}. Unroll {name!r} instead."
         )

@@ -105,9 +105,15 @@ def make_plan(stage: Stage) -> Plan:
     others = [move for move in moves[:inner] if not roles.covers(move)]
     privatised = any(move.opens_tasks and not roles.is_private(move) for move in moves)
     keeps_precision = stage.reduction is not None and stage.reduction.dtype == stage.target.dtype
-    in_rounds = keeps_precision and all(move.axis is None and roles.reduces(move) for move in others)
+    in_rounds = keeps_precision and all(
+        not m.axis and m.variable is m.loop.variable and roles.reduces(m) for m in others
+    )
     scatters = stage.reduction is not None and (
-        stage.assembles or privatised or stage.shares_target or bool(others and not in_rounds)
+        stage.assembles
+        or stage.target.is_scatter
+        or privatised
+        or stage.shares_target
+        or bool(others and not in_rounds)
     )
     outer_formula = stage.coverage if stage.reduction and not scatters else stage.formula
     check_marks(stage, moves, [outer_formula] * inner + [stage.formula] * (len(moves) - inner))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from sparsa.formats.coordinates import Base, Coordinate
 from sparsa.formats.format import Format, parts_of
 from sparsa.formats.levels import Level
-from sparsa.notation.expressions import Access, Expression, Index, Operand, free_indices
+from sparsa.notation.expressions import Access, Expression, Index, Operand, Structure, free_indices
 from sparsa.schedule.provenance import Axis
 
 
@@ -57,12 +57,19 @@ class Space:
     indices: tuple[Index, ...]
     axes: tuple[Axis, ...]  # in storage order
     part: int = 0
+    leader: Structure | None = None  # if given, the levels of every other structure are searched
     _tracks: dict[Hashable, Track] = field(default_factory=dict, repr=False)
     _chains: dict[Access, tuple[Track, ...]] = field(default_factory=dict, repr=False)
 
     @functools.cached_property
     def axis_at(self) -> dict[Coordinate, Axis]:
         return {axis.coordinate: axis for axis in self.axes}
+
+    def is_walked(self, track: Track, axis: Axis) -> bool:
+        """Whether this is a sparse level that loops over the axis must reach in storage order."""
+        return (
+            track.is_sparse and track.coordinate == axis.coordinate and self.leader in (None, track.operand.structure)
+        )
 
     def digits(self, base: Base) -> frozenset[Axis]:
         return frozenset(axis for axis in self.axes if axis.coordinate.base == base)

@@ -218,6 +218,15 @@ class Pos(Step):
                 f'Use split("{self.v}", ...) to tile the coordinates instead.'
             )
         chain = stage.space.chain(access)
+        covered = [chain[depth].coordinate for depth in depths]
+        for track in stage.space.tracks(stage.walked):
+            if track not in chain and not track.level.is_unique and track.coordinate in covered:
+                raise ScheduleError(
+                    f"{track.operand.name} may repeat a coordinate, so it cannot be searched, and must lead the loop. "
+                    f"Take pos of {track.operand.name} instead."
+                )
+        if stage.space.leader not in (None, access.operand.structure):
+            raise ScheduleError(f"the parts of a composite lead these loops. Take pos of {stage.target.operand.name}.")
         if len(depths) > 1 and not all(chain[depth].level.is_contiguous for depth in depths):
             raise ScheduleError(
                 f"the rows of {self.operand} are interleaved, so its positions do not run across them. "

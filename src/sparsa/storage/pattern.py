@@ -6,7 +6,7 @@ import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -155,3 +155,10 @@ def _restore(format: AnyFormat, shape: tuple[int, ...], saved: list[tuple[Any, A
         parts.append(frozen_part(arrays, {d: (owned(order), owned(places)) for d, (order, places) in orders.items()}))
         check_part(part_format, shape, parts[-1].levels, parts[-1].orders)
     return Pattern(format, shape, tuple(parts))
+
+
+class Stored(NamedTuple):
+    """A pattern, and one value for each of its slots or None for all ones."""
+
+    pattern: Pattern
+    values: Array | None

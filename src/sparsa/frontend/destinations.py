@@ -1,0 +1,81 @@
+"""`out=`: writing a result where the caller asks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.formats.format import dense_format
+from sparsa.frontend import foreign
+from sparsa.frontend.dispatch import Operator, call, named
+from sparsa.frontend.operands import normalised
+from sparsa.frontend.tensor import Tensor
+from sparsa.frontend.traced import Traced, TracedTensor
+from sparsa.frontend.tracing import CURRENT, Trace
+from sparsa.graph.define import define
+from sparsa.graph.nodes import Compute
+from sparsa.graph.views import everywhere
+from sparsa.notation.expressions import Access, DType, cast
+from sparsa.notation.promotion import can_store
+
+
+def call_into(
+    out: Any, operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]
+) -> Any:
+    """As `call`, but the result goes to `out`, which is returned."""
+    if CURRENT.get():
+        raise SparsaTypeError("out= cannot be used in a traced function; return the result instead")
+    if isinstance(out, Tensor) and not out._pattern.is_array:
+        return _assign_values(out, call(operator, static, arguments, names))
+    array = out.to_numpy() if isinstance(out, Tensor) else foreign.from_dense_torch(out)
+    if not isinstance(array, np.ndarray):
+        raise SparsaTypeError(f"out must be an array or a tensor, not {type(out).__name__}")
+    if not array.flags.writeable:
+        raise SparsaValueError("out is read-only")
+    if type(array) is not np.ndarray:
+        array = foreign.value_array(array, "out")
+    labelled = named(arguments, names)
+    plain = [value if type(value) is np.ndarray else normalised(value, name) for name, value in labelled]
+    memories = [argument._slot_values() if type(argument) is Tensor else argument for argument in plain]
+    overlaps = any(type(memory) is np.ndarray and np.may_share_memory(memory, array) for memory in memories)
+    if array.ndim and array.flags.carray and array.dtype.isnative and not overlaps:
+        call(_into_last, (operator, static), [*plain, array], [*(name for name, _ in labelled), "out"])
+        return out
+    result = call(operator, static, plain, names)
+    _require_fit(result.shape, result.dtype, array.shape, array.dtype)
+    array[...] = result.to_numpy() if isinstance(result, Tensor) else result
+    return out
+
+
+def _require_fit(shape: tuple[int, ...], dtype: DType, out_shape: tuple[int, ...], out_dtype: DType) -> None:
+    if shape != out_shape:
+        raise SparsaValueError(f"out has shape {out_shape}, and the result has shape {shape}")
+    if not can_store(dtype, out_dtype):
+        raise SparsaTypeError(f"out is {out_dtype}, which cannot hold a result of {dtype} without loss")
+
+
+def _into_last(trace: Trace, operator: Operator, static: tuple[Any, ...], *arguments: TracedTensor) -> Traced:
+    result, out, graph = operator(trace, *static, *arguments[:-1]), arguments[-1].operand, trace.graph
+    _require_fit(result.example_shape, result.dtype, arguments[-1].example_shape, out.dtype)
+    for size, wanted in zip(result.sizes, out.shape):
+        size.join(wanted)
+    last, indices = result.operand, everywhere(out)
+    is_last = isinstance(graph.nodes[-1], Compute) and graph.nodes[-1].result is last
+    if not is_last or result.has_pattern or last.dtype != out.dtype:
+        last = define(graph, indices, cast(Access(last, indices), out.dtype), format=dense_format(range(len(indices))))
+    graph.destinations[last] = out
+    return TracedTensor(trace, last)
+
+
+def _assign_values(out: Tensor, result: Any) -> Tensor:
+    _require_fit(result.shape, result.dtype, out.shape, out.dtype)
+    is_same = isinstance(result, Tensor) and result.format == out.format
+    if not is_same or not (
+        result._pattern.identity == out._pattern.identity or np.array_equal(result.coords, out.coords)
+    ):
+        raise SparsaValueError("out must have the result's format and pattern, since a tensor's pattern never changes")
+    if not (values := out.values).flags.writeable:
+        raise SparsaValueError("out is read-only: it is a constant, or stores no values")
+    values[...] = result.values
+    return out

@@ -1,0 +1,177 @@
+"""A traced tensor's entries: `values`, `with_values`, `pattern`, `coords` and `nnz`."""
+
+from typing import Any
+
+import numpy as np
+
+from sparsa.errors import SparsaValueError
+from sparsa.formats.format import dense_format, parts_of
+from sparsa.formats.levels import Array
+from sparsa.formats.parser import as_format
+from sparsa.frontend import foreign
+from sparsa.frontend.arithmetic import OPERATORS
+from sparsa.frontend.dispatch import call
+from sparsa.frontend.terms import typed
+from sparsa.frontend.traced import Traced, TracedTensor
+from sparsa.frontend.traced_numbers import TracedSize, derived_size
+from sparsa.frontend.tracing import Trace
+from sparsa.graph.conversion import convert
+from sparsa.graph.indirect import scatter
+from sparsa.graph.nodes import Host, SizeRule
+from sparsa.graph.views import densified, everywhere, indices_for, on_pattern, reshaped
+from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, Structure, array_operand, cast
+from sparsa.notation.presence import deciding_depth, pattern_root
+from sparsa.notation.sizes import Size, constant_size
+from sparsa.storage.pattern import Stored
+from sparsa.storage.values import checked_dtype
+
+_UNKNOWN = 1_000_003  # stands for the count of a pattern that only the running program will see
+
+
+def _unknown_size(trace: Trace) -> Size:
+    return Size(_UNKNOWN + len(trace.graph.known))
+
+
+def _slot_count(trace: Trace, operand: Operand) -> Size:
+    structure, graph, (format, *_) = operand.structure, trace.graph, parts_of(operand.format)
+    assert structure is not None
+    if not operand.is_sparse:
+        raise SparsaValueError(f"{operand.name} has a dense format; use asformat('dense') and reshape instead")
+    if (key := ("positions", structure)) not in graph.known:
+        example = trace.examples.get(structure)
+        depths = [deciding_depth(part) - 1 for part in parts_of(operand.format)]
+        count = example and Size(sum(part.levels[depth].size for part, depth in zip(example.parts, depths)))
+        graph.known[key] = count or _unknown_size(trace)
+        graph.size_rules.append(SizeRule(graph.known[key], "positions", structure))
+    size: Size = graph.known[key]
+    for coordinate in format.coordinates[deciding_depth(format) :]:
+        size = derived_size(trace, "multiply", size, operand.shape[coordinate.base.dimension])
+    return size
+
+
+def slots_of(x: TracedTensor) -> TracedTensor:
+    """Every slot's value, padding included."""
+    return TracedTensor(x.trace, reshaped(x.trace.graph, x.operand, [_slot_count(x.trace, x.operand)]), x.kind)
+
+
+def with_slots(x: TracedTensor, slots: TracedTensor) -> TracedTensor:
+    slots.sizes[0].join(_slot_count(x.trace, x.operand))
+    return TracedTensor(
+        x.trace, on_pattern(x.trace.graph, densified(x.trace.graph, slots.operand), x.operand), slots.kind
+    )
+
+
+def _may_be_padded(operand: Operand) -> bool:
+    """Blanks, or dense levels at the end that may reach outside the shape."""
+    for part in parts_of(operand.format):
+        overhangs = not part.levels[-1].stores_coordinates and not all(c.is_plain for c in part.coordinates)
+        if overhangs or any(level.has_blanks for level in part.levels):
+            return True
+    return False
+
+
+def pattern_of(trace: Trace, operand: Operand) -> Operand:
+    """An operand with the same pattern whose values are not needed, if there is one."""
+    root = pattern_root(Access(operand, indices := everywhere(operand)))
+    return root.operand if root.subscripts == indices else operand
+
+
+def _from_pattern(trace: Trace, x: TracedTensor, label: str, shape: tuple[Size, ...]) -> Operand:
+    """An array that is worked out once for each pattern."""
+
+    def look_up(stored: Stored) -> list[Array]:
+        if label not in (known := stored.pattern.derived):
+            entries = stored.pattern.entries()
+            coords = np.array(entries.indices, np.int64).reshape(len(stored.pattern.shape), entries.size)
+            known[label] = coords if label == "coords" else np.ascontiguousarray(entries.slot_numbers(), np.int64)
+        return [known[label]]
+
+    source = pattern_of(trace, x.operand)
+    if (key := (label, source)) not in trace.graph.known:
+        trace.graph.known[key] = array_operand(f"{x.name}.{label}", INDEX_DTYPE, shape)
+        trace.graph.nodes.append(Host(label, (trace.graph.known[key],), (source,), look_up))
+    result: Operand = trace.graph.known[key]
+    return result
+
+
+def _entry_slots(trace: Trace, x: TracedTensor) -> Operand:
+    example = trace.examples.get(x.operand.structure or Structure())
+    is_known = example is not None and len(example.shape) == x.ndim
+    return _from_pattern(
+        trace, x, "entry slots", (Size(example.nnz) if example and is_known else _unknown_size(trace),)
+    )
+
+
+def _entry_count(trace: Trace, x: TracedTensor) -> Size:
+    return _entry_slots(trace, x).shape[0] if _may_be_padded(x.operand) else _slot_count(trace, x.operand)
+
+
+def _values(trace: Trace, x: TracedTensor) -> Traced:
+    if not x.has_pattern:
+        return x.reshape(-1)  # type: ignore[no-any-return]
+    if not _may_be_padded(x.operand):
+        return slots_of(x)
+    indices = everywhere(slots := _entry_slots(trace, x))
+    return trace.define(indices, slots_of(x).at([Access(slots, indices)]))
+
+
+def _with_values(trace: Trace, x: TracedTensor, values: Traced) -> Traced:
+    if not x.has_pattern:
+        return values.reshape(x.shape)  # type: ignore[no-any-return]
+    count = _entry_count(trace, x)
+    if values.example_shape != (count.example,):
+        stored = (
+            f"{count.example} entries"
+            if count.example < _UNKNOWN or x.operand.structure in trace.examples
+            else "a new pattern"
+        )
+        raise SparsaValueError(f"values has shape {values.example_shape}, and the tensor stores {stored}")
+    count.join(values.sizes[0])
+    values = trace.tensor_of(values)
+    if not _may_be_padded(x.operand):
+        return with_slots(x, values)
+    indices = everywhere(slots := _entry_slots(trace, x))
+    shape = [_slot_count(trace, x.operand)]
+    spread = scatter(trace.graph, shape, [Access(slots, indices)], indices, Access(values.operand, indices))
+    return with_slots(x, TracedTensor(trace, spread))
+
+
+def _pattern(trace: Trace, x: TracedTensor) -> Traced:
+    if not x.has_pattern:
+        raise SparsaValueError(f"{x.name} is a plain array, which has no pattern")
+    lender = pattern_root(Access(x.operand, everywhere(x.operand))).operand
+    return TracedTensor(trace, on_pattern(trace.graph, lender, x.operand, has_values=False), None)
+
+
+def _coords(trace: Trace, x: TracedTensor) -> Traced:
+    coords = _from_pattern(trace, x, "coords", (constant_size(x.ndim), _entry_count(trace, x)))
+    # The cached array is never handed out: as an output this is a copy, and otherwise it is fused away.
+    return trace.define(indices := everywhere(coords), typed(Access(coords, indices)))
+
+
+def _asformat(trace: Trace, format: Any, x: TracedTensor) -> Traced:
+    wanted, indices = as_format(format, x.ndim), indices_for(x.sizes)
+    if wanted == dense_format(range(x.ndim)):
+        return trace.define(indices, x.at(indices), format=wanted)
+    if not x.is_sparse:
+        raise SparsaValueError(
+            "under a trace, a dense value cannot become sparse, since its pattern would depend on its values; "
+            "use sa.on with a sparse tensor that has the pattern"
+        )
+    return TracedTensor(trace, convert(trace.graph, x.operand, wanted), x.kind)
+
+
+def _astype(trace: Trace, dtype: Any, x: Traced) -> Traced:
+    indices = indices_for(x.sizes)
+    return trace.define(indices, typed(cast(x.at(indices).expression, dtype)))
+
+
+OPERATORS.update(
+    values=lambda x: call(_values, (), (x,)),
+    with_values=lambda x, values: call(_with_values, (), (x, values)),
+    pattern=lambda x: call(_pattern, (), (x,)),
+    coords=lambda x: call(_coords, (), (x,)),
+    nnz=lambda x: call(lambda trace, x: TracedSize(trace, _entry_count(trace, x), is_shape=False), (), (x,)),
+    asformat=lambda x, format: call(_asformat, (format,), (x,)),
+    astype=lambda x, dtype: call(_astype, (checked_dtype(foreign.numpy_dtype(dtype)),), (x,)),
+)

@@ -1,0 +1,146 @@
+"""`grad`, `value_and_grad` and `stop_gradient`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.formats.parser import as_format
+from sparsa.frontend import trees
+from sparsa.frontend.jit import numbers_of, run_traced
+from sparsa.frontend.traced import TracedTensor
+from sparsa.frontend.tracing import CURRENT, Trace
+from sparsa.graph.autodiff import backpropagate
+from sparsa.graph.conversion import convert
+from sparsa.graph.define import define
+from sparsa.graph.printer import public_format
+from sparsa.graph.row_gradients import no_rows
+from sparsa.graph.views import copy, densified, everywhere
+from sparsa.notation.expressions import Access, Number, Operand
+from sparsa.notation.presence import masked, presence
+from sparsa.notation.promotion import is_inexact
+
+
+def grad(f: Callable[..., Any], argnums: Any = 0, has_aux: bool = False, sparse: Any = False) -> Callable[..., Any]:
+    """The function that gives the gradient of `f`'s scalar result with respect to the arguments at `argnums`.
+
+    A sparse argument's gradient has its pattern. With `sparse=True`, a table that is only read by rows gets
+    a `row_sparse` gradient. With `has_aux`, `f` returns a pair, whose second item is passed through.
+    """
+    both = value_and_grad(f, argnums, has_aux, sparse)
+
+    @functools.wraps(f, updated=())
+    def gradient(*arguments: Any, **keywords: Any) -> Any:
+        def without_value(*traced: Any) -> Any:
+            value, gradients = both(*traced, **keywords)
+            return (gradients, value[1]) if has_aux else gradients
+
+        return _under_trace(without_value, arguments, argnums)
+
+    return gradient
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: Any = 0, has_aux: bool = False, sparse: Any = False
+) -> Callable[..., Any]:
+    """As `grad`, but the function gives `(value, gradient)`; with `has_aux`, `((value, aux), gradient)`."""
+    if not callable(f):
+        raise SparsaTypeError(f"grad takes a function, not {type(f).__name__}")
+    numbers = numbers_of(argnums, "argnums")
+
+    @functools.wraps(f, updated=())
+    def both(*arguments: Any, **keywords: Any) -> Any:
+        def differentiate(*traced: Any) -> Any:
+            value, gradients = _differentiate(functools.partial(f, **keywords), traced, numbers, has_aux, bool(sparse))
+            return value, gradients if isinstance(argnums, tuple | list | range) else gradients[0]
+
+        return _under_trace(differentiate, arguments, argnums)
+
+    return both
+
+
+def _under_trace(function: Callable[..., Any], arguments: Sequence[Any], argnums: Any) -> Any:
+    """Outside a trace, Python integers and objects that are not differentiated stay as they are."""
+    if CURRENT.get():
+        return function(*arguments)
+    numbers = {number % max(len(arguments), 1) for number in numbers_of(argnums, "argnums")}
+    is_traced = [n in numbers or not (type(a) is int or callable(a)) for n, a in enumerate(arguments)]
+
+    def with_kept(*traced: Any) -> Any:
+        remaining = iter(traced)
+        return function(*(next(remaining) if chosen else kept for chosen, kept in zip(is_traced, arguments)))
+
+    return run_traced(with_kept, *(argument for chosen, argument in zip(is_traced, arguments) if chosen))
+
+
+def watched(trace: Trace, value: Any) -> TracedTensor:
+    """A copy to differentiate with respect to, so that other uses of the original do not count."""
+    tensor = trace.tensor_of(value)
+    return TracedTensor(trace, copy(trace.graph, tensor.operand), tensor.kind)
+
+
+def _differentiate(
+    f: Callable[..., Any], arguments: Sequence[Any], numbers: Sequence[int], has_aux: bool, by_rows: bool
+) -> tuple[Any, tuple[Any, ...]]:
+    trace = CURRENT.get()
+    assert trace is not None
+    if any(not -len(arguments) <= number < len(arguments) for number in numbers):
+        raise SparsaValueError(f"argnums is {numbers}, and the call has {len(arguments)} positional arguments")
+    given, inputs = list(arguments), list[TracedTensor]()
+
+    def watch(leaf: Any) -> TracedTensor:
+        inputs.append(watched(trace, leaf))
+        if not is_inexact(inputs[-1].dtype) or inputs[-1].dtype.kind == "c":
+            raise SparsaTypeError(
+                f"gradients are taken with respect to real floats, and {inputs[-1].name} is {inputs[-1].dtype}"
+            )
+        return inputs[-1]
+
+    for number in dict.fromkeys(number % len(given) for number in numbers):
+        given[number] = trees.tree_map(watch, given[number])
+    start, returned = len(trace.graph.nodes), f(*given)
+    if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
+        raise SparsaTypeError("with has_aux=True, the function must return a pair: its value, and anything else")
+    value = returned[0] if has_aux else returned
+    if isinstance(value, tuple | list | dict | None):
+        raise SparsaTypeError("the function must return one number; to return more, pass has_aux=True")
+    loss = trace.tensor_of(value)
+    if loss.ndim or not is_inexact(loss.dtype) or loss.dtype.kind == "c":
+        raise SparsaTypeError(
+            f"the function must return a real scalar, not {loss.dtype} of shape {loss.example_shape}; use sa.sum"
+        )
+    operands = [tensor.operand for tensor in inputs]
+    tables = [operand for operand in operands if by_rows and operand.structure is None]
+    seed = define(trace.graph, (), Number(loss.dtype, 1.0))
+    found = dict(zip(operands, backpropagate(trace.graph, start, {loss.operand: seed}, operands, tables)))
+
+    def gradient_of(leaf: TracedTensor) -> TracedTensor:
+        return TracedTensor(trace, in_form_of(trace, found[leaf.operand], leaf.operand, leaf.operand in tables))
+
+    return returned, tuple(trees.tree_map(gradient_of, given[number]) for number in numbers)
+
+
+def in_form_of(trace: Trace, cotangent: Operand | None, primal: Operand, by_rows: bool = False) -> Operand:
+    """A cotangent as users get it: dense for an array, and on the pattern of a tensor."""
+    graph, indices = trace.graph, everywhere(primal)
+    if by_rows:
+        return convert(graph, cotangent, as_format("row_sparse", len(indices))) if cotangent else no_rows(graph, primal)
+    if cotangent is None:
+        return define(graph, indices, masked(presence(Access(primal, indices)), Number(primal.dtype, 0)))
+    if primal.is_sparse:
+        return cotangent
+    dense = densified(graph, cotangent)
+    return dense if primal.structure is None else convert(graph, dense, public_format(primal))
+
+
+def stop_gradient(x: Any) -> Any:
+    """The same values, or tree of them, through which no gradient flows."""
+    trace = CURRENT.get()
+    if trace is None:
+        return x
+
+    def stopped(leaf: Any) -> TracedTensor:
+        tensor = trace.tensor_of(leaf)
+        return TracedTensor(trace, copy(trace.graph, tensor.operand, differentiable=False), tensor.kind)
+
+    return trees.tree_map(stopped, x)

@@ -1,0 +1,110 @@
+"""`jit`: traces a function, fuses it and compiles it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.driver.explanation import Explanation
+from sparsa.errors import SparsaTypeError
+from sparsa.frontend import trees
+from sparsa.frontend.dispatch import Programs, call, explain_call
+from sparsa.frontend.tensor import Tensor
+from sparsa.frontend.traced import Traced
+from sparsa.frontend.tracing import Trace
+from sparsa.storage.checks import checked_integer
+
+_LEAF_TYPES = frozenset({np.ndarray, Tensor, int, float})
+
+
+def numbers_of(numbers: Any, what: str) -> tuple[int, ...]:
+    return tuple(checked_integer(number, what) for number in (numbers if np.iterable(numbers) else (numbers,)))
+
+
+class Jitted:
+    """A compiled function. Call it as the original."""
+
+    def __init__(self, function: Callable[..., Any], static_argnums: Sequence[int]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._static = function, frozenset(static_argnums)
+        self._programs: Programs = {}
+        try:
+            parameters = inspect.signature(function).parameters.values()
+        except (TypeError, ValueError):
+            parameters = {}.values()  # type: ignore[assignment]
+        self._names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+        self._static_names = {
+            self._names[number] for number in self._static if -len(self._names) <= number < len(self._names)
+        }
+        self._on_leaves = lambda trace, *arguments: function(*arguments)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if _LEAF_TYPES.issuperset(map(type, arguments)) and not (keywords or self._static):
+            return call(self._on_leaves, (), arguments, self._names, self._programs)
+        return call(_on_trees, *self._flatten(arguments, keywords), self._programs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __reduce__(self) -> Any:
+        module = inspect.getmodule(self._function)
+        is_decorated = getattr(module, getattr(self, "__qualname__", ""), None) is self
+        return self.__qualname__ if is_decorated else (Jitted, (self._function, tuple(self._static)))  # type: ignore[attr-defined]
+
+    def _flatten(
+        self, arguments: Sequence[Any], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], list[Any], list[str]]:
+        leaves: list[Any] = []
+        names: list[str] = []
+        labels = [*self._names[: len(arguments)], *(f"argument{n}" for n in range(len(self._names), len(arguments)))]
+        shapes = [
+            trees.static(value)
+            if number in self._static or name in self._static_names
+            else trees.flatten(value, leaves, names, name)
+            for number, name, value in [
+                *zip(range(len(arguments)), labels, arguments),
+                *((None, *item) for item in keywords.items()),
+            ]
+        ]
+        return (self._function, tuple(shapes), tuple(keywords)), leaves, names
+
+    def explain(self, *arguments: Any, target: str | None = None, **keywords: Any) -> Explanation:
+        """The formats, conversions, schedules and loops that these arguments get, and the code.
+
+        `target` is an LLVM CPU name, such as "cascadelake" or "neoverse-n1", and needs no such hardware.
+        """
+        return explain_call(_on_trees, *self._flatten(arguments, keywords), target)
+
+
+def _on_trees(
+    trace: Trace, function: Callable[..., Any], shapes: Sequence[trees.Shape], keywords: Sequence[str], *leaves: Traced
+) -> Any:
+    remaining = iter(leaves)
+    values = [trees.unflatten(shape, remaining) for shape in shapes]
+    positional = len(values) - len(keywords)
+    return function(*values[:positional], **dict(zip(keywords, values[positional:])))
+
+
+def jit(f: Callable[..., Any] | None = None, static_argnums: Any = ()) -> Any:
+    """Traces `f`, fuses its operators and compiles it, once for each combination of types and formats.
+
+    Arguments and results may be nested tuples, lists and dicts. Sizes, patterns and numbers may change
+    from call to call without recompiling. Python bools, strings and None are static, as are the arguments
+    at `static_argnums`: `f` is traced again for each of their values.
+    """
+    if f is None:
+        return functools.partial(jit, static_argnums=static_argnums)
+    if not callable(f):
+        raise SparsaTypeError(f"jit takes a function, not {type(f).__name__}")
+    return Jitted(f, numbers_of(static_argnums, "static_argnums"))
+
+
+def run_traced(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function on traced arguments. Outside a trace it is traced anew, since what it captures may have changed."""
+    leaves: list[Any] = []
+    shapes = tuple(trees.flatten(argument, leaves) for argument in arguments)
+    return call(_on_trees, (function, shapes, ()), leaves, (), {})

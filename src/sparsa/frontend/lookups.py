@@ -1,0 +1,216 @@
+"""Operators on ids. Each is a few lines on indirect indexing, so all of them fuse and differentiate."""
+
+from typing import Any
+
+import numpy as np
+
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.formats.levels import Array
+from sparsa.formats.parser import as_format
+from sparsa.frontend import functions
+from sparsa.frontend.constructors import from_csr
+from sparsa.frontend.creation import arange
+from sparsa.frontend.dispatch import call
+from sparsa.frontend.indexing import as_array
+from sparsa.frontend.terms import apply_terms, typed
+from sparsa.frontend.traced import Traced, TracedTensor
+from sparsa.frontend.traced_numbers import derived_size
+from sparsa.frontend.tracing import Trace
+from sparsa.graph.conversion import decide_widths
+from sparsa.graph.define import store
+from sparsa.graph.indirect import checked_subscript, scatter
+from sparsa.graph.nodes import Host
+from sparsa.graph.reductions import count_all
+from sparsa.graph.views import densified, indices_for
+from sparsa.notation.expressions import (
+    INDEX_DTYPE,
+    Access,
+    Apply,
+    Expression,
+    Index,
+    Number,
+    Operand,
+    Reduce,
+    Structure,
+    apply,
+    cast,
+)
+from sparsa.notation.functions import FUNCTIONS
+from sparsa.notation.internal_functions import PADDED
+from sparsa.notation.presence import ALWAYS, Presence, masked
+from sparsa.notation.promotion import accumulator_dtype, mean_dtype, sum_dtype
+from sparsa.storage.checks import check_offsets, checked_integer
+from sparsa.storage.pattern import Stored
+from sparsa.storage.structure import checked_axis
+
+
+def take(x: Any, ids: Any, axis: int = 0) -> Any:
+    """The slices of `x` at `ids` along an axis. `ids` may have any rank, and each must be in `range(x.shape[axis])`."""
+    return call(_take, (checked_integer(axis, "axis"),), (x, ids), ("x", "ids"))
+
+
+def _take(trace: Trace, axis: int, x: Traced, ids: Traced) -> Any:
+    _require_ids(ids, "ids")
+    return x[(*[slice(None)] * checked_axis(axis, x.ndim), trace.tensor_of(ids))]
+
+
+def _require_ids(ids: Traced, name: str, ranks: tuple[int, ...] | None = None) -> None:
+    if ids.dtype.kind not in "iu" or ids.is_sparse:
+        raise SparsaTypeError(f"{name} must be dense integers, not {'sparse ' * ids.is_sparse}{ids.dtype}")
+    if ranks and ids.ndim not in ranks:
+        raise SparsaValueError(f"{name} must have {ranks[0]} dimension(s) here, and its shape is {ids.example_shape}")
+
+
+def embedding_bag(
+    table: Any, ids: Any, offsets: Any = None, *, mode: str = "sum", weights: Any = None, padding_id: Any = None
+) -> Any:
+    """The sum, mean or maximum of the table's rows in each bag of ids. An empty bag gives zeros.
+
+    Bag `b` is `ids[offsets[b]:offsets[b + 1]]`; without offsets, it is row `b` of 2-D ids. `weights` has
+    the shape of `ids`, and scales each row. Ids equal to `padding_id` are left out, and not counted.
+    """
+    if mode not in ("sum", "mean", "max"):
+        raise SparsaValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+    optional = {"offsets": offsets, "weights": weights, "padding_id": padding_id}
+    given = {name: value for name, value in optional.items() if value is not None}
+    return call(_embedding_bag, (mode, tuple(given)), (table, ids, *given.values()), ("table", "ids", *given))
+
+
+def _embedding_bag(
+    trace: Trace, mode: str, names: tuple[str, ...], table: Traced, ids: Traced, *rest: Traced
+) -> Traced:
+    graph, given = trace.graph, dict(zip(names, rest))
+    _require_ids(ids, "ids", (1,) if "offsets" in given else (2,))
+    if table.is_sparse or not table.ndim:
+        raise SparsaTypeError("the table must be a dense array with a row for each id")
+    places, width = indices_for(ids.sizes), tuple(Index(f"k{n}", size) for n, size in enumerate(table.sizes[1:]))
+    bags = _bags(trace, given["offsets"], places[0]) if "offsets" in given else None
+    bag, member, within = (bags.indices[0], places[0], bags) if bags else (places[0], places[1], ALWAYS)
+    id, is_padding = cast(ids.at(places).expression, INDEX_DTYPE), None
+    if "padding_id" in given:
+        _require_ids(given["padding_id"], "padding_id", (0,))
+        is_padding = apply("equal", id, given["padding_id"].at(()).as_type(INDEX_DTYPE))
+        id = Apply(INDEX_DTYPE, PADDED, (id, is_padding))
+    term = as_array(trace, table).at([checked_subscript(graph, id, table.sizes[0]), *width])
+    if "weights" in given:
+        if given["weights"].example_shape != ids.example_shape:
+            raise SparsaValueError(
+                f"weights has shape {given['weights'].example_shape}, and ids has {ids.example_shape}"
+            )
+        term = apply_terms("multiply", [given["weights"].broadcast_at(places), term])
+    dtype = {"sum": sum_dtype, "mean": mean_dtype}.get(mode, lambda own: own)(term.expression.dtype)
+
+    def fold(function: str, value: Expression) -> Expression:
+        reduction = Reduce(FUNCTIONS[function], (member,), value)
+        return Reduce(reduction.function, (member,), _member(within, is_padding, value, reduction.identity))
+
+    value = fold("maximum" if mode == "max" else "add", cast(term.expression, accumulator_dtype(dtype)))
+    if mode != "sum":
+        count = store(graph, fold("add", Number(INDEX_DTYPE, 1))) if bags or is_padding else count_all([member])
+        if mode == "mean":
+            value = apply("divide", value, cast(apply("maximum", count, Number(count.dtype, 1)), value.dtype))
+        else:
+            value = apply("where", apply("greater", count, Number(count.dtype, 0)), value, Number(value.dtype, 0))
+    return trace.define([bag, *width], typed(cast(value, dtype)), format=as_format("dense", 1 + len(width)))
+
+
+def _member(within: Presence, is_padding: Expression | None, value: Expression, nothing: Number) -> Expression:
+    return masked(within, value if is_padding is None else apply("where", is_padding, nothing, value))
+
+
+def _bags(trace: Trace, offsets: Traced, place: Index) -> Access:
+    """The pattern that has an entry at (bag, place) for each place of an id."""
+    _require_ids(offsets, "offsets", (1,))
+    if trace.graph.is_at_most(offsets.sizes[0], 0):
+        raise SparsaValueError("offsets has one more entry than there are bags, so it cannot be empty")
+    shape = derived_size(trace, "subtract", offsets.sizes[0], 1), place.extent
+    bags = Operand(
+        "bags", np.dtype(np.float64), shape, decide_widths(trace.graph, as_format("csr", 2), shape), Structure(), False
+    )
+
+    def make(offsets: Array, count: Array) -> list[Stored]:
+        check_offsets(offsets, "offsets", len(offsets) - 1, int(count))
+        return [Stored(from_csr(offsets, np.arange(count), shape=(len(offsets) - 1, int(count)))._pattern, None)]
+
+    count = trace.define((), typed(cast(count_all([place]), INDEX_DTYPE))).operand
+    trace.graph.nodes.append(
+        Host("bags", (bags,), (densified(trace.graph, trace.tensor_of(offsets).operand), count), make)
+    )
+    return Access(bags, (Index("bag", shape[0]), place))
+
+
+def segment_sum(data: Any, segment_ids: Any, n: Any) -> Any:
+    """Row `s` of the result is the sum of the rows of `data` whose id is `s`. The ids need not be sorted."""
+    return call(_segment, ("sum",), (data, segment_ids, n), ("data", "segment_ids", "n"))
+
+
+def segment_mean(data: Any, segment_ids: Any, n: Any) -> Any:
+    """As `segment_sum`, for the mean. An empty segment gives zero."""
+    return call(_segment, ("mean",), (data, segment_ids, n), ("data", "segment_ids", "n"))
+
+
+def segment_max(data: Any, segment_ids: Any, n: Any) -> Any:
+    """As `segment_sum`, for the maximum. An empty segment gives zero."""
+    return call(_segment, ("max",), (data, segment_ids, n), ("data", "segment_ids", "n"))
+
+
+def _segment(trace: Trace, mode: str, data: Traced, ids: Traced, n: Traced) -> Any:
+    _require_ids(ids, "segment_ids")
+    if data.example_shape[: ids.ndim] != ids.example_shape:
+        raise SparsaValueError(
+            f"segment_ids has shape {ids.example_shape}, which must begin data's, {data.example_shape}"
+        )
+    graph, size, indices = trace.graph, n.as_size("n"), indices_for(data.sizes)
+    places, width = indices[: ids.ndim], indices[ids.ndim :]
+    segment = checked_subscript(graph, ids.broadcast_at(places).expression, size)
+    element = (as_array(trace, data) if mode == "max" else data).at(indices).expression
+    dtype = (
+        mean_dtype(element.dtype)
+        if mode == "mean"
+        else sum_dtype(element.dtype)
+        if element.dtype.itemsize < 4
+        else element.dtype
+    )
+    element = element if mode == "max" else cast(element, accumulator_dtype(dtype))
+    shape = size, *data.sizes[ids.ndim :]
+    folded = TracedTensor(
+        trace, scatter(graph, shape, [segment, *width], indices, element, "maximum" if mode == "max" else "add")
+    )
+    if mode == "sum":
+        return folded if folded.dtype == dtype else folded.astype(dtype)
+    counts = TracedTensor(trace, scatter(graph, [size], [segment], places, Number(INDEX_DTYPE, 1)))[
+        (..., *[None] * len(width))
+    ]
+    if mode == "max":
+        return functions.where(counts > 0, folded, folded.dtype.type(0))
+    return (folded / functions.maximum(counts, 1).astype(folded.dtype)).astype(dtype)
+
+
+def upsample(x: Any, scale: Any, mode: str = "nearest") -> Any:
+    """Enlarges the last two dimensions by an integer factor, or a pair of them, as PyTorch's `interpolate` does.
+
+    The modes are "nearest" and "bilinear", which takes pixels' centres to lie at half-integers.
+    """
+    if mode not in ("nearest", "bilinear"):
+        raise SparsaValueError(f"mode must be 'nearest' or 'bilinear', not {mode!r}")
+    factors = scale if isinstance(scale, tuple | list) and len(scale) == 2 else (scale, scale)
+    return call(_upsample, (mode,), (x, *factors), ("x", "scale", "scale"))
+
+
+def _upsample(trace: Trace, mode: str, x: Any, *factors: Any) -> Any:
+    if x.ndim < 2 or x.is_sparse:
+        raise SparsaValueError(
+            f"upsample takes a dense array of at least 2 dimensions, not one of shape {x.example_shape}"
+        )
+    for axis, factor in zip((-2, -1), factors):
+        if trace.graph.is_at_most(factor.as_size("scale"), 0):
+            raise SparsaValueError("scale must be at least 1")
+        places, last = arange(x.shape[axis] * factor), x.shape[axis] - 1
+        if mode == "nearest":
+            x = take(x, places // factor, axis)
+            continue
+        centres = functions.maximum((places + 0.5) / factor - 0.5, 0)
+        below = centres.astype(np.int64)
+        share = (centres - below).astype(mean_dtype(x.dtype))[(..., *[None] * (-1 - axis))]
+        x = take(x, below, axis) * (1 - share) + take(x, functions.minimum(below + 1, last), axis) * share
+    return x

@@ -1,0 +1,69 @@
+"""Structural operations on sparse tensors under a trace.
+
+Python applies the operation to tensors whose values number their own slots. That gives the new
+pattern, and where each of its values comes from. The values then move by a look-up, which fuses and
+differentiates like any other.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.formats.format import AnyFormat, is_plain, may_repeat, parts_of, stores_only_entries
+from sparsa.frontend import indexing
+from sparsa.frontend.entries import pattern_of, slots_of, with_slots
+from sparsa.frontend.tensor import Tensor
+from sparsa.frontend.traced import Traced, TracedTensor
+from sparsa.frontend.tracing import Trace
+from sparsa.graph.conversion import MOST_DENSE_ROWS, decide_widths
+from sparsa.graph.nodes import Host
+from sparsa.graph.printer import public_format
+from sparsa.graph.views import densified, everywhere
+from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, Structure
+from sparsa.notation.sizes import Size
+from sparsa.storage.convert import dense_pattern
+from sparsa.storage.pattern import Stored
+from sparsa.storage.structure import default_format
+
+
+def _is_listed(format: AnyFormat) -> bool:
+    """Whether every slot is an entry, whatever the pattern."""
+    has_blanks = any(level.has_blanks for level in parts_of(format)[0].levels)
+    return is_plain(format) and stores_only_entries(format) and not has_blanks
+
+
+def repattern(
+    trace: Trace,
+    label: str,
+    operation: Callable[..., Any],
+    tensors: Sequence[Traced],
+    shape: Sequence[Size],
+    arguments: Sequence[Traced] = (),
+) -> Traced:
+    """`operation(*tensors, *arguments)` takes the arguments as NumPy arrays, and gives a tensor of this shape."""
+    graph = trace.graph
+    sources = [t if isinstance(t, TracedTensor) and t.is_sparse else indexing.as_array(trace, t) for t in tensors]
+    format = public_format(sources[0].operand)
+    if not (len(sources) == 1 and format.ndim == len(shape) and _is_listed(format)):
+        repeats = any(may_repeat(source.operand.format) for source in sources)
+        format = default_format(len(shape), repeats, graph.is_at_most(shape[0], MOST_DENSE_ROWS))
+    numbers = Operand(graph.fresh_name(), INDEX_DTYPE, tuple(shape), decide_widths(graph, format, shape), Structure())
+
+    def run(*given: Any) -> list[Stored]:
+        numbered, first = [], 0
+        for value in given[: len(sources)]:
+            pattern = value.pattern if isinstance(value, Stored) else dense_pattern(value.shape)
+            tensor = Tensor._of(pattern, np.arange(first, first := first + pattern.slots))
+            listed = default_format(tensor.ndim, may_repeat(pattern.format), dense_rows=False)
+            numbered.append(tensor if pattern.format == format or pattern.is_array else tensor.asformat(listed))
+        result = operation(*numbered, *given[len(sources) :]).asformat(format)
+        return [Stored(result._pattern, result._slot_values())]
+
+    extras = [densified(graph, trace.tensor_of(argument).operand) for argument in arguments]
+    graph.nodes.append(Host(label, (numbers,), (*(pattern_of(trace, s.operand) for s in sources), *extras), run))
+    flat = [slots_of(source) if source.is_sparse else source.reshape(-1) for source in sources]
+    values = flat[0] if len(flat) == 1 else indexing.concatenate(trace, flat, 0)
+    places = slots_of(TracedTensor(trace, numbers)).operand
+    moved = trace.define(indices := everywhere(places), values.at([Access(places, indices)]))
+    return with_slots(TracedTensor(trace, numbers), moved)

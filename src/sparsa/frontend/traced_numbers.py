@@ -1,0 +1,249 @@
+"""Traced numbers: arguments passed by value, literals, and the integers that sizes are made of."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.formats.format import dense_format
+from sparsa.frontend.arithmetic import OPERATORS
+from sparsa.frontend.terms import Scalar, Term, literal, require_fits
+from sparsa.frontend.traced import Traced
+from sparsa.graph.nodes import SizeRule
+from sparsa.notation.expressions import INDEX_DTYPE, Access, DType, Expression, Extent, Operand, cast
+from sparsa.notation.promotion import Kind, promote
+from sparsa.notation.sizes import Size, constant_size
+
+if TYPE_CHECKING:
+    from sparsa.frontend.tracing import Trace
+
+_SIZE_OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": operator.floordiv,
+    "minimum": min,
+    "maximum": max,
+}
+
+
+def derived_size(trace: Trace, operation: str, left: Size | int, right: Size | int) -> Size:
+    """A size that the entry computes from two others. A divisor must be positive."""
+    first, second = (constant_size(side) if isinstance(side, int) else side for side in (left, right))
+    example = _SIZE_OPERATIONS[operation](first.example, second.example)
+    if first.constant is not None and second.constant is not None:
+        return constant_size(example)
+    if second.constant == {"add": 0, "subtract": 0, "multiply": 1, "floor_divide": 1}.get(operation, "none"):
+        return first
+    key = operation, *(side.root if side.constant is None else side.constant for side in (first, second))
+    if key not in trace.graph.known:
+        trace.graph.known[key] = Size(example)
+        trace.graph.size_rules.append(SizeRule(trace.graph.known[key], operation, (first, second)))
+    size: Size = trace.graph.known[key]
+    return size
+
+
+class TracedNumber(Traced):
+    """A number whose value in the traced call is known. Arithmetic on integers among these can give sizes."""
+
+    __slots__ = ("example",)
+    kind: Kind
+
+    def __init__(self, trace: Trace, name: str, kind: Kind, example: Scalar) -> None:
+        super().__init__(trace, name, (), kind)
+        self.example = example
+
+    @property
+    def dtype(self) -> DType:
+        return promote(self.kind)
+
+    @property
+    def is_integer(self) -> bool:
+        return type(self.example) is int and -(2**63) <= self.example < 2**63
+
+    def symbol(self) -> Size:
+        """This integer, as the entry holds it."""
+        raise NotImplementedError
+
+    def as_size(self, what: str) -> Size:
+        if not self.is_integer:
+            error = SparsaValueError if type(self.example) is int else SparsaTypeError
+            raise error(f"{what} must be a 64-bit integer, not {self.example!r}")
+        size = self.symbol()
+        if self.trace.graph.is_at_most(size, -1):
+            raise SparsaValueError(f"{what} must not be negative, and it is {self.example}")
+        return size
+
+    def borrowed_by(self, trace: Trace) -> Traced:
+        example = self.example if isinstance(self.kind, type) else self.kind.type(self.example)
+        return trace.argument(self.name, example)
+
+    def _combine(self, operation: str, left: Any, right: Any) -> Any:
+        from sparsa.frontend.tracing import CURRENT  # tracing imports this module
+
+        trace = CURRENT.get() or self.trace
+        if not all(isinstance(side, TracedNumber | int | np.integer) for side in (left, right)):
+            return OPERATORS[operation](left, right)
+        first, second = trace.lift(left), trace.lift(right)
+        if not all(isinstance(s, TracedNumber) and s.is_integer and s.dtype == INDEX_DTYPE for s in (first, second)):
+            return OPERATORS[operation](left, right)
+        assert isinstance(first, TracedNumber) and isinstance(second, TracedNumber)
+        if operation in ("floor_divide", "remainder") and trace.graph.is_at_most(second.symbol(), 0):
+            return OPERATORS[operation](left, right)
+        if operation == "remainder":
+            return first - first // second * second
+        kind = int if first.kind is int and second.kind is int else INDEX_DTYPE
+        is_shape = all(isinstance(side, TracedLiteral) or getattr(side, "is_shape", False) for side in (first, second))
+        return TracedSize(trace, derived_size(trace, operation, first.symbol(), second.symbol()), kind, is_shape)
+
+    def __add__(self, other: Any) -> Any:
+        return self._combine("add", self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        return self._combine("add", other, self)
+
+    def __sub__(self, other: Any) -> Any:
+        return self._combine("subtract", self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return self._combine("subtract", other, self)
+
+    def __mul__(self, other: Any) -> Any:
+        return self._combine("multiply", self, other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return self._combine("multiply", other, self)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return self._combine("floor_divide", self, other)
+
+    def __mod__(self, other: Any) -> Any:
+        return self._combine("remainder", self, other)
+
+    def __neg__(self) -> Any:
+        return self._combine("subtract", 0, self) if self.is_integer else OPERATORS["negative"](self)
+
+
+class TracedArgument(TracedNumber):
+    """It is passed by value, and converted on the way in to each type that it is used as."""
+
+    __slots__ = ("_operands", "_size", "place")
+
+    def __init__(self, trace: Trace, name: str, place: int, kind: Kind, example: Scalar) -> None:
+        super().__init__(trace, name, kind, example)
+        self.place = place
+        self._operands: dict[DType, Operand] = {}
+        self._size: Size | None = None
+
+    def at(self, subscripts: Sequence[Expression]) -> Term:
+        return Term(self.kind, self._as_type)
+
+    def _as_type(self, dtype: DType) -> Expression:
+        if isinstance(self.kind, np.dtype) and promote(self.kind, dtype) != dtype:
+            return cast(self._as_type(self.kind), dtype)
+        if type(self.example) is float and dtype.kind in "iu":
+            return cast(self._as_type(np.dtype(np.float64)), dtype)
+        require_fits(self.example, dtype)
+        if dtype not in self._operands:
+            self._operands[dtype] = Operand(self.name, dtype, (), dense_format(()), by_value=True)
+            self.trace.graph.inputs.append((self.place, self._operands[dtype]))
+        return Access(self._operands[dtype], ())
+
+    def symbol(self) -> Size:
+        if self._size is None:
+            assert isinstance(self.example, int)
+            self._size = Size(self.example)
+            self.trace.graph.size_arguments.append((self.place, self._size))
+        return self._size
+
+
+class TracedLiteral(TracedNumber):
+    """A number written in the function, which is compiled in."""
+
+    __slots__ = ()
+
+    def __init__(self, trace: Trace, kind: Kind, example: Scalar) -> None:
+        super().__init__(trace, "number", kind, example)
+
+    def at(self, subscripts: Sequence[Expression]) -> Term:
+        return Term(self.kind, literal(self.example).as_type, self.example)
+
+    def symbol(self) -> Size:
+        return constant_size(self.__index__())
+
+    def __index__(self) -> int:
+        return operator.index(self.example)  # type: ignore[arg-type]
+
+    def __float__(self) -> float:  # type: ignore[override]
+        return float(self.example)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self.example)
+
+
+class TracedSize(TracedNumber):
+    """If it comes from shapes alone, Python may look at it: the program is then specialised on what it saw."""
+
+    __slots__ = ("_size", "is_shape")
+
+    def __init__(self, trace: Trace, size: Size, kind: Kind = int, is_shape: bool = True) -> None:
+        super().__init__(trace, "size", kind, size.example)
+        self._size, self.is_shape = size, is_shape
+
+    def at(self, subscripts: Sequence[Expression]) -> Term:
+        return Term(self.kind, lambda dtype: cast(Extent(self._size), dtype))
+
+    def symbol(self) -> Size:
+        return self._size
+
+    def borrowed_by(self, trace: Trace) -> Traced:
+        inner = super().borrowed_by(trace)
+        assert isinstance(inner, TracedNumber)
+        return TracedSize(trace, inner.symbol(), self.kind, self.is_shape)
+
+    def __index__(self) -> int:
+        return self._size.pin() if self.is_shape else self._as_number()
+
+    def __float__(self) -> float:  # type: ignore[override]
+        return float(self.__index__())
+
+    def __bool__(self) -> bool:
+        return bool(self != 0) if self.is_shape else super().__bool__()
+
+    def _compare(self, name: str, other: Any) -> Any:
+        if not self.is_shape or not (isinstance(other, int | np.integer) or getattr(other, "is_shape", False)):
+            return NotImplemented if other is None or isinstance(other, str) else OPERATORS[name](self, other)
+        gap, graph = (self - other).symbol(), self.trace.graph
+        is_less, is_at_most = graph.is_at_most(gap, -1), graph.is_at_most(gap, 0)
+        outcomes = {"less": is_less, "less_equal": is_at_most, "greater": not is_at_most, "greater_equal": not is_less}
+        return outcomes.get(name, (is_less != is_at_most) == (name == "equal"))
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare("equal", other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare("not_equal", other)
+
+    def __lt__(self, other: Any) -> Any:
+        return self._compare("less", other)
+
+    def __le__(self, other: Any) -> Any:
+        return self._compare("less_equal", other)
+
+    def __gt__(self, other: Any) -> Any:
+        return self._compare("greater", other)
+
+    def __ge__(self, other: Any) -> Any:
+        return self._compare("greater_equal", other)
+
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"Size({self.example})"
+
+
+OPERATORS["size_of"] = TracedSize

@@ -1,0 +1,61 @@
+"""Nested tuples, lists and dicts of operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from sparsa.errors import SparsaTypeError
+
+Shape = Hashable  # the nesting and the static values, with the leaves left out
+_LEAF = "leaf"
+
+
+def static(value: Any) -> Shape:
+    try:
+        hash(value)
+    except TypeError:
+        raise SparsaTypeError(f"a static argument must be hashable, and a {type(value).__name__} is not") from None
+    return "static", type(value), value
+
+
+def flatten(tree: Any, leaves: list[Any], names: list[str] | None = None, name: str = "") -> Shape:
+    """Appends the leaves, and their names. Python bools, strings, dtypes and None are static."""
+    kind = type(tree)
+    if isinstance(tree, tuple | list):
+        items: Any = enumerate(tree)
+        keys = None
+    elif isinstance(tree, dict):
+        items, keys = tree.items(), tuple(tree)
+    elif tree is None or isinstance(tree, bool | str | np.dtype | type):
+        return static(tree)
+    else:
+        leaves.append(tree)
+        if names is not None:
+            names.append(name)
+        return _LEAF
+    return kind, keys, tuple([flatten(item, leaves, names, name and f"{name}.{key}") for key, item in items])
+
+
+def unflatten(shape: Any, leaves: Iterator[Any]) -> Any:
+    if shape == _LEAF:
+        return next(leaves)
+    kind, keys, parts = shape
+    if kind == "static":
+        return parts
+    items = [unflatten(part, leaves) for part in parts]
+    if keys is not None:
+        return dict(zip(keys, items))
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+
+def is_leaf(shape: Shape) -> bool:
+    return shape == _LEAF
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves: list[Any] = []
+    shape = flatten(tree, leaves)
+    return unflatten(shape, map(function, leaves))

@@ -1,0 +1,98 @@
+"""Copies, and views that see packed values in another shape or on a pattern."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from sparsa.formats.format import dense_format
+from sparsa.graph.define import define
+from sparsa.graph.nodes import Compute, Convert, Graph, Host, View
+from sparsa.notation.expressions import Access, Index, Operand, array_operand
+from sparsa.notation.presence import masked, pattern_root
+from sparsa.notation.sizes import Size
+
+_LETTERS = "ijklmnpqrsuvwxyz"
+
+
+def indices_for(sizes: Sequence[Size]) -> tuple[Index, ...]:
+    return tuple(Index(_LETTERS[number % len(_LETTERS)], size) for number, size in enumerate(sizes))
+
+
+def everywhere(operand: Operand) -> tuple[Index, ...]:
+    return indices_for(operand.shape)
+
+
+def is_packed(operand: Operand) -> bool:
+    """Whether it is a plain array in C order."""
+    plain = operand.structure is None and not operand.by_value
+    return plain and operand.strides == "packed" and operand.order == tuple(range(len(operand.shape)))
+
+
+def densified(graph: Graph, operand: Operand) -> Operand:
+    if is_packed(operand):
+        return operand
+    indices = everywhere(operand)
+    return define(graph, indices, Access(operand, indices), format=dense_format(range(len(indices))))
+
+
+def copy(graph: Graph, operand: Operand, differentiable: bool = True) -> Operand:
+    """A copy that is distinct from every other. Fusion removes it unless it is an output."""
+    indices, known = everywhere(operand), graph.known
+    graph.known = {}
+    result = define(graph, indices, Access(operand, indices), name=operand.name)
+    graph.known = known
+    node = graph.nodes[-1]
+    assert isinstance(node, Compute)
+    graph.nodes[-1] = replace(node, differentiable=differentiable)
+    return result
+
+
+def reshaped(graph: Graph, source: Operand, shape: Sequence[Size]) -> Operand:
+    """The values of an array in C order, or the slots of a tensor, as an array of this shape."""
+    if source.structure is None:
+        source = densified(graph, source)
+    elif not source.has_values:
+        source = copy(graph, source)
+    result = array_operand(graph.fresh_name(), source.dtype, tuple(shape))
+    graph.nodes.append(View(result, source))
+    return result
+
+
+def on_pattern(graph: Graph, slots: Operand, like: Operand, has_values: bool = True) -> Operand:
+    """A tensor with the pattern of `like`, whose slots are those of a packed array."""
+    indices = everywhere(like)
+    root = pattern_root(Access(like, indices))
+    lender = root.operand, tuple(map(indices.index, root.indices))
+    result = replace(
+        like,
+        name=graph.fresh_name(),
+        dtype=slots.dtype if has_values else np.dtype(np.float64),
+        has_values=has_values,
+        lender=lender,
+    )
+    graph.nodes.append(View(result, slots))
+    return result
+
+
+def view_like(graph: Graph, cotangent: Operand, viewed: Operand, source: Operand) -> Operand:
+    """Undoes a view: the cotangent of `viewed`, in the form of its source."""
+    if viewed.structure is not None and (cotangent.structure, cotangent.format) != (viewed.structure, viewed.format):
+        indices = everywhere(viewed)
+        cotangent = define(graph, indices, masked(Access(viewed, indices), Access(cotangent, indices)))
+    return (
+        reshaped(graph, cotangent, source.shape) if source.structure is None else on_pattern(graph, cotangent, source)
+    )
+
+
+def store_views(graph: Graph) -> None:
+    """Views live inside one native call. Python's steps, and the caller, get copies of them."""
+    views = {node.result for node in graph.nodes if isinstance(node, View)}
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        if isinstance(node, Convert) and node.source in views:
+            node = replace(node, source=copy(graph, node.source))
+        elif isinstance(node, Host):
+            node = replace(node, operands=tuple(copy(graph, o) if o in views else o for o in node.operands))
+        graph.nodes.append(node)
+    graph.outputs = [copy(graph, output) if output in views else output for output in graph.outputs]

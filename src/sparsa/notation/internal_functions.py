@@ -1,0 +1,44 @@
+"""Elementwise functions that operators are built from, but that users do not call."""
+
+import numpy as np
+
+from sparsa.loop import expressions as loop
+from sparsa.loop.builder import Builder
+from sparsa.loop.types import UINT32
+from sparsa.notation.expressions import INDEX_DTYPE, Apply, Expression, Number, cast
+from sparsa.notation.functions import Function
+
+_UINT32 = np.dtype(np.uint32)
+
+
+def _scramble(builder: Builder, word: loop.Expression) -> loop.Expression:
+    """MurmurHash3's finaliser (Appleby): a bijection in which each bit affects every other."""
+    for shift, multiplier in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
+        word = builder.let(word)
+        word = (word ^ word >> shift) * multiplier
+    word = builder.let(word)
+    return word ^ word >> 16
+
+
+def _absorb(builder: Builder, state: loop.Expression, counter: loop.Expression) -> loop.Expression:
+    folded = loop.cast(counter, UINT32) * 0x9E3779B9 + loop.cast(counter >> 32, UINT32) * 0x7F4A7C15
+    return _scramble(builder, _scramble(builder, state + 0x6A09E667) ^ folded)
+
+
+_ABSORB = Function("hash", 2, "never", lambda *kinds: ((_UINT32, INDEX_DTYPE), _UINT32), _absorb, "")
+PADDED = Function(
+    "padded",
+    2,
+    "never",
+    lambda *kinds: ((INDEX_DTYPE, np.dtype(bool)), INDEX_DTYPE),
+    lambda builder, id, is_padding: loop.select(is_padding, 0, id),
+    "An id, or row zero in place of a padding id. A sparse gradient leaves such look-ups out.",
+)
+
+
+def random_word(*counters: Expression) -> Expression:
+    """32 random bits that depend on these integers alone, so that any pass can make them again."""
+    state: Expression = Number(_UINT32, 0)
+    for counter in counters:
+        state = Apply(_UINT32, _ABSORB, (state, cast(counter, INDEX_DTYPE)))
+    return state
