@@ -2,7 +2,7 @@
 
 from sparsa.errors import ScheduleError, SparsaError
 from sparsa.formats.format import Composite, Format
-from sparsa.frontend.compute import compute
+from sparsa.frontend.compute import compute, explain
 from sparsa.frontend.constructors import asarray, constant, from_coo, from_csr, from_padded
 from sparsa.frontend.functions import (
     abs,
@@ -127,6 +127,7 @@ __all__ = [
     "equal",
     "erf",
     "exp",
+    "explain",
     "expm1",
     "eye",
     "floor",

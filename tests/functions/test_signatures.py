@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 from functions.references import OUTSIDE_NUMPY, REFERENCES
+from value_types import BFLOAT16_DTYPE, DTYPES
 
 from sparsa.errors import SparsaTypeError
-from sparsa.loop.types import BFLOAT16_DTYPE, DTYPES
 from sparsa.notation.functions import FUNCTIONS, vanishes
 from sparsa.notation.promotion import accumulator_dtype, is_inexact, mean_dtype, promote, sum_dtype
 

@@ -8,11 +8,12 @@ import pytest
 from functions.calls import calling, result_dtype
 from functions.references import OUTSIDE_NUMPY, REFERENCES
 from loop.harness import Program, apply, assert_identical, compile_all, edge_values, mapping
+from value_types import BFLOAT16_DTYPE, DTYPES
 
 from sparsa.errors import SparsaTypeError
 from sparsa.loop.expressions import TRUE, ZERO, Constant, Load
 from sparsa.loop.statements import Store
-from sparsa.loop.types import BFLOAT16_DTYPE, DTYPES, type_of
+from sparsa.loop.types import type_of
 from sparsa.notation.functions import FUNCTIONS
 from sparsa.notation.promotion import is_inexact
 

@@ -5,10 +5,11 @@ import warnings
 import numpy as np
 import pytest
 from loop.harness import apply, assert_identical, casting, compile_all, edge_values, mapping
+from value_types import BFLOAT16_DTYPE, DTYPES
 
 from sparsa.codegen.machine import find_target, host_target
 from sparsa.loop.expressions import TRUE, Constant, cast, select
-from sparsa.loop.types import BFLOAT16_DTYPE, DTYPES, type_of
+from sparsa.loop.types import type_of
 from sparsa.notation.promotion import is_inexact
 
 

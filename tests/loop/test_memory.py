@@ -7,10 +7,10 @@ import mmap
 import numpy as np
 import pytest
 from loop.harness import Program, assert_identical, compile_all, each_element
+from value_types import DTYPES
 
 from sparsa.loop.expressions import Load, as_index
 from sparsa.loop.statements import Store
-from sparsa.loop.types import DTYPES
 
 COUNT = 13
 FAR_AWAY = 1 << 40  # an index that would fault if it were followed

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from drawing_formats import check_invariants, draw_format
+from value_types import DTYPES
 
 import sparsa as sa
 from sparsa.formats.format import is_dense, keeps_repeats, stores_only_entries
 from sparsa.formats.parser import as_format
-from sparsa.loop.types import DTYPES
 from sparsa.storage.convert import convert_cached
 from sparsa.storage.sorting import sorting_order
 

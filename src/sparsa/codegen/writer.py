@@ -12,7 +12,7 @@ import numpy as np
 
 from sparsa.codegen.target import Target
 from sparsa.loop.expressions import Number
-from sparsa.loop.types import BFLOAT16_DTYPE, Type
+from sparsa.loop.types import Type, bfloat16_dtype
 
 
 def element_name(type: Type) -> str:
@@ -60,7 +60,7 @@ def _literal(type: Type, value: Number) -> str:
         return str((int(value) + half) % (2 * half) - half)
     with np.errstate(over="ignore"):
         if type.bits == 16:
-            return str(np.array(float(value), BFLOAT16_DTYPE if type.kind == "bfloat" else np.float16).view(np.int16))
+            return str(np.array(float(value), bfloat16_dtype() if type.kind == "bfloat" else np.float16).view(np.int16))
         rounded = float(np.float32(value)) if type.bits == 32 else float(value)
     return "0x" + struct.pack(">d", rounded).hex()
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from typing import Any, Literal, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 Kind = Literal["void", "bool", "int", "uint", "index", "float", "bfloat", "complex", "pointer"]
@@ -76,20 +77,40 @@ FLOAT32 = Type("float", 32)
 FLOAT64 = Type("float", 64)
 ADDRESS = UINT8.pointer
 
-BFLOAT16_DTYPE: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 _TYPES: dict[np.dtype[Any], Type] = {
     np.dtype(bool): BOOL,
     **{np.dtype(f"int{bits}"): Type("int", bits) for bits in (8, 16, 32, 64)},
     **{np.dtype(f"uint{bits}"): Type("uint", bits) for bits in (8, 16, 32, 64)},
     **{np.dtype(f"float{bits}"): Type("float", bits) for bits in (16, 32, 64)},
-    BFLOAT16_DTYPE: Type("bfloat", 16),
     **{np.dtype(f"complex{bits}"): Type("complex", bits) for bits in (64, 128)},
 }
-DTYPES = tuple(_TYPES)
+NUMPY_DTYPES = tuple(_TYPES)
+
+
+@functools.cache
+def bfloat16_dtype() -> np.dtype[Any]:
+    """Imports `ml_dtypes`, which is slow enough that only programs with bfloat16 should wait for it."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def bfloat16_may_exist() -> bool:
+    return "ml_dtypes" in sys.modules
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return bfloat16_may_exist() and dtype == bfloat16_dtype()
+
+
+def __getattr__(name: str) -> np.dtype[Any]:
+    if name == "BFLOAT16_DTYPE":
+        return bfloat16_dtype()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def type_of(dtype: np.dtype[Any]) -> Type:
-    return _TYPES[dtype]
+    return Type("bfloat", 16) if is_bfloat16(dtype) else _TYPES[dtype]
 
 
 def arithmetic_type(stored: Type) -> Type:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.loop.types import BFLOAT16_DTYPE
+from sparsa.loop.types import bfloat16_dtype, is_bfloat16
 
 DType = np.dtype[Any]
 Weak = type[bool] | type[int] | type[float] | type[complex]  # stands for a Python number
@@ -18,16 +18,16 @@ def promote(*kinds: Kind) -> DType:
     """The common dtype. A Python number adopts the width of the others."""
     dtypes = [kind for kind in kinds if isinstance(kind, np.dtype)]
     numbers = [kind() for kind in kinds if isinstance(kind, type)]
-    if BFLOAT16_DTYPE not in dtypes:
+    if not any(map(is_bfloat16, dtypes)):
         return np.result_type(*dtypes, *numbers)
     # bfloat16 holds the same integer dtypes as float16 does, but neither of the two holds the other.
     stand_in = _FLOAT32 if _FLOAT16 in dtypes else _FLOAT16
-    common = np.result_type(*(stand_in if dtype == BFLOAT16_DTYPE else dtype for dtype in dtypes), *numbers)
-    return BFLOAT16_DTYPE if common == _FLOAT16 else common
+    common = np.result_type(*(stand_in if is_bfloat16(dtype) else dtype for dtype in dtypes), *numbers)
+    return bfloat16_dtype() if common == _FLOAT16 else common
 
 
 def is_inexact(dtype: DType) -> bool:
-    return dtype.kind in "fc" or dtype == BFLOAT16_DTYPE
+    return dtype.kind in "fc" or is_bfloat16(dtype)
 
 
 def sum_dtype(dtype: DType) -> DType:
@@ -39,7 +39,7 @@ def mean_dtype(dtype: DType) -> DType:
 
 
 def accumulator_dtype(dtype: DType) -> DType:
-    return _FLOAT32 if dtype in (_FLOAT16, BFLOAT16_DTYPE) else dtype
+    return _FLOAT32 if dtype == _FLOAT16 or is_bfloat16(dtype) else dtype
 
 
 def can_store(result: DType, out: DType) -> bool:

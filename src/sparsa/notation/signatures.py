@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sparsa.errors import SparsaTypeError
-from sparsa.loop.types import BFLOAT16_DTYPE
+from sparsa.loop.types import is_bfloat16
 from sparsa.notation.promotion import DType, Kind, is_inexact, mean_dtype, promote
 
 Signature = tuple[tuple[DType, ...], DType]
@@ -20,7 +20,7 @@ def restricted(name: str, rule: Rule, accepted: str) -> Rule:
 
     def checked(*kinds: Kind) -> Signature:
         common = promote(*kinds)
-        if ("f" if common == BFLOAT16_DTYPE else common.kind.replace("u", "i")) in accepted:
+        if ("f" if is_bfloat16(common) else common.kind.replace("u", "i")) in accepted:
             return rule(*kinds)
         given = " and ".join(str(kind) if isinstance(kind, np.dtype) else f"a Python {kind.__name__}" for kind in kinds)
         *others, last = (_CATEGORIES[initial] for initial in accepted)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import CompilerError
-from sparsa.loop.types import DTYPES
+from sparsa.loop.types import NUMPY_DTYPES, bfloat16_dtype, bfloat16_may_exist
 from sparsa.runtime.failures import raise_failure
 from sparsa.runtime.linker import define_symbol
 
@@ -53,8 +53,14 @@ def define_symbols() -> None:
     for name, slot in _NUMPY_FUNCTIONS.items():
         define_symbol(name, word(table + 8 * slot).value)
     objects = {"sparsa_none": None, "sparsa_array_type": np.ndarray, "sparsa_raise": raise_failure}
-    for name, value in (objects | {dtype_symbol(dtype): dtype for dtype in DTYPES}).items():
+    for name, value in (objects | {dtype_symbol(dtype): dtype for dtype in NUMPY_DTYPES}).items():
         define_symbol(name, id(value))
+
+
+def define_bfloat16_symbol() -> None:
+    """Code for bfloat16 is only ever loaded once such an array exists, which may be long after the other symbols."""
+    if bfloat16_may_exist():
+        define_symbol(dtype_symbol(bfloat16_dtype()), id(bfloat16_dtype()))
 
 
 class _MethodDefinition(ctypes.Structure):

@@ -45,3 +45,4 @@ def _load() -> None:
 def ensure_support() -> None:
     with LLVM_LOCK:
         _load()
+    interpreter.define_bfloat16_symbol()

@@ -7,21 +7,24 @@ import numpy as np
 
 from sparsa.errors import SparsaTypeError
 from sparsa.formats.levels import Array
-from sparsa.loop.types import DTYPES
+from sparsa.loop.types import NUMPY_DTYPES, bfloat16_dtype, is_bfloat16
 from sparsa.storage.pattern import Pattern
 
-_STORED = frozenset(DTYPES)
+_STORED = frozenset(NUMPY_DTYPES)
 
 
 def checked_dtype(dtype: Any, name: str = "dtype") -> np.dtype[Any]:
     """One of the types that tensors store, in native byte order."""
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        return bfloat16_dtype()
     try:
         result: np.dtype[Any] = np.dtype(dtype)
     except (TypeError, ValueError):
         raise SparsaTypeError(f"{name} {dtype!r} is not a NumPy type") from None
     result = result if result.isnative else result.newbyteorder("=")
-    if result not in _STORED:
-        raise SparsaTypeError(f"{name} is {result}, and a tensor stores one of {', '.join(map(str, DTYPES))}")
+    if result not in _STORED and not is_bfloat16(result):
+        names = ", ".join(map(str, NUMPY_DTYPES))
+        raise SparsaTypeError(f"{name} is {result}, and a tensor stores one of {names} or bfloat16")
     return result
 
 
