@@ -1,0 +1,64 @@
+import os
+import shutil
+
+import pytest
+from processes import finish, run, start
+
+SCRIPT = """
+    (tensor, a), x = sparse(9, 7), array(7, 5)
+    assert_matches(tensor @ x, a @ x)
+    print(sa.stats()["compiles"], sa.stats()["cache_hits"])
+"""
+COMPILED, LOADED = "1 0", "0 1"
+
+
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    assert run(SCRIPT, SPARSA_CACHE_DIR=folder) == COMPILED
+    return folder
+
+
+@pytest.fixture
+def cache(filled, tmp_path):
+    return shutil.copytree(filled, tmp_path / "cache")
+
+
+def test_three_processes_share_an_empty_cache(tmp_path):
+    racers = [start(SCRIPT, SPARSA_CACHE_DIR=tmp_path) for _ in range(3)]
+    assert {finish(racer) for racer in racers} <= {COMPILED, LOADED}
+    assert {path.suffix for path in (tmp_path / "kernels").iterdir()} == {".bin"}
+    assert run(SCRIPT, SPARSA_CACHE_DIR=tmp_path) == LOADED
+
+
+DAMAGE = {
+    "cut in half": lambda own, other: own[: len(own) // 2],
+    "one bit": lambda own, other: own[:200] + bytes([own[200] ^ 1]) + own[201:],
+    "another entry": lambda own, other: other,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_compiled_again_and_replaced(cache, damage):
+    paths = list((cache / "kernels").iterdir())
+    contents = [path.read_bytes() for path in paths]
+    for number, path in enumerate(paths):
+        path.write_bytes(DAMAGE[damage](contents[number], contents[number - 1]))
+    assert [run(SCRIPT, SPARSA_CACHE_DIR=cache) for _ in range(2)] == [COMPILED, LOADED]
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root can write to a read-only folder")
+def test_a_read_only_folder_is_read_and_left_alone(cache):
+    kernels = cache / "kernels"
+    before = set(kernels.iterdir())
+    kernels.chmod(0o555)
+    try:
+        assert run(SCRIPT + "    assert_matches(-tensor, -a)", SPARSA_CACHE_DIR=cache) == LOADED
+        assert set(kernels.iterdir()) == before
+    finally:
+        kernels.chmod(0o755)
+
+
+def test_a_folder_that_cannot_exist_only_costs_time(tmp_path):
+    (tmp_path / "file").touch()
+    assert run(SCRIPT, SPARSA_CACHE_DIR=tmp_path / "file" / "cache") == COMPILED
