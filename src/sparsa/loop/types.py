@@ -92,7 +92,8 @@ def bfloat16_dtype() -> np.dtype[Any]:
     """Imports `ml_dtypes`, which is slow enough that only programs with bfloat16 should wait for it."""
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def bfloat16_may_exist() -> bool:
