@@ -112,3 +112,13 @@ def test_on_reads_other_patterns_and_captured_values():
 
 def test_on_a_stretched_absent_entry():
     assert_matches(sa.on(csr([[0]]), sa.exp, np.ones((2, 2))), np.zeros((2, 2)))
+
+
+@pytest.mark.parametrize("constant", ["10**-3", "10**20", "(1 / 4)", "(7 // -2)"])
+def test_constants_in_index_notation_combine_as_in_python(constant):
+    assert_matches(sa.compute(f"y[i] = x[i] * {constant}", x=array(5)), array(5) * eval(constant))
+
+
+def test_a_computed_constant_power_keeps_the_pattern():
+    tensor = csr([[4, 0, 9]])
+    assert_same_pattern(sa.compute("Y[i,j] = A[i,j] ** (1 / 2)", A=tensor), tensor)
