@@ -28,6 +28,10 @@ def call_into(
         raise SparsaTypeError("out= cannot be used in a traced function; return the result instead")
     if isinstance(out, Tensor) and not out._pattern.is_array:
         return _assign_values(out, call(operator, static, arguments, names))
+    if foreign.is_torch(out) and (out.requires_grad or out.is_conj() or out.is_neg()):
+        raise SparsaTypeError(
+            "out cannot be a PyTorch tensor that requires a gradient, or is lazily conjugated or negated"
+        )
     array = out.to_numpy() if isinstance(out, Tensor) else foreign.from_dense_torch(out)
     if not isinstance(array, np.ndarray):
         raise SparsaTypeError(f"out must be an array or a tensor, not {type(out).__name__}")

@@ -9,10 +9,12 @@ import numpy as np
 from sparsa.errors import SparsaTypeError
 from sparsa.frontend.arithmetic import OPERATORS, Arithmetic
 from sparsa.frontend.dispatch import call
+from sparsa.frontend.operands import normalised
 from sparsa.frontend.terms import apply_terms, keeps_pattern
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.tracing import Trace, broadcast
 from sparsa.notation.functions import FUNCTIONS, Function
+from sparsa.notation.promotion import promote
 
 # The functions for which a number decides whether the pattern is kept, as in `A > 0.5` and `A ** 2`.
 _DEPENDS_ON_NUMBERS = frozenset(
@@ -55,7 +57,7 @@ def _elementwise(trace: Trace, name: str, keeps: tuple[bool, ...] | None, *opera
 
 
 def _number(value: Any) -> Any:
-    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
+    if isinstance(value, np.generic):
         return value.item()
     return value if isinstance(value, int | float | complex) else None
 
@@ -87,8 +89,11 @@ def _public(function: Function) -> Callable[..., Any]:
             return Element(name, operands)
         if name not in _DEPENDS_ON_NUMBERS:
             return call(_elementwise, (name, None), operands, names)
-        dtypes = [o.dtype for o in operands if isinstance(o, Arithmetic) or hasattr(o, "tocsr")]
-        keeps = keeps_pattern(name, [*map(_number, operands)], dtypes[-1]) if dtypes else None
+        plain = [o if isinstance(o, Traced) else normalised(o, label) for o, label in zip(operands, names)]
+        keeps = None
+        if any(isinstance(operand, Arithmetic) for operand in plain):
+            dtype = promote(*(operand.dtype for operand in plain if hasattr(operand, "dtype")))
+            keeps = keeps_pattern(name, [*map(_number, plain)], dtype)
         return call(_elementwise, (name, keeps), operands, names)
 
     operator.__name__ = operator.__qualname__ = name

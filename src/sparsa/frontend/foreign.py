@@ -12,7 +12,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import AnyFormat, Format, is_dense, may_repeat, parts_of, with_levels
 from sparsa.formats.levels import Array, Compressed, Level, LevelArrays
 from sparsa.formats.parser import as_format
-from sparsa.loop.types import BFLOAT16_DTYPE
+from sparsa.loop.types import bfloat16_dtype, is_bfloat16
 from sparsa.runtime.settings import require_memory
 from sparsa.storage.checks import checked_indices, checked_shape, integer_array
 from sparsa.storage.convert import convert, to_array
@@ -55,7 +55,7 @@ def from_dense_torch(source: Any) -> Any:
         raise SparsaTypeError(f"expected a dense tensor on the CPU, not one of {source.layout} on {source.device}")
     checked_dtype(numpy_dtype(source.dtype), "the PyTorch tensor's dtype")
     source = source.detach().resolve_conj().resolve_neg()
-    return source.view(torch.int16).numpy().view(BFLOAT16_DTYPE) if source.dtype == torch.bfloat16 else source.numpy()
+    return source.view(torch.int16).numpy().view(bfloat16_dtype()) if source.dtype == torch.bfloat16 else source.numpy()
 
 
 def to_dense_torch(array: Array) -> Any:
@@ -63,7 +63,7 @@ def to_dense_torch(array: Array) -> Any:
     torch = importlib.import_module("torch")
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy()
-    if array.dtype == BFLOAT16_DTYPE:
+    if is_bfloat16(array.dtype):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -79,7 +79,7 @@ def value_array(source: Any, name: str, dtype: Any = None) -> Array:
         except ValueError:
             raise SparsaValueError(f"{name} has rows of different lengths") from None
     array: Array = source
-    if dtype is not None and (array.dtype.kind in "biufc" or array.dtype == BFLOAT16_DTYPE):
+    if dtype is not None and (array.dtype.kind in "biufc" or is_bfloat16(array.dtype)):
         return array.astype(dtype, copy=False)
     checked_dtype(array.dtype, f"the dtype of {name}")
     return array
@@ -231,7 +231,7 @@ def to_scipy(pattern: Pattern, values: Array | None) -> Any:
     sparse, shape = importlib.import_module("scipy.sparse"), pattern.shape
     if not shape:
         raise SparsaValueError("SciPy has no 0-dimensional sparse arrays; call to_numpy()")
-    if values is not None and values.dtype in (np.float16, BFLOAT16_DTYPE):
+    if values is not None and (values.dtype == np.float16 or is_bfloat16(values.dtype)):
         values = values.astype(np.float32)
     if is_dense(pattern.format):
         pattern, values = convert(pattern, values, default_format(len(shape)))

@@ -13,10 +13,10 @@ from sparsa.frontend.rearranging import reshape
 from sparsa.frontend.terms import typed
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.tracing import Trace
-from sparsa.graph.views import copy, indices_for
 from sparsa.graph.conversion import MOST_DENSE_ROWS, without_repeats
 from sparsa.graph.define import store
 from sparsa.graph.reductions import count_all, count_present, extreme
+from sparsa.graph.views import copy, indices_for
 from sparsa.notation.expressions import (
     Access,
     Expression,
@@ -117,8 +117,14 @@ def _reduce(trace: Trace, kind: str, axes: Axes, keepdims: bool, stored: bool, x
         element = substitute(element, {access: without_repeats(graph, access) for access in sparse_accesses(element)})
         size = apply("abs", cast(element, wide))
         squares = store(graph, total(over, apply("square", size)))
-        is_zero, zero, one = apply("equal", squares, Number(size.dtype, 0)), Number(size.dtype, 0), Number(size.dtype, 1)
-        root = apply("where", is_zero, zero, apply("sqrt", apply("where", is_zero, one, squares)))  # so the gradient is 0
+        is_zero, zero, one = (
+            apply("equal", squares, Number(size.dtype, 0)),
+            Number(size.dtype, 0),
+            Number(size.dtype, 1),
+        )
+        root = apply(
+            "where", is_zero, zero, apply("sqrt", apply("where", is_zero, one, squares))
+        )  # so the gradient is 0
         value = masked(presence(squares), cast(root, apply("abs", cast(element, inexact)).dtype))
     else:
         value = extreme(graph, kind, over, element, stored)
@@ -136,7 +142,9 @@ def _softmax(trace: Trace, axes: Axes, takes_logarithm: bool, x: Traced) -> Trac
     dtype = mean_dtype(element.dtype)
     element, stored = cast(element, accumulator_dtype(dtype)), presence(element)
     largest = Reduce(FUNCTIONS["maximum"], over, element)
-    is_wide = [not graph.is_at_most(index.extent, MOST_DENSE_ROWS) for index in indices if index not in over and x.is_sparse]
+    is_wide = [
+        not graph.is_at_most(index.extent, MOST_DENSE_ROWS) for index in indices if index not in over and x.is_sparse
+    ]
     rows = presence(count_present(graph, over, element, any(is_wide) or None)) if x.is_sparse else ALWAYS
     shift = store(graph, masked(rows, largest))  # it cancels, so no gradient need pass through it
     shifted = apply("subtract", element, Access(copy(graph, shift.operand, differentiable=False), shift.subscripts))

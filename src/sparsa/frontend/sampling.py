@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sparsa.errors import SparsaTypeError
@@ -11,6 +11,8 @@ from sparsa.frontend.elementwise import Element
 from sparsa.frontend.terms import Term, apply_terms, typed
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.tracing import Trace, broadcast
+from sparsa.graph.define import store
+from sparsa.notation.expressions import Expression, Index, Reduce, apply, product_of
 from sparsa.notation.presence import masked, presence
 
 # Each step is a function's name and the numbers of its operands, counting the arguments and then the steps.
@@ -50,9 +52,20 @@ def on(tensor: Any, function: Callable[..., Any], *operands: Any) -> Any:
     return call(_on, (tuple(steps), last), arguments)
 
 
+def _spread(value: Expression, indices: Sequence[Index]) -> Expression:
+    """A one wherever the value is present, which varies with all these indices."""
+    return masked(presence(value), product_of([apply("equal", index, index) for index in indices]))
+
+
 def _on(trace: Trace, steps: _Steps, last: int, *arguments: Traced) -> Traced:
+    tensor = arguments[0]
     indices, terms = broadcast(arguments)
+    stored = terms[0].expression
+    if tensor.is_sparse and isinstance(stored, Reduce):  # its one element is stretched over the whole result
+        stored = store(
+            trace.graph, Reduce(stored.function, stored.indices, _spread(stored.body, indices)), is_sparse=True
+        )
     values: dict[int, Term] = dict(enumerate(terms))
     for number, (name, operands) in enumerate(steps, 1):
         values[-number] = apply_terms(name, [values[operand] for operand in operands])
-    return trace.define(indices, typed(masked(presence(terms[0].expression), values[last].expression)))
+    return trace.define(indices, typed(masked(presence(stored), values[last].expression)))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +15,21 @@ from sparsa.errors import SparsaValueError
 from sparsa.notation.expressions import Apply, DType, Expression, Number, cast
 from sparsa.notation.functions import FUNCTIONS, vanishes
 from sparsa.notation.presence import ALWAYS, both, either, masked, presence
-from sparsa.notation.promotion import Kind, promote
+from sparsa.notation.promotion import Kind, is_inexact, promote
 
 Scalar = bool | int | float | complex
 _ONES_DTYPE = np.dtype(np.float64)
+_PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "power": operator.pow,
+    "negative": operator.neg,
+    "square": lambda number: number * number,
+}
 
 
 @dataclass(frozen=True)
@@ -82,16 +96,38 @@ def keeps_pattern(name: str, numbers: Sequence[Scalar | None], dtype: DType) -> 
     return tuple(number is not None for number in numbers) if vanishes(function, *rounded) else None
 
 
+def _fold(name: str, numbers: Sequence[Any]) -> Scalar:
+    """Arithmetic on written numbers is Python's: `10**-3` is a float, and `10**20` does not wrap."""
+    try:
+        if name == "power" and all(isinstance(number, int) for number in numbers):
+            math.pow(*numbers)  # overflows at once, where the integers would take for ever
+        folded: Scalar = _PYTHON_OPERATORS[name](*numbers)
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise SparsaValueError(f"cannot compute {name}{tuple(numbers)}: {error.args[-1]}") from None
+    return folded
+
+
 def apply_terms(name: str, terms: Sequence[Term], keeps: tuple[bool, ...] | None = None) -> Term:
     """`keeps` is from `keeps_pattern`, for numbers that are not literals."""
     function = FUNCTIONS[name]
+    if name in _PYTHON_OPERATORS and all(term.literal is not None and isinstance(term.kind, type) for term in terms):
+        return literal(_fold(name, [term.literal for term in terms]))
     kinds = kinds_of(terms) if name != "where" else [*kinds_of(terms[:1]), *kinds_of(terms[1:])]
     taken, result = function.signature(*kinds)
     if (
         all(isinstance(kind, type) for kind in kinds) and result.kind != "b"
     ):  # arithmetic on Python numbers gives a Python number
         weak = {"b": bool, "i": int, "u": int, "c": complex}.get(result.kind, float)
-        return Term(weak, typed(Apply(result, function, tuple(t.as_type(d) for t, d in zip(terms, taken)))).as_type)
+
+        def as_type(dtype: DType) -> Expression:
+            # Integers that end up as floats are combined as floats, where they cannot wrap as Python's do not.
+            is_real = (
+                result.kind == "i" and is_inexact(dtype) and name in ("add", "subtract", "multiply", "power", "square")
+            )
+            types, outcome = ([_ONES_DTYPE] * len(terms), _ONES_DTYPE) if is_real else (list(taken), result)
+            return cast(Apply(outcome, function, tuple(term.as_type(own) for term, own in zip(terms, types))), dtype)
+
+        return Term(weak, as_type)
     operands = tuple(term.as_type(dtype) for term, dtype in zip(terms, taken))
     value: Expression = Apply(result, function, operands)
     keeps = keeps or keeps_pattern(name, [term.literal for term in terms], taken[-1])

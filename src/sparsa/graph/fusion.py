@@ -32,8 +32,30 @@ from sparsa.notation.presence import ALWAYS, both, deciding_indices, footprint, 
 _LARGEST_EXPRESSION = 250  # nodes
 _MOST_REPEATED_OPERATIONS = 4
 _CHEAP = frozenset(
-    "add subtract multiply divide negative positive square abs relu leaky_relu maximum minimum where padded "
-    "equal not_equal less less_equal greater greater_equal floor_divide remainder".split()
+    [
+        "add",
+        "subtract",
+        "multiply",
+        "divide",
+        "negative",
+        "positive",
+        "square",
+        "abs",
+        "relu",
+        "leaky_relu",
+        "maximum",
+        "minimum",
+        "where",
+        "padded",
+        "equal",
+        "not_equal",
+        "less",
+        "less_equal",
+        "greater",
+        "greater_equal",
+        "floor_divide",
+        "remainder",
+    ]
 )
 
 

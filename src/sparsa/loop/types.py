@@ -104,12 +104,6 @@ def is_bfloat16(dtype: np.dtype[Any]) -> bool:
     return bfloat16_may_exist() and dtype == bfloat16_dtype()
 
 
-def __getattr__(name: str) -> np.dtype[Any]:
-    if name == "BFLOAT16_DTYPE":
-        return bfloat16_dtype()
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
 def type_of(dtype: np.dtype[Any]) -> Type:
     return Type("bfloat", 16) if is_bfloat16(dtype) else _TYPES[dtype]
 

@@ -41,6 +41,7 @@ from sparsa.lower.values import Evaluator
 from sparsa.lower.workspace import Workspace, open_workspace
 from sparsa.notation.expressions import Access
 from sparsa.notation.presence import Both, Either
+from sparsa.runtime import memory
 from sparsa.schedule.assembly import Assembly
 from sparsa.schedule.legality import is_driven_by
 from sparsa.schedule.plan import Plan
@@ -152,6 +153,11 @@ class _Pass:
         element = arithmetic_type(type_of(self.stage.target.dtype)) if self.result else None
         return open_workspace(self.frame, extent, distinct, element)
 
+    def _still_fits(self) -> Expression:
+        """Counting stops once this task alone has more than memory holds. The refusal gives the size so far."""
+        coordinate = part_format(self.stage.target.operand, 0).levels[self.last].index_dtype
+        return self.counters[self.last] * max(self.stage.target.dtype.itemsize, coordinate.itemsize) <= memory.LIMIT
+
     def _view(self, depth: int) -> LevelView:
         assert self.result is not None
         return self.result.parts[0].levels[depth]
@@ -195,7 +201,8 @@ class _Pass:
         moves, axis = self.assembly.levels[self.last], self.assembly.axes[self.last]
         workspace.begin_row()
         if result is None:
-            self.sweep.run(moves, point, lambda inside: workspace.note(inside.values[axis]))
+            with builder.when(self._still_fits()):
+                self.sweep.run(moves, point, lambda inside: workspace.note(inside.values[axis]))
             builder.assign(self.counters[self.last], self.counters[self.last] + workspace.found)
             return
 

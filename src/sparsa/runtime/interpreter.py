@@ -20,7 +20,13 @@ C_CONTIGUOUS, F_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x2, 0x100, 0x400
 _FAST_CALL = 0x80
 _PYTHON_FUNCTIONS = (
     *("PyBytes_FromStringAndSize", "PyCapsule_GetPointer", "PyCapsule_New", "PyErr_Clear", "PyErr_Occurred"),
-    *("PyComplex_ImagAsDouble", "PyComplex_RealAsDouble", "PyFloat_AsDouble", "PyLong_AsLongLong"),
+    *(
+        "PyComplex_ImagAsDouble",
+        "PyComplex_RealAsDouble",
+        "PyFloat_AsDouble",
+        "PyLong_AsLongLong",
+        "PyLong_AsUnsignedLongLong",
+    ),
     *("PyEval_RestoreThread", "PyEval_SaveThread", "PyLong_FromLongLong", "PyObject_CallOneArg"),
     *("PyTuple_New", "PyTuple_SetItem", "Py_DecRef", "Py_IncRef"),
 )

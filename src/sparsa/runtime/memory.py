@@ -39,6 +39,7 @@ STATE_BYTES = 8 * (_KEPT + _SLOTS)
 _BASE, _CAPACITY = -2, -1  # the words before a buffer
 
 _state = Global(INDEX.pointer, STATE)
+LIMIT = _state[_LIMIT]  # the bytes past which an allocation is refused
 
 
 def _header(buffer: Expression) -> Expression:

@@ -14,7 +14,7 @@ from sparsa.runtime.linker import Library, define_symbol, load_library
 from sparsa.runtime.settings import memory_limit, thread_count
 
 _MOST_POOLED_BYTES = 1 << 30
-_EXPORTS = RUN_TASKS, threads.COUNT_TASKS, memory.ALLOCATE, memory.RELEASE, memory.RELEASE_CAPSULE
+_EXPORTS = RUN_TASKS, threads.COUNT_TASKS, memory.STATE, memory.ALLOCATE, memory.RELEASE, memory.RELEASE_CAPSULE
 
 
 def _build() -> Module:

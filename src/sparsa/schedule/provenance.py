@@ -118,7 +118,8 @@ class Provenance:
         maker = self.maker.get(variable)
         if isinstance(maker, Cut) and (whole := self.limit(maker.whole)) is not None:
             if variable is maker.inner:
-                limits.append(-(-whole // (maker.parts or 1)))
+                # A constant extent may be longer than its limit, and it is the extent that `divide` divides.
+                limits.append(whole if self.exact_extent(maker.whole) else -(-whole // (maker.parts or 1)))
             elif maker.size:
                 limits.append(-(-whole // maker.size))
         return min((limit for limit in limits if limit is not None), default=None)
