@@ -38,12 +38,15 @@ def convert(graph: Graph, source: Operand, format: AnyFormat, name: str | None =
         if isinstance(node, Convert) and node.source is source and node.format == format:
             return node.result
     stays_ones = stores_only_entries(format) and (keeps_repeats(format) or not may_repeat(source.format))
+    # Operands that share a pattern share its conversion too, so they are still walked together.
+    structure = Structure(source.structure.density if source.structure else 1.0)
+    structure = graph.known.setdefault(("converted", source.structure or source, source.format, format), structure)
     result = Operand(
         name or source.name,  # a schedule can go on calling it by the user's name
         source.dtype,
         source.shape,
         decide_widths(graph, format, source.shape),
-        Structure(source.structure.density if source.structure else 1.0),
+        structure,
         has_values=source.has_values or not stays_ones,
     )
     graph.nodes.append(Convert(result, source, format))

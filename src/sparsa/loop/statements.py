@@ -34,13 +34,17 @@ class Local:
 
 @dataclass(frozen=True, slots=True)
 class Store:
-    """The counterpart of `Load`. Scattered lanes are written in order."""
+    """The counterpart of `Load`. Scattered lanes are written in order.
+
+    `spills` allows a vector's unused lanes to be written too: what follows is ours, and is not yet filled.
+    """
 
     pointer: Expression
     index: Expression
     value: Expression
     mask: Expression
     padded: bool = False
+    spills: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,6 +52,7 @@ class _Vectorizer:
         self.width = lanes.width
         self.bases: dict[Expression, Expression] = {lanes.counter: ZERO}
         self.vectors: dict[Expression, Expression] = {}
+        self.tail: Expression | None = None  # the mask, if it only turns off the last lanes
         self.everywhere: Expression = Constant(BOOL.vector(self.width), True)
 
     def run(self) -> Block:
@@ -61,11 +62,13 @@ class _Vectorizer:
             mask &= splat(cast(start, INT32), self.width) <= lane
         if known(stop) != self.width:
             mask &= lane < splat(cast(stop, INT32), self.width)
-        return self.masked(self.lanes.body, mask)
+        if isinstance(mask, Constant):
+            return self.block(self.lanes.body, mask)
+        symbol = Symbol(mask.type, "mask")
+        self.tail = symbol if known(start) == 0 else None
+        return Let(symbol, mask), *self.block(self.lanes.body, symbol)
 
     def masked(self, block: Block, mask: Expression) -> Block:
-        if isinstance(mask, Constant):
-            return self.block(block, mask)
         symbol = Symbol(mask.type, "mask")
         return Let(symbol, mask), *self.block(block, symbol)
 
@@ -104,7 +107,9 @@ class _Vectorizer:
             if index.type.lanes == 1:
                 raise _NotVectorizableError
             return Store(pointer, index, value, mask)
-        if store.padded:
+        if store.spills and mask is self.tail:
+            mask = self.everywhere
+        elif store.padded:
             value, mask = select(mask, value, Load(value.type, pointer, base, self.everywhere)), self.everywhere
         return Store(pointer, base, value, mask)
 

@@ -54,6 +54,9 @@ class Accumulator:
 
     def run(self, point: Point, deliver: Deliver) -> None:
         """A full tile and a partial one get separate code, so that the first needs no masks."""
+        if not self.moves:
+            deliver(point, Evaluator(self.frame, self.sweep.cursors, point).value(self.reduction.body))
+            return
         conditions = []
         for number, move in enumerate(self.plan.tile):
             earlier = self.plan.tile[:number]

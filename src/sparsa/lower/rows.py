@@ -17,12 +17,12 @@ from sparsa.runtime.threads import count_tasks
 from sparsa.schedule.plan import Plan
 from sparsa.schedule.space import part_format
 
-_BLOCK_ROWS = 64
+_BLOCK_ROWS = 256
 
 
 def write_by_rows(frame: Frame, plans: Sequence[Plan], private: Collection[Operand]) -> None:
     """The outermost loop of each plan is its parallel one, and runs over the rows of its target."""
-    builder, writers = frame.builder, [Writer(frame, plan) for plan in plans]
+    builder, writers = frame.builder, [Writer(frame, plan, plan.stage.target.operand in private) for plan in plans]
     leader = max(writers, key=lambda writer: bool(writer.sweep.cursors.tracks))
     row = leader.plan.moves[0]
     work = sum(

@@ -16,7 +16,7 @@ from sparsa.lower.prefetch import prefetch
 from sparsa.lower.ranges import Range, Ranges
 from sparsa.notation.expressions import Access
 from sparsa.notation.presence import Presence
-from sparsa.schedule.legality import is_driven_by, walkers
+from sparsa.schedule.legality import is_driven_by, is_gathering, walkers
 from sparsa.schedule.moves import Move
 from sparsa.schedule.nest import Stage
 from sparsa.schedule.provenance import Axis, Positions
@@ -71,8 +71,7 @@ class Sweep:
             return Shape(1, move.unroll)
         lanes = self.frame.target.lanes(arithmetic_type(type_of(self.stage.term.dtype)).size)
         widest = max((access.dtype.itemsize for access in self.stage.walked if access.subscripts), default=1)
-        tracks = self.stage.space.tracks(self.stage.walked)
-        gathers = move.axis is not None and bool(walkers(self.stage.space, tracks, move.axis))
+        gathers = move.axis is not None and is_gathering(self.stage, move.axis)
         return Shape(min(lanes, 2 * self.frame.target.lanes(widest)), move.unroll, scalar_tail=gathers)
 
     def with_spans(self, move: Move, point: Point) -> Point:

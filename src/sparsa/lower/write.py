@@ -17,6 +17,7 @@ from sparsa.lower.values import Evaluator
 from sparsa.notation.expressions import Reduce
 from sparsa.runtime.failures import BROKEN_BOUND
 from sparsa.schedule.plan import Plan
+from sparsa.schedule.space import level_coordinates
 
 
 def check_bounds(frame: Frame, plan: Plan) -> None:
@@ -63,8 +64,13 @@ def _write_privately(frame: Frame, plan: Plan, reduction: Reduce, data: Expressi
 
 
 class Writer:
-    def __init__(self, frame: Frame, plan: Plan) -> None:
+    def __init__(self, frame: Frame, plan: Plan, is_private: bool = False) -> None:
+        """A private result has slack at its end, and one thread fills it."""
         stage = plan.stage
+        axes = [move.variable for move in plan.moves if move.axes & stage.space.axes_of(stage.target)]
+        stored = level_coordinates(stage.target, stage.space.indices) if is_private else []
+        # Masked stores are slow. Where elements are written in storage order, later ones cover what a tail spills.
+        self.spills = is_private and axes == [stage.space.axis_at.get(coordinate) for coordinate in stored]
         self.frame, self.builder, self.plan, self.stage = frame, frame.builder, plan, stage
         formula = stage.coverage if stage.reduction and not plan.scatters else stage.formula
         self.sweep = Sweep(frame, stage, stage.walked, formula, Temporaries(frame, plan), plan.rounds)
@@ -105,7 +111,7 @@ class Writer:
             return cast(evaluator.value(stage.value), data.type.element)
 
         if reduction is None or total is None or not (self.plan.scatters or self.plan.rounds):
-            builder.store(data, place, finished(total))
+            builder.store(data, place, finished(total), spills=self.spills)
         elif self.plan.scatters:
             builder.store(data, place, combine(builder, reduction, data[place], total))
         else:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from sparsa.codegen.target import Target
 from sparsa.notation.expressions import Access, Index, accesses, evaluated, free_indices, stride_of
 from sparsa.notation.promotion import accumulator_dtype
-from sparsa.schedule.legality import carried_axes, colliding_axes, is_driven_by, walkers
+from sparsa.schedule.legality import carried_axes, colliding_axes, is_driven_by, is_gathering, walkers
 from sparsa.schedule.nest import Stage
 from sparsa.schedule.provenance import Axis
 from sparsa.schedule.schedule import Schedule
@@ -165,8 +165,9 @@ class _Rules:
         (track,) = walkers(self.space, self.tracks, axis)
         if track.level.keyword == "singleton":
             return schedule
-        if axis in self.reducing:
-            return schedule.unroll(axis.name, 4)
+        if axis in self.reducing:  # a gather costs as much as its scalar loads, and a masked one more
+            is_consecutive = track.level.is_contiguous and not is_gathering(self.stage, axis)
+            return schedule.vectorize(axis.name) if is_consecutive else schedule.unroll(axis.name, 4)
         return (
             schedule.vectorize(axis.name) if track in self.stage.own_tracks and track.level.is_contiguous else schedule
         )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sparsa.errors import ScheduleError
-from sparsa.notation.expressions import Previous, free_indices, stride_of, subexpressions
+from sparsa.errors import CompilerError, ScheduleError
+from sparsa.notation.expressions import Access, Previous, evaluated, free_indices, stride_of, subexpressions
 from sparsa.notation.presence import Presence, holds
 from sparsa.schedule.moves import Move
 from sparsa.schedule.nest import WHOLLY, Stage
@@ -39,6 +39,14 @@ def merges(stage: Stage, move: Move, formula: Presence) -> bool:
     return len(found) > 1 or (len(found) == 1 and not is_driven_by(stage.space, formula, found))
 
 
+def is_gathering(stage: Stage, axis: Axis) -> bool:
+    """Whether a walk of a sparse level reads or writes anything by the coordinates that it finds."""
+    space = stage.space
+    found = walkers(space, space.tracks(stage.walked), axis)
+    touched = [part for part in evaluated(stage.term) if isinstance(part, Access)] + [stage.target]
+    return bool(found) and any(axis in space.axes_of(a) and space.chain(a)[-1:] != (found[0],) for a in touched)
+
+
 def has_repeats(stage: Stage, move: Move, own: bool = False) -> bool:
     """Whether the move may meet one coordinate several times, among the target's own entries or another's."""
     tracks = [t for t in stage.space.tracks(stage.walked) if (t in stage.own_tracks) == own and not t.level.is_unique]
@@ -60,6 +68,8 @@ def colliding_axes(stage: Stage) -> frozenset[Axis]:
 def check_order(stage: Stage, moves: Sequence[Move]) -> None:
     space, bound = stage.space, set[Axis]()
     tracks = space.tracks(stage.walked)
+    if len({track.operand.structure for track in tracks if not track.level.is_unique}) > 1:
+        raise CompilerError("two patterns with repeats meet in one stage")
     for move in moves:
         for relation in stage.provenance.positions(move.loop.variable) if move.is_first else ():
             if missing := space.axes_for(space.chain(relation.access)[relation.depths[0]].parent) - bound:
