@@ -5,7 +5,7 @@ Those about processes, threads and the cache are in `runtime/`.
 
 import numpy as np
 import pytest
-from examples import array, assert_matches, csr
+from samples import array, assert_matches, csr
 
 import sparsa as sa
 
@@ -85,11 +85,37 @@ def test_an_offset_past_31_bits(tmp_path):
     table = np.memmap(tmp_path / "table", np.float32, "w+", shape=(rows, 32))  # only its last page is ever touched
     table[-1] = np.arange(32)
     ids = sa.from_padded(np.array([[rows - 1]], np.int32), shape=(1, rows))
-    assert_matches(ids @ table, np.arange(32, dtype="f4")[None])
+    for found in ids @ table, sa.take(table, np.int32([rows - 1])), sa.embedding_bag(table, np.int32([[rows - 1]])):
+        assert_matches(found, np.arange(32, dtype="f4")[None])
     (tmp_path / "table").unlink()
 
 
+def test_a_zero_dimensional_scalar_under_jit():
+    scaled, tensor, x = sa.jit(lambda s, a, x: s * (a @ x)), csr([[0, 2], [3, 0]]), np.array([1.0, 4])
+    assert_matches(scaled(np.array(2.5), tensor, x), [20, 7.5])
+    before = sa.stats()["compiles"]
+    assert_matches(scaled(-1.0, tensor, x), [-8.0, -3])
+    assert sa.stats()["compiles"] == before
+
+
+def test_a_gradient_stays_sparse():
+    size = 400_000  # a dense gradient would take more than a terabyte
+    tensor, x = sa.from_coo([[1, 9], [2, 2]], [3.0, 4.0], shape=(size, size)), np.zeros((size, 2))
+    x[2] = 5, 6
+    value, (of_tensor, of_x) = sa.value_and_grad(lambda a, x: sa.sum(a @ x), (0, 1))(tensor, x)
+    assert (value, of_tensor.values.tolist(), of_x[2].tolist(), of_x.sum()) == (77, [11, 11], [7, 7], 14)
+
+
+def test_empty_bags():
+    bags = sa.embedding_bag(np.array([[1.0, -8], [3, -2], [5, -4]]), [0, 2], [0, 0, 2, 2], mode="mean")
+    assert_matches(bags, [[0.0, 0], [3, -6], [0, 0]])
+
+
 def test_bad_offsets_or_ids():
+    with pytest.raises(sa.SparsaError, match=r"offsets\[[12]\]"):
+        sa.embedding_bag(np.ones((3, 2)), [0, 1, 2], [0, 9, 3])
+    with pytest.raises(IndexError, match="id 3 at position 2"):
+        sa.embedding_bag(np.ones((3, 2)), [0, 1, 3], [0, 1, 3])
     with pytest.raises(sa.SparsaError, match=r"indptr\[[12]\]"):
         sa.from_csr([0, 9, 3], [0, 1, 2], shape=(2, 3))
     with pytest.raises(IndexError, match=r"indices\[2\]"):

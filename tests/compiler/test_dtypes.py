@@ -1,8 +1,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from examples import array, assert_matches, csr, sparse
 from processes import run
+from samples import array, assert_matches, csr, sparse
 
 import sparsa as sa
 

@@ -3,7 +3,7 @@ import operator
 import numpy as np
 import pytest
 import scipy.special
-from examples import array, assert_matches, assert_same_pattern, csr, entries, sparse
+from samples import array, assert_matches, assert_same_pattern, csr, entries, sparse
 
 import sparsa as sa
 

@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 import pytest
-from examples import array, sparse
+from samples import array, sparse
 
 import sparsa as sa
 

@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from examples import array, assert_matches, sparse
+from samples import array, assert_matches, sparse
 
 import sparsa as sa
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import scipy.special
-from examples import HUGE, assert_matches, entries, hypersparse, sparse
 from processes import finish, start
+from samples import HUGE, assert_matches, entries, hypersparse, sparse
 
 import sparsa as sa
 

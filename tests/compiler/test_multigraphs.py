@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import scipy.special
-from examples import array, assert_matches, assert_same_pattern, csr, entries
+from samples import array, assert_matches, assert_same_pattern, csr, entries
 
 import sparsa as sa
 

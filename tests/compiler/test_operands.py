@@ -5,7 +5,7 @@ import operator
 import numpy as np
 import pytest
 import scipy.sparse
-from examples import array, assert_matches, assert_same_pattern, sparse
+from samples import array, assert_matches, assert_same_pattern, sparse
 
 import sparsa as sa
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from examples import array, assert_matches, assert_same_pattern, csr, sparse
+from samples import array, assert_matches, assert_same_pattern, csr, sparse
 
 import sparsa as sa
 

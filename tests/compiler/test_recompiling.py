@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from examples import HUGE, array, assert_matches, csr, entries, sparse
+from samples import HUGE, array, assert_matches, csr, entries, sparse
 
 import sparsa as sa
 

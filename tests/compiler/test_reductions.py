@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import scipy.special
-from examples import array, assert_matches, assert_same_pattern, csr, sparse
+from samples import array, assert_matches, assert_same_pattern, csr, sparse
 
 import sparsa as sa
 

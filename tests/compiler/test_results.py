@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse
-from examples import array, assert_matches, sparse
+from samples import array, assert_matches, sparse
 
 import sparsa as sa
 

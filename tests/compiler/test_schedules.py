@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from examples import array, assert_matches, sparse
+from samples import array, assert_matches, sparse
 
 import sparsa as sa
 

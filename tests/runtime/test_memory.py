@@ -3,8 +3,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from examples import array, assert_matches, sparse
 from processes import run
+from samples import array, assert_matches, sparse
 
 import sparsa as sa
 

@@ -2,8 +2,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from examples import array, assert_matches, sparse
 from processes import run
+from samples import array, assert_matches, sparse
 
 from sparsa.runtime import settings
 

@@ -28,15 +28,16 @@ def _lower(segment: Segment, target: Target) -> Module:
     return lower_program(segment.interface, plan_launches(segment.nodes, segment.interface.outputs, target), target)
 
 
-def _optimize(graph: Graph, remembers_widths: bool) -> None:
+def _optimize(graph: Graph) -> None:
     graph.drop_dead_nodes()
     fuse(graph)
     store_views(graph)
-    specialise_widths(graph, remembers_widths)
 
 
-def compile_graph(graph: Graph) -> Executable:
-    _optimize(graph, remembers_widths=True)
+def compile_graph(graph: Graph, specialises: bool = True) -> Executable:
+    _optimize(graph)
+    if specialises:
+        specialise_widths(graph)
     key, outcomes = fingerprint(graph), set[str]()
     steps: list[NativeStep | Convert | Host] = []
     for number, step in enumerate(cut_into_segments(graph)):
@@ -55,7 +56,8 @@ def compile_graph(graph: Graph) -> Executable:
 
 
 def explain_graph(graph: Graph, target: Target) -> Explanation:
-    _optimize(graph, remembers_widths=False)
+    _optimize(graph)
+    specialise_widths(graph, remember=False)
     return _explain(graph, target)
 
 

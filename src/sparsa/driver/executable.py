@@ -41,13 +41,15 @@ class Executable:
         self._plain = [
             (place, operand) for place, operand in graph.inputs if operand.structure is None and operand in read
         ]
-        first = steps[0]
+        first, self._conditions = steps[0], graph.conditions
         is_direct = len(steps) == len(graph.outputs) == 1 and graph.outputs[0].structure is None
-        self.entry = first.entry if is_direct and isinstance(first, NativeStep) else None
+        self.entry = first.entry if is_direct and not graph.conditions and isinstance(first, NativeStep) else None
 
     def run(self, flat: Sequence[Any], patterns: Sequence[Pattern]) -> list[Result] | None:
         """`patterns` are those whose handles are among the flat arguments, in order."""
         if len(patterns) != len(self._tensors) or len(flat) != self._argument_count:
+            return None
+        if self._conditions and not all(condition(flat) for condition in self._conditions):
             return None
         held: dict[Operand, Any] = {operand: flat[place] for place, operand in self._plain} if self._plain else {}
         for (place, operand), pattern in zip(self._tensors, patterns):

@@ -25,7 +25,7 @@ def cut_into_segments(graph: Graph) -> list[Step]:
     runs = _runs(_with_early_host_steps(graph.nodes))
     views = {node.result: node for node in graph.nodes if isinstance(node, View)}
     runs = [_with_views(run, views) if isinstance(run, list) else run for run in runs]
-    if not any(isinstance(run, list) for run in runs) or isinstance(runs[0], Host) or _converts_array(runs):
+    if not isinstance(next((run for run in runs if not _converts_tensor(run)), None), list):
         runs.insert(0, [])  # only checks the arguments, before Python relies on them
     ruled = {rule.operands for rule in graph.size_rules if isinstance(rule.operands, Structure)}
     steps: list[Step] = []
@@ -45,8 +45,8 @@ def cut_into_segments(graph: Graph) -> list[Step]:
     return steps
 
 
-def _converts_array(runs: Sequence[list[NativeNode] | Convert | Host]) -> bool:
-    return isinstance(runs[0], Convert) and runs[0].source.structure is None
+def _converts_tensor(step: object) -> bool:
+    return isinstance(step, Convert) and step.source.structure is not None
 
 
 def _with_early_host_steps(nodes: Sequence[Node]) -> list[Node]:

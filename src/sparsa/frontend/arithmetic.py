@@ -1,12 +1,14 @@
 """Python's operators and NumPy's methods, for tensors and traced values alike."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from sparsa.errors import SparsaTypeError
 
 # The operators, by name. They need `Tensor`, which needs this class, so they enter themselves here.
 OPERATORS: dict[str, Callable[..., Any]] = {}
+CURRENT_TRACE: ContextVar[Any] = ContextVar("sparsa_trace", default=None)  # here for the same reason
 
 
 def _forward(name: str) -> Callable[..., Any]:

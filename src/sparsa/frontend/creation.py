@@ -9,7 +9,7 @@ from sparsa.frontend import foreign
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.terms import Term, apply_terms, literal, typed
 from sparsa.frontend.traced import Traced
-from sparsa.frontend.traced_numbers import TracedLiteral, TracedNumber, derived_size
+from sparsa.frontend.traced_numbers import TracedLiteral, TracedNumber, decide, derived_size
 from sparsa.frontend.tracing import Trace
 from sparsa.graph.views import indices_for
 from sparsa.notation.expressions import DType, Number, apply, cast
@@ -105,9 +105,6 @@ def dropout(x: Any, rate: Any, seed: Any) -> Any:
     The choice depends on `seed` and the entry's coordinates alone, so the backward pass makes it again and
     no mask is stored. Use another seed for each step and each layer. The pattern stays as it is.
     """
-    number = rate.example if isinstance(rate, TracedNumber) else rate
-    if not isinstance(number, Traced) and not (np.ndim(number) == 0 and np.isreal(number) and 0 <= number <= 1):
-        raise SparsaValueError(f"rate must be a number from 0 to 1, not {number!r}")
     return call(_dropout, (), (x, rate, seed), ("x", "rate", "seed"))
 
 
@@ -116,6 +113,8 @@ def _dropout(trace: Trace, x: Traced, rate: Traced, seed: Traced) -> Traced:
         raise SparsaTypeError(
             f"rate must be one number and seed one integer, not {seed.dtype} of shape {seed.example_shape}"
         )
+    if rate.dtype.kind == "c" or not decide(trace, lambda number: number is None or 0 <= number <= 1, rate):
+        raise SparsaValueError(f"rate must be a number from 0 to 1, not {getattr(rate, 'example', rate)!r}")
     indices = indices_for(x.sizes)
     element = x.at(indices).expression
     dtype, chance = mean_dtype(element.dtype), typed(cast(rate.at(()).expression, _FLOAT64))

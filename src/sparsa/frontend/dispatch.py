@@ -17,8 +17,8 @@ from sparsa.frontend.operands import NUMBER_TYPES, normalised
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.tracing import CURRENT, Trace
-from sparsa.graph.views import copy
-from sparsa.notation.expressions import Operand
+from sparsa.graph.nodes import Graph
+from sparsa.graph.views import set_outputs
 from sparsa.storage.pattern import Pattern, Stored
 
 # Takes the trace, then the static arguments, then the traced ones. It gives a traced value, or a tree of them.
@@ -137,24 +137,16 @@ def _as_result(result: Any, adopts: bool) -> Any:
     return tensor
 
 
-def set_outputs(trace: Trace, leaves: Sequence[Any]) -> None:
-    """No output shares its memory with an argument or with another output."""
-    graph, outputs = trace.graph, list[Operand]()
-    for operand in [trace.tensor_of(leaf).operand for leaf in leaves]:
-        is_shared = operand in outputs or any(operand is given for _, given in graph.inputs)
-        outputs.append(copy(graph, operand) if is_shared else operand)
-    graph.outputs = outputs
-
-
 def trace_call(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]
 ) -> tuple[Trace, trees.Shape, list[Any]]:
     """The trace with its outputs set, and the shape and the leaves of what the operator returned."""
     leaves: list[Any] = []
-    with Trace().active() as trace:
+    with Trace(Graph(example_arguments=[])).active() as trace:
         traced = [trace.argument(name, normalised(argument, name)) for name, argument in named(arguments, names)]
         shape = trees.flatten(operator(trace, *static, *traced), leaves)
-        set_outputs(trace, leaves)
+        set_outputs(trace.graph, [trace.tensor_of(leaf).operand for leaf in leaves])
+    trace.graph.example_arguments, trace.graph.examples = None, {}  # a program must not keep its first call alive
     return trace, shape, leaves
 
 

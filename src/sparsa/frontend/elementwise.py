@@ -1,5 +1,6 @@
 """The elementwise operators."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -12,26 +13,17 @@ from sparsa.frontend.dispatch import call
 from sparsa.frontend.operands import normalised
 from sparsa.frontend.terms import apply_terms, keeps_pattern
 from sparsa.frontend.traced import Traced
-from sparsa.frontend.tracing import Trace, broadcast
+from sparsa.frontend.traced_numbers import decide
+from sparsa.frontend.tracing import CURRENT, Trace, broadcast
 from sparsa.notation.functions import FUNCTIONS, Function
 from sparsa.notation.promotion import promote
 
 # The functions for which a number decides whether the pattern is kept, as in `A > 0.5` and `A ** 2`.
 _DEPENDS_ON_NUMBERS = frozenset(
-    {
-        "where",
-        "power",
-        "maximum",
-        "minimum",
-        "clip",
-        "equal",
-        "not_equal",
-        "less",
-        "less_equal",
-        "greater",
-        "greater_equal",
-    }
+    {"where", "power", "maximum", "minimum", "clip"}
+    | {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 )
+_UNDECIDED: tuple[bool, ...] = ()  # under a trace, where the numbers may be arguments
 
 
 class Element(Arithmetic):
@@ -53,6 +45,11 @@ class Element(Arithmetic):
 
 def _elementwise(trace: Trace, name: str, keeps: tuple[bool, ...] | None, *operands: Traced) -> Traced:
     indices, terms = broadcast(operands)
+    if keeps is _UNDECIDED:
+        keeps = None
+        if any(operand.is_sparse for operand in operands):
+            dtype = promote(*(operand.dtype for operand in operands if not isinstance(operand.kind, type)))
+            keeps = decide(trace, functools.lru_cache(lambda *numbers: keeps_pattern(name, numbers, dtype)), *operands)
     return trace.define(indices, apply_terms(name, terms, keeps))
 
 
@@ -89,6 +86,8 @@ def _public(function: Function) -> Callable[..., Any]:
             return Element(name, operands)
         if name not in _DEPENDS_ON_NUMBERS:
             return call(_elementwise, (name, None), operands, names)
+        if CURRENT.get():
+            return call(_elementwise, (name, _UNDECIDED), operands, names)
         plain = [o if isinstance(o, Traced) else normalised(o, label) for o, label in zip(operands, names)]
         keeps = None
         if any(isinstance(operand, Arithmetic) for operand in plain):

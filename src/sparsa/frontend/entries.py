@@ -1,16 +1,18 @@
 """A traced tensor's entries: `values`, `with_values`, `pattern`, `coords` and `nnz`."""
 
+import contextvars
 from typing import Any
 
 import numpy as np
 
+from sparsa.driver.compile import compile_graph
 from sparsa.errors import SparsaValueError
 from sparsa.formats.format import dense_format, parts_of
 from sparsa.formats.levels import Array
 from sparsa.formats.parser import as_format
 from sparsa.frontend import foreign
 from sparsa.frontend.arithmetic import OPERATORS
-from sparsa.frontend.dispatch import call
+from sparsa.frontend.dispatch import add_value, call
 from sparsa.frontend.terms import typed
 from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.traced_numbers import TracedSize, derived_size
@@ -18,18 +20,41 @@ from sparsa.frontend.tracing import Trace
 from sparsa.graph.conversion import convert
 from sparsa.graph.indirect import scatter
 from sparsa.graph.nodes import Host, SizeRule
-from sparsa.graph.views import densified, everywhere, indices_for, on_pattern, reshaped
-from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, Structure, array_operand, cast
+from sparsa.graph.views import densified, everywhere, indices_for, on_pattern, reshaped, set_outputs
+from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, array_operand, cast
 from sparsa.notation.presence import deciding_depth, pattern_root
 from sparsa.notation.sizes import Size, constant_size
-from sparsa.storage.pattern import Stored
+from sparsa.storage.pattern import Pattern, Stored
 from sparsa.storage.values import checked_dtype
 
-_UNKNOWN = 1_000_003  # stands for the count of a pattern that only the running program will see
+_UNKNOWN = 1_000_003  # stands for the count of a pattern that is built inside a loop's body
 
 
 def _unknown_size(trace: Trace) -> Size:
     return Size(_UNKNOWN + len(trace.graph.known))
+
+
+def _example_pattern(trace: Trace, operand: Operand) -> Pattern | None:
+    """The pattern in the traced call. If the program builds it, the program so far is run to see it."""
+    graph = trace.graph
+    assert operand.structure is not None
+    example = graph.examples.get(operand.structure)
+    if example is not None and len(example.shape) == len(operand.shape):
+        return example
+    if graph.example_arguments is None:
+        return None
+    flat: list[Any] = []
+    patterns: list[Pattern] = []
+    for value in graph.example_arguments:
+        add_value(value, flat, patterns)
+    start = graph.fork()
+    set_outputs(start, [pattern_of(trace, operand)])
+    executable = compile_graph(start, specialises=False)
+    made = contextvars.Context().run(executable.run, flat, patterns)  # its Python steps are not to be traced
+    if made is None or not isinstance(made[0], Stored):
+        return None
+    graph.examples.setdefault(operand.structure, made[0].pattern)
+    return made[0].pattern
 
 
 def _slot_count(trace: Trace, operand: Operand) -> Size:
@@ -38,7 +63,7 @@ def _slot_count(trace: Trace, operand: Operand) -> Size:
     if not operand.is_sparse:
         raise SparsaValueError(f"{operand.name} has a dense format; use asformat('dense') and reshape instead")
     if (key := ("positions", structure)) not in graph.known:
-        example = trace.examples.get(structure)
+        example = graph.examples.get(structure) or _example_pattern(trace, operand)
         depths = [deciding_depth(part) - 1 for part in parts_of(operand.format)]
         count = example and Size(sum(part.levels[depth].size for part, depth in zip(example.parts, depths)))
         graph.known[key] = count or _unknown_size(trace)
@@ -95,11 +120,8 @@ def _from_pattern(trace: Trace, x: TracedTensor, label: str, shape: tuple[Size, 
 
 
 def _entry_slots(trace: Trace, x: TracedTensor) -> Operand:
-    example = trace.examples.get(x.operand.structure or Structure())
-    is_known = example is not None and len(example.shape) == x.ndim
-    return _from_pattern(
-        trace, x, "entry slots", (Size(example.nnz) if example and is_known else _unknown_size(trace),)
-    )
+    example = _example_pattern(trace, x.operand)
+    return _from_pattern(trace, x, "entry slots", (Size(example.nnz) if example else _unknown_size(trace),))
 
 
 def _entry_count(trace: Trace, x: TracedTensor) -> Size:
@@ -120,11 +142,8 @@ def _with_values(trace: Trace, x: TracedTensor, values: Traced) -> Traced:
         return values.reshape(x.shape)  # type: ignore[no-any-return]
     count = _entry_count(trace, x)
     if values.example_shape != (count.example,):
-        stored = (
-            f"{count.example} entries"
-            if count.example < _UNKNOWN or x.operand.structure in trace.examples
-            else "a new pattern"
-        )
+        is_known = x.operand.structure in trace.graph.examples
+        stored = f"{count.example} entries" if is_known else "a pattern that the loop builds; build it outside"
         raise SparsaValueError(f"values has shape {values.example_shape}, and the tensor stores {stored}")
     count.join(values.sizes[0])
     values = trace.tensor_of(values)

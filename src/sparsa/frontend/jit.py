@@ -60,7 +60,7 @@ class Jitted:
     ) -> tuple[tuple[Any, ...], list[Any], list[str]]:
         leaves: list[Any] = []
         names: list[str] = []
-        labels = [*self._names[: len(arguments)], *(f"argument{n}" for n in range(len(self._names), len(arguments)))]
+        labels = [*self._names[: len(arguments)], *(f"operand{n}" for n in range(len(self._names), len(arguments)))]
         shapes = [
             trees.static(value)
             if number in self._static or name in self._static_names

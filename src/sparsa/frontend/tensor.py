@@ -15,7 +15,7 @@ from sparsa.formats.format import AnyFormat, is_dense
 from sparsa.formats.levels import Array
 from sparsa.formats.parser import as_format
 from sparsa.frontend import foreign
-from sparsa.frontend.arithmetic import OPERATORS, Arithmetic
+from sparsa.frontend.arithmetic import CURRENT_TRACE, OPERATORS, Arithmetic
 from sparsa.storage import selection, structure
 from sparsa.storage.convert import convert, dense_pattern, to_array
 from sparsa.storage.movement import Movement
@@ -56,6 +56,11 @@ class Tensor(Arithmetic):
         """What kernels read: a plain, aligned, contiguous, native array of one value a slot. None for all ones."""
         values = self._values
         return values.slots if values.entries is None else values.refreshed(self._pattern)
+
+    def _is_captured(self) -> bool:
+        """Whether a traced function is using it. What copies its values must then be traced, or they would go stale."""
+        is_fixed = self._values.is_constant or self._values.slots is None
+        return CURRENT_TRACE.get() is not None and not is_fixed and not is_dense(self.format)
 
     def _moved(self, movement: Movement) -> Tensor:
         if movement.pattern is self._pattern:
@@ -129,6 +134,8 @@ class Tensor(Arithmetic):
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same entries in another shape, in C order. One size may be -1."""
+        if self._is_captured():
+            return OPERATORS["reshape"](self, shape[0] if len(shape) == 1 else shape)  # type: ignore[no-any-return]
         sizes = structure.resolved_shape(shape[0] if len(shape) == 1 else shape, self.shape)
         if sizes != self.shape and is_dense(self.format):
             return Tensor._of(dense_pattern(sizes), self.to_numpy().ravel())
@@ -141,11 +148,15 @@ class Tensor(Arithmetic):
         format can hold them, and are summed otherwise.
         """
         target = as_format(format, self.ndim)
+        if self._is_captured() and target != self.format:
+            return OPERATORS["asformat"](self, format)  # type: ignore[no-any-return]
         return self if target == self.format else Tensor._of(*convert(self._pattern, self._slot_values(), target))
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
         """The same pattern, with the values cast as NumPy casts them."""
         dtype, values = checked_dtype(foreign.numpy_dtype(dtype)), self._slot_values()
+        if self._is_captured():
+            return OPERATORS["astype"](self, dtype)  # type: ignore[no-any-return]
         if values is None:
             return Tensor._of(self._pattern, np.ones(self._pattern.slots, dtype))
         return self if dtype == values.dtype and not copy else Tensor._of(self._pattern, values.astype(dtype))
@@ -181,7 +192,8 @@ class Tensor(Arithmetic):
     def __getitem__(self, key: Any) -> Any:
         """Indexes as NumPy does. A single element is a NumPy scalar, and part of a dense tensor a NumPy array."""
         given = key if isinstance(key, tuple) else (key,)
-        if any(isinstance(item, Arithmetic) and not isinstance(item, Tensor) for item in given):  # ids being traced
+        has_traced_ids = any(isinstance(item, Arithmetic) and not isinstance(item, Tensor) for item in given)
+        if has_traced_ids or (self._is_captured() and not any(map(_is_mask, given))):
             return OPERATORS["getitem"](self, key)
         items = tuple(map(_index_item, given))
         chosen = selection.parse_key(items, self.shape)
@@ -228,6 +240,10 @@ class Tensor(Arithmetic):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._pattern, self._slot_values(), self._values.is_constant)
+
+
+def _is_mask(item: Any) -> bool:
+    return foreign.is_scipy(item) or isinstance(item, Tensor) or getattr(item, "dtype", None) == np.dtype(bool)
 
 
 def _index_item(item: Any) -> Any:

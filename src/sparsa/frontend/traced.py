@@ -166,25 +166,9 @@ class Traced(Arithmetic):
 
 # The functions behind Python's binary operators.
 _ARRAY_OPERATORS = frozenset(
-    [
-        "add",
-        "subtract",
-        "multiply",
-        "divide",
-        "floor_divide",
-        "remainder",
-        "power",
-        "matmul",
-        "bitwise_and",
-        "bitwise_or",
-        "bitwise_xor",
-        "less",
-        "less_equal",
-        "greater",
-        "greater_equal",
-        "equal",
-        "not_equal",
-    ]
+    {"add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "matmul"}
+    | {"bitwise_and", "bitwise_or", "bitwise_xor"}
+    | {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from sparsa.notation.sizes import Size, constant_size
 if TYPE_CHECKING:
     from sparsa.frontend.tracing import Trace
 
+T = TypeVar("T")
 _SIZE_OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -159,6 +160,24 @@ class TracedArgument(TracedNumber):
             self._size = Size(self.example)
             self.trace.graph.size_arguments.append((self.place, self._size))
         return self._size
+
+
+def decide(trace: Trace, question: Callable[..., T], *numbers: Any) -> T:
+    """Answers for the traced call's numbers, and makes later calls that get another answer trace again.
+
+    A traced value that is not an argument or a literal is given to the question as None.
+    """
+    is_known = [isinstance(n, TracedArgument | TracedLiteral) or not isinstance(n, Traced) for n in numbers]
+    examples = [getattr(n, "example", n) if known else None for n, known in zip(numbers, is_known)]
+    places = {position: n.place for position, n in enumerate(numbers) if isinstance(n, TracedArgument)}
+    answer = question(*examples)
+
+    def holds(flat: Sequence[Any]) -> bool:
+        return question(*(flat[places[n]] if n in places else example for n, example in enumerate(examples))) == answer
+
+    if places:
+        trace.graph.conditions.append(holds)
+    return answer
 
 
 class TracedLiteral(TracedNumber):

@@ -13,6 +13,7 @@ import numpy as np
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import AnyFormat, dense_format
 from sparsa.formats.levels import Array
+from sparsa.frontend.arithmetic import CURRENT_TRACE
 from sparsa.frontend.operands import normalised
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.terms import Term
@@ -24,10 +25,9 @@ from sparsa.graph.views import indices_for
 from sparsa.notation.expressions import Index, Operand, Strides, Structure
 from sparsa.notation.sizes import Size
 from sparsa.schedule.schedule import Schedule
-from sparsa.storage.pattern import Pattern
 
 MAXIMUM_RANK = 16
-CURRENT: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("sparsa_trace", default=None)
+CURRENT: contextvars.ContextVar[Trace | None] = CURRENT_TRACE
 
 
 class Trace:
@@ -36,10 +36,9 @@ class Trace:
     They become further arguments, held by reference. A loop's body also `borrows` traced values from outside.
     """
 
-    def __init__(self, borrows: bool = False) -> None:
-        self.graph = Graph()
+    def __init__(self, graph: Graph | None = None, borrows: bool = False) -> None:
+        self.graph = graph or Graph()
         self.captured: list[Any] = []
-        self.examples: dict[Structure, Pattern] = {}
         self.borrows = borrows
         self.stand_ins: dict[int, tuple[Any, Traced]] = {}  # by id; the object is held so that its id stays its own
         self._structures: dict[object, Structure] = {}
@@ -56,7 +55,7 @@ class Trace:
         self.graph.argument_count += count
         return self.graph.argument_count - count
 
-    def _add_input(self, operand: Operand) -> Operand:
+    def add_input(self, operand: Operand) -> Operand:
         if len(operand.shape) > MAXIMUM_RANK:
             raise SparsaValueError(
                 f"{operand.name} has {len(operand.shape)} dimensions, and the most is {MAXIMUM_RANK}"
@@ -66,20 +65,22 @@ class Trace:
 
     def argument(self, name: str, value: Any) -> Traced:
         """The stand-in for the next argument, which must be normalised."""
+        if self.graph.example_arguments is not None:
+            self.graph.example_arguments.append(value.item() if isinstance(value, np.generic) else value)
         if isinstance(value, Tensor):
             pattern, values = value._pattern, value._slot_values()
             density = min(0.5, max(pattern.slots, 1) / max(math.prod(pattern.shape), 1))
             structure = self._structures.setdefault(pattern.identity, Structure(density))
-            self.examples.setdefault(structure, pattern)
+            self.graph.examples.setdefault(structure, pattern)
             shape = tuple(map(Size, pattern.shape))
             operand = Operand(name, value.dtype, shape, pattern.sized_format, structure, values is not None)
             return TracedTensor(
-                self, self._add_input(operand), None if values is None or value._values.adopts else value.dtype
+                self, self.add_input(operand), None if values is None or value._values.adopts else value.dtype
             )
         if isinstance(value, np.ndarray):
             order, strides = _layout(value)
             operand = Operand(name, value.dtype, tuple(map(Size, value.shape)), dense_format(order), strides=strides)
-            return TracedTensor(self, self._add_input(operand))
+            return TracedTensor(self, self.add_input(operand))
         if isinstance(value, np.generic):
             return TracedArgument(self, name, self._take_places(1), value.dtype, value.item())
         return TracedArgument(self, name, self._take_places(1), type(value), value)
@@ -89,11 +90,11 @@ class Trace:
         old = model.operand
         sizes = tuple(Size(size.example) for size in (old.shape if shape is None else shape))
         structure = old.structure and self._structures.setdefault(old.structure, Structure(old.structure.density))
-        if structure and old.structure in model.trace.examples:
-            self.examples[structure] = model.trace.examples[old.structure]
+        if structure and old.structure in model.trace.graph.examples:
+            self.graph.examples[structure] = model.trace.graph.examples[old.structure]
         format = old.format if structure else dense_format(range(len(sizes)))
         return TracedTensor(
-            self, self._add_input(Operand(old.name, old.dtype, sizes, format, structure, old.has_values)), model.kind
+            self, self.add_input(Operand(old.name, old.dtype, sizes, format, structure, old.has_values)), model.kind
         )
 
     def lift(self, value: Any, name: str = "constant") -> Traced:

@@ -51,6 +51,20 @@ def unflatten(shape: Any, leaves: Iterator[Any]) -> Any:
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
+def flatten_like(tree: Any, shape: Any, leaves: list[Any]) -> bool:
+    """Appends the leaves in the order of `shape`, if the tree is nested like it. A list may stand for a tuple."""
+    if shape == _LEAF or shape[0] == "static":
+        return bool(flatten(tree, leaves) == shape)
+    _, keys, parts = shape
+    if keys is None:
+        items = list(tree) if isinstance(tree, tuple | list) else None
+    else:
+        items = [tree[key] for key in keys] if isinstance(tree, dict) and set(tree) == set(keys) else None
+    if items is None or len(items) != len(parts):
+        return False
+    return all(flatten_like(item, part, leaves) for item, part in zip(items, parts))
+
+
 def is_leaf(shape: Shape) -> bool:
     return shape == _LEAF
 

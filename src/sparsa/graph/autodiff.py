@@ -108,7 +108,7 @@ class _Backward:
             found: Sequence[Operand | None] = [view_like(graph, plain[0] or node.result, node.result, node.source)]
         else:
             assert isinstance(node, Host) and node.backward is not None
-            found = node.backward(plain, [operand in self.active for operand in node.operands])
+            found = node.backward(graph, plain, [operand in self.active for operand in node.operands])
         for operand, part in zip(node.operands, found):
             if part is not None and operand in self.active:
                 self.add(operand, part)

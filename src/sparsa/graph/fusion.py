@@ -28,44 +28,23 @@ from sparsa.notation.expressions import (
     substitute,
 )
 from sparsa.notation.presence import ALWAYS, both, deciding_indices, footprint, presence
+from sparsa.notation.simplification import simplified
 
 _LARGEST_EXPRESSION = 250  # nodes
 _MOST_REPEATED_OPERATIONS = 4
 _CHEAP = frozenset(
-    [
-        "add",
-        "subtract",
-        "multiply",
-        "divide",
-        "negative",
-        "positive",
-        "square",
-        "abs",
-        "relu",
-        "leaky_relu",
-        "maximum",
-        "minimum",
-        "where",
-        "padded",
-        "equal",
-        "not_equal",
-        "less",
-        "less_equal",
-        "greater",
-        "greater_equal",
-        "floor_divide",
-        "remainder",
-    ]
+    {"add", "subtract", "multiply", "divide", "floor_divide", "remainder", "negative", "positive", "square", "abs"}
+    | {"relu", "leaky_relu", "maximum", "minimum", "where", "padded"}
+    | {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 )
 
 
 def fuse(graph: Graph) -> None:
-    place = 0
-    while place < len(graph.nodes):
-        producer = graph.nodes[place]
-        if isinstance(producer, Compute) and _can_move(producer):
-            _offer(graph, producer, place)
-        place += 1
+    for place, producer in enumerate(graph.nodes):
+        if isinstance(producer, Compute) and producer.schedule is None:
+            producer = graph.nodes[place] = replace(producer, value=simplified(producer.value))
+            if _can_move(producer):
+                _offer(graph, producer, place)
     graph.drop_dead_nodes()
 
 
@@ -107,7 +86,7 @@ def _inline(producer: Compute, consumer: Node, is_only_use: bool) -> Node | None
         return _skip_copy(producer, consumer)
     if not _is_worth_inlining(producer, consumer.indices, uses, is_only_use):
         return None
-    value, *subscripts = (_with_value(producer, expression) for expression in read)
+    value, *subscripts = (simplified(_with_value(producer, expression)) for expression in read)
     if sum(1 for _ in subexpressions(value)) > _LARGEST_EXPRESSION:
         return None
     if isinstance(consumer, Require):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from sparsa.formats.coordinates import Coordinate
@@ -13,6 +14,7 @@ from sparsa.formats.format import AnyFormat
 from sparsa.notation.expressions import Access, Expression, Index, Operand, Structure, accesses
 from sparsa.notation.sizes import Size
 from sparsa.schedule.schedule import Schedule
+from sparsa.storage.pattern import Pattern
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,14 +104,15 @@ class Host:
     """A step that Python runs between kernels: work on patterns, or a loop over a compiled body.
 
     `run` takes the operands' values, and gives the results', or None if they are not what it was traced
-    for. `backward` maps the results' cotangents to the operands'; without it they get none.
+    for. `backward` adds to a graph the nodes that map the results' cotangents to those of the wanted
+    operands; without it they get none.
     """
 
     label: str
     results: tuple[Operand, ...]
     operands: tuple[Operand, ...]
     run: Callable[..., Sequence[Any] | None]
-    backward: Callable[[Sequence[Operand | None], Sequence[bool]], Sequence[Operand | None]] | None = None
+    backward: Callable[[Graph, Sequence[Operand | None], Sequence[bool]], Sequence[Operand | None]] | None = None
     body: Graph | None = None
 
 
@@ -129,7 +132,8 @@ class Graph:
     """Each input comes with its place among the call's flat arguments, where a tensor with a pattern takes two.
 
     A result with a `destination` is written into that input. `limits` are the ranges that sizes must stay
-    in for the decisions made while tracing to hold.
+    in for the decisions made while tracing to hold; `conditions` test the flat arguments for the decisions
+    that depend on other numbers.
     """
 
     argument_count: int = 0
@@ -140,8 +144,16 @@ class Graph:
     outputs: list[Operand] = field(default_factory=list)
     destinations: dict[Operand, Operand] = field(default_factory=dict)
     limits: list[tuple[Size, int, int]] = field(default_factory=list)
+    conditions: list[Callable[[Sequence[Any]], bool]] = field(default_factory=list)
+    examples: dict[Structure, Pattern] = field(default_factory=dict)  # the patterns in the traced call
+    example_arguments: list[Any] | None = None  # while it is traced, unless it is a loop's body
     known: dict[Hashable, Any] = field(default_factory=dict)  # what was added before, so that it is not added twice
     _temporaries: itertools.count[int] = field(default_factory=itertools.count)
+
+    def fork(self) -> Graph:
+        """A graph with the same nodes, that can be extended or optimised without changing this one."""
+        parts = {part.name: getattr(self, part.name) for part in fields(self)}
+        return replace(self, **{name: copy.copy(part) for name, part in parts.items() if isinstance(part, list | dict)})
 
     def fresh_name(self) -> str:
         return f"t{next(self._temporaries)}"

@@ -62,7 +62,9 @@ def arrange(graph: Graph, problem: Problem) -> tuple[Expression, tuple[tuple[Coo
         known_at = {i: max(map(space.axes.index, space.axes_of(i))) for i in problem.indices}
         by_completion = sorted(problem.indices, key=lambda i: (known_at[i], problem.plain(i) not in order))
         for access in strays:
-            are_twins = all((a.operand.format, a.subscripts) == (access.operand.format, access.subscripts) for a in leaders)
+            are_twins = all(
+                (a.operand.format, a.subscripts) == (access.operand.format, access.subscripts) for a in leaders
+            )
             keeps = access in leaders and may_repeat(access.operand.format) and are_twins
             converted[access] = in_order(graph, access, by_completion, keep_repeats=keeps)
     for access in accesses(problem.value):

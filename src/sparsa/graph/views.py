@@ -48,6 +48,14 @@ def copy(graph: Graph, operand: Operand, differentiable: bool = True) -> Operand
     return result
 
 
+def set_outputs(graph: Graph, operands: Sequence[Operand]) -> None:
+    """No output shares its memory with an argument or with another output."""
+    graph.outputs = []
+    for operand in operands:
+        is_shared = operand in graph.outputs or any(operand is given for _, given in graph.inputs)
+        graph.outputs.append(copy(graph, operand) if is_shared else operand)
+
+
 def reshaped(graph: Graph, source: Operand, shape: Sequence[Size]) -> Operand:
     """The values of an array in C order, or the slots of a tensor, as an array of this shape."""
     if source.structure is None:

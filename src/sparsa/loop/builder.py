@@ -103,7 +103,9 @@ class Builder:
         self.emit(statements.Local(symbol, count))
         return symbol
 
-    def store(self, pointer: Expression, index: Value, value: Value, *, padded: bool = False, spills: bool = False) -> None:
+    def store(
+        self, pointer: Expression, index: Value, value: Value, *, padded: bool = False, spills: bool = False
+    ) -> None:
         self.emit(statements.Store(pointer, as_index(index), typed(value, pointer.type.element), TRUE, padded, spills))
 
     def evaluate(self, value: Expression) -> None:

@@ -125,6 +125,12 @@ def pattern_root(access: Access) -> Access:
     return Access(lender, tuple(access.subscripts[dimension] for dimension in dimensions))
 
 
+def rooted(formula: Presence) -> Presence:
+    """The same formula over the operands that first had each pattern, with repeats dropped."""
+    root: Callable[[Access], Presence] = pattern_root
+    return fold(formula, root, both, either, ALWAYS)
+
+
 def masked(formula: Presence, value: Expression) -> Expression:
     """`value` where the formula holds, and absent elsewhere."""
 
@@ -133,5 +139,5 @@ def masked(formula: Presence, value: Expression) -> Expression:
 
     if formula == ALWAYS:
         return value if presence(value) == ALWAYS else On(Number(np.dtype(bool), True), value)
-    root: Callable[[Access], Expression] = pattern_root
-    return On(fold(formula, root, joined("logical_and"), joined("logical_or"), value), value)
+    mask: Expression = fold(rooted(formula), lambda atom: atom, joined("logical_and"), joined("logical_or"), value)
+    return value if isinstance(value, On) and value.mask == mask else On(mask, value)

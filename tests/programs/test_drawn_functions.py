@@ -1,0 +1,14 @@
+"""Short runs of the property tests. `drawing_functions.py` says how to make long ones."""
+
+import pytest
+from drawing_functions import check_fusion, check_gradients, run_draw
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_fused_results_match_unfused_ones(seed):
+    run_draw(check_fusion, seed)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1010))
+def test_gradients_match_finite_differences(seed):
+    run_draw(check_gradients, seed)
