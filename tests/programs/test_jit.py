@@ -121,7 +121,7 @@ def test_the_entries_of_a_pattern_that_the_program_builds():
         assert_matches(joined, np.concatenate([values, weights]))
         assert count == len(values)
     with pytest.raises(ValueError, match=f"stores {count} entries"):
-        jitted(first, second, weights[1:])
+        sa.jit(lambda a, b, weights: (a + b).with_values(weights))(first, second, weights[1:])
 
 
 def test_a_warm_program_with_python_steps_still_checks_its_arguments():

@@ -133,7 +133,7 @@ def _compute(
     return trace.define(list(scope.values()), term, target.name, wanted, schedule)
 
 
-def _scatter(reader: _Reader, assignment: parser.Assignment, shape: Sequence[Traced] | None) -> Any:
+def _scatter(reader: _Reader, assignment: parser.Assignment, shape: Sequence[Traced] | None) -> Traced:
     trace, target = reader.trace, assignment.target
     if not assignment.accumulates:
         raise SparsaValueError(
@@ -148,18 +148,19 @@ def _scatter(reader: _Reader, assignment: parser.Assignment, shape: Sequence[Tra
             reader.note(subscript.name, size, "the result")
     scope = {name: reader.new_index(name) for name in parser.subscript_names(target) if name in reader.index_names}
     subscripts = [reader.subscript(subscript, size, scope) for subscript, size in zip(target.subscripts, sizes)]
-    term, summed = reader.read_summed(assignment.value, scope), ()
+    term = reader.read_summed(assignment.value, scope)
+    summed: tuple[Index, ...] = ()
     value = flatten(
         term.expression
         if initial is None
         else term.as_type(promote(initial.dtype, initial.dtype if term.kind is None else term.kind))
     )
     if isinstance(value, Reduce) and value.is_sum:
-        value, summed = value.body, value.indices  # type: ignore[assignment]
+        summed, value = value.indices, value.body
     added = TracedTensor(
         trace, scatter(trace.graph, sizes, subscripts, [*scope.values(), *summed], value, name=target.name)
     )
-    return added if initial is None else initial + added
+    return added if initial is None else trace.lift(initial + added)
 
 
 class _Reader:
@@ -179,7 +180,8 @@ class _Reader:
         operand = self.operands[element.name]
         if operand.ndim != len(element.subscripts):
             raise SparsaValueError(
-                f"{element.name} is written with {len(element.subscripts)} indices, and its shape is {operand.example_shape}"
+                f"{element.name} is written with {len(element.subscripts)} indices, "
+                f"and its shape is {operand.example_shape}"
             )
         for subscript, size in zip(element.subscripts, operand.sizes):
             if isinstance(subscript, parser.Name) and subscript.name in self.index_names:

@@ -27,7 +27,7 @@ def _optional_dtype(dtype: Any) -> DType | None:
 
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Any:
-    """An array filled with one value, or with an array broadcast to the shape. Sizes and value may change between calls."""
+    """An array filled with one value, or with an array broadcast to the shape. New sizes compile nothing."""
     sizes = tuple(shape) if isinstance(shape, tuple | list) or (type(shape) is np.ndarray and shape.ndim) else (shape,)
     return call(_full, (_optional_dtype(dtype),), (value, *sizes), ("value",))
 

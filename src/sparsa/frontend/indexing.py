@@ -114,7 +114,9 @@ def expanded_key(key: Any, rank: int) -> list[Any]:
 
 def getitem(trace: Trace, x: Traced, key: Any) -> Traced:
     """As NumPy, except that a negative id is an error."""
-    items = [i if i is None or isinstance(i, slice) else trace.lift(i, "ids") for i in expanded_key(key, x.ndim)]
+    items: list[Any] = [
+        i if i is None or isinstance(i, slice) else trace.lift(i, "ids") for i in expanded_key(key, x.ndim)
+    ]
     picks = [place for place, item in enumerate(items) if isinstance(item, Traced)]
     for ids in (items[place] for place in picks):
         if ids.dtype == bool and ids.ndim:

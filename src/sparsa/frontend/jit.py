@@ -35,7 +35,7 @@ class Jitted:
         try:
             parameters = inspect.signature(function).parameters.values()
         except (TypeError, ValueError):
-            parameters = {}.values()  # type: ignore[assignment]
+            parameters = {}.values()
         self._names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
         self._static_names = {
             self._names[number] for number in self._static if -len(self._names) <= number < len(self._names)
@@ -104,7 +104,7 @@ def jit(f: Callable[..., Any] | None = None, static_argnums: Any = ()) -> Any:
 
 
 def run_traced(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a function on traced arguments. Outside a trace it is traced anew, since what it captures may have changed."""
+    """Calls a function on traced arguments. It is traced anew each time, since what it captures may change."""
     leaves: list[Any] = []
     shapes = tuple(trees.flatten(argument, leaves) for argument in arguments)
     return call(_on_trees, (function, shapes, ()), leaves, (), {})

@@ -130,7 +130,7 @@ def _bags(trace: Trace, offsets: Traced, place: Index) -> Access:
 
     def make(offsets: Array, count: Array) -> list[Stored]:
         check_offsets(offsets, "offsets", len(offsets) - 1, int(count))
-        return [Stored(from_csr(offsets, np.arange(count), shape=(len(offsets) - 1, int(count)))._pattern, None)]
+        return [Stored(from_csr(offsets, np.arange(int(count)), shape=(len(offsets) - 1, int(count)))._pattern, None)]
 
     count = trace.define((), typed(cast(count_all([place]), INDEX_DTYPE))).operand
     trace.graph.nodes.append(

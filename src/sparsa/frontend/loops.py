@@ -21,16 +21,16 @@ Body = Callable[[Values, Values], tuple[Sequence[Any], Sequence[Any]]]  # (carri
 
 
 def scan(f: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: Any = None, reverse: bool = False) -> Any:
-    """Runs `carry, y = f(carry, x)` for each slice `x` of `xs`, or `length` times. Gives the last carry and the stacked `y`.
+    """Runs `carry, y = f(carry, x)` for each slice `x` of `xs`, or `length` times.
 
-    `init`, `xs` and `y` may be trees of dense arrays. `f` may use sparse tensors from outside. It is
-    compiled once, whatever the length.
+    Gives the last carry and the stacked `y`. `init`, `xs` and `y` may be trees of dense arrays. `f` may use
+    sparse tensors from outside. It is compiled once, whatever the length.
     """
     if not callable(f):
         raise SparsaTypeError(f"scan takes a function, not {type(f).__name__}")
     trace = CURRENT.get()
     if trace is None:
-        return run_traced(lambda *traced: scan(f, *traced, reverse=reverse), init, xs, length)
+        return run_traced(lambda init, xs, length: scan(f, init, xs, length, reverse), init, xs, length)
     carries: list[Any] = []
     slices: list[Any] = []
     carry_shape, slice_shape, output_shapes = trees.flatten(init, carries), trees.flatten(xs, slices), []

@@ -177,7 +177,7 @@ def _getitem(x: Traced, key: Any) -> Traced:
         return tensor[key if sizes else (*key, None)]
 
     result = repattern(trace, "select", select, [x], sizes or [constant_size(1)], arguments)
-    return result if sizes else result.sum()  # type: ignore[no-any-return]
+    return result if sizes else result.sum()
 
 
 OPERATORS.update(transpose=transpose, reshape=reshape, getitem=_getitem)

@@ -114,9 +114,10 @@ class Trace:
             lifted = self.argument(name, plain)
         elif isinstance(value, np.ndarray):  # 0-d, and it may be updated in place
             lifted = self.argument(name, plain := value if type(value) is np.ndarray else np.asarray(plain))
+        elif isinstance(plain, np.generic):
+            return TracedLiteral(self, plain.dtype, plain.item())
         else:
-            is_numpy = isinstance(plain, np.generic)
-            return TracedLiteral(self, plain.dtype if is_numpy else type(plain), plain.item() if is_numpy else plain)
+            return TracedLiteral(self, type(plain), plain)
         self.captured.append(plain)
         self.stand_ins[id(value)] = value, lifted
         return lifted

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from sparsa.errors import SparsaTypeError
 
-Shape = Hashable  # the nesting and the static values, with the leaves left out
+Shape = Any  # hashable: the nesting and the static values, with the leaves left out
 _LEAF = "leaf"
 
 
@@ -66,7 +66,7 @@ def flatten_like(tree: Any, shape: Any, leaves: list[Any]) -> bool:
 
 
 def is_leaf(shape: Shape) -> bool:
-    return shape == _LEAF
+    return shape is _LEAF
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:

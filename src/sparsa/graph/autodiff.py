@@ -80,7 +80,7 @@ class _Backward:
             raise SparsaTypeError("gradients do not pass through complex values; use real and imaginary parts")
         if len(parts) > 1:
             indices = everywhere(operand)
-            value = functools.reduce(functools.partial(apply, "add"), [Access(part, indices) for part in parts])
+            value = _added([Access(part, indices) for part in parts])
             stays_sparse = operand.is_sparse or operand in self.by_rows or pattern_source(presence(value), indices)
             parts[:] = [define(self.graph, indices, value, format=None if stays_sparse else _dense(indices))]
         return parts[0]
@@ -131,7 +131,7 @@ class _Backward:
         for leaf, cotangent in self._pull(value, seed):
             reached.setdefault(leaf, []).append(substitute(cotangent, {_core(value): target}))
         for leaf, cotangents in reached.items():
-            cotangent = functools.reduce(functools.partial(apply, "add"), cotangents)
+            cotangent = _added(cotangents)
             if isinstance(leaf, Reduce):
                 self._through_reduction(leaf, _stored(self.graph, cotangent), node.indices, node)
             else:
@@ -163,7 +163,7 @@ class _Backward:
             reached.setdefault(leaf, []).append(cotangent)
         for leaf, cotangents in reached.items():
             assert isinstance(leaf, Access)
-            self._contribute(leaf, functools.reduce(functools.partial(apply, "add"), cotangents), indices)
+            self._contribute(leaf, _added(cotangents), indices)
 
     def _pull(self, expression: Expression, cotangent: Expression) -> Iterator[tuple[Expression, Expression]]:
         """The active accesses and reductions in an expression, each with the cotangent that reaches it."""
@@ -181,13 +181,11 @@ class _Backward:
             case On(_, inner):
                 yield from self._pull(inner, _within(expression, cotangent))
             case Apply(_, function, operands):
-                for operand, part in zip(operands, pull_back(expression, cotangent)):
+                for inner, part in zip(operands, pull_back(expression, cotangent)):
                     if part is not None:
                         # What is absent contributes nothing, even where a derivative is infinite.
-                        part = _within(
-                            cotangent, part if function.absence not in ("any", "first") else _within(expression, part)
-                        )
-                        yield from self._pull(operand, part)
+                        part = _within(expression, part) if function.absence in ("any", "first") else part
+                        yield from self._pull(inner, _within(cotangent, part))
 
     def _contribute(self, access: Access, term: Expression, indices: Sequence[Index]) -> None:
         graph, operand = self.graph, access.operand
@@ -211,6 +209,10 @@ class _Backward:
             # The cotangent of a dense temporary that is only sampled stays on the sampling pattern.
             is_sampled = not summed and set(free_indices(term)) == set(own) and pattern_source(presence(term), own)
             self.add(operand, define(graph, own, total(summed, term), format=None if is_sampled else _dense(own)))
+
+
+def _added(terms: Sequence[Expression]) -> Expression:
+    return functools.reduce(lambda left, right: apply("add", left, right), terms)
 
 
 def _stored(graph: Graph, value: Expression) -> Expression:

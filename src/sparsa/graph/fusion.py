@@ -46,6 +46,31 @@ def fuse(graph: Graph) -> None:
             if _can_move(producer):
                 _offer(graph, producer, place)
     graph.drop_dead_nodes()
+    graph.nodes = [_with_distinct_names(node) if isinstance(node, Compute) else node for node in graph.nodes]
+
+
+def _with_distinct_names(node: Compute) -> Compute:
+    """Indices from different operators may have one name, which would make the loops unreadable."""
+    names = [index.name for index in node.indices]
+    spare = (name for name in (*"jklmnpqr", *(f"i{number}" for number in range(len(names)))) if name not in names)
+    new = {index: replace(index, name=next(spare)) for n, index in enumerate(node.indices) if index.name in names[:n]}
+    if not new or node.schedule is not None:
+        return node
+    value = substitute(node.value, new)
+    for reduction in outer_reductions(value):
+        value = substitute(
+            value, {reduction: replace(reduction, indices=tuple(new.get(i, i) for i in reduction.indices))}
+        )
+    target, source = (
+        a and Access(a.operand, tuple(substitute(s, new) for s in a.subscripts)) for a in (node.target, node.source)
+    )
+    return replace(
+        node,
+        target=target or node.target,
+        source=source,
+        value=value,
+        indices=tuple(new.get(i, i) for i in node.indices),
+    )
 
 
 def _can_move(node: Compute) -> bool:

@@ -6,7 +6,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sparsa.formats.coordinates import Coordinate
@@ -152,8 +152,10 @@ class Graph:
 
     def fork(self) -> Graph:
         """A graph with the same nodes, that can be extended or optimised without changing this one."""
-        parts = {part.name: getattr(self, part.name) for part in fields(self)}
-        return replace(self, **{name: copy.copy(part) for name, part in parts.items() if isinstance(part, list | dict)})
+        parts: dict[str, Any] = {
+            name: copy.copy(part) if isinstance(part, list | dict) else part for name, part in vars(self).items()
+        }
+        return Graph(**parts)
 
     def fresh_name(self) -> str:
         return f"t{next(self._temporaries)}"

@@ -44,7 +44,8 @@ class Result:
     @property
     def reads(self) -> set[Operand]:
         stage = self.plans[0].stage
-        return {a.operand for a in accesses(stage.value, *stage.target.subscripts, *[self.source] * bool(self.source))}  # type: ignore[list-item]
+        read = accesses(stage.value, *stage.target.subscripts, *([self.source] if self.source else []))
+        return {access.operand for access in read}
 
 
 @dataclass(frozen=True, eq=False)

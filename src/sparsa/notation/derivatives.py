@@ -129,4 +129,4 @@ def pull_back(node: Apply, cotangent: Expression) -> list[Expression | None]:
     if node.function.name in _PIECEWISE_CONSTANT:
         return [None] * len(node.operands)
     found = _RULES[node.function.name](*map(_Value, (cotangent, node, *node.operands)))
-    return [value and value.expression for value in (found if isinstance(found, tuple) else (found,))]
+    return [None if value is None else value.expression for value in (found if isinstance(found, tuple) else (found,))]

@@ -127,8 +127,9 @@ def pattern_root(access: Access) -> Access:
 
 def rooted(formula: Presence) -> Presence:
     """The same formula over the operands that first had each pattern, with repeats dropped."""
-    root: Callable[[Access], Presence] = pattern_root
-    return fold(formula, root, both, either, ALWAYS)
+    if isinstance(formula, Access):
+        return pattern_root(formula)
+    return (both if isinstance(formula, Both) else either)(*map(rooted, formula.terms))
 
 
 def masked(formula: Presence, value: Expression) -> Expression:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from sparsa.codegen.target import Target
 from sparsa.notation.expressions import Access, Index, accesses, evaluated, free_indices, stride_of
+from sparsa.notation.presence import deciding_indices
 from sparsa.notation.promotion import accumulator_dtype
 from sparsa.schedule.legality import carried_axes, colliding_axes, is_driven_by, is_gathering, walkers
 from sparsa.schedule.nest import Stage
@@ -18,6 +19,7 @@ from sparsa.schedule.space import level_coordinates, part_format
 _PREFETCH_BYTES = 4096  # in flight ahead of a loop
 _SMALL_BLOCK = 16  # the largest constant extent that is unrolled whole
 _MOST_UNROLLED = 64
+_STREAMED_TILE = 1024
 _PANEL_DEPTH = 1024  # of a packed panel, along the reduction
 _ROW_TILES_PER_BLOCK = 48  # that share one packed panel
 
@@ -222,6 +224,12 @@ class _Rules:
 
     def tile_width(self, vector: Axis, rows: int, narrow: bool) -> tuple[int, int | None]:
         """The width of a register tile, and how many there are if that is known."""
+        if (
+            any(vector in self.space.axes_of(*deciding_indices(a)) for a in self.inputs if a.operand.is_sparse)
+            and not vector.extent
+        ):
+            # Each step of the reduction reads another long run, such as a diagonal. Memory streams only long pieces.
+            return _STREAMED_TILE, None
         most = max(1, (self.target.vector_registers - 3) // rows)
         usual = max(1, min(most, 2 if narrow else 8))
         if vector.extent is None:
