@@ -36,3 +36,11 @@ def test_the_default_schedule_is_one_that_a_user_could_write():
 def test_other_processors_get_their_own_vector_code(target, instruction):
     explanation = sa.explain(PRODUCT, A=sparse(12, 12, dtype="f4")[0], X=array(12, 70, dtype="f4"), target=target)
     assert re.search(instruction, explanation.assembly)
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "coo"])
+def test_products_are_vector_code_whether_they_gather_or_scatter(format):
+    a = sa.random(40, 40, density=0.2, dtype="float32", rng=0).asformat(format)
+    loops = sa.explain("Y[i,k] = A[i,j] * X[j,k]", A=a, X=np.ones((40, 64), np.float32), target="haswell").loops
+    reads = [line for line in loops.splitlines() if " = X" in line and "[" in line]
+    assert reads and all(": +8" in line for line in reads)

@@ -71,3 +71,9 @@ def _masked_store(writer: Writer, value: Register, place: Register, mask: Regist
     mask = _element_mask(writer, mask, value.type)
     written = [str(value), _aligned(place, value.type), str(mask)]
     writer.call(Type("void", 0), name, value, place, mask, written=written)
+
+
+def emit_streaming_store(writer: Writer, pointer: Register, index: Register, value: Register) -> None:
+    """The thread pool's atomic operations, which end every task, order these before any other thread's reads."""
+    value, place = emit_cast(writer, value, stored_type(value.type)), address(writer, pointer, index)
+    writer.do(f"store {value}, {place}, align {value.type.size * value.type.lanes}, !nontemporal !{{i32 1}}")

@@ -1,6 +1,6 @@
 """Loop functions and control flow as LLVM IR."""
 
-from sparsa.codegen.memory import ZEROS, emit_load, emit_store, stored_type
+from sparsa.codegen.memory import ZEROS, emit_load, emit_store, emit_streaming_store, stored_type
 from sparsa.codegen.operations import OPERATIONS
 from sparsa.codegen.target import Target
 from sparsa.codegen.writer import Register, Writer, constant, type_name
@@ -60,6 +60,8 @@ class _Function:
                 self.values[symbol] = Register(
                     symbol.type, writer.allocate(stored_type(symbol.type.element), count, 64)
                 )
+            case statements.Store(pointer, index, value, streams=True) if value.type.lanes > 1:
+                emit_streaming_store(writer, self.value(pointer), self.value(index), self.value(value))
             case statements.Store(pointer, index, value, mask):
                 emit_store(writer, self.value(pointer), self.value(index), self.value(value), self.mask(mask))
             case statements.Evaluate(value):

@@ -28,7 +28,9 @@ Result = Array | Stored
 
 
 class Executable:
-    """Call `run`; or `entry`, if there is one, which takes the flat arguments and gives the one dense result.
+    """Call `run`; or `entry`, if there is one, which takes the flat arguments and gives the one result.
+
+    That is a dense array; or, if it has the pattern of the tensor argument numbered `lender`, a tuple ending in its values.
 
     Both give None if the arguments are not those that the graph was traced for.
     """
@@ -42,7 +44,9 @@ class Executable:
             (place, operand) for place, operand in graph.inputs if operand.structure is None and operand in read
         ]
         first, self._conditions = steps[0], graph.conditions
-        is_direct = len(steps) == len(graph.outputs) == 1 and graph.outputs[0].structure is None
+        is_single = len(steps) == len(graph.outputs) == 1
+        self.lender = _lending_argument(graph.outputs[0], self._tensors) if is_single else None
+        is_direct = is_single and (graph.outputs[0].structure is None or self.lender is not None)
         self.entry = first.entry if is_direct and not graph.conditions and isinstance(first, NativeStep) else None
 
     def run(self, flat: Sequence[Any], patterns: Sequence[Pattern]) -> list[Result] | None:
@@ -107,6 +111,11 @@ class Executable:
             levels.append(LevelArrays(levels[-1].size * coordinate.extent(shape)))
         orders = {own.index(indices[dimension]): order for dimension, order in part.orders.items()}
         return Pattern(format, shape, (Part(tuple(levels), orders),), pattern.identity)
+
+
+def _lending_argument(result: Operand, tensors: Sequence[tuple[int, Operand]]) -> int | None:
+    same = tuple(range(len(result.shape)))
+    return next((number for number, (_, tensor) in enumerate(tensors) if result.lender == (tensor, same)), None)
 
 
 def _built_pattern(operand: Operand, shape: tuple[int, ...], pieces: Iterator[Any]) -> Pattern:

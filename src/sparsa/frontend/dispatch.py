@@ -26,7 +26,7 @@ Operator = Callable[..., Any]
 
 
 class Program(NamedTuple):
-    entry: Callable[..., Any] | None  # if one native call on the arguments gives the result as it is
+    entry: Callable[..., Any] | None  # if one native call on the arguments gives the result
     executable: Executable
     captured: Sequence[Any]
     shape: trees.Shape
@@ -95,7 +95,8 @@ def call(
     for program in programs.get(key, ()):
         if entry := program.entry:
             if (result := entry(*flat)) is not None:
-                return result
+                lender = program.executable.lender
+                return result if lender is None else Tensor._of(patterns[lender], result[-1])
         elif (result := program.run(flat, patterns)) is not None:
             return result[0]
 
@@ -153,8 +154,9 @@ def trace_call(
 def _compile(operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]) -> Program:
     trace, shape, leaves = trace_call(operator, static, arguments, names)
     executable = compile_graph(trace.graph)
-    entry = executable.entry if trees.is_leaf(shape) and not trace.captured else None
-    return Program(entry, executable, trace.captured, shape, [getattr(leaf, "kind", 0) is None for leaf in leaves])
+    adopting = [getattr(leaf, "kind", 0) is None for leaf in leaves]
+    entry = executable.entry if trees.is_leaf(shape) and not (trace.captured or any(adopting)) else None
+    return Program(entry, executable, trace.captured, shape, adopting)
 
 
 def explain_call(

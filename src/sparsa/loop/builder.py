@@ -103,10 +103,8 @@ class Builder:
         self.emit(statements.Local(symbol, count))
         return symbol
 
-    def store(
-        self, pointer: Expression, index: Value, value: Value, *, padded: bool = False, spills: bool = False
-    ) -> None:
-        self.emit(statements.Store(pointer, as_index(index), typed(value, pointer.type.element), TRUE, padded, spills))
+    def store(self, pointer: Expression, index: Value, value: Value, **manner: bool) -> None:
+        self.emit(statements.Store(pointer, as_index(index), typed(value, pointer.type.element), TRUE, **manner))
 
     def evaluate(self, value: Expression) -> None:
         self.emit(statements.Evaluate(value))

@@ -37,6 +37,7 @@ class Store:
     """The counterpart of `Load`. Scattered lanes are written in order.
 
     `spills` allows a vector's unused lanes to be written too: what follows is ours, and is not yet filled.
+    `streams` promises that a whole vector is aligned, and writes it past the caches.
     """
 
     pointer: Expression
@@ -45,6 +46,7 @@ class Store:
     mask: Expression
     padded: bool = False
     spills: bool = False
+    streams: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -111,7 +111,7 @@ class _Vectorizer:
             mask = self.everywhere
         elif store.padded:
             value, mask = select(mask, value, Load(value.type, pointer, base, self.everywhere)), self.everywhere
-        return Store(pointer, base, value, mask)
+        return Store(pointer, base, value, mask, streams=store.streams and isinstance(mask, Constant))
 
     def uniform(self, expression: Expression, mask: Expression) -> Expression:
         result = self.value(expression, mask)

@@ -20,6 +20,7 @@ from sparsa.schedule.space import Track
 ALWAYS_PREFETCH = False  # lets small inputs reach the prefetching code, for checking it
 _CACHES_TO_OUTGROW = 2
 _CACHES_TO_OUTGROW_FOR_SHORT_ROWS = 16  # out-of-order execution alone keeps enough single lines in flight
+_CACHES_TO_OUTGROW_IN_ORDER = 8
 _SAMPLES, _SAMPLE_GAP = 16, 8
 _READS_TO_REALIGN = 32  # of each row
 
@@ -36,6 +37,7 @@ def picked_operands(frame: Frame, plan: Plan, written: Collection[Operand] = ())
             size = builder.let(frame.slots(operand) * operand.dtype.itemsize, "bytes")
             row = frame.size(operand.shape[operand.order[-1]]) * operand.dtype.itemsize
             caches = select(row > frame.target.line_bytes, _CACHES_TO_OUTGROW, _CACHES_TO_OUTGROW_FOR_SHORT_ROWS)
+            caches = caches if tracks or wanted.access.is_scatter else as_index(_CACHES_TO_OUTGROW_IN_ORDER)
             is_worth = builder.variable(size > caches * frame.target.cache_bytes, "prefetches")
             if tracks:
                 with builder.when(is_worth & (not wanted.access.is_scatter)):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from sparsa.loop.expressions import ZERO, Constant, Expression, Load, all_of, cast, equal, offset, select
+from sparsa.loop.expressions import FALSE, ZERO, Constant, Expression, Load, all_of, cast, equal, offset, select
 from sparsa.loop.types import arithmetic_type, type_of
 from sparsa.lower.frame import Frame
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Ranges
 from sparsa.lower.reduce import Accumulator, combine
+from sparsa.lower.streaming import streams
 from sparsa.lower.sweep import Sweep
 from sparsa.lower.tasks import choose_task_count, for_each_element, in_tasks
 from sparsa.lower.temporaries import Temporaries
@@ -69,6 +70,7 @@ class Writer:
         stage = plan.stage
         axes = [move.variable for move in plan.moves if move.axes & stage.space.axes_of(stage.target)]
         stored = level_coordinates(stage.target, stage.space.indices) if is_private else []
+        self.is_private = is_private
         # Masked stores are slow. Where elements are written in storage order, later ones cover what a tail spills.
         self.spills = is_private and axes == [stage.space.axis_at.get(coordinate) for coordinate in stored]
         self.frame, self.builder, self.plan, self.stage = frame, frame.builder, plan, stage
@@ -111,7 +113,12 @@ class Writer:
             return cast(evaluator.value(stage.value), data.type.element)
 
         if reduction is None or total is None or not (self.plan.scatters or self.plan.rounds):
-            builder.store(data, place, finished(total), spills=self.spills)
+            value = builder.let(finished(total))
+            builder.branch(
+                FALSE if self.is_private else streams(self.sweep, self.plan, data),
+                lambda: builder.store(data, place, value, streams=True),
+                lambda: builder.store(data, place, value, spills=self.spills),
+            )
         elif self.plan.scatters:
             builder.store(data, place, combine(builder, reduction, data[place], total))
         else:

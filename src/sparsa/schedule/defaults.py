@@ -17,6 +17,7 @@ from sparsa.schedule.schedule import Schedule
 from sparsa.schedule.space import level_coordinates, part_format
 
 _PREFETCH_BYTES = 4096  # in flight ahead of a loop
+_ROWS_AHEAD = 4
 _SMALL_BLOCK = 16  # the largest constant extent that is unrolled whole
 _MOST_UNROLLED = 64
 _STREAMED_TILE = 1024
@@ -120,6 +121,11 @@ class _Rules:
         for name in dict.fromkeys(access.operand.name for access in picked if self.steps_by_one(access, inner)):
             assert picker is not None
             schedule = schedule.prefetch(name, picker.name, max(8, min(32, _PREFETCH_BYTES // row)))
+        # Among so many scattered reads, the hardware also falls behind on the rows that are read in order.
+        for access in self.inputs if picked and self.held and self.held[0] is not picker else ():
+            is_streamed = access not in picked and access.operand.structure is None and self.uses(access, self.held[0])
+            if is_streamed and self.steps_by_one(access, inner):
+                schedule = schedule.prefetch(access.operand.name, self.held[0].name, _ROWS_AHEAD)
         return schedule
 
     def walks_alone(self, axis: Axis) -> bool:

@@ -1,0 +1,37 @@
+"""Decides when a result is written past the caches, where it would only push out operands that are read again."""
+
+from sparsa.loop.expressions import FALSE, Expression, cast, equal
+from sparsa.loop.types import INDEX
+from sparsa.lower.sweep import Sweep
+from sparsa.schedule.legality import walkers
+from sparsa.schedule.plan import Plan
+from sparsa.schedule.provenance import Cut
+
+CACHES_TO_STREAM = 16
+
+
+def streams(sweep: Sweep, plan: Plan, data: Expression) -> Expression:
+    """The condition at run time. Streaming stores fault unless they are aligned."""
+    frame, target = sweep.frame, plan.stage.target
+    if not _writes_aligned_lines(sweep, plan):
+        return FALSE
+    is_huge = frame.slots(target.operand) * target.dtype.itemsize > CACHES_TO_STREAM * frame.target.cache_bytes
+    return is_huge & equal(cast(data, INDEX) & frame.target.line_bytes - 1, 0)
+
+
+def _writes_aligned_lines(sweep: Sweep, plan: Plan) -> bool:
+    """Whether rows are whole cache lines, and every vector starts at a multiple of its size within one."""
+    stage, target = plan.stage, plan.stage.target
+    if target.operand.structure or not target.subscripts or not all(a.coordinate.is_plain for a in stage.space.axes):
+        return False
+    move, last = plan.moves[-1], target.indices[-1]
+    if not move.vectorized or move.loop.parallel or move.axis is None or move.axes != stage.space.axes_of(last):
+        return False
+    lanes, width = sweep.shape(move).lanes, last.extent.constant or 1
+    makers = [stage.provenance.maker.get(variable) for variable in stage.provenance.ancestry(move.loop.variable)[:-1]]
+    return (
+        not walkers(stage.space, sweep.cursors.tracks, move.axis)
+        and all(isinstance(cut, Cut) and cut.size and cut.size % lanes == 0 for cut in makers)
+        and width % lanes == 0
+        and width * target.dtype.itemsize % sweep.frame.target.line_bytes == 0
+    )
