@@ -1,5 +1,6 @@
 import re
 
+import numpy as np
 import pytest
 from samples import array, assert_matches, sparse
 

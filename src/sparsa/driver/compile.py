@@ -15,6 +15,7 @@ from sparsa.driver.widths import specialise_widths
 from sparsa.graph.fusion import fuse
 from sparsa.graph.nodes import Convert, Graph, Host
 from sparsa.graph.printer import fingerprint
+from sparsa.graph.verify import verify
 from sparsa.graph.views import store_views
 from sparsa.loop.statements import Module
 from sparsa.lower.program import lower_program
@@ -32,6 +33,7 @@ def _optimize(graph: Graph) -> None:
     graph.drop_dead_nodes()
     fuse(graph)
     store_views(graph)
+    verify(graph)
 
 
 def compile_graph(graph: Graph, specialises: bool = True) -> Executable:

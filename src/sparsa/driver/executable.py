@@ -30,7 +30,7 @@ Result = Array | Stored
 class Executable:
     """Call `run`; or `entry`, if there is one, which takes the flat arguments and gives the one result.
 
-    That is a dense array; or, if it has the pattern of the tensor argument numbered `lender`, a tuple ending in its values.
+    That is a dense array, or a tuple that ends in the values for the pattern of tensor argument `lender`.
 
     Both give None if the arguments are not those that the graph was traced for.
     """

@@ -88,8 +88,10 @@ def _separate_finish(node: Compute, stage: Stage) -> list[Compute]:
 
 
 def _row_dimension(operand: Operand) -> int | None:
-    coordinates = part_format(operand, 0).coordinates
-    return coordinates[0].base.dimension if coordinates and coordinates[0].is_plain else None
+    """Only dense rows count: going through a compressed level block by block could cost far more than its entries."""
+    format = part_format(operand, 0)
+    has_rows = format.levels and format.coordinates[0].is_plain and not format.levels[0].stores_coordinates
+    return format.coordinates[0].base.dimension if has_rows else None
 
 
 def _row_index(result: Result) -> Index | None:
@@ -124,8 +126,7 @@ def _with_private(kernel: Kernel, launches: Sequence[Launch], outputs: Collectio
     needed = set(outputs).union(*(launch.reads for launch in launches if launch is not kernel))
 
     def has_row_runs(operand: Operand) -> bool:
-        levels = part_format(operand, 0).levels
-        return not levels[0].stores_coordinates and all(level.is_contiguous for level in levels)
+        return all(level.is_contiguous for level in part_format(operand, 0).levels)
 
     private = (result.operand for result in kernel.results if result.operand not in needed)
     return replace(kernel, private=tuple(filter(has_row_runs, private)))
