@@ -9,7 +9,7 @@ from pathlib import Path
 import sparsa
 
 _PATH = os.pathsep.join([str(Path(sparsa.__file__).parents[1]), str(Path(__file__).parent)])
-_PRELUDE = "import os, sys\nimport numpy as np\nimport sparsa as sa\nfrom examples import *\n"
+_PRELUDE = "import os, sys\nimport numpy as np\nimport sparsa as sa\nfrom samples import *\n"
 
 
 def start(script, **environment):

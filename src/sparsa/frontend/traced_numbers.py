@@ -76,7 +76,7 @@ class TracedNumber(Traced):
             raise error(f"{what} must be a 64-bit integer, not {self.example!r}")
         size = self.symbol()
         if self.trace.graph.is_at_most(size, -1):
-            raise SparsaValueError(f"{what} must not be negative, and it is {self.example}")
+            raise SparsaValueError(f"{what} must be an integer that is not negative, not {self.example}")
         return size
 
     def borrowed_by(self, trace: Trace) -> Traced:

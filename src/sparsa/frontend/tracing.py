@@ -58,7 +58,7 @@ class Trace:
     def add_input(self, operand: Operand) -> Operand:
         if len(operand.shape) > MAXIMUM_RANK:
             raise SparsaValueError(
-                f"{operand.name} has {len(operand.shape)} dimensions, and the most is {MAXIMUM_RANK}"
+                f"{operand.name} has {len(operand.shape)} dimensions, and kernels take at most {MAXIMUM_RANK}"
             )
         self.graph.inputs.append((self._take_places(1 if operand.structure is None else 2), operand))
         return operand

@@ -26,8 +26,9 @@ from sparsa.loop.expressions import (
     cast,
     maximum,
     product,
+    reinterpret,
 )
-from sparsa.loop.types import INDEX, arithmetic_type, type_of
+from sparsa.loop.types import FLOAT64, INDEX, arithmetic_type, type_of
 from sparsa.lower.counting import Shape, count
 from sparsa.lower.frame import Buffer, Frame
 from sparsa.lower.picked import picked_operands
@@ -42,6 +43,7 @@ from sparsa.lower.workspace import Workspace, open_workspace
 from sparsa.notation.expressions import Access
 from sparsa.notation.presence import Both, Either
 from sparsa.runtime import memory
+from sparsa.runtime.failures import OUT_OF_MEMORY
 from sparsa.schedule.assembly import Assembly
 from sparsa.schedule.legality import is_driven_by
 from sparsa.schedule.plan import Plan
@@ -153,10 +155,12 @@ class _Pass:
         element = arithmetic_type(type_of(self.stage.target.dtype)) if self.result else None
         return open_workspace(self.frame, extent, distinct, element)
 
-    def _still_fits(self) -> Expression:
-        """Counting stops once this task alone has more than memory holds. The refusal gives the size so far."""
+    def _fail_if_too_large(self) -> None:
+        """Counting stops once one task alone has more than memory holds. The refusal gives the size so far."""
         coordinate = part_format(self.stage.target.operand, 0).levels[self.last].index_dtype
-        return self.counters[self.last] * max(self.stage.target.dtype.itemsize, coordinate.itemsize) <= memory.LIMIT
+        size = self.counters[self.last] * (self.stage.target.dtype.itemsize + coordinate.itemsize)
+        with self.builder.when(size > memory.LIMIT):
+            self.frame.status.fail(OUT_OF_MEMORY, reinterpret(cast(size, FLOAT64), INDEX))
 
     def _view(self, depth: int) -> LevelView:
         assert self.result is not None
@@ -201,9 +205,10 @@ class _Pass:
         moves, axis = self.assembly.levels[self.last], self.assembly.axes[self.last]
         workspace.begin_row()
         if result is None:
-            with builder.when(self._still_fits()):
+            with builder.when(self.frame.status.ok):
                 self.sweep.run(moves, point, lambda inside: workspace.note(inside.values[axis]))
             builder.assign(self.counters[self.last], self.counters[self.last] + workspace.found)
+            self._fail_if_too_large()
             return
 
         def add(inside: Point) -> None:
