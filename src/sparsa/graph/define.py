@@ -86,12 +86,17 @@ def define(
 def store(graph: Graph, value: Expression, within: Presence = ALWAYS, is_sparse: bool | None = None) -> Access:
     """Computes a subexpression into a temporary; only at the entries of an operand, if `within` needs that one."""
     indices = tuple(free_indices(value))
-    mask = next((a for a in atoms(within) if requires(within, a) and set(a.indices) <= set(indices)), None)
+    mask = _mask_of(within, indices)
     if is_sparse is None and isinstance(value, Reduce):
         is_sparse = results.is_sparse_sum(value)
     if mask and not is_sparse and len(deciding_indices(mask)) > 1:
         value, is_sparse = masked(mask, value), True
     return Access(_Definition(graph, indices, graph.fresh_name(), None, None).add(value, is_sparse), indices)
+
+
+def _mask_of(formula: Presence, indices: Sequence[Index]) -> Access | None:
+    """An operand that the formula needs, and that these indices are enough to address."""
+    return next((a for a in atoms(formula) if requires(formula, a) and set(a.indices) <= set(indices)), None)
 
 
 class _Definition:
@@ -187,15 +192,12 @@ class _Definition:
             free = tuple(free_indices(main))
             mask = source if source and set(source.indices) <= set(free) else None
             inner = _Definition(self.graph, free, self.graph.fresh_name(), None, self.schedule)
-            if mask or (source is None and (mask := self._mask_of(presence(value), free))):
+            if mask or (source is None and (mask := _mask_of(presence(value), free))):
                 total = inner.add(masked(mask, main), True)
             else:
                 total = inner.add(main, False)
             value, self.schedule = substitute(value, {main: Access(total, free)}), None
         return value
-
-    def _mask_of(self, formula: Presence, free: Sequence[Index]) -> Access | None:
-        return next((a for a in atoms(formula) if requires(formula, a) and set(a.indices) <= set(free)), None)
 
     def _add_node(self, value: Expression, source: Access | None, builds: bool = False) -> Operand:
         """Gives the earlier result if the same thing has been computed before."""
