@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from sparsa.codegen.target import Target
 from sparsa.formats.format import Composite, parts_of
-from sparsa.graph.nodes import Compute, Require, View
-from sparsa.lower.program import Alias, Kernel, Launch, Result
+from sparsa.graph.nodes import Compute, Native, Require, View, writes_in_place
+from sparsa.lower.program import Alias, Custom, Kernel, Launch, Result
 from sparsa.lower.require import RangeCheck
 from sparsa.notation.expressions import Access, Index, Operand, accesses, sparse_accesses, substitute
 from sparsa.notation.presence import masked, presence
@@ -15,7 +15,7 @@ from sparsa.schedule.nest import Loop, Stage
 from sparsa.schedule.schedule import apply_schedule
 from sparsa.schedule.space import Space, level_coordinates, make_axis, part_format
 
-NativeNode = Compute | View | Require
+NativeNode = Compute | View | Require | Native
 
 
 def initial_stage(node: Compute, part: int = 0) -> Stage:
@@ -34,9 +34,10 @@ def plan_launches(nodes: Sequence[NativeNode], outputs: Collection[Operand], tar
     group: list[Result] = []
     for step in _scheduled(nodes, target):
         made = {result.operand for result in group}
+        waits = made & step.reads or (isinstance(step, Custom) and step.is_ordered)
         if isinstance(step, Result) and group and _joins(group, step):
             group.append(step)
-        elif not made & step.reads and not (isinstance(step, Result) and _row_index(step) and not _is_open(group)):
+        elif not waits and not (isinstance(step, Result) and _row_index(step) and not _is_open(group)):
             launches.append(Kernel((step,)) if isinstance(step, Result) else step)  # it can run before the group
         else:
             launches += [Kernel(tuple(group))] * bool(group)
@@ -51,9 +52,11 @@ def _is_open(group: Sequence[Result]) -> bool:
     return any(result.source and _row_index(result) for result in group)
 
 
-def _scheduled(nodes: Sequence[NativeNode], target: Target) -> Iterator[Result | Alias | RangeCheck]:
+def _scheduled(nodes: Sequence[NativeNode], target: Target) -> Iterator[Result | Alias | RangeCheck | Custom]:
     for node in nodes:
-        if isinstance(node, View):
+        if isinstance(node, Native):
+            yield Custom(node.lower, set(node.operands), writes_in_place(node))
+        elif isinstance(node, View):
             yield Alias(node.result, node.source)
         elif isinstance(node, Require):
             yield RangeCheck(node.subscript, node.size, node.indices)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sparsa.driver.kernels import NativeNode
-from sparsa.graph.nodes import Compute, Convert, Graph, Host, Node, View
+from sparsa.graph.nodes import Compute, Convert, Graph, Host, Native, Node, View
 from sparsa.lower.program import Interface
 from sparsa.notation.expressions import Operand, Structure
 
@@ -105,6 +105,7 @@ def _interface(
             received.append((place, operand))
             place += 1 if operand.structure is None else 2
     needed = {*graph.outputs, *roots, *(operand for node in later for operand in node.operands)}
-    outputs = [node.result for node in run if isinstance(node, Compute) and node.result in needed]
+    outputs = [r for node in run if not isinstance(node, View) for r in node.results if r in needed]
+    written = {operand for node in run if isinstance(node, Native) for operand in node.writes}
     sizes = graph.size_arguments, graph.size_rules, graph.limits
-    return Interface(place, graph.inputs, received, *sizes, graph.destinations, outputs)
+    return Interface(place, graph.inputs, received, *sizes, graph.destinations, outputs, written)

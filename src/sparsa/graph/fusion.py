@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from sparsa.graph.nodes import Compute, Convert, Graph, Host, Node, Require, View
+from sparsa.graph.nodes import Compute, Convert, Graph, Host, Native, Node, Require, View, writes_in_place
 from sparsa.graph.ordering import Problem, arrange
 from sparsa.notation.expressions import (
     Access,
@@ -84,7 +84,8 @@ def _can_move(node: Compute) -> bool:
 def _offer(graph: Graph, producer: Compute, place: int) -> None:
     readers = [n for n, node in enumerate(graph.nodes) if n > place and producer.result in node.operands]
     is_only_use = len(readers) == 1 and producer.result not in graph.outputs
-    for number in readers:
+    barrier = next((n for n, node in enumerate(graph.nodes) if n > place and writes_in_place(node)), len(graph.nodes))
+    for number in (reader for reader in readers if reader <= barrier):
         consumer = graph.nodes[number]
         if not outer_reductions(producer.value):
             graph.nodes[number] = _inline(producer, consumer, is_only_use) or consumer
@@ -103,7 +104,7 @@ def _with_value(producer: Compute, expression: Expression) -> Expression:
 
 
 def _inline(producer: Compute, consumer: Node, is_only_use: bool) -> Node | None:
-    if isinstance(consumer, Convert | View | Host):
+    if not isinstance(consumer, Compute | Require):
         return _skip_copy(producer, consumer)
     read = [consumer.subscript] if isinstance(consumer, Require) else [consumer.value, *consumer.target.subscripts]
     uses = [access for access in accesses(*read) if access.operand is producer.result]
@@ -140,7 +141,7 @@ def _is_worth_inlining(producer: Compute, loops: tuple[Index, ...], uses: list[A
     return (is_only_use and len(uses) == 1) or (expands and (is_cheap or not is_per_entry))
 
 
-def _skip_copy(producer: Compute, consumer: Compute | Convert | View | Host) -> Node | None:
+def _skip_copy(producer: Compute, consumer: Compute | Convert | View | Host | Native) -> Node | None:
     """Whatever reads an exact copy can read the original."""
     copied, result = producer.value, producer.result
     if not isinstance(copied, Access) or copied.subscripts != producer.target.subscripts:
@@ -161,6 +162,8 @@ def _skip_copy(producer: Compute, consumer: Compute | Convert | View | Host) -> 
         if original.name != result.name or (consumer.source and consumer.source.operand is result):
             return None
         return replace(consumer, value=_with_value(producer, consumer.value))
+    if isinstance(consumer, Native):
+        return consumer.reading(original, result)
     if isinstance(consumer, Host):
         return replace(consumer, operands=tuple(map(swapped, consumer.operands)))
     return replace(consumer, source=swapped(consumer.source))

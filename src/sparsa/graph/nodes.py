@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from sparsa.formats.coordinates import Coordinate
 from sparsa.formats.format import AnyFormat
+from sparsa.lower.frame import Frame
 from sparsa.notation.expressions import Access, Expression, Index, Operand, Structure, accesses
 from sparsa.notation.sizes import Size
 from sparsa.schedule.schedule import Schedule
@@ -116,7 +117,43 @@ class Host:
     body: Graph | None = None
 
 
-Node = Compute | Convert | View | Require | Host
+class Native:
+    """A step that writes its own Loop code. Subclasses are frozen dataclasses with `eq=False`.
+
+    One that `writes` arguments in place is never dropped, and nothing is moved or fused across it.
+    """
+
+    @property
+    def results(self) -> tuple[Operand, ...]:
+        return ()
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        """All that it reads or writes."""
+        raise NotImplementedError
+
+    @property
+    def writes(self) -> tuple[Operand, ...]:
+        return ()
+
+    def describe(self, name: Callable[[Any], str]) -> str:
+        """For `explain`, and as the key of its code. `name` gives the text for an operand, an index or a size."""
+        raise NotImplementedError
+
+    def lower(self, frame: Frame) -> None:
+        """Does its work inside `frame.kernel()`, and gives each result a buffer of arrays from `frame.allocate`."""
+        raise NotImplementedError
+
+    def reading(self, original: Operand, copy: Operand) -> Native | None:
+        """The same step on the original of an exact copy, if it can do without the copy."""
+        return None
+
+
+Node = Compute | Convert | View | Require | Host | Native
+
+
+def writes_in_place(node: object) -> bool:
+    return isinstance(node, Native) and bool(node.writes)
 
 
 class SizeRule(NamedTuple):
@@ -169,7 +206,7 @@ class Graph:
     def drop_dead_nodes(self) -> None:
         needed, kept = set(self.outputs), []
         for node in reversed(self.nodes):
-            if isinstance(node, Require) or needed.intersection(node.results):
+            if isinstance(node, Require) or writes_in_place(node) or needed.intersection(node.results):
                 needed.update(node.operands)
                 kept.append(node)
         self.nodes = kept[::-1]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from sparsa.formats.format import AnyFormat, with_levels
-from sparsa.graph.nodes import Compute, Graph, Host, Node, Require, View
+from sparsa.graph.nodes import Compute, Graph, Host, Native, Node, Require, View
 from sparsa.notation.expressions import Index, Operand
 from sparsa.notation.printer import show
 from sparsa.notation.sizes import Size
@@ -38,6 +38,8 @@ def format_node(node: Node) -> str:
     if isinstance(node, Host):
         results, operands = (", ".join(operand.name for operand in side) for side in (node.results, node.operands))
         return f"{results} = {node.label}({operands})"
+    if isinstance(node, Native):
+        return node.describe(lambda thing: str(thing.constant or "?") if isinstance(thing, Size) else thing.name)
     if isinstance(node, View):
         return f"{node.result.name} = view({node.source.name})"
     return f"{node.result.name} = convert({node.source.name}, {format_name(node.result)})"
@@ -65,6 +67,7 @@ def fingerprint(graph: Graph) -> str:
             lines.append((show(node.subscript, name), name(node.size), [*map(name, node.indices)]))
         else:
             lines.append((type(node).__name__, [*map(name, node.results)], [*map(name, node.operands)]))
+            lines.append(isinstance(node, Native) and (node.describe(name), [*map(name, node.writes)]))
     for size, operation, operands in graph.size_rules:
         lines.append((name(size), operation, [*map(name, operands if isinstance(operands, tuple) else [operands])]))
     lines.append([*map(name, graph.outputs)])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -70,7 +70,16 @@ class Alias:
         return {self.source, *(self.operand.lender or ())[:1]}
 
 
-Launch = Kernel | Alias | RangeCheck
+@dataclass(frozen=True)
+class Custom:
+    """A step that lowers itself. If it `is_ordered`, it runs after all the steps before it."""
+
+    lower: Callable[[Frame], None]
+    reads: set[Operand]
+    is_ordered: bool = False
+
+
+Launch = Kernel | Alias | RangeCheck | Custom
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,7 @@ class Interface:
     limits: Sequence[tuple[Size, int, int]]
     destinations: Mapping[Operand, Operand]
     outputs: Sequence[Operand]
+    written: Collection[Operand]  # arguments that are updated in place
 
 
 def lower_program(interface: Interface, launches: Sequence[Launch], target: Target) -> Module:
@@ -101,7 +111,7 @@ def _lower(entry: Entry, interface: Interface, launches: Sequence[Launch], targe
     for place, size in interface.sizes:
         arguments.read_size(place, size)
     for place, operand in interface.inputs:
-        arguments.read(place, operand, is_written=operand in interface.destinations.values())
+        arguments.read(place, operand, is_written=operand in (*interface.destinations.values(), *interface.written))
     for place, operand in interface.received:
         arguments.read(place, operand, is_users=False)
     arguments.derive_sizes(interface.rules)
@@ -117,6 +127,8 @@ def _lower(entry: Entry, interface: Interface, launches: Sequence[Launch], targe
                 _launch(frame, launch, interface.destinations)
             elif isinstance(launch, Alias):
                 _alias(frame, launch)
+            elif isinstance(launch, Custom):
+                launch.lower(frame)
             else:
                 check_range(frame, launch)
             _release_unread(frame, set(interface.outputs).union(*(later.reads for later in launches[number + 1 :])))
