@@ -34,6 +34,41 @@ def test_reductions_of_nothing():
         empty.max(1)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("format", "shape", "axis", "keepdims"),
+    [
+        *((format, (3, 0), 1, False) for format in ("row_sparse", "dcsr", "coo", "csc", "ell", "dia", "hyb", "dense")),
+        *((format, (0, 3), 0, True) for format in ("row_sparse", "dcsr", "bsr(2,2)")),
+        ("row_sparse", (3, 0), None, False),
+        ("row_sparse", (3, 0), 0, False),
+        ("row_sparse", (3, 0, 2), 1, True),
+        ("csf", (3, 2, 0), 2, False),
+        ("csf", (3, 2, 0), (0, 2), True),
+    ],
+)
+def test_reductions_of_nothing_in_any_format(format, shape, axis, keepdims):
+    a = np.zeros(shape, "f4")
+    tensor, zeros = sa.asarray(a, format=format), a.sum(axis, keepdims=keepdims)
+    assert_matches(sa.mean(tensor, axis, keepdims), a.mean(axis, keepdims=keepdims))
+    assert_matches(sa.sum(tensor, axis, keepdims), zeros)
+    assert_matches(sa.norm(tensor, axis, keepdims), zeros)
+    assert_matches(sa.mean(tensor, axis, keepdims, stored=True), zeros)
+    assert_matches(sa.min(tensor, axis, keepdims, stored=True), zeros)
+
+
+@pytest.mark.parametrize(("dtype", "result"), [("i2", "f8"), ("f2", "f2"), ("c8", "c8")])
+def test_a_mean_is_nan_only_while_its_axis_is_empty(dtype, result):
+    mean = sa.jit(lambda x: sa.mean(x, 1) + 1)
+    for width, expected in (2, 2), (0, np.nan), (3, 2):
+        tensor = sa.asarray(np.ones((3, width), dtype), format="row_sparse")
+        assert_matches(mean(tensor), np.full(3, expected, result))
+
+
+def test_the_gradient_of_a_mean_of_nothing():
+    assert_matches(sa.grad(lambda x: sa.sum(sa.mean(x, 1)))(np.zeros((3, 0))), np.zeros((3, 0)))
+
+
 @pytest.mark.parametrize("name", ["sum", "mean", "max"])
 def test_numpy_reaches_the_methods(name):
     tensor, a = sparse(4, 5)

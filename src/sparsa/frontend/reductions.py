@@ -106,6 +106,9 @@ def _reduce(trace: Trace, kind: str, axes: Axes, keepdims: bool, stored: bool, x
     value: Expression
     if kind == "sum":
         value = total(over, cast(element, sum_dtype(element.dtype)))
+    elif kind == "mean" and not stored and any(graph.is_at_most(index.extent, 0) for index in over):
+        # Everywhere, though dividing a sparse sum would leave its absent entries at zero.
+        value = Number(inexact, complex(np.nan, np.nan) if inexact.kind == "c" else np.nan)
     elif kind == "mean":
         count = count_all(over)
         if stored and presence(element) != ALWAYS:
