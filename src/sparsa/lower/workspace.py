@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparsa.loop.builder import Builder
 from sparsa.loop.expressions import (
+    FALSE,
+    TRUE,
     ZERO,
     Constant,
     Expression,
@@ -31,6 +33,10 @@ from sparsa.lower.frame import Frame
 _ALWAYS_DIRECT = 1 << 16
 _FIBONACCI = Constant(UINT64, 0x9E3779B97F4A7C15)  # 2**64 over the golden ratio: Knuth's multiplicative hash
 _BIT = Constant(UINT64, 1)
+_TERMS_TO_PREDICT = 4  # with this many terms for each coordinate, a branch on whether it is new is mostly right
+
+# Adds a term: takes its coordinate, and a function from the total so far to the new one.
+Add = Callable[[Expression, Callable[[Expression], Expression]], None]
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Workspace:
     size: Expression
     stamp: Symbol  # marks the places used by this row, so that nothing is cleared between rows
     found: Symbol
+    terms: Symbol  # how many were added to this row
     stamps: Expression
     keys: Expression
     # Only when values are computed:
@@ -48,9 +55,28 @@ class Workspace:
     bits: Expression  # one for each coordinate
     words: Expression  # one bit for each word of `bits`
 
-    def begin_row(self) -> None:
+    def count_row(self, loops: Callable[[Callable[[Expression], object]], None]) -> Expression:
+        """How many different coordinates the loops pass to the function that they are given."""
+        self._begin_row()
+        loops(self._note)
+        return self.found
+
+    def sum_row(self, loops: Callable[[Add], None]) -> None:
+        """The loops are emitted for each way to add, which all give the same sums. The row before chooses."""
+        builder = self.builder
+        mostly_repeats = builder.let(self.terms > self.found * _TERMS_TO_PREDICT, "mostly_repeats")
+        hashed, direct = replace(self, is_hashed=TRUE), replace(self, is_hashed=FALSE)
+        self._begin_row()
+        builder.branch(
+            self.is_hashed,
+            lambda: loops(hashed._add),
+            lambda: builder.branch(mostly_repeats, lambda: loops(direct._add), lambda: loops(direct._add_unbranched)),
+        )
+
+    def _begin_row(self) -> None:
         self.builder.assign(self.stamp, self.stamp + 1)
         self.builder.assign(self.found, 0)
+        self.builder.assign(self.terms, 0)
 
     def _place(self, coordinate: Expression) -> Expression:
         builder = self.builder
@@ -64,20 +90,28 @@ class Workspace:
             builder.store(self.keys, place, coordinate)
         return builder.let(place, "place")
 
-    def note(self, coordinate: Expression) -> Expression:
+    def _note(self, coordinate: Expression) -> Expression:
         """Counts a coordinate if it is new to this row, with no branch. Gives its place."""
         place = self._place(coordinate)
         self.builder.assign(self.found, self.found + as_index(not_equal(self.stamps[place], self.stamp)))
         self.builder.store(self.stamps, place, self.stamp)
         return place
 
-    def add(self, coordinate: Expression, fold: Callable[[Expression], Expression]) -> None:
+    def _add(self, coordinate: Expression, fold: Callable[[Expression], Expression]) -> None:
         builder, place = self.builder, self._place(coordinate)
         with builder.when(not_equal(self.stamps[place], self.stamp)):
             builder.store(self.stamps, place, self.stamp)
             builder.store(self.coordinates, self.found, coordinate)
             builder.assign(self.found, self.found + 1)
-        builder.store(self.totals, place, fold(self.totals[place]))
+        self._fold_into(place, fold)
+
+    def _add_unbranched(self, coordinate: Expression, fold: Callable[[Expression], Expression]) -> None:
+        self.builder.store(self.coordinates, self.found, coordinate)
+        self._fold_into(self._note(coordinate), fold)
+
+    def _fold_into(self, place: Expression, fold: Callable[[Expression], Expression]) -> None:
+        self.builder.store(self.totals, place, fold(self.totals[place]))
+        self.builder.assign(self.terms, self.terms + 1)
 
     def drain(self, append: Callable[[Expression, Expression], None]) -> None:
         """Hands over each coordinate and total in order, and leaves the totals zero."""
@@ -158,7 +192,7 @@ def open_workspace(frame: Frame, extent: Expression, distinct: Expression, eleme
         for buffer, (_, length, _, starts_zero) in zip(buffers, arrays):
             with builder.loop(0, length if starts_zero else 0) as place:
                 builder.store(buffer, place, 0)
-        counters = builder.variable(Constant(UINT32, 0), "stamp"), builder.variable(0, "found")
-        yield Workspace(builder, is_hashed, size, *counters, *buffers)
+        stamp, found = builder.variable(Constant(UINT32, 0), "stamp"), builder.variable(0, "found")
+        yield Workspace(builder, is_hashed, size, stamp, found, builder.variable(0, "terms"), *buffers)
     for buffer in buffers:
         status.release(buffer)
