@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-import numpy as np
-
-from sparsa.driver.segments import Segment
+from sparsa.driver.boundary import Boundary
 from sparsa.formats.format import AnyFormat, parts_of, with_levels
 from sparsa.formats.levels import Array, LevelArrays
-from sparsa.graph.nodes import Compute, Convert, Graph, Host, View
+from sparsa.graph.nodes import Graph
 from sparsa.graph.results import shared_format
 from sparsa.notation.expressions import Operand
 from sparsa.notation.presence import deciding_depth
-from sparsa.storage.convert import convert_cached, dense_pattern
 from sparsa.storage.pattern import Part, Pattern, Stored, frozen_part
 
-
-class NativeStep(NamedTuple):
-    segment: Segment
-    entry: Callable[..., Any]
-
-
 Result = Array | Stored
+# In one call: each operand's pattern; under `(operand,)` what Python made; and by number, what a call back lends.
+Held = dict[Operand | tuple[Operand] | int, Any]
 
 
 class Executable:
@@ -35,82 +28,126 @@ class Executable:
     Both give None if the arguments are not those that the graph was traced for.
     """
 
-    def __init__(self, graph: Graph, steps: Sequence[NativeStep | Convert | Host]) -> None:
-        self._steps, self._outputs, self._argument_count = steps, graph.outputs, graph.argument_count
+    def __init__(self, graph: Graph, boundary: Boundary, entry: Callable[..., Any]) -> None:
+        self._entry, self._outputs, self._conditions = entry, graph.outputs, graph.conditions
+        self._argument_count, self._built = graph.argument_count, boundary.interface.patterns
+        self._lookups, self._callbacks, self._origins = boundary.lookups, boundary.callbacks, boundary.origins
         self._tensors = [(place, operand) for place, operand in graph.inputs if operand.structure is not None]
-        self._makers = {node.result: node for node in graph.nodes if isinstance(node, Compute | View)}
-        read = {operand for step in steps if not isinstance(step, NativeStep) for operand in step.operands}
-        self._plain = [
-            (place, operand) for place, operand in graph.inputs if operand.structure is None and operand in read
-        ]
-        first, self._conditions = steps[0], graph.conditions
-        is_single = len(steps) == len(graph.outputs) == 1
+        self._is_plain = not (graph.conditions or self._lookups or self._callbacks)
+        self._hosted = boundary.hosted
+        self._gives_arrays = all(output.structure is None and output not in self._hosted for output in graph.outputs)
+        is_single = self._is_plain and len(graph.outputs) == 1
         self.lender = _lending_argument(graph.outputs[0], self._tensors) if is_single else None
-        is_direct = is_single and (graph.outputs[0].structure is None or self.lender is not None)
-        self.entry = first.entry if is_direct and not graph.conditions and isinstance(first, NativeStep) else None
+        self.entry = entry if is_single and (self._gives_arrays or self.lender is not None) else None
 
-    def run(self, flat: Sequence[Any], patterns: Sequence[Pattern]) -> list[Result] | None:
+    def run(self, flat: Sequence[Any], patterns: Sequence[Pattern]) -> Sequence[Result] | None:
         """`patterns` are those whose handles are among the flat arguments, in order."""
-        if len(patterns) != len(self._tensors) or len(flat) != self._argument_count:
-            return None
-        if self._conditions and not all(condition(flat) for condition in self._conditions):
-            return None
-        held: dict[Operand, Any] = {operand: flat[place] for place, operand in self._plain} if self._plain else {}
-        for (place, operand), pattern in zip(self._tensors, patterns):
-            if flat[place] is not pattern.handle or pattern.sized_format != operand.format:
+        held: Held = {}
+        if not (self._is_plain and self._gives_arrays):
+            if len(patterns) != len(self._tensors) or len(flat) != self._argument_count:
                 return None
-            held[operand] = Stored(pattern, flat[place + 1])
-        for step in self._steps:
-            if isinstance(step, Convert):
-                held[step.result] = _convert(step, held[step.source])
-                continue
-            if isinstance(step, Host):
-                if (made := step.run(*(held[operand] for operand in step.operands))) is None:
+            for (place, operand), pattern in zip(self._tensors, patterns):
+                if flat[place] is not pattern.handle:
                     return None
-                held.update(zip(step.results, made))
-                continue
-            interface, arguments = step.segment.interface, list(flat)
-            for _, operand in interface.received:
-                value = held[operand]
-                arguments += (value,) if operand.structure is None else (value.pattern.handle, value.values)
-            returned = step.entry(*arguments)
-            if returned is None:
-                return None
-            pieces = iter(returned if isinstance(returned, tuple) else (returned,))
-            for operand in interface.outputs:
-                held[operand] = next(pieces) if operand.structure is None else self._rebuild(operand, pieces, held)
-        return [held[operand] for operand in self._outputs]
+                held[operand] = pattern
+            if not self._is_plain:
+                if not self._holds(flat, held):
+                    return None
+                flat = self._with_lookups(flat, held)
+        returned = self._entry(*flat)
+        if returned is None:
+            return None
+        if self._gives_arrays:
+            return returned if type(returned) is tuple else (returned,)
+        pieces = iter(returned if type(returned) is tuple else (returned,))
+        for root in self._built:
+            held[root] = _built_pattern(root, pieces)
+        results: list[Result] = []
+        for output in self._outputs:
+            if output in self._hosted:
+                results.append(held[output,])
+            elif output.structure is None:
+                results.append(next(pieces))
+            else:
+                results.append(Stored(self._pattern(output, next(pieces), held), next(pieces)))
+        return results
 
-    def _rebuild(self, operand: Operand, pieces: Iterator[Any], held: dict[Operand, Any]) -> Stored:
-        shape, values = tuple([next(pieces) for _ in operand.shape]), next(pieces)
-        if isinstance(maker := self._makers[operand], Compute) and maker.assembles:
-            return Stored(_built_pattern(operand, shape, pieces), values)
-        return Stored(self._shared_pattern(operand, shape, held), values)
+    def _holds(self, flat: Sequence[Any], held: Held) -> bool:
+        """The part of the guard that the entry cannot check, or that look-ups rely on before it does."""
+        for _, operand in self._tensors:
+            format = held[operand].sized_format
+            if format is not operand.format and format != operand.format:
+                return False
+        return not self._conditions or all(condition(flat) for condition in self._conditions)
 
-    def _shared_pattern(self, operand: Operand, shape: tuple[int, ...], held: dict[Operand, Any]) -> Pattern:
-        """Follows the chain of sharing back to an operand whose pattern is at hand."""
-        node = self._makers[operand]
-        own: tuple[Hashable, ...]
-        indices: tuple[Hashable, ...]
-        if operand.lender:
-            own, (source, indices) = tuple(range(len(shape))), operand.lender
-        else:
-            assert isinstance(node, Compute) and node.source is not None
-            own, indices, source = node.target.indices, node.source.indices, node.source.operand
-        if source in held:
-            pattern: Pattern = held[source].pattern
-        else:  # only its deciding levels are wanted, so the other sizes do not matter
-            pattern = self._shared_pattern(source, tuple(shape[own.index(i)] if i in own else 1 for i in indices), held)
-        if indices == own and shape == pattern.shape:
+    def _with_lookups(self, flat: Sequence[Any], held: Held) -> list[Any]:
+        arguments = list(flat)
+        for lookup in self._lookups:
+            made = lookup.run(Stored(self._pattern(lookup.operands[0], None, held), None))
+            _lend(lookup.results, made, arguments, held)
+        if self._callbacks:
+            arguments.append(functools.partial(self._call_back, held))
+        return arguments
+
+    def _call_back(self, held: Held, given: tuple[Any, ...]) -> tuple[Any, ...]:
+        pieces = iter(given)
+        host = self._callbacks[number := next(pieces)]
+        if host.adopts:
+            held[number] = held[host.operands[0]] = _built_pattern(host.operands[0], pieces)
+            return ()
+        values = [
+            next(pieces) if operand.structure is None else Stored(self._pattern(operand, next(pieces), held), None)
+            for operand in host.operands
+        ]
+        arguments: list[Any] = []
+        _lend(host.results, made := host.run(*values), arguments, held)
+        held[number] = made
+        return tuple(arguments)
+
+    def _pattern(self, operand: Operand, shape: tuple[int, ...] | None, held: Held) -> Pattern:
+        """Follows the chain of sharing back to a pattern that is at hand. Without a shape, new sizes are constants."""
+        if operand not in self._origins:
+            pattern: Pattern = held[operand]
             return pattern
-        if set(indices) == set(own) and shape == tuple(pattern.shape[indices.index(index)] for index in own):
-            return pattern.transposed([indices.index(index) for index in own])
-        (format,), (part,) = parts_of(shared_format(pattern.format, indices, own)), pattern.parts
+        lender, dimensions = self._origins[operand]
+        if lender in self._origins:  # only its deciding levels are wanted, so the other sizes do not matter
+            pattern = self._pattern(lender, shape and tuple(1 if d < 0 else shape[d] for d in dimensions), held)
+        else:
+            pattern = held[lender]
+        own = range(len(operand.shape))
+        if len(dimensions) == len(own) and min(dimensions, default=0) >= 0:
+            same = pattern.transposed([dimensions.index(axis) for axis in own])
+            if shape is None or shape == same.shape:
+                return same
+        if shape is None:
+            shape = tuple(
+                pattern.shape[dimensions.index(axis)] if axis in dimensions else size.example
+                for axis, size in enumerate(operand.shape)
+            )
+        return _with_other_blocks(pattern, dimensions, shape)
+
+
+def _lend(operands: Sequence[Operand], values: Sequence[Any], arguments: list[Any], held: Held) -> None:
+    for operand, value in zip(operands, values):
+        held[operand,] = value
+        if operand.structure is None:
+            arguments.append(value)
+        else:
+            held[operand] = value.pattern
+            arguments += value.pattern.handle, value.values
+
+
+def _with_other_blocks(pattern: Pattern, dimensions: tuple[int, ...], shape: tuple[int, ...]) -> Pattern:
+    """The same deciding levels, then other dense ones. The last one made is kept, along with its own conversions."""
+    known: Pattern | None = pattern.derived.get(key := ("blocks", dimensions, len(shape)))
+    if known is None or known.shape != shape:
+        (format,), (part,) = parts_of(shared_format(pattern.format, dimensions, range(len(shape)))), pattern.parts
         levels = list(part.levels[: deciding_depth(format)])
         for coordinate in format.coordinates[len(levels) :]:
             levels.append(LevelArrays(levels[-1].size * coordinate.extent(shape)))
-        orders = {own.index(indices[dimension]): order for dimension, order in part.orders.items()}
-        return Pattern(format, shape, (Part(tuple(levels), orders),), pattern.identity)
+        orders = {dimensions[dimension]: order for dimension, order in part.orders.items()}
+        known = pattern.derived[key] = Pattern(format, shape, (Part(tuple(levels), orders),), pattern.identity)
+    return known
 
 
 def _lending_argument(result: Operand, tensors: Sequence[tuple[int, Operand]]) -> int | None:
@@ -118,8 +155,8 @@ def _lending_argument(result: Operand, tensors: Sequence[tuple[int, Operand]]) -
     return next((number for number, (_, tensor) in enumerate(tensors) if result.lender == (tensor, same)), None)
 
 
-def _built_pattern(operand: Operand, shape: tuple[int, ...], pieces: Iterator[Any]) -> Pattern:
-    (format,) = parts_of(_unsized(operand.format))
+def _built_pattern(operand: Operand, pieces: Iterator[Any]) -> Pattern:
+    (format,), shape = parts_of(_unsized(operand.format)), next(pieces)
     levels, size = [], 1
     for coordinate, level in zip(format.coordinates, format.levels):
         if level.stores_coordinates:
@@ -133,12 +170,3 @@ def _built_pattern(operand: Operand, shape: tuple[int, ...], pieces: Iterator[An
 @functools.lru_cache(maxsize=1024)
 def _unsized(format: AnyFormat) -> AnyFormat:
     return with_levels(format, lambda _, level: type(level)())
-
-
-def _convert(node: Convert, source: Result) -> Stored:
-    if isinstance(source, np.ndarray):
-        source = Stored(dense_pattern(source.shape), source.reshape(-1))
-    pattern, values = convert_cached(source.pattern, source.values, node.format, node.result.dtype)
-    if values is None and node.result.has_values:
-        values = np.ones(pattern.slots, node.result.dtype)
-    return Stored(pattern, values)

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import functools
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sparsa.codegen.machine import to_assembly, to_llvm
 from sparsa.codegen.target import Target
+from sparsa.driver.boundary import Boundary
 from sparsa.driver.kernels import plan_launches
-from sparsa.driver.segments import Step, cut_into_segments
-from sparsa.graph.nodes import Compute, Convert, Graph, Host
+from sparsa.graph.moves import is_conversion
+from sparsa.graph.nodes import Graph, Require, View
 from sparsa.graph.printer import format_node, format_operand
 from sparsa.loop.printer import format_function
 from sparsa.loop.statements import Module
 from sparsa.loop.vectorize import vectorize
-from sparsa.lower.program import Interface, Kernel, Launch, lower_program
+from sparsa.lower.exports import Callback
+from sparsa.lower.program import Alias, Kernel, Launch, lower_program
+from sparsa.lower.repeat import Repeat
+from sparsa.lower.require import RangeCheck
 from sparsa.notation.printer import show
 from sparsa.runtime.entry import ENTRY
 from sparsa.schedule.printer import format_plan
@@ -61,48 +65,48 @@ class Explanation:
     the generated code as text, at three depths.
     """
 
-    def __init__(self, graph: Graph, steps: Sequence[Step], target: Target) -> None:
-        self._target = target
-        self._programs: list[tuple[Interface, list[Launch]]] = []
+    def __init__(self, graph: Graph, target: Target) -> None:
+        boundary = Boundary(graph)
+        self._target, self._interface = target, boundary.interface
+        self._launches = plan_launches(boundary.nodes, graph.outputs, target)
         self.kernels: list[KernelExplanation] = []
-        self.conversions: list[str] = []
+        self.conversions = [format_node(node) for node in graph.all_nodes() if is_conversion(node)]
         self._lines = [f"target {target.cpu}", *(f"input {format_operand(operand)}" for _, operand in graph.inputs)]
-        for step in steps:
-            if isinstance(step, Convert):
-                self.conversions.append(format_node(step))
-                self._lines.append(f"{format_node(step)}  # the pattern once, the values on each call")
-                continue
-            if isinstance(step, Host):
-                self._lines.append(f"{format_node(step)}  # run from Python")
-                if step.body:
-                    inner = Explanation(step.body, cut_into_segments(step.body), target)
-                    self._programs += inner._programs
-                    self.kernels += inner.kernels
-                    self._lines += (textwrap.indent(line, "    ") for line in inner._lines[1:])
-                continue
-            launches = plan_launches(step.nodes, step.interface.outputs, target)
-            self._programs.append((step.interface, launches))
-            self._lines += (format_node(node) for node in step.nodes if not isinstance(node, Compute))
-            explained = [_explain_kernel(launch) for launch in launches if isinstance(launch, Kernel)]
-            self.kernels += explained
-            self._lines += map(str, explained)
+        self._lines += (f"{format_node(node)}  # once for each pattern" for node in boundary.lookups)
+        self._lines += self._describe(self._launches)
+
+    def _describe(self, launches: Sequence[Launch]) -> Iterator[str]:
+        for launch in launches:
+            if isinstance(launch, Kernel):
+                self.kernels.append(_explain_kernel(launch))
+                yield str(self.kernels[-1])
+            elif isinstance(launch, Alias):
+                yield format_node(View(launch.operand, launch.source))
+            elif isinstance(launch, RangeCheck):
+                yield format_node(Require(launch.subscript, launch.size, launch.indices))
+            elif isinstance(launch, Callback):
+                yield from () if launch.adopts else (f"{launch.text}  # run from Python",)
+            else:
+                yield launch.text
+            if isinstance(launch, Repeat):
+                yield from (textwrap.indent(line, "    ") for line in self._describe(launch.launches))
 
     @functools.cached_property
-    def _modules(self) -> list[Module]:
-        return [lower_program(interface, kernels, self._target) for interface, kernels in self._programs]
+    def _module(self) -> Module:
+        return lower_program(self._interface, self._launches, self._target)
 
     @property
     def loops(self) -> str:
-        functions = (function for module in self._modules for function in vectorize(module).functions)
+        functions = vectorize(self._module).functions
         return "\n\n".join(format_function(function) for function in functions if function.name != ENTRY)
 
     @property
     def llvm(self) -> str:
-        return "\n".join(to_llvm(module, self._target) for module in self._modules)
+        return to_llvm(self._module, self._target)
 
     @property
     def assembly(self) -> str:
-        return "\n".join(to_assembly(module, self._target) for module in self._modules)
+        return to_assembly(self._module, self._target)
 
     def __repr__(self) -> str:
         return "\n".join(self._lines)

@@ -5,8 +5,11 @@ from dataclasses import replace
 
 from sparsa.codegen.target import Target
 from sparsa.formats.format import Composite, parts_of
-from sparsa.graph.nodes import Compute, Native, Require, View, writes_in_place
+from sparsa.graph.nodes import Compute, Convert, Host, Native, Node, Require, Scan, View, writes_in_place
+from sparsa.graph.printer import format_node
+from sparsa.lower.exports import Callback
 from sparsa.lower.program import Alias, Custom, Kernel, Launch, Result
+from sparsa.lower.repeat import Repeat
 from sparsa.lower.require import RangeCheck
 from sparsa.notation.expressions import Access, Index, Operand, accesses, sparse_accesses, substitute
 from sparsa.notation.presence import masked, presence
@@ -14,8 +17,6 @@ from sparsa.schedule.defaults import default_schedule
 from sparsa.schedule.nest import Loop, Stage
 from sparsa.schedule.schedule import apply_schedule
 from sparsa.schedule.space import Space, level_coordinates, make_axis, part_format
-
-NativeNode = Compute | View | Require | Native
 
 
 def initial_stage(node: Compute, part: int = 0) -> Stage:
@@ -29,20 +30,21 @@ def initial_stage(node: Compute, part: int = 0) -> Stage:
     return Stage(node.target, node.value, Space(node.indices, axes, part, led), loops, assembles=node.assembles)
 
 
-def plan_launches(nodes: Sequence[NativeNode], outputs: Collection[Operand], target: Target) -> list[Launch]:
+def plan_launches(nodes: Sequence[Node], outputs: Collection[Operand], target: Target) -> list[Launch]:
     launches: list[Launch] = []
     group: list[Result] = []
     for step in _scheduled(nodes, target):
         made = {result.operand for result in group}
-        waits = made & step.reads or (isinstance(step, Custom) and step.is_ordered)
+        waits = made & step.reads or (isinstance(step, Custom | Repeat) and step.is_ordered)
         if isinstance(step, Result) and group and _joins(group, step):
             group.append(step)
         elif not waits and not (isinstance(step, Result) and _row_index(step) and not _is_open(group)):
             launches.append(Kernel((step,)) if isinstance(step, Result) else step)  # it can run before the group
         else:
             launches += [Kernel(tuple(group))] * bool(group)
-            group = [step] if isinstance(step, Result) else []
-            launches += [] if isinstance(step, Result) else [step]
+            # A new pattern is never held back, since later sizes may come from it.
+            group = [step] if isinstance(step, Result) and not step.plans[0].assembly else []
+            launches += [] if group else [Kernel((step,)) if isinstance(step, Result) else step]
     launches += [Kernel(tuple(group))] * bool(group)
     return [_with_private(launch, launches, outputs) if isinstance(launch, Kernel) else launch for launch in launches]
 
@@ -52,10 +54,22 @@ def _is_open(group: Sequence[Result]) -> bool:
     return any(result.source and _row_index(result) for result in group)
 
 
-def _scheduled(nodes: Sequence[NativeNode], target: Target) -> Iterator[Result | Alias | RangeCheck | Custom]:
+def _scheduled(
+    nodes: Sequence[Node], target: Target
+) -> Iterator[Result | Alias | RangeCheck | Custom | Callback | Repeat]:
     for node in nodes:
+        assert not isinstance(node, Convert)
         if isinstance(node, Native):
-            yield Custom(node.lower, set(node.operands), writes_in_place(node))
+            yield Custom(format_node(node), node.lower, set(node.operands), writes_in_place(node))
+        elif isinstance(node, Host):
+            yield Callback(format_node(node), node.results, node.operands, node.adopts)
+        elif isinstance(node, Scan):
+            launches, ends = (
+                plan_launches(node.body.nodes, node.body.outputs, target),
+                (node.body.outputs, node.results),
+            )
+            links = node.carries, node.slices, node.borrowed
+            yield Repeat(format_node(node), launches, *links, *ends, node.steps, node.reverse, writes_in_place(node))
         elif isinstance(node, View):
             yield Alias(node.result, node.source)
         elif isinstance(node, Require):

@@ -12,6 +12,7 @@ from sparsa.formats.levels import Array
 from sparsa.formats.parser import as_format
 from sparsa.frontend import foreign
 from sparsa.frontend.arithmetic import OPERATORS
+from sparsa.frontend.body_trace import BodyTrace
 from sparsa.frontend.dispatch import add_value, call
 from sparsa.frontend.terms import typed
 from sparsa.frontend.traced import Traced, TracedTensor
@@ -19,8 +20,8 @@ from sparsa.frontend.traced_numbers import TracedSize, derived_size
 from sparsa.frontend.tracing import Trace
 from sparsa.graph.conversion import convert
 from sparsa.graph.indirect import scatter
-from sparsa.graph.nodes import Host, SizeRule
-from sparsa.graph.views import densified, everywhere, indices_for, on_pattern, reshaped, set_outputs
+from sparsa.graph.nodes import Host, SizeRule, writes_in_place
+from sparsa.graph.views import densified, everywhere, indices_for, on_pattern, pattern_of, reshaped, set_outputs
 from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, array_operand, cast
 from sparsa.notation.presence import deciding_depth, pattern_root
 from sparsa.notation.sizes import Size, constant_size
@@ -41,6 +42,10 @@ def _example_pattern(trace: Trace, operand: Operand) -> Pattern | None:
     example = graph.examples.get(operand.structure)
     if example is not None and len(example.shape) == len(operand.shape):
         return example
+    if isinstance(trace, BodyTrace):
+        root = pattern_root(Access(operand, everywhere(operand))).operand
+        is_outside = not any(root in node.results for node in graph.nodes) and len(root.shape) == len(operand.shape)
+        return _example_pattern(trace.outer, root) if is_outside else None
     if graph.example_arguments is None:
         return None
     flat: list[Any] = []
@@ -48,7 +53,8 @@ def _example_pattern(trace: Trace, operand: Operand) -> Pattern | None:
     for value in graph.example_arguments:
         add_value(value, flat, patterns)
     start = graph.fork()
-    set_outputs(start, [pattern_of(trace, operand)])
+    start.nodes = [node for node in start.nodes if not writes_in_place(node)]
+    set_outputs(start, [pattern_of(start, operand)])
     executable = compile_graph(start, specialises=False)
     made = contextvars.Context().run(executable.run, flat, patterns)  # its Python steps are not to be traced
     if made is None or not isinstance(made[0], Stored):
@@ -68,6 +74,7 @@ def _slot_count(trace: Trace, operand: Operand) -> Size:
         count = example and Size(sum(part.levels[depth].size for part, depth in zip(example.parts, depths)))
         graph.known[key] = count or _unknown_size(trace)
         graph.size_rules.append(SizeRule(graph.known[key], "positions", structure))
+        graph.measured.append(pattern_root(Access(operand, everywhere(operand))).operand)
     size: Size = graph.known[key]
     for coordinate in format.coordinates[deciding_depth(format) :]:
         size = derived_size(trace, "multiply", size, operand.shape[coordinate.base.dimension])
@@ -95,12 +102,6 @@ def _may_be_padded(operand: Operand) -> bool:
     return False
 
 
-def pattern_of(trace: Trace, operand: Operand) -> Operand:
-    """An operand with the same pattern whose values are not needed, if there is one."""
-    root = pattern_root(Access(operand, indices := everywhere(operand)))
-    return root.operand if root.subscripts == indices else operand
-
-
 def _from_pattern(trace: Trace, x: TracedTensor, label: str, shape: tuple[Size, ...]) -> Operand:
     """An array that is worked out once for each pattern."""
 
@@ -111,17 +112,19 @@ def _from_pattern(trace: Trace, x: TracedTensor, label: str, shape: tuple[Size, 
             known[label] = coords if label == "coords" else np.ascontiguousarray(entries.slot_numbers(), np.int64)
         return [known[label]]
 
-    source = pattern_of(trace, x.operand)
+    source = pattern_of(trace.graph, x.operand)
     if (key := (label, source)) not in trace.graph.known:
         trace.graph.known[key] = array_operand(f"{x.name}.{label}", INDEX_DTYPE, shape)
-        trace.graph.nodes.append(Host(label, (trace.graph.known[key],), (source,), look_up))
+        trace.graph.nodes.append(Host(label, (trace.graph.known[key],), (source,), look_up, is_cached=True))
     result: Operand = trace.graph.known[key]
     return result
 
 
 def _entry_slots(trace: Trace, x: TracedTensor) -> Operand:
     example = _example_pattern(trace, x.operand)
-    return _from_pattern(trace, x, "entry slots", (Size(example.nnz) if example else _unknown_size(trace),))
+    slots = _from_pattern(trace, x, "entry slots", (Size(example.nnz) if example else _unknown_size(trace),))
+    trace.graph.measured.append(slots)
+    return slots
 
 
 def _entry_count(trace: Trace, x: TracedTensor) -> Size:

@@ -7,12 +7,14 @@ from typing import Any
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.frontend import trees
+from sparsa.frontend.body_trace import BodyTrace
 from sparsa.frontend.jit import run_traced
-from sparsa.frontend.loop_nodes import Link, Loop
+from sparsa.frontend.loop_nodes import add_loop, carried, sliced
 from sparsa.frontend.terms import typed
-from sparsa.frontend.traced import Traced, TracedTensor
+from sparsa.frontend.traced import TracedTensor
 from sparsa.frontend.tracing import CURRENT, Trace
 from sparsa.graph.views import densified, set_outputs
+from sparsa.lower.repeat import Link
 from sparsa.notation.promotion import promote
 from sparsa.notation.sizes import Size
 
@@ -74,10 +76,13 @@ def _count_steps(trace: Trace, sequences: Values, length: Any) -> Size:
     return sizes[0]
 
 
-def _trace_body(body: Body, carries: Values, sequences: Values) -> tuple[Trace, Values, Values]:
-    with Trace(borrows=True).active() as inner:
-        given = [inner.argument_like(carry) for carry in carries]
-        returned, outputs = body(given, [inner.argument_like(sequence, sequence.sizes[1:]) for sequence in sequences])
+def _trace_body(
+    trace: Trace, body: Body, carries: Values, slices: Sequence[Link]
+) -> tuple[Trace, list[Link], Values, Values]:
+    links = [carried(trace.graph, carry.operand) for carry in carries]
+    with BodyTrace(trace).active() as inner:
+        given = [TracedTensor(inner, link.inner, carry.kind) for link, carry in zip(links, carries)]
+        returned, outputs = body(given, [TracedTensor(inner, link.inner) for link in slices])
         next_carries = []
         for before, value in zip(given, returned):
             after = _dense(inner, value, "carry")
@@ -87,33 +92,24 @@ def _trace_body(body: Body, carries: Values, sequences: Values) -> tuple[Trace, 
                 size.join(other)
             is_weak = isinstance(after.kind, type) and promote(after.kind, before.dtype) == before.dtype
             next_carries.append(inner.define((), typed(after.at(()).as_type(before.dtype))) if is_weak else after)
-        return inner, next_carries, [_dense(inner, output, "output") for output in outputs]
+        return inner, links, next_carries, [_dense(inner, output, "output") for output in outputs]
 
 
 def _scan(
     trace: Trace, body: Body, carries: Values, sequences: Values, steps: Size, reverse: bool
 ) -> tuple[Values, Values]:
-    inner, returned, outputs = _trace_body(body, carries, sequences)
+    slices = [sliced(trace.graph, sequence.operand) for sequence in sequences]
+    inner, links, returned, outputs = _trace_body(trace, body, carries, slices)
     if any(isinstance(carry.kind, type) for carry in carries):  # a Python number takes the type that the body gives it
         carries = [
             trace.define((), typed(carry.at(()).as_type(after.dtype))) if isinstance(carry.kind, type) else carry
             for carry, after in zip(carries, returned)
         ]
-        inner, returned, outputs = _trace_body(body, carries, sequences)
+        inner, links, returned, outputs = _trace_body(trace, body, carries, slices)
     for before, after in zip(carries, returned):
         if before.dtype != after.dtype:
             raise SparsaTypeError(f"scan's carry is {before.dtype}, and then {after.dtype}; cast one with astype")
     set_outputs(inner.graph, [value.operand for value in (*returned, *outputs)])
-    given = iter(operand for _, operand in inner.graph.inputs)
-    links = [Link("carry", carry.operand, next(given)) for carry in carries]
-    links += [Link("slice", sequence.operand, next(given)) for sequence in sequences]
-    for original, stand_in in inner.stand_ins.values():
-        outer = trace.tensor_of(original).operand
-        if not isinstance(stand_in, TracedTensor):
-            links.append(Link("number", outer, None))
-        elif outer.structure is None and (isinstance(original, Traced) or not outer.shape):
-            links.append(Link("constant", densified(trace.graph, outer), stand_in.operand))
-        else:
-            links.append(Link("constant", outer, stand_in.operand))
-    results = [TracedTensor(trace, result) for result in Loop(inner.graph, links, steps, reverse).add_to(trace.graph)]
+    made = add_loop(trace.graph, inner.graph, links, slices, steps, reverse)
+    results = [TracedTensor(trace, result) for result in made]
     return results[: len(carries)], results[len(carries) :]

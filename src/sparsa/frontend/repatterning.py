@@ -12,14 +12,14 @@ import numpy as np
 
 from sparsa.formats.format import AnyFormat, is_plain, may_repeat, parts_of, stores_only_entries
 from sparsa.frontend import indexing
-from sparsa.frontend.entries import pattern_of, slots_of, with_slots
+from sparsa.frontend.entries import slots_of, with_slots
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.tracing import Trace
 from sparsa.graph.conversion import MOST_DENSE_ROWS, decide_widths
 from sparsa.graph.nodes import Host
 from sparsa.graph.printer import public_format
-from sparsa.graph.views import densified, everywhere
+from sparsa.graph.views import densified, everywhere, pattern_of
 from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, Structure
 from sparsa.notation.sizes import Size
 from sparsa.storage.convert import dense_pattern
@@ -61,7 +61,8 @@ def repattern(
         return [Stored(result._pattern, result._slot_values())]
 
     extras = [densified(graph, trace.tensor_of(argument).operand) for argument in arguments]
-    graph.nodes.append(Host(label, (numbers,), (*(pattern_of(trace, s.operand) for s in sources), *extras), run))
+    read = [pattern_of(graph, s.operand) if s.is_sparse else densified(graph, s.operand) for s in sources]
+    graph.nodes.append(Host(label, (numbers,), (*read, *extras), run))
     flat = [slots_of(source) if source.is_sparse else source.reshape(-1) for source in sources]
     values = flat[0] if len(flat) == 1 else indexing.concatenate(trace, flat, 0)
     places = slots_of(TracedTensor(trace, numbers)).operand

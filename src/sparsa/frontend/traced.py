@@ -43,10 +43,6 @@ class Traced(Arithmetic):
     def at(self, subscripts: Sequence[Expression]) -> Term:
         raise NotImplementedError
 
-    def borrowed_by(self, trace: Trace) -> Traced:
-        """The stand-in for this value inside a loop's body."""
-        raise NotImplementedError
-
     def as_size(self, what: str) -> Size:
         raise misuse(f"{what} is a computed value", "A size must be an integer argument, or come from a shape.")
 
@@ -182,9 +178,6 @@ class TracedTensor(Traced):
     def at(self, subscripts: Sequence[Expression]) -> Term:
         access = Access(self.operand, tuple(subscripts))
         return Term(self.kind, lambda dtype: cast(access, dtype))
-
-    def borrowed_by(self, trace: Trace) -> Traced:
-        return trace.argument_like(self)
 
     @property
     def is_sparse(self) -> bool:

@@ -79,10 +79,6 @@ class TracedNumber(Traced):
             raise SparsaValueError(f"{what} must be an integer that is not negative, not {self.example}")
         return size
 
-    def borrowed_by(self, trace: Trace) -> Traced:
-        example = self.example if isinstance(self.kind, type) else self.kind.type(self.example)
-        return trace.argument(self.name, example)
-
     def _combine(self, operation: str, left: Any, right: Any) -> Any:
         from sparsa.frontend.tracing import CURRENT  # tracing imports this module
 
@@ -132,13 +128,13 @@ class TracedNumber(Traced):
 class TracedArgument(TracedNumber):
     """It is passed by value, and converted on the way in to each type that it is used as."""
 
-    __slots__ = ("_operands", "_size", "place")
+    __slots__ = ("_graph", "_operands", "place")
 
     def __init__(self, trace: Trace, name: str, place: int, kind: Kind, example: Scalar) -> None:
         super().__init__(trace, name, kind, example)
         self.place = place
+        self._graph = trace.graph  # its stand-in in a loop's body has another trace
         self._operands: dict[DType, Operand] = {}
-        self._size: Size | None = None
 
     def at(self, subscripts: Sequence[Expression]) -> Term:
         return Term(self.kind, self._as_type)
@@ -151,15 +147,14 @@ class TracedArgument(TracedNumber):
         require_fits(self.example, dtype)
         if dtype not in self._operands:
             self._operands[dtype] = Operand(self.name, dtype, (), dense_format(()), by_value=True)
-            self.trace.graph.inputs.append((self.place, self._operands[dtype]))
+            self._graph.inputs.append((self.place, self._operands[dtype]))
         return Access(self._operands[dtype], ())
 
     def symbol(self) -> Size:
-        if self._size is None:
+        if self.place not in dict(self._graph.size_arguments):
             assert isinstance(self.example, int)
-            self._size = Size(self.example)
-            self.trace.graph.size_arguments.append((self.place, self._size))
-        return self._size
+            self._graph.size_arguments.append((self.place, Size(self.example)))
+        return dict(self._graph.size_arguments)[self.place]
 
 
 def decide(trace: Trace, question: Callable[..., T], *numbers: Any) -> T:
@@ -218,11 +213,6 @@ class TracedSize(TracedNumber):
 
     def symbol(self) -> Size:
         return self._size
-
-    def borrowed_by(self, trace: Trace) -> Traced:
-        inner = super().borrowed_by(trace)
-        assert isinstance(inner, TracedNumber)
-        return TracedSize(trace, inner.symbol(), self.kind, self.is_shape)
 
     def __index__(self) -> int:
         return self._size.pin() if self.is_shape else self._as_number()

@@ -33,13 +33,12 @@ CURRENT: contextvars.ContextVar[Trace | None] = CURRENT_TRACE
 class Trace:
     """`captured` are the arrays and tensors that the function used without being given them.
 
-    They become further arguments, held by reference. A loop's body also `borrows` traced values from outside.
+    They become further arguments, held by reference.
     """
 
-    def __init__(self, graph: Graph | None = None, borrows: bool = False) -> None:
+    def __init__(self, graph: Graph | None = None) -> None:
         self.graph = graph or Graph()
         self.captured: list[Any] = []
-        self.borrows = borrows
         self.stand_ins: dict[int, tuple[Any, Traced]] = {}  # by id; the object is held so that its id stays its own
         self._structures: dict[object, Structure] = {}
 
@@ -85,18 +84,6 @@ class Trace:
             return TracedArgument(self, name, self._take_places(1), value.dtype, value.item())
         return TracedArgument(self, name, self._take_places(1), type(value), value)
 
-    def argument_like(self, model: TracedTensor, shape: Sequence[Size] | None = None) -> TracedTensor:
-        """The stand-in for an argument that is a value of an enclosing trace, or one slice of it."""
-        old = model.operand
-        sizes = tuple(Size(size.example) for size in (old.shape if shape is None else shape))
-        structure = old.structure and self._structures.setdefault(old.structure, Structure(old.structure.density))
-        if structure and old.structure in model.trace.graph.examples:
-            self.graph.examples[structure] = model.trace.graph.examples[old.structure]
-        format = old.format if structure else dense_format(range(len(sizes)))
-        return TracedTensor(
-            self, self.add_input(Operand(old.name, old.dtype, sizes, format, structure, old.has_values)), model.kind
-        )
-
     def lift(self, value: Any, name: str = "constant") -> Traced:
         """Any operand, as a value of this trace."""
         if isinstance(value, Traced) and value.trace is self:
@@ -106,11 +93,8 @@ class Trace:
         if isinstance(value, TracedLiteral):
             return TracedLiteral(self, value.kind, value.example)
         if isinstance(value, Traced):
-            if not self.borrows:
-                raise SparsaTypeError("a traced value was kept after its function returned; return it instead")
-            plain: Any = value
-            lifted: Traced = value.borrowed_by(self)
-        elif isinstance(plain := normalised(value, name), Tensor | np.ndarray):
+            raise SparsaTypeError("a traced value was kept after its function returned; return it instead")
+        if isinstance(plain := normalised(value, name), Tensor | np.ndarray):
             lifted = self.argument(name, plain)
         elif isinstance(value, np.ndarray):  # 0-d, and it may be updated in place
             lifted = self.argument(name, plain := value if type(value) is np.ndarray else np.asarray(plain))

@@ -14,7 +14,7 @@ from sparsa.errors import SparsaTypeError
 from sparsa.formats.format import Format, dense_format
 from sparsa.graph.define import define, store
 from sparsa.graph.indirect import scatter
-from sparsa.graph.nodes import Compute, Convert, Graph, Host, Node, View
+from sparsa.graph.nodes import Compute, Convert, Graph, Node, Scan, View
 from sparsa.graph.results import pattern_source
 from sparsa.graph.row_gradients import row_sparse_contribution
 from sparsa.graph.views import densified, everywhere, view_like
@@ -57,7 +57,7 @@ def backpropagate(
     """
     nodes, backward = graph.nodes[start:], _Backward(graph, set(inputs), by_rows)
     for node in nodes:
-        passes = node.differentiable if isinstance(node, Compute) else not isinstance(node, Host) or node.backward
+        passes = node.differentiable if isinstance(node, Compute) else isinstance(node, Convert | View | Scan)
         if passes and backward.active.intersection(node.operands):
             backward.active.update(r for r in node.results if is_inexact(r.dtype) and r.has_values)
     for result, seed in seeds.items():
@@ -107,8 +107,8 @@ class _Backward:
         if isinstance(node, View):
             found: Sequence[Operand | None] = [view_like(graph, plain[0] or node.result, node.result, node.source)]
         else:
-            assert isinstance(node, Host) and node.backward is not None
-            found = node.backward(graph, plain, [operand in self.active for operand in node.operands])
+            assert isinstance(node, Scan)
+            found = node.backward(node, graph, plain, [operand in self.active for operand in node.operands])
         for operand, part in zip(node.operands, found):
             if part is not None and operand in self.active:
                 self.add(operand, part)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from sparsa.graph.nodes import Compute, Convert, Graph, Host, Native, Node, Require, View, writes_in_place
+from sparsa.graph.nodes import Compute, Convert, Graph, Host, Native, Node, Require, Scan, View, writes_in_place
 from sparsa.graph.ordering import Problem, arrange
 from sparsa.notation.expressions import (
     Access,
@@ -141,7 +141,7 @@ def _is_worth_inlining(producer: Compute, loops: tuple[Index, ...], uses: list[A
     return (is_only_use and len(uses) == 1) or (expands and (is_cheap or not is_per_entry))
 
 
-def _skip_copy(producer: Compute, consumer: Compute | Convert | View | Host | Native) -> Node | None:
+def _skip_copy(producer: Compute, consumer: Compute | Convert | View | Host | Scan | Native) -> Node | None:
     """Whatever reads an exact copy can read the original."""
     copied, result = producer.value, producer.result
     if not isinstance(copied, Access) or copied.subscripts != producer.target.subscripts:
@@ -164,6 +164,12 @@ def _skip_copy(producer: Compute, consumer: Compute | Convert | View | Host | Na
         return replace(consumer, value=_with_value(producer, consumer.value))
     if isinstance(consumer, Native):
         return consumer.reading(original, result)
+    if isinstance(consumer, Scan):
+        carries, slices = (
+            tuple(link._replace(outer=swapped(link.outer)) for link in links)
+            for links in (consumer.carries, consumer.slices)
+        )
+        return replace(consumer, carries=carries, slices=slices)
     if isinstance(consumer, Host):
         return replace(consumer, operands=tuple(map(swapped, consumer.operands)))
     return replace(consumer, source=swapped(consumer.source))

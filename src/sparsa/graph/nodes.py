@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from sparsa.formats.coordinates import Coordinate
 from sparsa.formats.format import AnyFormat
 from sparsa.lower.frame import Frame
+from sparsa.lower.repeat import Link
 from sparsa.notation.expressions import Access, Expression, Index, Operand, Structure, accesses
 from sparsa.notation.sizes import Size
 from sparsa.schedule.schedule import Schedule
@@ -34,6 +35,8 @@ class Compute:
     source: Access | None = None
     schedule: Schedule | None = None
     differentiable: bool = True
+    pads: bool = False  # whether a planned format stores zeros that the user's operand lacks, so a NaN must be reported
+    is_planned: bool = False  # whether the schedule is the planner's and not the user's
 
     @property
     def result(self) -> Operand:
@@ -102,19 +105,68 @@ class Require:
 
 @dataclass(frozen=True, eq=False)
 class Host:
-    """A step that Python runs between kernels: work on patterns, or a loop over a compiled body.
+    """Work on patterns that Python does. No gradient passes through it.
 
-    `run` takes the operands' values, and gives the results', or None if they are not what it was traced
-    for. `backward` adds to a graph the nodes that map the results' cotangents to those of the wanted
-    operands; without it they get none.
+    `run` takes each packed array as it is, and each tensor as a `Stored` without its values.
+    It gives a contiguous array or a `Stored` for each result. One that `is_cached` keeps its results on its
+    one operand's pattern, so for an argument's it is looked up before the call; any other is called back.
+    One that `adopts` only takes over the arrays of a pattern that the program has built.
     """
 
     label: str
     results: tuple[Operand, ...]
     operands: tuple[Operand, ...]
-    run: Callable[..., Sequence[Any] | None]
-    backward: Callable[[Graph, Sequence[Operand | None], Sequence[bool]], Sequence[Operand | None]] | None = None
-    body: Graph | None = None
+    run: Callable[..., Sequence[Any]]
+    is_cached: bool = False
+    adopts: bool = False
+
+
+Cotangents = Sequence[Operand | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """A loop. Its body also reads operands from outside, and has the same sizes as the graph around it.
+
+    The body's outputs are the next carries, then what is stacked; the results are the last carries, then
+    the stacks. `backward` adds the nodes that map the results' cotangents to those of the wanted operands.
+    """
+
+    body: Graph
+    carries: tuple[Link, ...]
+    slices: tuple[Link, ...]
+    results: tuple[Operand, ...]
+    steps: Size
+    reverse: bool
+    backward: Callable[[Scan, Graph, Cotangents, Sequence[bool]], Cotangents]
+
+    @functools.cached_property
+    def borrowed(self) -> tuple[Operand, ...]:
+        own = {link.inner for link in self.carries + self.slices}.union(*(node.results for node in self.body.nodes))
+        return tuple(operand for operand in self.body.reads() if operand not in own)
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (*(link.outer for link in self.carries + self.slices), *self.borrowed)
+
+    def pruned(self, needed: Collection[Operand]) -> Scan:
+        """Without the stacks, carries and slices that the needed results do not depend on."""
+        kept = {number for number, result in enumerate(self.results) if result in needed}
+        while True:
+            body = self.body.fork()
+            body.outputs = [body.outputs[number] for number in sorted(kept)]
+            body.drop_dead_nodes()
+            read = body.reads()
+            if not (more := {number for number, link in enumerate(self.carries) if link.inner in read} - kept):
+                break
+            kept |= more
+        return replace(
+            self,
+            body=body,
+            carries=tuple(link for number, link in enumerate(self.carries) if number in kept),
+            slices=tuple(link for link in self.slices if link.inner in read),
+            results=tuple(self.results[number] for number in sorted(kept)),
+        )
 
 
 class Native:
@@ -149,10 +201,12 @@ class Native:
         return None
 
 
-Node = Compute | Convert | View | Require | Host | Native
+Node = Compute | Convert | View | Require | Host | Scan | Native
 
 
 def writes_in_place(node: object) -> bool:
+    if isinstance(node, Scan):
+        return any(map(writes_in_place, node.body.nodes))
     return isinstance(node, Native) and bool(node.writes)
 
 
@@ -182,6 +236,7 @@ class Graph:
     destinations: dict[Operand, Operand] = field(default_factory=dict)
     limits: list[tuple[Size, int, int]] = field(default_factory=list)
     conditions: list[Callable[[Sequence[Any]], bool]] = field(default_factory=list)
+    measured: list[Operand] = field(default_factory=list)  # those that a size is read from
     examples: dict[Structure, Pattern] = field(default_factory=dict)  # the patterns in the traced call
     example_arguments: list[Any] | None = None  # while it is traced, unless it is a loop's body
     known: dict[Hashable, Any] = field(default_factory=dict)  # what was added before, so that it is not added twice
@@ -194,6 +249,30 @@ class Graph:
         }
         return Graph(**parts)
 
+    def nested(self, like: Graph | None = None) -> Graph:
+        """A loop's body, empty or a fork of `like`. What it learns of sizes and numbers is recorded here."""
+        return Graph(
+            nodes=list(like.nodes) if like else [],
+            outputs=list(like.outputs) if like else [],
+            known=dict((like or self).known),
+            size_rules=self.size_rules,
+            limits=self.limits,
+            conditions=self.conditions,
+            measured=self.measured,
+            examples=self.examples,
+            _temporaries=self._temporaries,
+        )
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Each loop is followed by the nodes of its body."""
+        for node in self.nodes:
+            yield node
+            if isinstance(node, Scan):
+                yield from node.body.all_nodes()
+
+    def reads(self) -> dict[Operand, None]:
+        return dict.fromkeys([*(operand for node in self.nodes for operand in node.operands), *self.outputs])
+
     def fresh_name(self) -> str:
         return f"t{next(self._temporaries)}"
 
@@ -204,9 +283,10 @@ class Graph:
         return is_small
 
     def drop_dead_nodes(self) -> None:
-        needed, kept = set(self.outputs), []
+        needed, kept = {*self.outputs, *self.measured}, []
         for node in reversed(self.nodes):
             if isinstance(node, Require) or writes_in_place(node) or needed.intersection(node.results):
+                node = node.pruned(needed) if isinstance(node, Scan) else node
                 needed.update(node.operands)
                 kept.append(node)
         self.nodes = kept[::-1]

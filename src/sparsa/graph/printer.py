@@ -1,11 +1,11 @@
 """Graph as text: for people, and as the key under which its code is cached."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from sparsa.formats.format import AnyFormat, with_levels
-from sparsa.graph.nodes import Compute, Graph, Host, Native, Node, Require, View
+from sparsa.graph.nodes import Compute, Graph, Host, Native, Node, Require, Scan, View
 from sparsa.notation.expressions import Index, Operand
 from sparsa.notation.printer import show
 from sparsa.notation.sizes import Size
@@ -30,14 +30,24 @@ def format_operand(operand: Operand) -> str:
     )
 
 
+def _listed(operands: Sequence[Operand]) -> str:
+    return ", ".join(operand.name for operand in operands)
+
+
 def format_node(node: Node) -> str:
     if isinstance(node, Compute):
         return f"{show(node.target)} = {show(node.value, casts=False)}"
     if isinstance(node, Require):
         return f"check the range of {show(node.subscript, casts=False)}"
     if isinstance(node, Host):
-        results, operands = (", ".join(operand.name for operand in side) for side in (node.results, node.operands))
-        return f"{results} = {node.label}({operands})"
+        return f"{_listed(node.results)} = {node.label}({_listed(node.operands)})"
+    if isinstance(node, Scan):
+        carries = (f"{a.inner.name} from {a.outer.name} to {b.name}" for a, b in zip(node.carries, node.body.outputs))
+        slices = (f"{link.inner.name} in {link.outer.name}" for link in node.slices)
+        stacked = (f"stack {output.name}" for output in node.body.outputs[len(node.carries) :])
+        return (
+            f"{_listed(node.results)} = scan({', '.join([*carries, *slices, *stacked, *['reverse'] * node.reverse])})"
+        )
     if isinstance(node, Native):
         return node.describe(lambda thing: str(thing.constant or "?") if isinstance(thing, Size) else thing.name)
     if isinstance(node, View):
@@ -58,16 +68,22 @@ def fingerprint(graph: Graph) -> str:
         return numbers[thing]
 
     lines += [(place, name(thing)) for place, thing in [*graph.inputs, *graph.size_arguments]]
-    for node in graph.nodes:
+    for node in graph.all_nodes():
         if isinstance(node, Compute):
             texts = [show(part, name) for part in (node.target, node.value, node.source) if part]
-            lines.append((texts, [*map(name, node.indices)], node.orders, node.schedule))
+            lines.append((texts, [*map(name, node.indices)], node.orders, node.schedule, node.pads, node.is_planned))
             lines.append(node.result.lender and name(node.result.lender[0]))
         elif isinstance(node, Require):
             lines.append((show(node.subscript, name), name(node.size), [*map(name, node.indices)]))
         else:
             lines.append((type(node).__name__, [*map(name, node.results)], [*map(name, node.operands)]))
-            lines.append(isinstance(node, Native) and (node.describe(name), [*map(name, node.writes)]))
+        if isinstance(node, Native):
+            lines.append((node.describe(name), [*map(name, node.writes)]))
+        elif isinstance(node, Host):
+            lines.append((node.is_cached, node.adopts))
+        elif isinstance(node, Scan):
+            inner = [*(link.inner for link in node.carries + node.slices), *node.body.outputs]
+            lines.append((len(node.carries), len(node.body.nodes), [*map(name, inner)], name(node.steps), node.reverse))
     for size, operation, operands in graph.size_rules:
         lines.append((name(size), operation, [*map(name, operands if isinstance(operands, tuple) else [operands])]))
     lines.append([*map(name, graph.outputs)])

@@ -1,19 +1,23 @@
 """Checks that a graph is well formed, before anything is lowered from it."""
 
+from collections.abc import Iterable
+
 from sparsa.errors import CompilerError
-from sparsa.graph.nodes import Compute, Graph
+from sparsa.graph.nodes import Compute, Graph, Scan
 from sparsa.graph.printer import format_node
-from sparsa.notation.expressions import Reduce, free_indices, subexpressions
+from sparsa.notation.expressions import Operand, Reduce, free_indices, subexpressions
 
 
-def verify(graph: Graph) -> None:
-    defined = {operand for _, operand in graph.inputs}
+def verify(graph: Graph, outside: Iterable[Operand] = ()) -> None:
+    defined = {*outside, *(operand for _, operand in graph.inputs)}
     for node in graph.nodes:
         fault = _fault(node) if isinstance(node, Compute) else None
         if missing := next((operand for operand in node.operands if operand not in defined), None):
             fault = f"{missing.name} is read before it is made"
         if fault:
             raise CompilerError(f"malformed Graph: in {format_node(node)}, {fault}")
+        if isinstance(node, Scan):
+            verify(node.body, [*defined, *(link.inner for link in node.carries + node.slices)])
         defined.update(node.results)
     if not defined.issuperset(graph.outputs):
         raise CompilerError("malformed Graph: an output is never made")

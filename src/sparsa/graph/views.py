@@ -7,7 +7,7 @@ import numpy as np
 
 from sparsa.formats.format import dense_format
 from sparsa.graph.define import define
-from sparsa.graph.nodes import Compute, Convert, Graph, Host, View
+from sparsa.graph.nodes import Compute, Graph, View
 from sparsa.notation.expressions import Access, Index, Operand, array_operand
 from sparsa.notation.presence import masked, pattern_root
 from sparsa.notation.sizes import Size
@@ -83,6 +83,17 @@ def on_pattern(graph: Graph, slots: Operand, like: Operand, has_values: bool = T
     return result
 
 
+def pattern_of(graph: Graph, operand: Operand) -> Operand:
+    """An operand with the same pattern, which does not wait for these values or keep them alive."""
+    root = pattern_root(Access(operand, indices := everywhere(operand)))
+    if root.subscripts == indices:
+        return root.operand
+    if (key := ("pattern", operand.lender, *(size.root for size in operand.shape))) not in graph.known:
+        graph.known[key] = on_pattern(graph, root.operand, operand, has_values=False)
+    bare: Operand = graph.known[key]
+    return bare
+
+
 def view_like(graph: Graph, cotangent: Operand, viewed: Operand, source: Operand) -> Operand:
     """Undoes a view: the cotangent of `viewed`, in the form of its source."""
     if viewed.structure is not None and (cotangent.structure, cotangent.format) != (viewed.structure, viewed.format):
@@ -94,13 +105,6 @@ def view_like(graph: Graph, cotangent: Operand, viewed: Operand, source: Operand
 
 
 def store_views(graph: Graph) -> None:
-    """Views live inside one native call. Python's steps, and the caller, get copies of them."""
+    """An output must own its memory, so a view is copied."""
     views = {node.result for node in graph.nodes if isinstance(node, View)}
-    nodes, graph.nodes = graph.nodes, []
-    for node in nodes:
-        if isinstance(node, Convert) and node.source in views:
-            node = replace(node, source=copy(graph, node.source))
-        elif isinstance(node, Host):
-            node = replace(node, operands=tuple(copy(graph, o) if o in views else o for o in node.operands))
-        graph.nodes.append(node)
     graph.outputs = [copy(graph, output) if output in views else output for output in graph.outputs]

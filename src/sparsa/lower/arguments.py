@@ -1,19 +1,14 @@
 """Reads a program's arguments in its entry, and checks that they are what it was compiled for."""
 
-from collections.abc import Sequence
-
-from sparsa.formats.format import parts_of
-from sparsa.loop.expressions import ONE, Expression, all_of, as_index, binary, cast, equal, not_equal, select
+from sparsa.loop.expressions import ONE, Expression, all_of, as_index, cast, equal, not_equal
 from sparsa.loop.types import INDEX, INT64, UINT64, arithmetic_type, type_of
 from sparsa.lower.frame import Buffer, Frame
+from sparsa.lower.sizes import bind_size
 from sparsa.notation.expressions import INDEX_DTYPE, Operand, Structure
-from sparsa.notation.presence import deciding_depth
 from sparsa.notation.sizes import Size
 from sparsa.runtime import interpreter
 from sparsa.runtime.entry import ArrayArgument, Entry
 from sparsa.storage import handle
-
-Rule = tuple[Size, str, tuple[Size, Size] | Structure]
 
 
 class Arguments:
@@ -23,10 +18,7 @@ class Arguments:
         self._identities: dict[Structure, Expression] = {}
 
     def bind_size(self, size: Size, value: Expression) -> None:
-        if size.constant is None and size.root not in self.frame.sizes:
-            self.frame.sizes[size.root] = value
-        else:
-            self.entry.require(equal(value, self.frame.size(size)))
+        bind_size(self.entry, self.frame, size, value)
 
     def read_size(self, place: int, size: Size) -> None:
         value = self.entry.scalar(place, INDEX, "size")
@@ -95,28 +87,6 @@ class Arguments:
         values = entry.array(place + 1, operand.dtype, 1, interpreter.C_CONTIGUOUS, operand.name)
         entry.require(equal(values.shape[0], sum((part.slots for part in parts), as_index(0))))
         return Buffer(values.data, (), parts)
-
-    def _is_known(self, size: Size) -> bool:
-        return size.constant is not None or size.root in self.frame.sizes
-
-    def derive_sizes(self, rules: Sequence[Rule]) -> None:
-        """A size that depends on a pattern that is not built yet is left to the step that has it."""
-        frame = self.frame
-        for size, operation, operands in rules:
-            if isinstance(operands, Structure):
-                if owner := next((operand for operand in frame.buffers if operand.structure is operands), None):
-                    depths = (deciding_depth(format) - 1 for format in parts_of(owner.format))
-                    counts = (part.levels[depth].size for part, depth in zip(frame.buffers[owner].parts, depths))
-                    self.bind_size(size, self.builder.let(sum(counts, as_index(0)), "entries"))
-            elif all(map(self._is_known, operands)):
-                left, right = map(frame.size, operands)
-                if operation == "floor_divide":  # by a positive size
-                    left, operation = left - select(left < 0, right - 1, 0), "divide"
-                self.bind_size(size, self.builder.let(binary(operation, left, right), "size"))
-
-    def check_limits(self, limits: Sequence[tuple[Size, int, int]]) -> None:
-        for size, low, high in (limit for limit in limits if self._is_known(limit[0])):
-            self.entry.require((self.frame.size(size) >= low) & (self.frame.size(size) <= high))
 
 
 def _has_stride(array: ArrayArgument, axis: int, byte_stride: Expression) -> Expression:

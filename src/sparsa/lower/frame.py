@@ -30,6 +30,13 @@ class Buffer(NamedTuple):
         assert self.values is not None
         return self.values
 
+    @property
+    def arrays(self) -> list[Expression]:
+        """Its values and index arrays."""
+        levels = (level for part in self.parts for level in part.levels)
+        indices = [array for level in levels for array in (level.offsets, level.lengths, level.coordinates)]
+        return indices if self.values is None else [self.values, *indices]
+
 
 class Frame:
     def __init__(self, status: Status, target: Target) -> None:
@@ -39,8 +46,15 @@ class Frame:
         self.sizes: dict[Size, Expression] = {}
         self.buffers: dict[Operand, Buffer] = {}
         self.owned: list[Expression] = []  # allocations that are still to be released or handed over
+        self.places: dict[
+            Operand, Expression
+        ] = {}  # where a loop wants its body's results, so that they need no buffer
         self.prefetching: dict[Prefetch, Expression] = {}  # whether each is worth it in this call
         self._kernels = 0
+
+    def knows(self, *sizes: Size) -> bool:
+        """A size that depends on a pattern is not known until that is built."""
+        return all(size.constant is not None or size.root in self.sizes for size in sizes)
 
     def size(self, size: Size) -> Expression:
         return self.sizes[size.root] if size.constant is None else as_index(size.constant)
@@ -76,6 +90,9 @@ class Frame:
 
     def release(self, buffer: Expression) -> None:
         self.status.release(buffer)
+        self.disown(buffer)
+
+    def disown(self, buffer: Expression) -> None:
         self.owned = [other for other in self.owned if other is not buffer]
 
     @contextmanager

@@ -1,8 +1,8 @@
-"""Lowers a run of kernels into one entry: check the arguments, allocate, launch, and wrap the results."""
+"""Lowers a program into its one entry: check the arguments, allocate, launch, and wrap the results."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -11,14 +11,17 @@ from sparsa.formats.levels import LevelView
 from sparsa.loop.expressions import NULL, ZERO, Expression, as_index
 from sparsa.loop.statements import Module
 from sparsa.loop.types import type_of
-from sparsa.lower.arguments import Arguments, Rule
+from sparsa.lower.arguments import Arguments
 from sparsa.lower.assemble import assemble
+from sparsa.lower.exports import Callback, Exports
 from sparsa.lower.frame import Buffer, Frame
 from sparsa.lower.picked import picked_operands
+from sparsa.lower.repeat import Repeat, Temporary, repeat
 from sparsa.lower.require import RangeCheck, check_range
 from sparsa.lower.rows import write_by_rows
+from sparsa.lower.sizes import Limit, Rule, Sizes
 from sparsa.lower.write import check_bounds, fill, write
-from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, accesses
+from sparsa.notation.expressions import Access, Operand, accesses
 from sparsa.notation.presence import deciding_depth
 from sparsa.notation.sizes import Size
 from sparsa.runtime.entry import Entry, build_entry
@@ -74,20 +77,21 @@ class Alias:
 class Custom:
     """A step that lowers itself. If it `is_ordered`, it runs after all the steps before it."""
 
+    text: str
     lower: Callable[[Frame], None]
     reads: set[Operand]
     is_ordered: bool = False
 
 
-Launch = Kernel | Alias | RangeCheck | Custom
+Launch = Kernel | Alias | RangeCheck | Custom | Callback | Repeat
 
 
 @dataclass(frozen=True)
 class Interface:
-    """`inputs` are the user's arguments, and `received` the results of earlier steps, each with its place.
+    """`inputs` are the user's arguments, and `received` what was looked up for them, each with its place.
 
-    For each output, the entry returns a plain array; or else the shape, the values, and then, if the
-    pattern is new, the offsets and coordinates of each compressed level.
+    If the program calls back, the last argument is what it calls. The entry returns the shape and the index
+    arrays of each of the `patterns` that it built; and then for each output, a plain array, or a shape and values.
     """
 
     argument_count: int
@@ -95,59 +99,99 @@ class Interface:
     received: Sequence[tuple[int, Operand]]
     sizes: Sequence[tuple[int, Size]]
     rules: Sequence[Rule]
-    limits: Sequence[tuple[Size, int, int]]
+    limits: Sequence[Limit]
     destinations: Mapping[Operand, Operand]
-    outputs: Sequence[Operand]
     written: Collection[Operand]  # arguments that are updated in place
+    patterns: Sequence[Operand]
+    outputs: Sequence[Operand]
 
 
 def lower_program(interface: Interface, launches: Sequence[Launch], target: Target) -> Module:
-    return build_entry(interface.argument_count, lambda entry: _lower(entry, interface, launches, target))
+    return build_entry(interface.argument_count, lambda entry: _Program(entry, interface, target).lower(launches))
 
 
-def _lower(entry: Entry, interface: Interface, launches: Sequence[Launch], target: Target) -> None:
-    frame = Frame(entry.status, target)
-    arguments = Arguments(entry, frame)
-    for place, size in interface.sizes:
-        arguments.read_size(place, size)
-    for place, operand in interface.inputs:
-        arguments.read(place, operand, is_written=operand in (*interface.destinations.values(), *interface.written))
-    for place, operand in interface.received:
-        arguments.read(place, operand, is_users=False)
-    arguments.derive_sizes(interface.rules)
-    arguments.check_limits(interface.limits)
-    results = [result for launch in launches if isinstance(launch, Kernel) for result in launch.results]
-    for plan in (plan for result in results for plan in result.plans):
-        check_bounds(frame, plan)
+class _Program:
+    def __init__(self, entry: Entry, interface: Interface, target: Target) -> None:
+        self.entry, self.interface, self.frame = entry, interface, Frame(entry.status, target)
+        self.arguments = Arguments(entry, self.frame)
+        self.sizes = Sizes(entry, self.frame, interface.rules, interface.limits)
+        self.exports = Exports(self.arguments, interface.argument_count - 1)
+        entry.owned = lambda: self.frame.owned
 
-    dense_results = [result.operand for result in results if result.operand.structure is None]
-    with entry.working(sum(map(frame.slots, [*frame.buffers, *dense_results]), ZERO)):
+    def lower(self, launches: Sequence[Launch]) -> None:
+        entry, interface, frame, arguments = self.entry, self.interface, self.frame, self.arguments
+        for place, size in interface.sizes:
+            arguments.read_size(place, size)
+        for place, operand in interface.inputs:
+            arguments.read(place, operand, is_written=operand in (*interface.destinations.values(), *interface.written))
+        for place, operand in interface.received:
+            arguments.read(place, operand, is_users=False)
+        self.sizes.derive(after_work=False)
+
+        with entry.working(sum(map(frame.slots, frame.buffers), self._elements(launches))):
+            self._run(launches, interface.outputs)
+        entry.raise_if_failed()
+
+        returned = [piece for operand in interface.patterns for piece in self.exports.pattern(operand)]
+        for operand in interface.outputs:
+            if operand in interface.destinations:
+                returned.append(entry.new_reference(arguments.objects[interface.destinations[operand]]))
+            else:
+                returned += self.exports.values(operand)
+        for buffer in frame.owned:
+            frame.release(buffer)
+        entry.finish(returned)
+
+    def _elements(self, launches: Sequence[Launch]) -> Expression:
+        """About how many the launches write."""
+        results = (result.operand for launch in launches if isinstance(launch, Kernel) for result in launch.results)
+        return sum((self.frame.slots(o) for o in results if o.structure is None and self.frame.knows(*o.shape)), ZERO)
+
+    def _run(self, launches: Sequence[Launch], outputs: Sequence[Operand]) -> None:
+        frame, outside = self.frame, list(self.frame.owned)
         for number, launch in enumerate(launches):
             if isinstance(launch, Kernel):
-                _launch(frame, launch, interface.destinations)
+                _launch(frame, launch, self.interface.destinations)
             elif isinstance(launch, Alias):
                 _alias(frame, launch)
-            elif isinstance(launch, Custom):
-                launch.lower(frame)
-            else:
+            elif isinstance(launch, RangeCheck):
                 check_range(frame, launch)
-            _release_unread(frame, set(interface.outputs).union(*(later.reads for later in launches[number + 1 :])))
-    entry.raise_if_failed(frame.owned)
+            elif isinstance(launch, Callback):
+                self.exports.call_back(launch)
+            elif isinstance(launch, Repeat):
+                self._repeat(launch)
+            else:
+                launch.lower(frame)
+            self.sizes.derive()
+            _release_unread(frame, set(outputs).union(*(later.reads for later in launches[number + 1 :])), outside)
 
-    built = {result.operand for result in results if result.plans[0].assembly}
-    returned: list[Expression] = []
-    for operand in interface.outputs:
-        if operand in interface.destinations:
-            returned.append(entry.new_reference(arguments.objects[interface.destinations[operand]]))
-        else:
-            returned += _wrap(entry, frame, operand, operand in built)
-    entry.finish(returned)
+    def _repeat(self, loop: Repeat) -> None:
+        frame, launches = self.frame, loop.launches
+        work = sum((frame.slots(operand) for operand in loop.borrowed), self._elements(launches))
+        temporaries = [
+            temporary for temporary in _temporaries(frame, launches) if temporary.operand not in loop.outputs
+        ]
+        repeat(self.entry, frame, self.sizes, loop, temporaries, work, lambda: self._run(launches, loop.outputs))
 
 
-def _release_unread(frame: Frame, needed: set[Operand]) -> None:
+def _temporaries(frame: Frame, launches: Sequence[Launch]) -> Iterator[Temporary]:
+    """The results of a loop's body whose sizes are known before the loop."""
+    last: dict[Operand, int] = {}
+    for number, launch in reversed(list(enumerate(launches))):
+        until = last.get(launch.operand, number) if isinstance(launch, Alias) else number
+        last.update({operand: max(until, last.get(operand, 0)) for operand in launch.reads})
+    for number, launch in enumerate(launches):
+        for result in launch.results if isinstance(launch, Kernel) else ():
+            operand, is_shared = result.operand, result.source and result.source.operand in frame.buffers
+            if (operand.structure is None or is_shared) and frame.knows(*operand.shape):
+                if isinstance(launch, Kernel) and operand not in launch.private:
+                    yield Temporary(operand, _layout(frame, result)[1], number, last.get(operand, number))
+
+
+def _release_unread(frame: Frame, needed: set[Operand], outside: Sequence[Expression]) -> None:
     """Gives buffers back as soon as they are dead, so that the next kernel gets them while they are warm."""
-    live = {id(frame.buffers[operand].values) for operand in needed if operand in frame.buffers}
-    dead = {id(buffer.values) for buffer in frame.buffers.values()} - live
+    live = {id(array) for operand in needed if operand in frame.buffers for array in frame.buffers[operand].arrays}
+    dead = {id(array) for buffer in frame.buffers.values() for array in buffer.arrays} - live - set(map(id, outside))
     for buffer in [buffer for buffer in frame.owned if id(buffer) in dead]:
         frame.release(buffer)
 
@@ -163,22 +207,20 @@ def _alias(frame: Frame, alias: Alias) -> None:
 
 def _launch(frame: Frame, kernel: Kernel, destinations: Mapping[Operand, Operand]) -> None:
     plans = [plan for result in kernel.results for plan in result.plans]
+    for plan in plans:
+        check_bounds(frame, plan)
     if plans[0].assembly:
         assemble(frame, plans[0], plans[0].assembly)
         return
     for result in kernel.results:
-        operand, source = result.operand, result.source
+        operand = result.operand
         if operand in destinations:
             frame.buffers[operand] = frame.buffers[destinations[operand]]
             continue
-        if source is None:
-            buffer, shape = Buffer(None, frame.packed_strides(operand)), frame.shape(operand)
-        else:
-            own = result.plans[0].stage.target.indices
-            dimensions = [own.index(index) if index in own else -1 for index in source.indices]
-            buffer = Buffer(None, (), _shared_parts(frame, operand, source.operand, dimensions))
-            shape = (sum((part.slots for part in buffer.parts), ZERO),)
-        values = NULL if operand in kernel.private else frame.allocate(type_of(operand.dtype), shape, operand.name)
+        buffer, shape = _layout(frame, result)
+        values = NULL if operand in kernel.private else frame.places.get(operand)
+        if values is None:
+            values = frame.allocate(type_of(operand.dtype), shape, operand.name)
         frame.buffers[operand] = buffer._replace(values=values)
     written = {result.operand for result in kernel.results}
     with frame.kernel(), ExitStack() as stack:
@@ -193,6 +235,17 @@ def _launch(frame: Frame, kernel: Kernel, destinations: Mapping[Operand, Operand
             write(frame, plan)
 
 
+def _layout(frame: Frame, result: Result) -> tuple[Buffer, tuple[Expression, ...]]:
+    """A result's buffer without its values, and their shape."""
+    operand, source = result.operand, result.source
+    if source is None:
+        return Buffer(None, frame.packed_strides(operand)), frame.shape(operand)
+    own = result.plans[0].stage.target.indices
+    dimensions = [own.index(index) if index in own else -1 for index in source.indices]
+    parts = _shared_parts(frame, operand, source.operand, dimensions)
+    return Buffer(None, (), parts), (sum((part.slots for part in parts), ZERO),)
+
+
 def _shared_parts(frame: Frame, operand: Operand, lender: Operand, dimensions: Sequence[int]) -> tuple[PartView, ...]:
     """The lender's deciding levels, then the operand's own dense ones. `dimensions` maps the lender's to its own."""
     parts, shape = [], frame.shape(operand)
@@ -204,17 +257,3 @@ def _shared_parts(frame: Frame, operand: Operand, lender: Operand, dimensions: S
             levels.append(LevelView(levels[-1].size * extent, ZERO, NULL, NULL, NULL, extent))
         parts.append(PartView(tuple(levels), {dimensions[d]: order for d, order in view.orders.items()}))
     return tuple(parts)
-
-
-def _wrap(entry: Entry, frame: Frame, operand: Operand, is_built: bool) -> list[Expression]:
-    buffer, shape = frame.buffers[operand], frame.shape(operand)
-    if operand.structure is None:
-        return [entry.wrap(buffer.data, operand.dtype, shape)]
-    results = [*map(entry.integer, shape), entry.wrap(buffer.data, operand.dtype, [frame.slots(operand)])]
-    parents = as_index(1)
-    for level, view in zip(part_format(operand, 0).levels, buffer.parts[0].levels) if is_built else ():
-        if level.stores_coordinates:
-            results.append(entry.wrap(view.offsets, INDEX_DTYPE, [parents + 1]))
-            results.append(entry.wrap(view.coordinates, level.index_dtype, [view.size]))
-        parents = view.size
-    return results

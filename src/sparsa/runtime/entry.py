@@ -4,6 +4,10 @@ An entry checks its arguments natively and returns None if they are not what it 
 So a warm call needs no checks in Python, and wrong arguments never reach a kernel.
 """
 
+from __future__ import annotations
+
+import copy
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -24,6 +28,7 @@ from sparsa.loop.expressions import (
     make_complex,
     not_equal,
     offset,
+    product,
     typed,
 )
 from sparsa.loop.statements import Module
@@ -36,6 +41,7 @@ from sparsa.runtime.support import ensure_support
 ENTRY = "sparsa_entry"
 # Below this many elements a call keeps the GIL: taking it back can cost more than the work.
 _ELEMENTS_TO_RELEASE_GIL = 4096
+_NANOSECONDS_BETWEEN_SIGNALS = 100_000_000
 
 
 class ArrayArgument(NamedTuple):
@@ -47,16 +53,31 @@ class ArrayArgument(NamedTuple):
 
 
 class Entry:
-    """Builds an entry's body: read and check the arguments, do the work, return."""
+    """Builds an entry's body: read and check the arguments, do the work, return.
+
+    It may return early from anywhere, and then releases the buffers that are `owned` at that point.
+    """
 
     def __init__(self, builder: Builder, arguments: Expression) -> None:
         self.builder = builder
         self.status = Status(builder)
+        self.owned: Callable[[], Sequence[Expression]] = tuple
         self._arguments = arguments
+        self._thread: Symbol | None = None  # once the GIL may have been released; null while it is held
+        self._deadline = builder.variable(0, "deadline")
+
+    def _unwind(self) -> None:
+        self._take_gil()
+        for buffer in self.owned():
+            self.status.release(buffer)
 
     def require(self, condition: Expression) -> None:
         with self.builder.when(~condition):
-            self.builder.finish(self.new_reference(Global(ADDRESS, "sparsa_none")))
+            self._unwind()
+            self.builder.finish(self.none())
+
+    def none(self) -> Expression:
+        return self.new_reference(Global(ADDRESS, "sparsa_none"))
 
     def require_none(self, position: int) -> None:
         self.require(equal(self._arguments[position], Global(ADDRESS, "sparsa_none")))
@@ -106,17 +127,70 @@ class Entry:
     @contextmanager
     def working(self, elements: Expression) -> Iterator[None]:
         """Lets other Python threads run during a block, if it touches many elements."""
-        builder = self.builder
-        thread = builder.variable(NULL, "thread")
-        with builder.when(elements >= _ELEMENTS_TO_RELEASE_GIL):
-            builder.assign(thread, call("PyEval_SaveThread", ADDRESS))
+        self._thread = self.builder.variable(NULL, "thread")
+        self.release_gil_for(elements)
         yield
-        with builder.when(~is_null(thread)):
-            builder.evaluate(call("PyEval_RestoreThread", VOID, thread))
+        self._take_gil()
+        self._thread = None
+
+    def release_gil_for(self, elements: Expression) -> None:
+        assert self._thread is not None
+        with self.builder.when(is_null(self._thread) & (elements >= _ELEMENTS_TO_RELEASE_GIL)):
+            self.builder.assign(self._thread, call("PyEval_SaveThread", ADDRESS))
+
+    def _take_gil(self) -> None:
+        if self._thread is not None:
+            with self.builder.when(~is_null(self._thread)):
+                self.builder.evaluate(call("PyEval_RestoreThread", VOID, self._thread))
+                self.builder.assign(self._thread, NULL)
+
+    @contextmanager
+    def in_python(self) -> Iterator[None]:
+        """A block in the middle of the work that holds the GIL."""
+        thread = self._thread
+        assert thread is not None
+        was_released = self.builder.let(~is_null(thread), "was_released")
+        self._take_gil()
+        self._thread = None
+        yield
+        self._thread = thread
+        with self.builder.when(was_released):
+            self.builder.assign(thread, call("PyEval_SaveThread", ADDRESS))
+
+    def _pass_on_error(self, has_raised: Expression) -> None:
+        with self.builder.when(has_raised):
+            self._unwind()
+            self.builder.finish(NULL)
+
+    def handle_signals(self) -> None:
+        """Lets Ctrl-C end a long loop. Most calls only read the clock, since taking the GIL can mean a long wait."""
+        builder = self.builder
+        moment = builder.local(INDEX, 2, "moment")
+        builder.evaluate(call("clock_gettime", INT32, typed(time.CLOCK_MONOTONIC, INT32), moment))
+        now = builder.let(moment[0] * 1_000_000_000 + moment[1], "now")
+        with builder.when(now >= self._deadline):
+            with builder.when(not_equal(self._deadline, 0)), self.in_python():
+                self._pass_on_error(not_equal(call("PyErr_CheckSignals", INT32), 0))
+            builder.assign(self._deadline, now + _NANOSECONDS_BETWEEN_SIGNALS)
+
+    def call_back(self, position: int, given: Sequence[Expression], count: int) -> Entry:
+        """Calls an argument on a tuple. It returns `count` objects that it keeps alive, which are read as arguments."""
+        builder, packed = self.builder, self.pack(given)
+        self._pass_on_error(is_null(packed))
+        returned = builder.let(call("PyObject_CallOneArg", ADDRESS, self._arguments[position], packed))
+        builder.evaluate(call("Py_DecRef", VOID, packed))
+        self._pass_on_error(is_null(returned))
+        reader = copy.copy(self)
+        reader._arguments = builder.local(ADDRESS, max(count, 1), "returned")
+        for place in range(count):
+            builder.store(reader._arguments, place, call("PyTuple_GetItem", ADDRESS, returned, place))
+        builder.evaluate(call("Py_DecRef", VOID, returned))
+        return reader
 
     def raise_if_failed(self, buffers: Sequence[Expression] = ()) -> None:
         builder = self.builder
         with builder.when(~self.status.ok):
+            self._unwind()
             for buffer in buffers:
                 self.status.release(buffer)
             status = builder.let(call("PyBytes_FromStringAndSize", ADDRESS, self.status.words, 8 * STATUS_WORDS))
@@ -131,13 +205,8 @@ class Entry:
     def wrap(self, buffer: Expression, dtype: np.dtype[Any], shape: Sequence[Value]) -> Expression:
         """An array that gives its buffer back to the pool when its last view is gone. Null on an error."""
         builder = self.builder
-        sizes = builder.local(INDEX, max(1, len(shape)), "sizes")
-        for axis, size in enumerate(shape):
-            builder.store(sizes, axis, size)
         owner = builder.let(call("PyCapsule_New", ADDRESS, buffer, NULL, Global(ADDRESS, memory.RELEASE_CAPSULE)))
-        kind = Global(ADDRESS, "sparsa_array_type"), self.new_reference(_dtype_object(dtype))
-        layout = typed(len(shape), INT32), sizes, NULL, buffer, typed(interpreter.WRITEABLE, INT32), NULL
-        array = builder.let(call("PyArray_NewFromDescr", ADDRESS, *kind, *layout))
+        array = self._new_array(dtype, shape, buffer, interpreter.WRITEABLE)
         builder.branch(
             is_null(array),
             lambda: builder.evaluate(call("Py_DecRef", VOID, owner)),
@@ -145,22 +214,40 @@ class Entry:
         )
         return array
 
-    def integer(self, value: Expression) -> Expression:
+    def copy_of(self, buffer: Expression, dtype: np.dtype[Any], shape: Sequence[Value]) -> Expression:
+        """An array with memory of its own. Null on an error."""
+        array = self._new_array(dtype, shape, NULL, 0)
+        with self.builder.when(~is_null(array)):
+            data = self._field(array, interpreter.DATA, ADDRESS)
+            self.builder.evaluate(call("memcpy", ADDRESS, data, buffer, product(shape) * dtype.itemsize))
+        return array
+
+    def _new_array(self, dtype: np.dtype[Any], shape: Sequence[Value], data: Expression, flags: int) -> Expression:
+        sizes = self.builder.local(INDEX, max(1, len(shape)), "sizes")
+        for axis, size in enumerate(shape):
+            self.builder.store(sizes, axis, size)
+        kind = Global(ADDRESS, "sparsa_array_type"), self.new_reference(_dtype_object(dtype))
+        layout = typed(len(shape), INT32), sizes, NULL, data, typed(flags, INT32), NULL
+        return self.builder.let(call("PyArray_NewFromDescr", ADDRESS, *kind, *layout))
+
+    def integer(self, value: Value) -> Expression:
         return self.builder.let(call("PyLong_FromLongLong", ADDRESS, value))
 
     def finish(self, results: Sequence[Expression]) -> None:
         """Returns one object as it is, and any other number of them as a tuple."""
+        self.builder.finish(results[0] if len(results) == 1 else self.pack(results))
+
+    def pack(self, items: Sequence[Expression]) -> Expression:
+        """A tuple that takes over the items. Null if making it or any of them failed."""
         builder = self.builder
-        if len(results) == 1:
-            builder.finish(results[0])
-            return
-        packed = builder.let(call("PyTuple_New", ADDRESS, len(results)))
-        for place, result in enumerate(results):
-            builder.evaluate(call("PyTuple_SetItem", INT32, packed, place, result))
+        packed = builder.variable(call("PyTuple_New", ADDRESS, len(items)), "packed")
+        with builder.when(~is_null(packed)):
+            for place, item in enumerate(items):
+                builder.evaluate(call("PyTuple_SetItem", INT32, packed, place, item))
         with builder.when(~is_null(call("PyErr_Occurred", ADDRESS))):
             builder.evaluate(call("Py_DecRef", VOID, packed))
-            builder.finish(NULL)
-        builder.finish(packed)
+            builder.assign(packed, NULL)
+        return builder.let(packed, "packed")
 
 
 def _dtype_object(dtype: np.dtype[Any]) -> Expression:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from sparsa.errors import ScheduleError, SparsaError, SparsaIndexError
+from sparsa.errors import ScheduleError, SparsaError, SparsaIndexError, SparsaValueError
 from sparsa.loop.builder import Builder
 from sparsa.loop.expressions import (
     NULL,
@@ -24,7 +24,11 @@ from sparsa.runtime.threads import atomic
 
 MOST_POSITIONS = 8
 STATUS_WORDS = 5 + MOST_POSITIONS  # a lock, the cause, and its details
-OUT_OF_MEMORY, BROKEN_BOUND, BAD_ID = 1, 2, 3
+OUT_OF_MEMORY, BROKEN_BOUND, BAD_ID, UNEVEN_STACK, BAD_OFFSETS, PADDING_SHOWED = range(1, 7)
+
+
+class PaddingError(SparsaError):
+    """Planned padding met an infinity or NaN. The caller runs the program without padding."""
 
 
 def _out_of_memory(bits: int, *_: int) -> SparsaError:
@@ -41,10 +45,25 @@ def _bad_id(id: int, size: int, rank: int, *position: int) -> SparsaError:
     return SparsaIndexError(f"id {id}{where} is out of range for a dimension of size {size}")
 
 
+def _uneven_stack(first: int, later: int, *_: int) -> SparsaError:
+    return SparsaValueError(f"scan cannot stack its outputs: one has a size of {first}, and a later one of {later}")
+
+
+def _bad_offsets(place: int, offset: int, before: int, count: int, is_unsigned: int, *_: int) -> SparsaError:
+    is_falling = place and offset < before and not (is_unsigned and offset < 0)
+    entry = f"offsets[{place}] = {offset % 2**64 if is_unsigned else offset}"
+    if is_falling:
+        return SparsaValueError(f"offsets decreases: offsets[{place - 1}] = {before} and {entry}")
+    return SparsaValueError(f"{entry}, but there are {count} ids" if place or not offset else f"{entry}, and must be 0")
+
+
 _ERRORS: dict[int, Callable[..., SparsaError]] = {
     OUT_OF_MEMORY: _out_of_memory,
     BROKEN_BOUND: _broken_bound,
     BAD_ID: _bad_id,
+    UNEVEN_STACK: _uneven_stack,
+    BAD_OFFSETS: _bad_offsets,
+    PADDING_SHOWED: lambda *_: PaddingError("planned padding met an infinity or NaN"),
 }
 
 

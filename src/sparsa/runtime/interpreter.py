@@ -28,7 +28,7 @@ _PYTHON_FUNCTIONS = (
         "PyLong_AsUnsignedLongLong",
     ),
     *("PyEval_RestoreThread", "PyEval_SaveThread", "PyLong_FromLongLong", "PyObject_CallOneArg"),
-    *("PyTuple_New", "PyTuple_SetItem", "Py_DecRef", "Py_IncRef"),
+    *("PyErr_CheckSignals", "PyTuple_GetItem", "PyTuple_New", "PyTuple_SetItem", "Py_DecRef", "Py_IncRef"),
 )
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182, "PyArray_SetBaseObject": 282}
 

@@ -1,0 +1,48 @@
+"""Passes over the bodies of loops."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from sparsa.graph.nodes import Compute, Graph, Host, Node, Scan, View, writes_in_place
+from sparsa.graph.views import copy
+
+
+def rewrite_bodies(graph: Graph, rewrite: Callable[[Graph], None]) -> None:
+    """Applies a pass to each loop's body, and then moves what is the same at every step to before the loop."""
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        if isinstance(node, Scan):
+            rewrite(body := graph.nested(node.body))
+            _store_outputs(body)
+            node = replace(node, body=body)
+            _hoist(graph, node)
+        graph.nodes.append(node)
+
+
+def _store_outputs(body: Graph) -> None:
+    """A kernel writes each output straight to where the loop wants it."""
+    written = {node.result for node in body.nodes if isinstance(node, Compute)}
+    body.outputs = [output if output in written else copy(body, output) for output in body.outputs]
+
+
+def _hoist(graph: Graph, loop: Scan) -> None:
+    body = loop.body
+    varying = {*(link.inner for link in loop.carries + loop.slices)}
+    made = {
+        result for node in graph.nodes for result in node.results
+    }  # a backward loop repeats the forward one's nodes
+    nodes, body.nodes = body.nodes, []
+    updates = any(map(writes_in_place, nodes))
+    for node in nodes:
+        # Any later node may use a size that is only known inside the loop.
+        is_tied = (updates or not varying.isdisjoint(body.measured)) and not _is_about_patterns(node)
+        if is_tied or not varying.isdisjoint(node.operands) or set(node.results) & set(body.outputs):
+            body.nodes.append(node)
+            varying.update(node.results)
+        elif not (node.results and made.issuperset(node.results)):
+            graph.nodes.append(node)
+            made.update(node.results)
+
+
+def _is_about_patterns(node: Node) -> bool:
+    return (isinstance(node, Host) and node.is_cached) or (isinstance(node, View) and not node.result.has_values)
