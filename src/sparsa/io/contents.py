@@ -73,3 +73,20 @@ def shape_comment(shape: Sequence[int]) -> bytes:
 def has_values(tensor: Tensor) -> bool:
     """Whether a tensor stores values, or only a pattern."""
     return tensor._slot_values() is not None
+
+
+def checked_cast(values: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """A copy of the values in another dtype, and which of them it cannot hold, rounding aside."""
+    source = values if dtype.kind == "c" else values.real
+    with np.errstate(all="ignore"):
+        cast = source.astype(dtype)
+        if dtype.kind in "iu":
+            limits = np.iinfo(dtype)
+            lost = (cast != source) | (source < limits.min) | (source.dtype.kind == "f" and source >= limits.max + 1.0)
+        elif dtype.kind == "b":
+            lost = cast != source
+        elif (lost := np.isinf(cast)).any():
+            lost &= np.isfinite(source)
+    if values.dtype.kind == "c" and dtype.kind != "c":
+        lost |= values.imag != 0
+    return cast, lost

@@ -11,7 +11,7 @@ from sparsa.formats.format import AnyFormat
 from sparsa.frontend.constructors import asarray, from_coo, optional_dtype
 from sparsa.frontend.tensor import Tensor
 from sparsa.io import edge_list, frostt, matrix_market, npz, smtx
-from sparsa.io.contents import Entries, Request, has_values
+from sparsa.io.contents import Entries, Request, checked_cast, has_values
 from sparsa.io.kinds import FileKind, FilePath, file_name, kind_of
 from sparsa.io.streams import read_bytes, split_name
 from sparsa.io.text import Text
@@ -117,16 +117,7 @@ def _cast(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
     if tensor.dtype == dtype:
         return tensor
     values = tensor.values
-    source = values if dtype.kind == "c" else values.real
-    with np.errstate(all="ignore"):
-        cast = source.astype(dtype)
-        if dtype.kind in "iu":
-            limits = np.iinfo(dtype)
-            lost = (cast != source) | (source < limits.min) | (source.dtype.kind == "f" and source >= limits.max + 1.0)
-        else:
-            lost = cast != source if dtype.kind == "b" else np.isinf(cast) & np.isfinite(source)
-    if values.dtype.kind == "c" and dtype.kind != "c":
-        lost |= values.imag != 0
+    cast, lost = checked_cast(values, dtype)
     if lost.any():
         entry = int(lost.argmax())
         place = tuple(tensor.coords[:, entry].tolist())

@@ -7,7 +7,7 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import IO, Any, cast
 
 from sparsa.errors import SparsaValueError
@@ -18,6 +18,7 @@ COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bzip2", ".xz": "xz"}
 _MAGIC = {"gzip": rb"\x1f\x8b", "bzip2": rb"BZh[1-9]", "xz": rb"\xfd7zXZ\x00"}
 _UNSUPPORTED = {".zst": "Zstandard", ".zip": "zip", ".tar": "tar", ".tgz": "tar", ".7z": "7-Zip"}
 _BLOCK_BYTES = 1 << 24
+_SIGNATURE_BYTES = 263  # as far as a tar archive's
 _COPIES = 2  # a file's bytes are held beside the arrays made of them
 
 
@@ -48,40 +49,66 @@ def _codec(compression: str, file: IO[bytes], writing: bool) -> IO[bytes]:
     return cast(IO[bytes], stream)
 
 
-def _decompressed(name: str, data: bytes, compression: str) -> bytes:
-    damage: tuple[type[Exception], ...] = (OSError, zlib.error)
-    if compression == "xz":
-        import lzma
+def _compression_of(start: bytes) -> str | None:
+    return next((kind for kind, magic in _MAGIC.items() if re.match(magic, start)), None)
 
-        damage = (OSError, lzma.LZMAError)
-    output = io.BytesIO()
+
+def _stream_error(name: str, compression: str | None, error: Exception) -> Exception:
+    if isinstance(error, EOFError):
+        return SparsaValueError(f"{name}: the {compression} stream is cut off; the file is truncated")
+    # The codecs report damage as an `OSError` too, but one that has no number.
+    if isinstance(error, OSError) and (error.errno is not None or compression is None):
+        return file_error("read", name, error)
+    return SparsaValueError(f"{name}: the {compression} stream is damaged ({error})")
+
+
+def read_pieces(name: str, size: int) -> Generator[bytes, None, None]:
+    """A file's contents, `size` bytes at a time, unpacked if its first bytes say that it is compressed."""
+    compression = None
+    failures: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error)
     try:
-        with _codec(compression, io.BytesIO(data), writing=False) as stream:
-            while block := stream.read(_BLOCK_BYTES):
-                require_memory(f"{name}: unpacking and reading it", _COPIES * (output.tell() + len(block)))
-                output.write(block)
-    except EOFError:
-        raise SparsaValueError(f"{name}: the {compression} stream is cut off; the file is truncated") from None
-    except damage as error:
-        raise SparsaValueError(f"{name}: the {compression} stream is damaged ({error})") from None
-    return output.getvalue()
+        with contextlib.ExitStack() as stack:
+            stream: Any = stack.enter_context(open(name, "rb"))
+            # A download that was compressed in transit can hold a second layer.
+            for _ in range(2):
+                if layer := _compression_of(stream.peek(8)):
+                    compression = layer
+                    if layer == "xz":
+                        import lzma
+
+                        failures += (lzma.LZMAError,)
+                    stream = stack.enter_context(_codec(layer, stream, writing=False))
+            piece = stream.read(max(size, _SIGNATURE_BYTES))
+            is_tar = piece[257:263] in (b"ustar\0", b"ustar ")
+            if archive := "tar" if is_tar else _UNSUPPORTED.get(split_name(name)[0]):
+                raise SparsaValueError(f"{name}: this is a {archive} archive; unpack it, and read the file inside")
+            while piece:
+                yield piece
+                piece = stream.read(size)
+    except failures as error:
+        raise _stream_error(name, compression, error) from None
+
+
+def stored_size(name: str) -> int | None:
+    """The bytes that a file takes on disk. None for a pipe or a device, which can be read only once."""
+    try:
+        status = os.stat(name)
+        if stat.S_ISDIR(status.st_mode):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+    except OSError as error:
+        raise file_error("read", name, error) from None
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
 
 
 def read_bytes(name: str) -> bytes:
-    """A file's contents, unpacked if its first bytes say that it is compressed."""
-    try:
-        with open(name, "rb") as file:
-            require_memory(f"{name}: reading it", _COPIES * os.fstat(file.fileno()).st_size)
-            data = file.read()
-    except OSError as error:
-        raise file_error("read", name, error) from None
-    # A download that was compressed in transit can hold a second layer.
-    for _ in range(2):
-        if compression := next((kind for kind, magic in _MAGIC.items() if re.match(magic, data)), None):
-            data = _decompressed(name, data, compression)
-    if archive := "tar" if data[257:263] in (b"ustar\0", b"ustar ") else _UNSUPPORTED.get(split_name(name)[0]):
-        raise SparsaValueError(f"{name}: this is a {archive} archive; unpack it, and read the file inside")
-    return data
+    """A file's whole contents, unpacked."""
+    require_memory(f"{name}: reading it", _COPIES * (stored_size(name) or 0))
+    output = io.BytesIO()
+    with contextlib.closing(read_pieces(name, _BLOCK_BYTES)) as pieces:
+        for piece in pieces:
+            require_memory(f"{name}: unpacking and reading it", _COPIES * (output.tell() + len(piece)))
+            output.write(piece)
+    return output.getvalue()
 
 
 @contextlib.contextmanager

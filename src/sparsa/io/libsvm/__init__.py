@@ -1,0 +1,1 @@
+"""LIBSVM files and their relatives: SVMlight, LETOR, libffm and those of extreme classification."""
