@@ -182,3 +182,18 @@ def test_random():
     np.testing.assert_array_equal(tensor.to_numpy(), sa.random(30, 20, 0.1, dtype="float32", random_state=1).to_numpy())
     assert sa.random((3, 4, 5), density=1, data_rvs=np.ones).to_numpy().all()
     assert sa.random(10**12, 10**12, 1e-22, "coo", "int8").nnz == 100
+
+
+def test_one_fault_is_found_wherever_the_threads_cut_the_arrays():
+    indptr, indices = np.arange(0, 2101, 7), np.tile(np.arange(7), 300)
+    for place in range(len(indices)):
+        faulty = indices.copy()
+        faulty[place] = (faulty[place] - 1) % 7  # a repeat
+        assert sa.from_csr(indptr, faulty, shape=(300, 7)).nnz == len(indices) - 1
+        faulty[place] = 7
+        with pytest.raises(sa.SparsaError, match=rf"indices\[{place}\] = 7"):
+            sa.from_csr(indptr, faulty, shape=(300, 7))
+    for row in range(1, 300):
+        for offset in indptr[row - 1] - 1, 2**40:
+            with pytest.raises(ValueError, match="indptr decreases"):
+                sa.from_csr(np.where(np.arange(301) == row, offset, indptr), indices, shape=(300, 7))

@@ -7,10 +7,11 @@ import numpy as np
 from sparsa.formats.format import AnyFormat, Format
 from sparsa.formats.levels import Array, LevelArrays
 from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import Expression, as_index, cast, maximum, not_equal, select
+from sparsa.loop.expressions import FALSE, Expression, as_index, cast, maximum, not_equal, select
 from sparsa.loop.types import INDEX, INT32, INT64, UINT64, Type
 from sparsa.runtime import routine
 from sparsa.runtime.routine import Routine
+from sparsa.runtime.threads import atomic, count_tasks
 from sparsa.storage.checks import check_offsets, checked_indices
 from sparsa.storage.entries import Entries
 from sparsa.storage.movement import Movement
@@ -20,18 +21,71 @@ from sparsa.storage.sorting import FEWEST_FOR_NATIVE
 
 _LANES = 16
 _INVALID, _VALID, _CANONICAL = range(3)
+_FAULTS, _UNEXPLAINED = range(2)
 _MOVES_PER_ENTRY = 12  # past this, a radix sort is quicker
 
+Span = tuple[Expression, Expression]
 
-def _visit_after_first(
-    builder: Builder, count: Expression, visit: Callable[[Expression, Expression | int], None]
-) -> None:
-    """Calls `visit(place, lane)` for the places from 1 to `count`, by whole vectors and then one by one."""
-    tail = builder.let(count - (count - 1) % _LANES)
-    with builder.loop(1, tail, _LANES) as first, builder.lanes(_LANES) as lane:
+
+def _visit(builder: Builder, span: Span, visit: Callable[[Expression, Expression | int], None]) -> None:
+    """Calls `visit(place, lane)` for the places in a span, by whole vectors and then one by one."""
+    start, stop = span
+    tail = builder.let(stop - (stop - start) % _LANES)
+    with builder.loop(start, tail, _LANES) as first, builder.lanes(_LANES) as lane:
         visit(first + lane, lane)
-    with builder.loop(tail, count) as place:
+    with builder.loop(tail, stop) as place:
         visit(place, 0)
+
+
+def _copy_indices(
+    builder: Builder, span: Span, indices: routine.Array, limit: Expression, coordinates: routine.Array
+) -> tuple[Expression, Expression]:
+    """Gives whether any is out of range, and how many do not rise above the one before."""
+    unsigned = Type("uint", indices.data.type.element.bits)  # in which a negative index is a large one
+    largest, falls = builder.local(unsigned, _LANES, "largest"), builder.local(INT32, _LANES, "falls")
+    with builder.lanes(_LANES) as lane:
+        builder.store(largest, lane, cast(indices.data[0], unsigned))
+        builder.store(falls, lane, 0)
+
+    def copy(place: Expression, lane: Expression | int) -> None:
+        index = builder.let(indices.data[place])
+        builder.store(coordinates.data, place, cast(index, coordinates.data.type.element))
+        builder.store(largest, lane, maximum(largest[lane], cast(index, unsigned)))
+        builder.store(falls, lane, falls[lane] + cast(index <= indices.data[place - 1], INT32))
+
+    _visit(builder, span, copy)
+    wrong, total = builder.variable(FALSE, "wrong"), builder.variable(0, "falls")
+    with builder.loop(0, _LANES) as number:
+        builder.assign(total, total + as_index(falls[number]))
+        builder.assign(wrong, wrong | (cast(largest[number], UINT64) >= cast(limit, UINT64)))
+    return wrong, total
+
+
+def _copy_offsets(
+    builder: Builder, span: Span, indptr: routine.Array, indices: routine.Array, offsets: routine.Array
+) -> tuple[Expression, Expression]:
+    """Gives whether they decrease, and at how many boundaries between rows the indices do not rise."""
+    falling = builder.local(INDEX, _LANES, "falling")
+    with builder.lanes(_LANES) as lane:
+        builder.store(falling, lane, 0)
+
+    def copy(row: Expression, lane: Expression | int) -> None:
+        end = builder.let(as_index(indptr.data[row]))
+        builder.store(offsets.data, row, cast(end, INT64))
+        builder.store(falling, lane, falling[lane] | as_index(end < as_index(indptr.data[row - 1])))
+
+    _visit(builder, span, copy)
+    wrong, falls = builder.variable(FALSE, "wrong"), builder.variable(0, "falls")
+    with builder.loop(0, _LANES) as number:
+        builder.assign(wrong, wrong | not_equal(falling[number], 0))
+    with builder.when(~wrong):  # so they are sorted, and the searches keep every read inside the indices
+        first = builder.first_where(*span, lambda row: offsets.data[row] > 0)
+        last = builder.first_where(*span, lambda row: as_index(offsets.data[row]) >= indices.length)
+        with builder.loop(first, last) as row:
+            start = builder.let(as_index(offsets.data[row]))
+            is_new = as_index(indptr.data[row - 1]) < start  # empty rows share a boundary
+            builder.assign(falls, falls + as_index(is_new & (indices.data[start] <= indices.data[start - 1])))
+    return wrong, falls
 
 
 @Routine
@@ -47,49 +101,26 @@ def _copy_and_check(
 
     Rows are too short to vectorize, so the places where the indices fail to rise are counted over the whole
     array, and then at the rows' boundaries. The counts agree only if there are none inside a row.
+    Each thread copies about the part that it will read in a kernel, and so finds it in its own cache.
     """
-    count, element = indices.length, indices.data.type.element
-    unsigned = Type("uint", element.bits)  # in which a negative index is a large one
-    largest, falls = builder.local(unsigned, _LANES, "largest"), builder.local(INT32, _LANES, "falls")
-    with builder.lanes(_LANES) as lane:
-        builder.store(largest, lane, cast(indices.data[0], unsigned))
-        builder.store(falls, lane, 0)
-    builder.store(coordinates.data, 0, cast(indices.data[0], coordinates.data.type.element))
-
-    def visit(place: Expression, lane: Expression | int) -> None:
-        index = builder.let(indices.data[place])
-        builder.store(coordinates.data, place, cast(index, coordinates.data.type.element))
-        builder.store(largest, lane, maximum(largest[lane], cast(index, unsigned)))
-        builder.store(falls, lane, falls[lane] + cast(index <= indices.data[place - 1], INT32))
-
-    _visit_after_first(builder, count, visit)
-
-    falling_offsets = builder.local(INDEX, _LANES, "falling_offsets")
-    with builder.lanes(_LANES) as lane:
-        builder.store(falling_offsets, lane, 0)
+    tally = builder.local(INDEX, 2, "tally")
+    builder.store(tally, _FAULTS, as_index(not_equal(indptr.data[0], 0)))
+    builder.store(tally, _UNEXPLAINED, 0)
     builder.store(offsets.data, 0, 0)
+    builder.store(coordinates.data, 0, cast(indices.data[0], coordinates.data.type.element))
+    tasks = builder.let(count_tasks(indices.length // 2 + 3 * indptr.length, indices.length, 1), "tasks")
+    with builder.parallel(tasks) as task:
 
-    def visit_row(row: Expression, lane: Expression | int) -> None:
-        end = builder.let(as_index(indptr.data[row]))
-        builder.store(offsets.data, row, cast(end, INT64))
-        builder.store(falling_offsets, lane, falling_offsets[lane] | as_index(end < as_index(indptr.data[row - 1])))
+        def share(array: routine.Array) -> Span:
+            start, stop = (builder.let(1 + (array.length - 1) * number // tasks) for number in (task, task + 1))
+            return start, stop
 
-    _visit_after_first(builder, indptr.length, visit_row)
-    unexplained = builder.variable(0, "unexplained")
-    wrong = builder.variable(not_equal(indptr.data[0], 0) | not_equal(as_index(offsets.data[indptr.length - 1]), count))
-    with builder.loop(0, _LANES) as number:
-        builder.assign(unexplained, unexplained + as_index(falls[number]))
-        out_of_range = cast(largest[number], UINT64) >= cast(limit, UINT64)
-        builder.assign(wrong, wrong | out_of_range | not_equal(falling_offsets[number], 0))
-    with builder.when(~wrong):
-        first = builder.first_where(0, indptr.length, lambda row: offsets.data[row] > 0)
-        last = builder.first_where(0, indptr.length, lambda row: as_index(offsets.data[row]) >= count)
-        with builder.loop(first, last) as row:
-            start = builder.let(as_index(offsets.data[row]))
-            is_new = as_index(offsets.data[row - 1]) < start  # empty rows share a boundary
-            explains = is_new & (indices.data[start] <= indices.data[start - 1])
-            builder.assign(unexplained, unexplained - as_index(explains))
-    return select(wrong, _INVALID, select(not_equal(unexplained, 0), _VALID, _CANONICAL))
+        is_outside, falls = _copy_indices(builder, share(indices), indices, limit, coordinates)
+        decreases, explained = _copy_offsets(builder, share(indptr), indptr, indices, offsets)
+        builder.evaluate(atomic("add", tally, _FAULTS, as_index(is_outside | decreases)))
+        builder.evaluate(atomic("add", tally, _UNEXPLAINED, falls - explained))
+    wrong = not_equal(tally[_FAULTS], 0) | not_equal(as_index(offsets.data[indptr.length - 1]), indices.length)
+    return select(wrong, _INVALID, select(not_equal(tally[_UNEXPLAINED], 0), _VALID, _CANONICAL))
 
 
 @Routine
