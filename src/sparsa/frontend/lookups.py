@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.formats.levels import Array
 from sparsa.formats.parser import as_format
 from sparsa.frontend import functions
-from sparsa.frontend.constructors import from_csr
 from sparsa.frontend.creation import arange
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.indexing import as_array
@@ -16,12 +14,12 @@ from sparsa.frontend.terms import apply_terms, typed
 from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.traced_numbers import derived_size
 from sparsa.frontend.tracing import Trace
+from sparsa.graph.bags import Bags
 from sparsa.graph.conversion import decide_widths
 from sparsa.graph.define import store
 from sparsa.graph.indirect import checked_subscript, scatter
-from sparsa.graph.nodes import Host
 from sparsa.graph.reductions import count_all
-from sparsa.graph.views import densified, indices_for
+from sparsa.graph.views import indices_for
 from sparsa.notation.expressions import (
     INDEX_DTYPE,
     Access,
@@ -39,8 +37,7 @@ from sparsa.notation.functions import FUNCTIONS
 from sparsa.notation.internal_functions import PADDED
 from sparsa.notation.presence import ALWAYS, Presence, masked
 from sparsa.notation.promotion import accumulator_dtype, mean_dtype, sum_dtype
-from sparsa.storage.checks import check_offsets, checked_integer
-from sparsa.storage.pattern import Stored
+from sparsa.storage.checks import checked_integer
 from sparsa.storage.structure import checked_axis
 
 
@@ -124,19 +121,12 @@ def _bags(trace: Trace, offsets: Traced, place: Index) -> Access:
     if trace.graph.is_at_most(offsets.sizes[0], 0):
         raise SparsaValueError("offsets has one more entry than there are bags, so it cannot be empty")
     shape = derived_size(trace, "subtract", offsets.sizes[0], 1), place.extent
-    bags = Operand(
-        "bags", np.dtype(np.float64), shape, decide_widths(trace.graph, as_format("csr", 2), shape), Structure(), False
-    )
-
-    def make(offsets: Array, count: Array) -> list[Stored]:
-        check_offsets(offsets, "offsets", len(offsets) - 1, int(count))
-        return [Stored(from_csr(offsets, np.arange(int(count)), shape=(len(offsets) - 1, int(count)))._pattern, None)]
-
-    count = trace.define((), typed(cast(count_all([place]), INDEX_DTYPE))).operand
-    trace.graph.nodes.append(
-        Host("bags", (bags,), (densified(trace.graph, trace.tensor_of(offsets).operand), count), make)
-    )
-    return Access(bags, (Index("bag", shape[0]), place))
+    graph, given = trace.graph, as_array(trace, offsets).operand
+    if (key := ("bags", given, place.extent.root)) not in graph.known:
+        format = decide_widths(graph, as_format("csr", 2), shape)
+        graph.known[key] = Operand("bags", np.dtype(np.float64), shape, format, Structure(), has_values=False)
+        graph.nodes.append(Bags(graph.known[key], given))
+    return Access(graph.known[key], (Index("bag", shape[0]), place))
 
 
 def segment_sum(data: Any, segment_ids: Any, n: Any) -> Any:
