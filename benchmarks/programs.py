@@ -1,5 +1,6 @@
 """What a whole program costs beyond its kernels: the warm call, a step of a loop, and bags with offsets."""
 
+import functools
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from timing import compare, duration, race
 import sparsa as sa
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import springs  # noqa: E402
+import springs
 
 RNG = np.random.default_rng(0)
 
@@ -30,7 +31,7 @@ def calls() -> None:
         "coords": (lambda a, x: x[a.coords[0]] * a.values, a, x),
     }
     for label, (function, *arguments) in cases.items():
-        (seconds,) = race(lambda f=sa.jit(function), given=arguments: f(*given), rounds=3)  # type: ignore[misc]
+        (seconds,) = race(functools.partial(sa.jit(function), *arguments), rounds=3)
         print(f"{label}: {duration(seconds)}")
 
 

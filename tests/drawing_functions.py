@@ -3,6 +3,7 @@
 For a long run: `python drawing_functions.py {fusion,gradients} FIRST_SEED COUNT`.
 """
 
+import itertools
 import sys
 import traceback
 from typing import NamedTuple
@@ -63,13 +64,24 @@ def make_sparse(rng, shape, format):
     return tensor.with_values(rng.standard_normal(tensor.nnz))
 
 
+def scan(body, carry, slices, reverse):
+    """`sa.scan` under a trace, and a loop of eager operators outside one."""
+    if not isinstance(slices[1], np.ndarray):
+        return sa.scan(body, carry, slices, reverse=reverse)
+    outputs = []
+    for step in list(zip(*slices))[:: -1 if reverse else 1]:
+        carry, output = body(carry, step)
+        outputs.append(output)
+    return carry, np.array(outputs[:: -1 if reverse else 1])
+
+
 class Function:
     """Each step runs eagerly as it is drawn, which tells whether its result is sparse."""
 
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
         self.sizes, self.makers, self.lines, self.values = draw_sizes(self.rng), {}, [], []
-        self.scope = {"sa": sa, "np": np}
+        self.scope, self.depth, self.count = {"sa": sa, "np": np, "scan": scan}, 0, itertools.count()
         made = [self.operand(("n", self.pick(["n", "m", "k"])))]
         for _ in range(self.rng.integers(2, 8)):
             subject = made[-1] if self.chance(0.75) else self.pick(made)
@@ -121,8 +133,8 @@ class Function:
         return self.input("ids", (limit, *sizes), lambda limit, *shape: self.rng.integers(limit, size=shape))
 
     def add(self, text, sizes):
-        name = f"v{len(self.lines)}"
-        self.lines.append(f"{name} = {text}")
+        name = f"v{next(self.count)}"
+        self.lines.append("    " * self.depth + f"{name} = {text}")
         self.scope[name] = eval(text, self.scope)
         self.values.append(Value(name, tuple(sizes), isinstance(self.scope[name], sa.Tensor)))
         return self.values[-1]
@@ -134,10 +146,53 @@ class Function:
         if len(x.sizes) == 2:
             steps += [self.sampled_product, self.notation]
         if x.is_sparse:
-            steps += [self.on, self.new_values, self.softmax, self.product]
+            steps += [self.on, self.new_values, self.softmax, self.product, self.conversion, self.merge]
         elif x.sizes:
             steps += [self.lookup, self.lookup]
-        return self.pick(steps)(x)
+        return self.pick(steps + [self.loop] * (self.depth < 2))(x)
+
+    def loop(self, x):
+        """A scan whose body is drawn like the function. It starts from the carry, a slice, or a value from outside."""
+        number, known, indent = next(self.count), list(self.values), "    " * self.depth
+        first = self.operand(x.sizes[:1], False) if x.is_sparse or len(x.sizes) > 2 else x
+        sequence, ids = self.operand(("b", *first.sizes), False), self.ids((x.sizes or ("n",))[0], "b")
+        carry, piece = (Value(f"{name}{number}", first.sizes, False) for name in ("carry", "piece"))
+        self.lines.append(f"{indent}def body{number}({carry}, slices):")
+        self.lines.append(f"{indent}    {piece}, id{number} = slices")
+        self.scope |= {carry.name: self.scope[first.name], piece.name: self.scope[sequence.name][0]}
+        self.scope[f"id{number}"] = self.scope[ids][0]
+        start, self.depth = len(self.lines) - 2, self.depth + 1
+        self.values += [carry, piece]
+        made = self.pick([carry, piece, x])
+        if x.sizes and self.chance(0.2):
+            made = self.add(f"{x}[id{number}]", x.sizes[1:])
+        elif x.is_sparse and self.chance(0.7):
+            made = self.add(f"{x} * sa.tanh({carry})[:{', None' * (len(x.sizes) - 1)}]", x.sizes)
+        for _ in range(self.rng.integers(4)):
+            made = self.step(made)
+        while made.is_sparse or len(made.sizes) > 2:
+            made = self.add(f"sa.sum(sa.tanh({made}){'.to_numpy()' * made.is_sparse}, -1)", made.sizes[:-1])
+        update = made if made.sizes == first.sizes else f"sa.mean({made})"
+        following = self.pick([f"sa.tanh({carry} * 0.5 + {update} * {piece})"] * 4 + [carry, piece, first])
+        self.lines.append(f"{indent}    return {following}, {made}")
+        self.depth -= 1
+        self.values = [value for value in self.values if value in known or value.name in self.makers]
+        exec("\n".join(line[len(indent) :] for line in self.lines[start:]), self.scope)
+        text = f"scan(body{number}, {first}, ({sequence}, {ids}), {self.chance(0.3)})"
+        return self.add(f"{text}[0]", first.sizes) if self.chance(0.5) else self.add(f"{text}[1]", ("b", *made.sizes))
+
+    def conversion(self, x):
+        formats = ["csr", "csc", "dcsr", "bsr(2,2)", "dia"] if len(x.sizes) == 2 else []
+        return self.add(f"{x}.asformat({self.pick([*formats, 'csf'])!r})", x.sizes)
+
+    def merge(self, x):
+        """A pattern that the program builds, for later steps to read."""
+        if len(x.sizes) != 2:
+            return self.unary(x)
+        if self.chance(0.5):
+            return self.add(f"{x} {self.pick('+-*')} {self.operand(x.sizes, True)}", x.sizes)
+        other = self.pick(["n", "m"])
+        return self.add(f"sa.matmul({x}, {self.operand((x.sizes[1], other), True)})", (x.sizes[0], other))
 
     def unary(self, x):
         return self.add(self.pick(UNARY).format(x), x.sizes)
@@ -342,3 +397,4 @@ if __name__ == "__main__":
             run_draw({"fusion": check_fusion, "gradients": check_gradients}[sys.argv[1]], seed)
         except Exception:
             print(f"--- {seed}", traceback.format_exc(limit=-3), flush=True)
+    print(f"drew {count} from seed {first_seed}")

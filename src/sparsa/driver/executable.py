@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from sparsa.driver.boundary import Boundary
 from sparsa.formats.format import AnyFormat, parts_of, with_levels
 from sparsa.formats.levels import Array, LevelArrays
@@ -158,9 +160,11 @@ def _lending_argument(result: Operand, tensors: Sequence[tuple[int, Operand]]) -
 def _built_pattern(operand: Operand, pieces: Iterator[Any]) -> Pattern:
     (format,), shape = parts_of(_unsized(operand.format)), next(pieces)
     levels, size = [], 1
-    for coordinate, level in zip(format.coordinates, format.levels):
+    for coordinate, level in zip(format.coordinates, parts_of(operand.format)[0].levels):
         if level.stores_coordinates:
             offsets, coordinates = next(pieces), next(pieces)
+            if coordinates is None:
+                coordinates = np.arange(offsets[-1], dtype=level.index_dtype)
             levels.append(LevelArrays(size := len(coordinates), offsets=offsets, coordinates=coordinates))
         else:
             levels.append(LevelArrays(size := size * coordinate.extent(shape)))

@@ -6,10 +6,9 @@ from typing import Any
 
 from sparsa.formats.levels import LevelView
 from sparsa.graph.nodes import Native
-from sparsa.loop.expressions import NULL, ZERO, as_index, cast, equal, not_equal, select
+from sparsa.loop.expressions import NULL, ZERO, as_index, equal, not_equal, select
 from sparsa.loop.types import INDEX, type_of
-from sparsa.lower.frame import Buffer, Frame
-from sparsa.lower.tasks import for_each_element
+from sparsa.lower.frame import Buffer, Frame, Positions
 from sparsa.notation.expressions import Operand
 from sparsa.runtime.failures import BAD_OFFSETS
 from sparsa.schedule.space import part_format
@@ -37,7 +36,7 @@ class Bags(Native):
     def lower(self, frame: Frame) -> None:
         builder, given, (bags, count) = frame.builder, frame.buffers[self.offsets], frame.shape(self.result)
         element = type_of(part_format(self.result, 0).levels[1].index_dtype)
-        offsets, places = frame.allocate(INDEX, [bags + 1], "offsets"), frame.allocate(element, [count], "places")
+        offsets, places = frame.allocate(INDEX, [bags + 1], "offsets"), Positions(element.pointer)
         levels = LevelView(bags, ZERO, NULL, NULL, NULL, bags), LevelView(count, ZERO, offsets, NULL, places, count)
         frame.buffers[self.result] = Buffer(None, (), (PartView(levels, {}),))
         with frame.kernel():
@@ -50,4 +49,3 @@ class Bags(Native):
                     builder.finish()
                 builder.store(offsets, bag, offset)
                 builder.assign(before, offset)
-            for_each_element(frame, element, count, lambda place: builder.store(places, place, cast(place, element)))

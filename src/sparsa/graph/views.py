@@ -36,11 +36,11 @@ def densified(graph: Graph, operand: Operand) -> Operand:
     return define(graph, indices, Access(operand, indices), format=dense_format(range(len(indices))))
 
 
-def copy(graph: Graph, operand: Operand, differentiable: bool = True) -> Operand:
+def copy(graph: Graph, operand: Operand, differentiable: bool = True, name: str | None = None) -> Operand:
     """A copy that is distinct from every other. Fusion removes it unless it is an output."""
     indices, known = everywhere(operand), graph.known
     graph.known = {}
-    result = define(graph, indices, Access(operand, indices), name=operand.name)
+    result = define(graph, indices, Access(operand, indices), name=name or operand.name)
     graph.known = known
     node = graph.nodes[-1]
     assert isinstance(node, Compute)
@@ -53,7 +53,7 @@ def set_outputs(graph: Graph, operands: Sequence[Operand]) -> None:
     graph.outputs = []
     for operand in operands:
         is_shared = operand in graph.outputs or any(operand is given for _, given in graph.inputs)
-        graph.outputs.append(copy(graph, operand) if is_shared else operand)
+        graph.outputs.append(copy(graph, operand, name=graph.fresh_name()) if is_shared else operand)
 
 
 def reshaped(graph: Graph, source: Operand, shape: Sequence[Size]) -> Operand:

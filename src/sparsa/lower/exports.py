@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sparsa.loop.expressions import ONE, Expression
 from sparsa.lower.arguments import Arguments
+from sparsa.lower.frame import Positions
 from sparsa.notation.expressions import INDEX_DTYPE, DType, Operand
 from sparsa.schedule.space import part_format
 
@@ -45,12 +46,15 @@ class Exports:
         return [self._shape(operand), self._give(values, operand.dtype, [frame.slots(operand)])]
 
     def pattern(self, operand: Operand) -> list[Expression]:
-        """The shape, then the offsets and coordinates of each compressed level."""
+        """The shape, then the offsets and coordinates of each compressed level. None stands for `Positions`."""
         pieces, parents = [self._shape(operand)], ONE
         for level, view in zip(part_format(operand, 0).levels, self._frame.buffers[operand].parts[0].levels):
             if level.stores_coordinates:
                 pieces.append(self._give(view.offsets, INDEX_DTYPE, [parents + 1]))
-                pieces.append(self._give(view.coordinates, level.index_dtype, [view.size]))
+                is_stored = not isinstance(view.coordinates, Positions)
+                pieces.append(
+                    self._give(view.coordinates, level.index_dtype, [view.size]) if is_stored else self._entry.none()
+                )
             parents = view.size
         return pieces
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from sparsa.codegen.target import Target
@@ -16,6 +17,14 @@ from sparsa.schedule.nest import Prefetch
 from sparsa.storage.handle import PartView
 
 _LARGEST_LOCAL_BYTES = 1 << 14
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Positions(Expression):
+    """Stands for the coordinates of a level where each equals its position. No array holds them."""
+
+    def __getitem__(self, index: Value) -> Expression:  # type: ignore[override]
+        return as_index(index)
 
 
 class Buffer(NamedTuple):
