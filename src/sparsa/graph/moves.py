@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.formats.format import AnyFormat, is_dense, keeps_repeats, may_repeat
+from sparsa.formats.format import AnyFormat, keeps_repeats, may_repeat
 from sparsa.formats.levels import Array
 from sparsa.graph.loops import rewrite_bodies
 from sparsa.graph.nodes import Convert, Graph, Host, Native, Node
@@ -104,7 +104,7 @@ def split_conversions(graph: Graph, lookups: dict[Hashable, Host] | None = None)
 
 def _split(graph: Graph, node: Convert, lookups: dict[Hashable, Host]) -> None:
     source, result = node.source, node.result
-    if source.structure is None or (is_dense(source.format) and is_dense(node.format)):  # there is no pattern to keep
+    if source.structure is None:  # there is no pattern to keep the work on
         array, pack = densified(graph, source), functools.partial(_pack, node.format)
         graph.nodes.append(Host(f"{_PACKING} {format_name(result)}", (result,), (array,), pack))
         return

@@ -44,7 +44,7 @@ from sparsa.lower.workspace import Add, Workspace, open_workspace
 from sparsa.notation.expressions import Access
 from sparsa.notation.presence import fold
 from sparsa.runtime import memory
-from sparsa.runtime.failures import OUT_OF_MEMORY
+from sparsa.runtime.failures import PATTERN_TOO_LARGE
 from sparsa.schedule.assembly import Assembly
 from sparsa.schedule.legality import is_driven_by, walkers
 from sparsa.schedule.plan import Plan
@@ -91,7 +91,7 @@ class _Pass:
     def fail_if_too_large(self, entries: Expression) -> None:
         size = cast(entries, FLOAT64) * float(self.entry_bytes)
         with self.builder.when(size > cast(memory.LIMIT, FLOAT64)):
-            self.frame.status.fail(OUT_OF_MEMORY, reinterpret(size, INDEX))
+            self.frame.status.fail(PATTERN_TOO_LARGE, reinterpret(size, INDEX))
 
     def _first(self, depth: int) -> Expression:
         return ZERO

@@ -24,7 +24,7 @@ from sparsa.runtime.threads import atomic
 
 MOST_POSITIONS = 8
 STATUS_WORDS = 5 + MOST_POSITIONS  # a lock, the cause, and its details
-OUT_OF_MEMORY, BROKEN_BOUND, BAD_ID, UNEVEN_STACK, BAD_OFFSETS, PADDING_SHOWED = range(1, 7)
+OUT_OF_MEMORY, BROKEN_BOUND, BAD_ID, UNEVEN_STACK, BAD_OFFSETS, PADDING_SHOWED, PATTERN_TOO_LARGE = range(1, 8)
 
 
 class PaddingError(SparsaError):
@@ -34,6 +34,11 @@ class PaddingError(SparsaError):
 def _out_of_memory(bits: int, *_: int) -> SparsaError:
     (size,) = struct.unpack("d", struct.pack("q", bits))
     return memory_error("a result or temporary", size, "to stay sparse, use sa.on or ask for a sparse format")
+
+
+def _pattern_too_large(bits: int, *_: int) -> SparsaError:
+    (size,) = struct.unpack("d", struct.pack("q", bits))
+    return memory_error("the entries found so far in a sparse result", size, "use sa.on to compute only those wanted")
 
 
 def _broken_bound(extent: int, bound: int, *_: int) -> SparsaError:
@@ -59,6 +64,7 @@ def _bad_offsets(place: int, offset: int, before: int, count: int, is_unsigned: 
 
 _ERRORS: dict[int, Callable[..., SparsaError]] = {
     OUT_OF_MEMORY: _out_of_memory,
+    PATTERN_TOO_LARGE: _pattern_too_large,
     BROKEN_BOUND: _broken_bound,
     BAD_ID: _bad_id,
     UNEVEN_STACK: _uneven_stack,
