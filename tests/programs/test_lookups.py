@@ -123,3 +123,27 @@ def test_bad_input(call, error, message):
     with pytest.raises(error, match=message) as caught:
         call()
     assert isinstance(caught.value, sa.SparsaError)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "message"),
+    [
+        ([1, 2, 4], r"offsets\[0\] = 1, and must be 0"),
+        ([-1, 2, 4], r"offsets\[0\] = -1, and must be 0"),
+        ([0, 3, 2, 4], r"offsets\[1\] = 3 and offsets\[2\] = 2"),
+        ([0, 9, 4], r"offsets\[1\] = 9, but there are 4"),
+        ([0, 2, 3], r"offsets\[2\] = 3, but there are 4"),
+        ([0], r"offsets\[0\] = 0, but there are 4"),
+        (np.array([0, 2**64 - 1, 4], np.uint64), rf"offsets\[1\] = {2**64 - 1}, but there are 4"),
+    ],
+)
+def test_bad_offsets_are_named_by_position(offsets, message):
+    with pytest.raises(ValueError, match=message):
+        sa.embedding_bag(np.ones((3, 2)), np.array([0, 1, 2, 1]), np.asarray(offsets))
+
+
+def test_offsets_of_any_type_and_stride():
+    table, ids = np.arange(6.0).reshape(3, 2), np.array([0, 1, 2, 1])
+    for offsets in np.array([0, 9, 3, 9, 4], np.uint8)[::2], np.array([4, 3, 0], np.int16)[::-1]:
+        assert sa.embedding_bag(table, ids, offsets).tolist() == [[6, 9], [2, 3]]
+    assert sa.embedding_bag(table, ids[:0], np.array([0])).shape == (0, 2)

@@ -78,3 +78,20 @@ def test_a_first_batch_of_one_serves_larger_batches():
         assert_matches(jitted(X, ids, X[0]), (shares / shares.sum(1, keepdims=True)).sum(0) + X[ids].mean(0))
         counts.append(sa.stats()["compiles"])
     assert len(set(counts)) == 1
+
+
+def test_a_number_worked_out_from_arguments_decides_the_pattern_as_an_argument_does():
+    tensor, dense = sparse(6, 5)
+    for function in (lambda a, t: a > t * 2), (lambda a, t: sa.maximum(a, 1 / a.shape[0] - t)):
+        jitted = sa.jit(function)
+        for number in 0.25, -0.25, 0.5, 1, -1:
+            found, eager = jitted(tensor, number), function(tensor, number)
+            assert type(found) is type(eager)
+            np.testing.assert_allclose(sa.asarray(found).to_numpy(), np.asarray(function(dense, number)))
+
+
+def test_a_number_worked_out_inside_a_loop_keeps_the_pattern():
+    tensor, dense = sparse(6, 5)
+    count = sa.jit(lambda a, t: sa.scan(lambda c, _: (c + sa.sum((a > t * 2).values), None), 0, length=2)[0])
+    assert count(tensor, 0.1) == 2 * np.sum(dense > 0.2)
+    assert count(tensor, -0.1) == 2 * np.sum(dense > -0.2)

@@ -10,6 +10,7 @@ import numpy as np
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import dense_format
+from sparsa.frontend import foresight
 from sparsa.frontend.arithmetic import OPERATORS
 from sparsa.frontend.terms import Scalar, Term, literal, require_fits
 from sparsa.frontend.traced import Traced
@@ -22,20 +23,12 @@ if TYPE_CHECKING:
     from sparsa.frontend.tracing import Trace
 
 T = TypeVar("T")
-_SIZE_OPERATIONS: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "floor_divide": operator.floordiv,
-    "minimum": min,
-    "maximum": max,
-}
 
 
 def derived_size(trace: Trace, operation: str, left: Size | int, right: Size | int) -> Size:
     """A size that the entry computes from two others. A divisor must be positive."""
     first, second = (constant_size(side) if isinstance(side, int) else side for side in (left, right))
-    example = _SIZE_OPERATIONS[operation](first.example, second.example)
+    example = foresight.SIZE_OPERATIONS[operation](first.example, second.example)
     if first.constant is not None and second.constant is not None:
         return constant_size(example)
     if second.constant == {"add": 0, "subtract": 0, "multiply": 1, "floor_divide": 1}.get(operation, "none"):
@@ -148,6 +141,7 @@ class TracedArgument(TracedNumber):
         if dtype not in self._operands:
             self._operands[dtype] = Operand(self.name, dtype, (), dense_format(()), by_value=True)
             self._graph.inputs.append((self.place, self._operands[dtype]))
+            self._graph.example_numbers[self.place] = self.example
         return Access(self._operands[dtype], ())
 
     def symbol(self) -> Size:
@@ -157,20 +151,47 @@ class TracedArgument(TracedNumber):
         return dict(self._graph.size_arguments)[self.place]
 
 
+def _forecast(trace: Trace, number: Any) -> foresight.Forecast:
+    if not isinstance(number, Traced) or isinstance(number, TracedLiteral):
+        return foresight.fixed(getattr(number, "example", number))
+    if isinstance(number, TracedArgument):
+        return foresight.argument(number.place, number.example)
+    graphs = [trace.graph]
+    while trace := getattr(trace, "outer", None):  # type: ignore[assignment]
+        graphs.insert(0, trace.graph)
+    found = None if number.ndim else foresight.forecast(graphs, number.at(()).expression)
+
+    def as_python(flat: Sequence[Any] | None) -> Any:
+        with np.errstate(all="ignore"):
+            return found and np.asarray(found(flat)).item()
+
+    return as_python if found else foresight.fixed(None)
+
+
 def decide(trace: Trace, question: Callable[..., T], *numbers: Any) -> T:
     """Answers for the traced call's numbers, and makes later calls that get another answer trace again.
 
-    A traced value that is not an argument or a literal is given to the question as None.
+    A traced value that depends on the contents of an array is given to the question as None.
     """
-    is_known = [isinstance(n, TracedArgument | TracedLiteral) or not isinstance(n, Traced) for n in numbers]
-    examples = [getattr(n, "example", n) if known else None for n, known in zip(numbers, is_known)]
-    places = {position: n.place for position, n in enumerate(numbers) if isinstance(n, TracedArgument)}
+    forecasts = [_forecast(trace, number) for number in numbers]
+    examples = [forecast(None) for forecast in forecasts]
     answer = question(*examples)
 
     def holds(flat: Sequence[Any]) -> bool:
-        return question(*(flat[places[n]] if n in places else example for n, example in enumerate(examples))) == answer
+        try:
+            return question(*[forecast(flat) for forecast in forecasts]) == answer
+        except (
+            ArithmeticError,
+            AttributeError,
+            IndexError,
+            TypeError,
+            ValueError,
+        ):  # the entry would decline these too
+            return False
 
-    if places:
+    if any(
+        isinstance(n, Traced) and not isinstance(n, TracedLiteral) and e is not None for n, e in zip(numbers, examples)
+    ):
         trace.graph.conditions.append(holds)
     return answer
 

@@ -238,6 +238,7 @@ class Graph:
     conditions: list[Callable[[Sequence[Any]], bool]] = field(default_factory=list)
     measured: list[Operand] = field(default_factory=list)  # those that a size is read from
     examples: dict[Structure, Pattern] = field(default_factory=dict)  # the patterns in the traced call
+    example_numbers: dict[int, Any] = field(default_factory=dict)  # and by their places, the numbers
     example_arguments: list[Any] | None = None  # while it is traced, unless it is a loop's body
     known: dict[Hashable, Any] = field(default_factory=dict)  # what was added before, so that it is not added twice
     _temporaries: itertools.count[int] = field(default_factory=itertools.count)

@@ -1,0 +1,82 @@
+"""Works out, before a program runs, a number that depends only on its numeric arguments and its shapes.
+
+Whether `A > 2 * t` is sparse depends on such a number, so the guard of each call must know it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.graph.nodes import Compute, Graph
+from sparsa.notation.expressions import Access, Apply, Cast, Expression, Extent, Number
+from sparsa.notation.sizes import Size
+from sparsa.storage.handle import SHAPE
+
+# Gives the number from a call's flat arguments, or from None for the call that is being traced.
+Forecast = Callable[[Sequence[Any] | None], Any]
+
+SIZE_OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": operator.floordiv,
+    "minimum": min,
+    "maximum": max,
+}
+
+
+def fixed(value: Any) -> Forecast:
+    return lambda flat: value
+
+
+def argument(place: int, example: Any) -> Forecast:
+    return lambda flat: example if flat is None else flat[place]
+
+
+def _combined(function: Callable[..., Any], parts: Sequence[Forecast | None]) -> Forecast | None:
+    known = [part for part in parts if part]
+    return (lambda flat: function(*(part(flat) for part in known))) if len(known) == len(parts) else None
+
+
+def forecast(graphs: Sequence[Graph], expression: Expression) -> Forecast | None:
+    """`graphs` are the program's and then those of the loops around the expression. None if it depends on data."""
+    match expression:
+        case Number(dtype, value):
+            return fixed(dtype.type(value))
+        case Extent(size):
+            return _forecast_size(graphs[0], size)
+        case Cast(dtype, inner):
+            return _combined(lambda value: np.asarray(value).astype(dtype)[()], [forecast(graphs, inner)])
+        case Apply(_, function, operands) if hasattr(np, function.name):
+            return _combined(getattr(np, function.name), [forecast(graphs, operand) for operand in operands])
+        case Access(operand, ()) if operand.by_value:
+            place = next(place for place, given in graphs[0].inputs if given is operand)
+            return _combined(operand.dtype.type, [argument(place, graphs[0].example_numbers[place])])
+        case Access(operand, ()):
+            makers = (node for graph in graphs for node in graph.nodes if operand in node.results)
+            return forecast(graphs, maker.value) if isinstance(maker := next(makers, None), Compute) else None
+    return None
+
+
+def _forecast_size(graph: Graph, size: Size) -> Forecast | None:
+    if size.constant is not None:
+        return fixed(size.constant)
+    for place, given in graph.size_arguments:
+        if given.root is size.root:
+            return argument(place, size.example)
+    for place, operand in graph.inputs:
+        for axis, given in enumerate(operand.shape):
+            if given.root is size.root:
+                return _dimension(place, axis, operand.structure is not None, size.example)
+    for ruled, operation, operands in graph.size_rules:
+        if ruled is size and isinstance(operands, tuple):
+            return _combined(SIZE_OPERATIONS[operation], [_forecast_size(graph, side) for side in operands])
+    return None
+
+
+def _dimension(place: int, axis: int, is_handle: bool, example: int) -> Forecast:
+    return lambda flat: example if flat is None else flat[place][SHAPE + axis] if is_handle else flat[place].shape[axis]
