@@ -147,3 +147,8 @@ def test_offsets_of_any_type_and_stride():
     for offsets in np.array([0, 9, 3, 9, 4], np.uint8)[::2], np.array([4, 3, 0], np.int16)[::-1]:
         assert sa.embedding_bag(table, ids, offsets).tolist() == [[6, 9], [2, 3]]
     assert sa.embedding_bag(table, ids[:0], np.array([0])).shape == (0, 2)
+
+
+def test_an_unsigned_id_is_reported_as_it_was_given():
+    with pytest.raises(IndexError, match=f"id {2**64 - 1} at position 1"):
+        sa.take(np.ones(3), np.array([0, 2**64 - 1], np.uint64))

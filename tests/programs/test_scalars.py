@@ -95,3 +95,8 @@ def test_a_number_worked_out_inside_a_loop_keeps_the_pattern():
     count = sa.jit(lambda a, t: sa.scan(lambda c, _: (c + sa.sum((a > t * 2).values), None), 0, length=2)[0])
     assert count(tensor, 0.1) == 2 * np.sum(dense > 0.2)
     assert count(tensor, -0.1) == 2 * np.sum(dense > -0.2)
+
+
+def test_a_number_divided_by_a_size_is_a_size():
+    jitted = sa.jit(lambda x: sa.zeros((12 // x.shape[0], 12 % x.shape[0])))
+    assert [jitted(array(size)).shape for size in (5, 3)] == [(2, 2), (4, 0)]

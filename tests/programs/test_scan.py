@@ -132,3 +132,16 @@ def test_a_bad_id_inside_a_loop():
 def test_bad_input(arguments, message):
     with pytest.raises(sa.SparsaError, match=message):
         sa.scan(*arguments)
+
+
+def test_what_every_step_repeats_is_done_once_and_only_if_there_are_steps():
+    @sa.jit
+    def total(x, ids, steps):
+        return sa.scan(lambda c, _: (c * 2 + sa.sum(x[ids]), None), 0.0, length=steps)[0]
+
+    x, ids = array(5), np.array([4, 1])
+    assert total(x, ids, 3) == 7 * x[ids].sum() and total(x, ids + 9, 0) == 0
+    before, _ = str(total.explain(x, ids, 3)).split("scan(")
+    assert "check the range" in before and "sum(" in before
+    with pytest.raises(IndexError, match="id 13"):
+        total(x, ids + 9, 1)

@@ -15,6 +15,7 @@ from sparsa.graph.nodes import Graph
 from sparsa.graph.results import shared_format
 from sparsa.notation.expressions import Operand
 from sparsa.notation.presence import deciding_depth
+from sparsa.storage import handle
 from sparsa.storage.pattern import Part, Pattern, Stored, frozen_part
 
 Result = Array | Stored
@@ -35,6 +36,7 @@ class Executable:
         self._argument_count, self._built = graph.argument_count, boundary.interface.patterns
         self._lookups, self._callbacks, self._origins = boundary.lookups, boundary.callbacks, boundary.origins
         self._tensors = [(place, operand) for place, operand in graph.inputs if operand.structure is not None]
+        self._signatures = [(place, handle.signature(operand.format)) for place, operand in self._tensors]
         self._is_plain = not (graph.conditions or self._lookups or self._callbacks)
         self._hosted = boundary.hosted
         self._gives_arrays = all(output.structure is None and output not in self._hosted for output in graph.outputs)
@@ -53,7 +55,7 @@ class Executable:
                     return None
                 held[operand] = pattern
             if not self._is_plain:
-                if not self._holds(flat, held):
+                if not self._holds(flat):
                     return None
                 flat = self._with_lookups(flat, held)
         returned = self._entry(*flat)
@@ -74,11 +76,10 @@ class Executable:
                 results.append(Stored(self._pattern(output, next(pieces), held), next(pieces)))
         return results
 
-    def _holds(self, flat: Sequence[Any], held: Held) -> bool:
+    def _holds(self, flat: Sequence[Any]) -> bool:
         """The part of the guard that the entry cannot check, or that look-ups rely on before it does."""
-        for _, operand in self._tensors:
-            format = held[operand].sized_format
-            if format is not operand.format and format != operand.format:
+        for place, signature in self._signatures:
+            if flat[place].item(handle.SIGNATURE) != signature:
                 return False
         return not self._conditions or all(condition(flat) for condition in self._conditions)
 
@@ -116,9 +117,8 @@ class Executable:
             pattern = self._pattern(lender, shape and tuple(1 if d < 0 else shape[d] for d in dimensions), held)
         else:
             pattern = held[lender]
-        own = range(len(operand.shape))
-        if len(dimensions) == len(own) and min(dimensions, default=0) >= 0:
-            same = pattern.transposed([dimensions.index(axis) for axis in own])
+        if (axes := _transposition(dimensions, len(operand.shape))) is not None:
+            same = pattern.transposed(axes) if axes else pattern
             if shape is None or shape == same.shape:
                 return same
         if shape is None:
@@ -127,6 +127,14 @@ class Executable:
                 for axis, size in enumerate(operand.shape)
             )
         return _with_other_blocks(pattern, dimensions, shape)
+
+
+@functools.cache
+def _transposition(dimensions: tuple[int, ...], rank: int) -> tuple[int, ...] | None:
+    """The axes that turn a lender into its borrower: none if they are the same, and None if dimensions come or go."""
+    if sorted(dimensions) != list(range(rank)):
+        return None
+    return () if dimensions == tuple(range(rank)) else tuple(map(dimensions.index, range(rank)))
 
 
 def _lend(operands: Sequence[Operand], values: Sequence[Any], arguments: list[Any], held: Held) -> None:

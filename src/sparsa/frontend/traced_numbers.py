@@ -111,6 +111,12 @@ class TracedNumber(Traced):
     def __floordiv__(self, other: Any) -> Any:
         return self._combine("floor_divide", self, other)
 
+    def __rfloordiv__(self, other: Any) -> Any:
+        return self._combine("floor_divide", other, self)
+
+    def __rmod__(self, other: Any) -> Any:
+        return self._combine("remainder", other, self)
+
     def __mod__(self, other: Any) -> Any:
         return self._combine("remainder", self, other)
 

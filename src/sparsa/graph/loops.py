@@ -32,11 +32,14 @@ def _hoist(graph: Graph, loop: Scan) -> None:
         result for node in graph.nodes for result in node.results
     }  # a backward loop repeats the forward one's nodes
     nodes, body.nodes = body.nodes, []
-    updates = any(map(writes_in_place, nodes))
+    is_tied = any(map(writes_in_place, nodes))
     for node in nodes:
-        # Any later node may use a size that is only known inside the loop.
-        is_tied = (updates or not varying.isdisjoint(body.measured)) and not _is_about_patterns(node)
-        if is_tied or not varying.isdisjoint(node.operands) or set(node.results) & set(body.outputs):
+        stays = not varying.isdisjoint(node.operands) or not set(node.results).isdisjoint(body.outputs)
+        if not (stays or _is_about_patterns(node)):
+            # Any later node may use a size that only the loop finds. A check must not fail if no step runs.
+            is_tied = is_tied or not varying.isdisjoint(body.measured)
+            stays = is_tied = is_tied or (not isinstance(node, Compute | View) and graph.is_at_most(loop.steps, 0))
+        if stays:
             body.nodes.append(node)
             varying.update(node.results)
         elif not (node.results and made.issuperset(node.results)):

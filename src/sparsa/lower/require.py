@@ -51,7 +51,8 @@ def check_range(frame: Frame, check: RangeCheck) -> None:
         id, is_bad = id_at(point)
         with builder.when(is_bad):
             position = [point.values[axis] for axis in axes[:MOST_POSITIONS]]
-            frame.status.fail(BAD_ID, id, size, len(position), *position)
+            is_unsigned = any(part.dtype == "uint64" for part in notation.children(check.subscript)[:1])
+            frame.status.fail(BAD_ID, id, int(is_unsigned), size, len(position), *position)
             builder.finish()
 
     with frame.kernel():

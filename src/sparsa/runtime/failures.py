@@ -23,7 +23,7 @@ from sparsa.runtime.settings import memory_error
 from sparsa.runtime.threads import atomic
 
 MOST_POSITIONS = 8
-STATUS_WORDS = 5 + MOST_POSITIONS  # a lock, the cause, and its details
+STATUS_WORDS = 6 + MOST_POSITIONS  # a lock, the cause, and its details
 OUT_OF_MEMORY, BROKEN_BOUND, BAD_ID, UNEVEN_STACK, BAD_OFFSETS, PADDING_SHOWED, PATTERN_TOO_LARGE = range(1, 8)
 
 
@@ -45,7 +45,8 @@ def _broken_bound(extent: int, bound: int, *_: int) -> SparsaError:
     return ScheduleError(f"the schedule bounds a loop by {bound}, but it has {extent} iterations; raise the bound")
 
 
-def _bad_id(id: int, size: int, rank: int, *position: int) -> SparsaError:
+def _bad_id(id: int, is_unsigned: int, size: int, rank: int, *position: int) -> SparsaError:
+    id = id % 2**64 if is_unsigned else id
     where = "" if not rank else f" at position {position[0] if rank == 1 else position[:rank]}"
     return SparsaIndexError(f"id {id}{where} is out of range for a dimension of size {size}")
 
