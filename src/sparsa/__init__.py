@@ -1,5 +1,6 @@
 """Sparsa, a sparse tensor compiler for deep learning."""
 
+from sparsa import nn, optim
 from sparsa.errors import ScheduleError, SparsaError
 from sparsa.formats.format import Composite, Format
 from sparsa.frontend.compute import compute, explain
@@ -86,18 +87,20 @@ from sparsa.frontend.gradients import grad, stop_gradient, value_and_grad
 from sparsa.frontend.jit import jit
 from sparsa.frontend.lookups import embedding_bag, segment_max, segment_mean, segment_sum, take, upsample
 from sparsa.frontend.loops import scan
+from sparsa.frontend.parameters import Parameter
 from sparsa.frontend.products import einsum, matmul
 from sparsa.frontend.rearranging import concatenate, reshape, stack, transpose, tril, triu
 from sparsa.frontend.reductions import cumsum, log_softmax, max, mean, min, norm, softmax, sum
 from sparsa.frontend.sampling import on
 from sparsa.frontend.tensor import Tensor
-from sparsa.io import read, write
+from sparsa.io import read, read_libsvm, stream_libsvm, stream_records, write
 from sparsa.runtime.counters import stats
 from sparsa.schedule.schedule import Schedule
 
 __all__ = [
     "Composite",
     "Format",
+    "Parameter",
     "Schedule",
     "ScheduleError",
     "SparsaError",
@@ -176,14 +179,17 @@ __all__ = [
     "minimum",
     "multiply",
     "negative",
+    "nn",
     "norm",
     "not_equal",
     "on",
     "ones",
+    "optim",
     "positive",
     "power",
     "random",
     "read",
+    "read_libsvm",
     "real",
     "reciprocal",
     "relu",
@@ -208,6 +214,8 @@ __all__ = [
     "stack",
     "stats",
     "stop_gradient",
+    "stream_libsvm",
+    "stream_records",
     "subtract",
     "sum",
     "take",

@@ -9,6 +9,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import dense_format
 from sparsa.frontend import foreign
 from sparsa.frontend.dispatch import Operator, call, named
+from sparsa.frontend.holders import Holder
 from sparsa.frontend.operands import normalised
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced, TracedTensor
@@ -40,8 +41,8 @@ def call_into(
     if type(array) is not np.ndarray:
         array = foreign.value_array(array, "out")
     labelled = named(arguments, names)
-    plain = [value if type(value) is np.ndarray else normalised(value, name) for name, value in labelled]
-    memories = [argument._slot_values() if type(argument) is Tensor else argument for argument in plain]
+    plain = [v if type(v) is np.ndarray or isinstance(v, Holder) else normalised(v, name) for name, v in labelled]
+    memories = [a._slot_values() if type(a) is Tensor else a._weights if isinstance(a, Holder) else a for a in plain]
     overlaps = any(type(memory) is np.ndarray and np.may_share_memory(memory, array) for memory in memories)
     if array.ndim and array.flags.carray and array.dtype.isnative and not overlaps:
         call(_into_last, (operator, static), [*plain, array], [*(name for name, _ in labelled), "out"])

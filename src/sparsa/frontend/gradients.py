@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.formats.parser import as_format
 from sparsa.frontend import trees
 from sparsa.frontend.jit import numbers_of, run_traced
 from sparsa.frontend.traced import TracedTensor
@@ -13,8 +12,9 @@ from sparsa.frontend.tracing import CURRENT, Trace
 from sparsa.graph.autodiff import backpropagate
 from sparsa.graph.conversion import convert
 from sparsa.graph.define import define
+from sparsa.graph.picking import pick_first
 from sparsa.graph.printer import public_format
-from sparsa.graph.row_gradients import no_rows
+from sparsa.graph.row_gradients import RowTerm, row_sparse_gradient
 from sparsa.graph.views import copy, densified, everywhere
 from sparsa.notation.expressions import Access, Number, Operand
 from sparsa.notation.presence import masked, presence
@@ -86,10 +86,12 @@ def _differentiate(
     assert trace is not None
     if any(not -len(arguments) <= number < len(arguments) for number in numbers):
         raise SparsaValueError(f"argnums is {numbers}, and the call has {len(arguments)} positional arguments")
-    given, inputs = list(arguments), list[TracedTensor]()
+    given, inputs, watching = list(arguments), list[TracedTensor](), trace.watching
+    copies: dict[Operand, TracedTensor] = {}
 
     def watch(leaf: Any) -> TracedTensor:
-        inputs.append(watched(trace, leaf))
+        inputs.append(watched(trace, original := trace.tensor_of(leaf)))
+        copies.setdefault(original.operand, inputs[-1])
         if not is_inexact(inputs[-1].dtype) or inputs[-1].dtype.kind == "c":
             raise SparsaTypeError(
                 f"gradients are taken with respect to real floats, and {inputs[-1].name} is {inputs[-1].dtype}"
@@ -98,7 +100,27 @@ def _differentiate(
 
     for number in dict.fromkeys(number % len(given) for number in numbers):
         given[number] = trees.tree_map(watch, given[number])
-    start, returned = len(trace.graph.nodes), f(*given)
+    start, trace.watching = len(trace.graph.nodes), watching | copies
+    try:
+        returned = f(*given)
+    finally:
+        trace.watching = watching
+    loss, operands = scalar_loss(trace, returned, has_aux), [tensor.operand for tensor in inputs]
+    tables = {operand: list[RowTerm]() for operand in operands if by_rows and operand.structure is None}
+    if tables:
+        pick_first(trace.graph, tables, start)
+    seed = define(trace.graph, (), Number(loss.dtype, 1.0))
+    found = dict(zip(operands, backpropagate(trace.graph, start, {loss.operand: seed}, operands, tables)))
+
+    def gradient_of(leaf: TracedTensor) -> TracedTensor:
+        if leaf.operand in tables:
+            return TracedTensor(trace, row_sparse_gradient(trace.graph, leaf.operand, tables[leaf.operand]))
+        return TracedTensor(trace, in_form_of(trace, found[leaf.operand], leaf.operand))
+
+    return returned, tuple(trees.tree_map(gradient_of, given[number]) for number in numbers)
+
+
+def scalar_loss(trace: Trace, returned: Any, has_aux: bool) -> TracedTensor:
     if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
         raise SparsaTypeError("with has_aux=True, the function must return a pair: its value, and anything else")
     value = returned[0] if has_aux else returned
@@ -109,22 +131,12 @@ def _differentiate(
         raise SparsaTypeError(
             f"the function must return a real scalar, not {loss.dtype} of shape {loss.example_shape}; use sa.sum"
         )
-    operands = [tensor.operand for tensor in inputs]
-    tables = [operand for operand in operands if by_rows and operand.structure is None]
-    seed = define(trace.graph, (), Number(loss.dtype, 1.0))
-    found = dict(zip(operands, backpropagate(trace.graph, start, {loss.operand: seed}, operands, tables)))
-
-    def gradient_of(leaf: TracedTensor) -> TracedTensor:
-        return TracedTensor(trace, in_form_of(trace, found[leaf.operand], leaf.operand, leaf.operand in tables))
-
-    return returned, tuple(trees.tree_map(gradient_of, given[number]) for number in numbers)
+    return loss
 
 
-def in_form_of(trace: Trace, cotangent: Operand | None, primal: Operand, by_rows: bool = False) -> Operand:
+def in_form_of(trace: Trace, cotangent: Operand | None, primal: Operand) -> Operand:
     """A cotangent as users get it: dense for an array, and on the pattern of a tensor."""
     graph, indices = trace.graph, everywhere(primal)
-    if by_rows:
-        return convert(graph, cotangent, as_format("row_sparse", len(indices))) if cotangent else no_rows(graph, primal)
     if cotangent is None:
         return define(graph, indices, masked(presence(Access(primal, indices)), Number(primal.dtype, 0)))
     if primal.is_sparse:

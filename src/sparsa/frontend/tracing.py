@@ -6,7 +6,7 @@ import contextvars
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import AnyFormat, dense_format
 from sparsa.formats.levels import Array
 from sparsa.frontend.arithmetic import CURRENT_TRACE
+from sparsa.frontend.holders import Holder
 from sparsa.frontend.operands import normalised
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.terms import Term
@@ -21,13 +22,22 @@ from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.traced_numbers import TracedArgument, TracedLiteral
 from sparsa.graph.define import define
 from sparsa.graph.nodes import Graph
+from sparsa.graph.table_reads import catch_up_reads
 from sparsa.graph.views import indices_for
+from sparsa.lower.tables import Layout, Table
 from sparsa.notation.expressions import Index, Operand, Strides, Structure
 from sparsa.notation.sizes import Size
 from sparsa.schedule.schedule import Schedule
 
 MAXIMUM_RANK = 16
 CURRENT: contextvars.ContextVar[Trace | None] = CURRENT_TRACE
+
+
+class TracedTable(NamedTuple):
+    """A parameter in a trace. `value` is what the function computes with."""
+
+    table: Table
+    value: TracedTensor
 
 
 class Trace:
@@ -40,7 +50,11 @@ class Trace:
         self.graph = graph or Graph()
         self.captured: list[Any] = []
         self.stand_ins: dict[int, tuple[Any, Traced]] = {}  # by id; the object is held so that its id stays its own
+        self.watching: dict[Operand, TracedTensor] = {}  # the copies that gradients are being taken with respect to
         self._structures: dict[object, Structure] = {}
+        self._tables: list[TracedTable] = []
+        self._given_tables: list[tuple[int, Array, TracedTensor]] = []  # an argument's place, weights and stand-in
+        self._examples: dict[Operand, tuple[int, Array]] = {}
 
     @contextmanager
     def active(self) -> Iterator[Trace]:
@@ -79,6 +93,7 @@ class Trace:
         if isinstance(value, np.ndarray):
             order, strides = _layout(value)
             operand = Operand(name, value.dtype, tuple(map(Size, value.shape)), dense_format(order), strides=strides)
+            self._examples[operand] = self.graph.argument_count, value
             return TracedTensor(self, self.add_input(operand))
         if isinstance(value, np.generic):
             return TracedArgument(self, name, self._take_places(1), value.dtype, value.item())
@@ -88,6 +103,8 @@ class Trace:
         """Any operand, as a value of this trace."""
         if isinstance(value, Traced) and value.trace is self:
             return value
+        if isinstance(value, Holder):
+            return self._lift_parameter(value, name)
         if id(value) in self.stand_ins:
             return self.stand_ins[id(value)][1]
         if isinstance(value, TracedLiteral):
@@ -105,6 +122,46 @@ class Trace:
         self.captured.append(plain)
         self.stand_ins[id(value)] = value, lifted
         return lifted
+
+    def add_table(self, weights: Traced, layout: Layout, arrays: Iterator[Traced], is_scalar: bool) -> TracedTable:
+        """Takes the arrays that the layout names from `arrays`."""
+        weights = self.tensor_of(weights)
+        table = Table(weights.operand, layout, tuple(self.tensor_of(next(arrays)).operand for _ in layout.names))
+        self._tables.append(TracedTable(table, weights.reshape(()) if is_scalar else weights))
+        self._given_tables.append((*self._examples[weights.operand], self._tables[-1].value))
+        return self._tables[-1]
+
+    def _lift_parameter(self, parameter: Holder, name: str) -> Traced:
+        """A parameter is one value, whether the function is given it or holds it, as a layer does."""
+        if id(parameter) not in self.stand_ins:
+            weights, arrays, conditions = parameter._weights, parameter._arrays, self.graph.conditions
+            places = [place for place, *_ in self._given_tables]
+            same = [example is weights for _, example, _ in self._given_tables]
+            conditions.append(lambda flat: [flat[place] is weights for place in places] == same)
+            if any(same):
+                value = self._given_tables[same.index(True)][2]
+            else:
+                conditions.append(lambda flat: parameter._arrays is arrays)
+                names = [f"{name}.{part}" for part in parameter._layout.names]
+                traced = map(self.argument, [name, *names], [weights, *arrays])
+                value = self.add_table(next(traced), parameter._layout, traced, parameter._is_scalar).value
+                self.captured += weights, *arrays
+                self._given_tables.pop()
+            self.stand_ins[id(parameter)] = parameter, value
+        value = self.tensor_of(self.stand_ins[id(parameter)][1])
+        while value.operand in self.watching:
+            value = self.watching[value.operand]
+        return value
+
+    def catch_up_tables(self, outputs: Sequence[Operand]) -> None:
+        """Once all the reads of the parameters have been traced. `outputs` are what is wanted of the nodes so far."""
+        if self._tables:
+            catch_up_reads(self.graph, [table for table, _ in self._tables], outputs)
+        self.forget_tables()
+
+    def forget_tables(self) -> None:
+        """For a program that has put in its own catch-ups."""
+        self._tables = []
 
     def define(
         self,

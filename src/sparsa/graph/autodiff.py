@@ -7,7 +7,7 @@ operand's contribution is masked to its pattern.
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from sparsa.errors import SparsaTypeError
@@ -16,7 +16,7 @@ from sparsa.graph.define import define, store
 from sparsa.graph.indirect import scatter
 from sparsa.graph.nodes import Compute, Convert, Graph, Node, Scan, View
 from sparsa.graph.results import pattern_source
-from sparsa.graph.row_gradients import row_sparse_contribution
+from sparsa.graph.row_gradients import RowTerm, WholeReadError, expand_row_sums, row_term
 from sparsa.graph.views import densified, everywhere, view_like
 from sparsa.notation.derivatives import pull_back
 from sparsa.notation.expressions import (
@@ -49,13 +49,14 @@ def backpropagate(
     start: int,
     seeds: Mapping[Operand, Operand],
     inputs: Sequence[Operand],
-    by_rows: Collection[Operand] = (),
+    by_rows: Mapping[Operand, list[RowTerm]] | None = None,
 ) -> list[Operand | None]:
     """Each input's cotangent, through the nodes from `start` on; None if it is zero.
 
-    The cotangents of the inputs in `by_rows` store only the rows that were looked up.
+    An input in `by_rows` gets none: what reaches each read of its rows is appended to its list instead.
     """
-    nodes, backward = graph.nodes[start:], _Backward(graph, set(inputs), by_rows)
+    expand_row_sums(graph, start)
+    nodes, backward = graph.nodes[start:], _Backward(graph, set(inputs), by_rows or {})
     for node in nodes:
         passes = node.differentiable if isinstance(node, Compute) else isinstance(node, Convert | View | Scan)
         if passes and backward.active.intersection(node.operands):
@@ -68,7 +69,7 @@ def backpropagate(
 
 
 class _Backward:
-    def __init__(self, graph: Graph, active: set[Operand], by_rows: Collection[Operand]) -> None:
+    def __init__(self, graph: Graph, active: set[Operand], by_rows: Mapping[Operand, list[RowTerm]]) -> None:
         self.graph, self.active, self.by_rows = graph, active, by_rows
         self.parts: dict[Operand, list[Operand]] = {}
 
@@ -81,7 +82,7 @@ class _Backward:
         if len(parts) > 1:
             indices = everywhere(operand)
             value = _added([Access(part, indices) for part in parts])
-            stays_sparse = operand.is_sparse or operand in self.by_rows or pattern_source(presence(value), indices)
+            stays_sparse = operand.is_sparse or pattern_source(presence(value), indices)
             parts[:] = [define(self.graph, indices, value, format=None if stays_sparse else _dense(indices))]
         return parts[0]
 
@@ -95,10 +96,8 @@ class _Backward:
         if isinstance(node, Compute):
             self._compute(node, given[0] or node.result)
             return
-        if self.by_rows and set(self.by_rows) & set(node.operands):
-            raise SparsaTypeError(
-                "sparse=True needs a table that is only read by rows, and this one is also read whole"
-            )
+        if table := next((operand for operand in node.operands if operand in self.by_rows), None):
+            raise WholeReadError(table)
         if isinstance(node, Convert):
             indices = everywhere(node.source)
             self._contribute(Access(node.source, indices), Access(given[0] or node.result, indices), indices)
@@ -191,7 +190,7 @@ class _Backward:
         graph, operand = self.graph, access.operand
         term = cast(term, operand.dtype)
         if operand in self.by_rows:
-            self.add(operand, row_sparse_contribution(graph, access, term, indices))
+            self.by_rows[operand].append(row_term(access, term, indices))
             return
         if operand.is_sparse and access.is_scatter:  # a diagonal: its cotangent is zero at the other entries
             own = tuple(i if access.indices.index(i) == n else replace(i) for n, i in enumerate(access.indices))

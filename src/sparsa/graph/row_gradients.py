@@ -1,23 +1,27 @@
-"""Gradients of tables in the `row_sparse` format.
+"""The gradient of a table that is read by rows, as what each entry of the batch adds to its row.
 
-A look-up is a product with a selection tensor that has a one at (id, place of the id). So its
-gradient is an ordinary sparse-times-dense product, whose result stores just the rows that were named.
+Such contributions feed an optimizer's update directly, or are summed into a `row_sparse` tensor.
 """
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-import numpy as np
+import functools
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import NamedTuple
 
 from sparsa.errors import SparsaTypeError
-from sparsa.formats.format import compressed_format
-from sparsa.formats.levels import Array
+from sparsa.formats.format import dense_format
 from sparsa.formats.parser import as_format
 from sparsa.graph.conversion import decide_widths
 from sparsa.graph.define import define
-from sparsa.graph.nodes import Graph, Host
-from sparsa.graph.views import densified
+from sparsa.graph.nodes import Compute, Convert, Graph, View
+from sparsa.graph.picking import find_pick, is_elementwise, is_walkable, value_at
+from sparsa.graph.selections import no_rows, summed_by_rows
+from sparsa.graph.table_nodes import RowSums, buckets_for
+from sparsa.graph.views import everywhere
+from sparsa.lower.grouping import Buckets
+from sparsa.lower.picks import Contribution, Pick, unmasked
 from sparsa.notation.expressions import (
-    INDEX_DTYPE,
     Access,
     Apply,
     Expression,
@@ -25,67 +29,169 @@ from sparsa.notation.expressions import (
     Number,
     Operand,
     Structure,
+    accesses,
     apply,
-    cast,
+    evaluated,
     free_indices,
-    product_of,
+    outer_reductions,
+    sparse_accesses,
+    substitute,
     total,
 )
-from sparsa.notation.internal_functions import PADDED
-from sparsa.notation.presence import atoms, deciding_indices, presence, requires
-from sparsa.storage.entries import Entries
-from sparsa.storage.packing import pack
-from sparsa.storage.pattern import Stored
+from sparsa.notation.presence import footprint, masked, presence
+from sparsa.notation.simplification import simplified
+
+_MOST_RECOMPUTED_OPERATIONS = 12
 
 
-def row_sparse_contribution(graph: Graph, access: Access, term: Expression, indices: Sequence[Index]) -> Operand:
-    table, formula = access.operand, presence(term)
-    row, *others = access.subscripts or (None,)
-    rest = tuple(index for index in others if isinstance(index, Index))
-    is_picked = any(requires(formula, atom) and row in deciding_indices(atom) for atom in atoms(formula))
-    if row is None or len({*rest, row}) <= len(others) or table.structure or (isinstance(row, Index) and not is_picked):
-        raise SparsaTypeError(
+class WholeReadError(SparsaTypeError):
+    """A table whose gradient was wanted by rows is also read whole."""
+
+    def __init__(self, table: Operand) -> None:
+        super().__init__(
             f"sparse=True needs a table that is only read by rows, through ids or a sparse matrix, and {table.name} "
             "is also read whole. Drop sparse=True, or use sa.stop_gradient on the other use."
         )
-    if not isinstance(row, Index):
-        selection = _selection(graph, row, table)
-        row, term = selection.indices[0], product_of([cast(selection, term.dtype), term])
-    own = (row, *rest)
-    value = total(tuple(index for index in indices if index not in own), term)
-    return define(graph, own, value, format=as_format("row_sparse", len(own)))
+        self.table = table
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return SparsaTypeError, self.args
 
 
-def _selection(graph: Graph, subscript: Expression, table: Operand) -> Access:
-    if isinstance(subscript, Apply) and subscript.function is PADDED:
-        subscript = apply("where", subscript.operands[1], Number(INDEX_DTYPE, -1), subscript.operands[0])
-    places = tuple(free_indices(subscript))
-    ids = densified(graph, define(graph, places, subscript))
-    indices = (Index("row", table.shape[0]), *places)
-    shape, format = tuple(index.extent for index in indices), compressed_format(range(len(indices)))
-    result = Operand("selection", np.dtype(np.float64), shape, decide_widths(graph, format, shape), Structure(), False)
+class RowTerm(NamedTuple):
+    """The cotangent of `table[row, *columns]`, to be summed over the indices. `pick` says which rows those are."""
 
-    def select(ids: Array, table: Array) -> list[Stored]:
-        kept = np.flatnonzero(ids >= 0)
-        entries = Entries(
-            (ids.reshape(-1)[kept], *(np.unravel_index(kept, ids.shape) if ids.ndim else ())), None, len(kept)
-        )
-        return [Stored(pack(entries, (len(table), *ids.shape), format, distinct=True).pattern, None)]
-
-    graph.nodes.append(Host("sort the ids", (result,), (ids, table), select))
-    return Access(result, indices)
+    row: Expression
+    pick: Pick
+    columns: tuple[Index, ...]
+    term: Expression
+    indices: tuple[Index, ...]
 
 
-def no_rows(graph: Graph, table: Operand) -> Operand:
-    """The gradient of a table that was not used."""
-    format = as_format("row_sparse", len(table.shape))
-    result = Operand(
-        graph.fresh_name(), table.dtype, table.shape, decide_widths(graph, format, table.shape), Structure()
-    )
+def row_term(access: Access, term: Expression, indices: Sequence[Index]) -> RowTerm:
+    formula = presence(term)
+    if (pick := find_pick(access, formula)) is None:
+        raise WholeReadError(access.operand)
+    columns: list[Index] = []
+    for subscript, size in zip(access.subscripts[1:], access.operand.shape[1:]):
+        if not isinstance(subscript, Index) or subscript in (*columns, *pick.indices):
+            column = Index("column", size)
+            term = masked(formula, apply("where", apply("equal", column, subscript), term, Number(term.dtype, 0)))
+            subscript = column
+        columns.append(subscript)
+    return RowTerm(access.subscripts[0], pick, tuple(columns), term, tuple(dict.fromkeys([*indices, *columns])))
 
-    def make(table: Array) -> list[Stored]:
-        nothing = Entries(tuple(np.zeros(0, np.int64) for _ in table.shape), None, 0)
-        return [Stored(pack(nothing, table.shape, format, distinct=True).pattern, np.zeros(0, table.dtype))]
 
-    graph.nodes.append(Host("no rows", (result,), (table,), make))
+def listed(gradient: Operand) -> Contribution:
+    """A stored gradient, dense or `row_sparse`."""
+    access = Access(gradient, indices := everywhere(gradient))
+    return Contribution(Pick(indices[0], indices[:1], access if gradient.is_sparse else None), indices[1:], access)
+
+
+def contributions(
+    graph: Graph, table: Operand, terms: Sequence[RowTerm], changing: Collection[Operand] = ()
+) -> list[Contribution]:
+    """One for each distinct pick. None reads an array in `changing`, other than in the row that it is for."""
+    merged: dict[Hashable, Contribution] = {}
+    for term in terms:
+        part = _contribution(graph, table, term, changing)
+        if (first := merged.setdefault(part.pick.key, part)) is not part:
+            same = dict(zip((*part.pick.indices, *part.columns), (*first.pick.indices, *first.columns)))
+            value = apply("add", first.term, substitute(part.term, same))
+            merged[part.pick.key] = Contribution(first.pick, first.columns, value)
+    return list(merged.values())
+
+
+def grouped(graph: Graph, table: Operand, parts: Sequence[Contribution]) -> tuple[Buckets, tuple[Contribution, ...]]:
+    """The buckets of these contributions, and the contributions in the order of their picks."""
+    buckets, by_key = buckets_for(graph, [part.pick for part in parts], table.shape[0]), {p.pick.key: p for p in parts}
+    return buckets, tuple(by_key[pick.key] for pick in buckets.picks)
+
+
+def row_sparse_gradient(graph: Graph, table: Operand, terms: Sequence[RowTerm]) -> Operand:
+    if not terms:
+        return no_rows(graph, table)
+    format = decide_widths(graph, as_format("row_sparse", len(table.shape)), table.shape)
+    result = Operand(graph.fresh_name(), table.dtype, table.shape, format, Structure())
+    buckets, parts = grouped(graph, table, contributions(graph, table, terms))
+
+    def expand(graph: Graph) -> Operand:
+        indices = everywhere(table)
+        sums: list[Expression] = [Access(_ordinary_sum(graph, table, term), indices) for term in terms]
+        return define(graph, indices, functools.reduce(functools.partial(apply, "add"), sums))
+
+    graph.nodes.append(RowSums(result, buckets, parts, expand))
     return result
+
+
+def expand_row_sums(graph: Graph, start: int) -> None:
+    """Replaces each `RowSums` from `start` on with nodes that a gradient can pass through."""
+    nodes, known = graph.nodes[start:], graph.known
+    del graph.nodes[start:]
+    for node in nodes:
+        if isinstance(node, RowSums):
+            graph.known = {}  # what it holds may be made later than here
+            node = Convert(node.result, node.expand(graph), as_format("row_sparse", len(node.result.shape)))
+        graph.nodes.append(node)
+    graph.known = known
+
+
+def _ordinary_sum(graph: Graph, table: Operand, term: RowTerm) -> Operand:
+    return summed_by_rows(graph, table, term.pick.id, term.columns, term.term, term.indices)
+
+
+def _contribution(graph: Graph, table: Operand, given: RowTerm, changing: Collection[Operand]) -> Contribution:
+    row, pick, columns, term, indices = given
+    if not is_walkable(pick):
+        return listed(_ordinary_sum(graph, table, given))
+    aliases = _aliases(graph, changing)
+
+    def is_local(value: Expression) -> bool:
+        """Whether it can be worked out from one entry, while other rows are being updated."""
+        is_aligned = all(pick.pattern and footprint(a) == footprint(pick.pattern) for a in sparse_accesses(value))
+        unsafe = (a for a in accesses(value) if a.operand in aliases and (a.operand, *a.subscripts[:1]) != (table, row))
+        is_plain = all(a.operand.is_sparse or not a.operand.structure for a in accesses(value))
+        return is_aligned and is_plain and not any(unsafe) and not outer_reductions(value)
+
+    own = (*pick.indices, *columns)
+    summed = tuple(index for index in indices if index not in own)
+    if not summed and is_local(term):
+        producers = {node.result: node for node in graph.nodes if isinstance(node, Compute) and is_elementwise(node)}
+        term = unmasked(term)
+        while found := _next_to_inline(term, pick, producers, is_local):
+            term = substitute(term, found)
+        return Contribution(pick, columns, simplified(term))
+    if pick.pattern:
+        stored = define(graph, own, masked(pick.pattern, total(summed, term)))
+    else:
+        stored = define(graph, own, total(summed, term), format=dense_format(range(len(own))))
+    return Contribution(pick, columns, Access(stored, own))
+
+
+def _next_to_inline(
+    term: Expression, pick: Pick, producers: dict[Operand, Compute], is_local: Callable[[Expression], bool]
+) -> dict[Access, Expression]:
+    """A copy costs nothing to redo; and what is as large as the gradient itself is not to be stored."""
+    for access in accesses(term):
+        if (producer := producers.get(access.operand)) is None:
+            continue
+        if sparse_accesses(producer.value) and not access.operand.is_sparse:
+            continue
+        value = value_at(producer, access)
+        work = sum(isinstance(part, Apply) for part in evaluated(simplified(unmasked(producer.value))))
+        is_large = set(pick.indices) <= set(free_indices(access))
+        if (not work or (is_large and work <= _MOST_RECOMPUTED_OPERATIONS)) and is_local(value):
+            return {access: unmasked(value)}
+    return {}
+
+
+def _aliases(graph: Graph, changing: Collection[Operand]) -> set[Operand]:
+    """The arrays, and the views that would share their memory if every copy were fused away."""
+    aliases, copies = set(changing), set(changing)
+    for node in graph.nodes:
+        if isinstance(node, View) and node.source in copies:
+            aliases.add(node.result)
+            copies.add(node.result)
+        elif isinstance(node, Compute) and is_elementwise(node) and copies.intersection(node.operands):
+            copies.add(node.result)
+    return aliases

@@ -1,14 +1,16 @@
 """Elementwise functions that operators are built from, but that users do not call."""
 
+import math
+
 import numpy as np
 
 from sparsa.loop import expressions as loop
 from sparsa.loop.builder import Builder
 from sparsa.loop.types import UINT32
-from sparsa.notation.expressions import INDEX_DTYPE, Apply, Expression, Number, cast
+from sparsa.notation.expressions import INDEX_DTYPE, Apply, Expression, Number, apply, cast
 from sparsa.notation.functions import Function
 
-_UINT32 = np.dtype(np.uint32)
+_UINT32, _FLOAT32 = np.dtype(np.uint32), np.dtype(np.float32)
 
 
 def _scramble(builder: Builder, word: loop.Expression) -> loop.Expression:
@@ -42,3 +44,23 @@ def random_word(*counters: Expression) -> Expression:
     for counter in counters:
         state = Apply(_UINT32, _ABSORB, (state, cast(counter, INDEX_DTYPE)))
     return state
+
+
+def random_normal(*counters: Expression) -> Expression:
+    """A standard normal float32 that depends on these integers alone, by Box and Muller's transform."""
+
+    def uniform(stream: int) -> Expression:
+        bits = apply("right_shift", random_word(*counters, Number(INDEX_DTYPE, stream)), Number(_UINT32, 9))
+        return apply("multiply", apply("add", cast(bits, _FLOAT32), real(0.5)), real(2.0**-23))
+
+    def real(value: float) -> Expression:
+        return Number(_FLOAT32, float(np.float32(value)))
+
+    # Over half a turn the sine takes each value once, and its series, unlike the library's sine, is vector code.
+    angle = apply("multiply", apply("subtract", uniform(0), real(0.5)), real(math.pi))
+    series = real(0)
+    for power in range(11, 0, -2):
+        scaled = apply("multiply", series, apply("square", angle))
+        series = apply("subtract", real(1 / math.factorial(power)), scaled)
+    radius = apply("sqrt", apply("multiply", apply("log", uniform(1)), real(-2)))
+    return apply("multiply", radius, apply("multiply", angle, series))

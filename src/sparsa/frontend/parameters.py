@@ -1,0 +1,300 @@
+"""`Parameter`: an array that an optimizer changes in place, and whose rows are brought up to date as they are read."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
+from sparsa.formats.levels import Array
+from sparsa.frontend import foreign
+from sparsa.frontend.arithmetic import OPERATORS
+from sparsa.frontend.dispatch import call
+from sparsa.frontend.holders import Holder
+from sparsa.frontend.indexing import expanded_key
+from sparsa.frontend.lookups import take
+from sparsa.frontend.traced import TracedTensor, misuse
+from sparsa.frontend.tracing import CURRENT, Trace
+from sparsa.graph.table_nodes import CatchUp, ReadRows
+from sparsa.graph.views import everywhere
+from sparsa.lower.picks import Pick
+from sparsa.lower.tables import SETTLED, TICKS, Layout, Table
+from sparsa.notation.expressions import Access, array_operand
+from sparsa.notation.promotion import is_inexact
+from sparsa.runtime.settings import require_memory
+from sparsa.storage.checks import checked_integer, checked_shape
+from sparsa.storage.pages import Pages
+from sparsa.storage.values import checked_dtype
+
+_BLOCK_ELEMENTS = 1 << 22
+
+
+class Parameter(Holder):
+    """A trainable array, which shares the memory of `array`. Use it wherever an array is taken.
+
+    Every read through it is up to date. `array` itself is only after the optimizer's `flush()`.
+    """
+
+    __slots__ = ("__weakref__", "_draw", "_pages", "_source", "_trainer")
+
+    def __init__(self, array: Any) -> None:
+        if isinstance(array, Parameter) or foreign.is_scipy(array) or foreign.is_sparse_torch(array):
+            raise SparsaTypeError(f"a Parameter is made from a dense array, not from a {type(array).__name__}")
+        weights = foreign.value_array(array.detach() if foreign.is_torch(array) else array, "a parameter")
+        _require_float(weights.dtype)
+        is_overlapped = any(stride == 0 and size > 1 for stride, size in zip(weights.strides, weights.shape))
+        is_aligned = weights.flags.aligned and not any(stride % weights.itemsize for stride in weights.strides)
+        if (is_overlapped and weights.size) or not (is_aligned and weights.dtype.isnative):
+            raise SparsaValueError(
+                "a Parameter shares its array, which must be aligned, in native byte order and not broadcast; copy it"
+            )
+        self._is_scalar, self._source = not weights.ndim, array
+        self._weights = weights.reshape(1) if self._is_scalar else weights.view()
+        self._pages: Pages | None = None  # if the memory is its own
+        self._draw: Array | None = None
+        self._attach(None, Layout(), ())
+
+    @classmethod
+    def zeros(cls, shape: Any, dtype: Any = np.float32) -> Parameter:
+        """A parameter of zeros, whose rows take memory when they are first changed."""
+        sizes = checked_shape(shape if np.iterable(shape) else (shape,))
+        pages = Pages(sizes or (1,), _require_float(checked_dtype(foreign.numpy_dtype(dtype))))
+        parameter = cls(pages.array.reshape(sizes))
+        parameter._pages = pages
+        return parameter
+
+    @classmethod
+    def normal(cls, shape: Any, std: float = 1.0, seed: int = 0, dtype: Any = np.float32) -> Parameter:
+        """A parameter of normal numbers, whose rows take memory and their values when they are first used.
+
+        An element depends only on the seed, its row and its place in the row.
+        """
+        std = std[()] if isinstance(std, np.ndarray) else std
+        if not isinstance(std, numbers.Real):
+            raise SparsaTypeError(f"std must be a number, not {type(std).__name__}")
+        if not 0 <= float(std) < math.inf:
+            raise SparsaValueError(f"std must be finite and not negative, not {std}")
+        parameter, seed = cls.zeros(shape, dtype), checked_integer(seed, "seed")
+        if std and parameter.size:
+            parameter._set_draw(seed, float(std))
+        return parameter
+
+    def _set_draw(self, seed: int | None, std: float = 0.0) -> None:
+        words = [(seed or 0) % 2**64, np.float64(std).view(np.uint64), 0]  # the last is a lock
+        self._draw = None if seed is None else np.array(words, np.uint64).view(np.int64)
+        self._attach(None, Layout(), ())
+
+    def _attach(self, trainer: object, layout: Layout, arrays: Sequence[Array]) -> None:
+        """Reads need an optimizer's arrays only if its rule moves the rows that rest."""
+        draw = [] if self._draw is None else [self._draw]
+        self._trainer = trainer if layout.rest else None
+        self._layout = (layout if layout.rest else Layout())._replace(draws=bool(draw))
+        # A new object even if it is empty, since programs that captured this parameter tell by its identity.
+        self._arrays = [*draw, *(arrays if layout.rest else ())]
+
+    @property
+    def _is_behind(self) -> bool:
+        if self._layout.rest is None:
+            return False
+        clock = self._arrays[self._layout.names.index("clock")]
+        return bool(clock[SETTLED] < clock[TICKS])
+
+    def _settle(self) -> None:
+        """Catches up every row. Those that are yet to be drawn stay so, unless the caller can see the array."""
+        draws = self._draw is not None and self._pages is None
+        if self._is_behind or draws:
+            call(_settle, (self._layout, draws), (self._weights, *self._arrays))
+
+    def _read(self, rows: Array, layout: Layout, arrays: Sequence[Array], numbers: tuple[int, ...]) -> list[Array]:
+        """Some of the layout's variables for these rows, which must be in range."""
+        return list(call(_read, (layout, numbers), (rows, self._weights, *arrays)))
+
+    def _blocks(self) -> Iterator[tuple[int, int]]:
+        rows = len(self._weights)
+        height = max(1, _BLOCK_ELEMENTS // max(1, math.prod(self._weights.shape[1:])))
+        return ((start, min(start + height, rows)) for start in range(0, rows, height))
+
+    def _clear(self) -> None:
+        """A block that is zero already is not written, since it may be a hole in a file."""
+        if self._pages is not None:
+            self._pages.clear()
+            return
+        for start, stop in self._blocks():
+            if (block := self._weights[start:stop]).view(f"i{block.itemsize}").any():
+                block[...] = 0
+
+    def _rows(self, item: Any) -> Array:
+        """The rows that the first item of a key names, in the shape that it gives them."""
+        count = len(self._weights)
+        if isinstance(item, slice):
+            return np.arange(*item.indices(count))
+        ids = np.asarray(foreign.from_dense_torch(item))
+        if ids.dtype == bool and ids.shape == (count,):
+            return np.flatnonzero(ids)
+        if ids.dtype.kind not in "iu" and ids.size:
+            raise SparsaTypeError(f"ids must be integers, or a mask with one entry a row, not {ids.dtype}")
+        if (is_bad := (ids >= count) | (ids < (0 if ids.ndim else -count))).any():
+            raise SparsaIndexError(f"id {ids[is_bad].flat[0]} is out of range for a dimension of size {count}")
+        return np.asarray(ids.astype(np.int64) % max(count, 1))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each dimension."""
+        return () if self._is_scalar else self._weights.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._weights.size
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the elements."""
+        return np.dtype(self._weights.dtype)
+
+    def to_numpy(self) -> Array:
+        """An up-to-date copy."""
+        if trace := CURRENT.get():
+            return trace.lift(self)  # type: ignore[return-value]
+        require_memory(f"a copy of a parameter of shape {self.shape}", self._weights.nbytes, "index it by rows instead")
+        if not (self._is_behind or self._layout.draws):
+            return self._weights.reshape(self.shape).copy()
+        result = np.empty(self._weights.shape, self.dtype)
+        for start, stop in self._blocks():
+            (result[start:stop],) = self._read(np.arange(start, stop), self._layout, self._arrays, (0,))
+        return result.reshape(self.shape)
+
+    def _whole(self) -> Any:
+        return trace.lift(self) if (trace := CURRENT.get()) else self.to_numpy()
+
+    @property
+    def T(self) -> Any:
+        """The dimensions reversed."""
+        return self._whole().T
+
+    def transpose(self, *axes: Any) -> Any:
+        """The dimensions in another order."""
+        return self._whole().transpose(*axes)
+
+    def reshape(self, *shape: Any) -> Any:
+        """The same elements in another shape."""
+        return self._whole().reshape(*shape)
+
+    def ravel(self) -> Any:
+        """The elements in one dimension."""
+        return self.reshape(-1)
+
+    def astype(self, dtype: Any) -> Any:
+        """The elements cast to another type."""
+        return self._whole().astype(dtype)
+
+    def __getitem__(self, key: Any) -> Any:
+        """A copy, for which only the rows named are read. As in a lookup, a negative id in an array is an error."""
+        if trace := CURRENT.get():
+            return OPERATORS["getitem"](trace.lift(self), key)
+        items = expanded_key(key, self.ndim)
+        if (
+            self._is_scalar
+            or items[0] is None
+            or any(np.ndim(item) > 1 and np.asarray(item).dtype == bool for item in items)
+        ):
+            return self.to_numpy()[key]
+        rows = self._rows(items[0])
+        if self._is_behind or self._layout.draws:
+            (picked,) = self._read(np.ascontiguousarray(rows.reshape(-1)), self._layout, self._arrays, (0,))
+        else:
+            picked = self._weights[rows.reshape(-1)]
+        return picked[(_places(items[0], rows), *items[1:])]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Assigns as NumPy does. The optimizer's state for those rows stays as it is."""
+        if CURRENT.get():
+            raise misuse("this assigns into a traced value", "Assign to a parameter outside the traced function.")
+        if not self._weights.flags.writeable:
+            raise SparsaValueError("the parameter's array is read-only")
+        items = [0] if self._is_scalar else expanded_key(key, self.ndim)
+        rows = self._rows(slice(None) if items[0] is None or np.ndim(items[0]) > 1 else items[0]).reshape(-1)
+        self._catch_up(rows)
+        self._weights.reshape(self.shape)[key] = value
+        if self._draw is not None:  # no bit set would mean that the row is yet to be drawn
+            first = self._weights.T[(0,) * (self._weights.ndim - 1)]
+            first[rows[first[rows] == 0]] = -0.0
+
+    def _catch_up(self, rows: Array) -> None:
+        if self._is_behind or self._layout.draws:
+            call(_touch, (), (self, rows))
+
+    def __len__(self) -> int:
+        if self._is_scalar:
+            raise SparsaTypeError("a 0-dimensional parameter has no length")
+        return len(self._weights)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[row] for row in range(len(self)))
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise SparsaValueError(f"the truth value of a parameter of shape {self.shape} is ambiguous")
+        return bool(self._whole())
+
+    def __float__(self) -> float:
+        return float(self._whole().item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if CURRENT.get():
+            raise misuse("this gives NumPy a parameter", "Use Sparsa's operators, so that later calls see its changes.")
+        if copy is False:
+            raise SparsaValueError("a parameter is always copied, since its own array may be out of date")
+        return np.asarray(self.to_numpy(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parameter, (self.to_numpy(),)
+
+    def __repr__(self) -> str:
+        return f"Parameter(shape={self.shape}, dtype={self.dtype})"
+
+
+def _require_float(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if not is_inexact(dtype) or dtype.kind == "c":
+        raise SparsaTypeError(f"a parameter holds real floats, not {dtype}")
+    return dtype
+
+
+def _places(item: Any, rows: Array) -> Any:
+    """What indexes the rows that were read as `item` would have indexed the table."""
+    return slice(None) if isinstance(item, slice) else np.arange(rows.size).reshape(rows.shape)
+
+
+def _table(layout: Layout, arrays: Sequence[TracedTensor]) -> Table:
+    return Table(arrays[0].operand, layout, tuple(array.operand for array in arrays[1:]))
+
+
+def _settle(trace: Trace, layout: Layout, draws: bool, *arrays: TracedTensor) -> None:
+    trace.graph.nodes.append(CatchUp(_table(layout, arrays), None, draws))
+
+
+def _touch(trace: Trace, value: TracedTensor, rows: TracedTensor) -> None:
+    """A read catches its rows up, even if nothing is made of it."""
+    take(value.reshape(1) if not value.ndim else value, rows)
+
+
+def _read(
+    trace: Trace, layout: Layout, numbers: Sequence[int], rows: TracedTensor, *arrays: TracedTensor
+) -> list[TracedTensor]:
+    table, indices, results = _table(layout, arrays), everywhere(rows.operand), {}
+    for number in numbers:
+        is_per_row = layout.rule and layout.rule.variables[number].per_row
+        dtype = layout.rule.dtype if layout.rule and number else table.weight.dtype
+        shape = rows.sizes + (() if is_per_row else table.weight.shape[1:])
+        results[number] = array_operand(trace.graph.fresh_name(), dtype, shape)
+    trace.graph.nodes.append(ReadRows(table, Pick(Access(rows.operand, indices), indices), results))
+    return [TracedTensor(trace, result) for result in results.values()]

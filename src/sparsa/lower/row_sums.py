@@ -1,0 +1,114 @@
+"""Builds a `row_sparse` gradient: finds the distinct ids, sorts them, and sums each one's entries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from sparsa.formats.levels import LevelView
+from sparsa.loop.expressions import NULL, ZERO, Expression, as_index, cast, maximum, minimum
+from sparsa.loop.types import INDEX, INT32, arithmetic_type, type_of
+from sparsa.lower.frame import Buffer, Frame
+from sparsa.lower.grouping import Buckets, Row, bit_length, each_distinct_row, fill
+from sparsa.lower.picks import Contribution
+from sparsa.lower.tables import Columns
+from sparsa.lower.updating import sum_gradient
+from sparsa.notation.expressions import Operand
+from sparsa.schedule.space import part_format
+from sparsa.storage.handle import PartView
+from sparsa.storage.sorting import counts_to_starts
+
+_CYCLES_PER_ENTRY = 8
+_MOST_DIGIT_BITS = 11
+
+
+def sum_rows(frame: Frame, result: Operand, buckets: Buckets, parts: Sequence[Contribution]) -> None:
+    builder, element, shape = frame.builder, type_of(result.dtype), frame.shape(result)
+    entries, columns = frame.size(buckets.ids.shape[0]), Columns(frame, result, arithmetic_type(element))
+    offsets = frame.allocate(INDEX, [2], "offsets")
+    ranks = frame.allocate(INT32, [entries + 1], "ranks")
+    rows = builder.variable(0, "rows")
+    with frame.kernel():
+        fill(frame, ranks, entries, 0)
+        each_distinct_row(
+            frame, buckets, as_index(_CYCLES_PER_ENTRY), None, lambda _: lambda row: builder.store(ranks, row.place, 1)
+        )
+        found = builder.variable(0, "found")
+        with builder.loop(0, entries) as entry:
+            builder.assign(found, found + as_index(ranks[entry]))
+        builder.store(offsets, 0, 0)
+        builder.store(offsets, 1, found)
+    with builder.when(frame.status.ok):
+        builder.assign(rows, offsets[1])
+    count = builder.let(rows, "rows")
+    coordinates = frame.allocate(type_of(part_format(result, 0).levels[0].index_dtype), [count], "coordinates")
+    values = frame.allocate(element, [count, *shape[1:]], result.name)
+    with frame.kernel():
+        _rank(frame, frame.buffers[buckets.ids].data, entries, count, shape[0], ranks, coordinates)
+
+    def in_task(stack: ExitStack) -> Callable[[Row], None]:
+        total = columns.scratch(stack, "gradient")
+
+        def body(row: Row) -> None:
+            sum_gradient(columns, parts, row, total)
+            first = builder.let(as_index(ranks[row.place]) * columns.width, "first")
+            columns.each(lambda at: builder.store(values, first + at.flat, cast(total[at.flat], element)))
+
+        return body
+
+    with frame.kernel():
+        each_distinct_row(frame, buckets, columns.width // 4 + _CYCLES_PER_ENTRY, None, in_task)
+    frame.release(ranks)
+    levels = [LevelView(count, ZERO, offsets, NULL, coordinates, shape[0])]
+    for extent in shape[1:]:
+        levels.append(LevelView(levels[-1].size * extent, ZERO, NULL, NULL, NULL, extent))
+    frame.buffers[result] = Buffer(values, (), (PartView(tuple(levels), {}),))
+
+
+def _rank(
+    frame: Frame,
+    ids: Expression,
+    entries: Expression,
+    count: Expression,
+    limit: Expression,
+    ranks: Expression,
+    coordinates: Expression,
+) -> None:
+    """Sorts the entries that `ranks` marks, by radix. Each mark becomes its id's place among the coordinates."""
+    builder = frame.builder
+    bits = builder.let(bit_length(maximum(limit - 1, 1)), "bits")
+    widest = builder.let(maximum(4, minimum(_MOST_DIGIT_BITS, bit_length(count))), "widest")
+    passes = builder.let((bits + widest - 1) // widest, "passes")
+    width = builder.let((bits + passes - 1) // passes, "width")
+    digits, pitch = builder.let(as_index(1) << width, "digits"), builder.let(count + 1, "pitch")
+    cursors = builder.local(INT32, 1 << _MOST_DIGIT_BITS, "cursors")
+    with (
+        frame.status.temporary(ids.type.element, [2, pitch], "keys") as keys,
+        frame.status.temporary(INT32, [2, pitch], "owners") as owners,
+    ):
+        filled = builder.variable(0, "filled")
+        with builder.loop(0, entries) as entry:
+            builder.store(keys, filled, ids[entry])
+            builder.store(owners, filled, cast(entry, INT32))
+            builder.assign(filled, filled + as_index(ranks[entry]))
+        with builder.loop(0, passes, name="pass") as turn:
+            source, target = builder.let((turn & 1) * pitch), builder.let((turn + 1 & 1) * pitch)
+            fill(frame, cursors, digits, 0)
+
+            def digit_at(place: Expression) -> Expression:
+                return builder.let(as_index(keys[source + place]) >> turn * width & digits - 1, "digit")
+
+            with builder.loop(0, count) as place:
+                digit = digit_at(place)
+                builder.store(cursors, digit, cursors[digit] + 1)
+            counts_to_starts(builder, cursors, digits)
+            with builder.loop(0, count) as place:
+                digit = digit_at(place)
+                moved = builder.let(cursors[digit], "moved")
+                builder.store(cursors, digit, moved + 1)
+                builder.store(keys, target + as_index(moved), keys[source + place])
+                builder.store(owners, target + as_index(moved), owners[source + place])
+        last = builder.let((passes & 1) * pitch, "last")
+        with builder.loop(0, count) as place:
+            builder.store(coordinates, place, cast(keys[last + place], coordinates.type.element))
+            builder.store(ranks, owners[last + place], cast(place, INT32))

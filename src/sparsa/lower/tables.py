@@ -1,0 +1,262 @@
+"""A parameter and what its optimizer keeps for it, as generated code sees them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsa.loop.builder import Builder
+from sparsa.loop.expressions import (
+    TRUE,
+    ZERO,
+    Constant,
+    Expression,
+    Load,
+    Operation,
+    as_index,
+    cast,
+    equal,
+    known,
+    minimum,
+    offset,
+    product,
+    reinterpret,
+    select,
+    shuffle,
+)
+from sparsa.loop.types import FLOAT64, VOID, Type, arithmetic_type, type_of
+from sparsa.lower.counting import Shape, count
+from sparsa.lower.frame import Frame
+from sparsa.lower.grouping import Buckets, Lookahead, Row, each_distinct_row
+from sparsa.lower.picks import Pick, Walk
+from sparsa.lower.point import Point
+from sparsa.lower.ranges import Range
+from sparsa.lower.tasks import TASKS_PER_THREAD, even_share
+from sparsa.notation.expressions import Operand
+from sparsa.notation.resting import Rest
+from sparsa.notation.rules import Rule
+from sparsa.runtime.threads import count_tasks
+
+# The words of a clock: the steps taken; those of them that let rows rest, which are called ticks; the tick that
+# every row has reached; the ticks that the history has taken in; a lock; and how many ticks a replay covers.
+STEPS, TICKS, SETTLED, TABULATED, LOCK, WINDOW = range(CLOCK_WORDS := 6)
+_LINES_IN_FLIGHT = 128
+_MOST_LINES_PER_ROW = 8
+
+
+class Layout(NamedTuple):
+    """What decides the code for a table. With `draws`, a row whose first element has no bit set is yet to be drawn."""
+
+    draws: bool = False
+    rule: Rule | None = None
+    rest: Rest | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The arrays that follow the weights. `draw` holds the seed, and the bits of the standard deviation."""
+        kept = ("state", "clock", "options") if self.rule else ()
+        return ("draw",) * self.draws + kept + (("log", "near", "far", "coefficients", "powers") if self.rest else ())
+
+    def state_columns(self, width: Any) -> list[Any]:
+        """Where each piece starts in a row of the state, then the row's stamp, and then the row's length.
+
+        A row's pieces lie together, so that a narrow one is one cache line. Each is stored XORed with its
+        initial value, so that memory that was never touched reads as that.
+        """
+        starts = [0]
+        for variable in self.rule.variables[1:] if self.rule else ():
+            starts.append(starts[-1] + (1 if variable.per_row else width))
+        return [*starts, starts[-1] + bool(self.rest)]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    weight: Operand
+    layout: Layout
+    arrays: tuple[Operand, ...]
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.weight, *self.arrays
+
+    @property
+    def may_lag(self) -> bool:
+        """Whether its rows have to be brought up to date before they are read."""
+        return self.layout.draws or self.layout.rest is not None
+
+    def array(self, name: str) -> Operand:
+        return self.arrays[self.layout.names.index(name)]
+
+
+class Column(NamedTuple):
+    """An element of a row: its indices, its number in C order, and which lane's accumulator it may use."""
+
+    indices: tuple[Expression, ...]
+    flat: Expression
+    way: Expression
+
+
+class Columns:
+    """Loops over the elements of one row of an array."""
+
+    def __init__(self, frame: Frame, operand: Operand, element: Type) -> None:
+        self.frame, self.builder, self.element = frame, frame.builder, element
+        self.extents = frame.shape(operand)[1:]
+        self.width = product(self.extents)
+        self.lanes = 1 if known(self.width) == 1 else frame.target.lanes(element.size)
+
+    def each(self, body: Callable[[Column], object], lanes: int | None = None) -> None:
+        def descend(indices: tuple[Expression, ...], flat: Expression, way: Expression) -> None:
+            if len(indices) == len(self.extents):
+                body(Column(indices, flat, way))
+                return
+            extent = self.extents[len(indices)]
+            shape = Shape((lanes or self.lanes) if len(indices) + 1 == len(self.extents) else 1)
+            values = Range((ZERO,), (extent,), window=known(extent) or None if shape.lanes > 1 else None)
+            count(
+                self.builder,
+                values,
+                shape,
+                Point(),
+                lambda at, point: descend((*indices, at), flat * extent + at, ZERO if point.way is None else point.way),
+            )
+
+        descend((), ZERO, ZERO)
+
+    def scratch(self, stack: ExitStack, name: str) -> Expression:
+        return stack.enter_context(self.frame.scratch(self.element, [self.width], name))
+
+
+def fold_lanes(
+    builder: Builder, parts: Expression, lanes: int, combine: Callable[[Expression, Expression], Expression]
+) -> Expression:
+    total = builder.let(Load(parts.type.element.vector(lanes), parts, ZERO, Constant(TRUE.type.vector(lanes), True)))
+    while lanes > 1:
+        lanes //= 2
+        total = builder.let(combine(*(builder.let(shuffle(total, total, range(n, n + lanes))) for n in (0, lanes))))
+    return total
+
+
+def _bits(type: Type) -> Type:
+    return Type("int", type.bits)
+
+
+class TableView:
+    """Loads and stores a row's variables, which are numbered as in the rule."""
+
+    def __init__(self, frame: Frame, table: Table) -> None:
+        self.frame, self.builder, self.table, self.layout = frame, frame.builder, table, table.layout
+        self.element = arithmetic_type(type_of(table.weight.dtype))
+        self.columns = Columns(frame, table.weight, self.element)
+        *self._starts, self._pitch = map(as_index, self.layout.state_columns(self.columns.width))
+        self.first = Column((ZERO,) * len(self.columns.extents), ZERO, ZERO)
+
+    def data(self, name: str) -> Expression:
+        return self.frame.buffers[self.table.array(name)].data
+
+    def scalars(self) -> list[Expression]:
+        """The values of the rule's scalars for the coming step."""
+        assert self.layout.rule is not None
+        options = (self.data("options")[number] for number in range(len(self.layout.rule.options)))
+        numbers = cast(self.data("clock")[STEPS] + 1, FLOAT64), cast(self.columns.width, FLOAT64), *options
+        return [self.builder.let(number) for number in numbers]
+
+    def _place(self, number: int, id: Expression, column: Column) -> tuple[Expression, Expression]:
+        if not number:
+            buffer = self.frame.buffers[self.table.weight]
+            return buffer.data, sum((at * stride for at, stride in zip((id, *column.indices), buffer.strides)), ZERO)
+        assert self.layout.rule is not None
+        within = ZERO if self.layout.rule.variables[number].per_row else column.flat
+        return self.data("state"), id * self._pitch + self._starts[number - 1] + within
+
+    def _toggled(self, number: int, value: Expression) -> Expression:
+        rule = self.layout.rule
+        if not number or rule is None or not (initial := rule.variables[number].initial):
+            return value
+        mask = np.array(initial, rule.dtype).view(f"i{rule.dtype.itemsize}").item()
+        return reinterpret(reinterpret(value, _bits(value.type)) ^ mask, value.type)
+
+    def load(self, number: int, id: Expression, column: Column) -> Expression:
+        data, place = self._place(number, id, column)
+        return self.builder.let(self._toggled(number, cast(data[place], self.element)))
+
+    def store(self, number: int, id: Expression, column: Column, value: Expression) -> None:
+        data, place = self._place(number, id, column)
+        value = self.builder.let(cast(self._toggled(number, value), data.type.element))
+        if not number and self.layout.draws:  # a drawn zero is stored as -0.0
+            bits = self.builder.let(reinterpret(value, _bits(value.type)))
+            value = reinterpret(select(equal(bits, 0), -(1 << bits.type.bits - 1), bits), value.type)
+        self.builder.store(data, place, value)
+
+    def is_undrawn(self, id: Expression) -> Expression:
+        data, place = self._place(0, id, self.first)
+        return self.builder.let(equal(reinterpret(data[place], _bits(data.type.element)), 0), "is_undrawn")
+
+    def stamp(self, id: Expression) -> Expression:
+        """The tick that a row has reached, unless the whole table has been settled since."""
+        return as_index(reinterpret(self.data("state")[id * self._pitch + self._starts[-1]], _bits(self.element)))
+
+    def set_stamp(self, id: Expression, tick: Expression) -> None:
+        stamp = reinterpret(cast(tick, _bits(self.element)), self.element)
+        self.builder.store(self.data("state"), id * self._pitch + self._starts[-1], stamp)
+
+    def lookahead(self, with_state: bool) -> Lookahead:
+        buffer, line = self.frame.buffers[self.table.weight], self.frame.target.line_bytes
+        arrays = [(buffer.data, buffer.strides[0], self.columns.width, False)]
+        if with_state and known(self._pitch) != 0:
+            arrays.append((self.data("state"), self._pitch, self._pitch, True))
+        wanted = []
+        for data, pitch, length, is_aligned in arrays:
+            size = data.type.element.size
+            reach = min(known(length) or 2 * line // size, _MOST_LINES_PER_ROW * line // size)
+            starts = [*range(0, reach, line // size)]
+            straddles = reach > 1 and not (is_aligned and math.gcd(reach * size, line) in (line, reach * size))
+            wanted += [(data, pitch, element) for element in dict.fromkeys([*starts, *[reach - 1] * straddles])]
+
+        def fetch(id: Expression) -> None:
+            for data, pitch, element in wanted:
+                self.builder.evaluate(Operation(VOID, "prefetch", (offset(data, id * pitch + element),)))
+
+        return Lookahead(fetch, max(4, _LINES_IN_FLIGHT // len(wanted)))
+
+
+Rows = Buckets | Pick | None  # those that buckets hold, those of a one-dimensional pick in turn, or all
+
+
+def each_row(
+    view: TableView,
+    rows: Rows,
+    cycles: Expression,
+    ahead: Lookahead,
+    in_task: Callable[[ExitStack], Callable[[Row], None]],
+    lanes: int = 1,
+) -> None:
+    """`in_task` sets a task up, and gives the body for each of its rows. All rows may go `lanes` at a time."""
+    frame, builder = view.frame, view.builder
+    if isinstance(rows, Buckets):
+        each_distinct_row(frame, rows, cycles, ahead, in_task)
+        return
+    walk = rows and Walk(frame, rows)
+    total = builder.let(walk.slots if walk else frame.size(view.table.weight.shape[0]), "rows")
+    tasks = builder.let(count_tasks(total * cycles, total, TASKS_PER_THREAD), "tasks")
+    with builder.parallel(tasks) as task, ExitStack() as stack:
+        body = in_task(stack)
+
+        def at(place: Expression, _: Point) -> None:
+            if walk:
+                ahead.fetch(walk.id_at(ZERO, minimum(place + ahead.distance, total - 1)))
+            body(Row(walk.id_at(ZERO, place) if walk else place, place, lambda visit: visit(0, ZERO, place)))
+
+        start, stop = (builder.let(even_share(total, number, tasks), "cut") for number in (task, task + 1))
+        count(builder, Range((start,), (stop,)), Shape(1 if walk else lanes), Point(), at)
+
+
+def operands_of(rows: Rows) -> Sequence[Operand]:
+    if isinstance(rows, Buckets):
+        return [*rows.operands, *(operand for pick in rows.picks for operand in pick.operands)]
+    return rows.operands if rows else ()

@@ -1,0 +1,188 @@
+"""Layers that pick rows out of a table, which takes memory only where it has been used."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.frontend import foreign, functions, reductions
+from sparsa.frontend.gradients import stop_gradient
+from sparsa.frontend.jit import jit
+from sparsa.frontend.lookups import embedding_bag
+from sparsa.frontend.parameters import Parameter
+from sparsa.frontend.products import einsum
+from sparsa.frontend.terms import typed
+from sparsa.graph.indirect import checked_subscript
+from sparsa.graph.views import indices_for
+from sparsa.notation.expressions import INDEX_DTYPE, Apply, Number, apply, cast
+from sparsa.notation.internal_functions import PADDED
+from sparsa.storage.checks import checked_integer
+
+_PADDING = -1
+_SEEDS = itertools.count()
+
+
+def _table(rows: Any, width: Any, std: float, seed: int | None, dtype: Any, weight: Any) -> Parameter:
+    shape = checked_integer(rows, "the number of rows"), checked_integer(width, "width")
+    if weight is None:
+        return Parameter.normal(shape, std, next(_SEEDS) if seed is None else seed, dtype)
+    table = weight if isinstance(weight, Parameter) else Parameter(weight)
+    if table.shape != shape:
+        raise SparsaValueError(f"weight has shape {table.shape}, and the layer needs {shape}")
+    return table
+
+
+def _require_batch(table: Any, batch: Any, *unused: Any) -> None:
+    if any(argument is not None for argument in unused):
+        raise SparsaTypeError("a sparse batch carries its own rows and values, so it takes no other argument")
+    if batch.ndim != 2 or batch.example_shape[1] != table.example_shape[0]:
+        raise SparsaValueError(
+            f"the batch has shape {batch.example_shape}, and must have a column for each of the table's "
+            f"{table.example_shape[0]} rows"
+        )
+
+
+@jit
+def _look_up(table: Any, ids: Any) -> Any:
+    if ids.is_sparse:
+        _require_batch(table, ids)
+        return einsum("ij,jk->ijk", ids, table)
+    if ids.dtype.kind not in "iu":
+        raise SparsaTypeError(f"ids must be integers, not {ids.dtype}")
+    *places, column = indices_for([*ids.sizes, table.sizes[1]])
+    id = cast(ids.at(places).expression, INDEX_DTYPE)
+    is_padding = apply("equal", id, Number(INDEX_DTYPE, _PADDING))
+    row = checked_subscript(ids.trace.graph, Apply(INDEX_DTYPE, PADDED, (id, is_padding)), table.sizes[0])
+    value = apply("where", is_padding, Number(table.dtype, 0), table.at([row, column]).expression)
+    return ids.trace.define([*places, column], typed(value))
+
+
+@jit
+def _pool(table: Any, ids: Any, offsets: Any, weights: Any, mode: str) -> Any:
+    if not ids.is_sparse:
+        return embedding_bag(table, ids, offsets, mode=mode, weights=weights, padding_id=_PADDING)
+    _require_batch(table, ids, offsets, weights)
+    if mode == "max":
+        return reductions.max(einsum("ij,jk->ijk", ids, table), axis=1, stored=True).to_numpy()
+    total = ids @ table
+    if mode == "sum":
+        return total
+    # A batch of bare ids holds a two where an id came twice.
+    counts = reductions.sum(ids if ids.kind is None else ids.pattern, axis=1, keepdims=True).to_numpy()
+    return total / functions.maximum(counts, 1).astype(total.dtype)
+
+
+@jit
+def _affine(table: Any, bias: Any, batch: Any, values: Any) -> Any:
+    if batch.is_sparse or batch.dtype.kind not in "iu":
+        _require_batch(table, batch, values)
+        total = (batch if batch.kind is None else stop_gradient(batch)) @ table
+    else:
+        total = _pool(table, batch, None, stop_gradient(values), "sum")
+    return total if bias is None else total + bias
+
+
+class Embedding:
+    """A table with a row of `width` numbers for each id. They start normal, with standard deviation `std`.
+
+    Without a `seed`, each new layer takes the next of a sequence that every process repeats. `weight` gives
+    the table instead: a `Parameter`, or an array to share, such as a `np.memmap`.
+    """
+
+    def __init__(
+        self,
+        rows: int,
+        width: int,
+        *,
+        std: float = 1.0,
+        seed: int | None = None,
+        dtype: Any = np.float32,
+        weight: Any = None,
+    ) -> None:
+        self.weight = _table(rows, width, std, seed, dtype, weight)
+
+    def parameters(self) -> list[Parameter]:
+        """The table."""
+        return [self.weight]
+
+    def __call__(self, ids: Any) -> Any:
+        """The row for each id, in any shape, and zeros for -1. A sparse batch gives a row at each of its entries."""
+        return _look_up(self.weight, _as_operand(ids))
+
+    def __repr__(self) -> str:
+        return f"Embedding{self.weight.shape}"
+
+
+class EmbeddingBag:
+    """As `Embedding`, but gives the sum, mean or maximum of the rows in each bag. An empty bag gives zeros."""
+
+    def __init__(
+        self,
+        rows: int,
+        width: int,
+        mode: str = "sum",
+        *,
+        std: float = 1.0,
+        seed: int | None = None,
+        dtype: Any = np.float32,
+        weight: Any = None,
+    ) -> None:
+        if mode not in ("sum", "mean", "max"):
+            raise SparsaValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+        self.weight, self.mode = _table(rows, width, std, seed, dtype, weight), mode
+
+    def parameters(self) -> list[Parameter]:
+        """The table."""
+        return [self.weight]
+
+    def __call__(self, ids: Any, offsets: Any = None, weights: Any = None) -> Any:
+        """A bag is a row of a sparse batch, a row of ids padded with -1, or `ids[offsets[b]:offsets[b + 1]]`.
+
+        The batch's values, or `weights` in the shape of `ids`, scale the rows.
+        """
+        return _pool(self.weight, *map(_as_operand, (ids, offsets, weights)), self.mode)
+
+    def __repr__(self) -> str:
+        return f"EmbeddingBag{(*self.weight.shape, self.mode)}"
+
+
+class SparseInputLinear:
+    """`batch @ weight + bias`, where `weight` is features x width. No gradient goes to the batch.
+
+    By default one output starts from zeros, and several from a standard deviation of 0.01, which tells them apart.
+    The other arguments are as for `Embedding`.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        width: int,
+        bias: bool = True,
+        *,
+        std: float | None = None,
+        seed: int | None = None,
+        dtype: Any = np.float32,
+        weight: Any = None,
+    ) -> None:
+        std = 0.01 * (checked_integer(width, "width") > 1) if std is None else std
+        self.weight = _table(features, width, std, seed, dtype, weight)
+        self.bias = Parameter.zeros(self.weight.shape[1], self.weight.dtype) if bias else None
+
+    def parameters(self) -> list[Parameter]:
+        """The weight, and then the bias if there is one."""
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
+
+    def __call__(self, batch: Any, values: Any = None) -> Any:
+        """The batch is a matrix with a column for each feature; or ids padded with -1, and their `values` or ones."""
+        return _affine(self.weight, self.bias, _as_operand(batch), _as_operand(values))
+
+    def __repr__(self) -> str:
+        return f"SparseInputLinear({self.weight.shape[0]}, {self.weight.shape[1]}, bias={self.bias is not None})"
+
+
+def _as_operand(value: Any) -> Any:
+    """`jit` would take a list for many arguments."""
+    return foreign.value_array(value, "the batch") if isinstance(value, list | tuple) else value

@@ -1,0 +1,266 @@
+"""Checkpoints: a ZIP archive of a JSON manifest and raw little-endian arrays, written and read block by block.
+
+Rows are stored as they lie, each with its stamp, beside the log of past steps' options. So neither saving nor
+loading catches a row up, and a resumed run rounds as the original does. Rows with no bit set are left out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import math
+import os
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.errors import SparsaError, SparsaTypeError, SparsaValueError
+from sparsa.formats.levels import Array
+from sparsa.frontend.parameters import Parameter
+from sparsa.io.errors import file_error
+from sparsa.io.streams import open_atomic
+from sparsa.lower.tables import SETTLED, STEPS, TICKS
+from sparsa.optim.state import State
+
+_KIND, _VERSION, _MANIFEST = "sparsa checkpoint", 1, "manifest.json"
+_INT64, _FLOAT64 = np.dtype("<i8"), np.dtype("<f8")
+_DAMAGE = (
+    zipfile.BadZipFile,
+    EOFError,
+    ArithmeticError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    RuntimeError,
+)
+
+
+def _name_of(path: Any) -> str:
+    try:
+        return os.fsdecode(path)
+    except TypeError:
+        raise SparsaTypeError(f"a checkpoint's path is a string or a Path, not {type(path).__name__}") from None
+
+
+def _add(archive: zipfile.ZipFile, name: str, content: Any) -> None:
+    if isinstance(content, np.ndarray):
+        content = np.ascontiguousarray(content).reshape(-1).view(np.uint8).data
+    archive.writestr(zipfile.ZipInfo(name), content)  # with no date, so that equal runs give equal files
+
+
+def write(
+    path: Any, optimizer: str, groups: Sequence[tuple[Mapping[str, Any], Sequence[State]]], metadata: Mapping[str, Any]
+) -> None:
+    plain, arrays = _split_metadata(metadata)
+    with open_atomic(_name_of(path)) as file, zipfile.ZipFile(file, "w") as archive:
+        states = [state for _, own in groups for state in own]
+        manifest = {
+            "kind": _KIND,
+            "version": _VERSION,
+            "optimizer": optimizer,
+            "groups": [{"options": options, "parameters": len(own)} for options, own in groups],
+            "parameters": [_write_state(archive, str(number), state) for number, state in enumerate(states)],
+            "metadata": plain,
+            "arrays": list(arrays),
+        }
+        for number, content in enumerate(arrays.values()):
+            _add(archive, f"metadata/{number}.npy", content)
+        _add(archive, _MANIFEST, json.dumps(manifest))
+
+
+def _split_metadata(metadata: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
+    if not isinstance(metadata, Mapping) or not all(isinstance(key, str) for key in metadata):
+        raise SparsaTypeError("metadata must be a dict whose keys are strings")
+    plain, arrays = {}, {}
+    for key, value in metadata.items():
+        try:
+            if isinstance(value, np.ndarray):
+                np.save(stream := io.BytesIO(), value, allow_pickle=False)
+                arrays[key] = stream.getvalue()
+            else:
+                plain[key] = json.loads(json.dumps(value, default=_as_number))
+        except (TypeError, ValueError) as error:
+            raise SparsaTypeError(f"metadata[{key!r}] is neither JSON nor an array of numbers: {error}") from None
+    return plain, arrays
+
+
+def _as_number(value: Any) -> Any:
+    if not isinstance(value, np.bool_ | np.integer | np.floating):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return value.item()
+
+
+def _write_state(archive: zipfile.ZipFile, folder: str, state: State) -> dict[str, Any]:
+    parameter, blocks = state.parameter, list[dict[str, int]]()
+    for rows in state.used_rows(with_weights=True):
+        block = f"{folder}/{len(blocks)}"
+        if isinstance(rows, slice):
+            blocks.append({"first": rows.start, "count": rows.stop - rows.start})
+        else:
+            blocks.append({"count": len(rows)})
+            _add(archive, f"{block}/rows", rows.astype(_INT64))
+        _add(archive, f"{block}/weight", parameter._weights[rows])
+        for number, piece in enumerate(state.pieces):
+            _add(archive, f"{block}/{piece.name}", state.stored(number, rows))
+        if state.rest:
+            _add(archive, f"{block}/stamps", state.stamps[rows])
+    for scalar, log in zip(state.rule.scalars, state.log) if state.rest else ():
+        _add(archive, f"{folder}/log/{scalar.operand.name}", log)
+    draw = parameter._draw
+    return {
+        "shape": parameter.shape,
+        "dtype": parameter.dtype.name,
+        "normal": None if draw is None else {"seed": int(draw[0]), "std": float(draw.view(np.float64)[1])},
+        "state": _pieces(state),
+        "has_stamps": state.rest is not None,
+        **{name: int(state.clock[word]) for name, word in (("steps", STEPS), ("ticks", TICKS), ("settled", SETTLED))},
+        "blocks": blocks,
+    }
+
+
+def _pieces(state: State) -> dict[str, Any]:
+    return {piece.name: {"per_row": piece.per_row, "initial": piece.initial} for piece in state.pieces}
+
+
+def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The metadata that a checkpoint was saved with. No parameter is read."""
+    with Checkpoint.open(path) as checkpoint:
+        return checkpoint.metadata()
+
+
+class _MismatchError(SparsaValueError):
+    """The file is sound, but it is not for this optimizer or this release."""
+
+
+class Checkpoint:
+    """An open file."""
+
+    def __init__(self, name: str, file: io.BufferedReader) -> None:
+        self.name = name
+        if file.read(4) != b"PK\x03\x04":
+            raise SparsaValueError(f"{name}: this is not a Sparsa checkpoint")
+        with self.blamed():
+            self._archive = zipfile.ZipFile(file)
+            size = os.fstat(file.fileno()).st_size
+            is_ours = _MANIFEST in self._archive.namelist()
+            if is_ours and any(
+                i.compress_type or i.file_size > size or i.header_offset < 0 for i in self._archive.infolist()
+            ):
+                raise ValueError("a member is compressed, or lies outside the file")
+            self._manifest = json.loads(self._archive.read(_MANIFEST)) if is_ours else {}
+            if self._manifest.get("kind") != _KIND:
+                raise _MismatchError(f"{name}: this is not a Sparsa checkpoint")
+            if (version := self._manifest["version"]) != _VERSION:
+                raise _MismatchError(
+                    f"{name}: the checkpoint is of version {version}, and this Sparsa reads {_VERSION}; upgrade it"
+                )
+
+    @staticmethod
+    @contextlib.contextmanager
+    def open(path: Any) -> Iterator[Checkpoint]:
+        name = _name_of(path)
+        try:
+            with open(name, "rb") as file:
+                yield Checkpoint(name, file)
+        except OSError as error:
+            raise error if isinstance(error, SparsaError) else file_error("read", name, error) from None
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Whatever goes wrong in the block comes of what the file holds."""
+        try:
+            yield
+        except _MismatchError:
+            raise
+        except _DAMAGE as error:
+            raise SparsaValueError(f"{self.name}: the checkpoint is cut off or damaged ({error})") from None
+
+    def metadata(self) -> dict[str, Any]:
+        with self.blamed():
+            contents = (self._archive.read(f"metadata/{number}.npy") for number in range(len(self._manifest["arrays"])))
+            arrays = (np.lib.format.read_array(io.BytesIO(content), allow_pickle=False) for content in contents)
+            return {**self._manifest["metadata"], **dict(zip(self._manifest["arrays"], arrays))}
+
+    def _require_same(self, what: str, saved: object, own: object) -> None:
+        if saved != own:
+            raise _MismatchError(f"{self.name}: {what} is {saved} in the checkpoint, and {own} here")
+
+    def options_for(self, optimizer: str, groups: Sequence[Sequence[Parameter]]) -> list[dict[str, Any]]:
+        with self.blamed():
+            manifest, parameters = self._manifest, [parameter for group in groups for parameter in group]
+            self._require_same("the optimizer", manifest["optimizer"], optimizer)
+            counts = [group["parameters"] for group in manifest["groups"]]
+            self._require_same("the number of parameters in each group", counts, [*map(len, groups)])
+            for number, (saved, parameter) in enumerate(zip(manifest["parameters"], parameters, strict=True)):
+                self._require_same(f"the shape of parameter {number}", tuple(saved["shape"]), parameter.shape)
+                self._require_same(f"the dtype of parameter {number}", saved["dtype"], parameter.dtype.name)
+            return [dict(group["options"]) for group in manifest["groups"]]
+
+    def _array(self, name: str, dtype: np.dtype[Any], *shape: int) -> Array:
+        return np.frombuffer(self._archive.read(name), np.uint8).view(dtype).reshape(shape)
+
+    def _blocks(self, number: int, state: State) -> Iterator[tuple[Array | slice, Array, list[Array], Array | None]]:
+        """The rows of each block, and their weights, pieces and stamps."""
+        weights, saved = state.parameter._weights, self._manifest["parameters"][number]
+        for place, block in enumerate(saved["blocks"]):
+            name, count = f"{number}/{place}", _count(block["count"], len(weights))
+            rows: Array | slice
+            if "first" in block:
+                rows = slice(_count(block["first"], len(weights) - count), block["first"] + count)
+            else:
+                rows = _within(self._array(f"{name}/rows", _INT64, count), len(weights) - 1)
+            widths = {piece.name: 1 if piece.per_row else state.width for piece in state.pieces}
+            pieces = [self._array(f"{name}/{piece}", state.rule.dtype, count, width) for piece, width in widths.items()]
+            stamps = (
+                _within(self._array(f"{name}/stamps", state.stamps.dtype, count), saved["ticks"])
+                if state.rest
+                else None
+            )
+            yield rows, self._array(f"{name}/weight", weights.dtype, count, *weights.shape[1:]), pieces, stamps
+
+    def verify(self, states: Sequence[State]) -> None:
+        """Reads all that `restore` will, and puts the clocks and logs into the states, which are new."""
+        with self.blamed():
+            for number, (state, saved) in enumerate(zip(states, self._manifest["parameters"])):
+                own = _pieces(state), state.rest is not None
+                self._require_same(f"the state of parameter {number}", (saved["state"], saved["has_stamps"]), own)
+                steps, ticks = _count(saved["steps"], 2**62), _count(saved["ticks"], 2**31 - 2 if state.rest else 0)
+                names = [scalar.operand.name for scalar in state.rule.scalars] if state.rest else []
+                logs = [self._array(f"{number}/log/{name}", _FLOAT64, ticks) for name in names]
+                state.clock[[STEPS, TICKS, SETTLED]] = steps, ticks, _count(saved["settled"], ticks)
+                if state.rest:
+                    state.reserve(ticks)
+                    state.log[:] = logs
+                if (normal := saved["normal"]) and not (type(normal["seed"]) is int and 0 < normal["std"] < math.inf):
+                    raise ValueError("a seed or a standard deviation is not allowed")
+                for _ in self._blocks(number, state):
+                    pass
+
+    def restore(self, states: Sequence[State]) -> None:
+        for number, (state, saved) in enumerate(zip(states, self._manifest["parameters"])):
+            parameter, normal = state.parameter, saved["normal"] or {"seed": None}
+            parameter._set_draw(normal["seed"], normal.get("std", 0.0))
+            parameter._clear()
+            with self.blamed():
+                for rows, weights, pieces, stamps in self._blocks(number, state):
+                    parameter._weights[rows] = weights
+                    for piece, values in enumerate(pieces):
+                        state.store(piece, rows, values)
+                    if stamps is not None:
+                        state.stamps[rows] = stamps
+
+
+def _count(value: Any, most: int) -> int:
+    if type(value) is not int or not 0 <= value <= most:
+        raise ValueError(f"a count of {value!r} is out of range")
+    return value
+
+
+def _within(numbers: Array, most: int) -> Array:
+    if numbers.size and (numbers.min() < 0 or numbers.max() > most):
+        raise ValueError("a row or a stamp is out of range")
+    return numbers

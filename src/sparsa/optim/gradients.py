@@ -1,0 +1,81 @@
+"""Clipping and accumulating lists of gradients. A `row_sparse` gradient stays so, and None stands for no gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.frontend import functions, reductions
+from sparsa.frontend.creation import full
+from sparsa.frontend.jit import jit
+from sparsa.frontend.sampling import on
+from sparsa.frontend.traced import Traced
+from sparsa.notation.promotion import accumulator_dtype
+from sparsa.optim.options import plain_option
+
+
+def _listed(gradients: Any) -> list[Any]:
+    if not isinstance(gradients, list | tuple):
+        raise SparsaTypeError(f"gradients come in a list, one for each parameter, not in a {type(gradients).__name__}")
+    return list(gradients)
+
+
+def checked_limit(name: str, limit: Any) -> Any:
+    if isinstance(limit, Traced):
+        return limit
+    limit = limit if isinstance(limit, float) and limit == np.inf else plain_option(name, limit)
+    if not isinstance(limit, float) or limit < 0:
+        raise SparsaValueError(f"{name} must be a number that is not negative, not {limit!r}")
+    return limit
+
+
+@jit
+def _norm(gradients: list[Any]) -> Any:
+    squares = [
+        reductions.sum(functions.square(gradient.astype(accumulator_dtype(gradient.dtype)))).astype(np.float64)
+        for gradient in gradients
+        if gradient is not None
+    ]
+    return functions.sqrt(sum(squares, full((), 0.0)))
+
+
+@jit
+def _scaled_to(gradients: list[Any], max_norm: Any) -> list[Any]:
+    scale = functions.minimum(max_norm / (_norm(gradients) + 1e-6), 1.0)
+    return [None if gradient is None else gradient * scale.astype(gradient.dtype) for gradient in gradients]
+
+
+@jit
+def _clamped(gradients: list[Any], limit: Any) -> list[Any]:
+    def clamped(gradient: Any) -> Any:
+        if gradient.is_sparse:
+            return on(gradient, lambda value: functions.clip(value, -limit, limit), gradient)
+        return functions.clip(gradient, -limit, limit)
+
+    return [None if gradient is None else clamped(gradient) for gradient in gradients]
+
+
+def global_norm(gradients: Sequence[Any]) -> Any:
+    """The Euclidean norm of all the gradients together, as a float64."""
+    return _norm(_listed(gradients))
+
+
+def clip_by_norm(gradients: Sequence[Any], max_norm: Any) -> list[Any]:
+    """The gradients, scaled so that their global norm is at most `max_norm`, as by PyTorch's `clip_grad_norm_`."""
+    return list(_scaled_to(_listed(gradients), checked_limit("max_norm", max_norm)))
+
+
+def clip_by_value(gradients: Sequence[Any], limit: Any) -> list[Any]:
+    """The gradients, with each element limited to the range from `-limit` to `limit`."""
+    return list(_clamped(_listed(gradients), checked_limit("limit", limit)))
+
+
+def accumulate(total: Sequence[Any] | None, gradients: Sequence[Any], scale: Any = None) -> list[Any]:
+    """`total + scale * gradients`, one by one. Start with a `total` of None."""
+    added = [g if g is None or scale is None else functions.multiply(g, scale) for g in _listed(gradients)]
+    if total is None:
+        return added
+    if len(_listed(total)) != len(added):
+        raise SparsaValueError(f"the total has {len(total)} gradients, and {len(added)} were given to add to it")
+    return [new if old is None else old if new is None else functions.add(old, new) for old, new in zip(total, added)]

@@ -1,0 +1,338 @@
+"""`Optimizer`: everything about a step but its rule."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from sparsa.driver.explanation import Explanation
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.frontend import foreign, trees
+from sparsa.frontend.dispatch import Programs, call, explain_call
+from sparsa.frontend.jit import Jitted
+from sparsa.frontend.parameters import Parameter
+from sparsa.frontend.tracing import CURRENT
+from sparsa.lower.tables import STEPS
+from sparsa.notation.promotion import accumulator_dtype
+from sparsa.optim import checkpoints
+from sparsa.optim.gradients import checked_limit
+from sparsa.optim.options import is_variable, numbers_of, plain_option, require_at_least
+from sparsa.optim.programs import Member, from_gradients, from_loss
+from sparsa.optim.rules import derive
+from sparsa.optim.state import State
+from sparsa.storage.checks import checked_integer
+
+Path = str | os.PathLike[str]
+
+
+class _Group:
+    """`public` is the dict that the user may change; `options` are its checked options as of the last look."""
+
+    def __init__(self, public: dict[str, Any]) -> None:
+        self.public, self.parameters = public, list(public["params"])
+        self.options: dict[str, Any] = {}
+        self.structure: object = None
+        self.seen: list[Any] = []
+        self.states: list[State] = []
+
+
+class Optimizer:
+    """The base of the optimizers. A subclass gives its rule as array code, in `initial_state` and `update`.
+
+    `params` are parameters, or groups of them: dicts with `"params"`, and any options that differ from
+    `defaults`. With `lazy=True`, a row that has no gradient stands still. With a `state_folder`, the state
+    lives in memory-mapped files there, which vanish with the optimizer.
+    """
+
+    def __init__(
+        self, params: Iterable[Any], defaults: Mapping[str, Any], lazy: bool = False, state_folder: Path | None = None
+    ) -> None:
+        if isinstance(params, Parameter | np.ndarray | Mapping) or not np.iterable(params):
+            raise SparsaTypeError(f"params must be a list of parameters or of groups, not a {type(params).__name__}")
+        if "lr" not in defaults or {"step", "params", "name"} & set(defaults):
+            raise SparsaValueError("an optimizer's options must include lr, and cannot be called step, params or name")
+        self.defaults = {**defaults, "lazy": lazy}
+        self._folder = None if state_folder is None else os.fspath(state_folder)
+        self._groups: list[_Group] = []
+        self._lock = threading.RLock()
+        if not (listed := list(params)):
+            raise SparsaValueError("an optimizer needs at least one parameter")
+        for group in listed if all(isinstance(item, Mapping) for item in listed) else [{"params": listed}]:
+            self.add_param_group(group)
+
+    def initial_state(self, options: Any) -> Mapping[str, Any]:
+        """The pieces of state by name: for each, the number that every element starts as, or a `PerRow`."""
+        return {}
+
+    def update(self, weight: Any, gradient: Any, state: dict[str, Any], options: Any, step: Any) -> Any:
+        """One step for some rows, as array code: gives the new weights, and a dict of the state that changed.
+
+        The arrays are rows x width, and a `PerRow` piece is rows x 1. `step` counts from one. `options` has
+        an attribute for each option; `if options.name:` tells whether one is zero.
+        """
+        raise SparsaTypeError(f"{type(self).__name__} has no rule: a subclass of Optimizer must define update")
+
+    def check_options(self, options: Any) -> None:
+        """Raises if a group's options are not allowed. It is called again whenever they change."""
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Each group's parameters and options. An option that is assigned takes effect at the next step."""
+        return [group.public for group in self._groups]
+
+    @property
+    def params(self) -> list[Parameter]:
+        """The parameters of all the groups, in the order that `step` takes their gradients."""
+        return [parameter for group in self._groups for parameter in group.parameters]
+
+    @property
+    def lr(self) -> float:
+        """The first group's learning rate. Assigning to it sets that of every group."""
+        return float(self._groups[0].public["lr"])
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        value = plain_option("lr", value)
+        require_at_least(0, SimpleNamespace(lr=value), "lr")
+        for group in self._groups:
+            group.public["lr"] = value
+
+    def add_param_group(self, group: Mapping[str, Any]) -> None:
+        """Adds a dict with `"params"`, and any options that differ from the defaults."""
+        if not isinstance(group, Mapping) or "params" not in group:
+            raise SparsaTypeError('a group of parameters is a dict with the key "params"')
+        given = group["params"]
+        parameters = [given] if isinstance(given, Parameter | np.ndarray) else list(given)
+        _check_parameters(parameters, self.params)
+        added = _Group({"params": parameters, **self.defaults, **{k: v for k, v in group.items() if k != "params"}})
+        with self._lock:
+            self._refresh(added)
+            self._groups.append(added)
+
+    def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        if stray := next(
+            (name for name in given if name not in self.defaults and name not in ("params", "name")), None
+        ):
+            raise SparsaValueError(f"{type(self).__name__} has no option {stray!r}; it has {', '.join(self.defaults)}")
+        options = {name: plain_option(name, given.get(name, default)) for name, default in self.defaults.items()}
+        options["lazy"] = bool(options["lazy"])
+        require_at_least(0, namespace := SimpleNamespace(**options), "lr")
+        self.check_options(namespace)
+        return options
+
+    def _new_states(self, parameters: Sequence[Parameter], options: Mapping[str, Any]) -> list[State]:
+        initial = self.initial_state(SimpleNamespace(**options))
+        dtypes = [accumulator_dtype(parameter.dtype) for parameter in parameters]
+        rules = {dtype: derive(type(self).__name__, self.update, initial, options, dtype) for dtype in set(dtypes)}
+        return [State(p, rules[dtype], options["lazy"], self._folder) for p, dtype in zip(parameters, dtypes)]
+
+    def _refresh(self, group: _Group, states: list[State] | None = None) -> None:
+        """Takes in the group's options. If they call for another rule, the state moves over to it."""
+        held = group.public.get("params", ())
+        if len(held) != len(group.parameters) or any(a is not b for a, b in zip(held, group.parameters)):
+            raise SparsaValueError("a group's parameters cannot be changed; use add_param_group")
+        options = self._checked(group.public)
+        numbers = numbers_of(options)
+        structure = [... if is_variable(name, value) else value for name, value in numbers.items()]
+        if states is None and structure != group.structure:
+            states = self._new_states(group.parameters, options)
+            for new, old in zip(states, group.states):
+                new.take_over(old)
+        group.states = group.states if states is None else states
+        for state in group.states:
+            state.set_options(numbers)
+            state.make_current()
+        group.public.update(
+            (name, options[name]) for name, value in group.public.items() if type(value) is list and name in options
+        )
+        group.options, group.structure, group.seen = options, structure, [*group.public.values()]
+
+    def _states(self) -> list[State]:
+        if CURRENT.get():
+            raise SparsaTypeError("an optimizer cannot be used in a traced function; minimize compiles a whole step")
+        for group in self._groups:
+            values = group.public.values()
+            if len(values) != len(group.seen) or any(
+                new is not old or type(new) not in _FIXED for new, old in zip(values, group.seen)
+            ):
+                self._refresh(group)
+        return [state for group in self._groups for state in group.states]
+
+    def step(self, grads: Sequence[Any]) -> None:
+        """One step from a list of gradients, one for each parameter: dense, `row_sparse`, or None to skip it."""
+        with self._lock:
+            states = self._states()
+            if not isinstance(grads, list | tuple):
+                raise SparsaTypeError(f"step takes a list of gradients, one a parameter, not a {type(grads).__name__}")
+            if len(grads) != len(states):
+                raise SparsaValueError(f"there are {len(states)} parameters, and {len(grads)} gradients were given")
+            numbers = tuple([number for number, gradient in enumerate(grads) if gradient is not None])
+            members, arguments = _arguments([states[number] for number in numbers])
+            arguments += [g.to_numpy() if isinstance(g, Parameter) else g for g in grads if g is not None]
+            if numbers:
+                call(from_gradients, (members, numbers), arguments)
+
+    def minimize(self, loss: Callable[..., Any], has_aux: bool = False, max_norm: float | None = None) -> Step:
+        """Gives `step(*batch)`, which runs `loss(*params, *batch)`, its gradient and the update as one program.
+
+        It returns the loss from before the update; with `has_aux`, the pair that `loss` returns. With
+        `max_norm`, the gradients are first scaled as by `clip_by_norm`.
+        """
+        if not callable(loss):
+            raise SparsaTypeError(f"minimize takes a function, not {type(loss).__name__}")
+        return Step(self, loss, bool(has_aux), None if max_norm is None else checked_limit("max_norm", max_norm))
+
+    def flush(self) -> None:
+        """Brings every row up to date, so that the arrays that the parameters share can be read directly."""
+        with self._lock:
+            for parameter in self.params:
+                parameter._settle()
+                if isinstance(parameter._source, np.memmap):
+                    parameter._source.flush()
+
+    def _state_of(self, parameter: Parameter) -> State:
+        state = next((state for state in self._states() if state.parameter is parameter), None)
+        if state is None:
+            raise SparsaValueError(f"{parameter!r} is not one of this optimizer's parameters")
+        state.make_current()
+        return state
+
+    def get_state(self, parameter: Parameter, rows: Any = None) -> dict[str, Any]:
+        """Up-to-date copies of a parameter's state by name, for some rows or all, and its `"step"` count."""
+        with self._lock:
+            state = self._state_of(parameter)
+            ids = np.ascontiguousarray(parameter._rows(slice(None) if rows is None else rows).reshape(-1))
+            numbers = tuple(range(1, len(state.rule.variables)))
+            arrays = parameter._read(ids, state.layout, state.arrays, numbers) if numbers else []
+            pieces = {
+                piece.name: a.reshape(()) if parameter._is_scalar else a for piece, a in zip(state.pieces, arrays)
+            }
+            return {"step": int(state.clock[STEPS]), **pieces}
+
+    def set_state(self, parameter: Parameter, state: Mapping[str, Any], rows: Any = None) -> None:
+        """Replaces the pieces of a parameter's state that are given, in the form that `get_state` gives."""
+        with self._lock:
+            own = self._state_of(parameter)
+            ids = parameter._rows(slice(None) if rows is None else rows).reshape(-1)
+            names, arrays = [piece.name for piece in own.pieces], {}
+            for name in (name for name in state if name != "step"):
+                if name not in names:
+                    raise SparsaValueError(f"there is no state called {name!r}; there is {', '.join(['step', *names])}")
+                array, per_row = (
+                    foreign.value_array(state[name], name, own.rule.dtype),
+                    own.pieces[names.index(name)].per_row,
+                )
+                shape = () if parameter._is_scalar else (len(ids), *(() if per_row else parameter.shape[1:]))
+                if array.shape != shape:
+                    raise SparsaValueError(f"{name} has shape {array.shape}, and must have {shape}")
+                arrays[names.index(name)] = array.reshape(len(ids), 1 if per_row else own.width)
+            steps = foreign.from_dense_torch(state.get("step", own.clock[STEPS]))
+            steps = (
+                int(steps) if np.ndim(steps) == 0 and np.asarray(steps).dtype.kind == "f" and steps % 1 == 0 else steps
+            )
+            if not 0 <= (steps := checked_integer(steps, "step")) < 2**62:
+                raise SparsaValueError(f"step must be a count, not {steps}")
+            parameter._catch_up(ids)
+            own.clock[STEPS] = steps
+            for number, array in arrays.items():
+                own.store(number, ids, array)
+
+    def save(self, path: Path, metadata: Mapping[str, Any] | None = None) -> None:
+        """Writes the parameters, the options and all state to one file, which appears whole or not at all.
+
+        The values in `metadata` are NumPy arrays, or anything that JSON holds. Saving changes nothing in the run.
+        """
+        with self._lock:
+            for state in self._states():
+                state.make_current()
+            groups = [(group.options, group.states) for group in self._groups]
+            checkpoints.write(path, type(self).__name__, groups, {} if metadata is None else metadata)
+
+    def load(self, path: Path) -> dict[str, Any]:
+        """Restores what `save` wrote, and gives its metadata. A file that does not fit changes nothing."""
+        with self._lock, checkpoints.Checkpoint.open(path) as checkpoint:
+            saved = checkpoint.options_for(type(self).__name__, [group.parameters for group in self._groups])
+            with checkpoint.blamed():
+                options = [self._checked(own) for own in saved]
+            states = [self._new_states(group.parameters, own) for group, own in zip(self._groups, options)]
+            metadata, flat = checkpoint.metadata(), list(itertools.chain(*states))
+            checkpoint.verify(flat)
+            for group, own in zip(self._groups, options):
+                group.public.update(own)
+                group.states = []  # so that the old state and the new are never in memory together
+            checkpoint.restore(flat)
+            for group, own_states in zip(self._groups, states):
+                self._refresh(group, own_states)
+            return metadata
+
+    def __reduce__(self) -> Any:
+        raise SparsaTypeError("an optimizer cannot be pickled or copied; use its save and load")
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={self._groups[0].public.get(name)!r}" for name in self.defaults)
+        return f"{type(self).__name__}({len(self.params)} parameters in {len(self._groups)} groups, {options})"
+
+
+_FIXED = frozenset({float, int, bool, str, tuple, list, type(None), np.float32, np.float64})
+
+
+def _check_parameters(added: Sequence[Any], others: Sequence[Parameter]) -> None:
+    for number, parameter in enumerate(added):
+        if not isinstance(parameter, Parameter):
+            raise SparsaTypeError(f"an optimizer trains Parameters, not a {type(parameter).__name__}; wrap it in one")
+        if not parameter._weights.flags.writeable:
+            raise SparsaValueError(f"{parameter!r} cannot be trained, since its array is read-only")
+        if any(
+            other is parameter or np.shares_memory(other._weights, parameter._weights)
+            for other in (*others, *added[:number])
+        ):
+            raise SparsaValueError(f"{parameter!r} is given twice, or shares its memory with another parameter")
+
+
+def _arguments(states: Sequence[State]) -> tuple[tuple[Member, ...], list[Any]]:
+    arguments = []
+    for state in states:
+        state.prepare()
+        arguments.append(state.parameter._weights)
+        arguments += state.arrays
+    return tuple([Member(state.layout, state.parameter._is_scalar, state.obstacle) for state in states]), arguments
+
+
+class Step:
+    """One compiled step of training. Call it with a batch."""
+
+    def __init__(self, optimizer: Optimizer, loss: Callable[..., Any], has_aux: bool, max_norm: float | None) -> None:
+        self._optimizer, self._loss, self._has_aux, self._max_norm = optimizer, loss, has_aux, max_norm
+        self._programs: Programs = {}
+        self._labels = Jitted(loss, ())._names
+        self._names: tuple[Sequence[Member], list[str]] = (), []
+
+    def _call(self, batch: Sequence[Any], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any], Sequence[str]]:
+        members, arguments = _arguments(self._optimizer._states())
+        if self._max_norm is not None:
+            arguments.append(self._max_norm)
+        if members != self._names[0]:
+            self._names = members, self._named(members)
+        shape = trees.flatten((batch, keywords), arguments)
+        return (self._loss, members, shape, self._has_aux, self._max_norm is not None), arguments, self._names[1]
+
+    def _named(self, members: Sequence[Member]) -> list[str]:
+        """The arguments go by the names that the loss gives them."""
+        labels = [*self._labels, *(f"parameter{number}" for number in range(len(self._labels), len(members)))]
+        names = [f"{label}.{part}".rstrip(".") for label, m in zip(labels, members) for part in ("", *m.layout.names)]
+        return [*names, *["max_norm"] * (self._max_norm is not None), *labels[len(members) :]]
+
+    def __call__(self, *batch: Any, **keywords: Any) -> Any:
+        with self._optimizer._lock:
+            return call(from_loss, *self._call(batch, keywords), self._programs)
+
+    def explain(self, *batch: Any, target: str | None = None, **keywords: Any) -> Explanation:
+        """The kernels that this batch gets, and their code. It takes no step."""
+        with self._optimizer._lock:
+            return explain_call(from_loss, *self._call(batch, keywords), target)

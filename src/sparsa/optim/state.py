@@ -1,0 +1,168 @@
+"""What an optimizer keeps for one parameter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from sparsa.formats.levels import Array
+from sparsa.frontend.parameters import Parameter
+from sparsa.io.errors import file_error
+from sparsa.lower.history import BLOCK
+from sparsa.lower.tables import CLOCK_WORDS, STEPS, TICKS, WINDOW, Layout
+from sparsa.notation.rules import Variable
+from sparsa.optim.rules import Derivation
+from sparsa.storage.pages import Pages
+
+# No program specialises on a length this long; and rows of this length do not share cache sets.
+_LEAST_CAPACITY, _SKEW = 2048, 72
+
+
+class State:
+    """`arrays` are those that `layout` names."""
+
+    def __init__(self, parameter: Parameter, derivation: Derivation, is_lazy: bool, folder: str | None) -> None:
+        self.parameter, self.rule = parameter, derivation.rule
+        self.rest, self.obstacle = (None, None) if is_lazy else derivation[1:]
+        self.width = math.prod(parameter._weights.shape[1:])
+        *self._starts, pitch = Layout(False, self.rule, self.rest).state_columns(self.width)
+        try:
+            self.pages = Pages((len(parameter._weights), pitch), self.rule.dtype, folder)
+        except OSError as error:
+            raise file_error("keep the optimizer's state in", folder or "", error) from None
+        self.clock, self._options = np.zeros(CLOCK_WORDS, np.int64), np.zeros(len(self.rule.options))
+        self._names, self._factors = self.rule.options, dict[int, float]()
+        self._history: dict[str, Array] = {}
+        self._capacity, self._calls = 0, 0
+        self._stale = True  # whether the parameter has yet to be given the present arrays
+        if self.rest:
+            self._history["powers"] = np.zeros((0, _LEAST_CAPACITY), self.rule.dtype)
+            self.reserve(0)
+
+    @property
+    def pieces(self) -> tuple[Variable, ...]:
+        return self.rule.variables[1:]
+
+    @property
+    def log(self) -> Array:
+        """Each of the rule's scalars at each tick."""
+        return self._history["log"][:, : self.clock[TICKS]]
+
+    def reserve(self, ticks: int) -> None:
+        assert self.rest is not None
+        self._capacity = max(_LEAST_CAPACITY, 2 * ticks)
+        length, entries = self._capacity + _SKEW, len(self.rest.entries)
+        shapes = {
+            "log": (len(self.rule.scalars), length),
+            "near": (entries, length),
+            "far": (entries, max(_LEAST_CAPACITY, length // BLOCK) + _SKEW),
+            "coefficients": (len(self.rest.coefficients), length),
+        }
+        for name, shape in shapes.items():
+            grown = np.zeros(shape, self.rule.dtype if name == "coefficients" else np.float64)
+            if (old := self._history.get(name)) is not None:
+                grown[:, : old.shape[1]] = old
+            self._history[name] = grown
+        self._stale = True
+
+    def set_options(self, numbers: Mapping[str, Any]) -> None:
+        if self.rest and self.rest.is_replayed:
+            frozen: dict[Any, float] = {scalar: numbers[scalar.operand.name] for scalar in self.rest.frozen}
+            if not self._factors or frozen != self._frozen:
+                self._set_factors(frozen)
+        self._options[:] = [numbers[name] for name in self._names]
+
+    def _set_factors(self, frozen: dict[Any, float]) -> None:
+        """A replay takes the rates at which the state fades to be constant, so no row may rest across a change."""
+        assert self.rest is not None
+        if self.parameter._trainer is self:
+            self.parameter._settle()
+        self._frozen, self._factors = frozen, self.rest.factors(frozen)
+        window = self.clock[WINDOW] = self.rest.window(self._factors)
+        powers = np.zeros((len(self._factors), max(window, _LEAST_CAPACITY) + _SKEW), self.rule.dtype)
+        powers[:, :window] = np.array([*self._factors.values()])[:, None] ** np.arange(window)
+        self._history["powers"], self._stale = powers, True
+
+    def attach(self) -> None:
+        """Makes this the state that the parameter's reads go by. What another optimizer owes it is settled first."""
+        parameter = self.parameter
+        if parameter._trainer is not self and parameter._trainer is not None:
+            parameter._settle()
+        self.layout = Layout(parameter._draw is not None, self.rule, self.rest)
+        own = {"state": self.pages.array.reshape(-1), "clock": self.clock, "options": self._options, **self._history}
+        kept = [own[name] for name in self.layout.names if name != "draw"]
+        if self.rest or parameter._trainer is not None:
+            parameter._attach(self, self.layout, kept)
+        self.arrays = [*parameter._arrays[: self.layout.draws], *kept]
+        self._seen, self._stale = parameter._arrays, False
+
+    def make_current(self) -> None:
+        if self._stale or self._seen is not self.parameter._arrays:
+            self.attach()
+
+    def prepare(self) -> None:
+        """Before each step."""
+        if self.rest and self.clock[TICKS] >= self._capacity:
+            self.reserve(self._capacity)
+        self.make_current()
+        self._calls += 1
+        if self._calls & self._calls - 1 == 0 or self._calls % 1024 == 0:
+            for pages in filter(None, (self.pages, self.parameter._pages)):
+                pages.grow_pages_if_full()
+
+    def _bits(self, number: int) -> tuple[Array, Any]:
+        """The stored bits of a piece, numbered from zero, and what they are XORed with."""
+        piece, kind = self.pieces[number], f"i{self.rule.dtype.itemsize}"
+        stored = self.pages.array[:, self._starts[number] : self._starts[number + 1]].view(kind)
+        return stored, np.array(piece.initial, self.rule.dtype).view(kind)
+
+    def stored(self, number: int, rows: Array | slice) -> Array:
+        """A piece as it was at each row's stamp."""
+        bits, mask = self._bits(number)
+        values: Array = (bits[rows] ^ mask).view(self.rule.dtype)
+        return values
+
+    def store(self, number: int, rows: Array | slice, values: Array) -> None:
+        bits, mask = self._bits(number)
+        bits[rows] = np.ascontiguousarray(values, self.rule.dtype).view(mask.dtype) ^ mask
+
+    @property
+    def stamps(self) -> Array:
+        return self.pages.array[:, -1].view(f"i{self.rule.dtype.itemsize}")
+
+    def used_rows(self, with_weights: bool) -> Iterator[Array | slice]:
+        """Block by block, the rows in which any bit is set, or the whole block if that is most of it."""
+        parameter = self.parameter
+        sources = [(self.pages.array, self.pages), *[(parameter._weights, parameter._pages)] * with_weights]
+        for start, stop in parameter._blocks():
+            found = [_rows_with_bits(array, pages, start, stop) for array, pages in sources if array.size]
+            if isinstance(block := next((rows for rows in found if isinstance(rows, slice)), None), slice):
+                yield block
+            elif len(rows := np.unique(np.concatenate([np.zeros(0, np.int64), *found]))):
+                yield rows
+
+    def take_over(self, old: State) -> None:
+        """Carries on from the state of another rule, with the pieces that they have in common."""
+        if self.parameter._trainer is old:
+            self.parameter._settle()
+        self.clock[STEPS] = old.clock[STEPS]
+        theirs = {(piece.name, piece.per_row): number for number, piece in enumerate(old.pieces)}
+        for rows in old.used_rows(with_weights=False):
+            for number, piece in enumerate(self.pieces):
+                if (piece.name, piece.per_row) in theirs:
+                    self.store(number, rows, old.stored(theirs[piece.name, piece.per_row], rows))
+
+
+def _rows_with_bits(array: Array, pages: Pages | None, start: int, stop: int) -> Any:
+    rows = pages.touched_rows(start, stop) if pages else None
+    block = np.ascontiguousarray(array[start:stop] if rows is None else array[rows])
+    elements = np.flatnonzero(block.view(f"i{array.itemsize}") != 0) if block.size else np.zeros(0, np.int64)
+    width = math.prod(array.shape[1:])
+    if 2 * len(elements) > (stop - start) * width:
+        return slice(start, stop)
+    places = elements // width
+    places = places[np.diff(places, prepend=-1) > 0]
+    return places + start if rows is None else rows[places]

@@ -1,0 +1,95 @@
+"""Large arrays of zeros that cost memory only for the pages that are written."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.errors import SparsaMemoryError
+from sparsa.formats.levels import Array, ranges
+from sparsa.runtime.settings import describe_bytes
+
+_IS_LINUX = sys.platform == "linux"
+_NO_RESERVE, _COLLAPSE = (0x4000, 25) if _IS_LINUX else (0, 0)  # Python does not name them in every version
+_PRESENT_OR_SWAPPED = 3 << 62
+_SMALLEST_MAPPED = 1 << 16
+_SMALLEST_FOR_HUGE_PAGES = 1 << 23
+_SAMPLES = 256
+
+
+class Pages:
+    """`array` is in anonymous memory, or else in a nameless file in `folder`."""
+
+    def __init__(self, shape: Sequence[int], dtype: np.dtype[Any], folder: str | None = None) -> None:
+        size = math.prod(shape) * dtype.itemsize
+        self._map: mmap.mmap | None = None  # if it is anonymous
+        self._may_grow_pages = False
+        if size < _SMALLEST_MAPPED:
+            self.array: Array = np.zeros(shape, dtype)
+            return
+        if folder is not None:
+            with tempfile.TemporaryFile(dir=folder) as file:
+                file.truncate(size)
+                memory = mmap.mmap(file.fileno(), size)
+        else:
+            try:
+                memory = self._map = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+            except (OSError, OverflowError):
+                raise SparsaMemoryError(f"there is no address space for {describe_bytes(size)} of rows") from None
+            self._start_small()
+        self.array = np.frombuffer(memory, np.uint8).view(dtype).reshape(shape)
+
+    def _advise(self, advice: int) -> None:
+        with contextlib.suppress(OSError):  # it is only advice, which older kernels refuse
+            assert self._map is not None
+            self._map.madvise(advice)
+
+    def _start_small(self) -> None:
+        if _IS_LINUX and self._map is not None and len(self._map) >= _SMALLEST_FOR_HUGE_PAGES:
+            self._advise(mmap.MADV_NOHUGEPAGE)
+            self._may_grow_pages = True
+
+    def grow_pages_if_full(self) -> None:
+        """Huge pages make scattered rows faster. Once half the pages are in use, they cost little more."""
+        if not self._may_grow_pages:
+            return
+        words = self.array.reshape(-1).view(np.uint8)
+        pages = words[: len(words) // mmap.PAGESIZE * mmap.PAGESIZE].view(np.uint64).reshape(-1, mmap.PAGESIZE // 8)
+        sample = pages[np.random.default_rng(0).integers(len(pages), size=_SAMPLES)]
+        if 2 * np.count_nonzero(sample.any(axis=1)) >= _SAMPLES:
+            self._may_grow_pages = False
+            self._advise(mmap.MADV_HUGEPAGE)
+            self._advise(_COLLAPSE)
+
+    def clear(self) -> None:
+        if self._map is None or not _IS_LINUX:
+            self.array[...] = 0
+            return
+        self._map.madvise(mmap.MADV_DONTNEED)
+        self._start_small()
+
+    def touched_rows(self, start: int, stop: int) -> Array | None:
+        """Those of these rows that may not be zero, found without reading them. None if the system cannot say."""
+        if self._map is None or not _IS_LINUX:
+            return None
+        length, address = self.array.strides[0], self.array.ctypes.data
+        first, last = (address + start * length) // mmap.PAGESIZE, (address + stop * length - 1) // mmap.PAGESIZE
+        try:
+            with open("/proc/self/pagemap", "rb", buffering=0) as file:
+                entries = np.frombuffer(os.pread(file.fileno(), 8 * (last + 1 - first), 8 * first), np.uint64)
+        except OSError:
+            return None
+        places = (np.flatnonzero(entries & np.uint64(_PRESENT_OR_SWAPPED)) + first) * mmap.PAGESIZE - address
+        if len(entries) != last + 1 - first or 2 * len(places) > len(entries):
+            return None
+        lows, highs = np.maximum(places // length, start), np.minimum((places + mmap.PAGESIZE - 1) // length + 1, stop)
+        lows[1:] = np.maximum(lows[1:], highs[:-1])  # a row may lie on two pages
+        return ranges(lows, highs - lows)
