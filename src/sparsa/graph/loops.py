@@ -1,10 +1,11 @@
 """Passes over the bodies of loops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from sparsa.graph.nodes import Compute, Graph, Host, Node, Scan, View, writes_in_place
 from sparsa.graph.views import copy
+from sparsa.notation.expressions import Operand, outer_reductions, sparse_accesses
 
 
 def rewrite_bodies(graph: Graph, rewrite: Callable[[Graph], None]) -> None:
@@ -12,11 +13,26 @@ def rewrite_bodies(graph: Graph, rewrite: Callable[[Graph], None]) -> None:
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
         if isinstance(node, Scan):
-            rewrite(body := graph.nested(node.body))
+            body, count = graph.nested(node.body), len(node.body.outputs)
+            body.outputs += _invariant_reductions(node)  # so that they are not fused into work that varies
+            rewrite(body)
+            del body.outputs[count:]
             _store_outputs(body)
             node = replace(node, body=body)
             _hoist(graph, node)
         graph.nodes.append(node)
+
+
+def _invariant_reductions(loop: Scan) -> Iterator[Operand]:
+    """A dense product may be far larger than the pattern that samples it, so beside one it is left to fuse."""
+    varying = {link.inner for link in loop.carries + loop.slices}
+    samples = any(isinstance(node, Compute) and node.source for node in loop.body.nodes)
+    for node in loop.body.nodes:
+        if not varying.isdisjoint(node.operands):
+            varying.update(node.results)
+        elif isinstance(node, Compute) and outer_reductions(node.value):
+            if not samples or len(node.result.shape) < 2 or sparse_accesses(node.value):
+                yield node.result
 
 
 def _store_outputs(body: Graph) -> None:
