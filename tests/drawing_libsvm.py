@@ -90,14 +90,10 @@ def expected_row(line):
     labels, entries = () if b":" in words[0] else tuple(map(number, words.pop(0).split(b","))), {}
     if words and words[0].startswith(b"qid:"):
         query = words.pop(0)[4:]
-        if not abs(number(query)) < 2**64:
+        if not abs(number(query)) < 2**64 or re.search(rb"(?i)[de][+-]?0*[1-9]\d{18}", query):
             raise ValueError(query)
-        exact = (
-            Decimal(query.decode().lower().replace("d", "e"))
-            if number(query)
-            else Decimal(re.split(rb"(?i)[de]", query)[0].decode())
-        )
-        if exact != int(exact) or not -(2**63) <= exact < 2**63:
+        exact = Decimal(query.decode().lower().replace("d", "e"))
+        if exact != exact.to_integral_value() or not -(2**63) <= exact < 2**63:
             raise ValueError(query)
     for word in words:
         parts = word.split(b":")
@@ -130,8 +126,8 @@ def check(seed, path):
         X, y = read_libsvm(path, zero_based=True, multilabel=True, dtype="float64", header=False)
     except SparsaError as error:
         assert isinstance(error, ValueError), (seed, text, error)
-        assert f"line {rows} (" in str(error) or "64 bits" in str(error) or "cut off" in str(error), (seed, text, error)
-        assert isinstance(rows, int) or str(2**63 - 1).encode() in text, (seed, text, error)
+        is_too_wide = "64 bits can count" in str(error) and str(2**63 - 1).encode() in text
+        assert f"line {rows} (" in str(error) or is_too_wide, (seed, text, error)
         return False
     finally:
         blocks.BLOCK_BYTES = usual
