@@ -71,7 +71,7 @@ def scan(body, carry, slices, reverse):
     outputs = []
     for step in list(zip(*slices))[:: -1 if reverse else 1]:
         carry, output = body(carry, step)
-        outputs.append(output)
+        outputs.append(dense(output))
     return carry, np.array(outputs[:: -1 if reverse else 1])
 
 

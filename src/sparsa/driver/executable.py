@@ -39,15 +39,15 @@ class Executable:
         self._signatures = [(place, handle.signature(operand.format)) for place, operand in self._tensors]
         self._is_plain = not (graph.conditions or self._lookups or self._callbacks)
         self._hosted = boundary.hosted
-        self._gives_arrays = all(output.structure is None and output not in self._hosted for output in graph.outputs)
+        self.gives_arrays = all(output.structure is None and output not in self._hosted for output in graph.outputs)
         is_single = self._is_plain and len(graph.outputs) == 1
         self.lender = _lending_argument(graph.outputs[0], self._tensors) if is_single else None
-        self.entry = entry if is_single and (self._gives_arrays or self.lender is not None) else None
+        self.entry = entry if is_single and (self.gives_arrays or self.lender is not None) else None
 
     def run(self, flat: Sequence[Any], patterns: Sequence[Pattern]) -> Sequence[Result] | None:
         """`patterns` are those whose handles are among the flat arguments, in order."""
         held: Held = {}
-        if not (self._is_plain and self._gives_arrays):
+        if not (self._is_plain and self.gives_arrays):
             if len(patterns) != len(self._tensors) or len(flat) != self._argument_count:
                 return None
             for (place, operand), pattern in zip(self._tensors, patterns):
@@ -61,7 +61,7 @@ class Executable:
         returned = self._entry(*flat)
         if returned is None:
             return None
-        if self._gives_arrays:
+        if self.gives_arrays:
             return returned if type(returned) is tuple else (returned,)
         pieces = iter(returned if type(returned) is tuple else (returned,))
         for root in self._built:
