@@ -11,6 +11,7 @@ from sparsa.errors import SparsaTypeError
 
 Shape = Any  # hashable: the nesting and the static values, with the leaves left out
 _LEAF = "leaf"
+_SEQUENCES, _STATIC = (tuple, list), (bool, str, np.dtype, type)
 
 
 def static(value: Any) -> Shape:
@@ -24,12 +25,15 @@ def static(value: Any) -> Shape:
 def flatten(tree: Any, leaves: list[Any], names: list[str] | None = None, name: str = "") -> Shape:
     """Appends the leaves, and their names. Python bools, strings, dtypes and None are static."""
     kind = type(tree)
-    if isinstance(tree, tuple | list):
+    if kind is np.ndarray and names is None:  # the warm path
+        leaves.append(tree)
+        return _LEAF
+    if isinstance(tree, _SEQUENCES):
         items: Any = enumerate(tree)
         keys = None
     elif isinstance(tree, dict):
         items, keys = tree.items(), tuple(tree)
-    elif tree is None or isinstance(tree, bool | str | np.dtype | type):
+    elif tree is None or isinstance(tree, _STATIC):
         return static(tree)
     else:
         leaves.append(tree)
@@ -45,7 +49,9 @@ def unflatten(shape: Any, leaves: Iterator[Any]) -> Any:
     kind, keys, parts = shape
     if kind == "static":
         return parts
-    items = [unflatten(part, leaves) for part in parts]
+    items = [next(leaves) if part is _LEAF else unflatten(part, leaves) for part in parts]
+    if kind is tuple:
+        return tuple(items)
     if keys is not None:
         return dict(zip(keys, items))
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
