@@ -67,7 +67,7 @@ def test_spellings_of_one_file(load, content, preamble):
     assert (X.to_numpy().tolist(), y.tolist()) == (DENSE, [1, -1, 1])
 
 
-@pytest.mark.parametrize("content", ["", "\n\n", "# nothing", gzip.compress(b"")])
+@pytest.mark.parametrize("content", ["", "\n\n", "# nothing", gzip.compress(b"")], ids=lambda _: "")
 def test_no_rows(load, content):
     X, y = load("a.svm", content)
     assert (X.shape, X.dtype, y.shape) == ((0, 0), np.float32, (0,))
