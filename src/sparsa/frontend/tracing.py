@@ -63,6 +63,7 @@ class Trace:
             yield self
         finally:
             CURRENT.reset(token)
+            self._examples, self._given_tables = {}, []  # a program must not keep its first call alive
 
     def _take_places(self, count: int) -> int:
         self.graph.argument_count += count
