@@ -24,6 +24,7 @@ def python_steps(function, *arguments):
     [
         lambda a, b, x: sa.tanh((a + b) @ b) @ x,
         lambda a, b, x: (a + b.T) @ x,
+        lambda a, b, x: sa.tril(a * 2, 1)[1:].asformat("csc") @ x + b[-1] @ x,
         lambda a, b, x: sa.sum((a * 2).T.asformat("bsr(2,2)").values) * x,
         lambda a, b, x: sa.segment_sum(a.values * x[a.coords[1]], a.coords[0], x.shape[0]),
         lambda a, b, x: sa.sum((a + b).values) + sa.sum(sa.ones((a @ b).nnz)) * x,
@@ -43,6 +44,20 @@ def test_results_share_a_pattern_that_is_not_returned():
     for found, expected in (doubled, np.sin(DENSE_A + DENSE_B) * 2), (turned, np.tanh(DENSE_A + DENSE_B).T):
         check_invariants(found)
         assert_matches(found.to_numpy(), expected)
+
+
+def test_a_look_up_that_fails_for_another_programs_arguments_is_no_error():
+    pick = sa.jit(lambda a: a[5] if a.shape[0] > 5 else a[0])
+    assert_matches(pick(A), DENSE_A[5])
+    assert_matches(pick(A[:3]), DENSE_A[0])
+
+
+def test_a_kept_restructuring_follows_its_arguments():
+    jitted = sa.jit(lambda a, b, k: (sa.tril(a, k), sa.concatenate([a, b])))
+    for b, k in (B, 0), (B, 0), (B.T.asformat("csr"), -1), (B, 2):
+        lower, joined = jitted(A * k, b, k)
+        assert_matches(lower, np.tril(DENSE_A * k, k))
+        assert_matches(joined, np.concatenate([DENSE_A * k, b.to_numpy()]))
 
 
 def test_a_count_of_entries_is_checked_once_it_is_known():
@@ -70,7 +85,10 @@ def test_a_conversion_of_a_permuted_dense_tensor():
 
 
 def test_a_program_does_not_keep_its_arguments_patterns():
-    convert, tensor = sa.jit(lambda a: (a.asformat("csc") @ X, a.asformat("csr"), a.coords)), sparse(7, 7, seed=5)[0]
+    convert, tensor = (
+        sa.jit(lambda a: (a.asformat("csc") @ X, a.asformat("csr"), a.coords, a[0:], a[1:])),
+        sparse(7, 7, seed=5)[0],
+    )
     convert(A), convert(tensor)
     pattern = weakref.ref(tensor._pattern)
     gc.disable()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.driver.boundary import Boundary
+from sparsa.errors import SparsaError
 from sparsa.formats.format import AnyFormat, parts_of, with_levels
 from sparsa.formats.levels import Array, LevelArrays
 from sparsa.graph.nodes import Graph
@@ -38,7 +39,7 @@ class Executable:
         self._tensors = [(place, operand) for place, operand in graph.inputs if operand.structure is not None]
         self._signatures = [(place, handle.signature(operand.format)) for place, operand in self._tensors]
         self._is_plain = not (graph.conditions or self._lookups or self._callbacks)
-        self._hosted = boundary.hosted
+        self._hosted, self._entry_count = boundary.hosted, boundary.interface.argument_count
         self.gives_arrays = all(output.structure is None and output not in self._hosted for output in graph.outputs)
         is_single = self._is_plain and len(graph.outputs) == 1
         self.lender = _lending_argument(graph.outputs[0], self._tensors) if is_single else None
@@ -57,7 +58,12 @@ class Executable:
             if not self._is_plain:
                 if not self._holds(flat):
                     return None
-                flat = self._with_lookups(flat, held)
+                try:
+                    flat = self._with_lookups(flat, held)
+                except SparsaError:  # it counts only if this is the program for these arguments
+                    if self._entry(*flat, *[None] * (self._entry_count - len(flat))) is None:
+                        return None
+                    raise
         returned = self._entry(*flat)
         if returned is None:
             return None

@@ -7,6 +7,7 @@ differentiates like any other.
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from sparsa.frontend.arithmetic import OPERATORS
 from sparsa.frontend.entries import slots_of, with_slots
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced, TracedTensor
+from sparsa.frontend.traced_numbers import TracedLiteral
 from sparsa.frontend.tracing import CURRENT, Trace
 from sparsa.graph.conversion import MOST_DENSE_ROWS, decide_widths
 from sparsa.graph.nodes import Host
@@ -25,7 +27,7 @@ from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, Structure
 from sparsa.notation.sizes import Size
 from sparsa.storage import selection
 from sparsa.storage.convert import dense_pattern
-from sparsa.storage.pattern import Stored
+from sparsa.storage.pattern import Pattern, Stored
 from sparsa.storage.selection import Selection
 from sparsa.storage.structure import default_format
 
@@ -34,6 +36,41 @@ def _is_listed(format: AnyFormat) -> bool:
     """Whether every slot is an entry, whatever the pattern."""
     has_blanks = any(level.has_blanks for level in parts_of(format)[0].levels)
     return is_plain(format) and stores_only_entries(format) and not has_blanks
+
+
+class _Restructuring:
+    """Takes the sources and then the arguments. Unless those are arrays, it keeps its last answer for each pattern."""
+
+    def __init__(self, operation: Callable[..., Any], format: AnyFormat, sources: int) -> None:
+        self._operation, self._format, self._sources = operation, format, sources
+        self._known: WeakKeyDictionary[Pattern, tuple[object, list[Stored]]] = WeakKeyDictionary()
+
+    def __call__(self, *given: Any) -> list[Stored]:
+        sources, arguments = given[: self._sources], given[self._sources :]
+        if any(argument.ndim for argument in arguments):
+            return self._apply(sources, arguments)
+        patterns = [source.pattern for source in sources if isinstance(source, Stored)]
+        question = (
+            [(pattern.identity, pattern.format, pattern.shape) for pattern in patterns[1:]],
+            [source.shape for source in sources if not isinstance(source, Stored)],
+            [argument.item() for argument in arguments],
+        )
+        asked, answer = self._known.get(patterns[0], (None, []))
+        if asked != question:
+            answer = self._apply(sources, arguments)
+            if answer[0].pattern is not patterns[0]:  # which would never be freed
+                self._known[patterns[0]] = question, answer
+        return answer
+
+    def _apply(self, sources: Sequence[Any], arguments: Sequence[Any]) -> list[Stored]:
+        numbered, first = [], 0
+        for source in sources:
+            pattern = source.pattern if isinstance(source, Stored) else dense_pattern(source.shape)
+            tensor = Tensor._of(pattern, np.arange(first, first := first + pattern.slots))
+            listed = default_format(tensor.ndim, may_repeat(pattern.format), dense_rows=False)
+            numbered.append(tensor if pattern.format == self._format or pattern.is_array else tensor.asformat(listed))
+        result = self._operation(*numbered, *arguments).asformat(self._format)
+        return [Stored(result._pattern, result._slot_values())]
 
 
 def repattern(
@@ -53,19 +90,14 @@ def repattern(
         format = default_format(len(shape), repeats, graph.is_at_most(shape[0], MOST_DENSE_ROWS))
     numbers = Operand(graph.fresh_name(), INDEX_DTYPE, tuple(shape), decide_widths(graph, format, shape), Structure())
 
-    def run(*given: Any) -> list[Stored]:
-        numbered, first = [], 0
-        for value in given[: len(sources)]:
-            pattern = value.pattern if isinstance(value, Stored) else dense_pattern(value.shape)
-            tensor = Tensor._of(pattern, np.arange(first, first := first + pattern.slots))
-            listed = default_format(tensor.ndim, may_repeat(pattern.format), dense_rows=False)
-            numbered.append(tensor if pattern.format == format or pattern.is_array else tensor.asformat(listed))
-        result = operation(*numbered, *given[len(sources) :]).asformat(format)
-        return [Stored(result._pattern, result._slot_values())]
-
-    extras = [densified(graph, trace.tensor_of(argument).operand) for argument in arguments]
     read = [pattern_of(graph, s.operand) if s.is_sparse else densified(graph, s.operand) for s in sources]
-    graph.nodes.append(Host(label, (numbers,), (*read, *extras), run))
+    run = _Restructuring(operation, format, len(sources))
+    if len(sources) == 1 and all(isinstance(argument, TracedLiteral) for argument in arguments):
+        written = [np.asarray(argument.example) for argument in arguments if isinstance(argument, TracedLiteral)]
+        graph.nodes.append(Host(label, (numbers,), tuple(read), lambda source: run(source, *written), is_cached=True))
+    else:
+        extras = [densified(graph, trace.tensor_of(argument).operand) for argument in arguments]
+        graph.nodes.append(Host(label, (numbers,), (*read, *extras), run))
     flat = [slots_of(source) if source.is_sparse else source.reshape(-1) for source in sources]
     values = flat[0] if len(flat) == 1 else indexing.concatenate(trace, flat, 0)
     places = slots_of(TracedTensor(trace, numbers)).operand

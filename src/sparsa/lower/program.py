@@ -90,7 +90,10 @@ Launch = Kernel | Alias | RangeCheck | Custom | Callback | Repeat
 class Interface:
     """`inputs` are the user's arguments, and `received` what was looked up for them, each with its place.
 
-    If the program calls back, the last argument is what it calls. The entry returns the shape and the index
+    With None for what was looked up, the entry only checks the inputs. If the program calls back, the last
+    argument is what it calls.
+
+    The entry returns the shape and the index
     arrays of each of the `patterns` that it built; and then for each output, a plain array, or a shape and values.
     """
 
@@ -124,6 +127,10 @@ class _Program:
             arguments.read_size(place, size)
         for place, operand in interface.inputs:
             arguments.read(place, operand, is_written=operand in (*interface.destinations.values(), *interface.written))
+        self.sizes.derive(after_work=False)
+        if interface.received:
+            with entry.builder.when(entry.is_none(interface.received[0][0])):
+                entry.finish([])
         for place, operand in interface.received:
             arguments.read(place, operand, is_users=False)
         self.sizes.derive(after_work=False)

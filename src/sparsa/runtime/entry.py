@@ -79,8 +79,11 @@ class Entry:
     def none(self) -> Expression:
         return self.new_reference(Global(ADDRESS, "sparsa_none"))
 
+    def is_none(self, position: int) -> Expression:
+        return equal(self._arguments[position], Global(ADDRESS, "sparsa_none"))
+
     def require_none(self, position: int) -> None:
-        self.require(equal(self._arguments[position], Global(ADDRESS, "sparsa_none")))
+        self.require(self.is_none(position))
 
     def _field(self, owner: Expression, byte: int, type: Type, name: str = "field") -> Expression:
         return self.builder.let(cast(offset(owner, byte), type.pointer)[0], name)
