@@ -1,5 +1,6 @@
 """The commands' arguments, and how the program ends. Each command's work is imported only when it runs."""
 
+import dataclasses
 import io
 import os
 import sys
@@ -9,6 +10,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from sparsa.cli.learning.settings import EPOCHS, LEARNING_RATES, Kind, Output, Rule, Settings
 from sparsa.cli.options import View, parse_index_base
 from sparsa.cli.terminal import report
 from sparsa.errors import CompilerError, SparsaError
@@ -19,6 +21,10 @@ application = typer.Typer(
 )
 
 _FILE_HELP = "A .mtx, .tns, .smtx or .npz file or an edge list, perhaps compressed."
+_RATES = ", ".join(f"{rate:g} for {rule}" for rule, rate in LEARNING_RATES.items())
+Examples = Annotated[
+    list[str], typer.Argument(metavar="FILE", help="LIBSVM, SVMlight or libffm files, perhaps compressed.")
+]
 IndexBase = Annotated[
     str | None,
     typer.Option(
@@ -111,6 +117,78 @@ def bench(
     from sparsa.cli.bench import run_bench
 
     run_bench(file, seconds)
+
+
+def _setting(metavar: str, help: str, default: object = None, *names: str, **limits: Any) -> Any:
+    """An option whose default is filled in later, since with --resume it is the saved run's."""
+    return typer.Option(
+        *names, metavar=metavar, help=help + ("" if default is None else f"  [default: {default}]"), **limits
+    )
+
+
+@application.command()
+def train(
+    files: Examples,
+    output: Annotated[str, typer.Option("--output", "-o", metavar="MODEL", help="The model file.")] = "model.sparsa",
+    test: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Examples to evaluate on after each epoch. Repeatable.")
+    ] = None,
+    model: Annotated[
+        Kind | None,
+        _setting("logistic|fm", "Logistic regression or a factorization machine.", Settings.model, "--model"),
+    ] = None,
+    factors: Annotated[
+        int | None, _setting("K", "The rank of a factorization machine.", Settings.factors, min=1, max=4096)
+    ] = None,
+    epochs: Annotated[int | None, _setting("N", "Passes over the data, in all.", EPOCHS, min=1)] = None,
+    batch_size: Annotated[
+        int | None, _setting("ROWS", "Rows in a step.", Settings.batch_size, min=1, max=2**31)
+    ] = None,
+    optimizer: Annotated[Rule | None, _setting("|".join(Rule), "The update rule.", Settings.optimizer)] = None,
+    lr: Annotated[float | None, _setting("RATE", "The first epoch's learning rate.", _RATES)] = None,
+    l2: Annotated[float | None, _setting("WEIGHT", "A penalty on squared weights.", Settings.l2, min=0)] = None,
+    l1: Annotated[
+        float | None, _setting("WEIGHT", "A penalty on absolute weights, for ftrl.", Settings.l1, min=0)
+    ] = None,
+    positive: Annotated[float | None, _setting("LABEL", "The label to tell from all others.", "the greater")] = None,
+    scale: Annotated[
+        bool | None, typer.Option("--scale/--no-scale", help="Bring the values to a common scale.  [default: scale]")
+    ] = None,
+    hash_bits: Annotated[int | None, _setting("BITS", "Hash the ids into 2^BITS features.", min=1, max=36)] = None,
+    seed: Annotated[
+        int | None, _setting("N", "For shuffling and first values.", Settings.seed, min=0, max=2**31 - 1)
+    ] = None,
+    memory: Annotated[
+        float | None, _setting("MIB", "Examples to hold in memory; the rest wait on disk.", f"{Settings.memory:g}")
+    ] = None,
+    save_every: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="Also save this often within an epoch.")
+    ] = 600,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in the model file.")] = False,
+) -> None:
+    """Train a classifier on LIBSVM files."""
+    given = locals()
+    from sparsa.cli.train import train_model
+
+    options = {field.name: given[field.name] for field in dataclasses.fields(Settings)}
+    train_model(files, test or [], output, epochs, resume, save_every, options)
+
+
+@application.command()
+def predict(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A file from sparsa train.")],
+    files: Examples,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, not to standard output.")
+    ] = None,
+    write: Annotated[
+        Output, typer.Option(case_sensitive=False, help="What to write for each row.")
+    ] = Output.PROBABILITY,
+) -> None:
+    """Apply a trained model to LIBSVM files, and measure it on their labels."""
+    from sparsa.cli.predict import predict_files
+
+    predict_files(model, files, output, write)
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:

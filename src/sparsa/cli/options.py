@@ -1,6 +1,7 @@
 """The values of options that are more than a word."""
 
 import enum
+import os
 import re
 from collections.abc import Collection, Iterable
 
@@ -44,3 +45,9 @@ def parse_assignments(option: str, texts: Iterable[str], names: Collection[str],
             raise bad_option(option, f"the expression has no {name!r}; it has {', '.join(names) or 'none'}")
         assigned[name] = value.strip()
     return assigned
+
+
+def refuse_overwriting(output: str, inputs: Iterable[str]) -> None:
+    """Refuses an output that is one of the inputs, by any name."""
+    if os.path.isfile(output) and any(os.path.exists(name) and os.path.samefile(name, output) for name in inputs):
+        raise bad_option("--output", f"{output} is also an input")

@@ -65,7 +65,8 @@ def _labels(tokens: Tokens, request: Request, place_of_row: Callable[[int], str]
     if (wrong := counts > 1 if request.labels == "optional" else counts != 1).any():
         row = int(wrong.argmax())
         found = f"it has {counts[row]} labels" if counts[row] else "the label is missing"
-        raise SparsaValueError(f"{place_of_row(row)}: {found}; only multilabel=True allows that")
+        advice = "only multilabel=True allows that" if request.labels == "one" else "a classifier takes one"
+        raise SparsaValueError(f"{place_of_row(row)}: {found}; {advice}")
     column = np.full(len(counts), np.nan)
     column[counts == 1] = tokens.labels
     return column
@@ -125,6 +126,7 @@ def read_blocks(name: str, request: Request, threads: int = 1) -> Generator[Bloc
                 rows += len(block.rows)
                 yield block
     if header is not None and rows != header.rows:
-        doubt = "; if this line is a row, pass header=False" if request.header == "auto" else ""
+        may_choose = request.header == "auto" and request.labels != "optional"  # the commands have no such option
+        doubt = "; if this line is a row, pass header=False" if may_choose else ""
         promise = f"the header promises {counted(header.rows, 'row')}, and the file holds {rows}"
         raise SparsaValueError(f"{header.place}: {promise}{doubt}")

@@ -1,0 +1,1 @@
+"""The classifiers behind `sparsa train` and `sparsa predict`. Nothing here reads arguments or prints."""

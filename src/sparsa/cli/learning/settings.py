@@ -1,0 +1,47 @@
+"""The choices that decide a run's result. Model files hold them by these names."""
+
+import enum
+from dataclasses import dataclass
+
+
+class Kind(enum.StrEnum):
+    LOGISTIC = "logistic"
+    FACTORIZATION_MACHINE = "fm"
+
+
+class Rule(enum.StrEnum):
+    ADAGRAD = "adagrad"
+    ADAMW = "adamw"
+    FTRL = "ftrl"
+    SGD = "sgd"
+
+
+class Output(enum.StrEnum):
+    """What `sparsa predict` writes for each row."""
+
+    PROBABILITY = "probability"
+    LABEL = "label"
+    SCORE = "score"
+
+
+# For rows of about unit length, which is what scaling makes of any data.
+LEARNING_RATES = {Rule.ADAGRAD: 1.0, Rule.ADAMW: 0.05, Rule.FTRL: 1.0, Rule.SGD: 1.0}
+EPOCHS = 10
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is named as its option is."""
+
+    model: Kind = Kind.LOGISTIC
+    factors: int = 8
+    optimizer: Rule = Rule.ADAGRAD
+    lr: float = LEARNING_RATES[Rule.ADAGRAD]
+    l1: float = 0.0
+    l2: float = 0.0
+    batch_size: int = 64
+    seed: int = 0
+    positive: float | None = None
+    scale: bool = True
+    hash_bits: int | None = None
+    memory: float = 256.0
