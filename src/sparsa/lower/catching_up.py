@@ -23,7 +23,7 @@ from sparsa.loop.expressions import (
 from sparsa.loop.types import FLOAT64, INDEX, INT64, arithmetic_type, type_of
 from sparsa.lower.counting import Shape, count
 from sparsa.lower.frame import Buffer, Frame
-from sparsa.lower.grouping import Row
+from sparsa.lower.grouping import Buckets, Row, each_picked_row
 from sparsa.lower.history import BLOCK, History
 from sparsa.lower.picks import Pick, evaluator
 from sparsa.lower.point import Point
@@ -69,7 +69,10 @@ def catch_up(frame: Frame, table: Table, rows: Rows, draws: bool = True) -> None
             return body
 
         with builder.when((catcher.settled < catcher.now) | (table.layout.draws and draws)):
-            each_row(view, rows, catcher.cycles, view.lookahead(table.layout.rest is not None), in_task)
+            if isinstance(rows, Buckets):  # a row that comes again is no longer behind
+                each_picked_row(frame, rows, catcher.cycles, view.lookahead(), in_task)
+            else:
+                each_row(view, rows, catcher.cycles, in_task)
         if table.layout.rest and rows is None:
             builder.store(view.data("clock"), SETTLED, cast(catcher.now, INT64))
 
@@ -98,7 +101,7 @@ def read_rows(frame: Frame, table: Table, rows: Pick, results: Mapping[int, Oper
 
             return body
 
-        each_row(view, rows, catcher.cycles, view.lookahead(True), in_task)
+        each_row(view, rows, catcher.cycles, in_task)
 
 
 @contextmanager

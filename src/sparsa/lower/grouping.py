@@ -7,11 +7,13 @@ entries in their original order however many threads there are.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sparsa.loop.builder import Builder
 from sparsa.loop.expressions import (
     TRUE,
     ZERO,
@@ -28,10 +30,10 @@ from sparsa.loop.expressions import (
     select,
     unary,
 )
-from sparsa.loop.types import FLOAT32, FLOAT64, INDEX, INT32, UINT32, UINT64, type_of
+from sparsa.loop.types import FLOAT32, FLOAT64, INDEX, INT32, UINT16, UINT32, UINT64, type_of
 from sparsa.lower.counting import Shape, count
 from sparsa.lower.frame import Buffer, Frame
-from sparsa.lower.picks import Pick, Walk
+from sparsa.lower.picks import Pick, Walk, prefetch
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Range
 from sparsa.lower.tasks import even_share
@@ -39,13 +41,17 @@ from sparsa.notation.expressions import Operand
 from sparsa.runtime.failures import OUT_OF_MEMORY
 from sparsa.runtime.threads import count_tasks
 
-_ENTRIES_PER_BUCKET = 1024
+_ENTRIES_PER_BUCKET = 4096
 _MOST_BUCKET_BITS = 10
 _MOST_ENTRIES = 2**31 - 2
 _CYCLES_PER_ENTRY = 3
 _TASKS_PER_THREAD = 4
+_BATCH = 8
+_SLOTS_PER_ENTRY = 4
+_LEAST_DISTANCE_TO_FETCH_EARLY = 32
 _GOLDEN = 0x9E3779B97F4A7C15  # Knuth's multiplicative hashing
 
+Fetch = Callable[[Expression], None]
 Visit = Callable[[int, Expression, Expression], None]  # the pick's number, and the entry's run and slot
 
 
@@ -58,17 +64,24 @@ class Row(NamedTuple):
 
 
 class Lookahead(NamedTuple):
-    """`fetch(id)` asks for a row's memory, `distance` rows before its turn."""
+    """Each of `fetches` asks for an id's row in one array, and is best called `distance` rows before its turn.
 
-    fetch: Callable[[Expression], None]
-    distance: int
+    `entry` asks for what one entry's contribution reads.
+    """
+
+    fetches: Sequence[Fetch] = ()
+    distance: int = 0
+    entry: Visit | None = None
+
+
+InTask = Callable[[ExitStack], Callable[[Row], None]]
 
 
 @dataclass(frozen=True, eq=False)
 class Buckets:
     """The entries of pick `n` in bucket `b` start at `starts[b * len(picks) + n]`.
 
-    Each has its id, and its place: the run in the upper half, and the slot within the run in the lower.
+    Each has its id, and its place: the run in the upper half, and the slot in the lower.
     """
 
     picks: tuple[Pick, ...]
@@ -85,18 +98,14 @@ def bit_length(value: Value) -> Expression:
     return 64 - unary("leading_zeros", as_index(value))
 
 
-def _hashed(key: Expression, bits: Expression) -> Expression:
-    """In two shifts, since one of all 64 bits is undefined."""
-    return cast(cast(key, UINT64) * _GOLDEN >> 1 >> cast(63 - bits, UINT64), INDEX)
-
-
 def _bucket(id: Expression, bits: Expression) -> Expression:
     """Ids that agree in their ten leading bits share a bucket.
 
     Neighbours share page tables, so they are best fetched together; but small ids, which are often the
     most popular, must still spread over the buckets.
     """
-    return _hashed(reinterpret(cast(id, FLOAT32), UINT32) >> 14, bits)
+    leading = reinterpret(cast(id, FLOAT32), UINT32) >> 14
+    return leading * (_GOLDEN >> 32) >> 16 >> cast(16 - bits, UINT32)
 
 
 def fill(frame: Frame, data: Expression, length: Expression, value: int) -> None:
@@ -114,7 +123,7 @@ def deal(frame: Frame, buckets: Buckets) -> None:
         builder.assign(bits, minimum(bit_length(total // _ENTRIES_PER_BUCKET), _MOST_BUCKET_BITS))
     entries, bucket_bits = builder.let(total, "entries"), builder.let(bits, "bits")
     number = builder.let(as_index(1) << bucket_bits, "buckets")
-    for operand, length in zip(buckets.operands, (entries, entries, builder.let(number * len(walks) + 1))):
+    for operand, length in zip(buckets.operands, (entries, entries, builder.let((number + 1) * len(walks)))):
         frame.sizes[operand.shape[0].root] = length
         frame.buffers[operand] = Buffer(frame.allocate(type_of(operand.dtype), [length], operand.name), (as_index(1),))
     with frame.kernel():
@@ -122,126 +131,214 @@ def deal(frame: Frame, buckets: Buckets) -> None:
 
 
 def _deal(frame: Frame, buckets: Buckets, walks: Sequence[Walk], entries: Expression, bits: Expression) -> None:
+    """In several simple passes: where speculation is restricted, a load waits for every earlier store's address."""
     builder = frame.builder
     ids, places, starts = (frame.buffers[operand].data for operand in buckets.operands)
     number = builder.let(as_index(1) << bits, "buckets")
     tasks = builder.let(count_tasks(entries * _CYCLES_PER_ENTRY, entries, 1), "tasks")
-    pitch = builder.let(number + frame.target.line_bytes, "pitch")
-    with frame.status.temporary(INT32, [tasks, len(walks), pitch], "cursors") as cursors:
+    pitch = builder.let(number + frame.target.line_bytes, "pitch")  # one more bucket takes the padding
+    with (
+        frame.status.temporary(INT32, [tasks, len(walks), pitch], "cursors") as cursors,
+        frame.status.temporary(UINT16, [entries], "homes") as homes,
+        frame.status.temporary(INT32, [entries], "ranks") as ranks,
+    ):
 
-        def each_entry(visit: Callable[[Walk, Expression, Expression, Expression, Expression], None]) -> None:
+        def each_run(visit: Callable[[_Share, Expression, Range], None]) -> None:
             with builder.parallel(tasks) as task:
                 for place, walk in enumerate(walks):
                     own = builder.let(offset(cursors, (task * len(walks) + place) * pitch), "cursors")
-
-                    def at(run: Expression, slot: Expression, walk: Walk = walk, own: Expression = own) -> None:
-                        id = walk.id_at(run, slot)
-                        with builder.when(id >= 0 if walk.pick.is_padded else TRUE):
-                            visit(walk, builder.let(offset(own, _bucket(id, bits)), "cursor"), id, run, slot)
-
+                    share = _Share(walk, own, builder.let(sum((other.slots for other in walks[:place]), ZERO), "first"))
                     start, stop = (builder.let(even_share(walk.slots, n, tasks), "cut") for n in (task, task + 1))
-                    walk.each(start, stop, at)
+                    walk.each_run(start, stop, functools.partial(visit, share))
 
-        def move(walk: Walk, cursor: Expression, id: Expression, run: Expression, slot: Expression) -> None:
-            target = builder.let(cursor[0], "target")
-            builder.store(cursor, 0, target + 1)
-            builder.store(ids, target, cast(id, ids.type.element))
-            builder.store(places, target, cast((run << 32) + slot - walk.first_slot(run), places.type.element))
+        def rank(share: _Share, run: Expression, slots: Range) -> None:
+            def find_home(slot: Expression, _: Point) -> None:
+                id = share.walk.id_at(run, slot)
+                home = _bucket(builder.let(cast(id, ids.type.element)), bits)
+                home = select(id >= 0 if share.walk.pick.is_padded else TRUE, home, cast(number, UINT32))
+                builder.store(homes, share.first + slot, cast(home, UINT16))
+
+            def take_turns(batch: Sequence[Expression]) -> None:
+                for slot, home in [(slot, builder.let(as_index(homes[share.first + slot]))) for slot in batch]:
+                    turn = builder.let(share.cursors[home], "turn")
+                    builder.store(share.cursors, home, turn + 1)
+                    builder.store(ranks, share.first + slot, turn)
+
+            count(builder, slots, Shape(frame.target.lanes(UINT32.size)), Point(), find_home)
+            _in_batches(builder, slots, take_turns)
+
+        def move(share: _Share, run: Expression, slots: Range) -> None:
+            base = builder.let(run << 32, "base")
+
+            def move_batch(batch: Sequence[Expression]) -> None:
+                found = [share.cursors[homes[share.first + slot]] + ranks[share.first + slot] for slot in batch]
+                targets = [builder.let(as_index(target), "target") for target in found]
+                for slot, target, id in zip(batch, targets, [share.walk.id_at(run, slot) for slot in batch]):
+                    prefetch(builder, places, target + frame.target.line_bytes // places.type.element.size)
+                    prefetch(builder, ids, target + frame.target.line_bytes // ids.type.element.size)
+                    builder.store(ids, target, cast(id, ids.type.element))
+                    builder.store(places, target, cast(base + slot, places.type.element))
+
+            _in_batches(builder, slots, move_batch)
 
         fill(frame, cursors, tasks * len(walks) * pitch, 0)
-        each_entry(lambda walk, cursor, *_: builder.store(cursor, 0, cursor[0] + 1))
+        each_run(rank)
         dealt = builder.variable(Constant(INT32, 0), "dealt")
-        with builder.loop(0, number, name="bucket") as bucket:
+        with builder.loop(0, number + 1, name="bucket") as bucket:
             for place in range(len(walks)):
-                builder.store(starts, bucket * len(walks) + place, cast(dealt, starts.type.element))
+                builder.store(starts, bucket * len(walks) + place, dealt)
                 with builder.loop(0, tasks) as task:
                     cursor = (task * len(walks) + place) * pitch + bucket
                     counted = builder.let(cursors[cursor])
                     builder.store(cursors, cursor, dealt)
                     builder.assign(dealt, dealt + counted)
-        builder.store(starts, number * len(walks), cast(dealt, starts.type.element))
-        each_entry(move)
+        each_run(move)
 
 
-def each_distinct_row(
-    frame: Frame,
-    buckets: Buckets,
-    cycles: Expression,
-    ahead: Lookahead | None,
-    in_task: Callable[[ExitStack], Callable[[Row], None]],
-) -> None:
-    """`in_task` sets a task up, and gives the body for each of its rows. `cycles` is the work for one entry."""
-    builder, picks = frame.builder, len(buckets.picks)
-    walks = [Walk(frame, pick) for pick in buckets.picks]
-    ids, places, starts = (frame.buffers[operand].data for operand in buckets.operands)
-    number = builder.let((frame.size(buckets.starts.shape[0]) - 1) // picks, "buckets")
-    tasks = builder.let(count_tasks(frame.size(buckets.ids.shape[0]) * cycles, number, _TASKS_PER_THREAD), "tasks")
+class _Share(NamedTuple):
+    """A task's part of one pick: its cursor in each bucket, and where the pick's slots start among all."""
 
-    def start(bucket: Expression, pick: int = 0) -> Expression:
-        return builder.let(as_index(starts[bucket * picks + pick]), "start")
+    walk: Walk
+    cursors: Expression
+    first: Expression
 
-    with builder.parallel(tasks) as task, ExitStack() as stack:
-        first, last = (builder.let(even_share(number, n, tasks), "bucket") for n in (task, task + 1))
-        largest = builder.variable(0, "largest")
-        with builder.loop(first, last) as bucket:
-            builder.assign(largest, maximum(largest, start(bucket + 1) - start(bucket)))
-        longest = builder.let(largest + 1, "longest")
-        bits = builder.let(bit_length(longest * 3), "bits")
-        size = builder.let(as_index(1) << bits, "size")
-        latest = stack.enter_context(frame.scratch(INT32, [size], "latest"))
-        links, heads = (stack.enter_context(frame.scratch(INT32, [longest], name)) for name in ("links", "heads"))
+
+def _in_batches(builder: Builder, slots: Range, body: Callable[[Sequence[Expression]], None]) -> None:
+    end = builder.let(slots.high - (slots.high - slots.low & _BATCH - 1), "end")
+    with builder.loop(slots.low, end, _BATCH) as first:
+        body([first + step for step in range(_BATCH)])
+    with builder.loop(end, slots.high) as slot:
+        body([slot])
+
+
+class _Tasks:
+    """Shares out whole buckets."""
+
+    def __init__(self, frame: Frame, buckets: Buckets, cycles: Expression) -> None:
+        self.frame, self.builder, self.picks = frame, frame.builder, len(buckets.picks)
+        self.ids, self.places, self._starts = (frame.buffers[operand].data for operand in buckets.operands)
+        self.number = self.builder.let(frame.size(buckets.starts.shape[0]) // self.picks - 1, "buckets")
+        work = frame.size(buckets.ids.shape[0]) * cycles
+        self.count = self.builder.let(count_tasks(work, self.number, _TASKS_PER_THREAD), "tasks")
+
+    def start(self, bucket: Expression, pick: int = 0) -> Expression:
+        return self.builder.let(as_index(self._starts[bucket * self.picks + pick]), "start")
+
+    def first_bucket(self, task: Expression) -> Expression:
+        return self.builder.let(even_share(self.number, task, self.count), "bucket")
+
+
+def each_picked_row(frame: Frame, buckets: Buckets, cycles: Expression, ahead: Lookahead, in_task: InTask) -> None:
+    """As `each_distinct_row`, for a body that may see a row again and needs none of its entries."""
+    builder, tasks = frame.builder, _Tasks(frame, buckets, cycles)
+    with builder.parallel(tasks.count) as task, ExitStack() as stack:
         body = in_task(stack)
-        fill(frame, latest, size, -1)
-        with builder.loop(first, last, name="bucket") as bucket:
-            low, high = start(bucket), start(bucket + 1)
-            following = builder.let(offset(links, 1 - low), "following")  # the place before `low` takes stray links
-            rows = builder.variable(0, "rows")
-            with builder.loop(low, high, name="entry") as entry:
-                id = builder.let(ids[entry], "id")
-                probe = builder.variable(_hashed(id, bits), "probe")
-                other = builder.variable(as_index(latest[probe]), "other")
-                with builder.repeat(other >= low):  # what earlier buckets left counts as empty
-                    builder.leave(equal(ids[other], id))
-                    builder.assign(probe, probe + 1 & size - 1)
-                    builder.assign(other, as_index(latest[probe]))
-                builder.store(latest, probe, cast(entry, INT32))
-                builder.store(following, maximum(other, low - 1), cast(entry, INT32))
-                builder.store(following, entry, -1)
-                builder.store(heads, rows, cast(entry, INT32))
-                builder.assign(rows, rows + as_index(other < low))
-            ends = [start(bucket, pick) for pick in range(1, picks)]
-            found = builder.let(rows, "rows")
-            if ahead:
-                with builder.loop(0, minimum(found, ahead.distance)) as early:
-                    ahead.fetch(builder.let(as_index(ids[heads[early]]), "ahead"))
-            with builder.loop(0, found, name="row") as row:
-                if ahead:
-                    later = builder.let(row + ahead.distance, "later")
-                    coming = select(later < found, as_index(heads[minimum(later, found - 1)]), high + later - found)
-                    ahead.fetch(builder.let(as_index(ids[minimum(coming, start(last) - 1)]), "ahead"))
-                head = builder.let(as_index(heads[row]), "head")
+        low, high = (tasks.start(tasks.first_bucket(number)) for number in (task, task + 1))
+        with builder.loop(low, high, name="entry") as entry:
+            later = builder.let(as_index(tasks.ids[minimum(entry + ahead.distance, high - 1)]), "ahead")
+            for fetch in ahead.fetches:
+                fetch(later)
+            body(Row(builder.let(as_index(tasks.ids[entry]), "id"), entry, lambda visit: None))
 
-                def entries(visit: Visit, head: Expression = head, ends: Sequence[Expression] = ends) -> None:
+
+def each_distinct_row(frame: Frame, buckets: Buckets, cycles: Expression, ahead: Lookahead, in_task: InTask) -> None:
+    """`in_task` sets a task up, and gives the body for each of its rows. `cycles` is the work for one entry."""
+    builder, tasks = frame.builder, _Tasks(frame, buckets, cycles)
+    # The table is fetched while the entries are chained, if a bucket's rows fit the cache, and the state after.
+    early = ahead.fetches[: ahead.distance >= _LEAST_DISTANCE_TO_FETCH_EARLY]
+    with builder.parallel(tasks.count) as task, ExitStack() as stack:
+        first, last = tasks.first_bucket(task), tasks.first_bucket(task + 1)
+        largest = builder.variable(1, "largest")
+        with builder.loop(first, last) as bucket:
+            builder.assign(largest, maximum(largest, tasks.start(bucket + 1) - tasks.start(bucket)))
+        chains = _Chains(frame, stack, tasks.ids, builder.let(largest, "longest"), ahead.distance)
+        body = in_task(stack)
+        with builder.loop(first, last, name="bucket") as bucket:
+            low, high = tasks.start(bucket), tasks.start(bucket + 1)
+            with builder.when(low < high):
+                ends = [tasks.start(bucket, pick) for pick in range(1, tasks.picks)]
+
+                def fetch_early(entry: Expression, id: Expression) -> None:
+                    for own in early:
+                        own(id)
+                    if ahead.entry:
+                        _visit_entry(builder, ends, entry, tasks.places, ahead.entry)
+
+                following, rows = chains.link(low, high, fetch_early)
+
+                def entries(head: Expression, visit: Visit) -> None:
                     entry = builder.variable(head, "entry")
                     with builder.repeat():
-                        _visit_entry(frame, walks, ends, builder.let(entry), places, visit)
+                        _visit_entry(builder, ends, builder.let(entry), tasks.places, visit)
                         builder.assign(entry, as_index(following[entry]))
                         builder.leave(entry < 0)
 
-                body(Row(builder.let(as_index(ids[head]), "id"), head, entries))
+                def fetch(row: Expression) -> None:
+                    for own in ahead.fetches[len(early) :]:
+                        own(builder.let(as_index(chains.rows[row]), "ahead"))
+
+                with builder.loop(0, minimum(rows, ahead.distance)) as row:
+                    fetch(row)
+                coming = builder.variable(as_index(chains.rows[0]), "coming")
+                with builder.loop(0, rows, name="row") as row:
+                    id, head = builder.let(coming, "id"), builder.let(as_index(chains.heads[row]), "head")
+                    builder.assign(coming, as_index(chains.rows[row + 1]))
+                    fetch(row + ahead.distance)
+                    body(Row(id, head, functools.partial(entries, head)))
+
+
+class _Chains:
+    """A task's hash table. Of a bucket's distinct ids, `rows` has each and `heads` its first entry."""
+
+    def __init__(self, frame: Frame, stack: ExitStack, ids: Expression, longest: Expression, slack: int) -> None:
+        self.frame, self.builder, self.ids, self.slack = frame, frame.builder, ids, slack
+        self.bits = self.builder.let(minimum(bit_length(longest * _SLOTS_PER_ENTRY), 31), "bits")
+        self.size = self.builder.let(as_index(1) << self.bits, "size")
+        self.latest = stack.enter_context(frame.scratch(INT32, [self.size], "latest"))
+        self.links, self.heads = (stack.enter_context(frame.scratch(INT32, [longest], n)) for n in ("links", "heads"))
+        self.rows = stack.enter_context(frame.scratch(ids.type.element, [longest + slack + 1], "rows"))
+        fill(frame, self.latest, self.size, -1)
+
+    def _home(self, entry: Expression) -> Expression:
+        return cast(cast(self.ids[entry], UINT64) * _GOLDEN >> cast(64 - self.bits, UINT64), INDEX)
+
+    def link(
+        self, low: Expression, high: Expression, meet: Callable[[Expression, Expression], None]
+    ) -> tuple[Expression, Expression]:
+        """Gives each entry's next with the same id, or -1; and how many distinct ids there are."""
+        builder, ids, latest = self.builder, self.ids, self.latest
+        following = builder.let(offset(self.links, -low), "following")
+        rows, coming = builder.variable(0, "rows"), builder.variable(self._home(low), "coming")
+        with builder.loop(low, high, name="entry") as entry:
+            id, probe = builder.let(ids[entry], "id"), builder.variable(coming, "probe")
+            builder.assign(coming, self._home(minimum(entry + 1, high - 1)))
+            meet(entry, builder.let(as_index(id)))
+            with builder.repeat():
+                other = builder.let(as_index(latest[probe]), "other")
+                with builder.when(other < low):  # what earlier buckets left counts as empty
+                    builder.store(self.heads, rows, cast(entry, INT32))
+                    builder.store(self.rows, rows, id)
+                    builder.assign(rows, rows + 1)
+                    builder.leave()
+                with builder.when(equal(ids[other], id)):
+                    builder.store(following, other, cast(entry, INT32))
+                    builder.leave()
+                builder.assign(probe, probe + 1 & self.size - 1)
+            builder.store(latest, probe, cast(entry, INT32))
+            builder.store(following, entry, -1)
+        fill(self.frame, builder.let(offset(self.rows, rows)), as_index(self.slack + 1), 0)
+        return following, builder.let(rows, "rows")
 
 
 def _visit_entry(
-    frame: Frame, walks: Sequence[Walk], ends: Sequence[Expression], entry: Expression, places: Expression, visit: Visit
+    builder: Builder, ends: Sequence[Expression], entry: Expression, places: Expression, visit: Visit
 ) -> None:
-    builder = frame.builder
+    """`ends` are where each pick but the last ends in the entry's bucket."""
     place = builder.let(as_index(places[entry]), "place")
-    run = builder.let(place >> 32, "run")
+    run, slot = builder.let(place >> 32, "run"), builder.let(place & 0xFFFFFFFF, "slot")
 
     def visit_from(number: int) -> None:
-        def own() -> None:
-            visit(number, run, builder.let(walks[number].first_slot(run) + (place & 0xFFFFFFFF), "slot"))
-
-        builder.branch(entry < ends[number] if number < len(ends) else TRUE, own, lambda: visit_from(number + 1))
+        is_own = entry < ends[number] if number < len(ends) else TRUE
+        builder.branch(is_own, lambda: visit(number, run, slot), lambda: visit_from(number + 1))
 
     visit_from(0)

@@ -6,11 +6,25 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sparsa.loop.expressions import ONE, ZERO, Constant, Expression, cast, maximum, minimum, product
-from sparsa.loop.types import INDEX, arithmetic_type, type_of
+from sparsa.loop.builder import Builder
+from sparsa.loop.expressions import (
+    ONE,
+    ZERO,
+    Constant,
+    Expression,
+    Operation,
+    cast,
+    known,
+    maximum,
+    minimum,
+    offset,
+    product,
+)
+from sparsa.loop.types import INDEX, VOID, arithmetic_type, type_of
 from sparsa.lower.cursors import Cursors
 from sparsa.lower.frame import Frame
 from sparsa.lower.point import Point
+from sparsa.lower.ranges import Range
 from sparsa.lower.values import Evaluator
 from sparsa.notation import expressions as notation
 from sparsa.notation.expressions import Access, Index, On, Operand, accesses, map_children, sparse_accesses, substitute
@@ -19,7 +33,12 @@ from sparsa.notation.printer import anonymous, show
 from sparsa.notation.rules import symbol
 from sparsa.schedule.space import Space, part_format
 
+MOST_LINES_PER_ROW = 8
 Given = Mapping[Any, Expression]  # the values of some subexpressions
+
+
+def prefetch(builder: Builder, data: Expression, place: Expression) -> None:
+    builder.evaluate(Operation(VOID, "prefetch", (offset(data, place),)))
 
 
 def evaluator(frame: Frame, given: Given, indices: Mapping[Index, Expression] | None = None) -> Evaluator:
@@ -117,15 +136,39 @@ class Walk:
         found = evaluator(self.frame, {}, self.indices_at(run, slot)).subscript(self.pick.id)
         return self.builder.let(cast(found, INDEX), "id")
 
-    def each(self, start: Expression, stop: Expression, visit: Callable[[Expression, Expression], None]) -> None:
-        """Visits the run and the slot of each entry in a range of slots."""
+    def each_run(self, start: Expression, stop: Expression, visit: Callable[[Expression, Range], None]) -> None:
+        """Visits each run that has entries in a range of slots, with those entries' slots."""
         builder = self.builder
         first = builder.first_where(0, self.runs, lambda run: self.end_slot(run) > start)
         with builder.loop(first, self.runs, name="run") as run:
-            low = builder.let(self.first_slot(run), "low")
+            low = builder.let(maximum(self.first_slot(run), start), "low")
             builder.leave(low >= stop)
-            with builder.loop(maximum(low, start), minimum(self.end_slot(run), stop), name="slot") as slot:
-                visit(run, slot)
+            visit(run, Range((low,), (builder.let(maximum(low, minimum(self.end_slot(run), stop)), "high"),)))
+
+    def _place(self, access: Access, slot: Expression, indices: Mapping[Index, Expression]) -> Expression:
+        format, place = part_format(access.operand, 0), slot
+        for coordinate in format.coordinates[deciding_depth(format) :]:
+            index = access.indices[coordinate.base.dimension]
+            place = place * self.frame.size(index.extent) + indices[index]
+        return place
+
+    def fetch(self, part: Contribution, run: Expression, slot: Expression) -> None:
+        """Asks for what the term reads for this entry alone. Entries come by id, so those reads are scattered."""
+        indices = self.indices_at(run, slot) | dict.fromkeys(part.columns, ZERO)
+        for access in accesses(unmasked(part.term)):
+            operand, own = access.operand, [index for index in part.columns if index in access.subscripts]
+            if not operand.has_values or not all(isinstance(subscript, Index) for subscript in access.subscripts):
+                continue
+            if operand.is_sparse:
+                data, place = self.frame.buffers[operand].data, self._place(access, slot, indices)
+            elif access.subscripts and not part.pick.pattern and set(part.pick.indices) <= set(access.subscripts):
+                data, place = evaluator(self.frame, {}, indices).place(access)
+            else:
+                continue
+            per_line = self.frame.target.line_bytes // operand.dtype.itemsize
+            reach = known(product(self.frame.size(index.extent) for index in own)) or 1
+            for element in range(0, min(reach, MOST_LINES_PER_ROW * per_line), per_line):
+                prefetch(self.builder, data, place + element)
 
     def term_at(
         self, term: notation.Expression, slot: Expression, indices: Mapping[Index, Expression], given: Given
@@ -133,11 +176,8 @@ class Walk:
         """The term's sparse operands all have the pick's pattern, so they are read at its slot."""
         term, given = unmasked(term), dict(given)
         for access in sparse_accesses(term):
-            format, values = part_format(access.operand, 0), self.frame.buffers[access.operand].values
-            place, type = slot, arithmetic_type(type_of(access.dtype))
-            for coordinate in format.coordinates[deciding_depth(format) :]:
-                index = access.indices[coordinate.base.dimension]
-                place = place * self.frame.size(index.extent) + indices[index]
+            values, type = self.frame.buffers[access.operand].values, arithmetic_type(type_of(access.dtype))
+            place = self._place(access, slot, indices)
             stand_in = symbol(access.operand.name, access.dtype)
             given[stand_in] = Constant(type, 1) if values is None else self.builder.let(cast(values[place], type))
             term = substitute(term, {access: stand_in})

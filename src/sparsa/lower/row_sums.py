@@ -9,10 +9,10 @@ from sparsa.formats.levels import LevelView
 from sparsa.loop.expressions import NULL, ZERO, Expression, as_index, cast, maximum, minimum
 from sparsa.loop.types import INDEX, INT32, arithmetic_type, type_of
 from sparsa.lower.frame import Buffer, Frame
-from sparsa.lower.grouping import Buckets, Row, bit_length, each_distinct_row, fill
+from sparsa.lower.grouping import Buckets, Lookahead, Row, bit_length, each_distinct_row, fill
 from sparsa.lower.picks import Contribution
 from sparsa.lower.tables import Columns
-from sparsa.lower.updating import sum_gradient
+from sparsa.lower.updating import entry_fetcher, sum_gradient
 from sparsa.notation.expressions import Operand
 from sparsa.schedule.space import part_format
 from sparsa.storage.handle import PartView
@@ -31,7 +31,11 @@ def sum_rows(frame: Frame, result: Operand, buckets: Buckets, parts: Sequence[Co
     with frame.kernel():
         fill(frame, ranks, entries, 0)
         each_distinct_row(
-            frame, buckets, as_index(_CYCLES_PER_ENTRY), None, lambda _: lambda row: builder.store(ranks, row.place, 1)
+            frame,
+            buckets,
+            as_index(_CYCLES_PER_ENTRY),
+            Lookahead(),
+            lambda _: lambda row: builder.store(ranks, row.place, 1),
         )
         found = builder.variable(0, "found")
         with builder.loop(0, entries) as entry:
@@ -57,7 +61,13 @@ def sum_rows(frame: Frame, result: Operand, buckets: Buckets, parts: Sequence[Co
         return body
 
     with frame.kernel():
-        each_distinct_row(frame, buckets, columns.width // 4 + _CYCLES_PER_ENTRY, None, in_task)
+        each_distinct_row(
+            frame,
+            buckets,
+            columns.width // 4 + _CYCLES_PER_ENTRY,
+            Lookahead(entry=entry_fetcher(frame, parts)),
+            in_task,
+        )
     frame.release(ranks)
     levels = [LevelView(count, ZERO, offsets, NULL, coordinates, shape[0])]
     for extent in shape[1:]:

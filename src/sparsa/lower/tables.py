@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -17,23 +18,21 @@ from sparsa.loop.expressions import (
     Constant,
     Expression,
     Load,
-    Operation,
     as_index,
     cast,
     equal,
     known,
     minimum,
-    offset,
     product,
     reinterpret,
     select,
     shuffle,
 )
-from sparsa.loop.types import FLOAT64, VOID, Type, arithmetic_type, type_of
+from sparsa.loop.types import FLOAT64, Type, arithmetic_type, type_of
 from sparsa.lower.counting import Shape, count
 from sparsa.lower.frame import Frame
-from sparsa.lower.grouping import Buckets, Lookahead, Row, each_distinct_row
-from sparsa.lower.picks import Pick, Walk
+from sparsa.lower.grouping import Buckets, InTask, Lookahead, Row, Visit, each_distinct_row
+from sparsa.lower.picks import MOST_LINES_PER_ROW, Pick, Walk, prefetch
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Range
 from sparsa.lower.tasks import TASKS_PER_THREAD, even_share
@@ -46,7 +45,6 @@ from sparsa.runtime.threads import count_tasks
 # every row has reached; the ticks that the history has taken in; a lock; and how many ticks a replay covers.
 STEPS, TICKS, SETTLED, TABULATED, LOCK, WINDOW = range(CLOCK_WORDS := 6)
 _LINES_IN_FLIGHT = 128
-_MOST_LINES_PER_ROW = 8
 
 
 class Layout(NamedTuple):
@@ -205,24 +203,24 @@ class TableView:
         stamp = reinterpret(cast(tick, _bits(self.element)), self.element)
         self.builder.store(self.data("state"), id * self._pitch + self._starts[-1], stamp)
 
-    def lookahead(self, with_state: bool) -> Lookahead:
+    def lookahead(self) -> Lookahead:
         buffer, line = self.frame.buffers[self.table.weight], self.frame.target.line_bytes
         arrays = [(buffer.data, buffer.strides[0], self.columns.width, False)]
-        if with_state and known(self._pitch) != 0:
+        if known(self._pitch) != 0:
             arrays.append((self.data("state"), self._pitch, self._pitch, True))
-        wanted = []
+        fetches, lines = [], 0
         for data, pitch, length, is_aligned in arrays:
             size = data.type.element.size
-            reach = min(known(length) or 2 * line // size, _MOST_LINES_PER_ROW * line // size)
-            starts = [*range(0, reach, line // size)]
+            reach = min(known(length) or 2 * line // size, MOST_LINES_PER_ROW * line // size)
             straddles = reach > 1 and not (is_aligned and math.gcd(reach * size, line) in (line, reach * size))
-            wanted += [(data, pitch, element) for element in dict.fromkeys([*starts, *[reach - 1] * straddles])]
+            elements = dict.fromkeys([*range(0, reach, line // size), *[reach - 1] * straddles])
+            fetches.append(functools.partial(self._fetch, data, pitch, list(elements)))
+            lines += len(elements)
+        return Lookahead(fetches, max(4, _LINES_IN_FLIGHT // lines))
 
-        def fetch(id: Expression) -> None:
-            for data, pitch, element in wanted:
-                self.builder.evaluate(Operation(VOID, "prefetch", (offset(data, id * pitch + element),)))
-
-        return Lookahead(fetch, max(4, _LINES_IN_FLIGHT // len(wanted)))
+    def _fetch(self, data: Expression, pitch: Expression, elements: Sequence[int], id: Expression) -> None:
+        for element in elements:
+            prefetch(self.builder, data, id * pitch + element)
 
 
 Rows = Buckets | Pick | None  # those that buckets hold, those of a one-dimensional pick in turn, or all
@@ -232,14 +230,14 @@ def each_row(
     view: TableView,
     rows: Rows,
     cycles: Expression,
-    ahead: Lookahead,
-    in_task: Callable[[ExitStack], Callable[[Row], None]],
+    in_task: InTask,
     lanes: int = 1,
+    fetch_entry: Visit | None = None,
 ) -> None:
     """`in_task` sets a task up, and gives the body for each of its rows. All rows may go `lanes` at a time."""
-    frame, builder = view.frame, view.builder
+    frame, builder, ahead = view.frame, view.builder, view.lookahead()
     if isinstance(rows, Buckets):
-        each_distinct_row(frame, rows, cycles, ahead, in_task)
+        each_distinct_row(frame, rows, cycles, ahead._replace(entry=fetch_entry), in_task)
         return
     walk = rows and Walk(frame, rows)
     total = builder.let(walk.slots if walk else frame.size(view.table.weight.shape[0]), "rows")
@@ -248,8 +246,9 @@ def each_row(
         body = in_task(stack)
 
         def at(place: Expression, _: Point) -> None:
-            if walk:
-                ahead.fetch(walk.id_at(ZERO, minimum(place + ahead.distance, total - 1)))
+            for fetch in ahead.fetches if walk else ():
+                assert walk is not None
+                fetch(walk.id_at(ZERO, minimum(place + ahead.distance, total - 1)))
             body(Row(walk.id_at(ZERO, place) if walk else place, place, lambda visit: visit(0, ZERO, place)))
 
         start, stop = (builder.let(even_share(total, number, tasks), "cut") for number in (task, task + 1))

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from sparsa.loop.expressions import ZERO, Constant, Expression, as_index, cast
 from sparsa.loop.types import INT64
 from sparsa.lower.frame import Frame
-from sparsa.lower.grouping import Buckets, Row
+from sparsa.lower.grouping import Buckets, Row, Visit
 from sparsa.lower.history import History
 from sparsa.lower.picks import Contribution, Walk, evaluator
 from sparsa.lower.reduce import combine
@@ -28,6 +28,10 @@ def _term(
         indices[part.pick.id] = row.id
     given = {} if part.pick.id in indices else {part.pick.id: frame.builder.let(cast(row.id, INT64), "id")}
     return lambda column: walk.term_at(part.term, slot, {**indices, **dict(zip(part.columns, column.indices))}, given)
+
+
+def entry_fetcher(frame: Frame, parts: Sequence[Contribution]) -> Visit:
+    return lambda number, run, slot: Walk(frame, parts[number].pick).fetch(parts[number], run, slot)
 
 
 def sum_gradient(columns: Columns, parts: Sequence[Contribution], row: Row, total: Expression) -> None:
@@ -84,7 +88,7 @@ class _Update:
 
         cycles = view.columns.width * len(self.rule.variables) // 4 + (1 if self.rows is None else _CYCLES_PER_ROW)
         lanes = self.frame.target.lanes(view.element.size) if is_direct and view.columns.lanes == 1 else 1
-        each_row(view, self.rows, cycles, view.lookahead(True), in_task, lanes)
+        each_row(view, self.rows, cycles, in_task, lanes, entry_fetcher(self.frame, self.parts))
         if self.ticks:
             History(view).record(self.scalars)
         self.builder.store(clock, STEPS, clock[STEPS] + 1)
