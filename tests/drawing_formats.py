@@ -3,11 +3,26 @@
 import numpy as np
 
 from sparsa.formats.format import may_repeat, parts_of
-from sparsa.formats.levels import Compressed, Dense, Fixed
+from sparsa.formats.levels import Compressed, Dense, Fixed, Grouped
 
 NAMES = {
     None: ["dense", "csf", "coo", "row_sparse"],
-    2: ["csr", "csc", "dcsr", "ell", "dia", "bsr(2,2)", "bsr(3,2)", "nc2n3c", "hyb", "hyb(1)", "bucketed(1,3)"],
+    2: [
+        "csr",
+        "csc",
+        "dcsr",
+        "ell",
+        "dia",
+        "bsr(2,2)",
+        "bsr(3,2)",
+        "nc2n3c",
+        "hyb",
+        "hyb(1)",
+        "bucketed(1,3)",
+        "panels(2)",
+        "panels(3)",
+        "(i, j) -> (i: dense, j: fixed(slice=4))",
+    ],
 }
 
 
@@ -54,6 +69,8 @@ def _draw_map(rng, ndim, as_part=False):
             options.append(f"index={_pick(rng, [8, 16, 32, 64])}")
         keyword = {"nonunique": "compressed", "sliced": "fixed"}.get(kind, kind)
         levels.append(f"{digit}: {keyword}" + (f"({', '.join(options)})" if options else ""))
+    if len(levels) > 1 and "%" in digits[-1][-4:] and not (sliced or as_part) and rng.random() < 0.3:
+        levels[-2:] = f"{digits[-2]}: grouped", f"{digits[-1]}: compressed"
     return f"({', '.join(variables)}) -> ({', '.join(levels)})"
 
 
@@ -80,6 +97,8 @@ def _children(level, arrays, parent, extent):
         return [(parent * extent + digit, digit) for digit in range(extent)]
     if isinstance(level, Compressed):
         positions = range(arrays.offsets[parent], arrays.offsets[parent + 1])
+    elif isinstance(level, Grouped):
+        positions = range(arrays.offsets[parent * arrays.width], arrays.offsets[(parent + 1) * arrays.width])
     elif not isinstance(level, Fixed):
         positions = [parent]
     elif level.slice is None:
@@ -97,8 +116,8 @@ def _check_level(level, arrays, parent_size, extent):
         assert arrays.size == parent_size * extent
         return
     _check_array(arrays.coordinates, level.sized_for(extent).index_dtype, arrays.size)
-    if isinstance(level, Compressed):
-        _check_array(arrays.offsets, np.int64, parent_size + 1)
+    if isinstance(level, Compressed | Grouped):
+        _check_array(arrays.offsets, np.int64, parent_size * max(arrays.width, 1) + 1)
         assert arrays.offsets[0] == 0 and arrays.offsets[-1] == arrays.size and (np.diff(arrays.offsets) >= 0).all()
     elif isinstance(level, Fixed):
         _check_array(arrays.lengths, np.int64, parent_size)
@@ -119,7 +138,8 @@ def _walk(format, part, shape):
         for parent, digits in paths:
             children = _children(level, arrays, parent, extent)
             own = [digit for _, digit in children]
-            assert own == sorted(set(own) if level.is_unique else own) and all(0 <= digit < extent for digit in own)
+            assert own == sorted(set(own) if level.is_unique else own) or not level.is_sorted
+            assert all(0 <= digit < extent for digit in own)
             below += [(position, (*digits, digit)) for position, digit in children]
         paths, size = below, arrays.size
         if level.keyword == "singleton" and all(level.stores_coordinates for level in format.levels):

@@ -269,7 +269,7 @@ class Program:
         if kind == "coord":
             return schedule.coord(loop, new)
         if kind == "vectorize":
-            return schedule.vectorize(loops[-1] if rng.random() < 0.9 else loop)
+            return schedule.vectorize(loops[-1] if rng.random() < 0.7 else loop)
         if kind == "parallel":
             return schedule.parallel(loops[0] if rng.random() < 0.6 else loop)
         if kind == "unroll":

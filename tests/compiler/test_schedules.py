@@ -41,7 +41,7 @@ REFUSED = [
     (PRODUCT, START.coord("j", "c"), "not made by pos", "Apply coord to the loop that pos made"),
     (PRODUCT, START.unroll("j"), "not a constant", "Give unroll a factor"),
     (UNION, START.unroll("j", 2), "merges the coordinates of A and B", "dense dimension"),
-    (PRODUCT, START.vectorize("i"), "no loop or temporary can lie inside", "Reorder it to be innermost"),
+    (PRODUCT, START.vectorize("i"), "no loops but those of a reduction", "Reorder it to be innermost"),
     (PRODUCT, START.parallel("i").parallel("k"), "only one loop", "Fuse 'i' and 'k'"),
     (UNION, START.parallel("j"), "pattern of C", "format='dense'"),
     (PRODUCT, START.prefetch("A", "j", 4), "A is not a plain array", "Prefetch a dense operand"),

@@ -118,7 +118,7 @@ def test_only_what_cannot_be_widened_stays_scalar(step):
     statements = vectorized(step)
     assert not any(isinstance(statement, Lanes) for statement in statements)
     lanes = {statement.value.type.lanes for statement in statements if isinstance(statement, Store)}
-    assert lanes == {1 if step in (with_variable, with_call, into_one_place) else WIDTH}
+    assert lanes == {1 if step in (with_call, into_one_place) else WIDTH}
 
 
 def test_a_padded_store_needs_no_mask():

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from sparsa.codegen.casts import emit_cast, join_parts, take_part
+from sparsa.codegen.dots import emit_dot
 from sparsa.codegen.memory import address
 from sparsa.codegen.writer import Register, Writer, constant, element_name, suffix, type_name, width
 from sparsa.loop.types import BOOL, FLOAT64, INT32, Type
@@ -89,6 +90,15 @@ def _ramp(writer: Writer, type: Type) -> Register:
     return Register(type, f"<{', '.join(f'{element_name(type)} {lane}' for lane in range(type.lanes))}>")
 
 
+def _strided(writer: Writer, type: Type, start: Register, stride: Register) -> Register:
+    steps = writer.compute(type, f"mul {_ramp(writer, type)}, {_splat(writer, type, stride).name}")
+    return writer.compute(type, f"add {steps}, {_splat(writer, type, start).name}")
+
+
+def _across_lanes(name: str) -> Emit:
+    return lambda writer, type, vector: writer.call(type, f"llvm.vector.reduce.{name}.{suffix(vector.type)}", vector)
+
+
 def _prefetch(writer: Writer, type: Type, pointer: Register) -> Register:
     for_reading, keep_close, data = constant(INT32, 0), constant(INT32, 3), constant(INT32, 1)
     return writer.call(type, "llvm.prefetch.p0", pointer, for_reading, keep_close, data)
@@ -151,7 +161,11 @@ OPERATIONS: dict[str, Emit] = {
     "complex": lambda writer, type, real, imaginary: join_parts(writer, real, imaginary),
     "splat": _splat,
     "ramp": _ramp,
-    "any": lambda writer, type, mask: writer.call(type, f"llvm.vector.reduce.or.{suffix(mask.type)}", mask),
+    "strided": _strided,
+    "any": _across_lanes("or"),
+    "least_lane": _across_lanes("smin"),
+    "greatest_lane": _across_lanes("smax"),
+    "dot": emit_dot,
     "offset": lambda writer, type, pointer, index: address(writer, pointer, index),
     "prefetch": _prefetch,
     "spin": _spin,

@@ -13,7 +13,18 @@ class Target:
     masked_memory: bool  # whether masked loads and stores are single instructions
     spin_hint: str  # the LLVM instruction for the body of a busy wait
     cache_bytes: int  # what a core can count on keeping near it, about the size of its L2
+    dot_features: tuple[str, ...] = ()  # those of its features that `codegen.dots` can use
     line_bytes: int = 64
+
+    @property
+    def has_only_signed_dots(self) -> bool:
+        """Whether a dot product of bytes is one instruction only if both operands are signed."""
+        return "dotprod" in self.dot_features and "i8mm" not in self.dot_features
+
+    @property
+    def has_byte_dots(self) -> bool:
+        """Whether a dot product of bytes is one instruction."""
+        return not {"avx512vnni", "avxvnni", "dotprod"}.isdisjoint(self.dot_features)
 
     def lanes(self, element_bytes: int) -> int:
         return max(1, self.vector_bytes // element_bytes)

@@ -1,19 +1,19 @@
 """64-bit x86 targets."""
 
+from sparsa.codegen.dots import DOT_FEATURES
 from sparsa.codegen.target import Target
 
 TRIPLE = "x86_64-unknown-linux-gnu"
-_AVX2 = "x86-64-v3 haswell broadwell skylake alderlake raptorlake meteorlake sierraforest znver1 znver2 znver3"
-_AVX512 = (
-    "x86-64-v4 skylake-avx512 cascadelake cooperlake icelake-client icelake-server tigerlake "
-    "sapphirerapids emeraldrapids graniterapids znver4 znver5"
-)
 # The features that `describe` reads, for processors other than the host.
-PROCESSORS = {
-    "x86-64-v2": frozenset[str](),
-    **dict.fromkeys(_AVX2.split(), frozenset({"avx2"})),
-    **dict.fromkeys(_AVX512.split(), frozenset({"avx2", "avx512vl"})),
+_FEATURES = {
+    "x86-64-v2": "sse2",
+    "x86-64-v3 haswell broadwell skylake znver1 znver2 znver3": "sse2 avx2",
+    "alderlake raptorlake meteorlake sierraforest": "sse2 avx2 avxvnni",
+    "x86-64-v4 skylake-avx512": "sse2 avx2 avx512vl avx512bw",
+    "cascadelake cooperlake icelake-client icelake-server tigerlake znver4": "sse2 avx2 avx512vl avx512bw avx512vnni",
+    "sapphirerapids emeraldrapids graniterapids znver5": "sse2 avx2 avx512vl avx512bw avx512vnni avxvnni",
 }
+PROCESSORS = {name: frozenset(features.split()) for names, features in _FEATURES.items() for name in names.split()}
 
 
 def describe(triple: str, cpu: str, features: str, enabled: frozenset[str]) -> Target:
@@ -27,4 +27,5 @@ def describe(triple: str, cpu: str, features: str, enabled: frozenset[str]) -> T
         masked_memory="avx2" in enabled,
         spin_hint="call void @llvm.x86.sse2.pause()",
         cache_bytes=1 << 20 if wide else 1 << 19,
+        dot_features=tuple(sorted(enabled & DOT_FEATURES)),
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sparsa.loop.digits import divide_index
 from sparsa.loop.expressions import Expression, maximum
 
 Lookup = Callable[[int, Any], Any]  # (dimension, value) -> the value through that dimension's permutation
@@ -80,6 +81,9 @@ class Coordinate:
         return self.modulus or (self.base.extent(shape) + self.divisor - 1) // self.divisor
 
     def digit(self, base_value: Any) -> Any:
+        if isinstance(base_value, Expression):
+            whole = divide_index(base_value, self.divisor)[0]
+            return whole if self.modulus is None else divide_index(whole, self.modulus)[1]
         quotient = base_value if self.divisor == 1 else base_value // self.divisor
         return quotient if self.modulus is None else quotient % self.modulus
 

@@ -1,6 +1,6 @@
 """The level kinds. Each says where its entries are, as Loop code, and packs and unpacks them with NumPy.
 
-A level maps each position of its parent to a run of *slots*, sorted by coordinate. A slot has a
+A level maps each position of its parent to a run of *slots*, mostly sorted by coordinate. A slot has a
 *position*, which indexes the level's coordinates and is the parent of the next level.
 """
 
@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from sparsa.loop.digits import divide_index
 from sparsa.loop.expressions import Expression, as_index
 
 Array = np.ndarray[Any, Any]
@@ -54,6 +55,7 @@ class Packing(NamedTuple):
     opens: Array | None  # whether an entry opens a new position here; None if each does
     extent: int
     reserve: Callable[[int, int], None]  # (bytes of index arrays, positions); raises if they cannot fit
+    groups: tuple[Array, int] | None = None  # for a level that is not sorted: each entry's group, and their number
 
     def openers(self) -> tuple[Array, Array]:
         """The parent and the coordinate of each position."""
@@ -72,6 +74,12 @@ class Children(NamedTuple):
     counts: Array | int  # for each parent
     positions: Array | None  # None for all of the level's, in order
     digits: Array
+
+
+class Group(NamedTuple):
+    members: tuple[int, ...]
+    start: Expression
+    stop: Expression
 
 
 def running_total(counts: Array) -> Array:
@@ -103,6 +111,7 @@ class Level:
     keyword: ClassVar[str]
     stores_coordinates: ClassVar[bool] = True
     has_blanks: ClassVar[bool] = False
+    is_sorted: ClassVar[bool] = True
 
     index: int | None = None  # the bits of a coordinate; by default 32, or 64 if the extent needs them
 
@@ -143,8 +152,16 @@ class Level:
     def position(self, parent: Expression, slot: Expression) -> Expression:
         return slot
 
+    def positions_before(self, view: LevelView, parent: Expression) -> Expression:
+        """About how many positions the earlier parents have, for sharing out work."""
+        return self.first_slot(view, parent)
+
     def coordinate(self, view: LevelView, parent: Expression, slot: Expression) -> Expression:
         return as_index(view.coordinates[self.position(parent, slot)])
+
+    def groups(self, view: LevelView, parent: Expression, extent: int) -> list[Group]:
+        """Runs of slots under which the next level, of this extent, is known to hold the same coordinates."""
+        return []
 
     def pack(self, entries: Packing) -> tuple[LevelArrays, Array]:
         """The level's arrays, and each entry's position in it."""
@@ -295,13 +312,18 @@ class Fixed(Level):
         return ([f"slice={self.slice}"] if self.slice else []) + super().options()
 
     def first_slot(self, view: LevelView, parent: Expression) -> Expression:
-        return parent * view.width if self.slice is None else as_index(view.offsets[parent // self.slice])
+        return (
+            parent * view.width if self.slice is None else as_index(view.offsets[divide_index(parent, self.slice)[0]])
+        )
 
     def end_slot(self, view: LevelView, parent: Expression) -> Expression:
         return self.first_slot(view, parent) + as_index(view.lengths[parent])
 
     def position(self, parent: Expression, slot: Expression) -> Expression:
-        return slot if self.slice is None else slot * self.slice + parent % self.slice
+        return slot if self.slice is None else slot * self.slice + divide_index(parent, self.slice)[1]
+
+    def positions_before(self, view: LevelView, parent: Expression) -> Expression:
+        return self.first_slot(view, parent) * (self.slice or 1)
 
     def _positions(self, arrays: LevelArrays, parents: Array, counts: Array) -> Array:
         if self.slice is None:
@@ -348,4 +370,43 @@ class Fixed(Level):
         return arrays.size == int(offsets[-1]) * self.slice and bool((self._widths(lengths) <= np.diff(offsets)).all())
 
 
-LEVEL_KINDS: dict[str, type[Level]] = {kind.keyword: kind for kind in (Dense, Compressed, Singleton, Fixed)}
+@dataclass(frozen=True)
+class Grouped(Level):
+    """As `compressed`, but a parent's slots are grouped by which coordinates the next level holds under them.
+
+    That set, as a bit mask, is `g + 1` for the slots from `offsets[p * width + g]` on. A kernel can then have a
+    loop for each set, with no test inside it: the register tiling of Wilkinson, Cheshmi and Dehnavi (PLDI 2023).
+    """
+
+    keyword = "grouped"
+    is_sorted = False
+    MOST_MEMBERS: ClassVar[int] = 6
+
+    @property
+    def is_unique(self) -> bool:
+        return False  # nothing repeats, but as with repeats it cannot be merged or searched
+
+    def first_slot(self, view: LevelView, parent: Expression) -> Expression:
+        return as_index(view.offsets[parent * view.width])
+
+    def groups(self, view: LevelView, parent: Expression, extent: int) -> list[Group]:
+        bounds = [as_index(view.offsets[parent * (2**extent - 1) + group]) for group in range(2**extent)]
+        members = (tuple(bit for bit in range(extent) if mask >> bit & 1) for mask in range(1, 2**extent))
+        return [*map(Group, members, bounds, bounds[1:])]
+
+    def pack(self, entries: Packing) -> tuple[LevelArrays, Array]:
+        assert entries.groups is not None
+        groups, width = entries.groups
+        cells = entries._replace(parents=entries.parents * width + groups, parent_size=entries.parent_size * width)
+        arrays, positions = Compressed(self.index).pack(cells)
+        return arrays._replace(width=width), positions
+
+    def unpack(self, arrays: LevelArrays, parents: Array | None, extent: int) -> Children:
+        assert arrays.offsets is not None
+        return Compressed().unpack(arrays._replace(offsets=arrays.offsets[:: arrays.width]), parents, extent)
+
+    def is_sound(self, arrays: LevelArrays, parent_size: int, extent: int) -> bool:
+        return arrays.width > 0 and Compressed(self.index).is_sound(arrays, parent_size * arrays.width, extent)
+
+
+LEVEL_KINDS: dict[str, type[Level]] = {kind.keyword: kind for kind in (Dense, Compressed, Singleton, Fixed, Grouped)}

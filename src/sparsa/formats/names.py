@@ -13,7 +13,15 @@ FIXED_NAMES = {
     "dia": "(i, j) -> (j - i: compressed, j: dense)",
     "hyb": "ell + csr by leading",
 }
-SPELLINGS = [*FAMILIES, *FIXED_NAMES, "bsr(rows,columns)", "hyb(width)", "bucketed(length,...)", "nc16n4c"]
+SPELLINGS = [
+    *FAMILIES,
+    *FIXED_NAMES,
+    "bsr(rows,columns)",
+    "hyb(width)",
+    "bucketed(length,...)",
+    "panels(rows)",
+    "nc16n4c",
+]
 
 
 def expand(name: str, numbers: list[int]) -> str | None:
@@ -26,6 +34,8 @@ def expand(name: str, numbers: list[int]) -> str | None:
     if name == "bsr" and len(numbers) == 2:
         rows, columns = numbers
         return f"(i, j) -> (i // {rows}: dense, j // {columns}: compressed, i % {rows}: dense, j % {columns}: dense)"
+    if name == "panels" and len(numbers) == 1:
+        return f"(i, j) -> (i // {numbers[0]}: dense, j: grouped, i % {numbers[0]}: compressed(index=8))"
     if name == "hyb" and len(numbers) == 1:
         return f"ell + csr by leading({numbers[0]})"
     if name == "bucketed":

@@ -81,7 +81,7 @@ def name_of(format: object) -> str | None:
         candidates += (f"{name}({','.join(map(str, format.rule.numbers))})" for name in ("hyb", "bucketed"))
     elif isinstance(format, Format) and len(format.coordinates) > 2:
         rows, columns = (coordinate.divisor for coordinate in format.coordinates[:2])
-        candidates += f"bsr({rows},{columns})", f"nc{rows}n{columns}c"
+        candidates += f"bsr({rows},{columns})", f"nc{rows}n{columns}c", f"panels({rows})"
     return next((name for name in candidates if format == name), None)
 
 
@@ -183,7 +183,7 @@ class _Parser:
             return self.map()
         place, name = self.place, self.word("a format's name, or a map such as (i, j) -> (i: dense, j: compressed)")
         name = name.lower()
-        numbers = self.bracketed(lambda: self.number(int(name == "bsr"))) if self.next == "(" else []
+        numbers = self.bracketed(lambda: self.number(int(name in ("bsr", "panels")))) if self.next == "(" else []
         if name in FAMILIES and not numbers:
             return family_format(name)
         if text := expand(name, numbers):

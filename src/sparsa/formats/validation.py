@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from sparsa.errors import SparsaValueError
 from sparsa.formats.coordinates import Base, Coordinate, solve_indices
 from sparsa.formats.format import AnyFormat, Format, parts_of
-from sparsa.formats.levels import Level, Singleton
+from sparsa.formats.levels import Compressed, Grouped, Level, Singleton
+
+_MOST = Grouped.MOST_MEMBERS
 
 Fault = tuple[int | None, str]  # the level at fault, if it is one level, and the cause
 
@@ -31,8 +33,15 @@ def format_faults(names: Sequence[str], coordinates: Sequence[Coordinate], level
         above = levels[depth - 1] if depth else None
         if isinstance(level, Singleton) and not isinstance(above, Singleton) and (above is None or above.is_unique):
             yield depth, "singleton holds one coordinate a parent, so it must follow compressed(nonunique) or fixed"
+        if isinstance(level, Grouped) and not _suits_groups(coordinates[depth + 1 :], levels[depth + 1 :]):
+            yield depth, f"grouped must be followed by one last level, such as i % 4: compressed, of 2 to {_MOST} rows"
         if level.stores_coordinates and not all(earlier.is_contiguous for earlier in levels[:depth]):
             yield depth, "only dense levels can follow a sliced one"
+
+
+def _suits_groups(coordinates: Sequence[Coordinate], levels: Sequence[Level]) -> bool:
+    is_one_level = len(levels) == 1 and isinstance(levels[0], Compressed) and levels[0].is_unique
+    return is_one_level and (coordinates[0].modulus or _MOST + 1) <= _MOST
 
 
 def _digit_faults(names: Sequence[str], base: Base, coordinates: Sequence[Coordinate]) -> Iterator[Fault]:

@@ -11,6 +11,7 @@ from sparsa.loop.expressions import (
     TRUE,
     Constant,
     Expression,
+    Lane,
     Symbol,
     Value,
     as_index,
@@ -166,7 +167,7 @@ class Builder:
     @contextmanager
     def lanes(self, width: int, start: Value = 0, stop: Value | None = None) -> Iterator[Expression]:
         """One vector's worth of independent iterations. At least one of them must be in range."""
-        counter = Symbol(INDEX, "lane")
+        counter = Lane(INDEX, "lane", width)
         bounds = as_index(start), as_index(width if stop is None else stop)
         with self.capture(lambda body: self.emit(statements.Lanes(counter, width, *bounds, body))):
             yield counter

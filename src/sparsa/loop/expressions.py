@@ -101,6 +101,13 @@ class Symbol(Expression):
     name: str
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Lane(Symbol):
+    """The counter of a vector's lanes, which lies in `range(width)`."""
+
+    width: int
+
+
 @dataclass(frozen=True, slots=True)
 class Constant(Expression):
     value: Number

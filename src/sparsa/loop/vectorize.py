@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from sparsa.loop.expressions import (
     ONE,
+    TRUE,
     ZERO,
     Call,
     Constant,
@@ -17,22 +18,28 @@ from sparsa.loop.expressions import (
     Sum,
     Symbol,
     cast,
+    ceiling_divide,
     known,
     linear,
+    maximum,
     select,
     splat,
 )
-from sparsa.loop.statements import Block, For, If, Lanes, Let, Module, Statement, Store, rewrite
+from sparsa.loop.statements import Assign, Block, For, If, Lanes, Let, Local, Module, Statement, Store, rewrite
 from sparsa.loop.types import BOOL, INDEX, INT32
 
 
 class _NotVectorizableError(Exception):
-    """The block holds a loop, a call or a variable, so its lanes run one after another."""
+    """The block holds a while loop or a call, or assigns an outer variable, so its lanes run one after another."""
 
 
 def vectorize(module: Module) -> Module:
-    functions = tuple(replace(function, body=rewrite(function.body, _rule)) for function in module.functions)
+    functions = tuple(replace(function, body=vectorize_block(function.body)) for function in module.functions)
     return replace(module, functions=functions)
+
+
+def vectorize_block(block: Block) -> Block:
+    return rewrite(block, _rule)
 
 
 def _rule(statement: Statement) -> Block:
@@ -52,6 +59,7 @@ class _Vectorizer:
         self.width = lanes.width
         self.bases: dict[Expression, Expression] = {lanes.counter: ZERO}
         self.vectors: dict[Expression, Expression] = {}
+        self.private: set[Expression] = set()  # local arrays, which get a copy for each lane, interleaved
         self.tail: Expression | None = None  # the mask, if it only turns off the last lanes
         self.everywhere: Expression = Constant(BOOL.vector(self.width), True)
 
@@ -86,6 +94,14 @@ class _Vectorizer:
                     return (Let(symbol, value),)
                 self.vectors[symbol] = renamed = Symbol(value.type, symbol.name)
                 return (Let(renamed, value),)
+            case Let(symbol, value, True):
+                self.vectors[symbol] = renamed = Symbol(symbol.type.vector(self.width), symbol.name)
+                return (Let(renamed, splat(self.value(value, mask), self.width), variable=True),)
+            case Assign(symbol, value) if isinstance(vector := self.vectors.get(symbol), Symbol):
+                return (Assign(vector, select(mask, splat(self.value(value, mask), self.width), vector)),)
+            case Local(symbol, count):
+                self.private.add(symbol)
+                return (Local(symbol, count * self.width),)
             case Store():
                 return (self.store(statement, mask),)
             case If(condition, body, otherwise):
@@ -97,21 +113,57 @@ class _Vectorizer:
                 # A uniform load is only valid if some lane would have made it.
                 guarded = (If(Operation(BOOL, "any", (on,)), self.masked(side, on)) for side, on in sides)
                 return Let(taken, condition), *guarded
+            case For():
+                return self.loop(statement, mask)
         raise _NotVectorizableError
 
+    def loop(self, loop: For, mask: Expression) -> Block:
+        """Where lanes have different numbers of iterations, those that all of them have need no further mask."""
+        start, stop = self.value(loop.start, mask), self.value(loop.stop, mask)
+        step = self.uniform(loop.step, mask)
+        if start.type.lanes == stop.type.lanes == 1:
+            return (For(loop.counter, start, stop, step, self.block(loop.body, mask)),)
+        first, lengths = Symbol(start.type, "first"), Symbol(INDEX.vector(self.width), "lengths")
+        common, turn = Symbol(INDEX, "common"), Symbol(INDEX, "turn")
+        body = Let(loop.counter, linear([(first, 1), (turn, 1)])), *loop.body
+        shortest = Operation(INDEX, "least_lane", (select(mask, lengths, 2**62),))
+        longest = Operation(INDEX, "greatest_lane", (select(mask, lengths, 0),))
+        return (
+            Let(first, start),
+            Let(lengths, splat(stop, self.width) - splat(first, self.width)),
+            Let(common, ceiling_divide(maximum(shortest, 0), step) * step),
+            For(turn, ZERO, common, step, self.block(body, mask)),
+            For(turn, common, longest, step, self.masked(body, mask & (splat(turn, self.width) < lengths))),
+        )
+
+    def index(self, access: Load | Store, mask: Expression) -> tuple[Expression, bool]:
+        """An access's index, and whether the lanes are consecutive from it."""
+        index = access.index * self.width + self.lanes.counter if access.pointer in self.private else access.index
+        line = self.line(index, mask)
+        if line is None:
+            return self.value(index, mask), False
+        if known(line[1]) in (0, 1):
+            return line[0], known(line[1]) == 1
+        return Operation(INDEX.vector(self.width), "strided", line), False
+
     def store(self, store: Store, mask: Expression) -> Store:
-        value = splat(self.value(store.value, mask), self.width)
-        pointer = self.uniform(store.pointer, mask)
-        if (base := self.base(store.index, mask)) is None:
-            index = self.value(store.index, mask)
-            if index.type.lanes == 1:
+        pointer, value = self.pointer(store, mask), self.value(store.value, mask)
+        index, is_consecutive = self.index(store, mask)
+        if not is_consecutive and index.type.lanes == 1:
+            if not isinstance(value, Constant):
                 raise _NotVectorizableError
+            return Store(pointer, index, value, TRUE)
+        value = splat(value, self.width)
+        if not is_consecutive:
             return Store(pointer, index, value, mask)
         if store.spills and mask is self.tail:
             mask = self.everywhere
-        elif store.padded:
-            value, mask = select(mask, value, Load(value.type, pointer, base, self.everywhere)), self.everywhere
-        return Store(pointer, base, value, mask, streams=store.streams and isinstance(mask, Constant))
+        elif store.padded or pointer in self.private:
+            value, mask = select(mask, value, Load(value.type, pointer, index, self.everywhere)), self.everywhere
+        return Store(pointer, index, value, mask, streams=store.streams and isinstance(mask, Constant))
+
+    def pointer(self, access: Load | Store, mask: Expression) -> Expression:
+        return access.pointer if access.pointer in self.private else self.uniform(access.pointer, mask)
 
     def uniform(self, expression: Expression, mask: Expression) -> Expression:
         result = self.value(expression, mask)
@@ -121,24 +173,32 @@ class _Vectorizer:
 
     def base(self, expression: Expression, mask: Expression) -> Expression | None:
         """Lane zero's value, if the expression is consecutive."""
-        if isinstance(expression, Symbol):
-            return self.bases.get(expression)
-        if not isinstance(expression, Sum):
-            return None
-        stride, parts = 0, []
-        for term, weight in expression.terms:
-            if isinstance(term, Symbol) and term in self.bases:
-                stride += weight
-                parts.append((self.bases[term], weight))
-            else:
-                parts.append((self.value(term, mask), weight))
-        if stride != 1 or any(part.type.lanes > 1 for part, _ in parts):
-            return None
-        return linear(parts, expression.offset)
+        line = self.line(expression, mask) if isinstance(expression, Symbol | Sum) else None
+        return line[0] if line and known(line[1]) == 1 else None
+
+    def line(self, expression: Expression, mask: Expression) -> tuple[Expression, Expression] | None:
+        """Lane zero's value and the step from lane to lane, if that is uniform."""
+        if isinstance(expression, Symbol) and expression in self.bases:
+            return self.bases[expression], ONE
+        if isinstance(expression, Sum):
+            lines = [(line, weight) for term, weight in expression.terms if (line := self.line(term, mask))]
+            if len(lines) < len(expression.terms):
+                return None
+            starts, steps = ([(line[side], weight) for line, weight in lines] for side in (0, 1))
+            return linear(starts, expression.offset), linear(steps)
+        if isinstance(expression, Operation) and expression.name == "multiply" and expression.type == INDEX:
+            left, right = (self.line(operand, mask) for operand in expression.operands)
+            if left is None or right is None or 0 not in (known(left[1]), known(right[1])):
+                return None
+            return left[0] * right[0], left[1] * right[0] + left[0] * right[1]
+        value = self.value(expression, mask)
+        return (value, ZERO) if value.type.lanes == 1 else None
 
     def value(self, expression: Expression, mask: Expression) -> Expression:
         """A scalar if the expression is uniform, else a vector."""
         if isinstance(expression, Symbol):
+            if expression in self.private:
+                raise _NotVectorizableError
             if expression in self.bases:
                 return splat(self.bases[expression], self.width) + Operation(INDEX.vector(self.width), "ramp", ())
             return self.vectors.get(expression, expression)
@@ -165,13 +225,14 @@ class _Vectorizer:
         return total
 
     def load(self, load: Load, mask: Expression) -> Expression:
-        pointer, present = self.uniform(load.pointer, mask), self.value(load.mask, mask)
-        base = self.base(load.index, mask)
-        index = self.value(load.index, mask) if base is None else base
-        if base is None and index.type.lanes == 1:
+        if load.type.lanes > 1:
+            raise _NotVectorizableError
+        pointer, present = self.pointer(load, mask), self.value(load.mask, mask)
+        index, is_consecutive = self.index(load, mask)
+        if not is_consecutive and index.type.lanes == 1:
             if present.type.lanes == 1:
                 return Load(load.type, pointer, index, present)
             index = splat(index, self.width)
-        if load.padded and base is not None:
+        if is_consecutive and (load.padded or pointer in self.private):
             mask = self.everywhere
         return Load(load.type.vector(self.width), pointer, index, mask & splat(present, self.width))

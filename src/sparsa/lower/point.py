@@ -38,6 +38,8 @@ class Point:
     spans: Mapping[Positions, tuple[Interval, ...]] = field(default_factory=dict)  # all the slots, level by level
     windows: Mapping[Positions, tuple[Interval, ...]] = field(default_factory=dict)  # those being walked now
     temporaries: Mapping[notation.Expression, Packed] = field(default_factory=dict)
+    # For a level under a grouped one: the coordinates that it holds, and the position of the first.
+    members: Mapping[Track, tuple[tuple[int, ...], Expression]] = field(default_factory=dict)
     facts: frozenset[Expression] = frozenset()  # conditions that hold
     ragged: bool = False  # whether this is the code for a partial tile
     way: Expression | None = None  # which of an innermost reduction's accumulators to use

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import TRUE, ZERO, Constant, Expression, Load, all_of, as_index, known, product, shuffle
+from sparsa.loop.expressions import TRUE, ZERO, Constant, Expression, Load, as_index, known, product, shuffle
 from sparsa.loop.types import BOOL, arithmetic_type, type_of
 from sparsa.lower.counting import Shape, count
+from sparsa.lower.dots import Dots
 from sparsa.lower.frame import Frame
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Range
 from sparsa.lower.sweep import Sweep
 from sparsa.lower.temporaries import Temporaries
+from sparsa.lower.transposing import run_copy
 from sparsa.lower.values import Evaluator
 from sparsa.notation.expressions import Reduce, accesses, substitute
 from sparsa.schedule.nest import WHOLLY
@@ -47,49 +50,55 @@ class Accumulator:
         finish = accesses(substitute(stage.value, {reduction: reduction.identity}))
         self.writer = Sweep(frame, stage, finish if stage.assembles else [*finish, stage.target], stage.coverage)
         self.layout = self.sweep.ranges.layout(plan.tile)
-        self.innermost = self.sweep.shape(self.moves[-1]) if self.moves else Shape()
-        self.partial = self.innermost if self.moves and self.moves[-1] not in plan.tile else Shape()
+        self.dots = Dots(self.sweep, plan, plan.intrinsic) if plan.intrinsic else None
+        last = self.moves[-2 if self.dots else -1] if self.moves else None
+        self.innermost = self.sweep.shape(last) if last else Shape()
+        self.partial = Shape() if last in plan.tile else self.innermost
         has_tail = self.partial.ways > 1 and (self.partial.lanes == 1 or self.partial.scalar_tail)
         self.row = self.partial.ways + has_tail
 
     def run(self, point: Point, deliver: Deliver) -> None:
-        """A full tile and a partial one get separate code, so that the first needs no masks."""
         if not self.moves:
             deliver(point, Evaluator(self.frame, self.sweep.cursors, point).value(self.reduction.body))
             return
-        conditions = []
-        for number, move in enumerate(self.plan.tile):
-            earlier = self.plan.tile[:number]
-            is_ready = not any(move.axes & other.axes for other in earlier) and not (earlier and move.positions)
-            if is_ready and move.axis and (move.vectorized or move.unroll == WHOLLY):
-                point = self.sweep.with_spans(move, point)
-                if (values := self.sweep.counted_range(move, point)) and values.window is not None:
-                    conditions += values.fills_window()
+        is_whole = self.dots.is_whole if self.dots else TRUE
         self.builder.branch(
-            all_of(conditions),
-            lambda: self._run(point.knowing(*conditions), deliver),
+            is_whole,
+            lambda: self.sweep.by_fullness(self.plan.tile, point.knowing(is_whole), lambda p: self._run(p, deliver)),
             lambda: self._run(replace(point, ragged=True), deliver),
         )
 
     def _run(self, point: Point, deliver: Deliver) -> None:
-        frame, builder = self.frame, self.builder
+        frame, builder, dots, plan = self.frame, self.builder, self.dots, self.plan
         extents = [*(extent for _, extent in self.layout), as_index(self.row)]
-        with frame.scratch(self.type, extents, "totals") as totals:
+        with ExitStack() as stack:
+            totals = excesses = stack.enter_context(frame.scratch(self.type, extents, "totals"))
+            self._clear(totals, extents[:-1])
+            if dots and dots.shifts:
+                excesses = stack.enter_context(frame.scratch(self.type, extents, "excesses"))
+                self._clear(excesses, extents[:-1])
 
-            def element(inside: Point, way: Expression) -> Load:
-                return Load(self.type, totals, inside.offset_in(self.layout) * self.row + way, TRUE, padded=True)
+            def place_of(inside: Point) -> Expression:
+                return inside.offset_in(self.layout) * self.row
 
             def add(inside: Point) -> None:
                 term = Evaluator(frame, self.sweep.cursors, inside).value(self.reduction.body)
                 way = ZERO if self.row == 1 else as_index(self.row - 1) if inside.way is None else inside.way
-                total = element(inside, way)
+                total = Load(self.type, totals, place_of(inside) + way, TRUE, padded=True)
                 builder.store(totals, total.index, combine(builder, self.reduction, total, term), padded=True)
 
-            self._clear(totals, extents[:-1])
-            self.sweep.run(self.moves, replace(point, way=None), add)
-            self.writer.run(
-                self.plan.tile, replace(point, temporaries={}), lambda p: deliver(p, self._total(element(p, ZERO)))
-            )
+            def hand_over(inside: Point) -> None:
+                total = self._total(Load(self.type, totals, place_of(inside), TRUE, padded=True))
+                deliver(inside, dots.corrected(inside, total, excesses, place_of) if dots else total)
+
+            if dots:
+                self.sweep.run(self.moves[:-2], point, lambda inside: dots.add(inside, totals, excesses, place_of))
+            else:
+                self.sweep.run(self.moves, replace(point, way=None), add)
+            if plan.scatters or plan.rounds:  # the result is read as well as written
+                self.writer.run(plan.tile, replace(point, temporaries={}), hand_over)
+            else:
+                run_copy(self.writer, plan.tile, replace(point, temporaries={}), hand_over, [plan.stage.target])
 
     def _clear(self, totals: Expression, extents: Sequence[Expression]) -> None:
         """Stores have the shapes of the later updates, or LLVM would not keep the elements in registers."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from sparsa.loop.expressions import TRUE, ZERO, Expression, Sum, Symbol, all_of, maximum
+from sparsa.loop.expressions import TRUE, ZERO, Expression, Sum, Symbol, all_of, as_index, maximum
 from sparsa.loop.types import INDEX, arithmetic_type, type_of
 from sparsa.lower.counting import Shape, count
 from sparsa.lower.cursors import Constraint, Cursors
@@ -18,9 +18,9 @@ from sparsa.notation.expressions import Access
 from sparsa.notation.presence import Presence
 from sparsa.schedule.legality import is_driven_by, is_gathering, walkers
 from sparsa.schedule.moves import Move
-from sparsa.schedule.nest import Stage
+from sparsa.schedule.nest import WHOLLY, Stage
 from sparsa.schedule.provenance import Axis, Positions
-from sparsa.schedule.space import Track
+from sparsa.schedule.space import Track, part_format
 
 # Runs a loop's body at a point, having set up whatever the schedule attaches to that loop.
 Enter = Callable[[Move, Point, Body], None]
@@ -69,6 +69,8 @@ class Sweep:
     def shape(self, move: Move) -> Shape:
         if not move.vectorized:
             return Shape(1, move.unroll)
+        if move.loop.intrinsic:
+            return Shape(move.loop.intrinsic.lanes, WHOLLY)
         lanes = self.frame.target.lanes(arithmetic_type(type_of(self.stage.term.dtype)).size)
         widest = max((access.dtype.itemsize for access in self.stage.walked if access.subscripts), default=1)
         gathers = move.axis is not None and is_gathering(self.stage, move.axis)
@@ -104,6 +106,27 @@ class Sweep:
                 lows += [bounds[0]] * (constraint.may_be_negative or weight == -1)
                 highs.append(bounds[1])
         return self.ranges.of(move.axis, point).within(lows, highs)
+
+    def by_fullness(self, tile: Sequence[Move], point: Point, body: Body) -> None:
+        """A full tile and a partial one get separate code, so that the first needs no masks or tests."""
+        conditions: list[Expression] = []
+        for number, move in enumerate(tile):
+            earlier = tile[:number]
+            is_ready = not any(move.axes & other.axes for other in earlier) and not (earlier and move.positions)
+            if is_ready and move.axis and (move.vectorized or move.unroll == WHOLLY):
+                point = self.with_spans(move, point)
+                if (values := self.counted_range(move, point)) and values.window is not None:
+                    conditions += values.fills_window()
+        self.builder.branch(
+            all_of(map(point.simplified, conditions)),
+            lambda: body(point.knowing(*conditions)),
+            lambda: body(replace(point, ragged=True)),
+        )
+
+    def at(self, axis: Axis, value: Expression, point: Point) -> Point:
+        """The point with one more axis bound, to a value that is taken to be in range."""
+        indices = self.cursors.solve(axis, value, point)[0]
+        return self.cursors.settle(self.cursors.with_indices(indices, self.ranges.with_value(axis, value, point)))
 
     def _move(self, move: Move, point: Point, body: Body) -> None:
         point, axis = self.with_spans(move, point), move.axis
@@ -142,11 +165,47 @@ class Sweep:
         if len(tracks) > 1 or not is_driven_by(self.stage.space, self.formula, tracks):
             merge(cursors, tracks, self.formula, values, point, lambda value, p: self._bind(axis, value, p, body))
             return
+        if values.whole and tracks[0] in point.members:
+            members, first = point.members[tracks[0]]
+            for number, member in enumerate(members):
+                body(self.at(axis, as_index(member), point.with_cursors({tracks[0]: Cursor(first + number)})))
+            return
+        if not tracks[0].level.is_sorted:
+            self._walk_groups(move, axis, tracks[0], values, point, body)
+            return
         start, stop = cursors.slots(tracks[0], point)
         if not values.whole:
             start = cursors.search(tracks[0], (start, stop), self.builder.let(values.low, "low"), point)
             stop = cursors.search(tracks[0], (start, stop), self.builder.let(values.high, "high"), point)
         self._walk_slots(move, axis, tracks[0], Range((start,), (stop,)), point, body)
+
+    def _walk_groups(self, move: Move, axis: Axis, track: Track, values: Range, point: Point, body: Body) -> None:
+        """If the level below is unrolled, each group gets a loop that knows its members. Nothing can be searched."""
+        builder, cursors = self.builder, self.cursors
+        child = next(other for other in cursors.tracks if other.parent is track)
+        parent, below = point.cursors[track.parent], self.stage.space.axis_at.get(child.coordinate)
+        is_unrolled = any(loop.variable is below and loop.unroll == WHOLLY for loop in self.stage.loops)
+
+        def within_range(inside: Point) -> None:
+            with builder.when((inside.values[axis] >= values.low) & (inside.values[axis] < values.high)):
+                body(inside)
+
+        if not (is_unrolled and values.whole and parent.present == TRUE):
+            start, stop = cursors.slots(track, point)
+            self._walk_slots(move, axis, track, Range((start,), (stop,)), point, body if values.whole else within_range)
+            return
+        groups = track.level.groups(cursors.view(track), parent.position, child.coordinate.modulus or 0)
+        start = builder.let(groups[0].start, "start")
+        first = builder.let(child.level.first_slot(cursors.view(child), start), "first")
+        for members, _, end in groups:
+            stop = builder.let(end, "stop")
+
+            def knowing_members(inside: Point) -> None:
+                position = first + (inside.cursors[track].position - start) * len(members)  # noqa: B023
+                body(replace(inside, members={**inside.members, child: (members, position)}))  # noqa: B023
+
+            self._walk_slots(move, axis, track, Range((start,), (stop,)), point, knowing_members)
+            start, first = stop, builder.let(first + (stop - start) * len(members), "first")
 
     def _walk_slots(self, move: Move, axis: Axis, track: Track, slots: Range, point: Point, body: Body) -> None:
         cursors, relation = self.cursors, move.positions
@@ -157,9 +216,11 @@ class Sweep:
             if relation and track.depth == relation.depths[-1]:
                 inside = self.ranges.with_value(relation.position, slot - inside.spans[relation][-1][0], inside)
             coordinate = self.builder.let(cursors.coordinate(track, slot, inside), axis.name)
-            self._bind(
-                axis, coordinate, inside.with_cursors({track: Cursor(cursors.position(track, slot, inside))}), body
-            )
+            inside = inside.with_cursors({track: Cursor(cursors.position(track, slot, inside))})
+            if track.is_sparse and track.depth == len(part_format(track.operand, self.stage.space.part).levels) - 1:
+                body(self.at(axis, coordinate, inside))  # a stored entry lies within the shape
+            else:
+                self._bind(axis, coordinate, inside, body)
 
         count(self.builder, slots, self.shape(move), point, iteration)
 
@@ -190,15 +251,14 @@ class Sweep:
 
     def _bind(self, axis: Axis, value: Expression, point: Point, body: Body, tightened: bool = False) -> None:
         """With `tightened`, the loop's range already meets each constraint that moves in step with the axis."""
-        indices, constraints = self.cursors.solve(axis, value, point)
+        constraints = self.cursors.solve(axis, value, point)[1]
         if tightened:
             unknown = Symbol(INDEX, "unknown")
             general = self.cursors.solve(axis, unknown, point)[1]
             constraints = [c for c, other in zip(constraints, general) if _weight(other, unknown) not in (1, -1)]
         inside = all_of(((c.value >= ZERO) if c.may_be_negative else TRUE) & (c.value < c.extent) for c in constraints)
         with self.builder.when(inside):
-            point = self.cursors.with_indices(indices, self.ranges.with_value(axis, value, point))
-            body(self.cursors.settle(point))
+            body(self.at(axis, value, point))
 
 
 def _weight(constraint: Constraint, unknown: Symbol) -> int:

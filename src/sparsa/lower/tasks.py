@@ -12,6 +12,7 @@ from sparsa.loop.expressions import (
     Value,
     as_index,
     cast,
+    ceiling_divide,
     equal,
     maximum,
     minimum,
@@ -29,6 +30,7 @@ from sparsa.notation.presence import atoms, distinct_footprints, requires
 from sparsa.runtime.threads import count_tasks
 from sparsa.schedule.moves import Move
 from sparsa.schedule.plan import Plan
+from sparsa.schedule.provenance import Axis, Cut
 from sparsa.schedule.space import Track
 
 TASKS_PER_THREAD = 8
@@ -63,7 +65,8 @@ def estimate_work(frame: Frame, plan: Plan) -> Expression:
         volume *= minimum(union, 1.0)
     operations = 1 + sum(isinstance(node, Apply) for node in subexpressions(stage.term))
     lanes = frame.target.lanes(arithmetic_type(type_of(stage.term.dtype)).size)
-    is_vector = bool(plan.moves) and plan.moves[-1].vectorized
+    is_vector = any(move.vectorized for move in plan.moves)
+    lanes *= plan.intrinsic.depth if plan.intrinsic else 1
     cycles = _MERGE_CYCLES if len(sparse) > 1 else operations / 2 / (lanes if is_vector else 1)
     written = ZERO if stage.assembles else frame.slots(stage.target.operand)
     total = volume * cycles + entries * 2.0 + _real(written) * (2 / lanes)
@@ -97,45 +100,51 @@ def in_tasks(
     builder, variable = sweep.builder, move.loop.variable
     point = sweep.with_spans(move, point)
     extent = builder.let(sweep.ranges.extent(variable, point), "extent")
-    chain = _heaviest_chain(sweep, move) if variable is move.axis else []
+    cut = sweep.stage.provenance.maker.get(variable)
+    axis, size = (cut.whole, cut.size) if isinstance(cut, Cut) and variable is cut.outer else (variable, 1)
+    chain = _heaviest_chain(sweep, axis, point) if isinstance(axis, Axis) and size else []
     with builder.parallel(tasks) as task:
-        if chain:
-            low, high = (_balanced_cut(sweep, chain, extent, number, tasks) for number in (task, task + 1))
+        if chain and size:
+            cuts = (_balanced_cut(sweep, chain, point, extent * size, number, tasks) for number in (task, task + 1))
+            low, high = (builder.let(ceiling_divide(cut, size), "cut") for cut in cuts)
         else:
             low, high = (builder.let(even_share(extent, number, tasks), "cut") for number in (task, task + 1))
         body(replace(point, shares={**point.shares, variable: (low, high)}), task)
 
 
-def _heaviest_chain(sweep: Sweep, move: Move) -> Sequence[Track]:
-    """The levels of a sparse operand whose top level this move walks, down to its last sparse one."""
+def _heaviest_chain(sweep: Sweep, axis: Axis, point: Point) -> Sequence[Track]:
+    """The levels of a sparse operand from the one on this axis, whose parent is known, to its last sparse one."""
     for access in atoms(sweep.stage.formula):
-        chain = list(sweep.stage.space.chain(access))
-        while not chain[-1].is_sparse:
+        chain = [track for track in sweep.stage.space.chain(access) if track not in point.cursors]
+        while chain and not chain[-1].is_sparse:
             chain.pop()
-        if move.axis and chain[0].coordinate == move.axis.coordinate and all(t.level.is_contiguous for t in chain):
-            return chain
+        if chain and chain[0].coordinate == axis.coordinate and chain[0].level.is_sorted:
+            is_known = all(track in sweep.cursors.tracks for track in chain)
+            if is_known and all(track.level.is_contiguous for track in chain[: max(len(chain) - 1, 1)]):
+                return chain
     return []
 
 
 def _balanced_cut(
-    sweep: Sweep, chain: Sequence[Track], extent: Expression, task: Expression, tasks: Expression
+    sweep: Sweep, chain: Sequence[Track], point: Point, extent: Expression, task: Expression, tasks: Expression
 ) -> Expression:
     """The coordinate at which a task starts, so that tasks get equal numbers of entries."""
-    builder, cursors, root = sweep.builder, sweep.cursors, Point()
+    builder, cursors = sweep.builder, sweep.cursors
 
     def weight_before(slot: Expression) -> Expression:
         position = slot
         for track in chain[1:]:
-            position = track.level.first_slot(cursors.view(track), position)
+            position = track.level.positions_before(cursors.view(track), position)
         return position + _ROW_WEIGHT * slot
 
     cut = builder.variable(select(equal(task, 0), 0, extent), "cut")
-    with builder.when((task > 0) & (task < tasks)):
-        start, stop = cursors.slots(chain[0], root)
-        wanted = builder.let(even_share(builder.let(weight_before(stop)), task, tasks), "wanted")
+    with builder.when((task > 0) & (task < tasks) & point.cursors[chain[0].parent].present):
+        start, stop = cursors.slots(chain[0], point)
+        least = builder.let(weight_before(start), "least")
+        wanted = builder.let(least + even_share(builder.let(weight_before(stop) - least), task, tasks), "wanted")
         slot = builder.first_where(start, stop, lambda slot: weight_before(slot) >= wanted)
         with builder.when(slot < stop):
-            builder.assign(cut, cursors.coordinate(chain[0], slot, root))
+            builder.assign(cut, cursors.coordinate(chain[0], slot, point))
     return builder.let(cut, "cut")
 
 

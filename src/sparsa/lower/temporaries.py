@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from sparsa.loop.expressions import Expression, product
-from sparsa.loop.types import arithmetic_type, type_of
+from sparsa.loop.expressions import Expression, cast, not_equal, product
+from sparsa.loop.types import Type, arithmetic_type, type_of
 from sparsa.lower.frame import Frame
 from sparsa.lower.point import Body, Packed, Point
 from sparsa.lower.sweep import Sweep
 from sparsa.lower.tasks import in_tasks
+from sparsa.lower.transposing import run_copy
 from sparsa.lower.values import Evaluator
 from sparsa.notation.expressions import Access, Index
 from sparsa.notation.presence import presence
@@ -36,23 +37,44 @@ class Temporaries:
         temporary, frame = pending[0], self.frame
         sweep = Sweep(frame, self.plan.stage, temporary.walked, presence(temporary.expression))
         layout = sweep.ranges.layout(temporary.moves)
-        element, extents = arithmetic_type(type_of(temporary.expression.dtype)), [extent for _, extent in layout]
+        element, extents = self._element(temporary), [extent for _, extent in layout]
         with frame.scratch(element, extents, "packed") as data:
 
             def store(inside: Point) -> None:
                 value = Evaluator(frame, sweep.cursors, inside).value(temporary.expression)
-                frame.builder.store(data, inside.offset_in(layout), value)
+                frame.builder.store(data, inside.offset_in(layout), cast(value, element))
+
+            def fill(start: Point, task: Expression | None = None) -> None:
+                run_copy(sweep, moves, start, store, temporary.walked)
+
+            self._clear_missing_terms(sweep, data, product(extents))
 
             moves = self._reading_order(temporary)
             threads_are_idle = any(move.opens_tasks for move in self.plan.moves[self.plan.moves.index(at) + 1 :])
             if threads_are_idle and moves and moves[0].is_first:
                 work: Expression = product(extents)
                 tasks = frame.builder.let(count_tasks(work, work, 1), "tasks")
-                in_tasks(sweep, moves[0], tasks, point, lambda share, _: sweep.run(moves, share, store))
+                in_tasks(sweep, moves[0], tasks, point, fill)
             else:
-                sweep.run(moves, point, store)
+                fill(point)
             filled = replace(point, temporaries={**point.temporaries, temporary.expression: Packed(data, layout)})
             self._fill_all(pending[1:], at, filled, body)
+
+    def _element(self, temporary: Temporary) -> Type:
+        """A factor that a dot product broadcasts is widened here, once, and not at each use."""
+        stage, dot, lane = self.plan.stage, self.plan.intrinsic, self.plan.moves[-2:][0]
+        if dot and not lane.axes & stage.space.axes_of(temporary.expression):
+            if dtype := (dot.factors(stage) or {}).get(temporary.expression):
+                return type_of(dtype)
+        return arithmetic_type(type_of(temporary.expression.dtype))
+
+    def _clear_missing_terms(self, sweep: Sweep, data: Expression, size: Expression) -> None:
+        """A dot product reads whole runs of terms, even where the last is short."""
+        builder, dot, depth = self.frame.builder, self.plan.intrinsic, self.plan.moves[-1].axis
+        if dot and depth:
+            with builder.when(not_equal(sweep.ranges.shape[depth.coordinate.base.dimension] % dot.depth, 0)):
+                with builder.loop(0, size) as place:
+                    builder.store(data, place, 0)
 
     def _reading_order(self, temporary: Temporary) -> Sequence[Move]:
         """A plain array is read in its own storage order, as far as the vectorized loop allows."""

@@ -77,7 +77,8 @@ class Evaluator:
         type = arithmetic_type(stored)
         packed = self.point.temporaries.get(expression)
         if packed and all(variable in self.point.values for variable, _ in packed.layout):
-            return Load(type, packed.data, self.point.offset_in(packed.layout), self._present(expression))
+            place = self.point.offset_in(packed.layout)
+            return cast(Load(packed.data.type.element, packed.data, place, self._present(expression)), type)
         match expression:
             case notation.Index():
                 return cast(self.subscript(expression), INT64)

@@ -4,8 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from sparsa.loop.expressions import FALSE, ZERO, Constant, Expression, Load, all_of, cast, equal, offset, select
-from sparsa.loop.types import arithmetic_type, type_of
+from sparsa.loop.arithmetic import is_nan
+from sparsa.loop.expressions import (
+    FALSE,
+    ZERO,
+    Constant,
+    Expression,
+    Load,
+    all_of,
+    cast,
+    equal,
+    not_equal,
+    offset,
+    select,
+)
+from sparsa.loop.types import INDEX, arithmetic_type, type_of
 from sparsa.lower.frame import Frame
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Ranges
@@ -14,9 +27,11 @@ from sparsa.lower.streaming import streams
 from sparsa.lower.sweep import Sweep
 from sparsa.lower.tasks import choose_task_count, for_each_element, in_tasks
 from sparsa.lower.temporaries import Temporaries
+from sparsa.lower.transposing import run_copy
 from sparsa.lower.values import Evaluator
 from sparsa.notation.expressions import Reduce
-from sparsa.runtime.failures import BROKEN_BOUND
+from sparsa.runtime.failures import BROKEN_BOUND, PADDING_SHOWED
+from sparsa.schedule.legality import carried_axes
 from sparsa.schedule.plan import Plan
 from sparsa.schedule.space import level_coordinates
 
@@ -94,7 +109,21 @@ class Writer:
             )
 
     def run_from(self, start: int, point: Point, data: Expression) -> None:
-        self.sweep.run(self.plan.moves[start : self.plan.inner], point, lambda inside: self._compute(inside, data))
+        if not self.stage.pads:
+            self._run_from(start, point, data)
+            return
+        self.showed = self.builder.local(INDEX, 1, "showed")
+        self.builder.store(self.showed, 0, 0)
+        self._run_from(start, point, data)
+        with self.builder.when(not_equal(self.showed[0], 0)):
+            self.frame.status.fail(PADDING_SHOWED)
+
+    def _run_from(self, start: int, point: Point, data: Expression) -> None:
+        moves, stage = self.plan.moves[start : self.plan.inner], self.stage
+        if stage.reduction is None and not carried_axes(stage) and not self.spills:
+            run_copy(self.sweep, moves, point, lambda inside: self._compute(inside, data), ())
+        else:
+            self.sweep.run(moves, point, lambda inside: self._compute(inside, data))
 
     def _compute(self, point: Point, data: Expression) -> None:
         reduction = self.stage.reduction
@@ -106,6 +135,11 @@ class Writer:
     def _deliver(self, point: Point, data: Expression, total: Expression | None) -> None:
         builder, stage, reduction = self.builder, self.stage, self.stage.reduction
         place = Evaluator(self.frame, self.sweep.cursors, point).place(stage.target)[1]
+
+        if stage.pads and total is not None:
+            total = builder.let(total, "total")
+            with builder.when(is_nan(total)):
+                builder.store(self.showed, 0, 1)
 
         def finished(total: Expression | None) -> Expression:
             given = {} if reduction is None or total is None else {reduction: builder.let(total, "total")}

@@ -106,7 +106,7 @@ def check_marks(stage: Stage, moves: Sequence[Move], formulas: Sequence[Presence
                 "last. Unroll or vectorize a loop over a dense dimension instead."
             )
         if move.vectorized:
-            _check_vector(stage, move, move is moves[-1])
+            _check_vector(stage, move, moves[moves.index(move) + 1 :])
         limit = stage.provenance.limit(move.span) if move.span else None
         if move.unroll == WHOLLY and limit is None:
             raise ScheduleError(
@@ -119,12 +119,20 @@ def check_marks(stage: Stage, moves: Sequence[Move], formulas: Sequence[Presence
             )
 
 
-def _check_vector(stage: Stage, move: Move, is_innermost: bool) -> None:
-    name, target = move.loop.name, stage.target
-    if not is_innermost or move.loop.temporaries or move.loop.accumulates:
+def _check_vector(stage: Stage, move: Move, inside: Sequence[Move]) -> None:
+    name, target, own = move.loop.name, stage.target, stage.space.axes_of(stage.target)
+    is_reduction = move.axes <= own and not stage.assembles and not any(inner.axes & own for inner in inside)
+    is_plain = all(m.loop is not move.loop and not (m.loop.vectorized or m.loop.parallel) for m in inside)
+    has_temporaries = any(m.loop.temporaries or m.loop.accumulates or m.loop.prefetches for m in inside)
+    if (
+        (inside and not (is_reduction and is_plain))
+        or has_temporaries
+        or move.loop.temporaries
+        or move.loop.accumulates
+    ):
         raise ScheduleError(
-            f"{name!r} is vectorized, so no loop or temporary can lie inside it. Reorder it to be innermost; "
-            "of a split, vectorize the inner piece."
+            f"{name!r} is vectorized, so no temporary can lie inside it, and no loops but those of a reduction for "
+            "each lane. Reorder it to be innermost; of a split, vectorize the inner piece."
         )
     if move.axes & colliding_axes(stage) or (move.axes & stage.space.axes_of(target) and has_repeats(stage, move)):
         raise ScheduleError(

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from sparsa.formats.format import Composite
 from sparsa.notation.expressions import Access, Expression, Reduce, accesses, outer_reductions
 from sparsa.notation.presence import ALWAYS, Presence, both, presence
 from sparsa.schedule.provenance import Provenance, Variable
 from sparsa.schedule.space import Space, Track
+
+if TYPE_CHECKING:
+    from sparsa.schedule.intrinsics import DotProduct
 
 WHOLLY = 0  # as an unrolling factor
 
@@ -31,6 +35,7 @@ class Loop:
     # Computed at the top of each iteration, for all the loops inside, into temporaries.
     temporaries: tuple[Expression, ...] = ()
     accumulates: bool = False  # whether the result is summed in a temporary, and written once an iteration
+    intrinsic: DotProduct | None = None  # that runs this loop and the one inside it
 
     @property
     def is_plain(self) -> bool:
@@ -51,6 +56,7 @@ class Stage:
     loops: tuple[Loop, ...]
     provenance: Provenance = field(default_factory=Provenance)
     assembles: bool = False
+    pads: bool = False  # whether an operand stores zeros that the user's does not, so that NaN must be reported
 
     @functools.cached_property
     def reduction(self) -> Reduce | None:

@@ -11,12 +11,11 @@ from sparsa.notation.expressions import Access, Expression, Index, accesses
 from sparsa.notation.presence import footprint, holds, presence
 from sparsa.notation.printer import show
 from sparsa.schedule.assembly import Assembly, plan_assembly
+from sparsa.schedule.intrinsics import LARGEST_TILE, DotProduct
 from sparsa.schedule.legality import check_marks, check_order, has_repeats, walkers
 from sparsa.schedule.moves import Move, expand
 from sparsa.schedule.nest import Stage
 from sparsa.schedule.provenance import Axis, Fusion
-
-_LARGEST_TILE = 1024  # elements, of an accumulator that nobody asked for
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,10 @@ class Plan:
     privatised: bool  # whether each task folds into its own copy of the result
     temporaries: dict[Move, tuple[Temporary, ...]]
     assembly: Assembly | None
+
+    @property
+    def intrinsic(self) -> DotProduct | None:
+        return self.moves[-2].loop.intrinsic if len(self.moves) > 1 else None
 
     @property
     def needs_fill(self) -> bool:
@@ -102,6 +105,11 @@ def make_plan(stage: Stage) -> Plan:
     check_order(stage, moves)
     assembly = plan_assembly(stage, moves) if stage.assembles else None
     inner = _place_accumulator(stage, moves, roles, assembly)
+    for intrinsic in (loop.intrinsic for loop in stage.loops if loop.intrinsic):
+        intrinsic.check(stage, moves)
+        if assembly or moves[-2].loop.parallel or not roles.can_tile(moves[-2]):
+            raise ScheduleError(f"{intrinsic.name} adds to a plain run of the result, in one thread. Use vectorize.")
+        inner = min(inner, len(moves) - 2)
     others = [move for move in moves[:inner] if not roles.covers(move)]
     privatised = any(move.opens_tasks and not roles.is_private(move) for move in moves)
     keeps_precision = stage.reduction is not None and stage.reduction.dtype == stage.target.dtype
@@ -152,7 +160,7 @@ def _place_accumulator(stage: Stage, moves: Sequence[Move], roles: _Roles, assem
             continue
         limit = stage.provenance.limit(move.span) if move.span else 1
         elements *= math.inf if limit is None else max(limit, 1)
-        if not roles.can_tile(move) or elements > _LARGEST_TILE or move.opens_tasks:
+        if not roles.can_tile(move) or elements > LARGEST_TILE or move.opens_tasks:
             break
     return place
 

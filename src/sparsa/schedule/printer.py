@@ -69,6 +69,8 @@ def _header(plan: Plan, move: Move) -> str:
     else:
         source = "one" if move.single else f"range({'...' if limit is None else limit})"
     marks = ["parallel"] * move.opens_tasks + ["vectorized"] * move.vectorized
+    if move.loop.intrinsic:
+        marks[-1] = f"with the next loop, {move.loop.intrinsic.name}"
     if move.unroll != 1:
         marks.append("unrolled" if move.unroll == WHOLLY else f"unrolled by {move.unroll}")
     alone = move.is_first and move.is_last

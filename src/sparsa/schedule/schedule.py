@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from sparsa.errors import ScheduleError
 from sparsa.schedule import steps
@@ -56,7 +58,7 @@ class Schedule:
         return self._then(steps.Unroll(v, factor))
 
     def vectorize(self, v: str) -> Schedule:
-        """Runs the innermost loop `v` a vector at a time."""
+        """Runs loop `v` a vector at a time. It is the innermost, or has only a reduction inside it."""
         return self._then(steps.Vectorize(v))
 
     def parallel(self, v: str) -> Schedule:
@@ -78,6 +80,10 @@ class Schedule:
     def bound(self, v: str, extent: int) -> Schedule:
         """Promises that loop `v` has at most `extent` iterations. Each call checks it."""
         return self._then(steps.Bound(v, extent))
+
+    def tensorize(self, v: str, intrinsic: str) -> Schedule:
+        """Runs loop `v` and those inside it as "register_tile", "dot_uint8_int8" or "dot_int16"."""
+        return self._then(steps.Tensorize(v, intrinsic))
 
     def __repr__(self) -> str:
         return "sa.Schedule()" + "".join(f".{step}" for step in self._steps)
@@ -113,6 +119,15 @@ class Schedule:
                 raise ScheduleError(f"{item!r} has the wrong arguments: {error}") from None
             schedule = method(*item[1:])
         return schedule
+
+
+def with_operand_names(schedule: Schedule, names: Mapping[str, str]) -> Schedule:
+    """The same steps, for operands that are called otherwise."""
+
+    def renamed(step: Any) -> steps.Step:
+        return replace(step, operand=names.get(step.operand, step.operand)) if hasattr(step, "operand") else step  # type: ignore[no-any-return]
+
+    return Schedule(tuple(map(renamed, schedule._steps)))
 
 
 def apply_schedule(schedule: Schedule, stage: Stage) -> Plan:

@@ -12,6 +12,7 @@ from sparsa.notation.matching import find_subexpression
 from sparsa.notation.presence import atoms, footprint, requires
 from sparsa.notation.printer import show
 from sparsa.schedule import nest
+from sparsa.schedule.intrinsics import INTRINSICS
 from sparsa.schedule.nest import Loop, Stage
 from sparsa.schedule.provenance import Axis, Cut, Fusion, Positions, Provenance, Relation, Variable
 
@@ -273,7 +274,7 @@ class Unroll(Step):
 
 @dataclass(frozen=True)
 class Vectorize(Step):
-    """Runs the innermost loop a vector at a time, with a masked tail."""
+    """Runs a loop a vector at a time, with a masked tail. Only the loops of a reduction can lie inside it."""
 
     v: str
 
@@ -343,6 +344,22 @@ class Precompute(Step):
         if found is None:
             raise ScheduleError(f"{self.expr!r} is not a part of {show(stage.term, casts=False)}. Keep its grouping.")
         return _with_temporaries(stage, self.at, [found])
+
+
+@dataclass(frozen=True)
+class Tensorize(Step):
+    """Runs loop `v` and those inside it as an intrinsic, whose definition they must match."""
+
+    v: str
+    intrinsic: str
+
+    def apply(self, stage: Stage) -> Stage:
+        if self.intrinsic not in INTRINSICS:
+            raise ScheduleError(f"there is no such intrinsic. They are {', '.join(map(repr, INTRINSICS))}.")
+        place = _place(stage, self.v)
+        return replace(
+            stage, loops=(*stage.loops[:place], *INTRINSICS[self.intrinsic].mark(stage, stage.loops[place:]))
+        )
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,14 @@ def check_offsets(offsets: Array, name: str, rows: int, count: int) -> None:
         raise SparsaValueError(f"{name}[{rows}] = {offsets[-1]}, but there are {count} indices")
 
 
+def _groups_agree(grouped: LevelArrays, members: LevelArrays, extent: int) -> bool:
+    assert grouped.offsets is not None and members.offsets is not None and members.coordinates is not None
+    counts = np.diff(members.offsets)
+    found = np.bincount(np.repeat(np.arange(grouped.size), counts), 2.0**members.coordinates, grouped.size)
+    promised = np.repeat(np.arange(len(grouped.offsets) - 1) % grouped.width + 1, np.diff(grouped.offsets))
+    return grouped.width == 2**extent - 1 and np.array_equal(found, promised)
+
+
 def check_part(format: Format, shape: Sequence[int], levels: Sequence[LevelArrays], orders: Orders) -> None:
     """Everything that kernels assume of unpickled arrays. The format's index widths are decided."""
 
@@ -107,9 +115,14 @@ def check_part(format: Format, shape: Sequence[int], levels: Sequence[LevelArray
                 owners = np.repeat(np.arange(np.size(counts)), counts)
                 tied = owners[:-1] == owners[1:]
                 require(level.has_blanks or len(digits) == size, f"level {depth} has entries under a blank")
-            require(not (tied & (digits[:-1] > digits[1:])).any(), f"level {depth} is not sorted")
+            is_sorted = not (tied & (digits[:-1] > digits[1:])).any()
+            require(is_sorted or not level.is_sorted, f"level {depth} is not sorted")
             tied = tied & (digits[:-1] == digits[1:])
             require(isinstance(level, Singleton) or not (level.is_unique and tied.any()), f"level {depth} has repeats")
+    if len(levels) > 1 and not format.levels[-2].is_sorted:
+        require(
+            _groups_agree(levels[-2], levels[-1], format.coordinates[-1].extent(shape)), "a group has other members"
+        )
     if stores_only_entries(format):
         used = size if positions is None else len(positions)
         require(unpack(format, shape, levels, orders).size == used, "an entry lies outside the shape")

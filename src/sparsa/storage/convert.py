@@ -7,11 +7,13 @@ import numpy as np
 from sparsa.formats.format import AnyFormat, dense_format, is_dense, is_plain, may_repeat, parts_of, sized_for
 from sparsa.formats.levels import Array, LevelArrays
 from sparsa.formats.validation import require_shape
+from sparsa.runtime.settings import require_memory
 from sparsa.storage.entries import Entries
 from sparsa.storage.movement import Movement
 from sparsa.storage.packing import pack
 from sparsa.storage.pattern import Part, Pattern
 from sparsa.storage.swapping import can_swap, swap
+from sparsa.storage.values import aligned_empty
 
 
 def conversion(pattern: Pattern, format: AnyFormat, value_bytes: int = 1) -> Movement:
@@ -37,6 +39,8 @@ def convert(
     and are summed otherwise. Values stay None unless sums or padding zeros need real ones, of type `dtype`.
     """
     value_bytes = np.dtype(dtype).itemsize if values is None else values.itemsize
+    if values is not None and _can_block(pattern, format):
+        return _blocked(to_array(pattern, values), format)
     if values is not None and is_dense(pattern.format) and not is_dense(format):
         movement = pack(nonzero_entries(pattern, values), pattern.shape, format, distinct=True, value_bytes=value_bytes)
     elif can_swap(pattern, format):  # moving the values at once saves a pass
@@ -57,6 +61,8 @@ def convert_cached(
     """
     if format == pattern.format:
         return pattern, values
+    if values is not None and _can_block(pattern, format):
+        return _blocked(to_array(pattern, values), format)
     movement = pattern.derived.get(format)
     if movement is None:
         value_bytes = np.dtype(dtype).itemsize if values is None else values.itemsize
@@ -64,13 +70,35 @@ def convert_cached(
     return movement.pattern, movement.apply(values, dtype)
 
 
-def dense_pattern(shape: tuple[int, ...]) -> Pattern:
-    """The pattern of a C-ordered array."""
+def _can_block(pattern: Pattern, format: AnyFormat) -> bool:
+    bases = (coordinate.base for coordinate in parts_of(format)[0].coordinates)
+    is_tiling = is_dense(format) and not is_plain(format) and all(b.other is None and not b.permuted for b in bases)
+    return is_tiling and pattern.is_array
+
+
+def _blocked(array: Array, format: AnyFormat) -> tuple[Pattern, Array]:
+    """An array in a dense, blocked format. That is a transposition, so no entries need be listed."""
+    coordinates = parts_of(format)[0].coordinates
+    digits = sorted(coordinates, key=lambda coordinate: (coordinate.base.dimension, -coordinate.divisor))
+    pattern = dense_pattern(array.shape, format)
+    require_memory(f"a tensor of shape {array.shape} in the format {format}", pattern.slots * array.itemsize)
+    padded = tuple(c.extent(array.shape) * c.divisor for c in digits if c.modulus is None)
+    if padded != array.shape:
+        array = np.pad(array, [(0, whole - size) for whole, size in zip(padded, array.shape)])
+    cut = array.reshape([coordinate.extent(pattern.shape) for coordinate in digits])
+    blocks, values = cut.transpose([*map(digits.index, coordinates)]), aligned_empty(pattern.slots, array.dtype)
+    values.reshape(blocks.shape)[...] = blocks
+    return pattern, values
+
+
+def dense_pattern(shape: tuple[int, ...], format: AnyFormat | None = None) -> Pattern:
+    """The pattern of a C-ordered array, or of another format whose levels are all dense."""
+    (format,) = parts_of(format or dense_format(range(len(shape))))
     levels, size = [], 1
-    for extent in shape:
-        size *= extent
+    for coordinate in format.coordinates:
+        size *= coordinate.extent(shape)
         levels.append(LevelArrays(size))
-    return Pattern(dense_format(range(len(shape))), shape, (Part(tuple(levels)),))
+    return Pattern(format, shape, (Part(tuple(levels)),))
 
 
 def nonzero_entries(pattern: Pattern, values: Array) -> Entries:

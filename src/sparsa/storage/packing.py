@@ -103,6 +103,9 @@ def _pack_part(
     sorts = merge or not is_dense(format)
     digits, order, runs = _sort(digits, extents, count, merge) if sorts else (digits, None, None)
     count = count if runs is None else len(runs)
+    groups, regrouping = None, None
+    if len(digits) > 1 and not format.levels[-2].is_sorted:
+        digits, groups, regrouping = _group(digits, extents, count)
     # A level opens a position for each distinct prefix up to the last of the singletons after it.
     ends = [depth for depth, level in enumerate(format.levels) if not isinstance(level, Singleton)] + [len(digits)]
     starts = run_starts(digits[: ends[-2]], count) if len(ends) > 1 and not is_dense(format) else []
@@ -110,11 +113,27 @@ def _pack_part(
     for depth, level in enumerate(format.levels):
         end = next(end for end in ends if end > depth)
         opens = starts[end] if end < len(starts) else None
-        arrays, positions = level.pack(Packing(positions, size, digits[depth], opens, extents[depth], budget.reserve))
+        packing = Packing(positions, size, digits[depth], opens, extents[depth], budget.reserve, groups)
+        arrays, positions = level.pack(packing)
         levels.append(arrays)
         size = arrays.size
-    in_place = sorts and size == count and all(level.is_contiguous for level in format.levels)
+    if regrouping is not None:
+        positions[regrouping] = positions.copy()
+    in_place = regrouping is None and sorts and size == count and all(level.is_contiguous for level in format.levels)
     return frozen_part(levels, orders), order, runs, None if in_place else positions
+
+
+def _group(
+    digits: list[Array], extents: Sequence[int], count: int
+) -> tuple[list[Array], tuple[Array, int], Array | None]:
+    """Sorts the last level but one by the set of coordinates under it. Gives the digits, groups and order."""
+    opens, width = run_starts(digits[:-1], count)[-1], 2 ** extents[-1] - 1
+    masks = np.bitwise_or.reduceat(1 << digits[-1], np.flatnonzero(opens)) if count else digits[-1]
+    groups = masks[np.cumsum(opens) - 1] - 1
+    order = sorting_order([*digits[:-2], groups], [*extents[:-2], width])
+    if order is None:
+        return digits, (groups, width), None
+    return [digit[order] for digit in digits], (groups[order], width), order
 
 
 def _pack_composite(

@@ -38,3 +38,18 @@ def row_lengths(indices: Array, rows: int) -> RowLengths:
 
     median = (ranked((rows - 1) // 2) + ranked(rows // 2)) / 2
     return RowLengths(ranked(0), median, len(indices) / rows, ranked(rows - 1), empty)
+
+
+def plane(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The rows and columns drawn: a vector is one row, and dimensions past the second are summed over."""
+    return (1, shape[0]) if len(shape) == 1 else (shape[0], shape[1])
+
+
+def count_cells(coordinates: Array, shape: tuple[int, ...], height: int, width: int) -> Array:
+    """How many entries fall in each cell of a grid laid over the tensor."""
+    indices = (np.zeros_like(coordinates[0]), coordinates[0]) if len(shape) == 1 else coordinates[:2]
+    flat = np.zeros(coordinates.shape[1], np.int64)
+    for index, size, cells in zip(indices, plane(shape), (height, width)):
+        # In floating point, because an index times a count of cells can pass 64 bits.
+        flat = flat * cells + np.minimum(((index + 0.5) * (cells / max(size, 1))).astype(np.int64), cells - 1)
+    return np.bincount(flat, minlength=height * width).reshape(height, width)

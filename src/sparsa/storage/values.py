@@ -1,6 +1,8 @@
 """A tensor's values: one per slot for kernels, and one per entry for users."""
 
 import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from sparsa.loop.types import NUMPY_DTYPES, bfloat16_dtype, is_bfloat16
 from sparsa.storage.pattern import Pattern
 
 _STORED = frozenset(NUMPY_DTYPES)
+_CONSTANT_ARRAYS: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+_WEIGHTS: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
 
 def checked_dtype(dtype: Any, name: str = "dtype") -> np.dtype[Any]:
@@ -33,6 +37,28 @@ def suits_kernels(array: Array) -> bool:
     return flags.c_contiguous and flags.aligned and array.dtype.isnative
 
 
+def is_constant_array(value: object) -> bool:
+    """Whether this very object is the values of a constant, so that its id can stand for its contents."""
+    return value is not None and _CONSTANT_ARRAYS.get(id(value)) is value
+
+
+def mark_as_weights(values: Array | None) -> None:
+    """Lets the cost model choose a format for a constant's values, though that may take a compilation of its own."""
+    if values is not None:
+        _WEIGHTS[id(values)] = values
+
+
+def are_weights(value: object) -> bool:
+    return value is not None and _WEIGHTS.get(id(value)) is value
+
+
+def aligned_empty(count: int, dtype: np.dtype[Any]) -> Array:
+    """A flat array that starts on a cache line, so that no vector load of it straddles two."""
+    room = np.empty(count * dtype.itemsize + 64, np.uint8)
+    start = -room.ctypes.data % 64
+    return room[start : start + count * dtype.itemsize].view(dtype)
+
+
 class Values:
     """The values of a tensor, shared with its transposes.
 
@@ -41,11 +67,21 @@ class Values:
     copies it to the slots. That ends when nobody else can reach it.
     """
 
-    __slots__ = ("adopts", "entries", "is_constant", "slots")
+    __slots__ = ("adopts", "arrays", "entries", "is_constant", "slots")
 
     def __init__(self, slots: Array | None, entries: Array | None = None, is_constant: bool = False) -> None:
         self.slots, self.entries, self.is_constant = slots, entries, is_constant
         self.adopts = False  # whether these are only counts of repeats, which take the other operand's dtype
+        if is_constant and slots is not None:
+            self.arrays: dict[Pattern, Array] = {}
+            _CONSTANT_ARRAYS[id(slots)] = slots
+
+    def constant_array(self, pattern: Pattern, make: Callable[[], Array]) -> Array:
+        """A dense constant as an array. It is the same object every time, so work on it can be found again."""
+        if (array := self.arrays.get(pattern)) is None:
+            array = self.arrays.setdefault(pattern, make())
+            _CONSTANT_ARRAYS[id(array)] = array
+        return array
 
     @classmethod
     def of_entries(cls, pattern: Pattern, entries: Array) -> "Values":

@@ -1,0 +1,39 @@
+"""Copies between layouts that disagree, a small matrix at a time, in place of gathers and scatters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sparsa.loop.transpose import transpose_runs
+from sparsa.loop.vectorize import vectorize_block
+from sparsa.lower.point import Body, Point
+from sparsa.lower.sweep import Sweep
+from sparsa.notation.expressions import Access
+from sparsa.schedule.moves import Move
+from sparsa.schedule.nest import WHOLLY
+from sparsa.schedule.strides import is_strided, steps_by_one
+
+
+def run_copy(sweep: Sweep, moves: Sequence[Move], point: Point, body: Body, touched: Sequence[Access]) -> None:
+    """Runs moves whose body reads nothing that it writes, and writes each element once."""
+    builder, space = sweep.builder, sweep.stage.space
+    if len(moves) < 2 or not moves[-1].vectorized or not (lane := moves[-1].axis) or not (across := moves[-2].axis):
+        sweep.run(moves, point, body)
+        return
+    unrolled = list(moves)
+    if moves[-2].unroll == 1 and moves[-2].is_marked:
+        if any(is_strided(space, access, lane) and steps_by_one(space, access, across) for access in touched):
+            side, limit = sweep.shape(moves[-1]).lanes, sweep.stage.provenance.limit(moves[-2].loop.variable)
+            unrolled[-2] = replace(
+                moves[-2], loop=replace(moves[-2].loop, unroll=WHOLLY if limit and limit <= side else side)
+            )
+
+    def emit(inside: Point) -> None:
+        with builder.capture(lambda block: builder.emit(*transpose_runs(vectorize_block(block)))):
+            sweep.run(moves[-2:] if inside.ragged else unrolled[-2:], inside, body)
+
+    if unrolled[-2].unroll == 1:
+        sweep.run(moves, point, body)
+    else:
+        sweep.run(moves[:-2], point, lambda inside: sweep.by_fullness(unrolled[-2:], inside, emit))

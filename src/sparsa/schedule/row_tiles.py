@@ -1,0 +1,143 @@
+"""The rule for a reduction with a dense axis in its result: a run of that axis stays in registers."""
+
+from __future__ import annotations
+
+import math
+
+from sparsa.notation.expressions import Access
+from sparsa.notation.presence import deciding_indices
+from sparsa.schedule.intrinsics import INTRINSICS, DotProduct
+from sparsa.schedule.provenance import Axis
+from sparsa.schedule.schedule import Schedule
+from sparsa.schedule.traits import Traits, names
+
+_STREAMED_TILE = 1024
+
+
+def row_tiles(traits: Traits, vector: Axis) -> Schedule | None:
+    """None if the innermost loops scatter, so that there is nothing to hold."""
+    stage, name = traits.stage, vector.name
+    others = [*traits.held, *traits.result_order(axis for axis in traits.movable if axis is not vector)]
+    blocks = [axis for axis in others if axis in traits.blocks and axis in traits.free and traits.held]
+    outer = [axis for axis in others if axis not in blocks and _is_outer(traits, axis)]
+    inner = [axis for axis in others if axis not in outer]
+    scatters = any(axis not in traits.reducing and axis not in blocks for axis in inner)
+    dot = _dot_product(traits, vector, inner)
+    read = [a for a in traits.inputs if a.operand.structure is None and traits.uses(a, vector)]
+    packed = [access for access in read if dot or traits.is_strided(access, vector)] if traits.held else []
+    turns = bool(traits.held) and traits.is_strided(stage.target, vector)
+    if scatters and not (packed or turns):
+        return None
+    reused = [access for access in read if not any(traits.uses(access, a) for a in outer if a in traits.free)]
+    is_long = any(vector in traits.space.axes_of(*deciding_indices(a)) for a in traits.inputs if a.operand.is_sparse)
+    # With the tiles outermost, each slice of an operand is reused by all the rows, and can be packed first.
+    tiles_first = (
+        bool(packed)
+        or scatters
+        or bool(traits.held and reused and not is_long and traits.choose("tiles first", False, True))
+    )
+    if tiles_first and not packed and traits.choose("pack", not scatters, False):
+        packed = reused
+    rows = math.prod(axis.extent or 1 for axis in blocks)
+    if is_long and not vector.extent:
+        # Each step of the reduction reads another long run, such as a diagonal. Memory streams only long pieces.
+        tile, tiles = traits.choose("run", _STREAMED_TILE, 4 * traits.lanes, 8 * traits.lanes), None
+    else:
+        tile, tiles = _tile_width(traits, vector, rows, dot.lanes if dot else traits.lanes, narrow=tiles_first)
+    tile_outer, tile_inner = f"{name}_tile", f"{name}_lane"
+    schedule, loops = Schedule().split(name, tile_outer, tile_inner, tile), names(outer)
+    inside = [*names(inner[:-1]), tile_inner, inner[-1].name] if dot else [*names(inner), tile_inner]
+    holder = tile_outer if scatters and all(a in traits.reducing or a in traits.free for a in others) else None
+    if tiles_first and turns and not scatters and not blocks and outer and _can_turn(traits, outer[-1]):
+        # Several rows are held and then written together, so that they can be transposed in registers.
+        holder = f"{loops[-1]}_tile"
+        schedule = schedule.split(loops[-1], holder, f"{loops[-1]}_row", min(traits.lanes, tile, 8))
+        loops, inside = [*loops[:-1], holder], [f"{loops[-1]}_row", *inside]
+    shared = next((loop for loop, axis in zip(loops, outer) if axis in traits.free), None)
+    if tiles_first:
+        schedule, shared = _tiles_first(
+            traits, schedule, vector, [*loops, *inside], None if scatters else shared, packed
+        )
+    else:
+        schedule = traits.prefetch(schedule.reorder(*loops, tile_outer, *inside), vector)
+        shared = shared or (tile_outer if tiles != 1 else inner[0].name)
+        if tiles is not None and 1 < tiles <= 4 and (vector.extent or 0) % tile and shared != tile_outer:
+            schedule = schedule.unroll(tile_outer)  # so that the last, shorter tile has constant masks
+    if tiles_first and not packed and not scatters:
+        schedule = traits.prefetch(schedule, vector, tile)
+    if holder and not (stage.own_tracks or stage.shares_target):
+        schedule = schedule.cache(stage.target.operand.name, holder)
+    schedule = schedule.tensorize(tile_inner, dot.name) if dot else schedule.vectorize(tile_inner)
+    schedule = traits.unroll_blocks(schedule, inner[:-1] if dot else inner, tile // traits.lanes or 1)
+    if (
+        len(inner) == 1
+        and traits.walks_alone(inner[0])
+        and tile <= 2 * traits.lanes
+        and traits.choose("unroll entries", False, True)
+    ):
+        schedule = schedule.unroll(inner[0].name, 4)
+    return schedule.parallel(shared)
+
+
+def _is_outer(traits: Traits, axis: Axis) -> bool:
+    """Whether the tile is written within its loop. A dense summed axis above the result's cuts it into panels."""
+    if axis in traits.movable:
+        return axis not in traits.reducing
+    place = traits.held.index(axis)
+    if any(earlier in traits.reducing and traits.is_walked(earlier) for earlier in traits.held[: place + 1]):
+        return False
+    later = traits.held[place:]
+    rows = next((number for number, a in enumerate(later) if a not in traits.reducing), None)
+    if not any(earlier in traits.reducing for earlier in traits.held[: place + 1]):
+        return True
+    return rows is not None and any(a in traits.reducing for a in later[rows:])
+
+
+def _can_turn(traits: Traits, axis: Axis) -> bool:
+    is_dense = axis in traits.free and not traits.is_walked(axis)
+    return is_dense and traits.steps_by_one(traits.stage.target, axis) and not traits.stage.shares_target
+
+
+def _dot_product(traits: Traits, vector: Axis, inner: list[Axis]) -> DotProduct | None:
+    """The intrinsic whose terms are the last, dense level of a sparse operand, if there is one."""
+    last = inner[-1] if traits.held and inner else None
+    if last is None or last not in traits.movable or last not in traits.reducing or not vector.coordinate.is_plain:
+        return None
+    for dot in INTRINSICS.values():
+        if isinstance(dot, DotProduct) and dot.depth == last.coordinate.modulus and dot.factors(traits.stage):
+            operands = dot.operands(traits.stage, vector)
+            if operands and isinstance(operands.vector, Access) and operands.vector.operand.structure is None:
+                if traits.uses(operands.vector, last) and dot.is_laid_out(traits.stage, operands.broadcast, [last]):
+                    return dot if (vector.extent or dot.lanes) >= dot.lanes else None
+    return None
+
+
+def _tiles_first(
+    traits: Traits, schedule: Schedule, vector: Axis, loops: list[str], rows: str | None, packed: list[Access]
+) -> tuple[Schedule, str]:
+    """Threads share the rows of one packed slice; or each packs its own, for its tiles or for its part of the rows."""
+    tiles = at = f"{vector.name}_tile"
+    schedule = schedule.reorder(tiles, *loops)
+    has_parts = packed and rows == loops[0] and traits.threads > 1
+    usual = rows if rows and (vector.extent is not None or traits.is_strided(traits.stage.target, vector)) else tiles
+    shared = traits.choose("shared", usual, tiles, rows or tiles, *(["parts"] if has_parts else []))
+    if shared == "parts" and rows:
+        shared = at = f"{rows}_part"
+        schedule = schedule.divide(rows, at, f"{rows}_rest", traits.threads).reorder(at, tiles)
+        at = tiles
+    for operand in dict.fromkeys(access.operand.name for access in packed):
+        schedule = schedule.cache(operand, at)
+    return schedule, shared
+
+
+def _tile_width(traits: Traits, vector: Axis, rows: int, lanes: int, narrow: bool) -> tuple[int, int | None]:
+    """The width of a register tile, and how many there are if that is known."""
+    most = max(1, (traits.target.vector_registers - 3) // rows * traits.lanes // lanes)
+    usual = max(1, min(most, 2 if narrow else 8))
+    others = [vectors * lanes for vectors in (1, 2, 4, 8, 16) if vectors <= most]
+    if vector.extent is None:
+        return traits.choose("tile", usual * lanes, *others, *([lanes // 2] if lanes == traits.lanes > 2 else [])), None
+    vectors = max(1, -(-vector.extent // lanes))
+    tiles = -(-vectors // (usual if narrow or (vectors > most and vectors % usual == 0) else most))
+    tile = traits.choose("tile", -(-vectors // tiles) * lanes, *(width for width in others if width <= vectors * lanes))
+    return tile, max(1, -(-vector.extent // tile))
