@@ -5,6 +5,8 @@ BIN := .venv/bin
 
 demo: .venv/installed
 	$(BIN)/sparsa bench $(if $(FILE),"$(FILE)")
+	@echo
+	$(BIN)/sparsa tune $(if $(FILE),"$(FILE)") --width 64 --seconds 4
 
 test: lint
 	$(BIN)/pytest -n 2

@@ -96,6 +96,7 @@ from sparsa.frontend.tensor import Tensor
 from sparsa.io import read, read_libsvm, stream_libsvm, stream_records, write
 from sparsa.runtime.counters import stats
 from sparsa.schedule.schedule import Schedule
+from sparsa.tuning import tasks, tune
 
 __all__ = [
     "Composite",
@@ -221,10 +222,12 @@ __all__ = [
     "take",
     "tan",
     "tanh",
+    "tasks",
     "transpose",
     "tril",
     "triu",
     "trunc",
+    "tune",
     "upsample",
     "value_and_grad",
     "where",

@@ -176,3 +176,17 @@ def test_a_traced_value_cannot_outlive_its_function():
     sa.jit(kept.append)(array(3))
     with pytest.raises(TypeError, match="kept after"):
         kept[0] + 1
+
+
+@pytest.mark.parametrize("format", ["csr", "bsr(2,2)", "ell"])
+def test_a_captured_tensor_at_a_mask_is_never_stale(format):
+    tensor, rows = sparse(6, 5)[0].asformat(format), np.arange(6) % 2 == 0
+    cells = sa.asarray(np.eye(6, 5, dtype=bool))
+    jitted = sa.jit(lambda x: (tensor[rows] @ x, sa.sum(tensor[cells]), tensor[rows, 1:]))
+    for turn in range(3):
+        dense, (product, total, part) = tensor.to_numpy(), jitted(x := array(5))
+        assert_matches(product, dense[rows] @ x)
+        assert_matches(total, dense[cells.to_numpy()].sum())
+        assert_matches(part.to_numpy(), dense[rows, 1:])
+        tensor.values[:] += 1
+        rows[turn] ^= bool(turn)

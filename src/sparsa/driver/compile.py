@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from sparsa.codegen.machine import host_target
 from sparsa.codegen.target import Target
@@ -10,19 +12,25 @@ from sparsa.driver.boundary import Boundary
 from sparsa.driver.executable import Executable
 from sparsa.driver.explanation import Explanation, debug_text
 from sparsa.driver.kernels import plan_launches
+from sparsa.driver.planner import Call, Planner
 from sparsa.driver.widths import specialise_widths
+from sparsa.graph.choices import apply_choices
+from sparsa.graph.constants import split_off_constants
 from sparsa.graph.fusion import fuse
 from sparsa.graph.loops import rewrite_bodies
 from sparsa.graph.moves import split_conversions
 from sparsa.graph.nodes import Graph
 from sparsa.graph.printer import fingerprint
+from sparsa.graph.tasks import Task
 from sparsa.graph.verify import verify
 from sparsa.graph.views import store_views
 from sparsa.lower.program import lower_program
+from sparsa.records.record import Choice
 from sparsa.runtime.counters import COUNTERS
 from sparsa.runtime.entry import load_entry
 from sparsa.runtime.linker import is_loaded
 from sparsa.runtime.settings import debug_level
+from sparsa.storage.pattern import Pattern
 
 
 def optimise(graph: Graph) -> None:
@@ -32,10 +40,15 @@ def optimise(graph: Graph) -> None:
     store_views(graph)
 
 
-def compile_graph(graph: Graph, specialises: bool = True) -> Executable:
-    optimise(graph)
-    if specialises:
-        specialise_widths(graph)
+def plan_graph(planner: Planner, choices: Mapping[Task, Choice]) -> tuple[Graph, Graph | None]:
+    """The planner's graph with these choices made, and the graph that runs once for its constants."""
+    graph = planner.graph.fork()
+    apply_choices(graph, choices)
+    return graph, split_off_constants(graph, planner.constants)
+
+
+def link(graph: Graph) -> Executable:
+    """Compiles an optimised graph, or loads its code."""
     split_conversions(graph)
     verify(graph)
     key, boundary, target = fingerprint(graph), Boundary(graph), host_target()
@@ -50,8 +63,24 @@ def compile_graph(graph: Graph, specialises: bool = True) -> Executable:
     return Executable(graph, boundary, entry)
 
 
-def explain_graph(graph: Graph, target: Target) -> Explanation:
+def compile_graph(graph: Graph, specialises: bool = True) -> Executable:
+    """With no regard to constants or tuning."""
     optimise(graph)
-    specialise_widths(graph, remember=False)
+    if specialises:
+        specialise_widths(graph)
+    return link(graph)
+
+
+def start_planning(graph: Graph, flat: Sequence[Any], target: Target, remember: bool = True) -> Planner:
+    """`flat` are the arguments that the graph was traced with."""
+    optimise(graph)
+    specialise_widths(graph, remember)
+    return Planner(graph, flat, target)
+
+
+def explain_plan(planner: Planner, flat: Sequence[Any], patterns: Sequence[Pattern]) -> Explanation:
+    graph, once = plan_graph(planner, planner.choose(Call(planner.graph, flat, patterns), counts=False))
     split_conversions(graph)
-    return Explanation(graph, target)
+    tensors = (operand for _, operand in planner.graph.inputs if operand.structure is not None)
+    plotted = [(operand.name, pattern) for operand, pattern in zip(tensors, patterns) if operand.is_sparse]
+    return Explanation(graph, planner.target)

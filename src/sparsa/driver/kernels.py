@@ -27,7 +27,9 @@ def initial_stage(node: Compute, part: int = 0) -> Stage:
     loops = tuple(Loop(axis.name, axis) for axis in axes)
     # A composite result follows each part's own order, so any other sparse operand is searched.
     led = node.result.structure if isinstance(node.result.format, Composite) else None
-    return Stage(node.target, node.value, Space(node.indices, axes, part, led), loops, assembles=node.assembles)
+    return Stage(
+        node.target, node.value, Space(node.indices, axes, part, led), loops, assembles=node.assembles, pads=node.pads
+    )
 
 
 def plan_launches(nodes: Sequence[Node], outputs: Collection[Operand], target: Target) -> list[Launch]:
@@ -81,7 +83,7 @@ def _scheduled(
             if any(plan.scatters for plan in plans) and _has_finish(stages[0]):
                 yield from _scheduled(_separate_finish(node, stages[0]), target)
             else:
-                yield Result(plans, schedules, node.source, node.schedule is None)
+                yield Result(plans, schedules, node.source, node.schedule is None or node.is_planned)
 
 
 def _has_finish(stage: Stage) -> bool:

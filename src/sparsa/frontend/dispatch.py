@@ -2,35 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsa.codegen.machine import find_target
-from sparsa.driver.compile import compile_graph, explain_graph
+from sparsa.codegen.machine import find_target, host_target
+from sparsa.codegen.target import Target
+from sparsa.driver.adaptive import Adaptive
+from sparsa.driver.compile import explain_plan, link, start_planning
 from sparsa.driver.executable import Executable
 from sparsa.driver.explanation import Explanation
+from sparsa.driver.planner import Planner
 from sparsa.errors import CompilerError
 from sparsa.frontend import foreign, trees
+from sparsa.frontend.holders import Holder, spread
 from sparsa.frontend.operands import NUMBER_TYPES, normalised
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.tracing import CURRENT, Trace
+from sparsa.graph.constants import derived_constants
 from sparsa.graph.nodes import Graph
 from sparsa.graph.views import set_outputs
+from sparsa.runtime.counters import COUNTERS
 from sparsa.storage.pattern import Pattern, Stored
+from sparsa.storage.values import is_constant_array
 
 # Takes the trace, then the static arguments, then the traced ones. It gives a traced value, or a tree of them.
 Operator = Callable[..., Any]
 
 
 class Program(NamedTuple):
-    entry: Callable[..., Any] | None  # if one native call on the arguments gives the result
-    executable: Executable
+    is_direct: bool  # whether the executable's entry, if it has one, takes the arguments and gives the result
+    executable: Executable | Adaptive
+    tasks: frozenset[str]
     captured: Sequence[Any]
     shape: trees.Shape
     adopting: Sequence[bool]
+    gives_arrays: bool
 
     def run(self, flat: list[Any], patterns: list[Pattern]) -> tuple[Any] | None:
         if self.captured:
@@ -40,20 +50,35 @@ class Program(NamedTuple):
         results = self.executable.run(flat, patterns)
         if results is None:
             return None
-        leaves = map(_as_result, results, self.adopting)
-        return (next(leaves) if trees.is_leaf(self.shape) else trees.unflatten(self.shape, leaves),)
+        leaves = iter(results) if self.gives_arrays else map(_as_result, results, self.adopting)
+        return (trees.unflatten(self.shape, leaves),)
 
 
-Programs = dict[Hashable, list[Program]]
-_PROGRAMS: Programs = {}
+class Programs(dict[Hashable, list[Program]]):
+    """The programs for each operator and kind of arguments. Tuning finds every such table."""
+
+    def __init__(self) -> None:
+        _TABLES[id(self)] = self
+
+
+_TABLES: weakref.WeakValueDictionary[int, Programs] = weakref.WeakValueDictionary()
+_PROGRAMS = Programs()
 _ndarray = np.ndarray
+
+
+def forget_programs(tasks: Collection[str]) -> None:
+    """Makes the programs that have any of these tasks look for their records again."""
+    for table in list(_TABLES.values()):
+        for key, programs in list(table.items()):
+            table[key] = [program for program in programs if program.tasks.isdisjoint(tasks)]
 
 
 def add_value(value: Any, flat: list[Any], patterns: list[Pattern]) -> None:
     """Appends an array, a number or a tensor as an entry takes it."""
     if isinstance(value, Tensor):
-        value = Stored(value._pattern, value._slot_values())
-    if isinstance(value, Stored):
+        patterns.append(value._pattern)
+        flat += value._pattern.handle, value._slot_values()
+    elif isinstance(value, Stored):
         patterns.append(value.pattern)
         flat += value.pattern.handle, value.values
     else:
@@ -84,6 +109,11 @@ def call(
             flat += pattern.handle, values.slots if values.entries is None else values.refreshed(pattern)
             if values.adopts:
                 key = key, "adopts", len(flat)
+            elif values.is_constant:
+                key = key, "constant", len(flat)
+        elif kind is Tensor and argument._values.is_constant and argument._pattern.shape:
+            flat.append(argument._as_array())
+            key = key, "constant", len(flat)
         elif kind in NUMBER_TYPES:
             flat.append(argument)
             key = key, kind, len(flat)
@@ -93,16 +123,18 @@ def call(
         else:
             return _call_normalised(operator, static, arguments, names, programs)
     for program in programs.get(key, ()):
-        if entry := program.entry:
+        executable = program.executable
+        if program.is_direct and (entry := executable.entry):
             if (result := entry(*flat)) is not None:
-                lender = program.executable.lender
-                return result if lender is None else Tensor._of(patterns[lender], result[-1])
-        elif (result := program.run(flat, patterns)) is not None:
+                return result if executable.lender is None else Tensor._of(patterns[executable.lender], result[-1])
+            if type(executable) is Executable:
+                continue
+        if (result := program.run(flat, patterns)) is not None:
             return result[0]
 
     plain = _normalised(arguments, names)
     if any(type(old) is _ndarray and new is not old for old, new in zip(arguments, plain)):
-        return call(operator, static, plain, names, programs)
+        return call(operator, static, _keeping_constants(arguments, plain), names, programs)
     program = _compile(operator, static, plain, names)
     if (result := program.run(flat, patterns)) is None:
         raise CompilerError("a program refused the arguments that it was compiled for")
@@ -118,13 +150,20 @@ def _normalised(arguments: Sequence[Any], names: Sequence[str]) -> list[Any]:
     return [normalised(argument, name) for name, argument in named(arguments, names)]
 
 
+def _keeping_constants(arguments: Sequence[Any], plain: Sequence[Any]) -> list[Any]:
+    """A dense constant stays a tensor, by which `call` knows it."""
+    return [old if type(old) is Tensor and is_constant_array(new) else new for old, new in zip(arguments, plain)]
+
+
 def _call_normalised(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], programs: Programs
 ) -> Any:
     for argument in arguments:
+        if isinstance(argument, Holder):
+            return call(*spread(operator, static, arguments, names), programs)
         if isinstance(argument, Traced):
             Trace().lift(argument)  # raises: its trace has ended
-    result = call(operator, static, _normalised(arguments, names), names, programs)
+    result = call(operator, static, _keeping_constants(arguments, _normalised(arguments, names)), names, programs)
     if not any(map(foreign.is_torch, arguments)):
         return result
     return trees.tree_map(lambda leaf: foreign.to_dense_torch(leaf) if type(leaf) is _ndarray else leaf, result)
@@ -138,28 +177,54 @@ def _as_result(result: Any, adopts: bool) -> Any:
     return tensor
 
 
+class TracedCall(NamedTuple):
+    """A trace with its outputs set; what the operator returned; and the arguments, as an entry takes them."""
+
+    trace: Trace
+    shape: trees.Shape
+    leaves: list[Any]
+    flat: list[Any]
+    patterns: list[Pattern]
+
+    def planner(self, target: Target, remember: bool = True) -> Planner:
+        return start_planning(self.trace.graph, self.flat, target, remember)
+
+
 def trace_call(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]
-) -> tuple[Trace, trees.Shape, list[Any]]:
-    """The trace with its outputs set, and the shape and the leaves of what the operator returned."""
+) -> TracedCall:
     leaves: list[Any] = []
+    operator, static, arguments, names = spread(operator, static, arguments, names)
     with Trace(Graph(example_arguments=[])).active() as trace:
         traced = [trace.argument(name, normalised(argument, name)) for name, argument in named(arguments, names)]
         shape = trees.flatten(operator(trace, *static, *traced), leaves)
         set_outputs(trace.graph, [trace.tensor_of(leaf).operand for leaf in leaves])
-    trace.graph.example_arguments, trace.graph.examples = None, {}  # a program must not keep its first call alive
-    return trace, shape, leaves
+        trace.catch_up_tables(trace.graph.outputs)
+    call = TracedCall(trace, shape, leaves, [], [])
+    for value in trace.graph.example_arguments or ():
+        add_value(value, call.flat, call.patterns)
+    trace.graph.example_arguments = None  # a program must not keep its first call alive
+    trace.graph.examples.clear()
+    return call
 
 
 def _compile(operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]) -> Program:
-    trace, shape, leaves = trace_call(operator, static, arguments, names)
-    executable = compile_graph(trace.graph)
-    adopting = [getattr(leaf, "kind", 0) is None for leaf in leaves]
-    entry = executable.entry if trees.is_leaf(shape) and not (trace.captured or any(adopting)) else None
-    return Program(entry, executable, trace.captured, shape, adopting)
+    traced = trace_call(operator, static, arguments, names)
+    planner, captured = traced.planner(host_target()), traced.trace.captured
+    if not planner.has_choices:
+        COUNTERS["tuned_misses"] += len(planner.tasks)
+    is_fixed = not planner.has_choices and len(derived_constants(planner.graph, planner.constants)) == len(
+        planner.constants
+    )
+    adopting = [getattr(leaf, "kind", 0) is None for leaf in traced.leaves]
+    is_direct = trees.is_leaf(traced.shape) and not (captured or any(adopting))
+    executable, tasks = link(planner.graph) if is_fixed else Adaptive(planner), frozenset(t.key for t in planner.tasks)
+    gives_arrays = all(output.structure is None for output in planner.graph.outputs)
+    return Program(is_direct, executable, tasks, captured, traced.shape, adopting, gives_arrays)
 
 
 def explain_call(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], target: str | None
 ) -> Explanation:
-    return explain_graph(trace_call(operator, static, arguments, names)[0].graph, find_target(target))
+    traced = trace_call(operator, static, arguments, names)
+    return explain_plan(traced.planner(find_target(target), remember=False), traced.flat, traced.patterns)

@@ -12,7 +12,7 @@ import numpy as np
 from sparsa.driver.explanation import Explanation
 from sparsa.errors import SparsaTypeError
 from sparsa.frontend import trees
-from sparsa.frontend.dispatch import Programs, call, explain_call
+from sparsa.frontend.dispatch import Programs, TracedCall, call, explain_call, trace_call
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.tracing import Trace
@@ -31,7 +31,8 @@ class Jitted:
     def __init__(self, function: Callable[..., Any], static_argnums: Sequence[int]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._static = function, frozenset(static_argnums)
-        self._programs: Programs = {}
+        self._programs = Programs()
+        self._leaf_names: dict[trees.Shape, list[str]] = {}  # making them costs more than a small program
         try:
             parameters = inspect.signature(function).parameters.values()
         except (TypeError, ValueError):
@@ -45,7 +46,13 @@ class Jitted:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if _LEAF_TYPES.issuperset(map(type, arguments)) and not (keywords or self._static):
             return call(self._on_leaves, (), arguments, self._names, self._programs)
-        return call(_on_trees, *self._flatten(arguments, keywords), self._programs)
+        if keywords or self._static:
+            return call(_on_trees, *self._flatten(arguments, keywords), self._programs)
+        leaves: list[Any] = []
+        shapes = tuple([trees.flatten(argument, leaves) for argument in arguments])
+        if (names := self._leaf_names.get(shapes)) is None:
+            names = self._leaf_names[shapes] = self._flatten(arguments, keywords)[2]
+        return call(_on_trees, (self._function, shapes, ()), leaves, names, self._programs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -79,6 +86,9 @@ class Jitted:
         """
         return explain_call(_on_trees, *self._flatten(arguments, keywords), target)
 
+    def _trace(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedCall:
+        return trace_call(_on_trees, *self._flatten(arguments, keywords))
+
 
 def _on_trees(
     trace: Trace, function: Callable[..., Any], shapes: Sequence[trees.Shape], keywords: Sequence[str], *leaves: Traced
@@ -107,4 +117,4 @@ def run_traced(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a function on traced arguments. It is traced anew each time, since what it captures may change."""
     leaves: list[Any] = []
     shapes = tuple(trees.flatten(argument, leaves) for argument in arguments)
-    return call(_on_trees, (function, shapes, ()), leaves, (), {})
+    return call(_on_trees, (function, shapes, ()), leaves, (), Programs())

@@ -12,6 +12,7 @@ from sparsa.formats.levels import Array
 from sparsa.frontend import foreign, indexing
 from sparsa.frontend.arithmetic import OPERATORS
 from sparsa.frontend.constructors import asarray
+from sparsa.frontend.holders import Holder
 from sparsa.frontend.repatterning import repattern
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.terms import literal
@@ -37,7 +38,7 @@ def _dense_result(array: Array, *operands: Any) -> Any:
 
 def transpose(x: Any, axes: Any = None) -> Any:
     """The dimensions in the order `axes`, by default reversed. Nothing is copied."""
-    if (trace := CURRENT.get()) and isinstance(x, Traced):
+    if (trace := CURRENT.get()) and isinstance(x, Traced | Holder):
         return indexing.transpose(trace, trace.lift(x), axes)
     operand = _operand(x)
     result = operand.transpose(structure.checked_axes(axes, operand.ndim))

@@ -6,7 +6,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from sparsa.storage import selection, structure
 from sparsa.storage.convert import convert, dense_pattern, to_array
 from sparsa.storage.movement import Movement
 from sparsa.storage.pattern import Pattern
-from sparsa.storage.values import Values, checked_dtype
+from sparsa.storage.values import Values, aligned_empty, checked_dtype
 
 _FLOAT64 = np.dtype(np.float64)
 
@@ -56,6 +56,12 @@ class Tensor(Arithmetic):
         """What kernels read: a plain, aligned, contiguous, native array of one value a slot. None for all ones."""
         values = self._values
         return values.slots if values.entries is None else values.refreshed(self._pattern)
+
+    def _as_array(self) -> Array:
+        """What kernels read of a tensor in a plain, dense format."""
+        values = self._values
+        is_constant = values.is_constant and values.slots is not None
+        return values.constant_array(self._pattern, self.to_numpy) if is_constant else self.to_numpy()
 
     def _is_captured(self) -> bool:
         """Whether a traced function is using it. What copies its values must then be traced, or they would go stale."""
@@ -195,6 +201,10 @@ class Tensor(Arithmetic):
         has_traced_ids = any(isinstance(item, Arithmetic) and not isinstance(item, Tensor) for item in given)
         if has_traced_ids or (self._is_captured() and not any(map(_is_mask, given))):
             return OPERATORS["getitem"](self, key)
+        if self._is_captured():
+            return OPERATORS["select_by_mask"](
+                self, lambda: selection.parse_key([*map(_index_item, given)], self.shape)
+            )
         items = tuple(map(_index_item, given))
         chosen = selection.parse_key(items, self.shape)
         if is_dense(self.format):
@@ -261,9 +271,12 @@ def _index_item(item: Any) -> Any:
 def frozen(pattern: Pattern, slot_values: Array | None) -> Tensor:
     """A constant with its own copy of the values."""
     if slot_values is not None:
-        owner = slot_values.copy()
-        owner.setflags(write=False)
-        slot_values = owner.view()  # NumPy refuses to make a view of a read-only array writeable again
+        copy = aligned_empty(len(slot_values), slot_values.dtype)
+        copy[:] = slot_values
+        # NumPy refuses to make a view of a read-only array writeable again.
+        for array in copy, copy.base:
+            cast(Array, array).setflags(write=False)
+        slot_values = copy
     return Tensor._sharing(pattern, Values(slot_values, is_constant=True))
 
 

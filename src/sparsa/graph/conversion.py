@@ -16,6 +16,7 @@ from sparsa.formats.format import (
 )
 from sparsa.formats.levels import Compressed, Dense
 from sparsa.graph.nodes import Convert, Graph
+from sparsa.graph.printer import public_format
 from sparsa.notation.expressions import Access, Index, Operand, Structure
 from sparsa.notation.sizes import Size
 
@@ -34,6 +35,12 @@ def decide_widths(graph: Graph, format: AnyFormat, shape: Sequence[Size]) -> Any
 
 
 def convert(graph: Graph, source: Operand, format: AnyFormat, name: str | None = None) -> Operand:
+    """Asking twice gives the same operand, and converting back gives the original."""
+    maker = next((node for node in graph.nodes if isinstance(node, Convert) and node.result is source), None)
+    if maker and _keeps_entries(maker) and name is None:
+        source = maker.source
+        if format == public_format(source):
+            return source
     for node in graph.nodes:
         if isinstance(node, Convert) and node.source is source and node.format == format:
             return node.result
@@ -51,6 +58,11 @@ def convert(graph: Graph, source: Operand, format: AnyFormat, name: str | None =
     )
     graph.nodes.append(Convert(result, source, format))
     return result
+
+
+def _keeps_entries(node: Convert) -> bool:
+    source = node.source
+    return source.is_sparse and stores_only_entries(node.format) and not may_repeat(source.format)
 
 
 def in_order(graph: Graph, access: Access, indices: Sequence[Index], keep_repeats: bool = False) -> Access:

@@ -1,0 +1,1 @@
+"""What tuning found, and a model of what it would find."""

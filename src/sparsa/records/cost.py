@@ -1,0 +1,174 @@
+"""A rough model of a kernel's time. It orders the tuner's candidates, and chooses where nothing was measured."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from sparsa.codegen.target import Target
+from sparsa.notation.expressions import Access, Apply, Structure, evaluated
+from sparsa.notation.promotion import accumulator_dtype
+from sparsa.schedule.legality import walkers
+from sparsa.schedule.moves import Move
+from sparsa.schedule.nest import WHOLLY
+from sparsa.schedule.plan import Plan
+from sparsa.schedule.provenance import Axis, Cut, Fusion, Variable
+from sparsa.schedule.space import Track, part_format
+from sparsa.schedule.strides import is_strided
+from sparsa.storage.profile import Profile
+
+CYCLE = 3e-10  # seconds
+_NEAREST_CACHE = 24 << 10
+_LINE_CYCLES = 0.5, 1.3, 3.5  # to load a line from the nearest cache, from the core's own, and from beyond
+_UNALIGNED = 1.5
+_ROW_CYCLES, _SORTED_ROW_CYCLES = 9.0, 4.0  # to start and leave a loop whose length is not known
+_LATENCY = 3.0
+_LAUNCH_CYCLES = 3000.0
+
+
+def conversion_estimate(slots: float, itemsize: int, is_native: bool) -> float:
+    """The seconds to move this many values."""
+    return CYCLE * (_LAUNCH_CYCLES + slots * (0.1 * itemsize if is_native else 4))
+
+
+def kernel_estimate(
+    plan: Plan, sizes: Sequence[int], profiles: Mapping[Structure, Profile], target: Target, threads: int
+) -> float:
+    """In seconds. `sizes` are those of the stage's indices."""
+    return CYCLE * _Model(plan, sizes, profiles, target).cycles(threads)
+
+
+class _Model:
+    def __init__(self, plan: Plan, sizes: Sequence[int], profiles: Mapping[Structure, Profile], target: Target) -> None:
+        self.plan, self.stage, self.space, self.moves = plan, plan.stage, plan.stage.space, plan.moves
+        self.sizes, self.profiles, self.target = sizes, profiles, target
+        self.tracks = self.space.tracks(self.stage.walked)
+        self.lanes = target.lanes(accumulator_dtype(self.stage.term.dtype).itemsize)
+        self.vector = next((move for move in self.moves if move.vectorized), None)
+        self.trips = {move: self._trips(move) for move in self.moves}
+
+    def _extent(self, variable: Variable) -> float:
+        match self.stage.provenance.maker.get(variable):
+            case Cut(whole, outer, _, size, parts):
+                length = max(self._extent(whole), 1)
+                count = math.ceil(length / size) if size else min(parts or 1, length)
+                return count if variable is outer else length / count
+            case Fusion(first, second):
+                return self._extent(first) * self._extent(second)
+        return variable.coordinate.extent(self.sizes) if isinstance(variable, Axis) else 1
+
+    def _positions(self, track: Track | None) -> float:
+        if track is None:
+            return 1
+        operand = track.operand
+        if operand.is_sparse and operand.structure and operand.structure in self.profiles:
+            profile, format = self.profiles[operand.structure], part_format(operand, self.space.part)
+            if format.ndim == len(profile.shape):
+                return max(1, profile.level_sizes(format)[track.depth])
+        extent = max(1, track.coordinate.extent(self.sizes))
+        return float(self._positions(track.parent) * (min(extent, 10) if track.is_sparse else extent))
+
+    def _walked(self, move: Move) -> list[Track]:
+        return walkers(self.space, self.tracks, move.axis) if move.axis else []
+
+    def _trips(self, move: Move) -> float:
+        if walked := self._walked(move):
+            trips = sum(self._positions(track) / self._positions(track.parent) for track in walked)
+        else:
+            trips = self._extent(move.span) if move.span else 1
+        if self.plan.intrinsic and move is self.moves[-1]:
+            return 1
+        return math.ceil(trips / self.lanes) if move.vectorized else trips
+
+    def _points(self, moves: Sequence[Move]) -> float:
+        return math.prod(self.trips[move] for move in moves)
+
+    def cycles(self, threads: int) -> float:
+        plan, points = self.plan, self._points(self.moves)
+        parts = evaluated(self.stage.term)
+        operations = max(1, sum(isinstance(part, Apply) for part in parts))
+        operations *= 4 if plan.intrinsic and not self.target.has_byte_dots else 1
+        totals = self._points(plan.tile) * (self.moves[-1].unroll or 1) if self.moves else 1
+        latency = _LATENCY / max(1, min(totals, 8)) if self.stage.reduction else 0
+        loads = sum(self._loads(part) for part in parts if isinstance(part, Access) and part.subscripts)
+        work = max(points * operations / 2, points * latency, loads) + self._loops() + self._stores() + self._packing()
+        place = next((number for number, move in enumerate(self.moves) if move.opens_tasks), None)
+        if place is None:
+            return work
+        tasks = max(1, self._extent(self.moves[place].loop.variable))
+        share = math.ceil(tasks / threads) / tasks
+        return min(work, work * share + _LAUNCH_CYCLES * self._points(self.moves[:place]))
+
+    def _loops(self) -> float:
+        is_sorted = any(axis.coordinate.base.permuted for axis in self.space.axes)
+        cycles = 0.0
+        for number, move in enumerate(self.moves):
+            if move.unroll != WHOLLY and (walked := self._walked(move)):
+                entries, steps = self._points(self.moves[:number]), self.trips[move]
+                groups = (
+                    1 if walked[0].level.is_sorted else min(steps, 2 ** self._extent(self.moves[number + 1].variable))
+                )
+                cycles += entries * (groups * (_SORTED_ROW_CYCLES if is_sorted else _ROW_CYCLES) + steps * 0.3)
+                coordinate_bytes = entries * steps * walked[0].level.index_dtype.itemsize
+                cycles += self._streamed(
+                    coordinate_bytes * (self.lanes if self.vector in self.moves[: number + 1] else 1)
+                )
+        return cycles
+
+    def _streamed(self, size: float) -> float:
+        return size / self.target.line_bytes * _LINE_CYCLES[1 + (size > self.target.cache_bytes // 4)]
+
+    def _loads(self, access: Access) -> float:
+        axes = self.space.axes_of(access)
+        used = [move for move in self.moves if move.axes & axes]
+        if not used:
+            return 0
+        above = [m for m in self.moves[: self.moves.index(used[-1]) + 1] if m in used or m.unroll != WHOLLY]
+        count = self._points(above)
+        is_packed = any(access in loop.temporaries for loop in self.stage.loops)
+        vector = self.vector if self.vector in used else None
+        each = access.dtype.itemsize * (self.plan.intrinsic.depth if self.plan.intrinsic else 1)
+        if access.operand.is_sparse:
+            return (
+                count * 0.5 + self._streamed(count * each * (self.lanes if vector else 1)) * access.operand.has_values
+            )
+        factor = _UNALIGNED if vector and not (is_packed or access.operand.structure) else 1.0
+        gathers = self.vector is not None and any(map(self._walked, self.moves[self.moves.index(self.vector) :]))
+        if (
+            vector
+            and vector.axis
+            and not (is_packed or self.plan.intrinsic)
+            and is_strided(self.space, access, vector.axis)
+        ):
+            factor = self.lanes
+        elif gathers and any(map(self._walked, used)):
+            factor = self.lanes * 0.8
+        # What is read between one use and the next decides which cache it comes from.
+        again = max((self.moves.index(m) for m in above if m not in used and self.trips[m] > 1), default=-1)
+        between = [move for move in used if self.moves.index(move) > again]
+        size = access.dtype.itemsize * math.prod(self._extent(move.span) for move in between if move.span)
+        line = _LINE_CYCLES[(size > _NEAREST_CACHE) + (size > self.target.cache_bytes * 0.75)]
+        if pickers := [
+            t.operand.structure for m in between for t in self._walked(m) if t.operand.structure in self.profiles
+        ]:
+            assert pickers[0] is not None
+            line -= (line - _LINE_CYCLES[0]) * self.profiles[pickers[0]].reuse
+        elif not vector:
+            line = _LINE_CYCLES[0]
+        return count * line * factor
+
+    def _stores(self) -> float:
+        plan, target = self.plan, self.stage.target
+        count = self._points(self.moves[: plan.inner]) * self._points(plan.tile)
+        if self.vector and self.vector.axis and is_strided(self.space, target, self.vector.axis):
+            count *= 3 if len(plan.tile) > 1 else self.lanes
+        return count * (5 if plan.scatters else 2)
+
+    def _packing(self) -> float:
+        return sum(
+            self._points(self.moves[: self.moves.index(move) + 1])
+            * math.prod(self._extent(inner.span) for inner in temporary.moves if inner.span)
+            * (4 / self.lanes if any(inner.vectorized for inner in temporary.moves) else 1)
+            for move, temporaries in self.plan.temporaries.items()
+            for temporary in temporaries
+        )
