@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from sparsa.codegen.machine import to_assembly, to_llvm
 from sparsa.codegen.target import Target
+from sparsa.driver import html
 from sparsa.driver.boundary import Boundary
 from sparsa.driver.kernels import plan_launches
 from sparsa.graph.moves import is_conversion
@@ -25,6 +26,7 @@ from sparsa.notation.printer import show
 from sparsa.runtime.entry import ENTRY
 from sparsa.schedule.printer import format_plan
 from sparsa.schedule.schedule import Schedule
+from sparsa.storage.pattern import Pattern
 
 
 @dataclass(frozen=True)
@@ -65,15 +67,29 @@ class Explanation:
     the generated code as text, at three depths.
     """
 
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, once: Graph | None = None, patterns: Sequence[tuple[str, Pattern]] = ()
+    ) -> None:
+        """`once` is the graph that runs once for each set of constants. `patterns` are plotted in a notebook."""
+        self._patterns, early = patterns, once.nodes if once else []
         boundary = Boundary(graph)
         self._target, self._interface = target, boundary.interface
         self._launches = plan_launches(boundary.nodes, graph.outputs, target)
         self.kernels: list[KernelExplanation] = []
-        self.conversions = [format_node(node) for node in graph.all_nodes() if is_conversion(node)]
-        self._lines = [f"target {target.cpu}", *(f"input {format_operand(operand)}" for _, operand in graph.inputs)]
+        repeated = {
+            format_node(node): f"{format_node(node)}  # at each {'call' if node in graph.nodes else 'step'}"
+            for node in graph.all_nodes()
+            if is_conversion(node)
+        }
+        self.conversions = [f"{format_node(node)}  # once for each constant" for node in early if is_conversion(node)]
+        self.conversions += (repeated[format_node(node)] for node in graph.all_nodes() if is_conversion(node))
+        self._lines = [
+            f"target {target.cpu}",
+            *(f"input {format_operand(given)}" for _, given in (once or graph).inputs),
+        ]
+        self._lines += (f"{format_node(node)}  # once for each constant" for node in early)
         self._lines += (f"{format_node(node)}  # once for each pattern" for node in boundary.lookups)
-        self._lines += self._describe(self._launches)
+        self._lines += (repeated.get(line, line) for line in self._describe(self._launches))
 
     def _describe(self, launches: Sequence[Launch]) -> Iterator[str]:
         for launch in launches:
@@ -107,6 +123,9 @@ class Explanation:
     @property
     def assembly(self) -> str:
         return to_assembly(self._module, self._target)
+
+    def _repr_html_(self) -> str:
+        return html.render(self._lines, self._patterns)
 
     def __repr__(self) -> str:
         return "\n".join(self._lines)

@@ -12,14 +12,14 @@ import numpy as np
 from sparsa.formats.format import AnyFormat, keeps_repeats, may_repeat
 from sparsa.formats.levels import Array
 from sparsa.graph.loops import rewrite_bodies
-from sparsa.graph.nodes import Convert, Graph, Host, Native, Node
+from sparsa.graph.nodes import Compute, Convert, Graph, Host, Native, Node
 from sparsa.graph.printer import format_name
 from sparsa.graph.views import densified, pattern_of
 from sparsa.loop.expressions import TRUE, Constant, Expression, Load, as_index, cast, select
 from sparsa.loop.types import BOOL, arithmetic_type, type_of
 from sparsa.lower.frame import Buffer, Frame
 from sparsa.lower.tasks import even_share, for_each_element
-from sparsa.notation.expressions import INDEX_DTYPE, Operand, array_operand
+from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, array_operand
 from sparsa.notation.sizes import Size
 from sparsa.runtime.threads import count_tasks
 from sparsa.storage.convert import conversion, convert_cached, dense_pattern
@@ -87,7 +87,9 @@ class Move(Native):
 
 
 def is_conversion(node: Node) -> bool:
-    return isinstance(node, Move) or (isinstance(node, Host) and node.label.startswith(_PACKING))
+    if isinstance(node, Compute):  # the planner's copy of an array into another order
+        return node.is_planned and node.schedule is None and isinstance(node.value, Access)
+    return isinstance(node, Convert | Move) or (isinstance(node, Host) and node.label.startswith(_PACKING))
 
 
 def split_conversions(graph: Graph, lookups: dict[Hashable, Host] | None = None) -> None:
