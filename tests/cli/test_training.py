@@ -201,6 +201,12 @@ def test_one_label_against_the_rest_and_hashed_ids(run, train, failure):
     assert run("predict", "model.sparsa", "three", "--write", "label").out.split() == ["other", "1", "other"] * 100
 
 
+def test_a_model_costs_only_the_features_that_occur(run, train):
+    Path("wide").write_text("1 299999999:30\n0 5:1\n" * 50)
+    assert figures(train("wide", "--model", "fm", "--factors", 4))[1] == 1
+    assert Path("model.sparsa").stat().st_size < 1e6
+
+
 @pytest.mark.parametrize(
     ("content", "arguments", "cause"),
     [

@@ -32,9 +32,9 @@ def _describes(header: Header, sample: bytes, is_whole: bool) -> bool:
     rows = len(tokens.starts)
     if len(tokens.ids) and not tokens.bare:
         return header.rows > 1 or (is_whole and rows == header.rows)
-    if header.labels is None or (is_whole and rows != header.rows) or rows > header.rows:
+    if header.labels is None or not 0 < rows <= header.rows or (is_whole and rows != header.rows):
         return False
-    greatest_label = tokens.labels.max(initial=0) if rows else -2
+    greatest_label = tokens.labels.max(initial=0)
     return bool(header.rows - 1 > greatest_label <= header.labels and tokens.ids.max(initial=0) <= header.features)
 
 
