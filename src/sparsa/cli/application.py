@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from sparsa.cli.learning.settings import EPOCHS, LEARNING_RATES, Kind, Output, Rule, Settings
-from sparsa.cli.options import View, parse_index_base
+from sparsa.cli.options import CacheAction, View, parse_index_base
 from sparsa.cli.terminal import report
 from sparsa.errors import CompilerError, SparsaError
 from sparsa.runtime.settings import debug_level
@@ -189,6 +189,37 @@ def predict(
     from sparsa.cli.predict import predict_files
 
     predict_files(model, files, output, write)
+
+
+@application.command()
+def tune(
+    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="A matrix. Default: a generated graph.")] = None,
+    width: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="Of the dense operand; 1 is a vector. Repeatable. Default: 1 and 64."),
+    ] = None,
+    dtype: Annotated[str, typer.Option("--dtype", metavar="DTYPE", help="Of both operands.")] = "float32",
+    seconds: Annotated[float, typer.Option(min=0, max=86400, help="About how long to search, in all.")] = 10.0,
+) -> None:
+    """Find the fastest format and schedule for a matrix's products, and remember them."""
+    from sparsa.cli.tune import run_tune
+
+    run_tune(file, width or [1, 64], dtype, seconds)
+
+
+@application.command()
+def cache(
+    action: Annotated[CacheAction, typer.Argument(metavar="[list|clear]", case_sensitive=False)] = CacheAction.LIST,
+    kernels: Annotated[bool, typer.Option("--kernels", help="Clear only the compiled kernels.")] = False,
+    records: Annotated[bool, typer.Option("--records", help="Clear only the tuning records.")] = False,
+) -> None:
+    """List or clear the compiled kernels and the tuning records."""
+    from sparsa.cli.cache import clear_cache, list_cache
+
+    if action is CacheAction.CLEAR:
+        clear_cache(kernels or not records, records or not kernels)
+    else:
+        list_cache()
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:

@@ -8,6 +8,13 @@ from collections.abc import Collection, Iterable
 import typer
 
 
+class CacheAction(enum.StrEnum):
+    """What `sparsa cache` does."""
+
+    LIST = "list"
+    CLEAR = "clear"
+
+
 class View(enum.StrEnum):
     """What `sparsa explain` prints."""
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from sparsa.errors import SparsaError, SparsaValueError
 from sparsa.io.streams import open_atomic
+from sparsa.storage.statistics import count_cells, plane
 
 _BLOCK_SHADES = " ░▒▓█"
 _ASCII_SHADES = " .:*#"
@@ -19,24 +20,9 @@ class MissingExtraError(SparsaError, ImportError):
     """An optional package is needed, and is not installed."""
 
 
-def _plane(shape: tuple[int, ...]) -> tuple[int, int]:
-    """The rows and columns drawn: a vector is one row, and dimensions past the second are summed over."""
-    return (1, shape[0]) if len(shape) == 1 else (shape[0], shape[1])
-
-
-def count_cells(coordinates: NDArray[Any], shape: tuple[int, ...], height: int, width: int) -> NDArray[Any]:
-    """How many entries fall in each cell of a grid laid over the tensor."""
-    indices = (np.zeros_like(coordinates[0]), coordinates[0]) if len(shape) == 1 else coordinates[:2]
-    flat = np.zeros(coordinates.shape[1], np.int64)
-    for index, size, cells in zip(indices, _plane(shape), (height, width)):
-        # In floating point, because an index times a count of cells can pass 64 bits.
-        flat = flat * cells + np.minimum(((index + 0.5) * (cells / max(size, 1))).astype(np.int64), cells - 1)
-    return np.bincount(flat, minlength=height * width).reshape(height, width)
-
-
 def draw_text(coordinates: NDArray[Any], shape: tuple[int, ...], width: int, encoding: str) -> list[str]:
     """A framed plot, at most `width` characters wide. Darker cells hold more entries."""
-    rows, columns = (max(size, 1) for size in _plane(shape))
+    rows, columns = (max(size, 1) for size in plane(shape))
     side = max(2, min(64, width - 2)) // 2  # a character is about twice as tall as it is wide
     scale = min(1, side / max(rows, columns))
     height = min(rows, max(4, round(rows * scale)))
@@ -73,7 +59,7 @@ def save_image(name: str, coordinates: NDArray[Any], shape: tuple[int, ...], tit
     from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
 
-    rows, columns = (max(size, 1) for size in _plane(shape))
+    rows, columns = (max(size, 1) for size in plane(shape))
     counts = count_cells(coordinates, shape, min(rows, _IMAGE_CELLS), min(columns, _IMAGE_CELLS))
     figure = Figure(figsize=(7, 6), dpi=150, layout="constrained")
     axes = figure.add_subplot()
