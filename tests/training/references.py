@@ -16,7 +16,7 @@ class Torch:
     def step(self, gradients, lr):
         self.optimizer.param_groups[0]["lr"] = lr
         for tensor, gradient in zip(self.tensors, gradients):
-            tensor.grad = self.torch.tensor(gradient)
+            tensor.grad = self.torch.tensor(gradient, dtype=tensor.dtype)
         self.optimizer.step()
 
 

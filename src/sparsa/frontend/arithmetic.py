@@ -1,5 +1,6 @@
 """Python's operators and NumPy's methods, for tensors and traced values alike."""
 
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -9,6 +10,11 @@ from sparsa.errors import SparsaTypeError
 # The operators, by name. They need `Tensor`, which needs this class, so they enter themselves here.
 OPERATORS: dict[str, Callable[..., Any]] = {}
 CURRENT_TRACE: ContextVar[Any] = ContextVar("sparsa_trace", default=None)  # here for the same reason
+
+
+def is_asked_by_scipy() -> bool:
+    """For `__array__`. SciPy's operators defer to ours only if they get an opaque object from it."""
+    return bool(sys._getframe(2).f_globals.get("__name__", "").startswith("scipy.sparse._"))
 
 
 def _forward(name: str) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign
-from sparsa.frontend.arithmetic import OPERATORS
+from sparsa.frontend.arithmetic import OPERATORS, is_asked_by_scipy
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.holders import Holder
 from sparsa.frontend.indexing import expanded_key
@@ -250,6 +250,8 @@ class Parameter(Holder):
         return float(self._whole().item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if is_asked_by_scipy():
+            return np.array(None)
         if CURRENT.get():
             raise misuse("this gives NumPy a parameter", "Use Sparsa's operators, so that later calls see its changes.")
         if copy is False:

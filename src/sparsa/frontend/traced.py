@@ -6,9 +6,11 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
+
 from sparsa.errors import SparsaTypeError
 from sparsa.formats.format import AnyFormat
-from sparsa.frontend.arithmetic import OPERATORS, Arithmetic
+from sparsa.frontend.arithmetic import OPERATORS, Arithmetic, is_asked_by_scipy
 from sparsa.frontend.terms import Term, typed
 from sparsa.graph.define import store
 from sparsa.graph.printer import public_format
@@ -143,7 +145,9 @@ class Traced(Arithmetic):
     def __index__(self) -> int:
         self._as_number()
 
-    def __array__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+    def __array__(self, *arguments: Any, **keywords: Any) -> Any:
+        if is_asked_by_scipy():
+            return np.array(None)
         raise misuse("this gives NumPy a traced value", "Use Sparsa's operator, such as sa.exp or sa.take(array, ids).")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:  # type: ignore[override]

@@ -124,7 +124,8 @@ def pick_first(graph: Graph, tables: Collection[Operand], start: int = 0, stoppe
         indices, first = tuple(dict.fromkeys([*pick.indices, *free_indices(value)])), len(graph.nodes)
         graph.known = {}  # what it holds may be made later than here
         if pick.pattern:
-            result = define(graph, indices, masked(pick.pattern, value))
+            sampled = {r: replace(r, body=masked(pick.pattern, r.body)) for r in outer_reductions(value)}
+            result = define(graph, indices, masked(pick.pattern, substitute(value, sampled)))
         else:
             result = define(graph, indices, value, format=dense_format(range(len(indices))))
         added = graph.nodes[first:]

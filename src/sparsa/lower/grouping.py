@@ -1,6 +1,6 @@
 """Brings the entries that pick the same row together.
 
-One counting pass deals the entries into buckets by id, each small enough for the nearest cache. A task then takes
+One counting pass deals the entries into buckets by id, each small enough for a core's cache. A task then takes
 whole buckets, and chains the entries of each id through a hash table. So a row belongs to one task, and meets its
 entries in their original order however many threads there are.
 """
@@ -41,17 +41,15 @@ from sparsa.notation.expressions import Operand
 from sparsa.runtime.failures import OUT_OF_MEMORY
 from sparsa.runtime.threads import count_tasks
 
-_ENTRIES_PER_BUCKET = 4096
-_MOST_BUCKET_BITS = 10
+_LEAST_PER_BUCKET, _MOST_PER_BUCKET = 512, 4096
+_BITS_FOR_THREADS, _MOST_BUCKET_BITS = 4, 10
 _MOST_ENTRIES = 2**31 - 2
 _CYCLES_PER_ENTRY = 3
 _TASKS_PER_THREAD = 4
 _BATCH = 8
 _SLOTS_PER_ENTRY = 4
-_LEAST_DISTANCE_TO_FETCH_EARLY = 32
 _GOLDEN = 0x9E3779B97F4A7C15  # Knuth's multiplicative hashing
 
-Fetch = Callable[[Expression], None]
 Visit = Callable[[int, Expression, Expression], None]  # the pick's number, and the entry's run and slot
 
 
@@ -64,12 +62,12 @@ class Row(NamedTuple):
 
 
 class Lookahead(NamedTuple):
-    """Each of `fetches` asks for an id's row in one array, and is best called `distance` rows before its turn.
+    """`fetch` asks for an id's row, and is best called `distance` rows before its turn.
 
     `entry` asks for what one entry's contribution reads.
     """
 
-    fetches: Sequence[Fetch] = ()
+    fetch: Callable[[Expression], None] = lambda id: None
     distance: int = 0
     entry: Visit | None = None
 
@@ -120,7 +118,8 @@ def deal(frame: Frame, buckets: Buckets) -> None:
         builder.assign(total, sum((walk.slots for walk in walks), ZERO))
         with builder.when((total > _MOST_ENTRIES) | (sum((walk.runs for walk in walks), ZERO) > _MOST_ENTRIES)):
             frame.status.fail(OUT_OF_MEMORY, reinterpret(cast(total, FLOAT64) * Constant(FLOAT64, 24), INDEX))
-        builder.assign(bits, minimum(bit_length(total // _ENTRIES_PER_BUCKET), _MOST_BUCKET_BITS))
+        for_threads = minimum(bit_length(total // _LEAST_PER_BUCKET), _BITS_FOR_THREADS)
+        builder.assign(bits, minimum(maximum(bit_length(total // _MOST_PER_BUCKET), for_threads), _MOST_BUCKET_BITS))
     entries, bucket_bits = builder.let(total, "entries"), builder.let(bits, "bits")
     number = builder.let(as_index(1) << bucket_bits, "buckets")
     for operand, length in zip(buckets.operands, (entries, entries, builder.let((number + 1) * len(walks)))):
@@ -235,17 +234,13 @@ def each_picked_row(frame: Frame, buckets: Buckets, cycles: Expression, ahead: L
         body = in_task(stack)
         low, high = (tasks.start(tasks.first_bucket(number)) for number in (task, task + 1))
         with builder.loop(low, high, name="entry") as entry:
-            later = builder.let(as_index(tasks.ids[minimum(entry + ahead.distance, high - 1)]), "ahead")
-            for fetch in ahead.fetches:
-                fetch(later)
+            ahead.fetch(builder.let(as_index(tasks.ids[minimum(entry + ahead.distance, high - 1)]), "ahead"))
             body(Row(builder.let(as_index(tasks.ids[entry]), "id"), entry, lambda visit: None))
 
 
 def each_distinct_row(frame: Frame, buckets: Buckets, cycles: Expression, ahead: Lookahead, in_task: InTask) -> None:
     """`in_task` sets a task up, and gives the body for each of its rows. `cycles` is the work for one entry."""
     builder, tasks = frame.builder, _Tasks(frame, buckets, cycles)
-    # The table is fetched while the entries are chained, if a bucket's rows fit the cache, and the state after.
-    early = ahead.fetches[: ahead.distance >= _LEAST_DISTANCE_TO_FETCH_EARLY]
     with builder.parallel(tasks.count) as task, ExitStack() as stack:
         first, last = tasks.first_bucket(task), tasks.first_bucket(task + 1)
         largest = builder.variable(1, "largest")
@@ -258,13 +253,11 @@ def each_distinct_row(frame: Frame, buckets: Buckets, cycles: Expression, ahead:
             with builder.when(low < high):
                 ends = [tasks.start(bucket, pick) for pick in range(1, tasks.picks)]
 
-                def fetch_early(entry: Expression, id: Expression) -> None:
-                    for own in early:
-                        own(id)
+                def fetch_entry(entry: Expression) -> None:
                     if ahead.entry:
                         _visit_entry(builder, ends, entry, tasks.places, ahead.entry)
 
-                following, rows = chains.link(low, high, fetch_early)
+                following, rows = chains.link(low, high, fetch_entry)
 
                 def entries(head: Expression, visit: Visit) -> None:
                     entry = builder.variable(head, "entry")
@@ -274,8 +267,7 @@ def each_distinct_row(frame: Frame, buckets: Buckets, cycles: Expression, ahead:
                         builder.leave(entry < 0)
 
                 def fetch(row: Expression) -> None:
-                    for own in ahead.fetches[len(early) :]:
-                        own(builder.let(as_index(chains.rows[row]), "ahead"))
+                    ahead.fetch(builder.let(as_index(chains.rows[row]), "ahead"))
 
                 with builder.loop(0, minimum(rows, ahead.distance)) as row:
                     fetch(row)
@@ -303,7 +295,7 @@ class _Chains:
         return cast(cast(self.ids[entry], UINT64) * _GOLDEN >> cast(64 - self.bits, UINT64), INDEX)
 
     def link(
-        self, low: Expression, high: Expression, meet: Callable[[Expression, Expression], None]
+        self, low: Expression, high: Expression, meet: Callable[[Expression], None]
     ) -> tuple[Expression, Expression]:
         """Gives each entry's next with the same id, or -1; and how many distinct ids there are."""
         builder, ids, latest = self.builder, self.ids, self.latest
@@ -312,7 +304,7 @@ class _Chains:
         with builder.loop(low, high, name="entry") as entry:
             id, probe = builder.let(ids[entry], "id"), builder.variable(coming, "probe")
             builder.assign(coming, self._home(minimum(entry + 1, high - 1)))
-            meet(entry, builder.let(as_index(id)))
+            meet(entry)
             with builder.repeat():
                 other = builder.let(as_index(latest[probe]), "other")
                 with builder.when(other < low):  # what earlier buckets left counts as empty

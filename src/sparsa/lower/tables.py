@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -44,7 +43,7 @@ from sparsa.runtime.threads import count_tasks
 # The words of a clock: the steps taken; those of them that let rows rest, which are called ticks; the tick that
 # every row has reached; the ticks that the history has taken in; a lock; and how many ticks a replay covers.
 STEPS, TICKS, SETTLED, TABULATED, LOCK, WINDOW = range(CLOCK_WORDS := 6)
-_LINES_IN_FLIGHT = 128
+_LINES_IN_FLIGHT = 96
 
 
 class Layout(NamedTuple):
@@ -208,19 +207,19 @@ class TableView:
         arrays = [(buffer.data, buffer.strides[0], self.columns.width, False)]
         if known(self._pitch) != 0:
             arrays.append((self.data("state"), self._pitch, self._pitch, True))
-        fetches, lines = [], 0
+        wanted = []
         for data, pitch, length, is_aligned in arrays:
             size = data.type.element.size
             reach = min(known(length) or 2 * line // size, MOST_LINES_PER_ROW * line // size)
             straddles = reach > 1 and not (is_aligned and math.gcd(reach * size, line) in (line, reach * size))
             elements = dict.fromkeys([*range(0, reach, line // size), *[reach - 1] * straddles])
-            fetches.append(functools.partial(self._fetch, data, pitch, list(elements)))
-            lines += len(elements)
-        return Lookahead(fetches, max(4, _LINES_IN_FLIGHT // lines))
+            wanted += [(data, pitch, element) for element in elements]
 
-    def _fetch(self, data: Expression, pitch: Expression, elements: Sequence[int], id: Expression) -> None:
-        for element in elements:
-            prefetch(self.builder, data, id * pitch + element)
+        def fetch(id: Expression) -> None:
+            for data, pitch, element in wanted:
+                prefetch(self.builder, data, id * pitch + element)
+
+        return Lookahead(fetch, max(4, _LINES_IN_FLIGHT // len(wanted)))
 
 
 Rows = Buckets | Pick | None  # those that buckets hold, those of a one-dimensional pick in turn, or all
@@ -239,16 +238,15 @@ def each_row(
     if isinstance(rows, Buckets):
         each_distinct_row(frame, rows, cycles, ahead._replace(entry=fetch_entry), in_task)
         return
-    walk = rows and Walk(frame, rows)
+    walk = Walk(frame, rows) if rows else None
     total = builder.let(walk.slots if walk else frame.size(view.table.weight.shape[0]), "rows")
     tasks = builder.let(count_tasks(total * cycles, total, TASKS_PER_THREAD), "tasks")
     with builder.parallel(tasks) as task, ExitStack() as stack:
         body = in_task(stack)
 
         def at(place: Expression, _: Point) -> None:
-            for fetch in ahead.fetches if walk else ():
-                assert walk is not None
-                fetch(walk.id_at(ZERO, minimum(place + ahead.distance, total - 1)))
+            if walk:
+                ahead.fetch(walk.id_at(ZERO, minimum(place + ahead.distance, total - 1)))
             body(Row(walk.id_at(ZERO, place) if walk else place, place, lambda visit: visit(0, ZERO, place)))
 
         start, stop = (builder.let(even_share(total, number, tasks), "cut") for number in (task, task + 1))
