@@ -25,7 +25,7 @@ def normalised(value: Any, name: str) -> Tensor | Array | np.generic | bool | in
     if isinstance(value, Tensor):
         if not value._pattern.is_array:
             return value
-        value = value.to_numpy()
+        value = value._as_array()
     array = foreign.value_array(value, name)
     if not (array.dtype.isnative and array.flags.aligned) or any(stride % array.itemsize for stride in array.strides):
         array = np.array(array, checked_dtype(array.dtype))

@@ -309,7 +309,7 @@ class Step:
 
     def __init__(self, optimizer: Optimizer, loss: Callable[..., Any], has_aux: bool, max_norm: float | None) -> None:
         self._optimizer, self._loss, self._has_aux, self._max_norm = optimizer, loss, has_aux, max_norm
-        self._programs: Programs = {}
+        self._programs = Programs()
         self._labels = Jitted(loss, ())._names
         self._names: tuple[Sequence[Member], list[str]] = (), []
 
