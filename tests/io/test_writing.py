@@ -2,6 +2,7 @@ import errno
 import os
 import stat
 
+import ml_dtypes  # noqa: F401 (it makes "bfloat16" a dtype's name)
 import numpy as np
 import pytest
 import scipy.io
@@ -10,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 from sparsa.errors import SparsaError
 from sparsa.frontend.constructors import asarray, from_coo
-from sparsa.io import formatting, read, write
+from sparsa.io import formatting, read, streams, write
 from sparsa.io.contents import has_values
 
 ARRAY = np.array([[0, 1.5, 0, 0], [-2, 0, 0.1, 0], [0, 0, 0, 0]])
@@ -177,3 +178,20 @@ def test_protected_files(tmp_path):
         with pytest.raises(PermissionError) as caught:
             action()
         assert isinstance(caught.value, SparsaError)
+
+
+@pytest.mark.parametrize("can_link", [True, False])
+def test_a_file_has_no_name_until_it_is_whole(tmp_path, monkeypatch, can_link):
+    def refuse(*arguments, **keywords):
+        raise PermissionError
+
+    if not can_link:
+        monkeypatch.setattr(os, "link", refuse)
+    elif (descriptor := streams._open_nameless(str(tmp_path / "trial"), 0o600)) is None:
+        pytest.skip("this system has no nameless files")
+    else:
+        os.close(descriptor)
+    with streams.open_atomic(str(tmp_path / "a")) as file:
+        file.write(b"new")
+        assert len(os.listdir(tmp_path)) == (not can_link)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a", "new")]

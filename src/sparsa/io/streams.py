@@ -111,6 +111,25 @@ def read_bytes(name: str) -> bytes:
     return output.getvalue()
 
 
+def _give_name(descriptor: int, name: str) -> None:
+    # Only with a folder's descriptor does Python ask the system to follow this link. The path makes no use of it.
+    os.link(f"/proc/self/fd/{descriptor}", name, src_dir_fd=descriptor)
+
+
+def _open_nameless(later_name: str, mode: int) -> int | None:
+    """A file that vanishes if the process is killed before naming it. None unless a trial shows that naming works."""
+    if (flag := getattr(os, "O_TMPFILE", None)) is None:
+        return None
+    folder = os.path.dirname(later_name)
+    try:
+        with open(os.open(folder, flag | os.O_WRONLY, mode), "wb") as trial:
+            _give_name(trial.fileno(), later_name)
+        os.unlink(later_name)
+        return os.open(folder, flag | os.O_WRONLY, mode)
+    except OSError:
+        return None
+
+
 @contextlib.contextmanager
 def _replacing(name: str) -> Iterator[IO[bytes]]:
     try:
@@ -126,18 +145,22 @@ def _replacing(name: str) -> Iterator[IO[bytes]]:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     target = os.path.realpath(name)
     temporary = os.path.join(os.path.dirname(target), f".sparsa-{os.urandom(8).hex()}.tmp")
-    descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if old is None else 0o600)
+    mode = 0o666 if old is None else 0o600
+    nameless = _open_nameless(temporary, mode)
+    descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode) if nameless is None else nameless
     try:
         with open(descriptor, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(descriptor)
+            if nameless is not None:
+                _give_name(descriptor, temporary)
             if old is not None:
                 # Only root may give a file away, and some file systems have neither owners nor modes.
                 with contextlib.suppress(OSError):
                     os.fchown(descriptor, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
                 with contextlib.suppress(OSError):
                     os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-            yield file
-            file.flush()
-            os.fsync(descriptor)
         os.replace(temporary, target)
     except BaseException:
         with contextlib.suppress(OSError):
