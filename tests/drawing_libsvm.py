@@ -56,7 +56,8 @@ def draw_line(rng):
         value = draw_number(rng) if rng.random() < 0.3 else str(rng.randrange(100) / 4)
         return rng.choice([f"{id}:{value}"] * 5 + [f"{id}", f"{rng.randrange(40)}:{id}:{value}", "-1", "-1:0.0"])
 
-    words = [",".join(rng.choice(["1", "-1", "0", draw_number(rng)]) for _ in range(rng.choice([0, 1, 1, 1, 3])))]
+    comma = rng.choice([",", ",", ", "])
+    words = [comma.join(rng.choice(["1", "-1", "0", draw_number(rng)]) for _ in range(rng.choice([0, 1, 1, 1, 3])))]
     words += [f"qid:{rng.randrange(99)}"] * (rng.random() < 0.2)
     words += [feature() for _ in range(rng.randrange(7))]
     words += ["# 3:4 \xe9"] * (rng.random() < 0.2)
@@ -85,7 +86,7 @@ def whole(word):
 
 def expected_row(line):
     line = re.sub(rb"#(N/A|DIV/0!|REF!|VALUE!|NAME\?|NUM!|NULL!)|\.#[IQSJ]", b"?", line)
-    if not (words := line.partition(b"#")[0].split()):
+    if not (words := re.sub(rb",\s*", b",", line.partition(b"#")[0]).split()):
         return None
     labels, entries = () if b":" in words[0] else tuple(map(number, words.pop(0).split(b","))), {}
     if words and words[0].startswith(b"qid:"):

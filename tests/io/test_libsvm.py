@@ -109,8 +109,8 @@ def test_bare_ids_are_ones_and_zeros_stay_stored(load):
 
 
 def test_several_labels(load):
-    X, y = load("a.svm", "3 4 9\n8,2 0:1\n 1:1 2:1\n0.5 3:1\n", multilabel=True)
-    assert (X.shape, y) == ((3, 4), [(8, 2), (), (0.5,)])
+    X, y = load("a.svm", "4 4 9\n8,2 0:1\n 1:1 2:1\n0.5 3:1\n1, 2, 3 1:1", multilabel=True)
+    assert (X.shape, y) == ((4, 4), [(8, 2), (), (0.5,), (1, 2, 3)])
 
 
 def test_queries_and_fields(load):

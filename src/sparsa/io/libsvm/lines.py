@@ -56,10 +56,15 @@ def _feature(token: str) -> tuple[int, int, float] | None:
 
 def parse_line(line: bytes) -> Example | None:
     """None if the line is blank or a comment. The `ValueError` says what is wrong with it."""
-    tokens = [word.decode(errors="replace") for word in _COMMENT.split(line, 1)[0].split()]
+    content = re.sub(rb",\s+", b",", _COMMENT.split(line, 1)[0])  # labels may be written as "1, 2"
+    tokens = [word.decode(errors="replace") for word in content.split()]
     if not tokens:
         return None
-    labels = [] if ":" in tokens[0] else [float(parse_cell(word, _LABEL)) for word in tokens.pop(0).split(",")]
+    labels = (
+        []
+        if ":" in tokens[0].partition(",")[0]
+        else [float(parse_cell(word, _LABEL)) for word in tokens.pop(0).split(",")]
+    )
     query = int(parse_cell(tokens.pop(0)[4:], _QUERY)) if tokens and tokens[0].startswith("qid:") else NO_QUERY
     features = [feature for token in tokens if (feature := _feature(token))]
     fields, ids, values = map(list, zip(*features)) if features else ([], [], [])

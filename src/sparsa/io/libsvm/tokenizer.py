@@ -39,7 +39,7 @@ def _read_labels(scanner: Scanner, labels: Expression, count: Symbol) -> None:
     """A first word with a colon in it is a feature, of a row that has no labels."""
     builder = scanner.builder
     start, first = builder.let(scanner.cursor), builder.let(count)
-    with builder.repeat(~scanner.at("q")):
+    with builder.repeat(~scanner.at("q") | (count > first)):
         label = scanner.real_number()
         builder.leave(scanner.failed)
         with builder.when(scanner.at(":") & equal(count, first)):
@@ -47,8 +47,9 @@ def _read_labels(scanner: Scanner, labels: Expression, count: Symbol) -> None:
             builder.leave()
         builder.store(labels, count, label)
         builder.assign(count, count + 1)
-        scanner.fail_if(~scanner.at(" \t\n,") | (scanner.at(",") & scanner.at("q", 1)))
+        scanner.fail_if(~scanner.at(" \t\n,"))
         builder.leave(~scanner.take(","))
+        scanner.skip_blanks()
 
 
 def _read_query(scanner: Scanner) -> Expression:
