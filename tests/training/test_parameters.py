@@ -34,10 +34,7 @@ READS = {
 
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
 def test_every_read_is_up_to_date(read):
-    if read is READS["scan"]:
-        expected = behind()[1][1:3].sum(axis=0)
-    else:
-        expected = read(behind()[1])
+    expected = behind()[1][1:3].sum(axis=0) if read is READS["scan"] else read(behind()[1])
     np.testing.assert_array_equal(read(behind()[0]), expected)
     np.testing.assert_array_equal(sa.jit(read)(behind()[0]), expected)
     held = behind()[0]

@@ -15,7 +15,7 @@ import numpy as np
 
 from sparsa.errors import SparsaMemoryError
 from sparsa.formats.levels import Array, ranges
-from sparsa.runtime.settings import describe_bytes
+from sparsa.runtime.settings import describe_bytes, memory_limit
 
 _IS_LINUX = sys.platform == "linux"
 _NO_RESERVE, _COLLAPSE = (0x4000, 25) if _IS_LINUX else (0, 0)  # Python does not name them in every version
@@ -55,7 +55,7 @@ class Pages:
     def _start_small(self) -> None:
         if _IS_LINUX and self._map is not None and len(self._map) >= _SMALLEST_FOR_HUGE_PAGES:
             self._advise(mmap.MADV_NOHUGEPAGE)
-            self._may_grow_pages = True
+            self._may_grow_pages = 2 * len(self._map) <= memory_limit()
 
     def grow_pages_if_full(self) -> None:
         """Huge pages make scattered rows faster. Once half the pages are in use, they cost little more."""
@@ -63,7 +63,8 @@ class Pages:
             return
         words = self.array.reshape(-1).view(np.uint8)
         pages = words[: len(words) // mmap.PAGESIZE * mmap.PAGESIZE].view(np.uint64).reshape(-1, mmap.PAGESIZE // 8)
-        sample = pages[np.random.default_rng(0).integers(len(pages), size=_SAMPLES)]
+        # Unseeded, or it would find just the rows that a caller drew with the same seed. No result depends on it.
+        sample = pages[np.random.default_rng().integers(len(pages), size=_SAMPLES)]
         if 2 * np.count_nonzero(sample.any(axis=1)) >= _SAMPLES:
             self._may_grow_pages = False
             self._advise(mmap.MADV_HUGEPAGE)
