@@ -16,7 +16,7 @@ from sparsa.graph.layouts import convertible, formats_for, row_dimension, twins
 from sparsa.graph.nodes import Graph
 from sparsa.graph.tasks import Task, letter
 from sparsa.notation.expressions import Access, Operand, accesses, evaluated
-from sparsa.records.cost import conversion_estimate, kernel_estimate
+from sparsa.records.cost import conversion_estimate, count_copies, kernel_estimate
 from sparsa.records.record import Choice, Layout, Option
 from sparsa.schedule.defaults import varied_schedule
 from sparsa.schedule.nest import Stage
@@ -33,6 +33,7 @@ class Candidate:
     option: Option
     picks: Picks
     nearby: Sequence[Picks]
+    copies: int  # of the innermost body in its code
 
     @property
     def choice(self) -> Choice:
@@ -131,13 +132,14 @@ class Candidates:
             except ScheduleError:
                 self._made[choice] = None
                 return None
+            copies = count_copies(plan, self.target)
             forms = ((arrangement.forms.get(operand, operand), profile) for operand, profile in self.profiles.items())
             profiles = {form.structure: profile for form, profile in forms if form.structure}
             seconds = kernel_estimate(plan, self.sizes, profiles, self.target, self.threads)
             option = Option(
                 choice, seconds * (1.5 if is_default else 1), tuple(self._conversion(*item) for item in layout)
             )
-            self._made[choice] = Candidate(option, picks, [] if is_default else nearby)
+            self._made[choice] = Candidate(option, arrangement.traits.picks, [] if is_default else nearby, copies)
         return self._made[choice]
 
     def _conversion(self, number: int, format: AnyFormat) -> float:

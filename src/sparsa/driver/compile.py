@@ -31,6 +31,7 @@ from sparsa.runtime.entry import load_entry
 from sparsa.runtime.linker import is_loaded
 from sparsa.runtime.settings import debug_level
 from sparsa.storage.pattern import Pattern
+from sparsa.storage.values import are_weights, is_constant_array
 
 
 def optimise(graph: Graph) -> None:
@@ -74,8 +75,11 @@ def compile_graph(graph: Graph, specialises: bool = True) -> Executable:
 def start_planning(graph: Graph, flat: Sequence[Any], target: Target, remember: bool = True) -> Planner:
     """`flat` are the arguments that the graph was traced with."""
     optimise(graph)
-    specialise_widths(graph, remember)
-    return Planner(graph, flat, target)
+    values = {operand: flat[place + bool(operand.structure)] for place, operand in graph.inputs}
+    constants = [operand for operand, value in values.items() if is_constant_array(value)]
+    weights = [operand for operand in constants if are_weights(values[operand])]
+    specialise_widths(graph, remember, constants, weights)
+    return Planner(graph, constants, weights, target)
 
 
 def explain_plan(planner: Planner, flat: Sequence[Any], patterns: Sequence[Pattern]) -> Explanation:
@@ -83,4 +87,4 @@ def explain_plan(planner: Planner, flat: Sequence[Any], patterns: Sequence[Patte
     split_conversions(graph)
     tensors = (operand for _, operand in planner.graph.inputs if operand.structure is not None)
     plotted = [(operand.name, pattern) for operand, pattern in zip(tensors, patterns) if operand.is_sparse]
-    return Explanation(graph, planner.target)
+    return Explanation(graph, planner.target, once, plotted)

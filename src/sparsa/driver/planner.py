@@ -25,7 +25,6 @@ from sparsa.runtime.settings import thread_count
 from sparsa.schedule.schedule import apply_schedule
 from sparsa.storage.pattern import Pattern
 from sparsa.storage.profile import Profile, sketch
-from sparsa.storage.values import are_weights, is_constant_array
 
 ESTIMATED_BATCHES = 1, 64  # the cost model plans for few rows, and for many
 _FEW_ROWS = 3
@@ -67,13 +66,10 @@ class Call:
 
 
 class Planner:
-    """`flat` are the arguments of the traced call. A task with no record follows the cost model if it reads weights."""
+    """A task that has no record follows the cost model if it reads any of the `weights`, which are constants."""
 
-    def __init__(self, graph: Graph, flat: Sequence[Any], target: Target) -> None:
-        self.graph, self.target = graph, target
-        values = {operand: flat[place + bool(operand.structure)] for place, operand in graph.inputs}
-        self.constants = constants = [operand for operand, value in values.items() if is_constant_array(value)]
-        self.weights = {operand for operand in constants if are_weights(values[operand])}
+    def __init__(self, graph: Graph, constants: Sequence[Operand], weights: Sequence[Operand], target: Target) -> None:
+        self.graph, self.constants, self.weights, self.target = graph, constants, set(weights), target
         self.tasks = find_tasks(graph, derived_constants(graph, constants))
         # A program whose padding showed is run again, which one that has changed its arguments cannot be.
         self.may_pad = not any(map(writes_in_place, graph.nodes))

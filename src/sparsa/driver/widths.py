@@ -1,7 +1,10 @@
 """Specialises programs on feature widths, up to a handful of them."""
 
-from sparsa.graph.nodes import Graph
+from collections.abc import Collection
+
+from sparsa.graph.nodes import Compute, Graph
 from sparsa.graph.printer import fingerprint
+from sparsa.notation.expressions import Operand, accesses, outer_reductions
 from sparsa.notation.presence import deciding_dimensions
 from sparsa.notation.sizes import Size
 
@@ -34,8 +37,19 @@ def _widths(graph: Graph) -> list[Size]:
     return [size for size in found if size not in counts_rows and size.constant is None and 0 < size.example <= _WIDEST]
 
 
-def specialise_widths(graph: Graph, remember: bool = True) -> None:
-    if widths := _widths(graph):
+def _weight_sizes(graph: Graph, constants: Collection[Operand], weights: Collection[Operand]) -> list[Size]:
+    """Both dimensions of a layer's weights are widths: a constant matrix in a dense product, or one marked as such."""
+    nodes = (node for node in graph.all_nodes() if isinstance(node, Compute) and outer_reductions(node.value))
+    dense = (node for node in nodes if not any(operand.is_sparse for operand in node.operands))
+    read = (a.operand for node in dense for a in accesses(node.value) if len(a.subscripts) == 2 and not a.is_scatter)
+    found = [*weights, *(operand for operand in read if operand in constants)]
+    return [size.root for operand in found for size in operand.shape if size.constant is None and size.example]
+
+
+def specialise_widths(
+    graph: Graph, remember: bool = True, constants: Collection[Operand] = (), weights: Collection[Operand] = ()
+) -> None:
+    if widths := list(dict.fromkeys([*_widths(graph), *_weight_sizes(graph, constants, weights)])):
         seen, values = _SEEN.setdefault(fingerprint(graph), set()), tuple(size.example for size in widths)
         if values in seen or len(seen) < _HANDFUL:
             if remember:

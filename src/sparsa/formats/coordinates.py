@@ -26,6 +26,7 @@ class Base:
     other: int | None = None
     sign: int = 1
     permuted: bool = False
+    window: int | None = None  # if given, a permuted index only moves among so many neighbours
 
     def __post_init__(self) -> None:
         if self.other is not None and self.sign > 0 and self.other < self.dimension:
@@ -60,7 +61,7 @@ class Base:
     def text(self, names: Sequence[str]) -> str:
         name = names[self.dimension]
         if self.other is None:
-            return f"permuted({name})" if self.permuted else name
+            return f"permuted({name}{f', window={self.window}' * bool(self.window)})" if self.permuted else name
         return f"{name} {'+' if self.sign > 0 else '-'} {names[self.other]}"
 
 

@@ -3,7 +3,7 @@
 format = part ("+" part)* ["by" rule]
 part   = name ["(" numbers ")"] | "(" variables ")" "->" "(" (digit ":" level),* ")"
 digit  = atom ("+" | "-") atom | atom (("//" | "%") number)*
-atom   = variable | "permuted" "(" variable ")" | "(" digit ")"
+atom   = variable | "permuted" "(" variable ["," "window" "=" number] ")" | "(" digit ")"
 """
 
 import dataclasses
@@ -247,7 +247,12 @@ class _Parser:
             coordinate = self.digit(nesting + 1)
         elif self.next not in self.variables and self.accept("permuted"):
             self.expect("(")
-            coordinate = Coordinate(Base(self.dimension(), permuted=True))
+            dimension, window = self.dimension(), None
+            if self.accept(","):
+                self.expect("window")
+                self.expect("=")
+                window = self.number()
+            coordinate = Coordinate(Base(dimension, permuted=True, window=window))
         else:
             return Coordinate(Base(self.dimension()))
         self.expect(")")

@@ -17,9 +17,9 @@ def format_faults(names: Sequence[str], coordinates: Sequence[Coordinate], level
     for base in bases:
         yield from _digit_faults(names, base, coordinates)
     depths = {base: [coordinate.base for coordinate in coordinates].index(base) for base in bases}
-    permuted = {base.dimension for base in bases if base.permuted}
+    permuted = {base.dimension: base for base in bases if base.permuted}
     for base in bases:
-        for dimension in permuted.intersection(() if base.permuted else base.dimensions):
+        for dimension in (d for d in base.dimensions if permuted.get(d, base) != base):
             yield depths[base], f"{names[dimension]} is permuted, so it cannot also be stored as {base.text(names)}"
     solved = solve_indices(dict.fromkeys(bases, 0), [1] * len(names), lambda _, value: value)
     for dimension, name in enumerate(names):

@@ -37,6 +37,8 @@ _BLOCKS = (2, 2), (3, 3), (4, 4), (6, 6), (8, 8), (2, 1), (4, 1), (8, 1), (16, 1
 _DOT_BLOCKS = (1, 4), (1, 2), (16, 4)
 _MOST_BLOCK_PADDING, _MOST_PADDING, _MOST_DENSE_PADDING = 2.2, 4.0, 60.0  # slots for each entry
 _NEAREST_CACHE = 32 << 10
+# Rows by length within windows, so that threads do not write to the same lines, and a band stays a band.
+_SORTED = "permuted(i, window=512)"
 
 
 def convertible(task: Task, operand: Operand) -> Access | None:
@@ -184,21 +186,28 @@ class _Rules:
     def _matrix_formats(self, profile: Profile, rows: int, columns: int) -> Iterator[str]:
         """As text over a row index and a column index."""
         narrow = _narrow(columns)
-        for top in "i: dense", "permuted(i): dense", *(["i: compressed"] * (len(profile.lengths) < rows / 2)):
+        for top in "i: dense", f"{_SORTED}: dense", *(["i: compressed"] * (len(profile.lengths) < rows / 2)):
             yield f"(i, j) -> ({top}, j: compressed({narrow}))"
         if self.width < self.lanes:  # there is no dense index for vectors to run along, so they can take a row a lane
-            for top in "i", "permuted(i)":
+            for top in "i", _SORTED, "permuted(i)":
                 yield f"(i, j) -> ({top}: dense, j: fixed(slice={self.lanes}, {narrow}))"
             yield "(i, j) -> (j - i: compressed, i: dense)"
+            for height in self.lanes, 4 * self.lanes:  # each slice of rows lists the diagonals that it meets
+                diagonals = f"j - i: compressed({_narrow(rows + columns)})"
+                yield f"(i, j) -> (i // {height}: dense, {diagonals}, i % {height}: dense)"
         if profile.count:
             short, long = (int(length) for length in np.quantile(profile.lengths, (0.5, 0.95)))
             yield f"hyb({short})"
             yield f"bucketed({short},{max(long, short + 1)})"
-        row_bytes = min(self.width, 8 * self.lanes) * self.dtype.itemsize
-        for room in _NEAREST_CACHE, self.target.cache_bytes // 2, self.target.cache_bytes:
+        row_bytes = min(self.width, 4 * self.lanes) * self.dtype.itemsize
+        for room in _NEAREST_CACHE, self.target.cache_bytes // 4, self.target.cache_bytes // 2:
             panel = 1 << max(0, (room // max(row_bytes, 1)).bit_length() - 1)
             if 32 <= panel < columns * 0.7 and profile.count > 2 * rows * (columns / panel):
-                yield f"(i, j) -> (j // {panel}: dense, i: dense, j % {panel}: compressed({_narrow(panel)}))"
+                top, within = f"j // {panel}: dense", f"j % {panel}"
+                yield f"(i, j) -> ({top}, i: dense, {within}: compressed({_narrow(panel)}))"
+                if self.wide and profile.count > 0.15 * rows * columns and room == _NEAREST_CACHE:
+                    top, within = f"j // {2 * panel}: dense", f"j % {2 * panel}: grouped({_narrow(2 * panel)})"
+                    yield f"(i, j) -> ({top}, i // 3: dense, {within}, i % 3: compressed(index=8))"
         if self.wide and profile.reuse > 0.3:
             for height in 2, 3, 4:
                 yield f"(i, j) -> (i // {height}: dense, j: grouped({narrow}), i % {height}: compressed(index=8))"

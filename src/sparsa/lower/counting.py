@@ -107,7 +107,8 @@ class _Counter:
             )
             with builder.loop(start, end, step) as first:
                 for copy in range(copies):
-                    self.piece(first + copy * lanes, copy, lanes)
+                    point = self.point if lanes > 1 else replace(self.point, copy=copy)
+                    replace(self, point=point).piece(first + copy * lanes, copy, lanes)
             start = end
         if lanes == 1 or self.shape.scalar_tail:
             replace(self, point=replace(self.point, way=None)).one_by_one(start, stop)

@@ -37,7 +37,8 @@ class Accumulator:
 
     The accumulator has an element for each point of the tile. If the innermost loop is a vectorized or
     unrolled reduction, each element is a row of partial results, one for each lane of each copy, with
-    one more for a scalar tail.
+    one more for a scalar tail. A reduction that is unrolled around the tile gets a whole tile for each copy,
+    so that one addition need not wait for the last.
     """
 
     def __init__(self, frame: Frame, plan: Plan, reduction: Reduce) -> None:
@@ -56,6 +57,9 @@ class Accumulator:
         self.partial = Shape() if last in plan.tile else self.innermost
         has_tail = self.partial.ways > 1 and (self.partial.lanes == 1 or self.partial.scalar_tail)
         self.row = self.partial.ways + has_tail
+        factors = [move.unroll for move in self.moves if move not in plan.tile and move.unroll > 1]
+        is_small = known(product(extent for _, extent in self.layout)) is not None and self.row == 1 and not self.dots
+        self.copies = max(factors) if factors and is_small else 1
 
     def run(self, point: Point, deliver: Deliver) -> None:
         if not self.moves:
@@ -70,7 +74,8 @@ class Accumulator:
 
     def _run(self, point: Point, deliver: Deliver) -> None:
         frame, builder, dots, plan = self.frame, self.builder, self.dots, self.plan
-        extents = [*(extent for _, extent in self.layout), as_index(self.row)]
+        extents = [as_index(self.copies), *(extent for _, extent in self.layout), as_index(self.row)]
+        size = product(extents[1:])
         with ExitStack() as stack:
             totals = excesses = stack.enter_context(frame.scratch(self.type, extents, "totals"))
             self._clear(totals, extents[:-1])
@@ -84,11 +89,15 @@ class Accumulator:
             def add(inside: Point) -> None:
                 term = Evaluator(frame, self.sweep.cursors, inside).value(self.reduction.body)
                 way = ZERO if self.row == 1 else as_index(self.row - 1) if inside.way is None else inside.way
-                total = Load(self.type, totals, place_of(inside) + way, TRUE, padded=True)
+                place = inside.copy % self.copies * size + place_of(inside) + way
+                total = Load(self.type, totals, place, TRUE, padded=True)
                 builder.store(totals, total.index, combine(builder, self.reduction, total, term), padded=True)
 
             def hand_over(inside: Point) -> None:
                 total = self._total(Load(self.type, totals, place_of(inside), TRUE, padded=True))
+                for copy in range(1, self.copies):
+                    more = Load(self.type, totals, copy * size + place_of(inside), TRUE, padded=True)
+                    total = combine(builder, self.reduction, total, more)
                 deliver(inside, dots.corrected(inside, total, excesses, place_of) if dots else total)
 
             if dots:
@@ -103,7 +112,7 @@ class Accumulator:
     def _clear(self, totals: Expression, extents: Sequence[Expression]) -> None:
         """Stores have the shapes of the later updates, or LLVM would not keep the elements in registers."""
         builder, lanes = self.builder, self.innermost.lanes
-        along_tile = lanes > 1 and self.partial.lanes == 1 and bool(extents)
+        along_tile = lanes > 1 and self.partial.lanes == 1 and bool(self.layout)
         rows, width = (product(extents[:-1]), extents[-1]) if along_tile else (product(extents), as_index(self.row))
 
         def clear(values: Range, shape: Shape) -> None:

@@ -18,11 +18,11 @@ from sparsa.schedule.strides import is_strided
 from sparsa.storage.profile import Profile
 
 CYCLE = 3e-10  # seconds
-_NEAREST_CACHE = 24 << 10
+_NEAREST_CACHE = 33 << 10
 _LINE_CYCLES = 0.5, 1.3, 3.5  # to load a line from the nearest cache, from the core's own, and from beyond
 _UNALIGNED = 1.5
 _ROW_CYCLES, _SORTED_ROW_CYCLES = 9.0, 4.0  # to start and leave a loop whose length is not known
-_LATENCY = 3.0
+_LATENCY = 4.0
 _LAUNCH_CYCLES = 3000.0
 
 
@@ -36,6 +36,17 @@ def kernel_estimate(
 ) -> float:
     """In seconds. `sizes` are those of the stage's indices."""
     return CYCLE * _Model(plan, sizes, profiles, target).cycles(threads)
+
+
+def count_copies(plan: Plan, target: Target) -> int:
+    """About how many times the innermost body stands in the code."""
+    lanes, copies = target.lanes(accumulator_dtype(plan.stage.term.dtype).itemsize), 1
+    for move in plan.moves[: -1 if plan.intrinsic else None]:
+        limit = (plan.stage.provenance.limit(move.span) if move.span else None) or 1
+        copies *= -(-limit // lanes) if move.vectorized else move.unroll or limit
+        if move.unroll == WHOLLY and any(not track.level.is_sorted for track in plan.stage.space.known_tracks):
+            copies *= 2 ** (limit - 1)
+    return copies
 
 
 class _Model:
@@ -88,7 +99,7 @@ class _Model:
         parts = evaluated(self.stage.term)
         operations = max(1, sum(isinstance(part, Apply) for part in parts))
         operations *= 4 if plan.intrinsic and not self.target.has_byte_dots else 1
-        totals = self._points(plan.tile) * (self.moves[-1].unroll or 1) if self.moves else 1
+        totals = self._points(plan.tile) * max((m.unroll or 1 for m in self.moves if m not in plan.tile), default=1)
         latency = _LATENCY / max(1, min(totals, 8)) if self.stage.reduction else 0
         loads = sum(self._loads(part) for part in parts if isinstance(part, Access) and part.subscripts)
         work = max(points * operations / 2, points * latency, loads) + self._loops() + self._stores() + self._packing()
@@ -142,7 +153,7 @@ class _Model:
         ):
             factor = self.lanes
         elif gathers and any(map(self._walked, used)):
-            factor = self.lanes * 0.8
+            factor = self.lanes * 2.0
         # What is read between one use and the next decides which cache it comes from.
         again = max((self.moves.index(m) for m in above if m not in used and self.trips[m] > 1), default=-1)
         between = [move for move in used if self.moves.index(move) > again]
@@ -152,7 +163,13 @@ class _Model:
             t.operand.structure for m in between for t in self._walked(m) if t.operand.structure in self.profiles
         ]:
             assert pickers[0] is not None
-            line -= (line - _LINE_CYCLES[0]) * self.profiles[pickers[0]].reuse
+            profile = self.profiles[pickers[0]]
+            row = access.dtype.itemsize * math.prod(
+                self._extent(m.span) for m in between if m.span and not self._walked(m)
+            )
+            near = min(size, row * profile.columns_nearby)
+            for room, cycles in (self.target.cache_bytes * 0.75, _LINE_CYCLES[1]), (_NEAREST_CACHE, _LINE_CYCLES[0]):
+                line -= max(0, line - cycles) * max(profile.reuse * min(1, room / near), min(1, room / size))
         elif not vector:
             line = _LINE_CYCLES[0]
         return count * line * factor

@@ -24,9 +24,9 @@ def default_schedule(stage: Stage, target: Target) -> Schedule:
 
 def varied_schedule(traits: Traits, picks: Picks) -> tuple[Schedule, list[Picks]]:
     """The schedule for these picks, which may be illegal; and the picks that differ from them in one choice."""
-    traits.picks, traits.offered = picks, {}
-    schedule = _schedule(traits)
-    return schedule, [{**picks, name: other} for name, others in traits.offered.items() for other in others]
+    traits.picks, traits.offered, traits.taken = picks, {}, {}
+    schedule, traits.picks = _schedule(traits), traits.taken
+    return schedule, [{**traits.picks, name: other} for name, others in traits.offered.items() for other in others]
 
 
 def _schedule(traits: Traits) -> Schedule:
@@ -102,6 +102,7 @@ def _plain_order(traits: Traits, vector: Axis | None) -> Schedule:
         schedule = traits.unroll_blocks(schedule, order[1:-1], vectors or 4)
     elif innermost in traits.movable or innermost in traits.blocks:
         schedule = traits.unroll_blocks(schedule, order[1:])
+        schedule = schedule if innermost in traits.held else traits.prefetch(schedule, innermost)
     elif traits.walks_alone(innermost):
         if across_rows := _across_rows(traits, schedule, order):
             return across_rows
@@ -109,7 +110,12 @@ def _plain_order(traits: Traits, vector: Axis | None) -> Schedule:
     shared = next((axis for axis in order if axis not in carried_axes(traits.stage) and axis.extent != 1), None)
     if shared is None or (shared is not order[0] and order[0].extent != 1):
         return schedule
-    if shared in traits.reducing and len(order) > 2 and order[1] in traits.free and not traits.is_walked(shared):
+    if (
+        shared in traits.reducing
+        and len(order) > 2
+        and order[1] in traits.free
+        and not any(map(traits.is_walked, order[:2]))
+    ):
         shared = traits.choose("shared", order[1], shared)  # within each panel of columns, the rows are independent
     return schedule.parallel(shared.name) if traits.choose("threads", True, False) else schedule
 

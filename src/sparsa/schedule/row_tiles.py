@@ -69,13 +69,17 @@ def row_tiles(traits: Traits, vector: Axis) -> Schedule | None:
         schedule = schedule.cache(stage.target.operand.name, holder)
     schedule = schedule.tensorize(tile_inner, dot.name) if dot else schedule.vectorize(tile_inner)
     schedule = traits.unroll_blocks(schedule, inner[:-1] if dot else inner, tile // traits.lanes or 1)
+    walk = next((axis for axis in inner if axis in traits.reducing), None)
+    totals = rows * -(-tile // traits.lanes)
     if (
-        len(inner) == 1
-        and traits.walks_alone(inner[0])
-        and tile <= 2 * traits.lanes
-        and traits.choose("unroll entries", False, True)
+        walk
+        and traits.walks_alone(walk)
+        and totals <= 4
+        and not (dot or holder)
+        and set(inner[1:]) <= set(traits.movable)
     ):
-        schedule = schedule.unroll(inner[0].name, 4)
+        if (copies := traits.choose("unroll", 1, 2, *[4] * (totals <= 2))) > 1:
+            schedule = schedule.unroll(walk.name, copies)
     return schedule.parallel(shared)
 
 
@@ -133,8 +137,8 @@ def _tiles_first(
 def _tile_width(traits: Traits, vector: Axis, rows: int, lanes: int, narrow: bool) -> tuple[int, int | None]:
     """The width of a register tile, and how many there are if that is known."""
     most = max(1, (traits.target.vector_registers - 3) // rows * traits.lanes // lanes)
-    usual = max(1, min(most, 2 if narrow else 8))
-    others = [vectors * lanes for vectors in (1, 2, 4, 8, 16) if vectors <= most]
+    usual = 1 << min(most, 8 if not narrow else 2 if vector.extent is None else 4).bit_length() - 1
+    others = [vectors * lanes for vectors in (1, 2, 4, 8, 16) if vectors <= min(most, 16 if vector.extent else 4)]
     if vector.extent is None:
         return traits.choose("tile", usual * lanes, *others, *([lanes // 2] if lanes == traits.lanes > 2 else [])), None
     vectors = max(1, -(-vector.extent // lanes))

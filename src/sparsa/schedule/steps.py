@@ -262,7 +262,7 @@ class Coord(Step):
 class Unroll(Step):
     """Copies the body `factor` times, or for every iteration, which needs a constant extent.
 
-    An innermost reduction gets a separate accumulator for each copy. On a vectorized loop, the copies are vectors.
+    A reduction gets a separate accumulator for each copy. On a vectorized loop, the copies are vectors.
     """
 
     v: str

@@ -21,7 +21,7 @@ Picks = Mapping[str, object]
 SMALL_BLOCK = 16  # the largest constant extent that is unrolled whole
 _MOST_UNROLLED = 64
 _PREFETCH_BYTES = 4096  # in flight ahead of a loop
-_ROWS_AHEAD = 4
+_ROWS_AHEAD, _ELEMENTS_AHEAD = 4, 96
 
 
 def names(axes: Iterable[Axis]) -> list[str]:
@@ -35,6 +35,7 @@ class Traits:
         self.stage, self.space, self.target, self.threads = stage, stage.space, target, threads
         self.picks: Picks = {}
         self.offered: dict[str, list[object]] = {}  # the answers that each choice so far did not take
+        self.taken: dict[str, object] = {}  # the picks that made a difference
         self.axes = list(self.space.axes)
         self.tracks = self.space.tracks(stage.walked)
         self.inputs = [part for part in evaluated(stage.term) if isinstance(part, Access) and part.subscripts]
@@ -62,6 +63,8 @@ class Traits:
         options = {getattr(option, "name", option): option for option in (default, *others)}
         chosen = options.get(self.picks[name], default) if name in self.picks else default
         self.offered[name] = [label for label, option in options.items() if option != chosen]
+        if chosen != default:
+            self.taken[name] = self.picks[name]
         return chosen
 
     def uses(self, access: Access, axis: Axis) -> bool:
@@ -114,7 +117,7 @@ class Traits:
         row = max(1, width or inner.extent or 64) * self.stage.term.dtype.itemsize
         picked = [a for a in self.inputs if picker and a.operand.structure is None and self.uses(a, picker)]
         picked = [a for a in picked if picker not in looking_up or a.is_scatter]
-        usual = max(8, min(32, _PREFETCH_BYTES // row))
+        usual = _ELEMENTS_AHEAD if row < 16 else max(8, min(32, _PREFETCH_BYTES // row))
         if picker is None or not picked or not (distance := self.choose("prefetch", usual, 0, usual // 2)):
             return schedule
         for name in dict.fromkeys(access.operand.name for access in picked if self.steps_by_one(access, inner)):

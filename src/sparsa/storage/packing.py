@@ -75,16 +75,16 @@ def _orders(
     indices: Sequence[Array], shape: tuple[int, ...], format: Format, merge: bool, budget: _Budget
 ) -> dict[int, tuple[Array, Array]]:
     """Each permuted dimension's indices by descending entry count, and the inverse."""
-    dimensions = sorted({coordinate.base.dimension for coordinate in format.coordinates if coordinate.base.permuted})
+    dimensions = {c.base.dimension: c.base.window for c in format.coordinates if c.base.permuted}
     if dimensions and merge:
         indices = _sort(list(indices), shape, len(indices[0]), merge)[0]
     orders = {}
-    for dimension in dimensions:
+    for dimension, window in sorted(dimensions.items()):
         size = shape[dimension]
         budget.reserve(16 * size, 0)
         counts = np.bincount(indices[dimension], minlength=size)
         most = int(counts.max(initial=0))
-        order = sorting_order([most - counts], [most + 1])
+        order = sorting_order([np.arange(size) // (window or max(size, 1)), most - counts], [size, most + 1])
         order = np.arange(size) if order is None else order
         places = np.empty(size, np.int64)
         places[order] = np.arange(size)

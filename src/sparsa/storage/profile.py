@@ -63,6 +63,9 @@ class Profile:
         others = [index for dimension, index in enumerate(self._sample) if dimension != row]
         near = _distinct([self._sample[row] // 32, *others]) / max(1, len(self._sample[0]))
         self.reuse = 1 - near  # the share of entries whose column a row just before has also had
+        self.columns_nearby = max(
+            1.0, near * self.count / max(1, self.shape[row] / 32)
+        )  # that those rows have together
         self._sizes: dict[Format, list[float]] = {}
 
     def level_sizes(self, format: Format) -> list[float]:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 
 from sparsa.driver.candidates import Candidate, Candidates
 from sparsa.notation.expressions import Operand
-from sparsa.records.record import Choice, Layout, Option
+from sparsa.records.record import Choice, Option
 from sparsa.runtime.failures import PaddingError
+from sparsa.tuning.beliefs import Beliefs
 from sparsa.tuning.measuring import Run, seconds_per_call
 from sparsa.tuning.trials import Trials
 
-_TRUST = 0.6  # the power to which the model's ratio between two candidates is believed
-_OPTIMISM = 0.85  # about a layout that has not been tried
-_NEAR, _NEAR_FOR_NEW_LAYOUT, _HOPELESS = 1.08, 1.4, 1.7  # times the best so far
+_NEAR, _HOPELESS = 1.3, 1.5  # times the best so far
+_COST_OF_A_COPY = 0.002  # of the innermost body, which takes time to compile
 _FINALISTS = 3
 LEAST_GAIN = 1.02  # below which the default stays
 
@@ -28,9 +29,8 @@ class Search:
         self.measured: dict[Choice, Option] = {}
         self.tried = self.wrong = self.too_large = 0
         self._runs: dict[Choice, Run] = {}
-        self._expected: dict[Candidate, float] = {}
+        self._pending: list[Candidate] = []
         self._seen: set[Candidate] = set()
-        self._visited: set[Layout] = {()}
 
     def _total(self, option: Option) -> float:
         paid = ((self.task.operands[n], seconds) for (n, _), seconds in zip(option.choice.layout, option.conversions))
@@ -41,48 +41,44 @@ class Search:
         return min([self.default, *self.measured.values()], key=self._total)
 
     def run(self, candidates: Candidates, deadline: float, report: Callable[[], None]) -> None:
+        beliefs, longest = Beliefs(candidates.default, self.default.seconds), 0.0
         self._seen.add(candidates.default)
-        self._vary(candidates, candidates.default, self.default, deadline)
-        longest = 0.0
-        while self._expected and time.perf_counter() + longest / 2 < deadline:
-            candidate = min(self._expected, key=self._promise)
-            if self._promise(candidate) > _HOPELESS * self._total(self.best):
+        self._vary(candidates, candidates.default, True, deadline)
+        while self._pending and time.perf_counter() + longest / 2 < deadline:
+            hopes = zip(self._pending, beliefs.hopes(self._pending))
+            totals = {c: self._total(c.option._replace(seconds=seconds)) for c, seconds in hopes}
+            candidate = min(totals, key=lambda c: totals[c] * (1 + c.copies * _COST_OF_A_COPY))
+            if totals[candidate] > _HOPELESS * self._total(self.best):
                 break
-            del self._expected[candidate]
-            began, is_new = time.perf_counter(), candidate.choice.layout not in self._visited
-            self._visited.add(candidate.choice.layout)
+            self._pending.remove(candidate)
+            began = time.perf_counter()
             if option := self._measure(candidate):
-                if self._total(option) < (_NEAR_FOR_NEW_LAYOUT if is_new else _NEAR) * self._total(self.best):
-                    self._vary(candidates, candidate, option, deadline)
+                beliefs.observe(candidate, option.seconds)
+                if self._total(option) < _NEAR * self._total(self.best):
+                    self._vary(candidates, candidate, option is self.best, deadline)
             longest = max(longest * 0.8, time.perf_counter() - began)
             report()
 
-    def _promise(self, candidate: Candidate) -> float:
-        return self._expected[candidate] * (1 if candidate.choice.layout in self._visited else _OPTIMISM)
-
-    def _vary(self, candidates: Candidates, parent: Candidate, measured: Option, deadline: float) -> None:
+    def _vary(self, candidates: Candidates, parent: Candidate, is_best: bool, deadline: float) -> None:
         layout = parent.choice.layout
         nearby = [(layout, picks) for picks in parent.nearby]
-        if measured is self.best:
-            nearby += ((other, parent.picks) for other in candidates.layouts_near(layout))
+        nearby += ((other, parent.picks) for other in (candidates.layouts_near(layout) if is_best else ()))
         for other, picks in nearby:
             if time.perf_counter() < deadline and (child := candidates.make(other, picks)) and child not in self._seen:
-                seconds = measured.seconds * ((child.option.seconds + 1e-7) / (parent.option.seconds + 1e-7)) ** _TRUST
-                expected = self._total(child.option._replace(seconds=seconds))
-                self._expected[child] = min(expected, self._expected.get(child, expected))
+                self._seen.add(child)
+                self._pending.append(child)
 
     def _measure(self, candidate: Candidate) -> Option | None:
         choice, trials = candidate.choice, self.trials
-        self._seen.add(candidate)
         self.tried += 1
         try:
             run = trials.prepare(choice)
             if not trials.is_right(choice, run):
                 self.wrong += 1
                 return None
-            option = candidate.option._replace(seconds=seconds_per_call([run], 1, 0)[0])
-            if option.seconds < _NEAR_FOR_NEW_LAYOUT * self._total(self.best):
-                seconds = min(option.seconds, *seconds_per_call([run], 1, 0))
+            option = candidate.option._replace(seconds=self._beside_best(run))
+            if option.seconds < _NEAR * self._total(self.best):
+                seconds = statistics.median([option.seconds, *(self._beside_best(run) for _ in range(2))])
                 conversions = (  # a constant's is only needed by other programs, for which the estimate will do
                     estimate if self.task.operands[item[0]] in self.task.constants else trials.conversion_seconds(*item)
                     for item, estimate in zip(choice.layout, option.conversions)
@@ -96,6 +92,12 @@ class Search:
         except PaddingError:
             return None
         return option
+
+    def _beside_best(self, run: Run) -> float:
+        """A shared machine's speed drifts by more than candidates differ, so only ratios are believed."""
+        best = self.best
+        theirs, ours = seconds_per_call([self._runs.get(best.choice, self.trials.default), run], 1, 0)
+        return best.seconds * ours / theirs
 
     def _finalists(self, choices: Iterable[Choice]) -> list[Option]:
         """The fastest; and the fastest of each kind that the planner may need, for another pattern or a shared plan."""
