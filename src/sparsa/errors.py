@@ -29,5 +29,9 @@ class ScheduleError(SparsaValueError):
     """A schedule step cannot be applied without changing the result."""
 
 
+class MissingExtraError(SparsaError, ImportError):
+    """An optional package is not installed. The message gives the command that installs it."""
+
+
 class CompilerError(SparsaError, RuntimeError):
     """An IR failed verification. This is a fault in Sparsa, not in the caller's program."""

@@ -7,17 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsa.errors import SparsaError, SparsaValueError
+from sparsa.errors import MissingExtraError, SparsaValueError
 from sparsa.io.streams import open_atomic
 from sparsa.storage.statistics import count_cells, plane
 
 _BLOCK_SHADES = " ░▒▓█"
 _ASCII_SHADES = " .:*#"
 _IMAGE_CELLS = 600
-
-
-class MissingExtraError(SparsaError, ImportError):
-    """An optional package is needed, and is not installed."""
 
 
 def draw_text(coordinates: NDArray[Any], shape: tuple[int, ...], width: int, encoding: str) -> list[str]:
