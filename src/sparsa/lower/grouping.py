@@ -164,7 +164,7 @@ def _deal(frame: Frame, buckets: Buckets, walks: Sequence[Walk], entries: Expres
                     builder.store(ranks, share.first + slot, turn)
 
             count(builder, slots, Shape(frame.target.lanes(UINT32.size)), Point(), find_home)
-            _in_batches(builder, slots, take_turns)
+            in_batches(builder, slots, take_turns)
 
         def move(share: _Share, run: Expression, slots: Range) -> None:
             base = builder.let(run << 32, "base")
@@ -178,7 +178,7 @@ def _deal(frame: Frame, buckets: Buckets, walks: Sequence[Walk], entries: Expres
                     builder.store(ids, target, cast(id, ids.type.element))
                     builder.store(places, target, cast(base + slot, places.type.element))
 
-            _in_batches(builder, slots, move_batch)
+            in_batches(builder, slots, move_batch)
 
         fill(frame, cursors, tasks * len(walks) * pitch, 0)
         each_run(rank)
@@ -202,7 +202,8 @@ class _Share(NamedTuple):
     first: Expression
 
 
-def _in_batches(builder: Builder, slots: Range, body: Callable[[Sequence[Expression]], None]) -> None:
+def in_batches(builder: Builder, slots: Range, body: Callable[[Sequence[Expression]], None]) -> None:
+    """For a body that loads the addresses of several stores before it makes any."""
     end = builder.let(slots.high - (slots.high - slots.low & _BATCH - 1), "end")
     with builder.loop(slots.low, end, _BATCH) as first:
         body([first + step for step in range(_BATCH)])

@@ -9,8 +9,9 @@ from sparsa.formats.levels import LevelView
 from sparsa.loop.expressions import NULL, ZERO, Expression, as_index, cast, maximum, minimum
 from sparsa.loop.types import INDEX, INT32, arithmetic_type, type_of
 from sparsa.lower.frame import Buffer, Frame
-from sparsa.lower.grouping import Buckets, Lookahead, Row, bit_length, each_distinct_row, fill
+from sparsa.lower.grouping import Buckets, Lookahead, Row, bit_length, each_distinct_row, fill, in_batches
 from sparsa.lower.picks import Contribution
+from sparsa.lower.ranges import Range
 from sparsa.lower.tables import Columns
 from sparsa.lower.updating import entry_fetcher, sum_gradient
 from sparsa.notation.expressions import Operand
@@ -85,7 +86,7 @@ def _rank(
     coordinates: Expression,
 ) -> None:
     """Sorts the entries that `ranks` marks, by radix. Each mark becomes its id's place among the coordinates."""
-    builder = frame.builder
+    builder, everything = frame.builder, Range((ZERO,), (count,))
     bits = builder.let(bit_length(maximum(limit - 1, 1)), "bits")
     widest = builder.let(maximum(4, minimum(_MOST_DIGIT_BITS, bit_length(count))), "widest")
     passes = builder.let((bits + widest - 1) // widest, "passes")
@@ -95,30 +96,43 @@ def _rank(
     with (
         frame.status.temporary(ids.type.element, [2, pitch], "keys") as keys,
         frame.status.temporary(INT32, [2, pitch], "owners") as owners,
+        frame.status.temporary(INT32, [pitch], "turns") as turns,
     ):
         filled = builder.variable(0, "filled")
-        with builder.loop(0, entries) as entry:
-            builder.store(keys, filled, ids[entry])
-            builder.store(owners, filled, cast(entry, INT32))
-            builder.assign(filled, filled + as_index(ranks[entry]))
-        with builder.loop(0, passes, name="pass") as turn:
-            source, target = builder.let((turn & 1) * pitch), builder.let((turn + 1 & 1) * pitch)
-            fill(frame, cursors, digits, 0)
+
+        def gather(batch: Sequence[Expression]) -> None:
+            for entry, id, mark in [(at, builder.let(ids[at]), builder.let(as_index(ranks[at]))) for at in batch]:
+                builder.store(keys, filled, id)
+                builder.store(owners, filled, cast(entry, INT32))
+                builder.assign(filled, filled + mark)
+
+        in_batches(builder, Range((ZERO,), (entries,)), gather)
+        with builder.loop(0, passes, name="pass") as number:
+            source, target = builder.let((number & 1) * pitch), builder.let((number + 1 & 1) * pitch)
 
             def digit_at(place: Expression) -> Expression:
-                return builder.let(as_index(keys[source + place]) >> turn * width & digits - 1, "digit")
+                return builder.let(as_index(keys[source + place]) >> number * width & digits - 1, "digit")
 
-            with builder.loop(0, count) as place:
-                digit = digit_at(place)
-                builder.store(cursors, digit, cursors[digit] + 1)
+            def take_turns(batch: Sequence[Expression]) -> None:
+                for place, digit in zip(batch, [*map(digit_at, batch)]):
+                    builder.store(turns, place, turn := builder.let(cursors[digit]))
+                    builder.store(cursors, digit, turn + 1)
+
+            def move(batch: Sequence[Expression]) -> None:
+                found = [builder.let(target + as_index(cursors[digit_at(place)] + turns[place])) for place in batch]
+                for place, moved in zip(batch, found):
+                    builder.store(keys, moved, keys[source + place])
+                    builder.store(owners, moved, owners[source + place])
+
+            fill(frame, cursors, digits, 0)
+            in_batches(builder, everything, take_turns)
             counts_to_starts(builder, cursors, digits)
-            with builder.loop(0, count) as place:
-                digit = digit_at(place)
-                moved = builder.let(cursors[digit], "moved")
-                builder.store(cursors, digit, moved + 1)
-                builder.store(keys, target + as_index(moved), keys[source + place])
-                builder.store(owners, target + as_index(moved), owners[source + place])
+            in_batches(builder, everything, move)
         last = builder.let((passes & 1) * pitch, "last")
-        with builder.loop(0, count) as place:
-            builder.store(coordinates, place, cast(keys[last + place], coordinates.type.element))
-            builder.store(ranks, owners[last + place], cast(place, INT32))
+
+        def finish(batch: Sequence[Expression]) -> None:
+            for place, owner in [(place, builder.let(owners[last + place])) for place in batch]:
+                builder.store(coordinates, place, cast(keys[last + place], coordinates.type.element))
+                builder.store(ranks, owner, cast(place, INT32))
+
+        in_batches(builder, everything, finish)
