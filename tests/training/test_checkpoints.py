@@ -1,5 +1,7 @@
 import json
+import os
 import signal
+import stat
 import subprocess
 import sys
 import zipfile
@@ -135,6 +137,11 @@ except sa.SparsaError as error:
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert (ended.returncode, ended.stdout) == ((0, "True\n") if handler == "SIG_IGN" else (-signal.SIGXFSZ, ""))
     assert path.read_bytes() == before
+
+
+def test_a_checkpoint_can_go_to_a_device():
+    assert model()[0].save(os.devnull) is None
+    assert stat.S_ISCHR(os.stat(os.devnull).st_mode)
 
 
 def test_metadata_that_would_need_pickle_is_refused(tmp_path):

@@ -41,6 +41,14 @@ def test_every_read_is_up_to_date(read):
     np.testing.assert_array_equal(sa.jit(lambda: read(held))(), expected)
 
 
+def test_numpy_sees_the_present_values():
+    table, values = behind()
+    for function in np.floor, np.cbrt, np.add.reduce, np.linalg.norm:
+        np.testing.assert_array_equal(function(table), function(values))
+    with pytest.raises(TypeError, match="cannot write"):
+        np.add.at(table, [0], 1)
+
+
 def test_a_function_that_holds_a_parameter_follows_its_optimizers():
     table, gradient = sa.Parameter(np.ones((3, 1))), row_sparse(np.zeros((3, 1)), [0])
     last = sa.jit(lambda ids: table[ids][0, 0])

@@ -17,6 +17,7 @@ RULES = [
     ("AdamW", {"weight_decay": 0.1}, 1),
     ("AdamW", {"betas": (0.97, 0.99), "eps": 1e-3}, 19),
     ("FTRL", {"l1": 0.3, "l2": 0.1}, 3),
+    ("AdamW", {}, 1031),  # too wide to specialise on
 ]
 
 
@@ -172,3 +173,11 @@ def test_a_rule_whose_steps_never_die_away_is_refused_on_rows():
 def test_a_rule_that_cannot_work_by_rows_is_refused(update, message):
     with pytest.raises(sa.SparsaError, match=message):
         with_rule(update, total=sa.optim.PerRow())
+
+
+@pytest.mark.parametrize("target", ["haswell", "neoverse-n1"])
+def test_a_step_compiles_for_other_processors(target):
+    tables = [sa.Parameter.normal((9, width)) for width in (1, 12)]
+    step = sa.optim.AdamW(tables).minimize(lambda U, V, ids: sa.sum(U[ids] * V[ids]))
+    explanation = step.explain(np.array([1]), target=target)
+    assert str(explanation).count("= group(") == 1 and "sqrt" in explanation.assembly

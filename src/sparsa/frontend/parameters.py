@@ -258,6 +258,16 @@ class Parameter(Holder):
             raise SparsaValueError("a parameter is always copied, since its own array may be out of date")
         return np.asarray(self.to_numpy(), dtype)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        """An array's own `@` comes here too, so NumPy gets a copy only for what Sparsa has no operator for."""
+        if trace := CURRENT.get():
+            return trace.lift(self).__array_ufunc__(ufunc, method, *operands, **keywords)
+        if method == "__call__" and not keywords and ufunc.__name__ in OPERATORS:
+            return OPERATORS[ufunc.__name__](*operands)
+        if any(isinstance(written, Parameter) for written in (*keywords.get("out", ()), *operands[: method == "at"])):
+            raise SparsaTypeError("NumPy cannot write into a parameter; assign to it, as in p[:] = values")
+        return getattr(ufunc, method)(*(o.to_numpy() if isinstance(o, Parameter) else o for o in operands), **keywords)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Parameter, (self.to_numpy(),)
 

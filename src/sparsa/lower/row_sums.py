@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from sparsa.formats.levels import LevelView
 from sparsa.loop.expressions import NULL, ZERO, Expression, as_index, cast, maximum, minimum
-from sparsa.loop.types import INDEX, INT32, arithmetic_type, type_of
+from sparsa.loop.types import INDEX, INT32, UINT16, arithmetic_type, type_of
 from sparsa.lower.frame import Buffer, Frame
 from sparsa.lower.grouping import Buckets, Lookahead, Row, bit_length, each_distinct_row, fill, in_batches
 from sparsa.lower.picks import Contribution
@@ -94,15 +94,14 @@ def _rank(
     digits, pitch = builder.let(as_index(1) << width, "digits"), builder.let(count + 1, "pitch")
     cursors = builder.local(INT32, 1 << _MOST_DIGIT_BITS, "cursors")
     with (
-        frame.status.temporary(ids.type.element, [2, pitch], "keys") as keys,
+        frame.status.temporary(UINT16, [pitch], "keys") as keys,
         frame.status.temporary(INT32, [2, pitch], "owners") as owners,
         frame.status.temporary(INT32, [pitch], "turns") as turns,
     ):
         filled = builder.variable(0, "filled")
 
         def gather(batch: Sequence[Expression]) -> None:
-            for entry, id, mark in [(at, builder.let(ids[at]), builder.let(as_index(ranks[at]))) for at in batch]:
-                builder.store(keys, filled, id)
+            for entry, mark in [(entry, builder.let(as_index(ranks[entry]))) for entry in batch]:
                 builder.store(owners, filled, cast(entry, INT32))
                 builder.assign(filled, filled + mark)
 
@@ -111,7 +110,7 @@ def _rank(
             source, target = builder.let((number & 1) * pitch), builder.let((number + 1 & 1) * pitch)
 
             def digit_at(place: Expression) -> Expression:
-                return builder.let(as_index(keys[source + place]) >> number * width & digits - 1, "digit")
+                return builder.let(as_index(keys[place]), "digit")
 
             def take_turns(batch: Sequence[Expression]) -> None:
                 for place, digit in zip(batch, [*map(digit_at, batch)]):
@@ -121,10 +120,12 @@ def _rank(
             def move(batch: Sequence[Expression]) -> None:
                 found = [builder.let(target + as_index(cursors[digit_at(place)] + turns[place])) for place in batch]
                 for place, moved in zip(batch, found):
-                    builder.store(keys, moved, keys[source + place])
                     builder.store(owners, moved, owners[source + place])
 
             fill(frame, cursors, digits, 0)
+            with builder.loop(0, count) as place:
+                digit = as_index(ids[owners[source + place]]) >> number * width & digits - 1
+                builder.store(keys, place, cast(digit, UINT16))
             in_batches(builder, everything, take_turns)
             counts_to_starts(builder, cursors, digits)
             in_batches(builder, everything, move)
@@ -132,7 +133,7 @@ def _rank(
 
         def finish(batch: Sequence[Expression]) -> None:
             for place, owner in [(place, builder.let(owners[last + place])) for place in batch]:
-                builder.store(coordinates, place, cast(keys[last + place], coordinates.type.element))
+                builder.store(coordinates, place, cast(ids[owner], coordinates.type.element))
                 builder.store(ranks, owner, cast(place, INT32))
 
         in_batches(builder, everything, finish)

@@ -87,7 +87,8 @@ class _Update:
             return body
 
         cycles = view.columns.width * len(self.rule.variables) // 4 + (1 if self.rows is None else _CYCLES_PER_ROW)
-        lanes = self.frame.target.lanes(view.element.size) if is_direct and view.columns.lanes == 1 else 1
+        is_flat = is_direct and view.columns.lanes == 1 and view.layout.state_columns(1)[-1] <= 1  # or it would gather
+        lanes = self.frame.target.lanes(view.element.size) if is_flat else 1
         each_row(view, self.rows, cycles, in_task, lanes, entry_fetcher(self.frame, self.parts))
         if self.ticks:
             History(view).record(self.scalars)

@@ -11,9 +11,11 @@ import io
 import json
 import math
 import os
+import stat
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import IO, Any
 
 import numpy as np
 
@@ -56,7 +58,7 @@ def write(
     path: Any, optimizer: str, groups: Sequence[tuple[Mapping[str, Any], Sequence[State]]], metadata: Mapping[str, Any]
 ) -> None:
     plain, arrays = _split_metadata(metadata)
-    with open_atomic(_name_of(path)) as file, zipfile.ZipFile(file, "w") as archive:
+    with open_atomic(_name_of(path)) as file, zipfile.ZipFile(_honest(file), "w") as archive:
         states = [state for _, own in groups for state in own]
         manifest = {
             "kind": _KIND,
@@ -70,6 +72,12 @@ def write(
         for number, content in enumerate(arrays.values()):
             _add(archive, f"metadata/{number}.npy", content)
         _add(archive, _MANIFEST, json.dumps(manifest))
+
+
+def _honest(file: IO[bytes]) -> Any:
+    """A device may claim that it can seek. `zipfile` counts the bytes itself if it is not told so."""
+    is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+    return file if is_regular else SimpleNamespace(write=file.write, flush=file.flush)
 
 
 def _split_metadata(metadata: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
