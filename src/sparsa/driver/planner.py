@@ -149,9 +149,9 @@ class Planner:
         if (task, choice) not in self._is_legal:
             try:
                 node = Rewriter(Graph()).add(task, choice)
-                for part in range(len(node.orders)) if node.schedule is not None else ():
-                    apply_schedule(node.schedule, initial_stage(node, part))  # type: ignore[arg-type]
-                self._is_legal[task, choice] = True
+                stages = (initial_stage(node, part) for part in range(len(node.orders)))
+                plans = [apply_schedule(node.schedule, stage) for stage in stages if node.schedule is not None]
+                self._is_legal[task, choice] = not any(plan.stage.provenance.bounds for plan in plans)
             except SparsaError:
                 self._is_legal[task, choice] = False
         return self._is_legal[task, choice]

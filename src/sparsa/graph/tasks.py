@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sparsa.graph.nodes import Compute, Graph
+from sparsa.graph.printer import format_name
 from sparsa.notation.expressions import Access, Index, Operand, Previous, outer_reductions, subexpressions, substitute
 from sparsa.notation.printer import show
 
@@ -64,7 +65,7 @@ class Task:
         parts = [f"{show(self.node.target, name)} = {show(self.node.value, name)}"]
         for number, operand in enumerate(self.operands):
             words = [name(operand), str(operand.dtype) if operand.has_values else "ones"]
-            words += [operand.format.name or str(operand.format)] if operand.shape else []
+            words += [format_name(operand)] if operand.shape else []
             words += ["strided"] * (operand.strides != "packed")
             if operand.structure and (first := structures.index(operand.structure)) < number:
                 words.append(f"on the pattern of {letter(first)}")

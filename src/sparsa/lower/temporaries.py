@@ -88,7 +88,8 @@ class Temporaries:
         if not all(isinstance(subscript, Index) for subscript in stored):
             return moves
 
-        def depth(move: Move) -> tuple[bool, int]:
-            return move.vectorized, next(n for n, index in enumerate(stored) if move.axes <= space.axes_of(index))
+        def depth(move: Move) -> tuple[bool, bool, int]:
+            level = next(n for n, index in enumerate(stored) if move.axes <= space.axes_of(index))
+            return move.vectorized, bool(self.plan.intrinsic) and move is self.plan.moves[-1], level
 
         return sorted(moves, key=depth)
