@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sparsa.loop.expressions import TRUE, ZERO, Expression, Sum, Symbol, all_of, as_index, maximum
 from sparsa.loop.types import INDEX, arithmetic_type, type_of
-from sparsa.lower.counting import Shape, count
+from sparsa.lower.counting import Iteration, Shape, count
 from sparsa.lower.cursors import Constraint, Cursors
 from sparsa.lower.frame import Frame
 from sparsa.lower.merge import merge
@@ -76,6 +76,10 @@ class Sweep:
         gathers = move.axis is not None and is_gathering(self.stage, move.axis)
         return Shape(min(lanes, 2 * self.frame.target.lanes(widest)), move.unroll, scalar_tail=gathers)
 
+    def count(self, move: Move, values: Range, point: Point, iteration: Iteration) -> None:
+        """Every counted loop comes through here, so that a device can deal its iterations out."""
+        count(self.builder, values, self.shape(move), point, iteration)
+
     def with_spans(self, move: Move, point: Point) -> Point:
         """Reads the extents of the position loops that a move's loop was made from."""
         for relation in self.stage.provenance.positions(move.loop.variable):
@@ -135,13 +139,7 @@ class Sweep:
             if move in self.at_least_once:
                 window = None if values.window is None else max(values.window, 1)
                 values = replace(values, highs=(maximum(values.high, values.low + 1),), window=window)
-            count(
-                self.builder,
-                values,
-                self.shape(move),
-                point,
-                lambda v, p: body(self.ranges.with_value(move.variable, v, p)),
-            )
+            self.count(move, values, point, lambda v, p: body(self.ranges.with_value(move.variable, v, p)))
         elif move.positions:
             self._walk_positions(move, axis, move.positions, point, body)
         elif (values_or_none := self.counted_range(move, point)) is not None:
@@ -157,7 +155,7 @@ class Sweep:
                 )
             self._bind(axis, value, inside, body, tightened=True)
 
-        count(self.builder, values, self.shape(move), point, iteration)
+        self.count(move, values, point, iteration)
 
     def _walk_levels(self, move: Move, axis: Axis, point: Point, body: Body) -> None:
         cursors, values = self.cursors, self.ranges.of(axis, point)
@@ -222,7 +220,7 @@ class Sweep:
             else:
                 self._bind(axis, coordinate, inside, body)
 
-        count(self.builder, slots, self.shape(move), point, iteration)
+        self.count(move, slots, point, iteration)
 
     def _walk_positions(self, move: Move, axis: Axis, relation: Positions, point: Point, body: Body) -> None:
         """A run of positions across rows is a search for its first and last rows, and then a row loop."""

@@ -59,7 +59,7 @@ class Plan:
         return not holds(presence(stage.value), lambda access: footprint(access) == own)
 
 
-class _Roles:
+class Roles:
     """What each move means for the target."""
 
     def __init__(self, stage: Stage) -> None:
@@ -101,7 +101,7 @@ class _Roles:
 
 
 def make_plan(stage: Stage) -> Plan:
-    moves, roles = expand(stage), _Roles(stage)
+    moves, roles = expand(stage), Roles(stage)
     check_order(stage, moves)
     assembly = plan_assembly(stage, moves) if stage.assembles else None
     inner = _place_accumulator(stage, moves, roles, assembly)
@@ -142,7 +142,7 @@ def make_plan(stage: Stage) -> Plan:
     )
 
 
-def _place_accumulator(stage: Stage, moves: Sequence[Move], roles: _Roles, assembly: Assembly | None) -> int:
+def _place_accumulator(stage: Stage, moves: Sequence[Move], roles: Roles, assembly: Assembly | None) -> int:
     """As far out as a small, constant tile allows, or where the schedule asks."""
     earliest = max((number for number, move in enumerate(moves) if move.opens_tasks), default=0)
     if assembly:
@@ -165,7 +165,7 @@ def _place_accumulator(stage: Stage, moves: Sequence[Move], roles: _Roles, assem
     return place
 
 
-def _check_accumulator(stage: Stage, moves: Sequence[Move], roles: _Roles, place: int, earliest: int) -> None:
+def _check_accumulator(stage: Stage, moves: Sequence[Move], roles: Roles, place: int, earliest: int) -> None:
     name = stage.target.operand.name
     if stage.reduction is None:
         raise ScheduleError(f"{name} is not a reduction, so each element is written once already. Cache an input.")
