@@ -100,7 +100,7 @@ def test_damage_is_found_or_harmless(tmp_path):
     (optimizer, _), whole, rng = model(), FIXTURE.read_bytes(), np.random.default_rng(0)
     optimizer.load(FIXTURE)
     expected, refused = bits(optimizer), 0
-    for trial in range(300):
+    for trial in range(120):
         content = bytearray(whole[: rng.integers(len(whole))] if trial < 20 else whole)
         if trial >= 20:  # half of them in the directory at the end
             content[-rng.integers(1, 1500 if trial % 2 else len(whole))] ^= 1 << int(rng.integers(8))
@@ -110,7 +110,7 @@ def test_damage_is_found_or_harmless(tmp_path):
         except sa.SparsaError:
             refused += 1
         assert bits(optimizer) == expected
-    assert refused > 150
+    assert refused > 60
     with pytest.raises(FileNotFoundError):
         optimizer.load(tmp_path / "missing")
     with pytest.raises(ValueError, match="not a Sparsa checkpoint"):

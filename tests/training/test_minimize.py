@@ -183,6 +183,14 @@ def test_new_batches_and_rates_compile_nothing():
     assert sa.stats()["compiles"] == before
 
 
+def test_a_loss_is_traced_once():
+    calls, table = [], sa.Parameter(np.ones((3, 2)))
+    step = sa.optim.SGD([table], momentum=0.9).minimize(lambda W, ids: calls.append(ids) or sa.sum(W[ids]))
+    for row in range(3):
+        step(np.array([row]))
+    assert len(calls) == 1
+
+
 def test_threads_may_read_a_table_that_is_behind():
     table, picked = sa.Parameter(np.ones((20_000, 4))), np.arange(20_000)
     optimizer = sa.optim.SGD([table], 0.5, weight_decay=1)

@@ -52,7 +52,7 @@ def test_numpy_sees_the_present_values():
 def test_a_function_that_holds_a_parameter_follows_its_optimizers():
     table, gradient = sa.Parameter(np.ones((3, 1))), row_sparse(np.zeros((3, 1)), [0])
     last = sa.jit(lambda ids: table[ids][0, 0])
-    seen = [last(np.array([2]))]
+    seen, whole = [last(np.array([2]))], sa.jit(sa.sum)
     optimizers = [sa.optim.SGD([table], 0.5, weight_decay=decay) for decay in (1, 0, 1.5)]
     for optimizer in *optimizers, optimizers[0]:
         optimizer.step([gradient])
@@ -60,6 +60,10 @@ def test_a_function_that_holds_a_parameter_follows_its_optimizers():
         seen.append(last(np.array([2])))
     assert seen == [1, 2**-2, 2**-2, 2**-6, 2**-8]
     assert table[1, 0] == 2**-8
+    optimizer = sa.optim.SGD([table], 0.5, weight_decay=1)
+    assert whole(table) == 3 * 2**-8
+    optimizer.step([gradient])
+    assert whole(table) == 3 * 2**-9
 
 
 def test_a_parameter_is_one_value_whether_it_is_given_or_held():

@@ -202,11 +202,7 @@ class Parameter(Holder):
         if trace := CURRENT.get():
             return OPERATORS["getitem"](trace.lift(self), key)
         items = expanded_key(key, self.ndim)
-        if (
-            self._is_scalar
-            or items[0] is None
-            or any(np.ndim(item) > 1 and np.asarray(item).dtype == bool for item in items)
-        ):
+        if self._is_scalar or not _starts_with_rows(items):
             return self.to_numpy()[key]
         rows = self._rows(items[0])
         if self._is_behind or self._layout.draws:
@@ -222,7 +218,7 @@ class Parameter(Holder):
         if not self._weights.flags.writeable:
             raise SparsaValueError("the parameter's array is read-only")
         items = [0] if self._is_scalar else expanded_key(key, self.ndim)
-        rows = self._rows(slice(None) if items[0] is None or np.ndim(items[0]) > 1 else items[0]).reshape(-1)
+        rows = self._rows(items[0] if _starts_with_rows(items) else slice(None)).reshape(-1)
         self._catch_up(rows)
         self._weights.reshape(self.shape)[key] = value
         if self._draw is not None:  # no bit set would mean that the row is yet to be drawn
@@ -279,6 +275,10 @@ def _require_float(dtype: np.dtype[Any]) -> np.dtype[Any]:
     if not is_inexact(dtype) or dtype.kind == "c":
         raise SparsaTypeError(f"a parameter holds real floats, not {dtype}")
     return dtype
+
+
+def _starts_with_rows(items: Sequence[Any]) -> bool:
+    return items[0] is not None and not (np.ndim(items[0]) > 1 and np.asarray(items[0]).dtype == bool)
 
 
 def _places(item: Any, rows: Array) -> Any:

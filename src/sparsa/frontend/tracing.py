@@ -24,7 +24,7 @@ from sparsa.graph.define import define
 from sparsa.graph.nodes import Graph
 from sparsa.graph.table_reads import catch_up_reads
 from sparsa.graph.views import indices_for
-from sparsa.lower.tables import Layout, Table
+from sparsa.lower.tables import TICKS, Layout, Table
 from sparsa.notation.expressions import Index, Operand, Strides, Structure
 from sparsa.notation.sizes import Size
 from sparsa.schedule.schedule import Schedule
@@ -127,7 +127,15 @@ class Trace:
     def add_table(self, weights: Traced, layout: Layout, arrays: Iterator[Traced], is_scalar: bool) -> TracedTable:
         """Takes the arrays that the layout names from `arrays`."""
         weights = self.tensor_of(weights)
-        table = Table(weights.operand, layout, tuple(self.tensor_of(next(arrays)).operand for _ in layout.names))
+        own = {name: self.tensor_of(next(arrays)).operand for name in layout.names}
+
+        def has_rested() -> bool:
+            place, clock = self._examples[own["clock"]]
+            if not clock[TICKS]:
+                self.graph.conditions.append(lambda flat: not flat[place][TICKS])
+            return bool(clock[TICKS])
+
+        table = Table(weights.operand, layout, tuple(own.values()), has_rested)
         self._tables.append(TracedTable(table, weights.reshape(()) if is_scalar else weights))
         self._given_tables.append((*self._examples[weights.operand], self._tables[-1].value))
         return self._tables[-1]

@@ -22,15 +22,15 @@ def catch_up_reads(graph: Graph, tables: Sequence[Table], outputs: Sequence[Oper
     for producer in reversed(pick_first(graph, [table.weight for table in tables], stopped=True)):
         if producer.result not in outputs and not any(producer.result in node.operands for node in graph.nodes):
             graph.nodes.remove(producer)
-    lagging = [table for table in tables if table.may_lag]
-    if not lagging:
+    reads = {table: _reads(graph.nodes, table.weight, outputs) for table in tables if table.may_lag()}
+    reads = {table: found for table, found in reads.items() if table.may_lag(whole=found is None)}
+    if not reads:
         graph.known = {key: value for key, value in graph.known.items() if _is_bucket_key(key)}
         return
-    dependent = {table.weight for table in lagging}
+    dependent = {table.weight for table in reads}
     for node in graph.nodes:
         if dependent.intersection(node.operands):
             dependent.update(node.results)
-    reads = {table: _reads(graph.nodes, table.weight, outputs) for table in lagging}
     picks = [pick for found in reads.values() for _, pick in found or ()]
     early = _early_nodes(graph.nodes, dependent, {operand for pick in picks for operand in pick.operands})
     later, graph.nodes = [node for node in graph.nodes if node not in early], early

@@ -73,18 +73,20 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """`has_rested` says whether any row ever has. If not, a parameter that is read whole needs no code to catch up."""
+
     weight: Operand
     layout: Layout
     arrays: tuple[Operand, ...]
+    has_rested: Callable[[], bool] = lambda: True
 
     @property
     def operands(self) -> tuple[Operand, ...]:
         return self.weight, *self.arrays
 
-    @property
-    def may_lag(self) -> bool:
-        """Whether its rows have to be brought up to date before they are read."""
-        return self.layout.draws or self.layout.rest is not None
+    def may_lag(self, whole: bool = False) -> bool:
+        """Whether its rows have to be brought up to date before some of them are read, or the `whole`."""
+        return self.layout.draws or (self.layout.rest is not None and (not whole or self.has_rested()))
 
     def array(self, name: str) -> Operand:
         return self.arrays[self.layout.names.index(name)]

@@ -14,7 +14,7 @@ import numpy as np
 from sparsa.driver.explanation import Explanation
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.frontend import foreign, trees
-from sparsa.frontend.dispatch import Programs, call, explain_call
+from sparsa.frontend.dispatch import Programs, TracedCall, call, explain_call, trace_call
 from sparsa.frontend.jit import Jitted
 from sparsa.frontend.parameters import Parameter
 from sparsa.frontend.tracing import CURRENT
@@ -331,6 +331,10 @@ class Step:
     def __call__(self, *batch: Any, **keywords: Any) -> Any:
         with self._optimizer._lock:
             return call(from_loss, *self._call(batch, keywords), self._programs)
+
+    def _trace(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedCall:
+        with self._optimizer._lock:
+            return trace_call(from_loss, *self._call(arguments, keywords))
 
     def explain(self, *batch: Any, target: str | None = None, **keywords: Any) -> Explanation:
         """The kernels that this batch gets, and their code. It takes no step."""

@@ -36,7 +36,7 @@ class Member(NamedTuple):
 
 
 def _tables(trace: Trace, members: Sequence[Member], arguments: Iterator[Traced]) -> list[TracedTable]:
-    return [trace.add_table(next(arguments), member.layout, arguments, member.is_scalar) for member in members]
+    return [trace.add_table(next(arguments), m.layout, arguments, m.is_scalar) for m in members]
 
 
 def _require_catch_up(member: Member) -> None:
@@ -50,7 +50,7 @@ def _require_catch_up(member: Member) -> None:
 def _update_from(graph: Graph, table: Table, gradient: Operand, catches_up: bool) -> None:
     part = listed(gradient)
     rows = part.pick if gradient.is_sparse else None
-    if catches_up and table.may_lag:
+    if catches_up and table.may_lag(whole=rows is None):
         graph.nodes.append(CatchUp(table, rows))
     graph.nodes.append(Update(table, rows, (part,)))
 

@@ -22,7 +22,7 @@ _NO_RESERVE, _COLLAPSE = (0x4000, 25) if _IS_LINUX else (0, 0)  # Python does no
 _PRESENT_OR_SWAPPED = 3 << 62
 _SMALLEST_MAPPED = 1 << 16
 _SMALLEST_FOR_HUGE_PAGES = 1 << 23
-_SAMPLES = 256
+_SAMPLES, _SHARE_FOR_HUGE_PAGES = 256, 0.4
 
 
 class Pages:
@@ -58,14 +58,14 @@ class Pages:
             self._may_grow_pages = 2 * len(self._map) <= memory_limit()
 
     def grow_pages_if_full(self) -> None:
-        """Huge pages make scattered rows faster. Once half the pages are in use, they cost little more."""
+        """Huge pages make scattered rows faster. Once many of the pages are in use, the rest soon will be."""
         if not self._may_grow_pages:
             return
         words = self.array.reshape(-1).view(np.uint8)
         pages = words[: len(words) // mmap.PAGESIZE * mmap.PAGESIZE].view(np.uint64).reshape(-1, mmap.PAGESIZE // 8)
         # Unseeded, or it would find just the rows that a caller drew with the same seed. No result depends on it.
         sample = pages[np.random.default_rng().integers(len(pages), size=_SAMPLES)]
-        if 2 * np.count_nonzero(sample.any(axis=1)) >= _SAMPLES:
+        if sample.any(axis=1).mean() >= _SHARE_FOR_HUGE_PAGES:
             self._may_grow_pages = False
             self._advise(mmap.MADV_HUGEPAGE)
             self._advise(_COLLAPSE)
