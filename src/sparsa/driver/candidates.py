@@ -106,16 +106,15 @@ class Candidates:
             )
 
         default = self.default
-        starts = sorted(filter(None, (self.make(layout, {}) for layout in self.layouts_near(()))), key=total)
-        ends = []
-        for candidate in dict.fromkeys([default, *starts[:4]]):
-            while True:
-                nearby = filter(None, (self.make(candidate.choice.layout, picks) for picks in candidate.nearby))
-                if total(best := min([candidate, *nearby], key=total)) > 0.97 * total(candidate):
-                    break
-                candidate = best
-            ends.append(candidate.option)
-        return [default.option._replace(choice=Choice()), *ends]
+        def descend(candidate: Candidate) -> Candidate:
+            nearby = filter(None, (self.make(candidate.choice.layout, picks) for picks in candidate.nearby))
+            best = min([candidate, *nearby], key=total)
+            return descend(best) if total(best) < 0.97 * total(candidate) else candidate
+
+        given = descend(default)
+        starts = sorted(filter(None, (self.make(layout, given.picks) for layout in self.layouts_near(()))), key=total)
+        ends = (descend(candidate).option for candidate in starts[:3])
+        return [default.option._replace(choice=Choice()), given.option, *ends]
 
     def make(self, layout: Layout, picks: Picks) -> Candidate | None:
         """None if the layout or the schedule is not legal."""

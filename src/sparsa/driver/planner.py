@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -26,8 +27,7 @@ from sparsa.schedule.schedule import apply_schedule
 from sparsa.storage.pattern import Pattern
 from sparsa.storage.profile import Profile, sketch
 
-ESTIMATED_BATCHES = 1, 64  # the cost model plans for few rows, and for many
-_FEW_ROWS = 3
+ESTIMATED_BATCHES = 1, 8, 64  # that the cost model plans for; any other gets the plan of the nearest
 
 
 class Call:
@@ -106,7 +106,7 @@ class Planner:
         sizes = [
             call.size(size)
             if size.constant is not None or size.root in own
-            else batch or ESTIMATED_BATCHES[call.size(size) > _FEW_ROWS]
+            else batch or min(ESTIMATED_BATCHES, key=lambda own: abs(math.log(own / max(call.size(size), 1))))
             for size in (index.extent for index in task.node.indices)
         ]
         if (key := (task, *sizes, call.situation(task, self.threads).sketches)) not in self._estimates:

@@ -19,7 +19,7 @@ from sparsa.storage.profile import Profile
 
 CYCLE = 3e-10  # seconds
 _NEAREST_CACHE = 33 << 10
-_LINE_CYCLES = 0.5, 1.3, 3.5  # to load a line from the nearest cache, from the core's own, and from beyond
+_LINE_CYCLES = 0.5, 1.9, 4.0  # to load a line from the nearest cache, from the core's own, and from beyond
 _UNALIGNED = 1.5
 _ROW_CYCLES, _SORTED_ROW_CYCLES = 9.0, 4.0  # to start and leave a loop whose length is not known
 _LATENCY = 4.0
@@ -102,7 +102,8 @@ class _Model:
         totals = self._points(plan.tile) * max((m.unroll or 1 for m in self.moves if m not in plan.tile), default=1)
         latency = _LATENCY / max(1, min(totals, 8)) if self.stage.reduction else 0
         loads = sum(self._loads(part) for part in parts if isinstance(part, Access) and part.subscripts)
-        work = max(points * operations / 2, points * latency, loads) + self._loops() + self._stores() + self._packing()
+        lesser, greater = sorted([points * max(operations / 2, latency), loads])  # they never overlap fully
+        work = greater + lesser / 3 + self._loops() + self._stores() + self._packing()
         place = next((number for number, move in enumerate(self.moves) if move.opens_tasks), None)
         if place is None:
             return work
@@ -179,13 +180,20 @@ class _Model:
         count = self._points(self.moves[: plan.inner]) * self._points(plan.tile)
         if self.vector and self.vector.axis and is_strided(self.space, target, self.vector.axis):
             count *= 3 if len(plan.tile) > 1 else self.lanes
-        return count * (5 if plan.scatters else 2)
+        return count * (1 + self._line(target) * (2.5 if plan.scatters else 1))
+
+    def _line(self, access: Access) -> float:
+        """The cycles for a line of an array that is gone through whole."""
+        size = access.dtype.itemsize * math.prod(map(self._extent, self.space.axes_of(access)))
+        return _LINE_CYCLES[1 + (size > 2 * self.target.cache_bytes)]
 
     def _packing(self) -> float:
         return sum(
             self._points(self.moves[: self.moves.index(move) + 1])
             * math.prod(self._extent(inner.span) for inner in temporary.moves if inner.span)
-            * (4 / self.lanes if any(inner.vectorized for inner in temporary.moves) else 1)
+            * max(1 + 3 * self._line(access) for access in temporary.walked)
+            / (self.lanes if any(inner.vectorized for inner in temporary.moves) else 4)
             for move, temporaries in self.plan.temporaries.items()
             for temporary in temporaries
+            if temporary.walked
         )

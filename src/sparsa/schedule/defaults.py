@@ -39,6 +39,8 @@ def _schedule(traits: Traits) -> Schedule:
     vector = max(reversed(traits.movable), key=traits.merit, default=None)
     if vector is None or traits.merit(vector) <= -10:
         return _plain_order(traits, None)
+    if _can_repeat(traits) and traits.choose("one by one", False, True):
+        return _one_by_one(traits)
     if traits.held and traits.reducing and not any(axis in traits.free for axis in traits.blocks):
         vector = traits.choose(
             "axis", vector, *(a for a in traits.movable if a in traits.free and traits.merit(a) > -10)
@@ -118,6 +120,17 @@ def _plain_order(traits: Traits, vector: Axis | None) -> Schedule:
     ):
         shared = traits.choose("shared", order[1], shared)  # within each panel of columns, the rows are independent
     return schedule.parallel(shared.name) if traits.choose("threads", True, False) else schedule
+
+
+def _can_repeat(traits: Traits) -> bool:
+    is_matrix = len(traits.held) == 2 and traits.held[0] in traits.free and traits.held[1] in traits.reducing
+    return is_matrix and traits.walks_alone(traits.held[1]) and all(axis in traits.free for axis in traits.movable)
+
+
+def _one_by_one(traits: Traits) -> Schedule:
+    """Dense axes that are too short to fill a vector go outside, and the sparse operand is walked for each."""
+    schedule, (rows, entries) = Schedule().reorder(*names([*traits.movable, *traits.held])), traits.held
+    return _across_rows(traits, schedule, traits.held) or _sparse_innermost(traits, schedule, entries).parallel(rows.name)
 
 
 def _across_rows(traits: Traits, schedule: Schedule, order: list[Axis]) -> Schedule | None:
