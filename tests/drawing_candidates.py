@@ -65,7 +65,10 @@ def run_draw(seed):
         a = (rng.integers(-128, 128, stored.shape) * stored).astype(np.int8)
         x = rng.integers(256, size=(columns, *width)).astype(pick(rng, [np.uint8, np.uint8, np.int8]))
     else:
-        a, x = (rng.integers(-3, 4, stored.shape) * stored).astype(dtype), rng.integers(-3, 4, (columns, *width)).astype(dtype)
+        a, x = (
+            (rng.integers(-3, 4, stored.shape) * stored).astype(dtype),
+            rng.integers(-3, 4, (columns, *width)).astype(dtype),
+        )
     function, oracle = pick(rng, LINEAR if dtype == "i1" or is_dense or rng.random() < 0.5 else OTHERS)
     format = "dense" if is_dense else pick(rng, ["csr", "csr", "csr", "csc", "coo", "dcsr"])
     A = a if is_dense else sa.from_coo(np.nonzero(stored), a[stored], shape=a.shape, format=format)

@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 
 from sparsa.formats.parser import as_format
-from sparsa.graph.layouts import convertible
 from sparsa.frontend.dispatch import forget_programs
+from sparsa.graph.layouts import convertible
 from sparsa.records.log import append_records, log_path
 from sparsa.records.record import Choice, Option, Record, processor_name
 from sparsa.tuning.listing import trace_for_tuning

@@ -1,7 +1,6 @@
 """Integer products through the dot-product intrinsics, on every path."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +10,9 @@ import sparsa as sa
 from sparsa.codegen.machine import host_target
 
 PRODUCT = "Y[m,n] = A[m,c] * W[n,c]"
-TILES = sa.Schedule().split("n", "tile", "lane", 16).split("c", "step", "term", 4).reorder("tile", "step", "lane", "term")
+TILES = (
+    sa.Schedule().split("n", "tile", "lane", 16).split("c", "step", "term", 4).reorder("tile", "step", "lane", "term")
+)
 FEATURES = ["avx512vnni", "avxvnni", "avx512bw", "avx2", "sse2", "i8mm", "dotprod"]
 
 
@@ -95,7 +96,9 @@ def innermost_loops(assembly):
 def test_the_inner_loop_has_the_instruction(target, instruction):
     a, w = full_range(8, 256, dtype=np.uint8), sa.constant(full_range(256, 32, dtype=np.int8))
     assembly = sa.jit(lambda a, w: a @ w).explain(a, w, target=target).assembly
-    assert any(loop.count(f"\t{instruction}\t") + loop.count(f" {instruction}\t") >= 4 for loop in innermost_loops(assembly))
+    assert any(
+        loop.count(f"\t{instruction}\t") + loop.count(f" {instruction}\t") >= 4 for loop in innermost_loops(assembly)
+    )
     assert "vpmaddubsw" not in assembly
 
 
@@ -107,7 +110,9 @@ def test_a_plain_product_is_one_task_that_sees_the_packed_layout():
         assert packed
     # A candidate is a format and a schedule that a user could write.
     candidate = packed[0]
-    result = sa.compute("Y[i,j] = a[i,k] * w[k,j]", a=a, w=sa.asarray(w, candidate.formats["w"]), schedule=candidate.schedule)
+    result = sa.compute(
+        "Y[i,j] = a[i,k] * w[k,j]", a=a, w=sa.asarray(w, candidate.formats["w"]), schedule=candidate.schedule
+    )
     assert np.array_equal(result, a.astype(int) @ w.astype(int))
     (floats,) = sa.tasks(sa.jit(lambda a, w: a @ w), a.astype("f4"), w.astype("f4"))
     assert not any("nc16n4c" in str(c) or "dot_" in str(c) for c in floats.candidates())
@@ -128,7 +133,11 @@ def test_a_register_tile_serves_the_blocks_of_a_sparse_format():
         (TILES.tensorize("lane", "dot"), np.uint8, "no such intrinsic.*dot_uint8_int8"),
         (TILES.tensorize("step", "dot_uint8_int8"), np.uint8, "two innermost loops"),
         (TILES.tensorize("lane", "dot_int16"), np.uint8, "around 2 terms"),
-        (TILES.tensorize("lane", "dot_uint8_int8"), np.uint8, "not stored so. Cache it, or use a format such as nc16n4c"),
+        (
+            TILES.tensorize("lane", "dot_uint8_int8"),
+            np.uint8,
+            "not stored so. Cache it, or use a format such as nc16n4c",
+        ),
         (TILES.tensorize("lane", "dot_uint8_int8"), np.int8, "of uint8 and int8"),
         (TILES.cache("W", "tile").tensorize("lane", "dot_uint8_int8").reorder("term", "lane"), np.uint8, "reorder"),
         (TILES.tensorize("lane", "register_tile"), np.uint8, "folds floats"),

@@ -45,9 +45,9 @@ def test_any_batch_with_one_compilation(density, quantize):
 
 
 def test_it_runs_dense_when_that_is_faster_and_zeros_still_count_as_pruned():
-    w, x = weights(0.9), np.ones((64, 70), np.float32)
+    w, x = np.tile(weights(0.9), (8, 8)), np.ones((64, 560), np.float32)
     layer = sa.nn.Linear(scipy.sparse.csr_array(w))
-    assert "stored(" not in str(layer.explain(x)) and "stored(" in str(sa.nn.Linear(weights(0.02)).explain(x))
+    assert "stored(" not in str(layer.explain(x)) and "stored(" in str(sa.nn.Linear(w * (abs(w) > 2.3)).explain(x))
     x[5, 7] = np.inf
     assert np.array_equal(np.isfinite(layer(x)[5]), w[:, 7] == 0) and not np.isnan(layer(x)).any()
 
@@ -66,7 +66,12 @@ def test_it_copies_pickles_tunes_and_runs_inside_jit():
     w[:] = 0
     assert len(sa.tasks(layer, x)) == 1
     sa.tune(layer, x, seconds=0)
-    for result in layer(x), pickle.loads(pickle.dumps(layer))(x), layer(torch.from_numpy(x)).numpy(), sa.jit(lambda x: layer(x))(x):
+    for result in (
+        layer(x),
+        pickle.loads(pickle.dumps(layer))(x),
+        layer(torch.from_numpy(x)).numpy(),
+        sa.jit(lambda x: layer(x))(x),
+    ):
         np.testing.assert_allclose(result, expected, atol=1e-5)
 
 

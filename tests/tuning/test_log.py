@@ -109,7 +109,9 @@ def test_no_edit_of_a_record_gives_a_wrong_answer():
     function = lambda A, x: sa.on(A, sa.cos, A) @ x + sa.max(A, axis=1, stored=True)  # noqa: E731
     expected, records = function(A, x), record(function, (A, x), lambda c: [c.default.option._replace(seconds=0.1)])
     steps = [[["split", "nowhere", "a", "b", 2]], [["__import__", "os"]], [["bound", "i", 1]], [["cache", "Z", "i"]]]
-    edits = [{"formats": {n: f}, "conversion_seconds": [0]} for n in ("0", "1", "2", "9") for f in ("dia", "nc2n2c", "?")]
+    edits = [
+        {"formats": {n: f}, "conversion_seconds": [0]} for n in ("0", "1", "2", "9") for f in ("dia", "nc2n2c", "?")
+    ]
     edits += [{"schedule": {"version": 1, "steps": own}} for own in steps] + [{"seconds": s} for s in (None, -1, "1")]
     for edit in edits:
         lines = [json.loads(found.to_line()) for found in records]

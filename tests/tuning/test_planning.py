@@ -35,7 +35,9 @@ def test_the_best_format_for_each_product_alone_is_not_the_best_plan():
     both = sa.jit(lambda A, x, X: (A @ x, A @ X))
     record(both, (A, x, X), in_turn(first, second))
     for operand, format in (x, "dcsr"), (X, "ell"):
-        assert sa.jit(lambda A, y: A @ y).explain(A, operand).conversions == [f"A = convert(A, {format})  # at each call"]
+        assert sa.jit(lambda A, y: A @ y).explain(A, operand).conversions == [
+            f"A = convert(A, {format})  # at each call"
+        ]
     assert both.explain(A, x, X).conversions == ["A = convert(A, coo)  # at each call"]
     for result, expected in zip(both(A, x, X), (a @ x, a @ X)):
         assert_matches(result, expected)
@@ -118,7 +120,14 @@ def test_dense_weights_are_packed_once_and_freed_with_their_constant(is_captured
     W = sa.constant(w)
     product = sa.jit(lambda a, *given: a @ (given[0] if given else W).T)
     arguments = (a,) if is_captured else (a, W)
-    record(product, arguments, with_format("nc16n4c" if not is_captured else "(c, n) -> (n // 16: dense, c // 4: dense, n % 16: dense, c % 4: dense)", 2))
+    record(
+        product,
+        arguments,
+        with_format(
+            "nc16n4c" if not is_captured else "(c, n) -> (n // 16: dense, c // 4: dense, n % 16: dense, c % 4: dense)",
+            2,
+        ),
+    )
     for rows in 5, 6, 7:
         assert np.array_equal(product(a[:1].repeat(rows, 0), *arguments[1:])[-1], a[0].astype(int) @ w.T)
     assert len(preparations) == 1
@@ -141,6 +150,10 @@ def test_planned_padding_never_meets_an_infinity(format, finish):
 
 
 def test_a_notebook_gets_spy_plots_and_names_stay_text():
-    page = sa.jit(lambda operands: operands["<b>"] @ operands["x"]).explain({"<b>": csr(np.eye(3)), "x": array(3)})._repr_html_()
+    page = (
+        sa.jit(lambda operands: operands["<b>"] @ operands["x"])
+        .explain({"<b>": csr(np.eye(3)), "x": array(3)})
+        ._repr_html_()
+    )
     assert page.count("<svg") == 1 and page.count("h1v1h-1z") == 3
     assert "<b>" not in page and "&lt;b&gt;: 3 x 3, 3 entries, csr" in page

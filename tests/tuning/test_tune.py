@@ -143,8 +143,21 @@ def test_with_no_time_the_default_is_recorded(operands):
 def test_the_candidates_cover_every_family():
     rng = np.random.default_rng(0)
     blocks = sa.asarray(np.kron(rng.random((60, 600)) < 0.2, np.ones((4, 4), "f4")), "csr")
-    found = "\n".join(str(c) for x in (array(2400, dtype="f4"), array(2400, 32, dtype="f4")) for c in sa.tasks(product, blocks, x)[0].candidates())
-    for family in "i // 4: dense, j // 4", "slice=", "bucketed", "(j // 256", "index=16", "permuted", "grouped", "A: dense":
+    found = "\n".join(
+        str(c)
+        for x in (array(2400, dtype="f4"), array(2400, 32, dtype="f4"))
+        for c in sa.tasks(product, blocks, x)[0].candidates()
+    )
+    for family in (
+        "i // 4: dense, j // 4",
+        "slice=",
+        "bucketed",
+        "(j // 256",
+        "index=16",
+        "permuted",
+        "grouped",
+        "A: dense",
+    ):
         assert family in found
 
 

@@ -106,6 +106,7 @@ class Candidates:
             )
 
         default = self.default
+
         def descend(candidate: Candidate) -> Candidate:
             nearby = filter(None, (self.make(candidate.choice.layout, picks) for picks in candidate.nearby))
             best = min([candidate, *nearby], key=total)

@@ -18,7 +18,7 @@ _LONGEST_RUN = 16
 
 
 def transpose_runs(block: Block) -> Block:
-    """The block is vectorized. It must not read what it writes, write an element twice, or index by variables."""
+    """The block is vectorized. It must not read or write what it has written, or index by variables."""
     inner: list[Statement] = []
     for statement in block:
         if isinstance(statement, If):

@@ -66,9 +66,10 @@ class Accumulator:
             deliver(point, Evaluator(self.frame, self.sweep.cursors, point).value(self.reduction.body))
             return
         is_whole = self.dots.is_whole if self.dots else TRUE
+        tile = [move for move in self.plan.tile if move is not self.plan.overrunning]
         self.builder.branch(
             is_whole,
-            lambda: self.sweep.by_fullness(self.plan.tile, point.knowing(is_whole), lambda p: self._run(p, deliver)),
+            lambda: self.sweep.by_fullness(tile, point.knowing(is_whole), lambda inside: self._run(inside, deliver)),
             lambda: self._run(replace(point, ragged=True), deliver),
         )
 
@@ -100,14 +101,21 @@ class Accumulator:
                     total = combine(builder, self.reduction, total, more)
                 deliver(inside, dots.corrected(inside, total, excesses, place_of) if dots else total)
 
+            start = replace(self._as_if_full(point), way=None)
             if dots:
-                self.sweep.run(self.moves[:-2], point, lambda inside: dots.add(inside, totals, excesses, place_of))
+                self.sweep.run(self.moves[:-2], start, lambda inside: dots.add(inside, totals, excesses, place_of))
             else:
-                self.sweep.run(self.moves, replace(point, way=None), add)
-            if plan.scatters or plan.rounds:  # the result is read as well as written
-                self.writer.run(plan.tile, replace(point, temporaries={}), hand_over)
-            else:
-                run_copy(self.writer, plan.tile, replace(point, temporaries={}), hand_over, [plan.stage.target])
+                self.sweep.run(self.moves, start, add)
+            self.writer.by_fullness(
+                [plan.overrunning] if plan.overrunning and not point.ragged else [],
+                replace(point, temporaries={}),
+                lambda inside: run_copy(self.writer, plan.tile, inside, hand_over, [plan.stage.target]),
+            )
+
+    def _as_if_full(self, point: Point) -> Point:
+        values = self.plan.overrunning and self.sweep.counted_range(self.plan.overrunning, point)
+        conditions = values.fills_window() if values and values.window else []
+        return point.knowing(*(condition for condition in conditions if not isinstance(condition, Constant)))
 
     def _clear(self, totals: Expression, extents: Sequence[Expression]) -> None:
         """Stores have the shapes of the later updates, or LLVM would not keep the elements in registers."""

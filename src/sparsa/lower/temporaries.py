@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from sparsa.loop.expressions import Expression, cast, not_equal, product
+from sparsa.loop.expressions import FALSE, ZERO, Expression, cast, not_equal, product
 from sparsa.loop.types import Type, arithmetic_type, type_of
+from sparsa.lower.counting import Shape, count
 from sparsa.lower.frame import Frame
 from sparsa.lower.point import Body, Packed, Point
+from sparsa.lower.ranges import Range
 from sparsa.lower.sweep import Sweep
 from sparsa.lower.tasks import in_tasks
 from sparsa.lower.transposing import run_copy
@@ -47,7 +49,7 @@ class Temporaries:
             def fill(start: Point, task: Expression | None = None) -> None:
                 run_copy(sweep, moves, start, store, temporary.walked)
 
-            self._clear_missing_terms(sweep, data, product(extents))
+            self._clear_if_overrun(sweep, data, product(extents))
 
             moves = self._reading_order(temporary)
             threads_are_idle = any(move.opens_tasks for move in self.plan.moves[self.plan.moves.index(at) + 1 :])
@@ -68,13 +70,16 @@ class Temporaries:
                 return type_of(dtype)
         return arithmetic_type(type_of(temporary.expression.dtype))
 
-    def _clear_missing_terms(self, sweep: Sweep, data: Expression, size: Expression) -> None:
-        """A dot product reads whole runs of terms, even where the last is short."""
-        builder, dot, depth = self.frame.builder, self.plan.intrinsic, self.plan.moves[-1].axis
-        if dot and depth:
-            with builder.when(not_equal(sweep.ranges.shape[depth.coordinate.base.dimension] % dot.depth, 0)):
-                with builder.loop(0, size) as place:
-                    builder.store(data, place, 0)
+    def _clear_if_overrun(self, sweep: Sweep, data: Expression, size: Expression) -> None:
+        """A dot product reads whole runs of terms, and a tile may read whole vectors, even where the last is short."""
+        plan, builder, is_short = self.plan, self.frame.builder, FALSE
+        for move in plan.overrunning, plan.moves[-1] if plan.intrinsic else None:
+            if move and move.axis:
+                length = plan.stage.provenance.limit(move.loop.variable) or 1
+                is_short |= not_equal(sweep.ranges.shape[move.axis.coordinate.base.dimension] % length, 0)
+        with builder.when(is_short):
+            shape = Shape(self.frame.target.lanes(data.type.element.size))
+            count(builder, Range((ZERO,), (size,)), shape, Point(), lambda place, _: builder.store(data, place, 0))
 
     def _reading_order(self, temporary: Temporary) -> Sequence[Move]:
         """A plain array is read in its own storage order, as far as the vectorized loop allows."""

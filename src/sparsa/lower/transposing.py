@@ -16,7 +16,7 @@ from sparsa.schedule.strides import is_strided, steps_by_one
 
 
 def run_copy(sweep: Sweep, moves: Sequence[Move], point: Point, body: Body, touched: Sequence[Access]) -> None:
-    """Runs moves whose body reads nothing that it writes, and writes each element once."""
+    """Runs moves whose body writes each element once, and reads none that another iteration writes."""
     builder, space = sweep.builder, sweep.stage.space
     if len(moves) < 2 or not moves[-1].vectorized or not (lane := moves[-1].axis) or not (across := moves[-2].axis):
         sweep.run(moves, point, body)

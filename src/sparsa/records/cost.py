@@ -89,6 +89,8 @@ class _Model:
             trips = self._extent(move.span) if move.span else 1
         if self.plan.intrinsic and move is self.moves[-1]:
             return 1
+        if move is self.plan.overrunning:
+            trips = self.stage.provenance.limit(move.loop.variable) or trips
         return math.ceil(trips / self.lanes) if move.vectorized else trips
 
     def _points(self, moves: Sequence[Move]) -> float:
@@ -179,7 +181,8 @@ class _Model:
         plan, target = self.plan, self.stage.target
         count = self._points(self.moves[: plan.inner]) * self._points(plan.tile)
         if self.vector and self.vector.axis and is_strided(self.space, target, self.vector.axis):
-            count *= 3 if len(plan.tile) > 1 else self.lanes
+            is_full = self._extent(self.vector.loop.variable) == self.stage.provenance.limit(self.vector.loop.variable)
+            count *= 3 if len(plan.tile) > 1 and is_full and not plan.scatters else self.lanes
         return count * (1 + self._line(target) * (2.5 if plan.scatters else 1))
 
     def _line(self, access: Access) -> float:

@@ -130,7 +130,9 @@ def _can_repeat(traits: Traits) -> bool:
 def _one_by_one(traits: Traits) -> Schedule:
     """Dense axes that are too short to fill a vector go outside, and the sparse operand is walked for each."""
     schedule, (rows, entries) = Schedule().reorder(*names([*traits.movable, *traits.held])), traits.held
-    return _across_rows(traits, schedule, traits.held) or _sparse_innermost(traits, schedule, entries).parallel(rows.name)
+    return _across_rows(traits, schedule, traits.held) or _sparse_innermost(traits, schedule, entries).parallel(
+        rows.name
+    )
 
 
 def _across_rows(traits: Traits, schedule: Schedule, order: list[Axis]) -> Schedule | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sparsa.errors import ScheduleError
-from sparsa.notation.expressions import Access, Expression, Index, accesses
+from sparsa.notation.expressions import Access, Expression, Index, Number, accesses, sparse_accesses, substitute
 from sparsa.notation.presence import footprint, holds, presence
 from sparsa.notation.printer import show
 from sparsa.schedule.assembly import Assembly, plan_assembly
@@ -15,7 +16,7 @@ from sparsa.schedule.intrinsics import LARGEST_TILE, DotProduct
 from sparsa.schedule.legality import check_marks, check_order, has_repeats, walkers
 from sparsa.schedule.moves import Move, expand
 from sparsa.schedule.nest import Stage
-from sparsa.schedule.provenance import Axis, Fusion
+from sparsa.schedule.provenance import Axis, Cut, Fusion
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,25 @@ class Plan:
     @property
     def intrinsic(self) -> DotProduct | None:
         return self.moves[-2].loop.intrinsic if len(self.moves) > 1 else None
+
+    @functools.cached_property
+    def overrunning(self) -> Move | None:
+        """The tile's vector loop, if all that it reads is packed already. It can then run past its end, unmasked."""
+        stage, move = self.stage, next((move for move in self.tile if move.vectorized), None)
+        cut = move and stage.provenance.maker.get(move.loop.variable)
+        if not (move and isinstance(cut, Cut) and cut.whole is move.axis and cut.size and cut.inner is move.span):
+            return None
+        if (
+            any(m in self.temporaries for m in self.moves[self.inner :])
+            or sum(m.axes == move.axes for m in self.tile) > 1
+        ):
+            return None
+        held = (temporary.expression for own in self.temporaries.values() for temporary in own)
+        rest = substitute(stage.term, {e: Number(e.dtype, 0) for e in held if not sparse_accesses(e)})
+        is_plain = move.axis is not None and move.axis.coordinate.is_plain
+        others = [rest, *(a for a in stage.walked if a.operand.structure and a is not stage.target)]
+        is_alone = not move.axes & stage.space.axes_of(*others) and stage.target.operand.structure is None
+        return move if is_plain and is_alone else None
 
     @property
     def needs_fill(self) -> bool:
