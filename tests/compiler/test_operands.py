@@ -79,8 +79,9 @@ def test_pytorch_operands_keep_a_pattern_as_others_do(torch):
 
 
 def test_a_gradient_is_never_silently_dropped(torch):
+    assert (sa.eye(2) @ torch.ones(2, requires_grad=True)).requires_grad
     with pytest.raises(TypeError, match="detach"):
-        sa.eye(2) @ torch.ones(2, requires_grad=True)
+        sa.matmul(sa.eye(2), torch.ones(2, requires_grad=True), out=np.empty(2))
 
 
 def test_a_lazily_conjugated_out_is_written_or_refused(torch):

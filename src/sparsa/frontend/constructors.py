@@ -8,8 +8,9 @@ from sparsa.errors import SparsaValueError
 from sparsa.formats.format import AnyFormat, Format, keeps_repeats
 from sparsa.formats.levels import Array
 from sparsa.formats.parser import as_format
-from sparsa.frontend import foreign
+from sparsa.frontend import foreign, tracked
 from sparsa.frontend.tensor import Tensor, frozen
+from sparsa.notation.promotion import is_inexact
 from sparsa.runtime.settings import require_memory
 from sparsa.storage.checks import checked_indices, checked_shape, integer_array
 from sparsa.storage.convert import dense_pattern
@@ -30,7 +31,8 @@ def asarray(obj: Any, format: str | AnyFormat | None = None, dtype: Any = None) 
 
     Without `format`, the source's own is kept: a NumPy array gives a `dense` tensor. Going from a dense
     source to a sparse format drops its zeros. Repeated entries of a SciPy or PyTorch array are summed.
-    Indices are checked and copied. Values are shared, unless they have to be sorted, merged or cast.
+    Indices are checked and copied. Values are shared, unless they have to be sorted, merged or cast. Gradients
+    flow back to a PyTorch tensor that requires them.
     """
     dtype = optional_dtype(dtype)
     if isinstance(obj, Tensor):
@@ -44,7 +46,14 @@ def asarray(obj: Any, format: str | AnyFormat | None = None, dtype: Any = None) 
         if not array.flags.c_contiguous:
             require_memory(f"a copy of an array of shape {array.shape}", array.nbytes)
         tensor = _sharing(dense_pattern(array.shape), array.reshape(-1))
+    if foreign.wants_gradient(obj) and is_inexact(tensor.dtype):
+        tensor = tracked.from_torch(obj, tensor)
     return tensor if format is None else tensor.asformat(format)
+
+
+def detached(obj: Any) -> Tensor:
+    """As `asarray`, but outside PyTorch's graph."""
+    return asarray(obj.detach() if foreign.is_torch(obj) or isinstance(obj, tracked.TrackedTensor) else obj)
 
 
 def constant(x: Any) -> Tensor:
@@ -52,7 +61,7 @@ def constant(x: Any) -> Tensor:
 
     A dense array gives a tensor in the `dense` format, which computes as the array would.
     """
-    tensor = asarray(x)
+    tensor = detached(x)
     return tensor if tensor._values.is_constant else frozen(tensor._pattern, tensor._slot_values())
 
 
@@ -94,7 +103,7 @@ def from_coo(
     given = _values(values, (count,), "coords", dtype)
     value_bytes = 8 if given is None else given.itemsize
     movement = pack(Entries(indices, None, count), sizes, target, sum_repeats=not keep, value_bytes=value_bytes)
-    return _following(movement, given)
+    return _following(movement, given, values)
 
 
 def from_csr(
@@ -108,7 +117,7 @@ def from_csr(
     sizes, keep = _matrix_shape(shape), _keeps(duplicates)
     indptr, indices = _integers(indptr, "indptr", 1), _integers(indices, "indices", 1)
     movement = pack_rows(indptr, indices, sizes, _MULTIGRAPH if keep else foreign.CSR, ("indptr", "indices"), not keep)
-    return _following(movement, _values(values, indices.shape, "indices", optional_dtype(dtype)))
+    return _following(movement, _values(values, indices.shape, "indices", optional_dtype(dtype)), values)
 
 
 def from_padded(indices: Any, values: Any = None, *, shape: Any, dtype: Any = None) -> Tensor:
@@ -123,7 +132,7 @@ def from_padded(indices: Any, values: Any = None, *, shape: Any, dtype: Any = No
     given = _values(values, ids.shape, "indices", optional_dtype(dtype))
     used = np.flatnonzero(columns >= 0)
     entries = Entries((used // max(ids.shape[1], 1), columns[used]), None if len(used) == ids.size else used, len(used))
-    return _following(pack(entries, sizes, _ELL), None if given is None else given.reshape(-1))
+    return _following(pack(entries, sizes, _ELL), None if given is None else given.reshape(-1), values)
 
 
 def optional_dtype(dtype: Any) -> np.dtype[Any] | None:
@@ -164,7 +173,11 @@ def _sharing(pattern: Pattern, slot_values: Array | None) -> Tensor:
     return Tensor._sharing(pattern, Values.of_entries(pattern, entries))
 
 
-def _following(movement: Movement, values: Array | None) -> Tensor:
+def _following(movement: Movement, values: Array | None, source: Any) -> Tensor:
+    """`source` is what the caller gave as the values."""
+    if values is not None and foreign.wants_gradient(source) and is_inexact(values.dtype):
+        source = source.to(getattr(foreign.torch(), values.dtype.name))
+        return tracked.following(movement, source if source.ndim == 1 else source.reshape(-1))
     tensor = _sharing(movement.pattern, moved := movement.apply(values))
     tensor._values.adopts = values is None and moved is not None
     return tensor

@@ -14,6 +14,7 @@ from sparsa.frontend.operands import normalised
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.tracing import CURRENT, Trace
+from sparsa.frontend.tracked import TrackedTensor, wants_gradient
 from sparsa.graph.define import define
 from sparsa.graph.nodes import Compute
 from sparsa.graph.views import everywhere
@@ -27,6 +28,11 @@ def call_into(
     """As `call`, but the result goes to `out`, which is returned."""
     if CURRENT.get():
         raise SparsaTypeError("out= cannot be used in a traced function; return the result instead")
+    for name, argument in named(arguments, names):
+        if type(argument) is not np.ndarray and wants_gradient(argument):
+            raise SparsaTypeError(f"{name} requires a gradient, which cannot pass through out=; pass its detach()")
+    if type(out) is TrackedTensor:
+        raise SparsaTypeError("out cannot be a tensor that requires a gradient")
     if isinstance(out, Tensor) and not out._pattern.is_array:
         return _assign_values(out, call(operator, static, arguments, names))
     if foreign.is_torch(out) and (out.requires_grad or out.is_conj() or out.is_neg()):

@@ -17,11 +17,15 @@ from sparsa.driver.explanation import Explanation
 from sparsa.driver.planner import Planner
 from sparsa.errors import CompilerError
 from sparsa.frontend import foreign, trees
+from sparsa.frontend.arithmetic import OPERATORS
+from sparsa.frontend.captures import Captured, find_captured
+from sparsa.frontend.dynamo import shielded
 from sparsa.frontend.holders import Holder, spread
 from sparsa.frontend.operands import NUMBER_TYPES, normalised
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.tracing import CURRENT, Trace
+from sparsa.frontend.tracked import TrackedTensor
 from sparsa.graph.constants import derived_constants
 from sparsa.graph.nodes import Graph
 from sparsa.graph.views import set_outputs
@@ -59,6 +63,7 @@ class Programs(dict[Hashable, list[Program]]):
 
     def __init__(self) -> None:
         _TABLES[id(self)] = self
+        self.captures: dict[Hashable, Captured] = {}  # the operators that run as others, with further arguments
 
 
 _TABLES: weakref.WeakValueDictionary[int, Programs] = weakref.WeakValueDictionary()
@@ -132,10 +137,16 @@ def call(
         if (result := program.run(flat, patterns)) is not None:
             return result[0]
 
+    if captured := programs.captures.get((operator, static)):
+        return call(captured, static, [*arguments, *captured.tensors], names, programs)
     plain = _normalised(arguments, names)
     if any(type(old) is _ndarray and new is not old for old, new in zip(arguments, plain)):
         return call(operator, static, _keeping_constants(arguments, plain), names, programs)
-    program = _compile(operator, static, plain, names)
+    traced = shielded(trace_call)(operator, static, plain, names)
+    if captured := find_captured(operator, static, traced.trace):
+        programs.captures[operator, static] = captured
+        return call(operator, static, arguments, names, programs)
+    program = shielded(_compile)(traced)
     if (result := program.run(flat, patterns)) is None:
         raise CompilerError("a program refused the arguments that it was compiled for")
     programs.setdefault(key, []).append(program)
@@ -159,14 +170,14 @@ def _call_normalised(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], programs: Programs
 ) -> Any:
     for argument in arguments:
+        if type(argument) is TrackedTensor or foreign.is_torch(argument):
+            return OPERATORS["call_on_torch"](operator, static, arguments, names, programs)
+    for argument in arguments:
         if isinstance(argument, Holder):
             return call(*spread(operator, static, arguments, names), programs)
         if isinstance(argument, Traced):
             Trace().lift(argument)  # raises: its trace has ended
-    result = call(operator, static, _keeping_constants(arguments, _normalised(arguments, names)), names, programs)
-    if not any(map(foreign.is_torch, arguments)):
-        return result
-    return trees.tree_map(lambda leaf: foreign.to_dense_torch(leaf) if type(leaf) is _ndarray else leaf, result)
+    return call(operator, static, _keeping_constants(arguments, _normalised(arguments, names)), names, programs)
 
 
 def _as_result(result: Any, adopts: bool) -> Any:
@@ -208,8 +219,7 @@ def trace_call(
     return call
 
 
-def _compile(operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]) -> Program:
-    traced = trace_call(operator, static, arguments, names)
+def _compile(traced: TracedCall) -> Program:
     planner, captured = traced.planner(host_target()), traced.trace.captured
     if not planner.has_choices:
         COUNTERS["tuned_misses"] += len(planner.tasks)

@@ -1,5 +1,6 @@
 """Adapters for NumPy, SciPy and PyTorch arrays. Either library is imported only to convert to it."""
 
+import functools
 import importlib
 import sys
 import warnings
@@ -8,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.errors import MissingExtraError, SparsaTypeError, SparsaValueError
 from sparsa.formats.format import AnyFormat, Format, is_dense, may_repeat, parts_of, with_levels
 from sparsa.formats.levels import Array, Compressed, Level, LevelArrays
 from sparsa.formats.parser import as_format
 from sparsa.loop.types import bfloat16_dtype, is_bfloat16
 from sparsa.runtime.settings import require_memory
+from sparsa.runtime.support import share_threads_with
 from sparsa.storage.checks import checked_indices, checked_shape, integer_array
 from sparsa.storage.convert import convert, to_array
 from sparsa.storage.entries import Entries
@@ -37,6 +39,25 @@ def is_torch(source: object) -> bool:
     return module is not None and isinstance(source, module.Tensor)
 
 
+@functools.cache
+def torch() -> Any:
+    """PyTorch, once its tensors pass in or out. From then on, kernels run on its threads.
+
+    Merely loading it is not enough: its team takes microseconds longer to start a job than Sparsa's own.
+    """
+    try:
+        module = importlib.import_module("torch")
+    except ImportError:
+        raise MissingExtraError("this needs PyTorch; install it with: pip install 'sparsa[torch]'") from None
+    share_threads_with(module._C.__file__)
+    return module
+
+
+def wants_gradient(source: Any) -> bool:
+    """Whether this is a PyTorch tensor that expects a gradient of whatever is now computed from it."""
+    return is_torch(source) and source.requires_grad and torch().is_grad_enabled()
+
+
 def is_sparse_torch(source: Any) -> bool:
     return is_torch(source) and source.layout != sys.modules["torch"].strided
 
@@ -50,22 +71,25 @@ def from_dense_torch(source: Any) -> Any:
     """A NumPy array that shares a dense PyTorch tensor's memory, and anything else as it is."""
     if not is_torch(source):
         return source
-    torch = sys.modules["torch"]
-    if source.device.type != "cpu" or source.layout != torch.strided:
+    if source.device.type != "cpu" or source.layout != torch().strided:
         raise SparsaTypeError(f"expected a dense tensor on the CPU, not one of {source.layout} on {source.device}")
     checked_dtype(numpy_dtype(source.dtype), "the PyTorch tensor's dtype")
     source = source.detach().resolve_conj().resolve_neg()
-    return source.view(torch.int16).numpy().view(bfloat16_dtype()) if source.dtype == torch.bfloat16 else source.numpy()
+    is_brain_float = source.dtype == torch().bfloat16
+    return source.view(torch().int16).numpy().view(bfloat16_dtype()) if is_brain_float else source.numpy()
 
 
 def to_dense_torch(array: Array) -> Any:
     """A PyTorch tensor that shares an array's memory if it can."""
-    torch = importlib.import_module("torch")
-    if not array.flags.writeable or min(array.strides, default=0) < 0:
+    flags = array.flags
+    if not (flags.carray and array.size > 1) and (not flags.writeable or min(array.strides, default=0) < 0):
         array = array.copy()
-    if is_bfloat16(array.dtype):
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    try:
+        return torch().from_numpy(array)
+    except TypeError:
+        if not is_bfloat16(array.dtype):
+            raise
+    return torch().from_numpy(array.view(np.int16)).view(torch().bfloat16)
 
 
 def value_array(source: Any, name: str, dtype: Any = None) -> Array:
@@ -164,7 +188,12 @@ def from_scipy(source: Any, dtype: Any) -> Stored:
     return _from_rows(source.indptr, source.indices, values, shape, CSC if kind == "csc" else CSR)
 
 
-def from_sparse_torch(source: Any, dtype: Any) -> Stored:
+def repeated_indices() -> SparsaValueError:
+    return SparsaValueError("the PyTorch tensor has repeated or unused indices")
+
+
+def from_sparse_torch(source: Any, dtype: Any, stand_ins: Array | None = None) -> Stored:
+    """`stand_ins` take the place of the values of a compressed layout."""
     source, shape, layout = source.detach(), tuple(source.shape), str(source.layout).removeprefix("torch.sparse_")
     if layout == "coo":
         values = value_array(source._values(), "the PyTorch tensor", dtype)
@@ -176,7 +205,7 @@ def from_sparse_torch(source: Any, dtype: Any) -> Stored:
     by_rows = layout.endswith("r")
     arrays = (source.crow_indices(), source.col_indices()) if by_rows else (source.ccol_indices(), source.row_indices())
     indptr, indices = map(from_dense_torch, arrays)
-    values = value_array(source.values(), "the PyTorch tensor", dtype)
+    values = value_array(source.values(), "the PyTorch tensor", dtype) if stand_ins is None else stand_ins
     if len(shape) == 2:
         return _from_rows(indptr, indices, values, shape, CSR if by_rows else CSC)
     # Batches and dense dimensions: find where each value lies in its matrix, and list the entries.
@@ -189,7 +218,7 @@ def from_sparse_torch(source: Any, dtype: Any) -> Stored:
         numbers = np.arange(count).reshape(layout_shape)
         pattern, moved = _from_rows(indptr[place], indices[place], numbers, matrix, CSR if by_rows else CSC)
         if pattern.slots != count:
-            raise SparsaValueError("the PyTorch tensor has repeated or unused indices")
+            raise repeated_indices()
         for axis, index in enumerate((*place, *pattern.entries().indices)):
             coordinates[(axis, *place, moved)] = index
     flat = coordinates.reshape(len(coordinates), coordinates[0].size)
@@ -252,21 +281,35 @@ def to_scipy(pattern: Pattern, values: Array | None) -> Any:
     return getattr(sparse, f"{name}_array")((data, indices, indptr), shape=shape)
 
 
-def to_torch(pattern: Pattern, values: Array | None) -> Any:
-    torch = importlib.import_module("torch")
+def to_torch(pattern: Pattern, values: Array | None, copy: bool = True) -> Any:
     if is_dense(pattern.format):
-        return to_dense_torch(to_array(pattern, values).copy())
+        array = to_array(pattern, values)
+        return to_dense_torch(array.copy() if copy else array)
+    return sparse_torch(pattern, to_dense_torch(_copied(pattern, values) if copy or values is None else values), copy)
+
+
+def sparse_torch(pattern: Pattern, slots: Any, coalesces: bool) -> Any:
+    """A sparse PyTorch tensor on the values in a flat one. Unless it `coalesces`, entries stay in their order."""
     name, block = _layout(pattern)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse .*")  # that the layout is in beta, and its checks are off
-        if name in (None, "dia") or may_repeat(pattern.format):  # compressed layouts must not repeat
-            coordinates, data = map(to_dense_torch, _listed(pattern, values))
-            return torch.sparse_coo_tensor(coordinates, data, pattern.shape, check_invariants=False).coalesce()
-        indptr, indices = _row_arrays(pattern, np.int64)
-        arrays = map(to_dense_torch, (indptr, indices, _copied(pattern, values).reshape(len(indices), *block)))
-        return getattr(torch, f"sparse_{name}_tensor")(*arrays, pattern.shape, check_invariants=False)
+        if name not in (None, "dia") and not may_repeat(pattern.format):  # compressed layouts must not repeat
+            indptr, indices = map(to_dense_torch, _row_arrays(pattern, np.int64))
+            arrays = indptr, indices, slots.reshape(len(indices), *block)
+            return getattr(torch(), f"sparse_{name}_tensor")(*arrays, pattern.shape, check_invariants=False)
+        coordinates, _ = _listed(pattern, None)
+        if pattern.entry_slots is not None:
+            slots = slots[to_dense_torch(pattern.entry_slots.astype(np.int64))]
+        is_sorted = _is_ascending(coordinates)
+        listed = torch().sparse_coo_tensor(
+            to_dense_torch(coordinates), slots, pattern.shape, check_invariants=False, is_coalesced=is_sorted
+        )
+        return listed.coalesce() if coalesces and not is_sorted else listed
 
 
-def is_recording() -> bool:
-    """Whether PyTorch, which must be loaded, is recording operations for gradients."""
-    return bool(sys.modules["torch"].is_grad_enabled())
+def _is_ascending(coordinates: Array) -> bool:
+    """Whether each column comes strictly after the one before it."""
+    is_after = np.zeros(max(coordinates.shape[1] - 1, 0), bool)
+    for row in coordinates[::-1]:
+        is_after = (row[1:] > row[:-1]) | ((row[1:] == row[:-1]) & is_after)
+    return bool(is_after.all())

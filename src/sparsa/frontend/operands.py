@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.errors import SparsaTypeError
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign
 from sparsa.frontend.constructors import asarray
@@ -18,8 +17,6 @@ def normalised(value: Any, name: str) -> Tensor | Array | np.generic | bool | in
     """A 0-d array becomes a NumPy scalar. An array is copied only if kernels could not read it in place."""
     if type(value) in NUMBER_TYPES:
         return value  # type: ignore[no-any-return]
-    if foreign.is_torch(value) and value.requires_grad and foreign.is_recording():
-        raise SparsaTypeError(f"{name} requires a gradient, which would not reach it; pass its detach()")
     if foreign.is_scipy(value) or foreign.is_sparse_torch(value):
         return asarray(value)
     if isinstance(value, Tensor):

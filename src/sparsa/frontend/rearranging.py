@@ -11,6 +11,7 @@ from sparsa.formats.format import is_dense
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign, indexing
 from sparsa.frontend.arithmetic import OPERATORS
+from sparsa.frontend.autograd import replay
 from sparsa.frontend.constructors import asarray
 from sparsa.frontend.holders import Holder
 from sparsa.frontend.repatterning import repattern
@@ -19,6 +20,7 @@ from sparsa.frontend.terms import literal
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.traced_numbers import TracedSize, derived_size
 from sparsa.frontend.tracing import CURRENT, Trace
+from sparsa.frontend.tracked import wants_gradient
 from sparsa.graph.views import indices_for
 from sparsa.notation.sizes import constant_size
 from sparsa.storage import structure
@@ -40,6 +42,8 @@ def transpose(x: Any, axes: Any = None) -> Any:
     """The dimensions in the order `axes`, by default reversed. Nothing is copied."""
     if (trace := CURRENT.get()) and isinstance(x, Traced | Holder):
         return indexing.transpose(trace, trace.lift(x), axes)
+    if wants_gradient(x):
+        return replay(transpose, [x], axes)
     operand = _operand(x)
     result = operand.transpose(structure.checked_axes(axes, operand.ndim))
     return result if isinstance(result, Tensor) else _dense_result(result, x)
@@ -53,6 +57,8 @@ def reshape(x: Any, shape: Any) -> Any:
         sizes = indexing.resolved_sizes(trace, x, shape)
         numbers = [TracedSize(trace, size) for size in sizes]
         return repattern(trace, "reshape", lambda tensor, *new: tensor.reshape(*map(int, new)), [x], sizes, numbers)
+    if wants_gradient(x):
+        return replay(reshape, [x], shape)
     operand = _operand(x)
     result = operand.reshape(structure.resolved_shape(shape, operand.shape))
     return result if isinstance(result, Tensor) else _dense_result(result, x)
@@ -70,6 +76,8 @@ def triu(x: Any, k: Any = 0) -> Any:
 
 def _triangle(x: Any, k: Any, lower: bool) -> Any:
     trace = CURRENT.get()
+    if not trace and wants_gradient(x):
+        return replay(_triangle, [x], k, lower)
     operand = trace.lift(x) if trace else _operand(x)
     if operand.ndim < 2:
         raise SparsaValueError(f"a triangle needs at least 2 dimensions, and the shape is {operand.shape}")
@@ -115,8 +123,14 @@ def _listed(arrays: Iterable[Any]) -> list[Any]:
     return listed
 
 
+def _join_each(*arguments: Any) -> Any:
+    return _join(list(arguments[:-2]), *arguments[-2:])
+
+
 def _join(arrays: list[Any], axis: Any, new_axis: bool) -> Any:
     trace = CURRENT.get()
+    if not trace and any(map(wants_gradient, arrays)):
+        return replay(_join_each, arrays, axis, new_axis)
     operands: list[Any] = [trace.lift(array) if trace else _operand(array) for array in arrays]
     shapes = [operand.example_shape if trace else operand.shape for operand in operands]
     first = shapes[0]

@@ -176,6 +176,8 @@ class Tensor(Arithmetic):
         array = foreign.value_array(values, "values")
         if array.shape != (self.nnz,):
             raise SparsaValueError(f"values has shape {array.shape}, and the tensor stores {self.nnz} entries")
+        if foreign.wants_gradient(values):
+            return OPERATORS["with_values" if CURRENT_TRACE.get() else "track_values"](self, values)  # type: ignore[no-any-return]
         return Tensor._sharing(self._pattern, Values.of_entries(self._pattern, array))
 
     def copy(self) -> Tensor:
@@ -191,9 +193,12 @@ class Tensor(Arithmetic):
         """A copy as a SciPy sparse array: in the same format if SciPy has it, or else as CSR or COO."""
         return foreign.to_scipy(self._pattern, self._slot_values())
 
-    def to_torch(self) -> Any:
-        """A copy as a PyTorch tensor: in the same layout if PyTorch has it, or else as sparse COO."""
-        return foreign.to_torch(self._pattern, self._slot_values())
+    def to_torch(self, *, copy: bool = True) -> Any:
+        """A copy as a PyTorch tensor: in the same layout if PyTorch has it, or else as sparse COO.
+
+        With `copy=False` it shares the values, unless they are padded or constant.
+        """
+        return foreign.to_torch(self._pattern, self._slot_values(), copy)
 
     def __getitem__(self, key: Any) -> Any:
         """Indexes as NumPy does. A single element is a NumPy scalar, and part of a dense tensor a NumPy array."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from sparsa.errors import SparsaValueError
 from sparsa.formats.format import is_dense
-from sparsa.frontend.constructors import asarray
+from sparsa.frontend.constructors import detached
 from sparsa.frontend.tensor import Tensor
 from sparsa.io import edge_list, frostt, matrix_market, npz, smtx
 from sparsa.io.contents import Entries, has_values
@@ -34,7 +34,7 @@ def write(path: FilePath, x: Any) -> None:
     name = file_name(path)
     extension, compression = split_name(name)
     kind = kind_of(name, extension)
-    tensor = asarray(x)
+    tensor = detached(x)
     _check_fit(name, kind, tensor)
     with open_atomic(name, compression) as stream:
         if kind is FileKind.NPZ:

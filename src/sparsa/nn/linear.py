@@ -13,7 +13,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import is_dense
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign, functions, reductions
-from sparsa.frontend.constructors import asarray, constant, from_coo
+from sparsa.frontend.constructors import asarray, constant, detached, from_coo
 from sparsa.frontend.dispatch import TracedCall
 from sparsa.frontend.elementwise import ELEMENTWISE
 from sparsa.frontend.jit import Jitted
@@ -107,7 +107,7 @@ class Linear:
 
 
 def _checked_weight(weight: Any) -> Tensor:
-    matrix = asarray(weight.to_numpy() if isinstance(weight, Parameter) else weight)
+    matrix = detached(weight.to_numpy() if isinstance(weight, Parameter) else weight)
     if matrix.ndim != 2:
         raise SparsaValueError(f"weight must be out x in, and has shape {matrix.shape}")
     if matrix.dtype.kind == "c":

@@ -38,9 +38,13 @@ def _quotas() -> Iterator[int]:
             yield math.ceil(int(words[0]) / int(words[1]))
 
 
+def requested_threads() -> str:
+    return os.environ.get("SPARSA_NUM_THREADS", "").strip()
+
+
 def thread_count() -> int:
     """`SPARSA_NUM_THREADS`, or else the cores that affinity and the CPU quota leave to this process."""
-    if requested := os.environ.get("SPARSA_NUM_THREADS", "").strip():
+    if requested := requested_threads():
         if not (requested.isdecimal() and int(requested) > 0):
             raise SparsaValueError(f"SPARSA_NUM_THREADS must be a positive integer, not {requested!r}")
         return min(int(requested), MAXIMUM_THREADS)

@@ -10,8 +10,9 @@ from sparsa.loop.builder import Builder
 from sparsa.loop.outline import RUN_TASKS
 from sparsa.loop.statements import Module
 from sparsa.runtime import interpreter, memory, threads
+from sparsa.runtime.host import openmp_functions
 from sparsa.runtime.linker import Library, define_symbol, load_library
-from sparsa.runtime.settings import memory_limit, thread_count
+from sparsa.runtime.settings import memory_limit, requested_threads, thread_count
 
 _MOST_POOLED_BYTES = 1 << 30
 _EXPORTS = RUN_TASKS, threads.COUNT_TASKS, memory.STATE, memory.ALLOCATE, memory.RELEASE, memory.RELEASE_CAPSULE
@@ -33,13 +34,22 @@ def _reset(library: Library) -> None:
 
 
 @functools.cache
-def _load() -> None:
+def _load() -> Library:
     interpreter.define_symbols()
     library = load_library("support", _build)
     _reset(library)
     for name in _EXPORTS:
         define_symbol(name, library.address(name))
     os.register_at_fork(after_in_child=lambda: _reset(library))
+    return library
+
+
+def share_threads_with(host: str) -> None:
+    """Runs later jobs on a loaded library's OpenMP team, unless `SPARSA_NUM_THREADS` asks for more than it has."""
+    if functions := openmp_functions(host):
+        with LLVM_LOCK:
+            join = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)(_load().address(threads.JOIN_HOST))
+        join(*functions, not requested_threads())
 
 
 def ensure_support() -> None:

@@ -4,6 +4,8 @@ A job is a function and a number of tasks. Each thread starts on its own run of 
 rows meet the same core's cache on every call, and then steals from the others. The caller works too,
 and never waits for a worker that has not joined. One job runs at a time: a second caller runs its
 tasks by itself. Which thread runs a task never affects a result.
+
+Two pools that spin would fight for the cores, so a host's OpenMP team can stand in for the workers.
 """
 
 import time
@@ -33,6 +35,9 @@ from sparsa.runtime.settings import MAXIMUM_THREADS
 STATE = "sparsa_threads"
 COUNT_TASKS = "sparsa_count_tasks"
 RESET = "sparsa_reset_threads"  # (threads, grain)
+JOIN_HOST = (
+    "sparsa_join_host"  # (GOMP_parallel, omp_get_thread_num, omp_get_max_threads, whether a smaller team will do)
+)
 
 # The work, in about cycles, that repays handing a share to one more thread.
 GRAIN = 6000
@@ -41,7 +46,7 @@ _SPIN_NANOSECONDS = 250_000
 
 # The state is 64-bit words. Those that different threads write lie 128 bytes apart.
 _LINE = 16
-_THREADS, _GRAIN = 0, 1
+_THREADS, _GRAIN, _HOST_PARALLEL, _HOST_MEMBER, _HOST_SIZE, _HOST_LIMITS = range(6)
 _BUSY, _STARTED = _LINE, _LINE + 1
 _EPOCH, _FUNCTION, _CLOSURE, _COUNT, _TEAM = range(2 * _LINE, 2 * _LINE + 5)  # the epoch is odd while a job is open
 _ACTIVE, _SLEEPERS, _MUTEX, _CONDITION, _CURSORS = range(3 * _LINE, 8 * _LINE, _LINE)
@@ -73,8 +78,10 @@ def wait_until_zero(builder: Builder, probe: Expression) -> None:
 
 
 def define_pool(builder: Builder) -> None:
-    for define in _define_reset, _define_count_tasks, _define_drain, _define_await_job, _define_worker, _define_run:
+    for define in _define_reset, _define_count_tasks, _define_drain, _define_await_job, _define_worker:
         define(builder)
+    _define_host(builder)
+    _define_run(builder)
 
 
 def _define_reset(builder: Builder) -> None:
@@ -154,17 +161,55 @@ def _define_worker(builder: Builder) -> None:
             builder.evaluate(call("await_job", VOID, epoch))
 
 
+def _ask_host(word: int) -> Expression:
+    return cast(Call(INT32, cast(_state[word], ADDRESS), ()), INDEX)
+
+
+def _define_host(builder: Builder) -> None:
+    words = {word: Symbol(INDEX, "word") for word in (_HOST_PARALLEL, _HOST_MEMBER, _HOST_SIZE, _HOST_LIMITS)}
+    with builder.function(JOIN_HOST, list(words.values()), exported=True):
+        for word, value in reversed(words.items()):  # a job that sees the first sees them all
+            builder.evaluate(atomic("exchange", _state, word, value))
+    with builder.function("host_worker", [Symbol(ADDRESS, "unused")]):
+        member = builder.let(_ask_host(_HOST_MEMBER))
+        with builder.when(member < _state[_TEAM]):
+            builder.evaluate(call("drain", VOID, member))
+
+
 def _define_run(builder: Builder) -> None:
     function, closure, count = Symbol(ADDRESS, "function"), Symbol(ADDRESS, "closure"), Symbol(INDEX, "count")
     with builder.function(RUN_TASKS, [function, closure, count], exported=True):
         wanted = builder.let(minimum(count, _state[_THREADS]))
         with builder.when(wanted > 1):
             with builder.when(equal(atomic("exchange", _state, _BUSY, 1), 0)):
-                _share(builder, function, closure, count, wanted)
+                hosted = builder.variable(0, "hosted")  # how many of the host's threads would work
+                with builder.when(not_equal(atomic("load", _state, _HOST_PARALLEL), 0)):
+                    builder.assign(hosted, minimum(wanted, _ask_host(_HOST_SIZE)))
+                builder.branch(
+                    equal(hosted, wanted) | ((hosted > 0) & not_equal(_state[_HOST_LIMITS], 0)),
+                    lambda: _share_with_host(builder, function, closure, count, hosted),
+                    lambda: _share(builder, function, closure, count, wanted),
+                )
                 builder.evaluate(atomic("exchange", _state, _BUSY, 0))
                 builder.finish()
         with builder.loop(0, count) as task:
             builder.evaluate(Call(VOID, function, (closure, task)))
+
+
+def _deal(builder: Builder, function: Expression, closure: Expression, count: Expression, team: Expression) -> None:
+    with builder.loop(0, team) as owner:
+        builder.store(_state, _CURSORS + owner * _LINE, count * owner // team)
+    for word, value in (_FUNCTION, function), (_CLOSURE, closure), (_COUNT, count), (_TEAM, team):
+        builder.store(_state, word, cast(value, INDEX))
+
+
+def _share_with_host(
+    builder: Builder, function: Expression, closure: Expression, count: Expression, team: Expression
+) -> None:
+    """Calls on the whole of its team, since GNU OpenMP ends the threads that a smaller region leaves out."""
+    _deal(builder, function, closure, count, team)
+    arguments = Global(ADDRESS, "host_worker"), NULL, typed(0, INT32), typed(0, INT32)
+    builder.evaluate(Call(VOID, cast(_state[_HOST_PARALLEL], ADDRESS), arguments))
 
 
 def _share(builder: Builder, function: Expression, closure: Expression, count: Expression, wanted: Expression) -> None:
@@ -174,11 +219,7 @@ def _share(builder: Builder, function: Expression, closure: Expression, count: E
         failed = call("pthread_create", INT32, thread, NULL, Global(ADDRESS, "worker"), cast(member, ADDRESS))
         builder.leave(not_equal(failed, 0))
         builder.store(_state, _STARTED, member)
-    team = builder.let(minimum(wanted, _state[_STARTED] + 1))
-    with builder.loop(0, team) as owner:
-        builder.store(_state, _CURSORS + owner * _LINE, count * owner // team)
-    for word, value in (_FUNCTION, function), (_CLOSURE, closure), (_COUNT, count), (_TEAM, team):
-        builder.store(_state, word, cast(value, INDEX))
+    _deal(builder, function, closure, count, builder.let(minimum(wanted, _state[_STARTED] + 1)))
     builder.evaluate(atomic("add", _state, _EPOCH, 1))
     with builder.when(atomic("load", _state, _SLEEPERS) > 0):
         builder.evaluate(call("pthread_mutex_lock", INT32, _mutex))
