@@ -57,8 +57,24 @@ class Move(Native):
         frame.buffers[self.result] = Buffer(values, (), parts)
         if values is None:
             return
-        builder, wide, old = frame.builder, arithmetic_type(stored), frame.buffers[self.source].values
-        sources, *runs = (frame.buffers[table].data for table in self.tables)
+        builder = frame.builder
+
+        def move(place: Expression) -> None:
+            builder.store(values, place, self.value_at(frame, place))
+
+        with frame.kernel():
+            if len(self.tables) == 1:
+                for_each_element(frame, stored, slots, move)
+                return
+            size = builder.let(slots, "size")
+            tasks = builder.let(count_tasks(size * 4, size, 1), "tasks")
+            with builder.parallel(tasks) as task:
+                with builder.loop(even_share(size, task, tasks), even_share(size, task + 1, tasks)) as place:
+                    move(place)
+
+    def value_at(self, frame: Frame, place: Expression) -> Expression:
+        builder, stored, old = frame.builder, type_of(self.result.dtype), frame.buffers[self.source].values
+        wide, (sources, *runs) = arithmetic_type(stored), (frame.buffers[table].data for table in self.tables)
 
         def element(slot: Expression, is_stored: Expression) -> Expression:
             return (
@@ -67,23 +83,14 @@ class Move(Native):
                 else cast(Load(stored, old, slot, is_stored), wide)
             )
 
-        def gather(place: Expression) -> None:
+        if not runs:
             slot = builder.let(as_index(sources[place]), "slot")
-            builder.store(values, place, cast(element(slot, slot >= 0), stored))
-
-        with frame.kernel():
-            if not runs:
-                for_each_element(frame, stored, slots, gather)
-                return
-            size = builder.let(slots, "size")
-            tasks = builder.let(count_tasks(size * 4, size, 1), "tasks")
-            with builder.parallel(tasks) as task:
-                with builder.loop(even_share(size, task, tasks), even_share(size, task + 1, tasks)) as place:
-                    total = builder.variable(Constant(wide, 0), "total")
-                    with builder.loop(runs[0][place], runs[1][place]) as member:
-                        term = element(as_index(sources[member]), TRUE)
-                        builder.assign(total, total | term if wide == BOOL else total + term)
-                    builder.store(values, place, cast(total, stored))
+            return cast(element(slot, slot >= 0), stored)
+        total = builder.variable(Constant(wide, 0), "total")
+        with builder.loop(runs[0][place], runs[1][place]) as member:
+            term = element(as_index(sources[member]), TRUE)
+            builder.assign(total, total | term if wide == BOOL else total + term)
+        return cast(total, stored)
 
 
 def is_conversion(node: Node) -> bool:

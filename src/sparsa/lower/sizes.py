@@ -58,8 +58,11 @@ class Sizes:
             owner = next(operand for operand in frame.buffers if operand.structure is operands)
             depths = (deciding_depth(format) - 1 for format in parts_of(owner.format))
             return sum((part.levels[depth].size for part, depth in zip(frame.buffers[owner].parts, depths)), ZERO)
-        left, right = map(frame.size, operands)
-        if operation != "floor_divide":
-            return binary(operation, left, right)
-        right = maximum(right, 1)  # a limit declines any other divisor, but only after this has run
-        return (left - select(left < 0, right - 1, 0)) // right
+        return derived_size(operation, *map(frame.size, operands))
+
+
+def derived_size(operation: str, left: Expression, right: Expression) -> Expression:
+    if operation != "floor_divide":
+        return binary(operation, left, right)
+    right = maximum(right, 1)  # a limit declines any other divisor, but only after this has run
+    return (left - select(left < 0, right - 1, 0)) // right
