@@ -121,3 +121,16 @@ def test_a_masked_dense_product_is_sampled():
 def test_dropout_fuses_in_both_directions():
     gradient = sa.jit(sa.grad(lambda x, seed: sa.sum(sa.dropout(x, 0.5, seed) * x)))
     assert len(gradient.explain(array(9, 8), 1).kernels) == 1
+
+
+def test_permuted_rows_are_not_fused_with_plain_ones():
+    tensor, a = sparse(300, 9, format="(i, j) -> (permuted(i): dense, j: compressed)")
+    x, scale = array(9, 4), array(300, 4, seed=1)
+
+    def stages(A, x, scale):
+        weights = sa.sum(scale, axis=1)
+        y = A @ x + weights[:, None]
+        return y * sa.sum(y, axis=1, keepdims=True), weights
+
+    y = a @ x + scale.sum(axis=1, keepdims=True)
+    assert_matches(sa.jit(stages)(tensor, x, scale)[0], y * y.sum(axis=1, keepdims=True))

@@ -122,7 +122,8 @@ def _row_index(result: Result) -> Index | None:
     is_row_loop = (
         first.opens_tasks and first.loop.variable is first.axis and first.axes == plan.stage.space.axes_of(row)
     )
-    return row if is_row_loop else None
+    # A loop over permuted rows would reach a block of other rows than its neighbours do.
+    return row if is_row_loop and first.axis and first.axis.coordinate.is_plain else None
 
 
 def _joins(group: Sequence[Result], result: Result) -> bool:
