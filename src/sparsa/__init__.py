@@ -1,7 +1,7 @@
 """Sparsa, a sparse tensor compiler for deep learning."""
 
 from sparsa import nn, optim
-from sparsa.errors import ScheduleError, SparsaError
+from sparsa.errors import ConvergenceError, ScheduleError, SparsaError
 from sparsa.formats.format import Composite, Format
 from sparsa.frontend.compute import compute, explain
 from sparsa.frontend.constructors import asarray, constant, from_coo, from_csr, from_padded
@@ -92,6 +92,7 @@ from sparsa.frontend.products import einsum, matmul
 from sparsa.frontend.rearranging import concatenate, reshape, stack, transpose, tril, triu
 from sparsa.frontend.reductions import cumsum, log_softmax, max, mean, min, norm, softmax, sum
 from sparsa.frontend.sampling import on
+from sparsa.frontend.solving import solve
 from sparsa.frontend.tensor import Tensor
 from sparsa.io import read, read_libsvm, stream_libsvm, stream_records, write
 from sparsa.runtime.counters import stats
@@ -100,6 +101,7 @@ from sparsa.tuning import tasks, tune
 
 __all__ = [
     "Composite",
+    "ConvergenceError",
     "Format",
     "Parameter",
     "Schedule",
@@ -210,6 +212,7 @@ __all__ = [
     "sinh",
     "softmax",
     "softplus",
+    "solve",
     "sqrt",
     "square",
     "stack",

@@ -25,6 +25,10 @@ class CoordinateError(SparsaValueError, SparsaIndexError):
     """A stored coordinate lies outside its tensor's shape."""
 
 
+class ConvergenceError(SparsaValueError, ArithmeticError):
+    """An iterative solver did not reach its tolerance."""
+
+
 class ScheduleError(SparsaValueError):
     """A schedule step cannot be applied without changing the result."""
 

@@ -200,6 +200,16 @@ class Tensor(Arithmetic):
         """
         return foreign.to_torch(self._pattern, self._slot_values(), copy)
 
+    def matvec(self, x: Any) -> Any:
+        """`self @ x`. By this and `rmatvec`, SciPy's solvers take a matrix as a linear operator."""
+        return self @ x
+
+    def rmatvec(self, x: Any) -> Any:
+        """The conjugate transpose times `x`."""
+        return (self.T @ x.conj()).conj() if self.dtype.kind == "c" else self.T @ x
+
+    matmat, rmatmat = matvec, rmatvec
+
     def __getitem__(self, key: Any) -> Any:
         """Indexes as NumPy does. A single element is a NumPy scalar, and part of a dense tensor a NumPy array."""
         given = key if isinstance(key, tuple) else (key,)

@@ -152,6 +152,7 @@ class Scan:
     def pruned(self, needed: Collection[Operand]) -> Scan:
         """Without the stacks, carries and slices that the needed results do not depend on."""
         kept = {number for number, result in enumerate(self.results) if result in needed}
+        kept.update(number for number, link in enumerate(self.carries) if link.stops)
         while True:
             body = self.body.fork()
             body.outputs = [body.outputs[number] for number in sorted(kept)]

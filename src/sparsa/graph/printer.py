@@ -45,9 +45,8 @@ def format_node(node: Node) -> str:
         carries = (f"{a.inner.name} from {a.outer.name} to {b.name}" for a, b in zip(node.carries, node.body.outputs))
         slices = (f"{link.inner.name} in {link.outer.name}" for link in node.slices)
         stacked = (f"stack {output.name}" for output in node.body.outputs[len(node.carries) :])
-        return (
-            f"{_listed(node.results)} = scan({', '.join([*carries, *slices, *stacked, *['reverse'] * node.reverse])})"
-        )
+        ends = [f"until {link.inner.name}" for link in node.carries if link.stops] + ["reverse"] * node.reverse
+        return f"{_listed(node.results)} = scan({', '.join([*carries, *slices, *stacked, *ends])})"
     if isinstance(node, Native):
         return node.describe(lambda thing: str(thing.constant or "?") if isinstance(thing, Size) else thing.name)
     if isinstance(node, View):
@@ -84,6 +83,7 @@ def fingerprint(graph: Graph) -> str:
         elif isinstance(node, Scan):
             inner = [*(link.inner for link in node.carries + node.slices), *node.body.outputs]
             lines.append((len(node.carries), len(node.body.nodes), [*map(name, inner)], name(node.steps), node.reverse))
+            lines.append([link.stops for link in node.carries])
     for size, operation, operands in graph.size_rules:
         lines.append((name(size), operation, [*map(name, operands if isinstance(operands, tuple) else [operands])]))
     lines.append([*map(name, graph.outputs)])

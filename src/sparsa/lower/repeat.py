@@ -9,7 +9,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from sparsa.loop.expressions import Constant, Expression, Symbol, call, equal, minimum, offset, product, select
+from sparsa.loop.expressions import (
+    Constant,
+    Expression,
+    Symbol,
+    as_index,
+    call,
+    equal,
+    minimum,
+    not_equal,
+    offset,
+    product,
+    select,
+)
 from sparsa.loop.types import ADDRESS, type_of
 from sparsa.lower.frame import Buffer, Frame
 from sparsa.lower.sizes import Sizes, bind_size
@@ -27,10 +39,14 @@ _MANY = 1 << 30  # counts are capped at this, so that their product cannot overf
 
 
 class Link(NamedTuple):
-    """An array of a loop's body, and the packed array outside that it starts as or is a slice of."""
+    """An array of a loop's body, and the packed array outside that it starts as or is a slice of.
+
+    A carry that `stops` is one boolean. The loop, which stacks nothing, ends before a step that would start with True.
+    """
 
     outer: Operand
     inner: Operand
+    stops: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,7 +103,12 @@ def repeat(
         return builder.let(select(equal(step & 1, 0), *pair), "carry")
 
     period = builder.let(select(work < _SMALL_STEP, _SMALL_STEPS_BETWEEN_SIGNALS - 1, 0), "period")
+    taken = builder.variable(0, "taken")
     with builder.loop(0, steps, name="step") as step, sizes.scope():
+        for link, pair in zip(loop.carries, turns):
+            if link.stops:
+                builder.leave(not_equal(as_index(turn(pair, step)[0]), 0))
+        builder.assign(taken, step + 1)
         with builder.when(equal(step & period, 0)):
             entry.handle_signals()
         row = builder.let(steps - 1 - step if loop.reverse else step, "row")
@@ -109,7 +130,7 @@ def repeat(
 
     frame.buffers, frame.places = buffers, places
     for result, pair in zip(loop.results, turns):
-        last, other = turn(pair, steps), turn(pair, steps + 1)
+        last, other = turn(pair, taken), turn(pair, taken + 1)
         frame.status.release(other)
         frame.owned = [last, *(buffer for buffer in frame.owned if not any(buffer is own for own in pair))]
         frame.buffers[result] = Buffer(last, frame.packed_strides(result))

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from sparsa.errors import ScheduleError, SparsaError, SparsaIndexError, SparsaValueError
+from sparsa.errors import ConvergenceError, ScheduleError, SparsaError, SparsaIndexError, SparsaValueError
 from sparsa.loop.builder import Builder
 from sparsa.loop.expressions import (
     NULL,
@@ -25,6 +25,7 @@ from sparsa.runtime.threads import atomic
 MOST_POSITIONS = 8
 STATUS_WORDS = 6 + MOST_POSITIONS  # a lock, the cause, and its details
 OUT_OF_MEMORY, BROKEN_BOUND, BAD_ID, UNEVEN_STACK, BAD_OFFSETS, PADDING_SHOWED, PATTERN_TOO_LARGE = range(1, 8)
+NOT_CONVERGED = 32
 
 
 class PaddingError(SparsaError):
@@ -63,7 +64,24 @@ def _bad_offsets(place: int, offset: int, before: int, count: int, is_unsigned: 
     return SparsaValueError(f"{entry}, but there are {count} ids" if place or not offset else f"{entry}, and must be 0")
 
 
+def _not_converged(iterations: int, limit: int, residual_bits: int, goal_bits: int, *_: int) -> SparsaError:
+    residual, goal = struct.unpack("2d", struct.pack("2q", residual_bits, goal_bits))
+    if not residual < float("inf"):
+        return ConvergenceError(
+            "solve did not converge: an argument holds an infinity or NaN, or the iterates overflow"
+        )
+    cause, advice = (
+        ("reached maxiter", "Raise maxiter") if iterations >= limit else ("stalled", "Loosen rtol, use float64")
+    )
+    return ConvergenceError(
+        f"solve did not converge: it {cause} after {iterations} iterations, with a relative residual of "
+        f'{residual:.3g} where {goal:.3g} is needed. {advice} or give a preconditioner, such as M="jacobi". '
+        'A must not be singular, and for method="cg" it must be symmetric and positive definite.'
+    )
+
+
 _ERRORS: dict[int, Callable[..., SparsaError]] = {
+    NOT_CONVERGED: _not_converged,
     OUT_OF_MEMORY: _out_of_memory,
     PATTERN_TOO_LARGE: _pattern_too_large,
     BROKEN_BOUND: _broken_bound,
