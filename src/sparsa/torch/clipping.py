@@ -1,0 +1,46 @@
+"""PyTorch's clipping of gradients, for parameters of which some have sparse ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from sparsa.errors import SparsaValueError
+from sparsa.torch.rows import coalesced
+
+Parameters = torch.Tensor | Iterable[torch.Tensor]
+
+
+def _stored_values(parameters: Parameters) -> list[torch.Tensor]:
+    """Each sparse gradient is coalesced first, since a repeated row counts as its sum."""
+    found = []
+    for parameter in [parameters] if isinstance(parameters, torch.Tensor) else parameters:
+        if (gradient := parameter.grad) is not None:
+            if gradient.layout != torch.strided:
+                parameter.grad = gradient = coalesced(gradient)
+            found.append(gradient._values() if gradient.is_sparse else gradient)
+    return [values for values in found if values.numel()]
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Parameters, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> torch.Tensor:
+    """As `torch.nn.utils.clip_grad_norm_`: scales the gradients in place, and gives the norm that they had."""
+    if not max_norm >= 0:
+        raise SparsaValueError(f"max_norm must not be negative, and is {max_norm}")
+    gradients = _stored_values(parameters)
+    norm = torch.nn.utils.get_total_norm(gradients, norm_type, error_if_nonfinite)
+    for values in gradients:
+        values.mul_((max_norm / (norm + 1e-6)).clamp(max=1.0))
+    return norm
+
+
+@torch.no_grad()
+def clip_grad_value_(parameters: Parameters, clip_value: float) -> None:
+    """As `torch.nn.utils.clip_grad_value_`."""
+    if not clip_value >= 0:
+        raise SparsaValueError(f"clip_value must not be negative, and is {clip_value}")
+    for values in _stored_values(parameters):
+        values.clamp_(-clip_value, clip_value)

@@ -1,0 +1,65 @@
+"""`Embedding` and `EmbeddingBag`: PyTorch's modules, on Sparsa's kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from sparsa.torch.lookups import checked_bags, checked_ids, is_sparse_batch, look_up, pool
+from sparsa.torch.tables import is_linked, is_supported, uncompiled
+
+
+def _is_sparse(module: Embedding | EmbeddingBag) -> bool:
+    """What PyTorch cannot give row-sparse gradients for has dense ones, unless the user insists."""
+    is_refused = module.scale_grad_by_freq or (module.max_norm is not None and getattr(module, "mode", "") == "max")
+    return bool(module.sparse) or (is_linked(module.weight) and not is_refused)
+
+
+def _is_left_to_pytorch(module: Embedding | EmbeddingBag) -> bool:
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return is_traced or module.max_norm is not None or module.scale_grad_by_freq or not is_supported(module.weight)
+
+
+class Embedding(torch.nn.Embedding):
+    """`torch.nn.Embedding`, with the same arguments, first weights and `state_dict`.
+
+    Its gradient is row-sparse with `sparse=True`, and whenever an optimizer from `sparsa.torch.optim` trains it.
+    """
+
+    def forward(self, input: Any) -> torch.Tensor:
+        if torch.compiler.is_exporting():
+            return super().forward(input)
+        rows: torch.Tensor = uncompiled(Embedding._look_up)(self, input)
+        return rows
+
+    def _look_up(self, input: Any) -> torch.Tensor:
+        if _is_left_to_pytorch(self) or getattr(input, "is_nested", False):
+            options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, _is_sparse(self)
+            return functional.embedding(input, self.weight, *options)
+        return look_up(self.weight, checked_ids(input), self.padding_idx, _is_sparse(self))
+
+
+class EmbeddingBag(torch.nn.EmbeddingBag):
+    """`torch.nn.EmbeddingBag`, with gradients as for `Embedding`.
+
+    It also takes a sparse matrix with a row for each bag, whose values scale the table's rows.
+    """
+
+    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> torch.Tensor:
+        if torch.compiler.is_exporting():
+            return super().forward(input, offsets, per_sample_weights)
+        bags: torch.Tensor = uncompiled(EmbeddingBag._pool)(self, input, offsets, per_sample_weights)
+        return bags
+
+    def _pool(self, input: Any, offsets: Any, weights: Any) -> torch.Tensor:
+        table, has_last = self.weight, self.include_last_offset
+        if not _is_left_to_pytorch(self):
+            bags = checked_bags(input, offsets, weights, len(table), self.mode, has_last)
+            return pool(table, *bags, self.padding_idx, self.mode, _is_sparse(self))
+        if is_sparse_batch(input):
+            input, offsets, weights = checked_bags(input, offsets, weights, len(table), self.mode, has_last)
+            weights, has_last = weights.to(table.dtype), True
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, _is_sparse(self)
+        return functional.embedding_bag(input, table, offsets, *options, weights, has_last, self.padding_idx)

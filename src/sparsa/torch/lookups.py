@@ -1,0 +1,148 @@
+"""Lookups in PyTorch's autograd, whose tables get row-sparse gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+import sparsa as sa
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.frontend import foreign
+from sparsa.frontend.foreign import from_dense_torch, to_dense_torch
+from sparsa.torch.rows import add_by_id, to_sparse_rows
+from sparsa.torch.tables import raw, readable
+
+
+def _pooled(table: Any, weights: Any, ids: Any, offsets: Any, padding: Any, mode: str) -> Any:
+    return sa.embedding_bag(table, ids, offsets, mode=mode, weights=weights, padding_id=padding)
+
+
+def _pulled(table: Any, weights: Any, ids: Any, offsets: Any, padding: Any, mode: str, cotangent: Any) -> Any:
+    return sa.sum(_pooled(table, weights, ids, offsets, padding, mode) * cotangent)
+
+
+_table_gradient = sa.jit(sa.grad(_pulled, 0, sparse=True))
+_weights_gradient = sa.jit(sa.grad(_pulled, 1))
+
+
+def _in_layout(rows: sa.Tensor, is_sparse: bool) -> torch.Tensor:
+    gradient = to_sparse_rows(rows)
+    return gradient if is_sparse else gradient.to_dense()
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, table: torch.Tensor, ids: torch.Tensor, padding: int | None, is_sparse: bool) -> Any:
+        context.save_for_backward(ids)
+        context.settings = tuple(table.shape), padding, is_sparse
+        return to_dense_torch(sa.take(readable(table), ids.reshape(-1).numpy()).reshape(*ids.shape, table.shape[1]))
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, cotangent: torch.Tensor) -> Any:
+        (shape, padding, is_sparse), ids = context.settings, context.saved_tensors[0].reshape(-1)
+        cotangent = cotangent.reshape(len(ids), shape[1])
+        if padding is not None:
+            ids, cotangent = ids[kept := ids != padding], cotangent[kept]
+        return _in_layout(add_by_id(ids, cotangent.contiguous(), shape), is_sparse), None, None, None
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        table: torch.Tensor,
+        weights: Any,
+        ids: Any,
+        offsets: Any,
+        padding: Any,
+        mode: str,
+        is_sparse: bool,
+    ) -> Any:
+        reads_values = mode == "max" or context.needs_input_grad[1]  # only then must the table stay as it is
+        context.save_for_backward(weights, ids, offsets, table if reads_values else None)
+        context.settings = raw(table), padding, mode, is_sparse
+        weights, ids, offsets = map(from_dense_torch, (weights, ids, offsets))
+        return to_dense_torch(_pooled(readable(table), weights, ids, offsets, padding, mode))
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, cotangent: torch.Tensor) -> Any:
+        table, padding, mode, is_sparse = context.settings  # the forward pass brought these rows up to date
+        arrays = map(from_dense_torch, (table, *context.saved_tensors[:3]))
+        arguments = *arrays, padding, mode, from_dense_torch(cotangent.contiguous())
+        return (
+            _in_layout(_table_gradient(*arguments), is_sparse) if context.needs_input_grad[0] else None,
+            to_dense_torch(_weights_gradient(*arguments)) if context.needs_input_grad[1] else None,
+            *[None] * 5,
+        )
+
+
+def look_up(table: torch.Tensor, ids: torch.Tensor, padding: int | None, is_sparse: bool) -> torch.Tensor:
+    """The row `padding` is read like any other, but gets no gradient."""
+    rows: torch.Tensor = _LookUp.apply(table, ids, padding, is_sparse)  # type: ignore[no-untyped-call]
+    return rows
+
+
+def pool(
+    table: torch.Tensor, ids: Any, offsets: Any, weights: Any, padding: int | None, mode: str, is_sparse: bool
+) -> torch.Tensor:
+    """As `sa.embedding_bag`."""
+    weights = None if weights is None else weights.to(table.dtype)
+    bags: torch.Tensor = _Pool.apply(table, weights, ids, offsets, padding, mode, is_sparse)  # type: ignore[no-untyped-call]
+    return bags
+
+
+def is_sparse_batch(batch: Any) -> bool:
+    return isinstance(batch, sa.Tensor) or foreign.is_scipy(batch) or foreign.is_sparse_torch(batch)
+
+
+def bags_of(batch: Any, rows: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The ids, offsets and weights of a sparse matrix with a column for each row of a table."""
+    if len(batch.shape) != 2 or batch.shape[1] != rows:
+        raise SparsaValueError(
+            f"the batch has shape {tuple(batch.shape)}, and must have a column for each of the table's {rows} rows"
+        )
+    if isinstance(batch, torch.Tensor):
+        batch = batch if batch.layout == torch.sparse_csr else batch.to_sparse().coalesce().to_sparse_csr()
+        return batch.col_indices(), batch.crow_indices(), batch.values()
+    matrix = (batch.to_scipy() if isinstance(batch, sa.Tensor) else batch).tocsr()
+    return to_dense_torch(matrix.indices), to_dense_torch(matrix.indptr), to_dense_torch(matrix.data)
+
+
+def checked_ids(ids: Any, name: str = "the ids") -> torch.Tensor:
+    ids = ids if isinstance(ids, torch.Tensor) else to_dense_torch(foreign.value_array(ids, name))
+    if ids.layout != torch.strided or ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+        raise SparsaTypeError(f"{name} must be dense integers, not {ids.dtype} of {ids.layout}")
+    checked: torch.Tensor = ids
+    return checked
+
+
+def checked_bags(
+    input: Any, offsets: Any, weights: Any, rows: int, mode: str, has_last_offset: bool
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    """The arguments of PyTorch's `EmbeddingBag`, or a sparse batch, as the ids, offsets and weights of `pool`."""
+    if is_sparse_batch(input):
+        if offsets is not None or weights is not None:
+            raise SparsaTypeError("a sparse batch carries its own offsets and weights, so it takes no other argument")
+        return bags_of(input, rows)
+    if weights is not None and mode != "sum":
+        raise SparsaValueError(f"per_sample_weights needs mode='sum', not {mode!r}")
+    if isinstance(input, torch.Tensor) and input.is_nested:
+        jagged: Any = input
+        return checked_ids(jagged.values()), jagged.offsets(), None if weights is None else weights.values()
+    ids = checked_ids(input)
+    if ids.ndim != (2 if offsets is None else 1):
+        raise SparsaValueError(
+            f"the ids must be 1-D with offsets, or 2-D without, and have shape {tuple(ids.shape)} "
+            f"{'without' if offsets is None else 'with'} them"
+        )
+    if offsets is None:
+        return ids, None, weights
+    if (offsets := checked_ids(offsets, "offsets")).ndim != 1:
+        raise SparsaValueError(f"offsets must be 1-D, and has shape {tuple(offsets.shape)}")
+    if not has_last_offset:
+        offsets = torch.cat([offsets.long(), torch.tensor([len(ids)])])
+    return ids, offsets, weights

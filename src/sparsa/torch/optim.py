@@ -1,0 +1,199 @@
+"""Optimizers with the interface and `state_dict`s of `torch.optim`, whose row-sparse steps are exact."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+import sparsa as sa
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.frontend.foreign import to_dense_torch
+from sparsa.torch.stepping import Stepper
+from sparsa.torch.tables import link_of, uncompiled
+
+__all__ = ["FTRL", "SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RowWiseAdagrad"]
+
+
+class _States(Mapping[torch.Tensor, dict[str, Any]]):
+    """`optimizer.state`, which makes an up-to-date copy of a parameter's state when it is asked for."""
+
+    def __init__(self, steppers: dict[torch.Tensor, Stepper], shows_step: bool) -> None:
+        self._steppers, self._shows_step = steppers, shows_step
+
+    def __getitem__(self, parameter: torch.Tensor) -> dict[str, Any]:
+        pieces = self._steppers[parameter].get_state()
+        step = pieces.pop("step")
+        state = {name: to_dense_torch(piece) for name, piece in pieces.items()}
+        counted = torch.tensor(step, dtype=torch.float32 if step <= 2**24 else torch.float64)
+        return {"step": counted, **state} if self._shows_step else state
+
+    def __contains__(self, parameter: object) -> bool:
+        return parameter in self._steppers
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter(self._steppers)
+
+    def __len__(self) -> int:
+        return len(self._steppers)
+
+
+class Optimizer(torch.optim.Optimizer):
+    """A PyTorch optimizer that follows `rule`, a subclass of `sa.optim.Optimizer`, and takes its options.
+
+    `foreach` and `fused` are accepted and ignored, since every step is fused.
+    """
+
+    rule: ClassVar[type[sa.optim.Optimizer]]
+    _shows_step: ClassVar[bool] = True
+    _needs: ClassVar[tuple[str, ...]] = ()  # options by which a `state_dict` is known to be for this rule
+
+    def __init__(self, params: Any, *arguments: Any, foreach: Any = None, fused: Any = None, **options: Any) -> None:
+        if not hasattr(self, "rule"):
+            raise SparsaTypeError(f"{type(self).__name__} has no rule: subclass it, and set rule to a Sparsa optimizer")
+        for name in ("capturable", "differentiable"):
+            if options.pop(name, False):
+                raise SparsaValueError(f"{name}=True is not supported; use an optimizer from torch.optim")
+        try:
+            inspect.signature(self.rule).bind(params, *arguments, **options)
+        except TypeError as error:
+            raise SparsaTypeError(f"{type(self).__name__}: {error}") from None
+        self._checker = self.rule([sa.Parameter(np.zeros(1))], *arguments, **options)
+        self._arguments = arguments, options
+        super().__init__(params, dict(self._checker.defaults))
+        self._use({})
+
+    def _use(self, steppers: dict[torch.Tensor, Stepper]) -> None:
+        self._steppers = steppers
+        self.state = _States(steppers, self._shows_step)  # type: ignore[assignment]
+
+    def _make_rule(self, groups: list[dict[str, Any]]) -> sa.optim.Optimizer:
+        return self.rule(groups, *self._arguments[0], **self._arguments[1])
+
+    def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """Schedulers keep their own keys in a group, and change a rate that is a tensor in place."""
+        options = {name: group[name] for name in self._checker.defaults}
+        return {name: value.item() if isinstance(value, torch.Tensor) else value for name, value in options.items()}
+
+    def _check(self, options: Mapping[str, Any]) -> None:
+        self._checker._checked(options)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            self._check(self._options({**self.defaults, **param_group}))
+        super().add_param_group(param_group)
+        for parameter in self.param_groups[-1]["params"]:
+            link_of(parameter)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """One step from each parameter's `grad`, which is dense or sparse. One that has none is skipped."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        uncompiled(Optimizer._step)(self)
+        return loss
+
+    def _step(self) -> None:
+        steps = []
+        for group in self.param_groups:
+            self._check(options := self._options(group))
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    is_sparse = gradient.layout != torch.strided
+                    if parameter not in self._steppers:
+                        self._steppers[parameter] = Stepper(parameter, self._make_rule, options, is_sparse)
+                    steps.append((is_sparse, self._steppers[parameter], gradient, options))
+        # Only a sparse step can be refused, so those go first.
+        for _, stepper, gradient, options in sorted(steps, key=lambda step: not step[0]):
+            stepper.step(gradient, options)
+
+    def flush(self) -> None:
+        """Brings every row up to date. Only a view of a table that was taken before the last step needs it."""
+        for stepper in self._steppers.values():
+            stepper.optimizer.flush()
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {"defaults": self.defaults, "param_groups": self.param_groups, "_arguments": self._arguments}
+        return {**own, "state": dict(self.state)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`load_state_dict` ends here too. Nothing changes unless all of the state fits."""
+        if "_arguments" in state:
+            self._arguments, self.defaults, self.param_groups = state["_arguments"], state["defaults"], []
+            self._checker = self._make_rule([{"params": [sa.Parameter(np.zeros(1))]}])
+        steppers, own = {}, self.param_groups or state["param_groups"]
+        groups = [{**self.defaults, "lazy": old["lazy"], **new} for old, new in zip(own, state["param_groups"])]
+        for group in groups:
+            self._check(options := self._options(group))
+            for parameter in group["params"]:
+                link_of(parameter)
+                if pieces := _given(state["state"].get(parameter, {})):
+                    steppers[parameter] = Stepper(parameter, self._make_rule, options)
+                    steppers[parameter].set_state({"step": 1, **pieces})
+        super().__setstate__({"param_groups": groups})
+        self._use(steppers)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes its own `state_dict`, or that of the PyTorch optimizer of the same name."""
+        groups = state_dict["param_groups"]
+        if missing := next((n for n in self._needs for group in groups if n not in group), None):
+            raise SparsaValueError(f"the state_dict is not for {type(self).__name__}: it has no option {missing!r}")
+        super().load_state_dict(state_dict)
+        for saved, group in zip(groups, self.param_groups):  # PyTorch rounds the state to its parameter's dtype
+            for key, parameter in zip(saved["params"], group["params"]):
+                if parameter.element_size() < 4 and parameter in self._steppers:
+                    self._steppers[parameter].set_state(_given(state_dict["state"].get(key, {})))
+
+
+def _given(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: piece for name, piece in state.items() if piece is not None}
+
+
+class SGD(Optimizer):
+    """`torch.optim.SGD`."""
+
+    rule, _shows_step, _needs = sa.optim.SGD, False, ("momentum",)
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, lr, momentum, weight_decay, dampening=dampening, nesterov=nesterov, **options)
+
+
+class Adagrad(Optimizer):
+    """`torch.optim.Adagrad`."""
+
+    rule, _needs = sa.optim.Adagrad, ("lr_decay",)
+
+
+class RowWiseAdagrad(Optimizer):
+    """Adagrad with one sum for each row, of the mean of its squared gradient."""
+
+    rule, _needs = sa.optim.RowWiseAdagrad, ("lr_decay",)
+
+
+class Adam(Optimizer):
+    """`torch.optim.Adam`."""
+
+    rule, _needs = sa.optim.Adam, ("betas",)
+
+
+class AdamW(Optimizer):
+    """`torch.optim.AdamW`."""
+
+    rule, _needs = sa.optim.AdamW, ("betas",)
+
+
+class FTRL(Optimizer):
+    """FTRL-Proximal, as `sa.optim.FTRL`."""
+
+    rule, _needs = sa.optim.FTRL, ("l1",)
