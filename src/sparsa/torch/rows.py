@@ -47,7 +47,7 @@ def as_rows(gradient: torch.Tensor) -> torch.Tensor:
     if gradient.layout == torch.sparse_coo and gradient.sparse_dim() == 1:
         return gradient
     entries = gradient.to_sparse().coalesce()
-    ids, places = entries.indices()[0].unique(return_inverse=True)
+    ids, places = torch.unique(entries.indices()[0], return_inverse=True)
     values = entries.values().new_zeros((len(ids), *gradient.shape[1:]))
     values[(places, *entries.indices()[1:])] = entries.values()
     return sparse_rows(ids, values, gradient.shape)
