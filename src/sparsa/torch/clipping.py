@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsa.errors import SparsaValueError
 from sparsa.torch.rows import coalesced
@@ -12,10 +14,17 @@ from sparsa.torch.rows import coalesced
 Parameters = torch.Tensor | Iterable[torch.Tensor]
 
 
-def _stored_values(parameters: Parameters) -> list[torch.Tensor]:
+WORLDS: Any = WeakIdKeyDictionary()  # for this rank's part of a sharded table, the ranks that share it
+
+
+def _listed(parameters: Parameters) -> list[torch.Tensor]:
+    return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+
+
+def _stored_values(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
     """Each sparse gradient is coalesced first, since a repeated row counts as its sum."""
     found = []
-    for parameter in [parameters] if isinstance(parameters, torch.Tensor) else parameters:
+    for parameter in parameters:
         if (gradient := parameter.grad) is not None:
             if gradient.layout != torch.strided:
                 parameter.grad = gradient = coalesced(gradient)
@@ -27,11 +36,20 @@ def _stored_values(parameters: Parameters) -> list[torch.Tensor]:
 def clip_grad_norm_(
     parameters: Parameters, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> torch.Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`: scales the gradients in place, and gives the norm that they had."""
+    """As `torch.nn.utils.clip_grad_norm_`: scales the gradients in place, and gives the norm that they had.
+
+    A sharded table counts whole, so with one, every rank must call this.
+    """
     if not max_norm >= 0:
         raise SparsaValueError(f"max_norm must not be negative, and is {max_norm}")
-    gradients = _stored_values(parameters)
-    norm = torch.nn.utils.get_total_norm(gradients, norm_type, error_if_nonfinite)
+    parameters = _listed(parameters)
+    gradients = _stored_values([parameter for parameter in parameters if parameter not in WORLDS])
+    counted = list(gradients)
+    for shard in (parameter for parameter in parameters if parameter in WORLDS):
+        gradients += (own := _stored_values([shard]))
+        part = torch.nn.utils.get_total_norm(own, norm_type).to(shard.dtype)
+        counted.append(WORLDS[shard].gather(part[None], [1] * WORLDS[shard].size))
+    norm = torch.nn.utils.get_total_norm(counted, norm_type, error_if_nonfinite)
     for values in gradients:
         values.mul_((max_norm / (norm + 1e-6)).clamp(max=1.0))
     return norm
@@ -42,5 +60,5 @@ def clip_grad_value_(parameters: Parameters, clip_value: float) -> None:
     """As `torch.nn.utils.clip_grad_value_`."""
     if not clip_value >= 0:
         raise SparsaValueError(f"clip_value must not be negative, and is {clip_value}")
-    for values in _stored_values(parameters):
+    for values in _stored_values(_listed(parameters)):
         values.clamp_(-clip_value, clip_value)

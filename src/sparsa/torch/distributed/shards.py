@@ -1,0 +1,191 @@
+"""Tables dealt out by rows: rank `r` of `n` owns rows `r`, `r + n`, and so on, so popular ids spread evenly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.autograd.function import once_differentiable
+
+import sparsa as sa
+from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
+from sparsa.frontend.foreign import to_dense_torch
+from sparsa.storage.checks import checked_integer
+from sparsa.torch.clipping import WORLDS
+from sparsa.torch.distributed.collectives import RankError, World
+from sparsa.torch.lookups import checked_bags, checked_ids, look_up, pool
+from sparsa.torch.tables import is_linked, is_supported, uncompiled
+
+_BLOCK_ELEMENTS = 1 << 22
+_FAILED = -1
+
+
+class _Return(torch.autograd.Function):
+    """Sends rows to those who asked for them, and their gradients back, averaged over the ranks."""
+
+    @staticmethod
+    def forward(context: Any, rows: torch.Tensor, world: World, sent: list[int], received: list[int]) -> torch.Tensor:
+        context.route = world, received, sent
+        return world.exchange(rows, sent, received)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, cotangent: torch.Tensor) -> Any:
+        world, sent, received = context.route
+        return world.exchange(cotangent, sent, received) / world.size, None, None, None
+
+
+class Shard(torch.nn.Module):
+    """`weight` holds this rank's rows. Every rank must call the module together, and run its backward pass too."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        std: float = 1.0,
+        seed: int = 0,
+        dtype: torch.dtype | None = None,
+        group: Any = None,
+        _weight: Any = None,
+    ) -> None:
+        super().__init__()
+        rows, width = checked_integer(num_embeddings, "num_embeddings"), checked_integer(embedding_dim, "embedding_dim")
+        if rows < 1 or width < 1:
+            raise SparsaValueError(f"a table needs at least one row and one column, not {rows} and {width}")
+        if padding_idx is not None and not -rows <= (padding_idx := checked_integer(padding_idx, "padding_idx")) < rows:
+            raise SparsaIndexError(f"padding_idx {padding_idx} is out of range for {rows} rows")
+        self.num_embeddings, self.embedding_dim, self.world = rows, width, World(group)
+        self.padding_idx = None if padding_idx is None else padding_idx % rows
+        self.world.require_same([rows, width, self.padding_idx, seed], "a sharded table's size, padding and seed")
+        own = range(self.world.rank, rows, self.world.size)
+        weight = torch.empty((len(own), width), dtype=dtype)
+        if not is_supported(weight):
+            raise SparsaTypeError(
+                f"a sharded table holds real floats on the CPU, not {weight.dtype} on {weight.device}"
+            )
+        source = sa.Parameter.normal((rows, width), std, seed, weight.dtype) if _weight is None else _weight
+        for first in range(0, len(own), height := max(1, _BLOCK_ELEMENTS // width)):
+            block = own[first : first + height]
+            values = source[block.start : block.stop : block.step]
+            weight[first : first + height] = values.detach() if torch.is_tensor(values) else to_dense_torch(values)
+        if _weight is None and self.padding_idx is not None and self.padding_idx in own:
+            weight[own.index(self.padding_idx)] = 0
+        self.weight = torch.nn.Parameter(weight)
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Any, freeze: bool = True, **options: Any) -> Self:
+        """Each rank copies its own rows of a whole table: a tensor, or an array such as a `np.memmap`."""
+        if len(getattr(embeddings, "shape", ())) != 2:
+            raise SparsaValueError("embeddings must be a tensor or an array with two dimensions")
+        dtype = (embeddings if torch.is_tensor(embeddings) else to_dense_torch(np.array(embeddings[:0]))).dtype
+        module = cls(*embeddings.shape, **{"dtype": dtype, **options}, _weight=embeddings)
+        return module.requires_grad_(not freeze)
+
+    @torch.no_grad()
+    def full_weight(self) -> torch.Tensor:
+        """A copy of the whole table, on every rank. It must fit in memory."""
+        size = self.world.size
+        counts = [len(range(rank, self.num_embeddings, size)) for rank in range(size)]
+        whole = self.weight.new_empty((self.num_embeddings, self.embedding_dim))
+        for rank, rows in enumerate(self.world.gather(self.weight.detach(), counts).split(counts)):  # type: ignore[no-untyped-call]
+            whole[rank::size] = rows
+        return whole
+
+    def _fetch(self, read: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+        """`read` checks the arguments, and gives the ids and whatever else it found.
+
+        This gives the distinct rows of those ids, each id's place among them, that of the padding, and the rest.
+        A rank whose arguments are bad says so in place of its counts, so that none is left waiting.
+        """
+        world, ones = self.world, [1] * self.world.size
+        WORLDS[self.weight] = world
+        try:
+            ids, *rest = read()
+            keys, places = self._keys(ids)
+        except Exception:
+            world.exchange(torch.full((world.size,), _FAILED), ones, ones)
+            raise
+        owners, local = keys.div(self._most_rows, rounding_mode="floor"), keys % self._most_rows
+        asked = torch.bincount(owners, minlength=world.size)
+        served = world.exchange(asked, ones, ones).tolist()
+        if _FAILED in served:
+            raise RankError(f"rank {served.index(_FAILED)} gave the sharded table bad arguments")
+        rows = look_up(self.weight, world.exchange(local, asked.tolist(), served), None, is_linked(self.weight))
+        padding = [] if self.padding_idx is None else (keys == self._key(self.padding_idx)).nonzero()[:, 0].tolist()
+        fetched = _Return.apply(rows, world, served, asked.tolist())  # type: ignore[no-untyped-call]
+        return fetched, places, padding[0] if padding else None, *rest
+
+    @property
+    def _most_rows(self) -> int:
+        return -(-self.num_embeddings // self.world.size)
+
+    def _key(self, ids: Any) -> Any:
+        """It sorts by owner, and then by the owner's row."""
+        return ids % self.world.size * self._most_rows + ids // self.world.size
+
+    def _keys(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        ids = ids.long()
+        if (is_bad := (ids < 0) | (ids >= self.num_embeddings)).any():
+            position = tuple(is_bad.nonzero()[0].tolist())
+            raise SparsaIndexError(
+                f"id {int(ids[position])} at position {position[0] if ids.ndim == 1 else position} is out of range "
+                f"for a dimension of size {self.num_embeddings}"
+            )
+        keys, places = torch.unique(self._key(ids), return_inverse=True)
+        return keys, places
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, rank {self.world.rank} of {self.world.size}"
+
+
+class ShardedEmbedding(Shard):
+    """An `Embedding` whose rows are dealt out among the ranks, each of which updates its own.
+
+    They start normal with standard deviation `std`, from `seed`, and are the same at any world size.
+    """
+
+    def forward(self, input: Any) -> torch.Tensor:
+        rows: torch.Tensor = uncompiled(ShardedEmbedding._look_up)(self, input)
+        return rows
+
+    def _look_up(self, input: Any) -> torch.Tensor:
+        return look_up(*self._fetch(lambda: (checked_ids(input),)), False)  # type: ignore[call-arg]
+
+
+class ShardedEmbeddingBag(Shard):
+    """An `EmbeddingBag` whose rows are dealt out as those of a `ShardedEmbedding`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        mode: str = "mean",
+        *,
+        include_last_offset: bool = False,
+        **options: Any,
+    ) -> None:
+        if mode not in ("sum", "mean", "max"):
+            raise SparsaValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+        super().__init__(num_embeddings, embedding_dim, **options)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> torch.Tensor:
+        bags: torch.Tensor = uncompiled(ShardedEmbeddingBag._pool)(self, input, offsets, per_sample_weights)
+        return bags
+
+    def _pool(self, *arguments: Any) -> torch.Tensor:
+        def read() -> tuple[Any, ...]:
+            input, offsets, weights = arguments
+            bags = ids, offsets, weights = checked_bags(
+                input, offsets, weights, self.num_embeddings, self.mode, self.include_last_offset
+            )
+            with torch.no_grad():  # a trial on one number finds bad offsets and weights before anything is sent
+                pool(torch.zeros(1, 1), torch.zeros_like(ids), offsets, weights, None, "sum", False)
+            return bags
+
+        rows, places, padding, offsets, weights = self._fetch(read)
+        return pool(rows, places, offsets, weights, padding, self.mode, False)
