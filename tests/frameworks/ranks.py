@@ -107,7 +107,8 @@ def main(folder, rank):
     found["other model"] = error_of(lambda: sd.DataParallel(nn.Linear(2, 1 + rank)))
     found["bad save"] = error_of(lambda: sd.save(folder / "two", model, optimizer, object() if rank else None))
 
-    impatient = dist.new_group(timeout=datetime.timedelta(seconds=2))
+    dist.barrier()
+    impatient = dist.new_group(timeout=datetime.timedelta(seconds=3))
     table = sd.ShardedEmbedding(7, 2, group=impatient)
     if rank == 0:
         found["silence"] = error_of(lambda: table(torch.tensor([1])))

@@ -82,7 +82,7 @@ def test_thirty_million_features(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_bags(mode):
-    ids, layer = np.array([[3, -1, 7], [-1, -1, -1], [0, 9, 4]]), sk.EmbeddingBag(10, 4, mode)
+    ids, layer = np.array([[3, -1, 7], [-1, -1, -1], [0, 9, 9]]), sk.EmbeddingBag(10, 4, mode)
     found, (table,) = layer(ids).detach(), layer.get_weights()
     expected = [getattr(np, mode)(table[row[row >= 0]], axis=0) if row.max() >= 0 else np.zeros(4) for row in ids]
     assert_allclose(found, expected, atol=1e-7)
@@ -107,6 +107,21 @@ def test_several_inputs_and_a_model_of_tables_alone(tmp_path):
     loaded = keras.models.load_model(tmp_path / "model.keras")
     assert_allclose(np.vstack(loaded.get_weights()), expected, atol=1e-6)
     assert loaded.optimizer.lazy and int(loaded.optimizer.iterations) == 1
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+def test_mixed_precision_keeps_the_table_in_single(policy):
+    keras.config.set_dtype_policy(policy)
+    try:
+        model, plain = network(sk.SparseDense, sk.SGD()), network(keras.layers.Dense, "sgd")
+        model.compile(sk.SGD(), "mse", auto_scale_loss=False)
+    finally:
+        keras.config.set_dtype_policy("float32")
+    model.fit(sk.batches(X, y, 8), shuffle=False, verbose=0)
+    plain.compile("sgd", "mse", auto_scale_loss=False)
+    plain.fit(X.toarray(), y, batch_size=8, shuffle=False, verbose=0)
+    assert model.get_weights()[0].dtype == np.float32
+    assert_same(model, plain, 1e-3)
 
 
 def test_shuffling_keeps_examples_with_their_labels():

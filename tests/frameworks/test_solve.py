@@ -83,6 +83,12 @@ def test_gradients_of_both_arguments(shape):
     assert_allclose(db, tb.grad, atol=1e-8)
 
 
+def test_gradients_reach_pytorch():
+    S, b = poisson(3), torch.ones(9, dtype=torch.float64, requires_grad=True)
+    sa.solve(S, b, "cg").sum().backward()
+    assert_allclose(b.grad, sla.spsolve(S, np.ones(9)))
+
+
 def test_a_second_derivative():
     S, b = poisson(3), rng.normal(size=9)
     A = sa.asarray(S)
@@ -144,6 +150,12 @@ def test_scipy_solvers_take_a_tensor(name):
     x, info = getattr(sla, name)(sa.asarray(S), b, rtol=1e-10)
     assert info == 0
     assert_allclose(x, sla.spsolve(S, b), atol=1e-7)
+
+
+def test_scipys_direct_solver_is_told_what_to_call():
+    with pytest.raises(ValueError) as caught:
+        sla.spsolve(sa.asarray(poisson(2)), np.ones(4))
+    assert "to_scipy()" in str(caught.value.__cause__)
 
 
 def test_scipy_least_squares_and_spectra_take_a_tensor():

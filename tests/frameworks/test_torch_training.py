@@ -185,6 +185,24 @@ def test_a_sparse_matrix_is_a_batch_of_bags():
         assert_close(bag(batch), torch.tensor(S.toarray()).float() @ bag.weight)
 
 
+def test_a_batchs_repeated_ids_count_each_and_its_values_get_gradients():
+    bag, ids = st.EmbeddingBag(8, 3), IDS.reshape(2, 3)
+    for batch in sa.from_padded(ids, shape=(2, 8)), sa.from_csr([0, 3, 6], IDS, shape=(2, 8)):
+        assert_close(bag(batch), bag.weight[ids].mean(1))
+    values = torch.ones(3, requires_grad=True)
+    bag(sa.from_coo([[1, 0, 0], [2, 5, 7]], shape=(2, 8), format="csc").with_values(values)).sum().backward()
+    assert_close(values.grad, bag.weight[[2, 5, 7]].sum(1) / torch.tensor([1, 2, 2]))
+
+
+def test_tracing_and_export_see_a_table_up_to_date():
+    (model, optimizer), (plain, reference) = pair("AdamW", lr=0.05)
+    ids = torch.arange(39).reshape(13, 3)
+    for transform in torch.fx.symbolic_trace, lambda m: torch.export.export(m, (ids,)).module():
+        train(model, optimizer, range(3))
+        train(plain, reference, range(3))
+        assert_close(transform(model)(ids), plain(ids))
+
+
 def test_other_kinds_of_parameters():
     results = []
     for module in st.optim, torch.optim:

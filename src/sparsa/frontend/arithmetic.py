@@ -14,7 +14,8 @@ CURRENT_TRACE: ContextVar[Any] = ContextVar("sparsa_trace", default=None)  # her
 
 def is_asked_by_scipy() -> bool:
     """For `__array__`. SciPy's operators defer to ours only if they get an opaque object from it."""
-    return bool(sys._getframe(2).f_globals.get("__name__", "").startswith("scipy.sparse._"))
+    caller = sys._getframe(2)
+    return caller.f_globals.get("__name__", "").startswith("scipy.sparse._") and caller.f_code.co_name != "__init__"
 
 
 def _forward(name: str) -> Callable[..., Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -15,7 +14,7 @@ from sparsa.formats.format import AnyFormat, is_dense
 from sparsa.formats.levels import Array
 from sparsa.formats.parser import as_format
 from sparsa.frontend import foreign
-from sparsa.frontend.arithmetic import CURRENT_TRACE, OPERATORS, Arithmetic
+from sparsa.frontend.arithmetic import CURRENT_TRACE, OPERATORS, Arithmetic, is_asked_by_scipy
 from sparsa.storage import selection, structure
 from sparsa.storage.convert import convert, dense_pattern, to_array
 from sparsa.storage.movement import Movement
@@ -246,9 +245,9 @@ class Tensor(Arithmetic):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if not is_dense(self.format):
-            if sys._getframe(1).f_globals.get("__name__", "").startswith("scipy.sparse._"):
+            if is_asked_by_scipy():
                 return np.array(None)  # SciPy's operators defer to ours only if they get an opaque object
-            raise SparsaTypeError("a sparse tensor is never made dense implicitly; call its to_numpy()")
+            raise SparsaTypeError("a sparse tensor is never made dense implicitly; call its to_numpy() or to_scipy()")
         return np.array(self.to_numpy(), dtype, copy=copy)
 
     def __repr__(self) -> str:

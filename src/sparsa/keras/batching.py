@@ -13,17 +13,17 @@ import sparsa as sa
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.frontend import foreign
 from sparsa.storage.checks import checked_integer
-from sparsa.torch.lookups import is_sparse_batch
+from sparsa.torch.lookups import as_bags, is_sparse_batch
 
 
 def _by_rows(source: Any, name: str) -> Any:
-    """An array, or a checked SciPy CSR matrix without repeats: either can be sliced by rows."""
+    """An array, or a checked SciPy CSR matrix: either can be sliced by rows."""
     if isinstance(source, sa.Tensor) and source.format == "dense":
         source = source.to_numpy()
     if is_sparse_batch(source):
         if len(source.shape) != 2:
             raise SparsaValueError(f"{name} must be a matrix if it is sparse, and has shape {tuple(source.shape)}")
-        return sa.asarray(source, "csr").to_scipy()
+        return as_bags(source)
     array = np.asarray(foreign.from_dense_torch(source))
     if not array.ndim or array.dtype == object:
         raise SparsaTypeError(f"{name} must be an array or a sparse matrix with a row for each example")

@@ -7,8 +7,8 @@ from sparsa.errors import MissingExtraError
 if find_spec("torch") is None:
     raise MissingExtraError("sparsa.torch needs PyTorch; install it with: pip install 'sparsa[torch]'")
 
-from sparsa.torch import collating, optim  # noqa: F401
+from sparsa.torch import collating, distributed, optim  # noqa: F401
 from sparsa.torch.clipping import clip_grad_norm_, clip_grad_value_
 from sparsa.torch.embeddings import Embedding, EmbeddingBag
 
-__all__ = ["Embedding", "EmbeddingBag", "clip_grad_norm_", "clip_grad_value_", "optim"]
+__all__ = ["Embedding", "EmbeddingBag", "clip_grad_norm_", "clip_grad_value_", "distributed", "optim"]

@@ -17,6 +17,15 @@ def _is_sparse(module: Embedding | EmbeddingBag) -> bool:
     return bool(module.sparse) or (is_linked(module.weight) and not is_refused)
 
 
+def _is_transformed(input: Any) -> bool:
+    """Whether export, FX or `torch.func` is looking on, which need PyTorch's own operators."""
+    return (
+        torch.compiler.is_exporting()
+        or isinstance(input, torch.fx.Proxy)
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
 def _is_left_to_pytorch(module: Embedding | EmbeddingBag) -> bool:
     is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     return is_traced or module.max_norm is not None or module.scale_grad_by_freq or not is_supported(module.weight)
@@ -29,7 +38,7 @@ class Embedding(torch.nn.Embedding):
     """
 
     def forward(self, input: Any) -> torch.Tensor:
-        if torch.compiler.is_exporting():
+        if _is_transformed(input):
             return super().forward(input)
         rows: torch.Tensor = uncompiled(Embedding._look_up)(self, input)
         return rows
@@ -48,7 +57,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     """
 
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> torch.Tensor:
-        if torch.compiler.is_exporting():
+        if _is_transformed(input):
             return super().forward(input, offsets, per_sample_weights)
         bags: torch.Tensor = uncompiled(EmbeddingBag._pool)(self, input, offsets, per_sample_weights)
         return bags

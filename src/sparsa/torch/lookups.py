@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 
@@ -13,6 +14,8 @@ from sparsa.frontend import foreign
 from sparsa.frontend.foreign import from_dense_torch, to_dense_torch
 from sparsa.torch.rows import add_by_id, to_sparse_rows
 from sparsa.torch.tables import raw, readable
+
+_ROWS, _BAGS = sa.Format("csr"), sa.Format("(i, j) -> (i: dense, j: compressed(nonunique))")
 
 
 def _pooled(table: Any, weights: Any, ids: Any, offsets: Any, padding: Any, mode: str) -> Any:
@@ -99,6 +102,17 @@ def is_sparse_batch(batch: Any) -> bool:
     return isinstance(batch, sa.Tensor) or foreign.is_scipy(batch) or foreign.is_sparse_torch(batch)
 
 
+def as_bags(batch: Any) -> Any:
+    """A checked SciPy CSR matrix, in which a tensor's repeated ids are still apart, as a mean or a maximum needs."""
+    tensor = sa.asarray(batch)
+    matrix = (tensor if tensor.format == _ROWS else tensor.asformat(_BAGS)).to_scipy().tocsr()
+    if not tensor._values.adopts:
+        return matrix
+    counts = matrix.data.astype(np.int64)  # it was made of bare ids, and holds a two where one came twice
+    starts = np.concatenate([[0], counts.cumsum()])[matrix.indptr]
+    return type(matrix)((np.ones(starts[-1]), matrix.indices.repeat(counts), starts), matrix.shape)
+
+
 def bags_of(batch: Any, rows: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The ids, offsets and weights of a sparse matrix with a column for each row of a table."""
     if len(batch.shape) != 2 or batch.shape[1] != rows:
@@ -108,7 +122,11 @@ def bags_of(batch: Any, rows: int) -> tuple[torch.Tensor, torch.Tensor, torch.Te
     if isinstance(batch, torch.Tensor):
         batch = batch if batch.layout == torch.sparse_csr else batch.to_sparse().coalesce().to_sparse_csr()
         return batch.col_indices(), batch.crow_indices(), batch.values()
-    matrix = (batch.to_scipy() if isinstance(batch, sa.Tensor) else batch).tocsr()
+    if getattr(batch, "requires_grad", False):
+        places, ids = to_dense_torch(batch.coords)
+        places, order = places.sort(stable=True)
+        return ids[order], torch.searchsorted(places, torch.arange(len(batch) + 1)), batch.values[order]
+    matrix = as_bags(batch)
     return to_dense_torch(matrix.indices), to_dense_torch(matrix.indptr), to_dense_torch(matrix.data)
 
 
