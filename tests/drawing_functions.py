@@ -9,7 +9,7 @@ import traceback
 from typing import NamedTuple
 
 import numpy as np
-from drawing_formats import check_invariants
+from drawing_formats import check_invariants, draw_format
 
 import sparsa as sa
 
@@ -121,7 +121,7 @@ class Function:
         if is_sparse is None:
             is_sparse = len(sizes) == 2 and self.chance(0.1 if "k" in sizes else 0.7)
         if is_sparse:
-            format = self.pick(FORMATS)
+            format = draw_format(self.rng, 2) if self.chance(0.4) else self.pick(FORMATS)
             name = self.input("A", sizes, lambda *shape: make_sparse(self.rng, shape, format))
         else:
             order = self.pick("CCCCCF")
