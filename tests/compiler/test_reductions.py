@@ -100,3 +100,10 @@ def test_cumsum_and_norm(axis):
     tensor, a = sparse(6, 19, dtype="i4")
     assert_matches(sa.cumsum(tensor, axis), np.cumsum(a, axis))
     assert_matches(sa.norm(tensor, axis), np.linalg.norm(a, axis=axis))
+
+
+def test_an_empty_sum_is_zero_beside_an_infinity():
+    a = sa.asarray([np.inf, 0, 2], "csf")
+    for factor in a, a.to_numpy():
+        result = sa.compute("y[j] = sum(i, a[j] * (b[i] + 1))", a=factor, b=np.ones(0), format="dense")
+        assert result.tolist() == [0, 0, 0]

@@ -147,3 +147,13 @@ def test_a_register_tile_serves_the_blocks_of_a_sparse_format():
 def test_a_nest_that_does_not_match_is_refused(schedule, dtype, reason):
     with pytest.raises(sa.ScheduleError, match=reason):
         sa.compute(PRODUCT, A=np.ones((3, 8), dtype), W=np.ones((16, 8), np.int8), schedule=schedule)
+
+
+def test_sparse_weights_use_the_same_instructions():
+    a, w = full_range(21, 70, dtype=np.uint8), full_range(9, 70, dtype=np.int8) * (np.arange(70) % 3 == 0)
+    product, blocks = sa.jit(lambda a, w: a @ w.T), sa.asarray(w, "bsr(1,4)")
+    assert np.array_equal(product(a, blocks), a.astype(int) @ w.T.astype(int))
+    assert any(
+        "vpdpbusd" in loop for loop in innermost_loops(product.explain(a, blocks, target="cascadelake").assembly)
+    )
+    assert any("dot_uint8_int8" in str(c) for c in sa.tasks(product, a, sa.asarray(w, "csr"))[0].candidates())

@@ -157,3 +157,19 @@ def test_a_notebook_gets_spy_plots_and_names_stay_text():
     )
     assert page.count("<svg") == 1 and page.count("h1v1h-1z") == 3
     assert "<b>" not in page and "&lt;b&gt;: 3 x 3, 3 entries, csr" in page
+
+
+@pytest.mark.parametrize("function", [lambda A, s: (A @ A.T) * s, lambda A, s: A.asformat("csc") * s])
+def test_a_result_on_a_pattern_that_was_made_once(function):
+    A, jitted = sparse(9, 9)[0], sa.jit(function)
+    for scale, constant in zip([2.0, 3.0, 4.0], [sa.constant(A)] * 3):
+        assert_matches(jitted(constant, scale), function(A, scale).to_numpy())
+
+
+def test_complex_padding():
+    (A, a), product = sparse(20, 20, dtype="c8"), sa.jit(lambda A, x: A @ x)
+    x = array(20, dtype="c8") * 1j
+    record(product, (A, x), with_format("(i, j) -> (i // 8: dense, j - i: compressed, i % 8: dense)"))
+    assert_matches(product(A, x), a @ x)
+    x[3] = np.nan
+    assert np.array_equal(np.isnan(product(A, x)), a[:, 3] != 0)

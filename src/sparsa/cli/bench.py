@@ -19,6 +19,7 @@ from sparsa.errors import SparsaError, SparsaValueError
 from sparsa.formats.format import is_dense
 from sparsa.io import read
 from sparsa.runtime.settings import require_memory, thread_count
+from sparsa.tuning.report import describe_time
 
 _ROUNDS = 7
 _LINE = "{:<19} {:>9} {:>15} {:>9}  {:<11} {}"
@@ -72,13 +73,6 @@ def median_times(calls: Sequence[Callable[[], Any]], seconds: float) -> list[flo
     return [statistics.median(times) for times in samples]
 
 
-def _describe_time(seconds: float) -> str:
-    value, unit = (
-        (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "us")
-    )
-    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
-
-
 def run_bench(file: str | None, seconds: float) -> None:
     """Prints a line for each product as it is measured, and then a summary."""
     console, threads = open_console(), thread_count()
@@ -103,7 +97,7 @@ def run_bench(file: str | None, seconds: float) -> None:
         is_threaded = threads > 1 and any(kernel.is_parallel for kernel in kernels)
         ours, peer = median_times([product.ours, product.peer], seconds / products.COUNT)
         speed_ups.append(peer / ours)
-        times = _describe_time(ours), f"{product.peer_name} {_describe_time(peer):>7}", f"{peer / ours:.2f}x"
+        times = describe_time(ours), f"{product.peer_name} {describe_time(peer):>7}", f"{peer / ours:.2f}x"
         marks = ("yes" if mark else "no" for mark in (is_vectorized, is_threaded))
         console.print(_LINE.format(product.name, *times, *marks), soft_wrap=True)
     if wrong:

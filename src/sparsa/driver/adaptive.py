@@ -140,7 +140,8 @@ class Adaptive:
             prepared = self._prepare(choices := {}, flat, patterns)
         if prepared:
             executable, variant = prepared.executable, self._variant(choices)
-            if executable.entry and self.entry is None:
+            # The caller can only lend a result the pattern of one of its own arguments.
+            if executable.entry and self.entry is None and executable.lender in (None, *range(len(patterns))):
                 self.lender, self.entry = executable.lender, self._enter
             entry = executable.entry if executable.lender == self.lender else None
             if len(self._plans) > _MOST_REMEMBERED:

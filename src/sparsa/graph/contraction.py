@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from sparsa.graph.nodes import Graph
 from sparsa.notation.expressions import (
     Access,
     Cast,
     Expression,
     Index,
+    Number,
     Reduce,
     cast,
     factors_of,
@@ -23,7 +26,7 @@ from sparsa.notation.expressions import (
 )
 from sparsa.notation.functions import FUNCTIONS
 from sparsa.notation.presence import fold, footprint, presence
-from sparsa.notation.promotion import promote
+from sparsa.notation.promotion import is_inexact, promote
 
 _LEAST_EXTENT = 32  # a plan outlives the call that it was made for, whose sizes may be tiny
 _DENSE_DISCOUNT = 0.25  # dense products run from register tiles
@@ -55,15 +58,21 @@ def _split(expression: Expression) -> tuple[list[Index], list[Expression]]:
     return [], [expression]
 
 
-def hoist(reduction: Reduce) -> Expression:
+def _has_terms(graph: Graph, reduction: Reduce) -> bool:
+    """An empty sum is zero. An infinite factor that was moved out of it would make it NaN."""
+    return not (is_inexact(reduction.dtype) and any(graph.is_at_most(index.extent, 0) for index in reduction.indices))
+
+
+def hoist(graph: Graph, reduction: Reduce) -> Expression:
     """Takes the factors that do not vary out of a dense sum. A sparse one keeps them, in case it is empty."""
     factors = factors_of(reduction.body)
     inside = [factor for factor in factors if set(free_indices(factor)) & set(reduction.indices)]
     if not reduction.is_sum or not inside or sparse_accesses(*inside):
         return reduction
-    return product_of(
-        [*(factor for factor in factors if factor not in inside), replace(reduction, body=product_of(inside))]
-    )
+    outside = [factor for factor in factors if factor not in inside]
+    if not all(isinstance(f, Number) and cmath.isfinite(f.value) for f in outside) and not _has_terms(graph, reduction):
+        return reduction
+    return product_of([*outside, replace(reduction, body=product_of(inside))])
 
 
 class _Factor(NamedTuple):
@@ -77,7 +86,7 @@ class _Step(NamedTuple):
     summed: frozenset[Index]
 
 
-def order_contraction(reduction: Reduce, store: Callable[[Reduce], Access]) -> Reduce:
+def order_contraction(graph: Graph, reduction: Reduce, store: Callable[[Reduce], Access]) -> Reduce:
     """Eliminates indices in the cheapest order. `store` computes a partial sum into a temporary."""
     originals = factors_of(reduction.body)
     if (
@@ -90,7 +99,8 @@ def order_contraction(reduction: Reduce, store: Callable[[Reduce], Access]) -> R
     factors = [_Factor(frozenset(free_indices(f)), _density(f, seen), frozenset({n})) for n, f in enumerate(originals)]
     held = {frozenset({number}): factor for number, factor in enumerate(originals)}
     left = list(reduction.indices)
-    for step in _search(factors, left)[1]:
+    steps = _search(factors, left)[1]
+    for step in steps if steps and _has_terms(graph, reduction) else ():
         group = [held.pop(members) for members in list(held) if members <= step.members]
         summed = tuple(index for index in left if index in step.summed)
         partial = Reduce(reduction.function, summed, product_of(group))

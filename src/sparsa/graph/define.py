@@ -134,8 +134,8 @@ class _Definition:
                 body = reduction.body
                 reduction = replace(reduction, body=substitute(body, {inner: store(self.graph, inner, presence(body))}))
             if self.schedule is None:
-                reduction = order_contraction(reduction, self._store_partial_sum)
-            value = substitute(value, {original: hoist(reduction) if reduction.indices else reduction.body})
+                reduction = order_contraction(self.graph, reduction, self._store_partial_sum)
+            value = substitute(value, {original: hoist(self.graph, reduction) if reduction.indices else reduction.body})
         return value
 
     def _store_partial_sum(self, partial: Reduce) -> Access:

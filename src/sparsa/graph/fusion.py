@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from sparsa.graph.nodes import Compute, Convert, Graph, Host, Native, Node, Require, Scan, View, writes_in_place
 from sparsa.graph.ordering import Problem, arrange
+from sparsa.graph.tasks import with_index_names
 from sparsa.notation.expressions import (
     Access,
     Apply,
@@ -53,24 +54,9 @@ def _with_distinct_names(node: Compute) -> Compute:
     """Indices from different operators may have one name, which would make the loops unreadable."""
     names = [index.name for index in node.indices]
     spare = (name for name in (*"jklmnpqr", *(f"i{number}" for number in range(len(names)))) if name not in names)
-    new = {index: replace(index, name=next(spare)) for n, index in enumerate(node.indices) if index.name in names[:n]}
-    if not new or node.schedule is not None:
+    if len(set(names)) == len(names) or node.schedule is not None:
         return node
-    value = substitute(node.value, new)
-    for reduction in outer_reductions(value):
-        value = substitute(
-            value, {reduction: replace(reduction, indices=tuple(new.get(i, i) for i in reduction.indices))}
-        )
-    target, source = (
-        a and Access(a.operand, tuple(substitute(s, new) for s in a.subscripts)) for a in (node.target, node.source)
-    )
-    return replace(
-        node,
-        target=target or node.target,
-        source=source,
-        value=value,
-        indices=tuple(new.get(i, i) for i in node.indices),
-    )
+    return with_index_names(node, [next(spare) if name in names[:n] else name for n, name in enumerate(names)])
 
 
 def _can_move(node: Compute) -> bool:

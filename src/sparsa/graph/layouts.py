@@ -34,7 +34,7 @@ from sparsa.runtime.settings import memory_limit
 from sparsa.storage.profile import Profile
 
 _BLOCKS = (2, 2), (3, 3), (4, 4), (6, 6), (8, 8), (2, 1), (4, 1), (8, 1), (16, 1), (1, 4), (1, 8)
-_DOT_BLOCKS = (1, 4), (1, 2), (16, 4)
+_DOT_BLOCKS = (1, 4), (1, 2)
 _MOST_BLOCK_PADDING, _MOST_PADDING, _MOST_DENSE_PADDING = 2.2, 4.0, 60.0  # slots for each entry
 _NEAREST_CACHE = 32 << 10
 # Rows by length within windows, so that threads do not write to the same lines, and a band stays a band.
@@ -109,6 +109,8 @@ def formats_for(
 ) -> list[AnyFormat]:
     """A sparse operand's need its pattern's profile."""
     operand, rules = access.operand, _Rules(task, access, sizes, target)
+    if not operand.is_sparse and math.prod(rules.shape) * operand.dtype.itemsize > memory_limit() / 16:
+        return []
     if not operand.is_sparse:
         found = [*rules.turned(), *(rules.packed() if operand is not task.node.result else ())]
     elif profile is None:

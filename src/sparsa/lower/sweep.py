@@ -10,7 +10,7 @@ from sparsa.loop.types import INDEX, arithmetic_type, type_of
 from sparsa.lower.counting import Iteration, Shape, count
 from sparsa.lower.cursors import Constraint, Cursors
 from sparsa.lower.frame import Frame
-from sparsa.lower.merge import merge
+from sparsa.lower.merge import merge, slots_within
 from sparsa.lower.point import Body, Cursor, Interval, Point
 from sparsa.lower.prefetch import prefetch
 from sparsa.lower.ranges import Range, Ranges
@@ -171,10 +171,7 @@ class Sweep:
         if not tracks[0].level.is_sorted:
             self._walk_groups(move, axis, tracks[0], values, point, body)
             return
-        start, stop = cursors.slots(tracks[0], point)
-        if not values.whole:
-            start = cursors.search(tracks[0], (start, stop), self.builder.let(values.low, "low"), point)
-            stop = cursors.search(tracks[0], (start, stop), self.builder.let(values.high, "high"), point)
+        start, stop = slots_within(cursors, tracks[0], values, point)
         self._walk_slots(move, axis, tracks[0], Range((start,), (stop,)), point, body)
 
     def _walk_groups(self, move: Move, axis: Axis, track: Track, values: Range, point: Point, body: Body) -> None:

@@ -14,8 +14,10 @@ from sparsa.loop.expressions import (
     all_of,
     cast,
     equal,
+    imaginary,
     not_equal,
     offset,
+    real,
     select,
 )
 from sparsa.loop.types import INDEX, arithmetic_type, type_of
@@ -138,7 +140,8 @@ class Writer:
 
         if stage.pads and total is not None:
             total = builder.let(total, "total")
-            with builder.when(is_nan(total)):
+            parts = (real(total), imaginary(total)) if total.type.kind == "complex" else (total,)
+            with builder.when(~all_of(~is_nan(part) for part in parts)):
                 builder.store(self.showed, 0, 1)
 
         def finished(total: Expression | None) -> Expression:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from sparsa.codegen.target import Target
-from sparsa.notation.expressions import Access, Apply, Structure, evaluated
+from sparsa.notation.expressions import Access, Apply, Cast, Structure, evaluated
 from sparsa.notation.promotion import accumulator_dtype
 from sparsa.schedule.legality import walkers
 from sparsa.schedule.moves import Move
@@ -99,9 +99,11 @@ class _Model:
     def cycles(self, threads: int) -> float:
         plan, points = self.plan, self._points(self.moves)
         parts = evaluated(self.stage.term)
-        operations = max(1, sum(isinstance(part, Apply) for part in parts))
-        operations *= 4 if plan.intrinsic and not self.target.has_byte_dots else 1
-        totals = self._points(plan.tile) * max((m.unroll or 1 for m in self.moves if m not in plan.tile), default=1)
+        converts = (isinstance(part, Cast) and not plan.intrinsic and self.moves[-1] is self.vector for part in parts)
+        operations = max(1, sum(isinstance(part, Apply) for part in parts) + any(converts))
+        operations *= plan.intrinsic.depth**1.3 if plan.intrinsic and not self.target.has_byte_dots else 1
+        held = [move for move in plan.tile if move.vectorized or move.unroll == WHOLLY]
+        totals = self._points(held) * max((m.unroll or 1 for m in self.moves if m not in plan.tile), default=1)
         latency = _LATENCY / max(1, min(totals, 8)) if self.stage.reduction else 0
         loads = sum(self._loads(part) for part in parts if isinstance(part, Access) and part.subscripts)
         lesser, greater = sorted([points * max(operations / 2, latency), loads])  # they never overlap fully
@@ -182,7 +184,7 @@ class _Model:
         count = self._points(self.moves[: plan.inner]) * self._points(plan.tile)
         if self.vector and self.vector.axis and is_strided(self.space, target, self.vector.axis):
             is_full = self._extent(self.vector.loop.variable) == self.stage.provenance.limit(self.vector.loop.variable)
-            count *= 3 if len(plan.tile) > 1 and is_full and not plan.scatters else self.lanes
+            count *= 5 if len(plan.tile) > 1 and is_full and not plan.scatters else self.lanes
         return count * (1 + self._line(target) * (2.5 if plan.scatters else 1))
 
     def _line(self, access: Access) -> float:

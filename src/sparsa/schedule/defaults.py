@@ -41,7 +41,10 @@ def _schedule(traits: Traits) -> Schedule:
         return _plain_order(traits, None)
     if _can_repeat(traits) and traits.choose("one by one", False, True):
         return _one_by_one(traits)
-    if traits.held and traits.reducing and not any(axis in traits.free for axis in traits.blocks):
+    long = [a for a in traits.movable if a in traits.free and a not in traits.blocks and traits.merit(a) > -10]
+    if traits.held and vector in traits.blocks and long:  # a block's few elements would leave most lanes idle
+        vector = traits.choose("axis", *sorted(long, key=traits.merit, reverse=True), vector)
+    elif traits.held and traits.reducing and not any(axis in traits.free for axis in traits.blocks):
         vector = traits.choose(
             "axis", vector, *(a for a in traits.movable if a in traits.free and traits.merit(a) > -10)
         )

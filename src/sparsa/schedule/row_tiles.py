@@ -69,17 +69,18 @@ def row_tiles(traits: Traits, vector: Axis) -> Schedule | None:
         schedule = schedule.cache(stage.target.operand.name, holder)
     schedule = schedule.tensorize(tile_inner, dot.name) if dot else schedule.vectorize(tile_inner)
     schedule = traits.unroll_blocks(schedule, inner[:-1] if dot else inner, tile // traits.lanes or 1)
-    walk = next((axis for axis in inner if axis in traits.reducing), None)
     totals = rows * -(-tile // traits.lanes)
     if (
-        walk
-        and traits.walks_alone(walk)
+        inner
         and totals <= 4
-        and not (dot or holder)
+        and not (dot or scatters)
+        and traits.walks_alone(inner[0])
         and set(inner[1:]) <= set(traits.movable)
     ):
-        if (copies := traits.choose("unroll", 1, 2, *[4] * (totals <= 2))) > 1:
-            schedule = schedule.unroll(walk.name, copies)
+        # So few totals would each wait for their last addition. Operands are packed for long rows, which repay more.
+        usual = 2 if packed and totals <= 2 else 1
+        if (copies := traits.choose("unroll", usual, 1, 2, *[4] * (totals <= 2))) > 1:
+            schedule = schedule.unroll(inner[0].name, copies)
     return schedule.parallel(shared)
 
 

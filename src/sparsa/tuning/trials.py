@@ -24,6 +24,7 @@ from sparsa.tuning.isolation import isolated
 from sparsa.tuning.measuring import Run, agrees, seconds_per_call, stored_values
 
 _MOST_KEPT = 4  # converted operands
+_MOST_RANDOMISED = 1 << 23  # elements of an operand; a table may be far larger than the memory that it takes
 
 
 def _aligned(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
@@ -50,8 +51,8 @@ class Trials:
         node, random = self.task.node, np.random.default_rng(0)
         ids = {a.operand for outer in accesses(node.value, node.target) for a in accesses(*outer.subscripts)}
         for operand, value in self._values.items():
-            if operand.shape and operand.has_values and operand not in ids:
-                old = value.values if isinstance(value, Stored) else value
+            old = value.values if isinstance(value, Stored) else value
+            if operand.shape and old is not None and operand not in ids and old.size <= _MOST_RANDOMISED:
                 new = np.empty_like(old)
                 if isinstance(value, Stored) or new.strides == value.strides:
                     new[...] = random.uniform(0.5, 1 if is_inexact(new.dtype) else 9, new.shape)
