@@ -22,18 +22,20 @@ def _widths(graph: Graph) -> list[Size]:
     The first dimension of a matrix and the sparse dimensions of a tensor count rows, which vary from call to call.
     """
     found: dict[Size, None] = {}
-    counts_rows = set()
+    counts_rows, first, heads = set(), set(), set()
     has_patterns = any(operand.is_sparse for _, operand in graph.inputs)
     for _, operand in graph.inputs:
         if operand.structure is not None:
             counts_rows |= {operand.shape[dimension].root for dimension in deciding_dimensions(operand.format)}
         if len(operand.shape) > 1:
-            counts_rows.add(operand.shape[0].root)
+            first.add(operand.shape[0].root)
             innermost = operand.order[-1] if operand.structure is None else len(operand.shape) - 1
             found[operand.shape[innermost].root] = None
             found.update(
                 (size.root, None) for size in operand.shape[1:] if has_patterns and size.example <= _MOST_HEADS
             )
+            heads |= {size.root for size in operand.shape[1:-1] if has_patterns and size.example <= _MOST_HEADS}
+    counts_rows |= first - heads  # each head may have a row of weights
     return [size for size in found if size not in counts_rows and size.constant is None and 0 < size.example <= _WIDEST]
 
 
