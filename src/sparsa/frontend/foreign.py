@@ -48,7 +48,7 @@ def torch() -> Any:
     try:
         module = importlib.import_module("torch")
     except ImportError:
-        raise MissingExtraError("this needs PyTorch; install it with: pip install 'sparsa[torch]'") from None
+        raise MissingExtraError("this needs PyTorch; install it with: pip install '.[torch]'") from None
     share_threads_with(module._C.__file__)
     return module
 

@@ -5,10 +5,23 @@ from importlib.util import find_spec
 from sparsa.errors import MissingExtraError
 
 if find_spec("torch") is None:
-    raise MissingExtraError("sparsa.torch needs PyTorch; install it with: pip install 'sparsa[torch]'")
+    raise MissingExtraError("sparsa.torch needs PyTorch; install it with: pip install '.[torch]'")
 
 from sparsa.torch import collating, distributed, optim  # noqa: F401
 from sparsa.torch.clipping import clip_grad_norm_, clip_grad_value_
 from sparsa.torch.embeddings import Embedding, EmbeddingBag
+from sparsa.torch.optimizing import optimize
+from sparsa.torch.reporting import Decision, Report, report
 
-__all__ = ["Embedding", "EmbeddingBag", "clip_grad_norm_", "clip_grad_value_", "distributed", "optim"]
+__all__ = [
+    "Decision",
+    "Embedding",
+    "EmbeddingBag",
+    "Report",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "distributed",
+    "optim",
+    "optimize",
+    "report",
+]

@@ -1,0 +1,20 @@
+"""The backend of `torch.compile(model, backend="sparsa")`.
+
+It works on the graph as Dynamo gives it, before any backward graph is made. PyTorch's backward pass would need each
+lookup's result kept, and the one that Sparsa generates for a whole region does not.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from sparsa.torch.fusing.partition import fuse
+from sparsa.torch.reporting import COMPILED
+
+
+def compile_graph(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    """Inductor's `mode` and `options`, which are among the `settings`, mean nothing here."""
+    fusion = fuse(module.graph, {node: node.meta.get("example_value") for node in module.graph.nodes})
+    COMPILED.extend([*(region.decision for region in fusion.regions), *fusion.kept])
+    return GraphModule(module, fusion.graph).forward

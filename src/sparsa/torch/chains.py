@@ -1,0 +1,184 @@
+"""Fuses the lookups in a module's `forward` ahead of time, with nothing but a few checks left for each call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.overrides import TorchFunctionMode
+
+from sparsa.torch.fusing.partition import Fusion, fuse
+from sparsa.torch.fusing.regions import Place
+from sparsa.torch.fusing.values import UnsupportedError
+from sparsa.torch.linear import CompiledLinear
+from sparsa.torch.watching import Call, assert_same, copied
+
+_Tensor = torch.Tensor
+_FACTORIES = "zeros ones full empty arange eye linspace rand randn randint randperm tensor"
+_ELEMENTWISE = (
+    nn.Identity,
+    nn.Dropout,
+    nn.ReLU,
+    nn.LeakyReLU,
+    nn.ELU,
+    nn.GELU,
+    nn.SiLU,
+    nn.Sigmoid,
+    nn.Tanh,
+    nn.Softplus,
+)
+_PURE = nn.Linear, CompiledLinear, nn.LayerNorm
+_STATIC = type(None), bool, int, float, str, torch.dtype
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def _outline(value: Any, tensors: list[Any]) -> Any:
+    """All that tracing saw of an argument. Its tensors are appended."""
+    if isinstance(value, _Tensor):
+        tensors.append(value)
+        return _Tensor
+    if type(value) in (tuple, list):
+        return type(value), [_outline(item, tensors) for item in value]
+    if type(value) is dict:
+        return dict, {key: _outline(item, tensors) for key, item in value.items()}, list(value)
+    return type(value), value if type(value) in _STATIC else object()
+
+
+def _filled(outline: Any, tensors: Iterator[Any]) -> Any:
+    if outline is _Tensor:
+        return next(tensors)
+    kind, content, *_ = outline
+    if kind in (tuple, list):
+        return kind(_filled(item, tensors) for item in content)
+    if kind is dict:
+        return {key: _filled(item, tensors) for key, item in content.items()}
+    if kind not in _STATIC:
+        raise UnsupportedError(f"it takes a {kind.__name__}")
+    return content
+
+
+class _Caller(nn.Module):
+    """Calls a module's own `forward` on a flat sequence of tensors."""
+
+    def __init__(self, inner: nn.Module, outline: Any, count: int) -> None:
+        super().__init__()
+        self.inner, self.outline, self.count = inner, outline, count
+
+    def forward(self, tensors: Sequence[Any]) -> Any:
+        arguments, keywords = _filled(self.outline, iter([tensors[number] for number in range(self.count)]))
+        return type(self.inner).forward(self.inner, *arguments, **keywords)
+
+
+class _Tracer(fx.Tracer):
+    proxy_buffer_attributes = True
+
+    def __init__(self, with_lookups: Collection[nn.Module]) -> None:
+        super().__init__()
+        self._with_lookups = with_lookups
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return _has_hooks(m) or "forward" in vars(m) or not (m in self._with_lookups or type(m) in _ELEMENTWISE)
+
+
+class _Factories(TorchFunctionMode):
+    """FX would make these tensors once, while tracing, and every call would then share them."""
+
+    def __init__(self, tracer: fx.Tracer) -> None:
+        self._tracer, self._functions = tracer, [getattr(torch, name) for name in _FACTORIES.split()]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._functions:
+            return self._tracer.create_proxy("call_function", func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _spread_sizes() -> Iterator[None]:
+    """PyTorch would take a stand-in for the whole shape in `torch.zeros(x.size(0), 4)`."""
+
+    def gathering(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *sizes, **keywords: function(*((sizes,) if len(sizes) > 1 else sizes), **keywords)
+
+    originals = {name: getattr(torch, name) for name in ("zeros", "ones", "empty")}
+    vars(torch).update({name: gathering(function) for name, function in originals.items()})
+    try:
+        yield
+    finally:
+        vars(torch).update(originals)
+
+
+@contextlib.contextmanager
+def _unchanged(root: nn.Module) -> Iterator[None]:
+    """Undoes, and refuses, what a `forward` stores in its modules: a graph would not store it."""
+    tables = [table for m in root.modules() for table in (vars(m), *vars(m).values()) if type(table) in (dict, list)]
+    saved = [table.copy() for table in tables]
+    is_changed = False
+    try:
+        yield
+    finally:
+        for table, old in zip(tables, saved):
+            now, before = (t.values() if isinstance(t, dict) else t for t in (table, old))
+            if len(now) != len(before) or any(a is not b for a, b in zip(now, before)):
+                is_changed = True
+                table.clear()
+                (table.update if isinstance(table, dict) else table.extend)(old)
+    if is_changed:
+        raise UnsupportedError("it stores something in its module")
+
+
+class FusedForward:
+    """Stands in for a module's `forward`. A call that differs from the example in more than tensors gets that."""
+
+    def __init__(self, module: nn.Module, call: Call, with_lookups: Collection[nn.Module], label: str) -> None:
+        tensors: list[Any] = []
+        self._module, self._with_lookups, self._outline = module, with_lookups, _outline(call, tensors)
+        is_flat = self._outline == _outline((tuple(tensors), {}), [])
+        self._kinds = [_Tensor] * len(tensors) if is_flat else None
+        self._run: Callable[..., Any] | None = None
+        self.fusion: Fusion = self._compile(tensors, label)
+
+    def _compile(self, tensors: list[Any], label: str) -> Fusion:
+        caller, tracer = _Caller(self._module, self._outline, len(tensors)), _Tracer(self._with_lookups)
+        with _unchanged(self._module), _Factories(tracer), _spread_sizes():
+            graph = tracer.trace(caller)
+        interpreter = fx.Interpreter(caller, garbage_collect_values=False, graph=graph)
+        interpreter.run(copied(tensors))
+        called = {node: caller.get_submodule(str(node.target)) for node in graph.nodes if node.op == "call_module"}
+        pure = [node for node, module in called.items() if type(module) in _PURE and not _has_hooks(module)]
+        fusion = fuse(graph, interpreter.env, label, pure, lambda node: _place(caller, node))
+        # The code runs on the caller, and not on FX's copy of the modules, so that it sees what is assigned to them.
+        run = type(fx.GraphModule(caller, fusion.graph)).forward.__get__(caller)
+        assert_same(run(copied(tensors)), caller(copied(tensors)))
+        self._run = run
+        return fusion
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        module, run = self._module, self._run
+        if not module.training:
+            if run and not keywords and [*map(type, arguments)] == self._kinds:
+                return run(arguments)
+            tensors: list[Any] = []
+            if _outline((arguments, keywords), tensors) == self._outline:
+                if run is None:
+                    with torch.no_grad():
+                        self._compile(tensors, "")
+                return self._run(tensors)  # type: ignore[misc]
+        return type(module).forward(module, *arguments, **keywords)
+
+    def __getstate__(self) -> Mapping[str, Any]:
+        """A copy traces its own module, at its first call."""
+        return vars(self) | {"_run": None, "fusion": None}
+
+
+def _place(root: nn.Module, node: fx.Node) -> Place | None:
+    if node.op != "get_attr":
+        return None
+    path, _, name = str(node.target).rpartition(".")
+    owner = root.get_submodule(path)
+    return next(((table, name) for table in (owner._parameters, owner._buffers) if name in table), None)

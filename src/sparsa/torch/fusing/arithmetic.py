@@ -1,0 +1,160 @@
+"""PyTorch's elementwise operators and sums, in Sparsa's operators, with PyTorch's gradients at the corners."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import sparsa as sa
+from sparsa.torch.fusing.rules import Role, rule
+from sparsa.torch.fusing.values import Value, common_dtype, is_literal, promoted
+
+
+def _unary(function: Callable[..., Any], to_float: bool) -> Callable[..., Any]:
+    return lambda input, inplace=False: function(*promoted(input, to_float=to_float))
+
+
+def _binary(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda input, other: function(*promoted(input, other))
+
+
+_TO_FLOAT = "exp expm1 log log1p log2 log10 sqrt rsqrt reciprocal sin cos tan tanh sigmoid silu erf"
+for _name in _TO_FLOAT.split():
+    rule(Role.ARITHMETIC, _name)(_unary(getattr(sa, _name), to_float=True))
+for _names, _function in {
+    "abs": sa.abs,
+    "neg negative": sa.negative,
+    "square": sa.square,
+    "relu": sa.relu,
+    "logical_not": sa.logical_not,
+    "invert bitwise_not": sa.invert,
+}.items():
+    rule(Role.ARITHMETIC, *_names.split())(_unary(_function, to_float=False))
+for _names, _function in {
+    "mul multiply": sa.multiply,
+    "maximum": sa.maximum,
+    "minimum": sa.minimum,
+    "eq": sa.equal,
+    "ne": sa.not_equal,
+    "lt": sa.less,
+    "le": sa.less_equal,
+    "gt": sa.greater,
+    "ge": sa.greater_equal,
+    "and bitwise_and": sa.bitwise_and,
+    "or bitwise_or": sa.bitwise_or,
+    "logical_and": sa.logical_and,
+    "logical_or": sa.logical_or,
+}.items():
+    rule(Role.ARITHMETIC, *_names.split())(_binary(_function))
+
+
+@rule(Role.ARITHMETIC)
+def _clone(input: Value) -> Any:
+    return input.array
+
+
+@rule(Role.ARITHMETIC)
+def _add(input: Any, other: Any, *, alpha: Any = 1) -> Any:
+    left, right = promoted(input, other)
+    return sa.add(left, right if is_literal(alpha, 1) else right * alpha)
+
+
+@rule(Role.ARITHMETIC, "sub", "subtract")
+def _subtract(input: Any, other: Any, *, alpha: Any = 1) -> Any:
+    left, right = promoted(input, other)
+    return sa.subtract(left, right if is_literal(alpha, 1) else right * alpha)
+
+
+@rule(Role.ARITHMETIC, "div", "divide", "truediv", unless=lambda rounding_mode, **_: rounding_mode and "it rounds")
+def _divide(input: Any, other: Any, *, rounding_mode: None = None) -> Any:
+    return sa.divide(*promoted(input, other, to_float=True))
+
+
+def _remainder_objection(input: Any, other: Any) -> str | None:
+    """PyTorch raises an error on a division by zero, which only a written divisor rules out."""
+    is_plain = type(other) is int and other > 0 and isinstance(input, torch.Tensor) and not input.is_floating_point()
+    return None if is_plain else "it is not of integers by a fixed number"
+
+
+rule(Role.ARITHMETIC, "mod", "remainder", unless=_remainder_objection)(_binary(sa.remainder))
+rule(Role.ARITHMETIC, "floordiv", "floor_divide", unless=_remainder_objection)(_binary(sa.floor_divide))
+
+
+def _power_objection(input: Any, exponent: Any) -> str | None:
+    is_plain = isinstance(input, torch.Tensor) and input.is_floating_point() and type(exponent) in (int, float)
+    return None if is_plain else "it is not of floats to a fixed power"
+
+
+@rule(Role.ARITHMETIC, unless=_power_objection)
+def _pow(input: Value, exponent: float) -> Any:
+    special = {2: sa.square, 0.5: sa.sqrt, -0.5: sa.rsqrt, -1: sa.reciprocal}.get(exponent)
+    return special(input.array) if special else sa.power(input.array, exponent)
+
+
+@rule(Role.ARITHMETIC)
+def _leaky_relu(input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Any:
+    return sa.leaky_relu(input.array, negative_slope)
+
+
+@rule(Role.ARITHMETIC)
+def _elu(input: Value, alpha: float = 1.0, inplace: bool = False) -> Any:
+    x = input.array
+    return sa.where(x > 0, x, alpha * sa.expm1(sa.where(x > 0, 0, x)))
+
+
+@rule(Role.ARITHMETIC)
+def _softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Any:
+    x = input.array
+    return sa.where(x * beta > threshold, x, sa.softplus(x * beta) / beta)
+
+
+@rule(Role.ARITHMETIC)
+def _gelu(input: Value, approximate: str = "none") -> Any:
+    x = input.array
+    if approximate == "none":
+        return sa.gelu(x)
+    return 0.5 * x * (1 + sa.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+@rule(Role.ARITHMETIC, "clamp", "clip", "clamp_min")
+def _clamp(input: Value, min: Any = None, max: Any = None) -> Any:
+    x, *limits = promoted(input, *(limit for limit in (min, max) if limit is not None))
+    if min is not None:
+        x = sa.where((x < limits[0]) | sa.isnan(limits[0]), limits[0], x)
+    return x if max is None else sa.where((x > limits[-1]) | sa.isnan(limits[-1]), limits[-1], x)
+
+
+@rule(Role.ARITHMETIC)
+def _clamp_max(input: Value, max: Any) -> Any:
+    return _clamp(input, max=max)
+
+
+@rule(Role.ARITHMETIC)
+def _where(condition: Value, input: Any, other: Any) -> Any:
+    return Value(sa.where(condition.array, *promoted(input, other))).to(common_dtype(input, other))
+
+
+@rule(Role.ARITHMETIC, "Tensor.where")
+def _where_method(input: Value, condition: Value, other: Any) -> Any:
+    return _where(condition, input, other)
+
+
+@rule(Role.ARITHMETIC)
+def _masked_fill(input: Value, mask: Value, value: Any) -> Any:
+    return sa.where(
+        mask.array, sa.full((), value.array if isinstance(value, Value) else value, input.dtype), input.array
+    )
+
+
+@rule(Role.ARITHMETIC)
+def _sum(input: Value, dim: Any = None, keepdim: bool = False) -> Any:
+    terms = input.array if input.dtype.is_floating_point else input.to(torch.int64)
+    return sa.sum(terms, None if dim in ((), []) else dim, keepdim)
+
+
+@rule(Role.ARITHMETIC)
+def _mean(input: Value, dim: Any = None, keepdim: bool = False) -> Any:
+    return sa.mean(input.array, None if dim in ((), []) else dim, keepdim)

@@ -1,0 +1,127 @@
+"""A part of a graph that runs as one jitted function, or else as PyTorch would have run it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+import sparsa as sa
+from sparsa.torch.fusing.nodes import Examples, is_in_place, name_of, tensor_objection
+from sparsa.torch.fusing.rules import Role, Rule
+from sparsa.torch.fusing.values import UnsupportedError, Value
+from sparsa.torch.reporting import Decision
+
+Place = tuple[dict[str, Any], str]  # where a module keeps a parameter or a buffer
+_Tensor, _from_numpy = torch.Tensor, torch.from_numpy
+
+
+class Region:
+    """`run` takes the `inputs`, less the last ones, which it finds at `places`. A lone output is not in a tuple."""
+
+    def __init__(
+        self,
+        rules: Mapping[Node, Rule],
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        places: Sequence[Place],
+        examples: Examples,
+        label: str,
+    ) -> None:
+        sa.asarray(torch.zeros(1))  # calls pass only arrays, and kernels move to PyTorch's threads on seeing a tensor
+        graph = Graph()
+        copies = {node: graph.placeholder(node.name) for node in inputs}
+        for node in rules:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        self._outputs = [copies[node] for node in outputs]
+        graph.output(self._outputs[0] if len(outputs) == 1 else tuple(self._outputs))
+        self._original: Callable[..., Any] = GraphModule(torch.nn.Module(), graph).forward
+        self._inputs = {copies[node]: isinstance(examples[node], _Tensor) for node in inputs}
+        self._steps = [(copies[node], rule, is_in_place(node, examples)) for node, rule in rules.items()]
+        is_trained = any(getattr(examples[node], "requires_grad", False) for node in inputs)
+        self._are_detached = [is_trained and not examples[node].requires_grad for node in outputs]
+        self.program = sa.jit(self._translate)
+        self._call = self.program.__call__  # Python calls a method sooner than an object
+        # With each place, the address of its tensor and an array on that, which keeps the address from being reused.
+        self._places: list[list[Any]] = [[*place, None, None] for place in places]
+        self._refused: set[tuple[Any, ...]] = set()
+        names = [name_of(node) for node, rule in rules.items() if rule.role in (Role.LOOKUP, Role.ARITHMETIC)]
+        self.decision = Decision(label or names[0], "fused", f"one call for {', '.join(names)}")
+        self._summary = self.decision.reason
+
+    def _translate(self, *traced: Any) -> Any:
+        values: dict[Node, Any] = {
+            node: Value(x) if is_tensor else x for (node, is_tensor), x in zip(self._inputs.items(), traced)
+        }
+        for node, rule, overwrites in self._steps:
+            arguments: Any = map_arg(node.args, values.__getitem__)
+            try:
+                value = rule.translate(*arguments, **map_arg(node.kwargs, values.__getitem__))
+            except (UnsupportedError, sa.SparsaError, TypeError, AttributeError, LookupError) as error:
+                raise UnsupportedError(f"{name_of(node)}: {error}") from error
+            value = value if rule.role is Role.QUERY or isinstance(value, Value) else Value(value)
+            values[node] = Value(value.to(arguments[0].dtype)) if overwrites else value
+        results = [values[node].array for node in self._outputs]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def run(self, *inputs: Any) -> Any:
+        if self._refused and self._kinds(inputs) in self._refused:
+            return self._original(*self._all(inputs))
+        try:
+            try:
+                arrays = []
+                for x in inputs:
+                    arrays.append(x.numpy() if type(x) is _Tensor else self._other(x))
+                for place in self._places:
+                    owner, name, address, array = place
+                    if (tensor := owner[name]).data_ptr() != address or tensor.requires_grad:
+                        place[2:] = tensor.data_ptr(), (array := self._other(tensor))
+                    arrays.append(array)
+            except (RuntimeError, TypeError):  # NumPy cannot stand for a tensor that needs a gradient, or for bfloat16
+                return self._on_tensors(self._all(inputs))
+            result = self._call(*arrays)
+        except (UnsupportedError, sa.SparsaError) as error:
+            return self._fall_back(inputs, error)
+        if type(result) is tuple:
+            return tuple([_from_numpy(array).contiguous() for array in result])
+        return _from_numpy(result).contiguous()
+
+    @staticmethod
+    def _other(value: Any) -> Any:
+        if isinstance(value, _Tensor) and (objection := tensor_objection(value)):
+            raise UnsupportedError(objection)
+        if not isinstance(value, _Tensor | int | float):
+            raise UnsupportedError(f"an operand is a {type(value).__name__}")
+        return value.numpy() if isinstance(value, _Tensor) else value
+
+    def _all(self, inputs: Sequence[Any]) -> list[Any]:
+        return [*inputs, *(owner[name] for owner, name, *_ in self._places)]
+
+    def _on_tensors(self, inputs: Sequence[Any]) -> Any:
+        for value in inputs:
+            if isinstance(value, _Tensor) and (objection := tensor_objection(value)):
+                raise UnsupportedError(objection)
+        result = self.program(*inputs)
+        tensors = zip(result if type(result) is tuple else (result,), self._are_detached)
+        outputs = tuple((tensor.detach() if is_detached else tensor).contiguous() for tensor, is_detached in tensors)
+        return outputs if type(result) is tuple else outputs[0]
+
+    def _kinds(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        kinds = ((type(x), x.dtype, x.ndim, x.device) if isinstance(x, _Tensor) else type(x) for x in self._all(inputs))
+        return tuple(kinds)
+
+    def _fall_back(self, inputs: Sequence[Any], error: Exception) -> Any:
+        """PyTorch gives its own error, or an answer: it lets an index count from the end, for one."""
+        try:
+            result = self._original(*self._all(inputs))
+        except Exception as own:
+            raise own from None
+        if isinstance(error, IndexError | ValueError):
+            self.decision.reason = f"{self._summary}; PyTorch ran a call in which {error}"
+        else:
+            self._refused.add(self._kinds(inputs))
+            self.decision.action, self.decision.reason = "kept", f"not {self._summary}, because of {error}"
+        return result

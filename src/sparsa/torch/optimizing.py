@@ -1,0 +1,110 @@
+"""`optimize`: a faster copy of a model, for inference."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize, prune
+
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.torch.chains import FusedForward
+from sparsa.torch.embeddings import Embedding
+from sparsa.torch.linear import convert_layers
+from sparsa.torch.reporting import ATTRIBUTE, Decision
+from sparsa.torch.watching import Call, Watch
+
+
+def optimize(model: nn.Module, example_inputs: Any, quantize: str | None = None, *, seconds: float = 12) -> nn.Module:
+    """A copy of the model for inference, with its lookups fused and each pruned `Linear` in its fastest form.
+
+    `example_inputs` is a tensor, a tuple of arguments or a dict of keywords. Later inputs may have other sizes.
+    With `quantize="int8"`, each `Linear` may also run in 8 bits. Tuning takes about so many `seconds` in all, and 0
+    uses what earlier tuning has found. The copy shares the model's weights; `report(copy)` tells what was done.
+    """
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise SparsaTypeError(f"optimize takes a torch.nn.Module that is written in Python, not {type(model).__name__}")
+    if quantize not in (None, "int8"):
+        raise SparsaValueError(f'quantize must be None or "int8", not {quantize!r}')
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+        raise SparsaValueError(f"seconds must be a finite number that is not negative, not {seconds!r}")
+    call = _as_call(example_inputs)
+    with torch.inference_mode(False), torch.no_grad():
+        result = _frozen_copy(model)
+        watch = Watch(result, call)
+        names = {module: name or type(result).__name__ for name, module in result.named_modules()}
+        layers = {name: module for module, name in names.items() if _is_linear(module)}
+        inputs = {m: (*watch.calls[m][0], *watch.calls[m][1].values())[0] for m in layers.values() if m in watch.calls}
+        decisions = [*_fuse(result, watch, names), *convert_layers(layers, inputs, quantize, seconds)]
+    setattr(result, ATTRIBUTE, decisions)
+    return result
+
+
+def _as_call(example: Any) -> Call:
+    if isinstance(example, torch.Tensor):
+        return (example,), {}
+    if isinstance(example, tuple | list):
+        return tuple(example), {}
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    raise SparsaTypeError(
+        f"example_inputs must be a tensor, a tuple of arguments or a dict of keywords, not {type(example).__name__}"
+    )
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Linear"  # PyTorch's quantized ones too
+
+
+def _frozen_copy(model: nn.Module) -> nn.Module:
+    """New modules on the same memory. What pruning or a parametrization computes becomes a plain parameter."""
+    shared: dict[int, Any] = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
+    for module in model.modules():
+        others = (*module.buffers(recurse=False), *vars(module).values())
+        shared |= {id(t): t.detach() for t in others if isinstance(t, torch.Tensor) and id(t) not in shared}
+    try:
+        result = copy.deepcopy(model, shared).eval()
+    except (TypeError, RuntimeError) as error:
+        raise SparsaTypeError(f"optimize works on a copy of the model, which cannot be copied: {error}") from error
+    for module in list(result.modules()):
+        if isinstance(getattr(vars(module).get("forward"), "__self__", None), FusedForward):
+            del module.forward
+        if type(module) is Embedding:  # it differs only in training, and PyTorch's can be traced
+            module.__class__ = nn.Embedding  # type: ignore[assignment]
+        for hook in list(module._forward_pre_hooks.values()):
+            if isinstance(hook, prune.BasePruningMethod):
+                prune.remove(module, hook._tensor_name)  # type: ignore[no-untyped-call]
+        if isinstance(module, nn.Linear) and parametrize.is_parametrized(module):
+            # PyTorch's own removal would change the class, which the model shares.
+            values = {name: getattr(module, name) for name in module.parametrizations}  # type: ignore[union-attr]
+            module.__class__ = parametrize.type_before_parametrizations(module)
+            del module.parametrizations
+            for name, value in values.items():
+                module.register_parameter(name, nn.Parameter(value, requires_grad=False))
+    return result
+
+
+def _fuse(module: nn.Module, watch: Watch, names: dict[nn.Module, str]) -> Iterator[Decision]:
+    """Traces the outermost modules that allow it."""
+    name = names[module]
+    if module in watch.with_lookups and "forward" not in vars(module):
+        try:
+            forward = FusedForward(module, watch.calls[module], watch.with_lookups, name)
+        except Exception as error:  # the user's code can fail in any way on stand-ins
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            yield Decision(name, "kept", f"its forward cannot be traced as a whole: {cause}")
+        else:
+            yield from (*(region.decision for region in forward.fusion.regions), *forward.fusion.kept)
+            if forward.fusion.regions:
+                module.forward = forward.forward
+            called = {node.target for node in forward.fusion.graph.nodes if node.op == "call_module"}
+            for path, child in module.named_modules(prefix="inner"):
+                if path in called:
+                    yield from _fuse(child, watch, names)
+            return
+    for child in module.children():
+        yield from _fuse(child, watch, names)
