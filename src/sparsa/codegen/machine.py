@@ -55,14 +55,18 @@ def create_machine(target: Target) -> Any:
     )
 
 
-_shared_machine = functools.cache(create_machine)
+shared_machine = functools.cache(create_machine)
 
 
 def _optimized(module: Module, target: Target) -> Any:
     module = outline(vectorize(module))
     verify(module)
-    machine = _shared_machine(target)
-    parsed = llvm.parse_assembly(emit_module(module, target), llvm.create_context())
+    return optimize(emit_module(module, target), target)
+
+
+def optimize(text: str, target: Target) -> Any:
+    machine = shared_machine(target)
+    parsed = llvm.parse_assembly(text, llvm.create_context())
     parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
     parsed.verify()
     # Schedules decide what is unrolled and vectorized. LLVM's own guesses cost compile time and undo tiles.
@@ -81,9 +85,9 @@ def to_llvm(module: Module, target: Target) -> str:
 
 def to_assembly(module: Module, target: Target) -> str:
     with LLVM_LOCK:
-        return str(_shared_machine(target).emit_assembly(_optimized(module, target)))
+        return str(shared_machine(target).emit_assembly(_optimized(module, target)))
 
 
 def to_object(module: Module, target: Target) -> bytes:
     with LLVM_LOCK:
-        return bytes(_shared_machine(target).emit_object(_optimized(module, target)))
+        return bytes(shared_machine(target).emit_object(_optimized(module, target)))

@@ -12,7 +12,7 @@ from sparsa.loop.types import INDEX
 
 def emit_module(module: Module, target: Target) -> str:
     declarations: dict[str, str] = {}
-    definitions = {function.name: _Function(target, declarations).emit(function) for function in module.functions}
+    definitions = {function.name: FunctionEmitter(target, declarations).emit(function) for function in module.functions}
     for name, size in module.data:
         definitions[name] = f"@{name} = global [{size} x i8] zeroinitializer, align 128"
     definitions[ZEROS] = f"@{ZEROS} = private constant [16 x i8] zeroinitializer, align 16"
@@ -21,7 +21,7 @@ def emit_module(module: Module, target: Target) -> str:
     return "\n".join({**declarations, **definitions}.values())
 
 
-class _Function:
+class FunctionEmitter:
     def __init__(self, target: Target, declarations: dict[str, str]) -> None:
         self.writer = Writer(target, declarations)
         self.values: dict[Symbol, Register] = {}
@@ -36,11 +36,14 @@ class _Function:
             parameters.append(f"ptr noalias {value.name}" if distinct else str(value))
         self.block(function.body)
         writer.do("ret void" if function.result.kind == "void" else "unreachable")
+        header = self.header(function, ", ".join(parameters))
+        return "\n".join([header + " {", "entry:", *writer.allocations, *writer.lines, "}"])
+
+    def header(self, function: Function, parameters: str) -> str:
         linkage = "" if function.exported else "internal "
         # A kernel inlined into its caller would compete with it for registers.
         attributes = "nounwind noinline" + " optnone" * function.glue
-        header = f"define {linkage}{type_name(function.result)} @{function.name}({', '.join(parameters)}) {attributes}"
-        return "\n".join([header + " {", "entry:", *writer.allocations, *writer.lines, "}"])
+        return f"define {linkage}{type_name(function.result)} @{function.name}({parameters}) {attributes}"
 
     def block(self, block: Block) -> None:
         for statement in block:

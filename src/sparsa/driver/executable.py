@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from sparsa.driver.boundary import Boundary
+from sparsa.driver.boundary import Boundary, Origin
 from sparsa.errors import SparsaError
 from sparsa.formats.format import AnyFormat, parts_of, with_levels
 from sparsa.formats.levels import Array, LevelArrays
@@ -79,7 +79,7 @@ class Executable:
             elif output.structure is None:
                 results.append(next(pieces))
             else:
-                results.append(Stored(self._pattern(output, next(pieces), held), next(pieces)))
+                results.append(Stored(pattern_of(output, next(pieces), held, self._origins), next(pieces)))
         return results
 
     def _holds(self, flat: Sequence[Any]) -> bool:
@@ -92,7 +92,7 @@ class Executable:
     def _with_lookups(self, flat: Sequence[Any], held: Held) -> list[Any]:
         arguments = list(flat)
         for lookup in self._lookups:
-            made = lookup.run(Stored(self._pattern(lookup.operands[0], None, held), None))
+            made = lookup.run(Stored(pattern_of(lookup.operands[0], None, held, self._origins), None))
             _lend(lookup.results, made, arguments, held)
         if self._callbacks:
             arguments.append(functools.partial(self._call_back, held))
@@ -105,7 +105,9 @@ class Executable:
             held[number] = held[host.operands[0]] = _built_pattern(host.operands[0], pieces)
             return ()
         values = [
-            next(pieces) if operand.structure is None else Stored(self._pattern(operand, next(pieces), held), None)
+            next(pieces)
+            if operand.structure is None
+            else Stored(pattern_of(operand, next(pieces), held, self._origins), None)
             for operand in host.operands
         ]
         arguments: list[Any] = []
@@ -113,26 +115,29 @@ class Executable:
         held[number] = made
         return tuple(arguments)
 
-    def _pattern(self, operand: Operand, shape: tuple[int, ...] | None, held: Held) -> Pattern:
-        """Follows the chain of sharing back to a pattern that is at hand. Without a shape, new sizes are constants."""
-        if operand not in self._origins:
-            pattern: Pattern = held[operand]
-            return pattern
-        lender, dimensions = self._origins[operand]
-        if lender in self._origins:  # only its deciding levels are wanted, so the other sizes do not matter
-            pattern = self._pattern(lender, shape and tuple(1 if d < 0 else shape[d] for d in dimensions), held)
-        else:
-            pattern = held[lender]
-        if (axes := _transposition(dimensions, len(operand.shape))) is not None:
-            same = pattern.transposed(axes) if axes else pattern
-            if shape is None or shape == same.shape:
-                return same
-        if shape is None:
-            shape = tuple(
-                pattern.shape[dimensions.index(axis)] if axis in dimensions else size.example
-                for axis, size in enumerate(operand.shape)
-            )
-        return _with_other_blocks(pattern, dimensions, shape)
+
+def pattern_of(
+    operand: Operand, shape: tuple[int, ...] | None, held: Held, origins: Mapping[Operand, Origin]
+) -> Pattern:
+    """Follows the chain of sharing back to a pattern that is at hand. Without a shape, new sizes are constants."""
+    if operand not in origins:
+        pattern: Pattern = held[operand]
+        return pattern
+    lender, dimensions = origins[operand]
+    if lender in origins:  # only its deciding levels are wanted, so the other sizes do not matter
+        pattern = pattern_of(lender, shape and tuple(1 if d < 0 else shape[d] for d in dimensions), held, origins)
+    else:
+        pattern = held[lender]
+    if (axes := _transposition(dimensions, len(operand.shape))) is not None:
+        same = pattern.transposed(axes) if axes else pattern
+        if shape is None or shape == same.shape:
+            return same
+    if shape is None:
+        shape = tuple(
+            pattern.shape[dimensions.index(axis)] if axis in dimensions else size.example
+            for axis, size in enumerate(operand.shape)
+        )
+    return _with_other_blocks(pattern, dimensions, shape)
 
 
 @functools.cache

@@ -80,18 +80,18 @@ def _scheduled(
             stages = [initial_stage(node, part) for part in range(len(node.orders))]
             schedules = tuple(default_schedule(s, target) if node.schedule is None else node.schedule for s in stages)
             plans = tuple(map(apply_schedule, schedules, stages))
-            if any(plan.scatters for plan in plans) and _has_finish(stages[0]):
-                yield from _scheduled(_separate_finish(node, stages[0]), target)
+            if any(plan.scatters for plan in plans) and has_finish(stages[0]):
+                yield from _scheduled(separate_finish(node, stages[0]), target)
             else:
                 yield Result(plans, schedules, node.source, node.schedule is None or node.is_planned)
 
 
-def _has_finish(stage: Stage) -> bool:
+def has_finish(stage: Stage) -> bool:
     assert stage.reduction is not None
     return stage.value not in (stage.reduction, masked(presence(stage.value), stage.reduction))
 
 
-def _separate_finish(node: Compute, stage: Stage) -> list[Compute]:
+def separate_finish(node: Compute, stage: Stage) -> list[Compute]:
     """When partial results are folded into memory, whatever follows the reduction needs a pass of its own."""
     assert stage.reduction is not None
     total, indices = (
@@ -106,7 +106,7 @@ def _separate_finish(node: Compute, stage: Stage) -> list[Compute]:
     return [first, Compute(node.target, finish, indices, orders, node.source)]
 
 
-def _row_dimension(operand: Operand) -> int | None:
+def row_dimension(operand: Operand) -> int | None:
     """Only dense rows count: going through a compressed level block by block could cost far more than its entries."""
     format = part_format(operand, 0)
     has_rows = format.levels and format.coordinates[0].is_plain and not format.levels[0].stores_coordinates
@@ -115,7 +115,7 @@ def _row_dimension(operand: Operand) -> int | None:
 
 def _row_index(result: Result) -> Index | None:
     """The index of the result's rows, if its outermost loop shares them out and writes each exactly once."""
-    plan, dimension = result.plans[0], _row_dimension(result.operand)
+    plan, dimension = result.plans[0], row_dimension(result.operand)
     if len(result.plans) > 1 or not result.is_default or plan.assembly or plan.needs_fill or dimension is None:
         return None
     first, row = plan.moves[0], plan.stage.target.indices[dimension]
@@ -133,7 +133,7 @@ def _joins(group: Sequence[Result], result: Result) -> bool:
         return False
     made = {member.operand for member in group}
     reads = [access for access in accesses(result.plans[0].stage.value) if access.operand in made]
-    is_aligned = all(access.subscripts[_row_dimension(access.operand) or 0] is row for access in reads)
+    is_aligned = all(access.subscripts[row_dimension(access.operand) or 0] is row for access in reads)
     shares_pattern = any(
         member.source and result.source and member.source.operand is result.source.operand for member in group
     )

@@ -19,6 +19,7 @@ from sparsa.errors import CompilerError
 from sparsa.frontend import foreign, trees
 from sparsa.frontend.arithmetic import OPERATORS
 from sparsa.frontend.captures import Captured, find_captured
+from sparsa.frontend.devices import any_on_gpu
 from sparsa.frontend.dynamo import shielded
 from sparsa.frontend.holders import Holder, spread
 from sparsa.frontend.operands import NUMBER_TYPES, normalised
@@ -169,6 +170,10 @@ def _keeping_constants(arguments: Sequence[Any], plain: Sequence[Any]) -> list[A
 def _call_normalised(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], programs: Programs
 ) -> Any:
+    if any_on_gpu(arguments):
+        from sparsa.frontend.device_calls import call_on_device  # which `import sparsa` should not wait for
+
+        return call_on_device(operator, static, arguments, names, programs)
     for argument in arguments:
         if type(argument) is TrackedTensor or foreign.is_torch(argument):
             return OPERATORS["call_on_torch"](operator, static, arguments, names, programs)
@@ -236,5 +241,9 @@ def _compile(traced: TracedCall) -> Program:
 def explain_call(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], target: str | None
 ) -> Explanation:
+    if str(target).startswith("sm_") or any_on_gpu(arguments):
+        from sparsa.frontend.device_calls import explain_for_device
+
+        return explain_for_device(operator, static, arguments, names, target)
     traced = trace_call(operator, static, arguments, names)
     return explain_plan(traced.planner(find_target(target), remember=False), traced.flat, traced.patterns)

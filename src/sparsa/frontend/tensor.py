@@ -184,6 +184,17 @@ class Tensor(Arithmetic):
         values = self._slot_values()
         return Tensor._of(self._pattern, None if values is None else values.copy())
 
+    @property
+    def device(self) -> str:
+        """Where the values are: "cpu", or a GPU such as "cuda:0"."""
+        return "cpu"
+
+    def to(self, device: Any) -> Tensor:
+        """The tensor on "cpu", "cuda" or "cuda:N", or itself if it is there. A pattern goes to each GPU only once."""
+        from sparsa.frontend.device_tensor import moved  # which `import sparsa` should not wait for
+
+        return moved(self, device)
+
     def to_numpy(self) -> Array:
         """A dense array, with zero for each absent entry. That of a `dense` tensor shares its values."""
         return to_array(self._pattern, self._slot_values())

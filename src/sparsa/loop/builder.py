@@ -99,9 +99,9 @@ class Builder:
     def assign(self, variable: Symbol, value: Value) -> None:
         self.emit(statements.Assign(variable, typed(value, variable.type)))
 
-    def local(self, element: Type, count: int, name: str = "local") -> Symbol:
+    def local(self, element: Type, count: int, name: str = "local", shared: bool = False) -> Symbol:
         symbol = Symbol(element.pointer, name)
-        self.emit(statements.Local(symbol, count))
+        self.emit(statements.Local(symbol, count, shared))
         return symbol
 
     def store(self, pointer: Expression, index: Value, value: Value, **manner: bool) -> None:

@@ -53,8 +53,8 @@ class _Printer:
                 yield f"{'var ' if variable else ''}{show(symbol)} = {show(value)}"
             case statements.Assign(symbol, value):
                 yield f"{show(symbol)} = {show(value)}"
-            case statements.Local(symbol, count):
-                yield f"{show(symbol)} = local {symbol.type.element}[{count}]"
+            case statements.Local(symbol, count, shared):
+                yield f"{show(symbol)} = {'shared' if shared else 'local'} {symbol.type.element}[{count}]"
             case statements.Store(pointer, index, value, mask):
                 yield f"{self.place(pointer, index, value.type.lanes, mask)} = {show(value)}"
             case statements.Evaluate(value):

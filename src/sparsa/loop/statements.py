@@ -26,10 +26,14 @@ class Assign:
 
 @dataclass(frozen=True, slots=True)
 class Local:
-    """A small, uninitialised array on the stack. If every index is constant, it lives in registers."""
+    """A small, uninitialised array on the stack. If every index is constant, it lives in registers.
+
+    On a GPU, a `shared` one is common to the threads of a block.
+    """
 
     symbol: Symbol
     count: int
+    shared: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +121,7 @@ class Function:
     """`distinct` promises that memory written through one pointer parameter is reached through no other.
 
     `glue` marks code that does little work on each call, so that it is not worth the time to optimize.
+    A GPU's kernel has the number of `threads` in each of its blocks.
     """
 
     name: str
@@ -126,6 +131,7 @@ class Function:
     exported: bool = False
     distinct: bool = False
     glue: bool = False
+    threads: int = 0
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,13 @@ def type_of(dtype: np.dtype[Any]) -> Type:
     return Type("bfloat", 16) if is_bfloat16(dtype) else _TYPES[dtype]
 
 
+def dtype_of(type: Type) -> np.dtype[Any]:
+    """Of one lane."""
+    if type.kind == "bfloat":
+        return bfloat16_dtype()
+    return np.dtype(bool if type.kind == "bool" else "int64" if type.kind == "index" else f"{type.kind}{type.bits}")
+
+
 def arithmetic_type(stored: Type) -> Type:
     """16-bit floats are only stored; their arithmetic is done in float32."""
     return FLOAT32.vector(stored.lanes) if stored.kind in ("float", "bfloat") and stored.bits == 16 else stored

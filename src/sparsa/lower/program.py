@@ -160,7 +160,7 @@ class _Program:
             if isinstance(launch, Kernel):
                 _launch(frame, launch, self.interface.destinations)
             elif isinstance(launch, Alias):
-                _alias(frame, launch)
+                alias(frame, launch)
             elif isinstance(launch, RangeCheck):
                 check_range(frame, launch)
             elif isinstance(launch, Callback):
@@ -170,7 +170,7 @@ class _Program:
             else:
                 launch.lower(frame)
             self.sizes.derive()
-            _release_unread(frame, set(outputs).union(*(later.reads for later in launches[number + 1 :])), outside)
+            release_unread(frame, set(outputs).union(*(later.reads for later in launches[number + 1 :])), outside)
 
     def _repeat(self, loop: Repeat) -> None:
         frame, launches = self.frame, loop.launches
@@ -192,10 +192,10 @@ def _temporaries(frame: Frame, launches: Sequence[Launch]) -> Iterator[Temporary
             operand, is_shared = result.operand, result.source and result.source.operand in frame.buffers
             if (operand.structure is None or is_shared) and frame.knows(*operand.shape):
                 if isinstance(launch, Kernel) and operand not in launch.private:
-                    yield Temporary(operand, _layout(frame, result)[1], number, last.get(operand, number))
+                    yield Temporary(operand, layout(frame, result)[1], number, last.get(operand, number))
 
 
-def _release_unread(frame: Frame, needed: set[Operand], outside: Sequence[Expression]) -> None:
+def release_unread(frame: Frame, needed: set[Operand], outside: Sequence[Expression]) -> None:
     """Gives buffers back as soon as they are dead, so that the next kernel gets them while they are warm."""
     live = {id(array) for operand in needed if operand in frame.buffers for array in frame.buffers[operand].arrays}
     dead = {id(array) for buffer in frame.buffers.values() for array in buffer.arrays} - live - set(map(id, outside))
@@ -203,9 +203,9 @@ def _release_unread(frame: Frame, needed: set[Operand], outside: Sequence[Expres
         frame.release(buffer)
 
 
-def _alias(frame: Frame, alias: Alias) -> None:
-    operand = alias.operand
-    values = frame.buffers[alias.source].values if operand.has_values else None
+def alias(frame: Frame, step: Alias) -> None:
+    operand = step.operand
+    values = frame.buffers[step.source].values if operand.has_values else None
     if operand.lender is None:
         frame.buffers[operand] = Buffer(values, frame.packed_strides(operand))
     else:
@@ -224,7 +224,7 @@ def _launch(frame: Frame, kernel: Kernel, destinations: Mapping[Operand, Operand
         if operand in destinations:
             frame.buffers[operand] = frame.buffers[destinations[operand]]
             continue
-        buffer, shape = _layout(frame, result)
+        buffer, shape = layout(frame, result)
         values = NULL if operand in kernel.private else frame.places.get(operand)
         if values is None:
             values = frame.allocate(type_of(operand.dtype), shape, operand.name)
@@ -242,7 +242,7 @@ def _launch(frame: Frame, kernel: Kernel, destinations: Mapping[Operand, Operand
             write(frame, plan)
 
 
-def _layout(frame: Frame, result: Result) -> tuple[Buffer, tuple[Expression, ...]]:
+def layout(frame: Frame, result: Result) -> tuple[Buffer, tuple[Expression, ...]]:
     """A result's buffer without its values, and their shape."""
     operand, source = result.operand, result.source
     if source is None:

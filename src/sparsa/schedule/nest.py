@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from sparsa.schedule.intrinsics import DotProduct
 
 WHOLLY = 0  # as an unrolling factor
+GPU_AXES = "block", "warp", "thread"  # from the outermost in
+MATRIX_PRODUCT = "mma"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Loop:
     temporaries: tuple[Expression, ...] = ()
     accumulates: bool = False  # whether the result is summed in a temporary, and written once an iteration
     intrinsic: DotProduct | None = None  # that runs this loop and the one inside it
+    binding: str | None = None  # the GPU axis that its iterations are dealt out along, or MATRIX_PRODUCT
 
     @property
     def is_plain(self) -> bool:

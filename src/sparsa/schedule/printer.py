@@ -21,7 +21,8 @@ def format_plan(plan: Plan) -> str:
     elif plan.needs_fill:
         line(f"{stage.target.operand.name}[...] = {reduction.identity.value if reduction else 0}")
     if plan.privatised:
-        line(f"# each task has its own {stage.target.operand.name}; they are combined in order")
+        unit = "block" if any(loop.binding for loop in stage.loops) else "task"
+        line(f"# each {unit} has its own {stage.target.operand.name}; they are combined in order")
     write_depth = None
     for number, move in enumerate(plan.moves):
         if reduction and number == plan.inner:
@@ -69,6 +70,8 @@ def _header(plan: Plan, move: Move) -> str:
     else:
         source = "one" if move.single else f"range({'...' if limit is None else limit})"
     marks = ["parallel"] * move.opens_tasks + ["vectorized"] * move.vectorized
+    if move.is_marked and move.loop.binding:
+        marks = [move.loop.binding]
     if move.loop.intrinsic:
         marks[-1] = f"with the next loop, {move.loop.intrinsic.name}"
     if move.unroll != 1:

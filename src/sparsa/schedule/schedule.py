@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from sparsa.errors import ScheduleError
 from sparsa.schedule import steps
@@ -14,6 +14,7 @@ from sparsa.schedule.nest import Stage
 from sparsa.schedule.plan import Plan, make_plan
 
 _VERSION = 1
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,8 +83,12 @@ class Schedule:
         return self._then(steps.Bound(v, extent))
 
     def tensorize(self, v: str, intrinsic: str) -> Schedule:
-        """Runs loop `v` and those inside it as "register_tile", "dot_uint8_int8" or "dot_int16"."""
+        """Runs loop `v` and those inside it as "register_tile", "dot_uint8_int8", "dot_int16" or, on a GPU, "mma"."""
         return self._then(steps.Tensorize(v, intrinsic))
+
+    def bind(self, v: str, gpu_axis: str) -> Schedule:
+        """Deals the iterations of loop `v` out to each "block", "warp" or "thread" of a GPU."""
+        return self._then(steps.Bind(v, gpu_axis))
 
     def __repr__(self) -> str:
         return "sa.Schedule()" + "".join(f".{step}" for step in self._steps)
@@ -131,6 +136,19 @@ def with_operand_names(schedule: Schedule, names: Mapping[str, str]) -> Schedule
 
 
 def apply_schedule(schedule: Schedule, stage: Stage) -> Plan:
+    return apply_steps(schedule, stage, _plan_for_processor)
+
+
+def _plan_for_processor(stage: Stage) -> Plan:
+    if bound := next((loop for loop in stage.loops if loop.binding), None):
+        raise ScheduleError(
+            f"only a GPU has a {bound.binding!r} for {bound.name!r}, and the operands are on the CPU. "
+            'Move them with to("cuda"), or use parallel and vectorize.'
+        )
+    return make_plan(stage)
+
+
+def apply_steps(schedule: Schedule, stage: Stage, plan: Callable[[Stage], T]) -> T:
     """Only the outcome must be legal, so steps may pass through illegal states.
 
     A refusal names the step after which the stage was never legal again.
@@ -142,17 +160,17 @@ def apply_schedule(schedule: Schedule, stage: Stage) -> Plan:
         except ScheduleError as error:
             raise ScheduleError(f"{step}: {error}") from None
     try:
-        return make_plan(stages[-1])
+        return plan(stages[-1])
     except ScheduleError as error:
         for step, before in zip(reversed(schedule._steps), reversed(stages[:-1])):
-            if _is_legal(before):
+            if _is_legal(before, plan):
                 raise ScheduleError(f"{step}: {error}") from None
         raise
 
 
-def _is_legal(stage: Stage) -> bool:
+def _is_legal(stage: Stage, plan: Callable[[Stage], object]) -> bool:
     try:
-        make_plan(stage)
+        plan(stage)
     except ScheduleError:
         return False
     return True

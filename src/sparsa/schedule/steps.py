@@ -354,12 +354,41 @@ class Tensorize(Step):
     intrinsic: str
 
     def apply(self, stage: Stage) -> Stage:
+        if self.intrinsic == nest.MATRIX_PRODUCT:
+            for loop in stage.loops[_place(stage, self.v) :]:
+                stage = _bind(stage, loop.name, nest.MATRIX_PRODUCT)
+            return stage
         if self.intrinsic not in INTRINSICS:
-            raise ScheduleError(f"there is no such intrinsic. They are {', '.join(map(repr, INTRINSICS))}.")
+            names = ", ".join(map(repr, [*INTRINSICS, nest.MATRIX_PRODUCT]))
+            raise ScheduleError(f"there is no such intrinsic. They are {names}.")
         place = _place(stage, self.v)
         return replace(
             stage, loops=(*stage.loops[:place], *INTRINSICS[self.intrinsic].mark(stage, stage.loops[place:]))
         )
+
+
+@dataclass(frozen=True)
+class Bind(Step):
+    """Before:  for v in range(n): ...
+    After:   for v in range(this unit, n, units): ...
+
+    The units are a GPU's blocks, a block's warps or a warp's threads. They may share the terms of a reduction,
+    which are then combined in a fixed order.
+    """
+
+    v: str
+    gpu_axis: str
+
+    def apply(self, stage: Stage) -> Stage:
+        if self.gpu_axis not in nest.GPU_AXES:
+            raise ScheduleError(f"there is no such GPU axis. They are {', '.join(map(repr, nest.GPU_AXES))}.")
+        return _bind(stage, self.v, self.gpu_axis)
+
+
+def _bind(stage: Stage, name: str, binding: str) -> Stage:
+    if earlier := stage.loops[_place(stage, name)].binding:
+        raise ScheduleError(f"an earlier step gave {name!r} to {earlier!r}. Split it, and use a piece for each.")
+    return _mark(stage, name, binding=binding)
 
 
 @dataclass(frozen=True)

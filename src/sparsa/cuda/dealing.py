@@ -1,0 +1,132 @@
+"""Sweeps whose bound loops are dealt out to blocks, groups and threads, and the temporaries that those share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from sparsa.cuda.plans import DevicePlan, Team, temporary_size
+from sparsa.loop import device
+from sparsa.loop.builder import Builder
+from sparsa.loop.expressions import TRUE, ZERO, Expression, all_of, as_index, cast, equal, known, offset
+from sparsa.loop.types import UINT32, arithmetic_type, type_of
+from sparsa.lower.counting import Iteration
+from sparsa.lower.frame import Frame
+from sparsa.lower.point import Body, Packed, Point
+from sparsa.lower.ranges import Range
+from sparsa.lower.sweep import Sweep
+from sparsa.lower.temporaries import Temporaries
+from sparsa.lower.values import Evaluator
+from sparsa.notation.presence import presence
+from sparsa.schedule.moves import Move
+from sparsa.schedule.plan import Temporary
+from sparsa.schedule.provenance import Variable
+
+_MOST_TURNS_IN_LINE = 4
+
+
+class Deal(NamedTuple):
+    """This is `unit` of so many `units`. `turn` numbers the iterations that it gets."""
+
+    unit: Expression
+    units: Expression
+    turn: Variable
+
+
+def deal(unit: Expression, units: Expression | int) -> Deal:
+    return Deal(unit, as_index(units), Variable("turn"))
+
+
+class Units:
+    """Where a thread stands in its team."""
+
+    def __init__(self, builder: Builder, team: Team) -> None:
+        self.builder, self.team, thread = builder, team, cast(device.THREAD, UINT32)
+        self.lane = builder.let(as_index(thread % team.lanes), "thread") if team.lanes > 1 else ZERO
+        self.group = builder.let(as_index(thread // team.lanes), "warp") if team.groups > 1 else ZERO
+        self.deals = {
+            "block": deal(builder.let(device.BLOCK, "block"), device.BLOCKS),
+            "warp": deal(self.group, team.groups),
+            "thread": deal(self.lane, team.lanes),
+        }
+
+    def synchronise(self, scope: str) -> None:
+        """With the other threads of its "block", or of its "warp"."""
+        if scope == "block" or self.team.lanes > device.WARP:
+            self.builder.evaluate(device.barrier())
+        elif self.team.lanes > 1:
+            self.builder.evaluate(device.group_barrier(self.team.lanes))
+
+
+class DealtSweep(Sweep):
+    """`deals` says, by their names, which loops are dealt out."""
+
+    def __init__(self, like: Sweep, deals: Mapping[str, Deal]) -> None:
+        vars(self).update(vars(like))
+        self.deals = deals
+
+    def count(self, move: Move, values: Range, point: Point, iteration: Iteration) -> None:
+        if not move.is_marked or move.loop.name not in self.deals:
+            super().count(move, values, point, iteration)
+            return
+        unit, units, turn = self.deals[move.loop.name]
+        origin, step = values.low if values.window is None else values.origin, known(units)
+        lows = [] if values.window is None else [low for low in values.lows if (low <= origin) != TRUE]
+
+        def visit(value: Expression, number: Expression, highs: Sequence[Expression]) -> None:
+            with self.builder.when(all_of([*(low <= value for low in lows), *(value < high for high in highs)])):
+                iteration(value, replace(point, values={**point.values, turn: number}))
+
+        if values.window is not None and step and values.window <= _MOST_TURNS_IN_LINE * step:
+            for first in range(0, values.window, step):
+                highs = [high for high in values.highs if (origin + first + step <= high) != TRUE]
+                visit(origin + first + unit, as_index(first // step), highs)
+            return
+        with self.builder.loop(unit, values.high - origin, units, move.loop.name) as place:
+            visit(origin + place, place // units, ())
+
+
+@dataclass(frozen=True)
+class SharedTemporaries:
+    """The `enter` of a stage's main sweeps. The threads that will read a temporary fill it together."""
+
+    frame: Frame
+    device: DevicePlan
+    units: Units
+
+    def __call__(self, move: Move, point: Point, body: Body) -> None:
+        temporaries, scope = self.device.plan.temporaries.get(move, ()), self.device.scope(move)
+        if scope == "thread" or not temporaries:
+            Temporaries(self.frame, self.device.plan)(move, point, body)
+            return
+        self.units.synchronise(scope)  # others may still be reading the last iteration's
+        for temporary in temporaries:
+            packed = self._fill(temporary, scope, point)
+            point = replace(point, temporaries={**point.temporaries, temporary.expression: packed})
+            self.units.synchronise(scope)
+        body(point)
+
+    def _fill(self, temporary: Temporary, scope: str, point: Point) -> Packed:
+        frame, builder, stage, units = self.frame, self.frame.builder, self.device.plan.stage, self.units
+        element = arithmetic_type(type_of(temporary.expression.dtype))
+        lanes = frame.target.lanes(element.size)
+        size = -(-temporary_size(stage, temporary.moves) // lanes) * lanes
+        data: Expression = builder.local(element, size * (units.team.groups if scope == "warp" else 1), "packed", True)
+        data = offset(data, units.group * size) if scope == "warp" else data
+        everyone = units.deals["thread"] if scope == "warp" else deal(device.THREAD, units.team.threads)
+        loops = [move for move in temporary.moves if move.is_marked]
+        names = [move.loop.name for move in loops if not move.vectorized or len(loops) == 1]
+        deals = dict.fromkeys(names[-1:], everyone)
+        if scope == "block" and len(names) > 1 and units.team.groups > 1:
+            deals = {names[0]: units.deals["warp"], names[-1]: units.deals["thread"]}
+        sweep = DealtSweep(Sweep(frame, stage, temporary.walked, presence(temporary.expression)), deals)
+        layout = sweep.ranges.layout(temporary.moves)
+
+        def store(inside: Point) -> None:
+            value = Evaluator(frame, sweep.cursors, inside).value(temporary.expression)
+            builder.store(data, inside.offset_in(layout), cast(value, element))
+
+        with builder.when(TRUE if deals else equal(everyone.unit, 0)):
+            sweep.run(temporary.moves, point, store)
+        return Packed(data, layout)

@@ -1,0 +1,149 @@
+"""The CUDA driver, through `cuda-bindings`, which is imported when a GPU is first used."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from sparsa.codegen.nvptx import PROCESSORS, device_target
+from sparsa.errors import MissingExtraError, SparsaError, SparsaMemoryError, SparsaValueError
+
+Array = np.ndarray[Any, Any]
+DEFAULT_STREAM = 0
+_OUT_OF_MEMORY, _PAST_LIMITS = "CUDA_ERROR_OUT_OF_MEMORY", "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"
+_NO_TIMING = 2  # CU_EVENT_DISABLE_TIMING
+
+
+class DeviceError(SparsaError, RuntimeError):
+    """There is no usable GPU, or its driver refused something."""
+
+
+@functools.cache
+def _bindings() -> Any:
+    try:
+        api = importlib.import_module("cuda.bindings.driver")
+    except ImportError:
+        raise MissingExtraError("running on a GPU needs cuda-bindings: pip install 'sparsa[cuda]'") from None
+    try:
+        (status,) = api.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        raise DeviceError(f"no NVIDIA driver was found, so nothing can run on a GPU: {error}") from None
+    if status:
+        raise DeviceError(f"the NVIDIA driver found no GPU that it can use: {status.name}")
+    return api
+
+
+def _call(api: Any, name: str, *arguments: Any) -> Any:
+    status, *results = getattr(api, name)(*arguments)
+    if status and status.name == _OUT_OF_MEMORY:
+        size = f" for {arguments[0]:,} bytes" if name == "cuMemAllocAsync" else ""
+        raise SparsaMemoryError(f"the GPU has no room{size}")
+    if status:
+        raise DeviceError(f"{name} failed with {status.name}")
+    return results[0] if results else None
+
+
+@functools.cache
+def open_device(ordinal: int) -> Device:
+    if ordinal >= (count := _call(_bindings(), "cuDeviceGetCount")):
+        raise SparsaValueError(f"there is no cuda:{ordinal}; this machine has {count} GPU{'s' * (count != 1)}")
+    return Device(ordinal)
+
+
+class Device:
+    """One GPU, in the primary context that PyTorch and CuPy use too. Its methods are called within `current`."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.call = functools.partial(_call, _bindings())
+        handle, attributes = self.call("cuDeviceGet", ordinal), _bindings().CUdevice_attribute
+        major, minor = (
+            self.call(
+                "cuDeviceGetAttribute", getattr(attributes, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"), handle
+            )
+            for part in ("MAJOR", "MINOR")
+        )
+        usable = [name for name in PROCESSORS if int(name[3:]) <= 10 * major + minor]
+        if not usable:
+            raise DeviceError(f"cuda:{ordinal} has compute capability {major}.{minor}, and Sparsa needs 8.0 or later")
+        self.ordinal, self.name, self.target = ordinal, f"cuda:{ordinal}", device_target(usable[-1])
+        self._context = self.call("cuDevicePrimaryCtxRetain", handle)
+        self._modules: dict[str, Any] = {}
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        self.call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            self.call("cuCtxPopCurrent")
+
+    def function(self, ptx: str, name: str) -> Any:
+        if ptx not in self._modules:
+            self._modules[ptx] = self.call("cuModuleLoadData", ptx.encode() + b"\0")
+        return self.call("cuModuleGetFunction", self._modules[ptx], name.encode())
+
+    def launch(self, function: Any, blocks: int, threads: int, stream: int, parameters: bytes) -> None:
+        """Each parameter has eight bytes, and starts at the first of them. The driver copies them."""
+        values = np.frombuffer(parameters, np.uint64)
+        pointers = np.arange(len(values), dtype=np.uint64) * 8 + values.ctypes.data
+        try:
+            self.call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers.ctypes.data, 0)
+        except DeviceError as error:
+            if _PAST_LIMITS in str(error) or "INVALID_VALUE" in str(error):
+                raise DeviceError(
+                    f"a launch of {blocks} blocks of {threads} threads is past the limits of {self.name}: {error}. "
+                    "Bind shorter loops, or use smaller tiles."
+                ) from None
+            raise
+
+    def download(self, address: int, array: Array, stream: int) -> None:
+        """Waits for the stream."""
+        if array.nbytes:
+            self.call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, stream)
+        self.call("cuStreamSynchronize", stream)
+
+    def upload(self, array: Array) -> Memory:
+        """It is complete when this returns, so any stream may read it."""
+        array = np.ascontiguousarray(array)
+        memory = Memory(self, array.nbytes)
+        if array.nbytes:
+            self.call("cuMemcpyHtoDAsync", memory.address, array.ctypes.data, array.nbytes, DEFAULT_STREAM)
+        self.call("cuStreamSynchronize", DEFAULT_STREAM)
+        return memory
+
+    def order(self, earlier: int, later: int) -> None:
+        """Makes one stream wait for what is queued on another. Python does not wait."""
+        event = self.call("cuEventCreate", _NO_TIMING)
+        try:
+            self.call("cuEventRecord", event, earlier)
+            self.call("cuStreamWaitEvent", later, event, 0)
+        finally:
+            self.call("cuEventDestroy", event)
+
+
+class Memory:
+    """Bytes that are allocated and freed in the order of the default stream."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        if size >= 2**63:
+            raise SparsaMemoryError(f"the GPU has no room for {size:,} bytes")
+        self.device, self.address = device, int(device.call("cuMemAllocAsync", max(size, 1), DEFAULT_STREAM))
+        self._lent: list[bool] = []
+        weakref.finalize(self, _free, device, self.address, self._lent).atexit = False
+
+    def lend(self) -> None:
+        """Notes that another stream may use it, so that freeing it must wait for them all."""
+        self._lent[:] = [True]
+
+
+def _free(device: Device, address: int, lent: list[bool]) -> None:
+    with suppress(DeviceError), device.current():  # a context that has failed keeps nothing
+        if lent:
+            device.call("cuCtxSynchronize")
+        device.call("cuMemFreeAsync", address, DEFAULT_STREAM)

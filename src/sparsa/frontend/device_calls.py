@@ -1,0 +1,229 @@
+"""Calls an operator whose operands are on a GPU."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsa.codegen.nvptx import VECTOR_BYTES, device_target
+from sparsa.cuda.arrays import Session, open_session
+from sparsa.cuda.dlpack import View, packed_strides
+from sparsa.cuda.driver import open_device
+from sparsa.cuda.executable import DeviceExecutable, Placed
+from sparsa.cuda.explanation import DeviceExplanation
+from sparsa.cuda.program import Program
+from sparsa.driver.compile import optimise
+from sparsa.driver.explanation import Explanation, debug_text
+from sparsa.driver.widths import specialise_widths
+from sparsa.errors import CompilerError, SparsaTypeError, SparsaValueError
+from sparsa.formats.format import dense_format
+from sparsa.frontend import trees
+from sparsa.frontend.device_tensor import DeviceTensor, device_name
+from sparsa.frontend.devices import gpu_of
+from sparsa.frontend.dispatch import Operator, Programs, named
+from sparsa.frontend.holders import Holder
+from sparsa.frontend.operands import NUMBER_TYPES, normalised
+from sparsa.frontend.tensor import Tensor
+from sparsa.frontend.traced import Traced, TracedTensor
+from sparsa.frontend.tracing import Trace
+from sparsa.graph.views import set_outputs
+from sparsa.notation.expressions import Operand, Strides
+from sparsa.notation.sizes import Size
+from sparsa.runtime.settings import debug_level
+from sparsa.storage.convert import dense_pattern
+from sparsa.storage.values import checked_dtype
+
+
+class _DeviceTrace(Trace):
+    """With a session, every array must be on its device. Without one, nothing will run, so they may be anywhere."""
+
+    def __init__(self, session: Session | None) -> None:
+        super().__init__()
+        self.session = session
+        self.unaligned: list[Operand] = []
+
+    def argument(self, name: str, value: Any) -> Traced:
+        if _is_number(value):
+            return super().argument(name, normalised(value, name))
+        if self.session:
+            _require_device(name, value, self.session)
+        if (ordinal := gpu_of(value)) is None:
+            return super().argument(name, normalised(value, name))
+        session = self.session or open_session(open_device(ordinal), [_data(value)])
+        with session.scope(), session.device.current():
+            view = _view(value, name, session)
+        if isinstance(value, DeviceTensor) and not value._pattern.is_array:
+            stand_in = Tensor._of(value._pattern, view and np.empty(0, view.dtype))
+            stand_in._values.adopts = value._adopts
+            traced = super().argument(name, stand_in)
+        else:
+            assert view is not None
+            order, strides = _layout(view)
+            operand = Operand(
+                name, checked_dtype(view.dtype), tuple(map(Size, view.shape)), dense_format(order), strides=strides
+            )
+            traced = TracedTensor(self, self.add_input(operand))
+        self.unaligned += [self.graph.inputs[-1][1]] * bool(view and view.address % VECTOR_BYTES)
+        return traced
+
+    def lift(self, value: Any, name: str = "constant") -> Traced:
+        if isinstance(value, Holder):
+            raise SparsaTypeError(f"{name} is a Parameter, and those live on the CPU; pass an array on the GPU")
+        if id(value) not in self.stand_ins and not isinstance(value, Traced) and gpu_of(value) is not None:
+            self.stand_ins[id(value)] = value, self.argument(name, value)
+            self.captured.append(value)
+        return super().lift(value, name)
+
+
+class _DeviceProgram(NamedTuple):
+    executable: DeviceExecutable
+    captured: Sequence[Any]
+    captured_key: Hashable
+    shape: trees.Shape
+    adopting: Sequence[bool]
+    tasks: frozenset[str] = frozenset()
+
+
+def _is_number(value: object) -> bool:
+    return (
+        type(value) in NUMBER_TYPES or isinstance(value, np.generic) or (type(value) is np.ndarray and not value.ndim)
+    )
+
+
+def _data(value: Any) -> Any:
+    return value._data if isinstance(value, DeviceTensor) else value
+
+
+def _require_device(name: str, value: object, session: Session) -> None:
+    if gpu_of(value) != session.device.ordinal:
+        raise SparsaValueError(
+            f"{name} is on {device_name(value)}, and another operand is on {session.device.name}. Nothing is moved "
+            f'implicitly: move it with to("{session.device.name}"), of a sparsa.Tensor or of its own library'
+        )
+
+
+def _view(value: Any, name: str, session: Session) -> View | None:
+    if isinstance(value, DeviceTensor):
+        return None if value._data is None else value._view(session, name)
+    return session.view(value, name)
+
+
+def _layout(view: View) -> tuple[tuple[int, ...], Strides]:
+    """The dimensions from the largest stride to the smallest, and what is known of the strides."""
+    plain = tuple(range(len(view.shape)))
+    sort = tuple(sorted(plain, key=lambda d: (view.shape[d] > 1, view.strides[d] == 1, -abs(view.strides[d] or 2**62))))
+    for order in plain, sort:
+        packed = packed_strides(tuple(view.shape[dimension] for dimension in order))
+        if 0 in view.shape or all(view.shape[d] == 1 or view.strides[d] == step for d, step in zip(order, packed)):
+            return order, "packed"
+    return sort, "unit" if view.strides[sort[-1]] == 1 else "any"
+
+
+def _flatten(
+    labelled: Sequence[tuple[str, Any]], session: Session, flat: list[Any], patterns: dict[int, int]
+) -> Hashable:
+    """Adds arguments as an executable takes them, and gives all that it does not check of them."""
+    key: list[Any] = []
+    for name, value in labelled:
+        if _is_number(value):
+            flat.append(value if type(value) in NUMBER_TYPES else value.item())
+            key.append(type(value) if type(value) in NUMBER_TYPES else value.dtype.type)
+            continue
+        _require_device(name, value, session)
+        view = _view(value, name, session)
+        key.append(view and (view.dtype, view.address % VECTOR_BYTES == 0))
+        if isinstance(value, DeviceTensor) and not value._pattern.is_array:
+            flat += value._pattern, view
+            key += (
+                value._pattern.sized_format,
+                value._adopts,
+                patterns.setdefault(value._pattern.identity, len(patterns)),
+            )
+        else:
+            assert view is not None
+            flat.append(view)
+            key.append(_layout(view))
+    return tuple(key)
+
+
+def _trace(
+    operator: Operator, static: tuple[Any, ...], labelled: Sequence[tuple[str, Any]], session: Session | None
+) -> tuple[_DeviceTrace, trees.Shape, list[Any]]:
+    leaves: list[Any] = []
+    trace = _DeviceTrace(session)
+    with trace.active():
+        traced = [
+            trace.lift(value, name) if isinstance(value, Holder) else trace.argument(name, value)
+            for name, value in labelled
+        ]
+        shape = trees.flatten(operator(trace, *static, *traced), leaves)
+        set_outputs(trace.graph, [trace.tensor_of(leaf).operand for leaf in leaves])
+    optimise(trace.graph)
+    specialise_widths(trace.graph, remember=session is not None)
+    trace.graph.examples.clear()  # a program must not keep its first call alive
+    return trace, shape, leaves
+
+
+def call_on_device(
+    operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], programs: Programs
+) -> Any:
+    ordinal = next(ordinal for ordinal in map(gpu_of, arguments) if ordinal is not None)
+    device, labelled, flat, patterns = open_device(ordinal), named(arguments, names), list[Any](), dict[int, int]()
+    on_device = [argument for argument in arguments if gpu_of(argument) is not None]
+    session = open_session(device, [*on_device, *map(_data, on_device)])
+    with session.scope(), device.current():
+        key = operator, static, device, _flatten(labelled, session, flat, patterns)
+
+        def attempt(program: _DeviceProgram) -> tuple[Any] | None:
+            whole = list(flat)
+            if _flatten(named(program.captured, ()), session, whole, dict(patterns)) != program.captured_key:
+                return None
+            if (results := program.executable.run(whole, session)) is None:
+                return None
+            is_foreign = any(map(session.owns, arguments))
+            outputs = program.executable.program.graph.outputs
+            leaves = (_wrapped(session, *found, is_foreign) for found in zip(results, outputs, program.adopting))
+            return (trees.unflatten(program.shape, leaves),)
+
+        known: list[Any] = programs.setdefault(key, [])
+        for program in known:
+            if result := attempt(program):
+                return result[0]
+        trace, shape, leaves = _trace(operator, static, labelled, session)
+        executable = DeviceExecutable(trace.graph, device, trace.unaligned)
+        if level := debug_level():
+            print(debug_text(DeviceExplanation(executable.program), level), file=sys.stderr)
+        captured_key = _flatten(named(trace.captured, ()), session, [], dict(patterns))
+        adopting = [getattr(leaf, "kind", 0) is None for leaf in leaves]
+        program = _DeviceProgram(executable, trace.captured, captured_key, shape, adopting)
+        if (result := attempt(program)) is None:
+            raise CompilerError("a program refused the arguments that it was compiled for")
+        known.append(program)
+        return result[0]
+
+
+def _wrapped(session: Session, result: Any, output: Operand, adopts: bool, is_foreign: bool) -> Any:
+    if isinstance(result, Placed):
+        return DeviceTensor.on(session.device, *result, output.dtype, adopts and result.values is not None)
+    return (
+        result
+        if is_foreign
+        else DeviceTensor.on(session.device, dense_pattern(tuple(result.shape)), result, output.dtype)
+    )
+
+
+def explain_for_device(
+    operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], target: str | None
+) -> Explanation:
+    """Without a target, for the GPU that the operands are on."""
+    ordinals = (ordinal for ordinal in map(gpu_of, arguments) if ordinal is not None)
+    chosen = open_device(next(ordinals)).target if target is None else device_target(target)
+    labelled = named(arguments, names)
+    trace = _trace(operator, static, labelled, None)[0]
+    plotted = [
+        (name, value._pattern) for name, value in labelled if isinstance(value, Tensor) and not value._pattern.is_array
+    ]
+    return DeviceExplanation(Program(trace.graph, chosen, trace.unaligned), plotted)

@@ -1,0 +1,27 @@
+"""Tells which operands are on a GPU. Calls on the CPU pass through here, so it imports nothing for GPUs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+_CUDA_TYPES = 2, 13  # DLPack's kDLCUDA and kDLCUDAManaged
+_CPU_ONLY: set[type] = {np.ndarray}
+
+
+def gpu_of(value: Any) -> int | None:
+    """The number of the NVIDIA GPU that an array or a tensor is on, if it is on one."""
+    if not hasattr(type(value), "__dlpack_device__"):
+        _CPU_ONLY.add(type(value))
+        return None
+    if not getattr(value, "is_cuda", True):  # PyTorch's quicker answer
+        return None
+    kind, ordinal = value.__dlpack_device__()
+    return int(ordinal) if kind in _CUDA_TYPES else None
+
+
+def any_on_gpu(values: Iterable[Any]) -> bool:
+    for value in values:
+        if type(value) not in _CPU_ONLY and getattr(value, "is_cuda", True) and gpu_of(value) is not None:
+            return True
+    return False
