@@ -9,6 +9,7 @@ import numpy as np
 
 from sparsa.errors import SparsaTypeError
 from sparsa.frontend.arithmetic import OPERATORS, Arithmetic
+from sparsa.frontend.devices import any_on_gpu
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.operands import normalised
 from sparsa.frontend.terms import apply_terms, keeps_pattern
@@ -86,7 +87,7 @@ def _public(function: Function) -> Callable[..., Any]:
             return Element(name, operands)
         if name not in _DEPENDS_ON_NUMBERS:
             return call(_elementwise, (name, None), operands, names)
-        if CURRENT.get():
+        if CURRENT.get() or any_on_gpu(operands):
             return call(_elementwise, (name, _UNDECIDED), operands, names)
         plain = [o if isinstance(o, Traced) else normalised(o, label) for o, label in zip(operands, names)]
         keeps = None

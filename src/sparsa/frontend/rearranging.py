@@ -13,6 +13,7 @@ from sparsa.frontend import foreign, indexing
 from sparsa.frontend.arithmetic import OPERATORS
 from sparsa.frontend.autograd import replay
 from sparsa.frontend.constructors import asarray
+from sparsa.frontend.devices import gpu_of
 from sparsa.frontend.holders import Holder
 from sparsa.frontend.repatterning import repattern
 from sparsa.frontend.tensor import Tensor
@@ -34,6 +35,11 @@ def _operand(x: Any) -> Tensor | Array:
     return asarray(x) if foreign.is_scipy(x) or foreign.is_sparse_torch(x) else foreign.value_array(x, "the array")
 
 
+def _is_replayed(x: Any) -> bool:
+    """Whether NumPy cannot do the work: PyTorch wants a gradient, or the values are on a GPU."""
+    return wants_gradient(x) or gpu_of(x) is not None
+
+
 def _dense_result(array: Array, *operands: Any) -> Any:
     return foreign.to_dense_torch(array) if any(map(foreign.is_torch, operands)) else array
 
@@ -42,7 +48,7 @@ def transpose(x: Any, axes: Any = None) -> Any:
     """The dimensions in the order `axes`, by default reversed. Nothing is copied."""
     if (trace := CURRENT.get()) and isinstance(x, Traced | Holder):
         return indexing.transpose(trace, trace.lift(x), axes)
-    if wants_gradient(x):
+    if _is_replayed(x):
         return replay(transpose, [x], axes)
     operand = _operand(x)
     result = operand.transpose(structure.checked_axes(axes, operand.ndim))
@@ -57,7 +63,7 @@ def reshape(x: Any, shape: Any) -> Any:
         sizes = indexing.resolved_sizes(trace, x, shape)
         numbers = [TracedSize(trace, size) for size in sizes]
         return repattern(trace, "reshape", lambda tensor, *new: tensor.reshape(*map(int, new)), [x], sizes, numbers)
-    if wants_gradient(x):
+    if _is_replayed(x):
         return replay(reshape, [x], shape)
     operand = _operand(x)
     result = operand.reshape(structure.resolved_shape(shape, operand.shape))
@@ -76,7 +82,7 @@ def triu(x: Any, k: Any = 0) -> Any:
 
 def _triangle(x: Any, k: Any, lower: bool) -> Any:
     trace = CURRENT.get()
-    if not trace and wants_gradient(x):
+    if not trace and _is_replayed(x):
         return replay(_triangle, [x], k, lower)
     operand = trace.lift(x) if trace else _operand(x)
     if operand.ndim < 2:
@@ -129,7 +135,7 @@ def _join_each(*arguments: Any) -> Any:
 
 def _join(arrays: list[Any], axis: Any, new_axis: bool) -> Any:
     trace = CURRENT.get()
-    if not trace and any(map(wants_gradient, arrays)):
+    if not trace and any(map(_is_replayed, arrays)):
         return replay(_join_each, arrays, axis, new_axis)
     operands: list[Any] = [trace.lift(array) if trace else _operand(array) for array in arrays]
     shapes = [operand.example_shape if trace else operand.shape for operand in operands]
