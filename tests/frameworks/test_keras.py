@@ -33,7 +33,7 @@ def assert_same(model, other, tolerance=2e-5):
     [
         ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1, "global_clipnorm": 0.5}),
         ("Adagrad", {"clipvalue": 0.05, "loss_scale_factor": 8.0}),
-        ("RMSprop", {"momentum": 0.5, "clipnorm": 0.2}),
+        ("RMSprop", {"momentum": 0.5, "centered": True, "clipnorm": 0.2}),
         ("AdamW", {"amsgrad": True}),
     ],
 )
@@ -62,6 +62,16 @@ def test_an_optimizer_of_keras_takes_dense_steps(monkeypatch):
     assert_same(model, plain)
     assert_allclose(model.layers[0](X).detach(), plain.layers[0](X.toarray()).detach(), atol=1e-5)
     assert_allclose(model(X.toarray()).detach(), plain(X.toarray()).detach(), atol=1e-5)
+
+
+def test_compiling_again_with_the_other_kind_of_optimizer():
+    model, plain = network(sk.SparseDense, "adam"), network(keras.layers.Dense, "adam")
+    for module in sk, keras.optimizers, sk:
+        model.compile(module.AdamW(amsgrad=True), "mse")
+        plain.compile(keras.optimizers.AdamW(amsgrad=True), "mse")
+        model.fit(sk.batches(X, y, 8), shuffle=False, verbose=0)
+        plain.fit(X.toarray(), y, batch_size=8, shuffle=False, verbose=0)
+    assert_same(model, plain)
 
 
 def test_thirty_million_features(monkeypatch, tmp_path):

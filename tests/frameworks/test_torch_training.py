@@ -138,7 +138,8 @@ def test_one_optimizer_after_another():
 
 def test_with_a_pytorch_optimizer_gradients_are_dense():
     models = Model(), Model(nn)
-    for model in models:
+    for model, module in zip(models, (st.optim, torch.optim)):
+        train(model, module.AdamW(model.parameters(), lr=0.05), range(3))
         train(model, torch.optim.Adam(model.parameters()), range(3))
     assert_same(*models)
 

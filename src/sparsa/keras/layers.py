@@ -13,7 +13,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.keras.batching import as_input
 from sparsa.storage.checks import checked_integer
 from sparsa.torch.lookups import bags_of, checked_ids, is_sparse_batch, pool
-from sparsa.torch.tables import is_linked, is_supported, uncompiled
+from sparsa.torch.tables import is_supported, uncompiled, wants_rows
 
 _PADDING = -1
 _LARGE_TABLE = 1 << 22  # elements; past this, a dense step takes far longer than a batch
@@ -57,7 +57,7 @@ class _TableLayer(keras.layers.Layer):  # type: ignore[misc]
         table = variable.value
         if not is_supported(table):
             raise SparsaTypeError(f"{self.name} runs on the CPU, and its table is on {table.device}")
-        is_sparse = is_linked(table)
+        is_sparse = wants_rows(table)
         if training and table.requires_grad and table.numel() > _LARGE_TABLE and not (is_sparse or self._has_warned):
             self._has_warned = True
             warnings.warn(

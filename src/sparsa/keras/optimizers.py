@@ -54,7 +54,7 @@ class _RowSparse(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._tables.everything, self._tables.variables = list(variables), [v for v in variables if is_table(v)]
         super().build([variable for variable in variables if not is_table(variable)])
         for variable in self._tables.variables:
-            link_of(variable.value)
+            link_of(variable.value).holders.add(self)
 
     def _options(self, variable: Any) -> dict[str, Any]:
         is_decayed = self.weight_decay and not self._is_excluded(variable)

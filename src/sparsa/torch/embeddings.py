@@ -8,13 +8,13 @@ import torch
 from torch.nn import functional
 
 from sparsa.torch.lookups import checked_bags, checked_ids, is_sparse_batch, look_up, pool
-from sparsa.torch.tables import is_linked, is_supported, uncompiled
+from sparsa.torch.tables import is_supported, uncompiled, wants_rows
 
 
 def _is_sparse(module: Embedding | EmbeddingBag) -> bool:
     """What PyTorch cannot give row-sparse gradients for has dense ones, unless the user insists."""
     is_refused = module.scale_grad_by_freq or (module.max_norm is not None and getattr(module, "mode", "") == "max")
-    return bool(module.sparse) or (is_linked(module.weight) and not is_refused)
+    return bool(module.sparse) or (wants_rows(module.weight) and not is_refused)
 
 
 def _is_transformed(input: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 import sparsa as sa
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.frontend.foreign import to_dense_torch
-from sparsa.torch.stepping import Stepper
+from sparsa.torch.stepping import Rule, Stepper
 from sparsa.torch.tables import link_of, uncompiled
 
 __all__ = ["FTRL", "SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RowWiseAdagrad"]
@@ -70,8 +70,11 @@ class Optimizer(torch.optim.Optimizer):
         self._steppers = steppers
         self.state = _States(steppers, self._shows_step)  # type: ignore[assignment]
 
-    def _make_rule(self, groups: list[dict[str, Any]]) -> sa.optim.Optimizer:
-        return self.rule(groups, *self._arguments[0], **self._arguments[1])
+    @property
+    def _make_rule(self) -> Rule:
+        """It does not hold this optimizer, whose tables go back to dense gradients as soon as it is dropped."""
+        rule, (arguments, options) = self.rule, self._arguments
+        return lambda groups: rule(groups, *arguments, **options)
 
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """Schedulers keep their own keys in a group, and change a rate that is a tensor in place."""
@@ -86,7 +89,7 @@ class Optimizer(torch.optim.Optimizer):
             self._check(self._options({**self.defaults, **param_group}))
         super().add_param_group(param_group)
         for parameter in self.param_groups[-1]["params"]:
-            link_of(parameter)
+            link_of(parameter).holders.add(self)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One step from each parameter's `grad`, which is dense or sparse. One that has none is skipped."""
@@ -128,7 +131,7 @@ class Optimizer(torch.optim.Optimizer):
         for group in groups:
             self._check(options := self._options(group))
             for parameter in group["params"]:
-                link_of(parameter)
+                link_of(parameter).holders.add(self)
                 if pieces := _given(state["state"].get(parameter, {})):
                     steppers[parameter] = Stepper(parameter, self._make_rule, options)
                     steppers[parameter].set_state({"step": 1, **pieces})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ class Link:
     def __init__(self) -> None:
         self.parameter: sa.Parameter | None = None
         self.trainer: sa.optim.Optimizer | None = None
+        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers that take its row-sparse gradients
         self._memory: object = None
 
     def bind(self, tensor: torch.Tensor) -> sa.Parameter:
@@ -53,15 +55,17 @@ def is_supported(tensor: torch.Tensor) -> bool:
 
 
 def link_of(tensor: torch.Tensor) -> Link:
-    """The first call marks the tensor as one whose optimizer takes row-sparse gradients."""
+
     link: Link | None = _LINKS.get(tensor)
     if link is None:
         link = _LINKS[tensor] = Link()
     return link
 
 
-def is_linked(tensor: torch.Tensor) -> bool:
-    return tensor in _LINKS
+def wants_rows(tensor: torch.Tensor) -> bool:
+    """Whether an optimizer that takes row-sparse gradients has the tensor."""
+    link = _LINKS.get(tensor)
+    return link is not None and bool(link.holders)
 
 
 def raw(tensor: torch.Tensor) -> torch.Tensor:

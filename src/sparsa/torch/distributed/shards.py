@@ -16,7 +16,7 @@ from sparsa.storage.checks import checked_integer
 from sparsa.torch.clipping import WORLDS
 from sparsa.torch.distributed.collectives import RankError, World
 from sparsa.torch.lookups import checked_bags, checked_ids, look_up, pool
-from sparsa.torch.tables import is_linked, is_supported, uncompiled
+from sparsa.torch.tables import is_supported, uncompiled, wants_rows
 
 _BLOCK_ELEMENTS = 1 << 22
 _FAILED = -1
@@ -114,7 +114,7 @@ class Shard(torch.nn.Module):
         served = world.exchange(asked, ones, ones).tolist()
         if _FAILED in served:
             raise RankError(f"rank {served.index(_FAILED)} gave the sharded table bad arguments")
-        rows = look_up(self.weight, world.exchange(local, asked.tolist(), served), None, is_linked(self.weight))
+        rows = look_up(self.weight, world.exchange(local, asked.tolist(), served), None, wants_rows(self.weight))
         padding = [] if self.padding_idx is None else (keys == self._key(self.padding_idx)).nonzero()[:, 0].tolist()
         fetched = _Return.apply(rows, world, served, asked.tolist())  # type: ignore[no-untyped-call]
         return fetched, places, padding[0] if padding else None, *rest
