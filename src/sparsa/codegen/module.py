@@ -29,15 +29,18 @@ class FunctionEmitter:
         self.exits: list[str] = []
 
     def emit(self, function: Function) -> str:
-        writer, parameters = self.writer, []
+        writer, parameters, distinct = self.writer, [], self.distinct(function)
         for symbol in function.parameters:
             self.values[symbol] = value = Register(symbol.type, f"%{writer.fresh()}")
-            distinct = function.distinct and symbol.type.kind == "pointer"
-            parameters.append(f"ptr noalias {value.name}" if distinct else str(value))
+            is_distinct = symbol in distinct and symbol.type.kind == "pointer"
+            parameters.append(f"ptr noalias {value.name}" if is_distinct else str(value))
         self.block(function.body)
         writer.do("ret void" if function.result.kind == "void" else "unreachable")
         header = self.header(function, ", ".join(parameters))
         return "\n".join([header + " {", "entry:", *writer.allocations, *writer.lines, "}"])
+
+    def distinct(self, function: Function) -> set[Symbol]:
+        return set(function.parameters if function.distinct else ())
 
     def header(self, function: Function, parameters: str) -> str:
         linkage = "" if function.exported else "internal "

@@ -10,8 +10,8 @@ from sparsa.codegen.target import Target
 from sparsa.codegen.writer import Register, Writer, constant, type_name
 from sparsa.errors import SparsaValueError
 from sparsa.loop import statements
-from sparsa.loop.device import WARP
-from sparsa.loop.expressions import Constant, Expression, Load, Operation, known
+from sparsa.loop.device import WARP, written_pointers
+from sparsa.loop.expressions import Constant, Expression, Load, Operation, Symbol, known
 from sparsa.loop.statements import Function, Module
 from sparsa.loop.types import BOOL, FLOAT32, INDEX, INT32, UINT32, UINT64, VOID, Type
 from sparsa.loop.verify import verify
@@ -51,6 +51,10 @@ def _alignment(pointer: Expression) -> int | None:
 
 
 class _Kernel(FunctionEmitter):
+    def distinct(self, function: Function) -> set[Symbol]:
+        """LLVM takes `noalias` to mean that no other thread writes there either, and moves loads across barriers."""
+        return super().distinct(function) - written_pointers(function.body)
+
     def header(self, function: Function, parameters: str) -> str:
         # Without the second, ptxas spills registers to make room for more blocks.
         limits = f'"nvvm.maxntid"="{function.threads}" "nvvm.minctasm"="1"'

@@ -14,7 +14,7 @@ import numpy as np
 
 from sparsa.cuda.shadow import Array, Clocks, DeviceFault, Pointer, Region
 from sparsa.loop import expressions, statements
-from sparsa.loop.device import WARP
+from sparsa.loop.device import WARP, written_pointers
 from sparsa.loop.expressions import Expression, Symbol, children
 from sparsa.loop.statements import Block, Function, expressions_of, walk
 from sparsa.loop.types import Type, dtype_of
@@ -22,33 +22,17 @@ from sparsa.loop.types import Type, dtype_of
 
 def simulate(kernel: Function, blocks: int, arguments: Sequence[Any]) -> None:
     """Each argument is a number, or a `Pointer`, or a flat array that is wholly defined."""
-    grid, written = _Grid(blocks, kernel.threads), _written_pointers(kernel.body)
+    grid, written = _Grid(blocks, kernel.threads), written_pointers(kernel.body)
     for symbol, argument in zip(kernel.parameters, arguments, strict=True):
         if isinstance(argument, np.ndarray):
             argument = Pointer(Region(symbol.name, argument), len(argument))
         grid.values[symbol] = argument if isinstance(argument, Pointer) else _constant(symbol.type, argument)
+    # Memory that nothing writes has no races, and is most of what a kernel reads.
     regions = {symbol: value.region for symbol, value in grid.values.items() if isinstance(value, Pointer)}
     for region in regions.values():
         region.watch(any(regions.get(symbol) is region for symbol in written))
     with np.errstate(all="ignore"):
         grid.run(kernel.body, np.ones(blocks * kernel.threads, bool))
-
-
-def _written_pointers(body: Block) -> set[Symbol]:
-    """Memory that nothing writes has no races, and is most of what a kernel reads."""
-    pending: list[Expression] = []
-    meanings, found = {}, set()
-    for statement in walk(body):
-        if isinstance(statement, statements.Let):
-            meanings[statement.symbol] = statement.value
-        elif isinstance(statement, statements.Store | statements.Evaluate):
-            pending.append(expressions_of(statement)[0])
-    while pending:
-        if isinstance(pointer := pending.pop(), Symbol):
-            found.add(pointer)
-            pending += [meanings[pointer]] if pointer in meanings else []
-        pending += (child for child in children(pointer) if child.type.kind == "pointer")
-    return found
 
 
 def _constant(type: Type, value: Any) -> Array:

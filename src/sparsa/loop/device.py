@@ -4,7 +4,8 @@ Threads of a warp cooperate in *groups*: aligned runs of `width` of them, a powe
 Every thread of a block must reach a `barrier` together, and every thread of a group its shuffles and barriers.
 """
 
-from sparsa.loop.expressions import Expression, Operation, as_index
+from sparsa.loop.expressions import Expression, Operation, Symbol, as_index, children
+from sparsa.loop.statements import Block, Evaluate, Let, Store, expressions_of, walk
 from sparsa.loop.types import FLOAT32, INDEX, VOID
 
 WARP = 32
@@ -53,3 +54,20 @@ def fragment_places(lane: Expression, matrix: str) -> list[tuple[Expression, Exp
     if matrix == "right":
         return [(pair + (n & 1) + 4 * (n & 2), group) for n in range(4)]
     return [(group + 4 * (n & 2), pair + (n & 1) + 2 * (n & 4)) for n in range(8 if matrix == "left" else 4)]
+
+
+def written_pointers(body: Block) -> set[Symbol]:
+    """The symbols through which a kernel may write."""
+    pending: list[Expression] = []
+    meanings, found = {}, set()
+    for statement in walk(body):
+        if isinstance(statement, Let):
+            meanings[statement.symbol] = statement.value
+        elif isinstance(statement, Store | Evaluate):
+            pending.append(expressions_of(statement)[0])
+    while pending:
+        if isinstance(pointer := pending.pop(), Symbol):
+            found.add(pointer)
+            pending += [meanings[pointer]] if pointer in meanings else []
+        pending += (child for child in children(pointer) if child.type.kind == "pointer")
+    return found
