@@ -90,3 +90,14 @@ def test_it_copies_pickles_tunes_and_runs_inside_jit():
 def test_bad_input(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_no_gradient_passes_through_rounding():
+    layer, x = sa.nn.Linear([[1.0, 2.0]], quantize="int8"), np.ones((2, 2), np.float32)
+    with pytest.raises(TypeError, match="quantized"):
+        sa.grad(lambda x: sa.sum(layer(x)))(x)
+
+
+def test_a_bias_is_never_narrowed():
+    layer = sa.nn.Linear(np.ones((2, 2), np.float16), np.full(2, 1e5, np.float32))
+    assert layer(np.zeros(2, np.float32)).tolist() == [1e5, 1e5]

@@ -183,3 +183,10 @@ def test_every_tuned_task_is_found_again_in_another_process(tmp_path):
     """
     count = run(data + tuned, SPARSA_CACHE_DIR=tmp_path)
     assert int(count) > 2 and run(data + again, SPARSA_CACHE_DIR=tmp_path) == f"{count} 0"
+
+
+def test_a_batch_with_the_very_same_statistics_is_still_another_pattern():
+    ids, x = np.arange(60).reshape(20, 3), array(99)
+    first, shifted = (sa.from_csr(np.arange(21) * 3, (ids + shift).ravel(), shape=(20, 99)) for shift in (0, 5))
+    record(product, (first, x), with_format("dcsr"))
+    assert is_tuned(first, x) and not is_tuned(shifted, x)

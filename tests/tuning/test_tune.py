@@ -169,3 +169,16 @@ def test_bad_arguments(operands, seconds, error):
         sa.tune(*operands)
     with pytest.raises(IndexError, match="id 48"):
         sa.tune(sa.take, operands[1], np.array([48]))
+
+
+@pytest.mark.parametrize("shape", [(0, 12), (12, 0)])
+def test_empty_operands_have_candidates(shape):
+    for x in array(shape[1]), array(shape[1], 0), array(shape[1], 4):
+        assert sa.tasks(product, sparse(*shape)[0], x)[0].candidates()
+
+
+def test_a_constant_batch_of_another_size_does_not_recompile():
+    sa.matmul(sa.constant(array(3, 21)), weights := array(21, 23))
+    before = sa.stats()["compiles"]
+    assert_matches(sa.matmul(sa.constant(array(5, 21)), weights), array(5, 21) @ weights)
+    assert sa.stats()["compiles"] == before

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from sparsa.graph.nodes import Compute, Graph
 from sparsa.graph.printer import fingerprint
-from sparsa.notation.expressions import Operand, accesses, outer_reductions
+from sparsa.notation.expressions import Access, Operand, accesses, outer_reductions
 from sparsa.notation.presence import deciding_dimensions
 from sparsa.notation.sizes import Size
 
@@ -39,12 +39,17 @@ def _widths(graph: Graph) -> list[Size]:
     return [size for size in found if size not in counts_rows and size.constant is None and 0 < size.example <= _WIDEST]
 
 
+def _is_batch_free(node: Compute, access: Access) -> bool:
+    return len(node.target.subscripts) > 1 and set(access.subscripts).isdisjoint(node.target.subscripts[:-1])
+
+
 def _weight_sizes(graph: Graph, constants: Collection[Operand], weights: Collection[Operand]) -> list[Size]:
     """Both dimensions of a layer's weights are widths: a constant matrix in a dense product, or one marked as such."""
     nodes = (node for node in graph.all_nodes() if isinstance(node, Compute) and outer_reductions(node.value))
     dense = (node for node in nodes if not any(operand.is_sparse for operand in node.operands))
-    read = (a.operand for node in dense for a in accesses(node.value) if len(a.subscripts) == 2 and not a.is_scatter)
-    found = [*weights, *(operand for operand in read if operand in constants)]
+    read = ((node, a) for node in dense for a in accesses(node.value) if len(a.subscripts) == 2 and not a.is_scatter)
+    # One that has the result's rows is a batch.
+    found = [*weights, *(a.operand for node, a in read if a.operand in constants and _is_batch_free(node, a))]
     return [size.root for operand in found for size in operand.shape if size.constant is None and size.example]
 
 

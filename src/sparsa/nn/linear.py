@@ -14,13 +14,19 @@ from sparsa.formats.format import is_dense
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign, functions, reductions
 from sparsa.frontend.constructors import asarray, constant, detached, from_coo
-from sparsa.frontend.dispatch import TracedCall
+from sparsa.frontend.dispatch import TracedCall, call
 from sparsa.frontend.elementwise import ELEMENTWISE
 from sparsa.frontend.jit import Jitted
 from sparsa.frontend.parameters import Parameter
 from sparsa.frontend.products import einsum
 from sparsa.frontend.tensor import Tensor
-from sparsa.notation.promotion import accumulator_dtype, is_inexact
+from sparsa.frontend.terms import typed
+from sparsa.frontend.traced import Traced
+from sparsa.frontend.tracing import Trace
+from sparsa.graph.views import indices_for
+from sparsa.notation.expressions import Apply
+from sparsa.notation.internal_functions import QUANTIZING
+from sparsa.notation.promotion import accumulator_dtype, is_inexact, promote
 from sparsa.storage.values import mark_as_weights
 
 _ACTIVATIONS = "relu", "leaky_relu", "gelu", "silu", "sigmoid", "softplus", "tanh"
@@ -74,7 +80,7 @@ class Linear:
         zero = functions.rint(-low / step)
         levels = functions.clip(functions.rint(x / step[:, None]) + zero[:, None], 0, 255).astype(np.uint8)
         totals = einsum("ic,nc->in", levels, self._weight) - zero.astype(np.int32)[:, None] * self._sums
-        return totals.astype(x.dtype) * (step + (step - step))[:, None] * self._scales
+        return totals.astype(x.dtype) * call(_without_gradient, (), [step + (step - step)])[:, None] * self._scales
 
     def _rows(self, x: Any) -> Any:
         if not hasattr(x, "shape"):
@@ -106,6 +112,11 @@ class Linear:
         return f"Linear({self.in_features} -> {self.out_features}, {self._weight.dtype}, {1 - density:.0%} pruned)"
 
 
+def _without_gradient(trace: Trace, x: Traced) -> Traced:
+    element = x.at(indices := indices_for(x.sizes)).expression
+    return trace.define(indices, typed(Apply(element.dtype, QUANTIZING, (element,))))
+
+
 def _checked_weight(weight: Any) -> Tensor:
     matrix = detached(weight.to_numpy() if isinstance(weight, Parameter) else weight)
     if matrix.ndim != 2:
@@ -118,7 +129,12 @@ def _checked_weight(weight: Any) -> Tensor:
 
 
 def _checked_bias(bias: Any, count: int, dtype: np.dtype[Any]) -> Array:
-    array = foreign.value_array(bias.to_numpy() if hasattr(bias, "to_numpy") else bias, "bias", dtype)
+    """It takes the weights' dtype, unless that would narrow its own floats."""
+    array = foreign.value_array(bias.to_numpy() if hasattr(bias, "to_numpy") else bias, "bias")
+    if array.dtype.kind == "c":
+        raise SparsaTypeError(f"bias must be real, not {array.dtype}")
+    has_type = hasattr(bias, "dtype") and is_inexact(array.dtype)
+    array = array.astype(promote(dtype, array.dtype) if has_type else dtype, copy=False)
     if array.shape != (count,):
         raise SparsaValueError(f"bias has shape {array.shape}, and the layer has {count} outputs")
     return array

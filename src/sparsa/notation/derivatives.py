@@ -10,7 +10,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sparsa.errors import SparsaTypeError
 from sparsa.notation.expressions import Apply, Expression, Number, apply
+from sparsa.notation.internal_functions import QUANTIZING
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +128,8 @@ _PIECEWISE_CONSTANT = frozenset({"sign", "floor", "ceil", "trunc", "rint", "floo
 
 def pull_back(node: Apply, cotangent: Expression) -> list[Expression | None]:
     """The cotangent of each operand of a function with a real result; None where it is zero."""
+    if node.function is QUANTIZING:
+        raise SparsaTypeError("no gradient passes through a quantized layer; train with quantize=None")
     if node.function.name in _PIECEWISE_CONSTANT:
         return [None] * len(node.operands)
     found = _RULES[node.function.name](*map(_Value, (cotangent, node, *node.operands)))

@@ -38,6 +38,16 @@ PADDED = Function(
 )
 
 
+QUANTIZING = Function(
+    "quantizing",
+    1,
+    "all",
+    lambda kind: ((kind,), kind),
+    lambda builder, x: x,
+    "The same values, on their way to being rounded to levels. A gradient through them is refused.",
+)
+
+
 def random_word(*counters: Expression) -> Expression:
     """32 random bits that depend on these integers alone, so that any pass can make them again."""
     state: Expression = Number(_UINT32, 0)

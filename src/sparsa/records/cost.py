@@ -174,7 +174,7 @@ class _Model:
             )
             near = min(size, row * profile.columns_nearby)
             for room, cycles in (self.target.cache_bytes * 0.75, _LINE_CYCLES[1]), (_NEAREST_CACHE, _LINE_CYCLES[0]):
-                line -= max(0, line - cycles) * max(profile.reuse * min(1, room / near), min(1, room / size))
+                line -= max(0, line - cycles) * max(profile.reuse * room / max(near, room), room / max(size, room))
         elif not vector:
             line = _LINE_CYCLES[0]
         return count * line * factor

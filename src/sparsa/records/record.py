@@ -15,7 +15,7 @@ from sparsa.formats.parser import parse_format
 from sparsa.schedule.schedule import Schedule
 
 VERSION = 1
-# How far a situation may be from a record's, for each size and for each number of a pattern's sketch.
+# How far a situation may be from a record's, for each size and for each measure in a pattern's sketch.
 _SIZE_REACH = 2.0
 _SKETCH_REACH = 2.0, 0.75, 2.0
 

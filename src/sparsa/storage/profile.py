@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,21 +17,24 @@ _SAMPLED_ENTRIES = 20_000
 _WINDOW = 96  # rows that are sampled together; a multiple of every block's height
 
 
-def sketch(pattern: Pattern) -> tuple[float, float, float]:
+def sketch(pattern: Pattern) -> tuple[float, ...]:
     """The logarithms of the entry count, of the spread of row lengths, and of the usual gap between neighbours.
 
-    It reads a fixed number of indices, since it is taken of every new pattern that a tuned program meets.
+    A last number, a checksum, tells the same pattern from a similar one. It reads a fixed number of indices, since
+    it is taken of every new pattern that a tuned program meets.
     """
-    known: tuple[float, float, float] | None = pattern.derived.get("sketch")
+    known: tuple[float, ...] | None = pattern.derived.get("sketch")
     if known is None:
         levels = max(pattern.parts, key=lambda part: part.slots).levels
         last = next((level for level in reversed(levels) if level.coordinates is not None), None)
-        spread = gap = 0.0
+        spread = gap = checksum = 0.0
         if last is not None and last.coordinates is not None and last.size > 1:
             gap = float(_logarithms_of_steps(last.coordinates[: last.size]).mean())
+            checksum = zlib.crc32(last.coordinates[: last.size : last.size // _SKETCHED | 1].astype("<i8"))
             if last.offsets is not None and len(last.offsets) > 1:
                 spread = float(_logarithms_of_steps(last.offsets).std())
-        known = pattern.derived["sketch"] = round(math.log2(pattern.slots + 1), 6), round(spread, 3), round(gap, 3)
+        count = round(math.log2(pattern.slots + 1), 6)
+        known = pattern.derived["sketch"] = count, round(spread, 3), round(gap, 3), checksum
     return known
 
 
