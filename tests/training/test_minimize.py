@@ -152,6 +152,43 @@ def test_a_table_that_is_also_read_whole_takes_a_dense_step():
     assert table.to_numpy().tolist() == [[0.5, 0.5], [0, 0], [0.5, 0.5]]
 
 
+@pytest.mark.parametrize("way", ["parameter", "array", "held", "held parameter", "values"])
+def test_a_batch_in_a_parameters_memory_is_read_before_the_update(way):
+    start, i, j = np.arange(8.0).reshape(4, 2), np.array([0, 1]), np.array([1, 0])
+    table, expected = sa.Parameter(raw := start.copy()), start.copy()
+    held = {"held": raw, "held parameter": sa.Parameter(raw)}.get(way)
+    step = sa.optim.SGD([table], 0.5).minimize(lambda W, other: sa.sum(W[i] * (other if held is None else held)[j]))
+    given = [start, table if way == "parameter" else raw]  # the first call's program must not serve the second
+    if way == "values":
+        step = sa.optim.SGD([table], 0.5).minimize(lambda W, X: sa.sum(X @ W))
+        given = [sa.from_csr([0, 2], i, shape=(1, 4)).with_values(array.reshape(-1)[1:3]) for array in (start, raw)]
+        given.append(given[0].with_values(raw[0]))
+    for other in given:
+        raw[:], expected[:] = start, start
+        expected[i] -= 0.5 * (np.array(other.values)[:, None] if way == "values" else start[j])
+        step(other)
+        np.testing.assert_array_equal(raw, expected)
+
+
+@pytest.mark.parametrize("count", [2, 17])
+def test_gradients_in_the_parameters_memory_are_read_before_the_update(count):
+    start = np.arange(3.0 * count).reshape(count, 3)
+    raw = start.copy()
+    optimizer = sa.optim.SGD([sa.Parameter(row) for row in raw], 1)
+    for source in start, raw:
+        raw[:] = start
+        optimizer.step([*start[:-1], source[0]])
+        np.testing.assert_array_equal(raw, start - [*start[:-1], start[0]])
+
+
+def test_a_sparse_gradient_through_a_scan_is_refused_with_the_cause():
+    def loss(table, ids):
+        return sa.sum(sa.scan(lambda total, id: (total + table[id], None), np.zeros(2), ids)[0])
+
+    with pytest.raises(TypeError, match=r"inside sa\.scan.*before the scan"):
+        sa.grad(loss, sparse=True)(np.ones((3, 2)), np.array([1, 2]))
+
+
 def test_a_bad_batch_changes_nothing():
     raws = [np.ones((4, 2)), np.ones((6, 2))]
     optimizer = sa.optim.SGD(tables := [sa.Parameter(raw) for raw in raws], 0.1, momentum=0.9, weight_decay=0.1)
@@ -220,6 +257,23 @@ def test_clipping_and_accumulating_stay_sparse():
         assert (gradients[0].format, gradients[0].nnz, gradients[1]) == (sa.Format("row_sparse"), 6, None)
         np.testing.assert_allclose(gradients[0].to_numpy(), change(expected))
         np.testing.assert_allclose(gradients[2], change(np.ones(2)))
+
+
+def test_clipping_sees_a_gradient_as_a_step_does():
+    repeated = sa.from_coo([[0, 0], [1, 1]], [3.0, 4.0], shape=(2, 2), format="coo", duplicates="keep")
+    assert sa.optim.global_norm([repeated]) == 7
+    assert sa.optim.clip_by_value([repeated], 5)[0].to_numpy().tolist() == [[0, 5], [0, 0]]
+    for gradient in np.array([3, 4]), np.float32([3e20, 4e20]), np.float16([3e4, 4e4]):
+        (clipped,) = sa.optim.clip_by_norm([gradient], 1e-3)
+        np.testing.assert_allclose(clipped, [6e-4, 8e-4], rtol=1e-3)
+        assert clipped.dtype == (gradient.dtype if gradient.dtype.kind == "f" else float)
+
+
+def test_a_total_does_not_share_a_gradients_memory():
+    for start in None, [None]:
+        total = sa.optim.accumulate(start, [gradient := np.ones(3)])
+        gradient[:] = 5
+        assert sa.optim.accumulate(total, [gradient])[0].tolist() == [6] * 3
 
 
 def one():

@@ -216,6 +216,8 @@ def test_a_sparse_input_layer_is_a_product_and_a_bias():
         (lambda: sa.jit(lambda: np.asarray(behind()[0]))(), TypeError, "traced"),
         (lambda: sa.nn.Embedding(3, 2)([3]), IndexError, "id 3"),
         (lambda: sa.nn.Embedding(3, 2)([-2]), IndexError, "id -2"),
+        (lambda: sa.nn.Embedding(3, 2)(np.array([2**64 - 1], "u8")), IndexError, "out of range"),
+        (lambda: sa.nn.EmbeddingBag(3, 2)(np.array([[2**64 - 1]], "u8")), IndexError, "out of range"),
         (lambda: sa.nn.Embedding(3, 2)([0.5]), TypeError, "integers"),
         (lambda: sa.nn.Embedding(3, 2, weight=np.ones((2, 3))), ValueError, "needs"),
         (lambda: sa.nn.EmbeddingBag(3, 2, "median"), ValueError, "mode"),

@@ -15,8 +15,8 @@ import numpy as np
 from sparsa.cuda.shadow import Array, Clocks, DeviceFault, Pointer, Region
 from sparsa.loop import expressions, statements
 from sparsa.loop.device import WARP, written_pointers
-from sparsa.loop.expressions import Expression, Symbol, children
-from sparsa.loop.statements import Block, Function, expressions_of, walk
+from sparsa.loop.expressions import Expression, Symbol
+from sparsa.loop.statements import Block, Function
 from sparsa.loop.types import Type, dtype_of
 
 

@@ -22,7 +22,7 @@ from sparsa.frontend.tracing import CURRENT, Trace
 from sparsa.graph.table_nodes import CatchUp, ReadRows
 from sparsa.graph.views import everywhere
 from sparsa.lower.picks import Pick
-from sparsa.lower.tables import SETTLED, TICKS, Layout, Table
+from sparsa.lower.tables import DRAW_WORDS, SCALE, SEED, SETTLED, STD, TICKS, Layout, Table
 from sparsa.notation.expressions import Access, array_operand
 from sparsa.notation.promotion import is_inexact
 from sparsa.runtime.settings import require_memory
@@ -83,9 +83,11 @@ class Parameter(Holder):
             parameter._set_draw(seed, float(std))
         return parameter
 
-    def _set_draw(self, seed: int | None, std: float = 0.0) -> None:
-        words = [(seed or 0) % 2**64, np.float64(std).view(np.uint64), 0]  # the last is a lock
-        self._draw = None if seed is None else np.array(words, np.uint64).view(np.int64)
+    def _set_draw(self, seed: int | None, std: float = 0.0, scale: float = 1.0) -> None:
+        words = np.zeros(DRAW_WORDS, np.int64)
+        words.view(np.uint64)[SEED] = (seed or 0) % 2**64
+        words.view(np.float64)[[STD, SCALE]] = std, scale
+        self._draw = None if seed is None else words
         self._attach(None, Layout(), ())
 
     def _attach(self, trainer: object, layout: Layout, arrays: Sequence[Array]) -> None:
@@ -103,11 +105,13 @@ class Parameter(Holder):
         clock = self._arrays[self._layout.names.index("clock")]
         return bool(clock[SETTLED] < clock[TICKS])
 
-    def _settle(self) -> None:
-        """Catches up every row. Those that are yet to be drawn stay so, unless the caller can see the array."""
-        draws = self._draw is not None and self._pages is None
+    def _settle(self, draws: bool = False) -> None:
+        """Catches up every row. Those that are yet to be drawn stay so, unless it `draws` or the array is shared."""
+        draws = self._draw is not None and (draws or self._pages is None)
         if self._is_behind or draws:
             call(_settle, (self._layout, draws), (self._weights, *self._arrays))
+        if draws:  # so that a zero that is written into the array stays one
+            self._draw, self._layout, self._arrays = None, self._layout._replace(draws=False), self._arrays[1:]
 
     def _read(self, rows: Array, layout: Layout, arrays: Sequence[Array], numbers: tuple[int, ...]) -> list[Array]:
         """Some of the layout's variables for these rows, which must be in range."""

@@ -97,7 +97,7 @@ class _Backward:
             self._compute(node, given[0] or node.result)
             return
         if table := next((operand for operand in node.operands if operand in self.by_rows), None):
-            raise WholeReadError(table)
+            raise WholeReadError(table, in_scan=isinstance(node, Scan))
         if isinstance(node, Convert):
             indices = everywhere(node.source)
             self._contribute(Access(node.source, indices), Access(given[0] or node.result, indices), indices)

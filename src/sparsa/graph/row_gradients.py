@@ -47,10 +47,12 @@ _MOST_RECOMPUTED_OPERATIONS = 12
 class WholeReadError(SparsaTypeError):
     """A table whose gradient was wanted by rows is also read whole."""
 
-    def __init__(self, table: Operand) -> None:
+    def __init__(self, table: Operand, in_scan: bool = False) -> None:
+        cause = "is read inside sa.scan, where its gradient is dense" if in_scan else "is also read whole"
+        cure = "look its rows up before the scan" if in_scan else "use sa.stop_gradient on the other use"
         super().__init__(
             f"sparse=True needs a table that is only read by rows, through ids or a sparse matrix, and {table.name} "
-            "is also read whole. Drop sparse=True, or use sa.stop_gradient on the other use."
+            f"{cause}. Drop sparse=True, or {cure}."
         )
         self.table = table
 

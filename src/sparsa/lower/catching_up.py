@@ -28,7 +28,23 @@ from sparsa.lower.history import BLOCK, History
 from sparsa.lower.picks import Pick, evaluator
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Range
-from sparsa.lower.tables import LOCK, SETTLED, TICKS, WINDOW, Column, Rows, Table, TableView, each_row, fold_lanes
+from sparsa.lower.tables import (
+    DRAW_LOCK,
+    LOCK,
+    SCALE,
+    SEED,
+    SETTLED,
+    STD,
+    TICKS,
+    UNDRAWN,
+    WINDOW,
+    Column,
+    Rows,
+    Table,
+    TableView,
+    each_row,
+    fold_lanes,
+)
 from sparsa.notation import expressions as notation
 from sparsa.notation.expressions import INDEX_DTYPE, Operand, accesses
 from sparsa.notation.internal_functions import random_normal
@@ -110,7 +126,7 @@ def _locked(view: TableView) -> Iterator[None]:
     if view.layout.rest is None and not view.layout.draws:
         yield
         return
-    words, word = (view.data("clock"), LOCK) if view.layout.rest else (view.data("draw"), 2)
+    words, word = (view.data("clock"), LOCK) if view.layout.rest else (view.data("draw"), DRAW_LOCK)
     wait_until_zero(view.builder, atomic("exchange", cast(words, INDEX.pointer), word, 1))
     yield
     view.builder.evaluate(atomic("exchange", cast(words, INDEX.pointer), word, 0))
@@ -120,19 +136,23 @@ class _Catcher:
     def __init__(self, view: TableView) -> None:
         self.view, self.frame, self.builder, self.rest = view, view.frame, view.builder, view.layout.rest
         self.variables = view.layout.rule.variables if view.layout.rule else ()
-        self.now = self.settled = self.window = ZERO
+        self.now = self.settled = self.window = self.undrawn = ZERO
         self.cycles = view.columns.width + _CYCLES_PER_ROW
         builder = self.builder
         if view.layout.draws:
-            self.seed = builder.let(view.data("draw")[0], "seed")
-            self.spread = builder.let(cast(reinterpret(view.data("draw")[1], FLOAT64), view.element), "spread")
+            self.seed = builder.let(view.data("draw")[SEED], "seed")
+            self.spread, self.scale = (
+                builder.let(cast(reinterpret(view.data("draw")[word], FLOAT64), view.element)) for word in (STD, SCALE)
+            )
         if self.rest is None:
             return
         self.history = History(view)
         with self.frame.kernel(checks_status=False):
             self.history.tabulate()
         clock = view.data("clock")
-        self.now, self.settled, self.window = (builder.let(as_index(clock[word])) for word in (TICKS, SETTLED, WINDOW))
+        self.now, self.settled, self.window, self.undrawn = (
+            builder.let(as_index(clock[word])) for word in (TICKS, SETTLED, WINDOW, UNDRAWN)
+        )
         self.cycles += view.columns.width * self.window // 2
         self.block = builder.let(self.now // BLOCK, "block")
         self.recent = self.history.matrix("near", self.block * BLOCK)
@@ -143,7 +163,7 @@ class _Catcher:
     def start(self, id: Expression) -> tuple[Expression, Expression]:
         """The tick that a row has reached, and whether it is yet to be drawn."""
         is_new = self.view.is_undrawn(id) if self.view.layout.draws else FALSE
-        start = select(is_new, 0, maximum(self.view.stamp(id), self.settled)) if self.rest else ZERO
+        start = select(is_new, self.undrawn, maximum(self.view.stamp(id), self.settled)) if self.rest else ZERO
         return self.builder.let(start, "start"), is_new
 
     def for_task(self, stack: ExitStack) -> Callable[[Expression, Expression, Expression, Deliver], None]:
@@ -163,7 +183,7 @@ class _Catcher:
         counters = self.seed, *(self.builder.let(cast(number, INT64)) for number in (id, column.flat))
         normal = evaluator(self.frame, dict(zip(_COUNTERS, counters))).value(random_normal(*_COUNTERS))
         stored = type_of(self.view.table.weight.dtype)
-        return cast(cast(cast(normal, self.view.element) * self.spread, stored), self.view.element)
+        return cast(cast(cast(normal, self.view.element) * self.spread, stored), self.view.element) * self.scale
 
     def _advance(
         self, id: Expression, start: Expression, is_new: Expression, sums: Expression | None, deliver: Deliver

@@ -41,8 +41,11 @@ from sparsa.notation.rules import Rule
 from sparsa.runtime.threads import count_tasks
 
 # The words of a clock: the steps taken; those of them that let rows rest, which are called ticks; the tick that
-# every row has reached; the ticks that the history has taken in; a lock; and how many ticks a replay covers.
-STEPS, TICKS, SETTLED, TABULATED, LOCK, WINDOW = range(CLOCK_WORDS := 6)
+# every drawn row has reached; the ticks that the history has taken in; a lock; how many ticks a replay covers; and
+# the tick from which a row that is yet to be drawn has rested.
+STEPS, TICKS, SETTLED, TABULATED, LOCK, WINDOW, UNDRAWN = range(CLOCK_WORDS := 7)
+# The words of a draw. The standard deviation and the scale, which multiplies what is drawn, are float64.
+SEED, STD, SCALE, DRAW_LOCK = range(DRAW_WORDS := 4)
 _LINES_IN_FLIGHT = 96
 
 
@@ -55,7 +58,7 @@ class Layout(NamedTuple):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The arrays that follow the weights. `draw` holds the seed, and the bits of the standard deviation."""
+        """The arrays that follow the weights."""
         kept = ("state", "clock", "options") if self.rule else ()
         return ("draw",) * self.draws + kept + (("log", "near", "far", "coefficients", "powers") if self.rest else ())
 

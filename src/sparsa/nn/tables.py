@@ -11,7 +11,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.frontend import foreign, functions, reductions
 from sparsa.frontend.gradients import stop_gradient
 from sparsa.frontend.jit import jit
-from sparsa.frontend.lookups import embedding_bag
+from sparsa.frontend.lookups import embedding_bag, take
 from sparsa.frontend.parameters import Parameter
 from sparsa.frontend.products import einsum
 from sparsa.frontend.terms import typed
@@ -52,6 +52,8 @@ def _look_up(table: Any, ids: Any) -> Any:
         return einsum("ij,jk->ijk", ids, table)
     if ids.dtype.kind not in "iu":
         raise SparsaTypeError(f"ids must be integers, not {ids.dtype}")
+    if ids.dtype.kind == "u":  # it has no -1, though its largest would be cast to that
+        return take(table, ids)
     *places, column = indices_for([*ids.sizes, table.sizes[1]])
     id = cast(ids.at(places).expression, INDEX_DTYPE)
     is_padding = apply("equal", id, Number(INDEX_DTYPE, _PADDING))
@@ -63,7 +65,8 @@ def _look_up(table: Any, ids: Any) -> Any:
 @jit
 def _pool(table: Any, ids: Any, offsets: Any, weights: Any, mode: str) -> Any:
     if not ids.is_sparse:
-        return embedding_bag(table, ids, offsets, mode=mode, weights=weights, padding_id=_PADDING)
+        padding = None if ids.dtype.kind == "u" else _PADDING
+        return embedding_bag(table, ids, offsets, mode=mode, weights=weights, padding_id=padding)
     _require_batch(table, ids, offsets, weights)
     if mode == "max":
         return reductions.max(einsum("ij,jk->ijk", ids, table), axis=1, stored=True).to_numpy()

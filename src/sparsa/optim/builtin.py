@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from sparsa.errors import SparsaValueError
 from sparsa.frontend.functions import abs, maximum, sign, sqrt, where
@@ -133,6 +135,12 @@ class Adam(Optimizer):
 
     def initial_state(self, options: Any) -> Mapping[str, Any]:
         return dict.fromkeys(["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(options.amsgrad)], 0)
+
+    def _mended(self, options: Mapping[str, Any], piece: Callable[[str], Any]) -> State:
+        """`update` leaves the maximum alone without a gradient, so it must cover what the square next shrinks to."""
+        if not options["amsgrad"]:
+            return {}
+        return {"max_exp_avg_sq": np.maximum(piece("max_exp_avg_sq"), options["betas"][1] * piece("exp_avg_sq"))}
 
     def update(self, weight: Any, gradient: Any, state: State, options: Any, step: Any) -> tuple[Any, State]:
         if not options.decoupled_weight_decay:

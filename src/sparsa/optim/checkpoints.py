@@ -24,7 +24,8 @@ from sparsa.formats.levels import Array
 from sparsa.frontend.parameters import Parameter
 from sparsa.io.errors import file_error
 from sparsa.io.streams import open_atomic
-from sparsa.lower.tables import SETTLED, STEPS, TICKS
+from sparsa.lower.tables import SCALE, SEED, SETTLED, STD, STEPS, TICKS, UNDRAWN
+from sparsa.optim.rules import PerRow
 from sparsa.optim.state import State
 
 _KIND, _VERSION, _MANIFEST = "sparsa checkpoint", 1, "manifest.json"
@@ -118,16 +119,23 @@ def _write_state(archive: zipfile.ZipFile, folder: str, state: State) -> dict[st
             _add(archive, f"{block}/stamps", state.stamps[rows])
     for scalar, log in zip(state.rule.scalars, state.log) if state.rest else ():
         _add(archive, f"{folder}/log/{scalar.operand.name}", log)
-    draw = parameter._draw
     return {
         "shape": parameter.shape,
         "dtype": parameter.dtype.name,
-        "normal": None if draw is None else {"seed": int(draw[0]), "std": float(draw.view(np.float64)[1])},
+        "normal": _normal(state),
         "state": _pieces(state),
         "has_stamps": state.rest is not None,
         **{name: int(state.clock[word]) for name, word in (("steps", STEPS), ("ticks", TICKS), ("settled", SETTLED))},
         "blocks": blocks,
     }
+
+
+def _normal(state: State) -> dict[str, Any] | None:
+    """A row that is left out was `scale` times its draw at the tick `since`."""
+    if (draw := state.parameter._draw) is None:
+        return None
+    std, scale = draw.view(np.float64)[[STD, SCALE]].tolist()
+    return {"seed": int(draw[SEED]), "std": std, "scale": scale, "since": int(state.clock[UNDRAWN])}
 
 
 def _pieces(state: State) -> dict[str, Any]:
@@ -208,6 +216,17 @@ class Checkpoint:
                 self._require_same(f"the dtype of parameter {number}", saved["dtype"], parameter.dtype.name)
             return [dict(group["options"]) for group in manifest["groups"]]
 
+    def initial_states(self) -> list[dict[str, Any]]:
+        """What each group's state began as, which its options no longer say if they were changed since."""
+        with self.blamed():
+            found, first = [], 0
+            for group in self._manifest["groups"]:
+                pieces = self._manifest["parameters"][first]["state"] if group["parameters"] else {}
+                numbers = {name: float(piece["initial"]) for name, piece in pieces.items()}
+                found.append({name: PerRow(n) if pieces[name]["per_row"] else n for name, n in numbers.items()})
+                first += group["parameters"]
+            return found
+
     def _array(self, name: str, dtype: np.dtype[Any], *shape: int) -> Array:
         return np.frombuffer(self._archive.read(name), np.uint8).view(dtype).reshape(shape)
 
@@ -243,15 +262,18 @@ class Checkpoint:
                 if state.rest:
                     state.reserve(ticks)
                     state.log[:] = logs
-                if (normal := saved["normal"]) and not (type(normal["seed"]) is int and 0 < normal["std"] < math.inf):
-                    raise ValueError("a seed or a standard deviation is not allowed")
+                if normal := saved["normal"]:
+                    types = [type(normal[name]) for name in ("seed", "std", "scale")]
+                    if types != [int, float, float] or not 0 < normal["std"] < math.inf:
+                        raise ValueError("a seed, a standard deviation or a scale is not allowed")
+                    state.clock[UNDRAWN] = _count(normal["since"], ticks)
                 for _ in self._blocks(number, state):
                     pass
 
     def restore(self, states: Sequence[State]) -> None:
         for number, (state, saved) in enumerate(zip(states, self._manifest["parameters"])):
             parameter, normal = state.parameter, saved["normal"] or {"seed": None}
-            parameter._set_draw(normal["seed"], normal.get("std", 0.0))
+            parameter._set_draw(normal["seed"], normal.get("std", 0.0), normal.get("scale", 1.0))
             parameter._clear()
             with self.blamed():
                 for rows, weights, pieces, stamps in self._blocks(number, state):

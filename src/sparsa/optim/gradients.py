@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.formats.format import may_repeat
 from sparsa.frontend import functions, reductions
 from sparsa.frontend.creation import full
 from sparsa.frontend.jit import jit
 from sparsa.frontend.sampling import on
 from sparsa.frontend.traced import Traced
-from sparsa.notation.promotion import accumulator_dtype
+from sparsa.notation.promotion import accumulator_dtype, is_inexact
 from sparsa.optim.options import plain_option
 
 
@@ -30,10 +31,18 @@ def checked_limit(name: str, limit: Any) -> Any:
     return limit
 
 
+def _as_stepped(gradient: Any) -> Any:
+    """As a step takes it: in floats, and with its repeated entries summed."""
+    if gradient.dtype.kind == "c":
+        raise SparsaTypeError(f"a gradient must hold real numbers, not {gradient.dtype}")
+    gradient = gradient if is_inexact(gradient.dtype) else gradient.astype(np.float64)
+    return gradient.asformat("row_sparse") if gradient.is_sparse and may_repeat(gradient.operand.format) else gradient
+
+
 @jit
 def _norm(gradients: list[Any]) -> Any:
-    squares = [
-        reductions.sum(functions.square(gradient.astype(accumulator_dtype(gradient.dtype)))).astype(np.float64)
+    squares = [  # in float64, since the gradients that most need clipping are those whose squares overflow
+        reductions.sum(functions.square(_as_stepped(gradient).astype(np.float64)))
         for gradient in gradients
         if gradient is not None
     ]
@@ -43,7 +52,11 @@ def _norm(gradients: list[Any]) -> Any:
 @jit
 def _scaled_to(gradients: list[Any], max_norm: Any) -> list[Any]:
     scale = functions.minimum(max_norm / (_norm(gradients) + 1e-6), 1.0)
-    return [None if gradient is None else gradient * scale.astype(gradient.dtype) for gradient in gradients]
+
+    def scaled(gradient: Any) -> Any:
+        return (gradient * scale.astype(accumulator_dtype(gradient.dtype))).astype(gradient.dtype)
+
+    return [None if gradient is None else scaled(_as_stepped(gradient)) for gradient in gradients]
 
 
 @jit
@@ -53,7 +66,7 @@ def _clamped(gradients: list[Any], limit: Any) -> list[Any]:
             return on(gradient, lambda value: functions.clip(value, -limit, limit), gradient)
         return functions.clip(gradient, -limit, limit)
 
-    return [None if gradient is None else clamped(gradient) for gradient in gradients]
+    return [None if gradient is None else clamped(_as_stepped(gradient)) for gradient in gradients]
 
 
 def global_norm(gradients: Sequence[Any]) -> Any:
@@ -73,9 +86,14 @@ def clip_by_value(gradients: Sequence[Any], limit: Any) -> list[Any]:
 
 def accumulate(total: Sequence[Any] | None, gradients: Sequence[Any], scale: Any = None) -> list[Any]:
     """`total + scale * gradients`, one by one. Start with a `total` of None."""
-    added = [g if g is None or scale is None else functions.multiply(g, scale) for g in _listed(gradients)]
-    if total is None:
-        return added
-    if len(_listed(total)) != len(added):
-        raise SparsaValueError(f"the total has {len(total)} gradients, and {len(added)} were given to add to it")
-    return [new if old is None else old if new is None else functions.add(old, new) for old, new in zip(total, added)]
+    gradients = _listed(gradients)
+    total = [None] * len(gradients) if total is None else _listed(total)
+    if len(total) != len(gradients):
+        raise SparsaValueError(f"the total has {len(total)} gradients, and {len(gradients)} were given to add to it")
+
+    def added(old: Any, new: Any) -> Any:
+        if old is None:  # never `new` itself, whose memory the caller may use again
+            return functions.multiply(new, 1 if scale is None else scale)
+        return functions.add(old, new if scale is None else functions.multiply(new, scale))
+
+    return [old if new is None else added(old, new) for old, new in zip(total, gradients)]

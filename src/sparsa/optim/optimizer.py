@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import threading
@@ -13,6 +14,7 @@ import numpy as np
 
 from sparsa.driver.explanation import Explanation
 from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.formats.levels import Array
 from sparsa.frontend import foreign, trees
 from sparsa.frontend.dispatch import Programs, TracedCall, call, explain_call, trace_call
 from sparsa.frontend.jit import Jitted
@@ -24,7 +26,7 @@ from sparsa.optim import checkpoints
 from sparsa.optim.gradients import checked_limit
 from sparsa.optim.options import is_variable, numbers_of, plain_option, require_at_least
 from sparsa.optim.programs import Member, from_gradients, from_loss
-from sparsa.optim.rules import derive
+from sparsa.optim.rules import PerRow, derive
 from sparsa.optim.state import State
 from sparsa.storage.checks import checked_integer
 
@@ -40,6 +42,10 @@ class _Group:
         self.structure: object = None
         self.seen: list[Any] = []
         self.states: list[State] = []
+
+    def make_current(self) -> None:
+        for state in self.states:
+            state.make_current()
 
 
 class Optimizer:
@@ -80,6 +86,10 @@ class Optimizer:
 
     def check_options(self, options: Any) -> None:
         """Raises if a group's options are not allowed. It is called again whenever they change."""
+
+    def _mended(self, options: Mapping[str, Any], piece: Callable[[str], Array]) -> Mapping[str, Array]:
+        """For state that no step of this rule made: the pieces to replace, to keep what `update` takes for granted."""
+        return {}
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -126,8 +136,14 @@ class Optimizer:
         self.check_options(namespace)
         return options
 
-    def _new_states(self, parameters: Sequence[Parameter], options: Mapping[str, Any]) -> list[State]:
-        initial = self.initial_state(SimpleNamespace(**options))
+    def _new_states(
+        self, parameters: Sequence[Parameter], options: Mapping[str, Any], began: Mapping[str, Any]
+    ) -> list[State]:
+        """A piece that exists keeps the number that it `began` as, which its untouched rows still stand for."""
+        initial = dict(self.initial_state(SimpleNamespace(**options)))
+        for name in initial.keys() & began.keys():
+            if isinstance(initial[name], PerRow) == isinstance(began[name], PerRow):
+                initial[name] = began[name]
         dtypes = [accumulator_dtype(parameter.dtype) for parameter in parameters]
         rules = {dtype: derive(type(self).__name__, self.update, initial, options, dtype) for dtype in set(dtypes)}
         return [State(p, rules[dtype], options["lazy"], self._folder) for p, dtype in zip(parameters, dtypes)]
@@ -141,9 +157,9 @@ class Optimizer:
         numbers = numbers_of(options)
         structure = [... if is_variable(name, value) else value for name, value in numbers.items()]
         if states is None and structure != group.structure:
-            states = self._new_states(group.parameters, options)
+            states = self._new_states(group.parameters, options, group.states[0].initial if group.states else {})
             for new, old in zip(states, group.states):
-                new.take_over(old)
+                new.take_over(old, functools.partial(self._mended, options))
         group.states = group.states if states is None else states
         for state in group.states:
             state.set_options(numbers)
@@ -242,6 +258,9 @@ class Optimizer:
             own.clock[STEPS] = steps
             for number, array in arrays.items():
                 own.store(number, ids, array)
+            if arrays:
+                options = next(group.options for group in self._groups if own in group.states)
+                own.mend(ids, functools.partial(self._mended, options))
 
     def save(self, path: Path, metadata: Mapping[str, Any] | None = None) -> None:
         """Writes the parameters, the options and all state to one file, which appears whole or not at all.
@@ -257,12 +276,15 @@ class Optimizer:
     def load(self, path: Path) -> dict[str, Any]:
         """Restores what `save` wrote, and gives its metadata. A file that does not fit changes nothing."""
         with self._lock, checkpoints.Checkpoint.open(path) as checkpoint:
-            saved = checkpoint.options_for(type(self).__name__, [group.parameters for group in self._groups])
+            parameters = [group.parameters for group in self._groups]
+            saved = checkpoint.options_for(type(self).__name__, parameters)
             with checkpoint.blamed():
                 options = [self._checked(own) for own in saved]
-            states = [self._new_states(group.parameters, own) for group, own in zip(self._groups, options)]
+            states = list(map(self._new_states, parameters, options, checkpoint.initial_states()))
             metadata, flat = checkpoint.metadata(), list(itertools.chain(*states))
             checkpoint.verify(flat)
+            for group in self._groups:  # or another optimizer would later apply what it owes to the loaded rows
+                group.make_current()
             for group, own in zip(self._groups, options):
                 group.public.update(own)
                 group.states = []  # so that the old state and the new are never in memory together

@@ -25,6 +25,7 @@ from sparsa.lower.tables import Layout, Table
 from sparsa.notation.expressions import Number, Operand
 from sparsa.notation.promotion import is_inexact
 from sparsa.optim.gradients import clip_by_norm
+from sparsa.optim.sharing import sharing_inputs
 
 
 class Member(NamedTuple):
@@ -65,7 +66,12 @@ def from_gradients(trace: Trace, members: Sequence[Member], numbers: Sequence[in
     """The gradients follow the members' arguments. `numbers` are the members' places in the optimizer."""
     graph, arguments = trace.graph, iter(given)
     tables = _tables(trace, members, arguments)
-    gradients = list(map(_checked_gradient, numbers, members, tables, arguments))
+    inputs = list(arguments)
+    sharing = sharing_inputs(graph, [table for table, _ in tables], [table.weight for table, _ in tables])
+    gradients = [
+        copy(graph, gradient) if isinstance(source, TracedTensor) and source.operand in sharing else gradient
+        for source, gradient in zip(inputs, map(_checked_gradient, numbers, members, tables, inputs))
+    ]
     for (table, _), gradient in zip(tables, gradients):
         _update_from(graph, table, gradient, catches_up=True)
     trace.forget_tables()
@@ -113,7 +119,8 @@ def from_loss(
         found = dense | {weight: row_sparse_gradient(graph, weight, terms) for weight, terms in sparse.items()}
         clipped = clip_by_norm([TracedTensor(trace, gradient) for gradient in found.values()], max_norm)
         dense, sparse = {weight: gradient.operand for weight, gradient in zip(found, clipped)}, {}
-    parts = {weight: contributions(graph, weight, terms, sparse) for weight, terms in sparse.items()}
+    changing = {*sparse, *sharing_inputs(graph, [table for table, _ in tables], list(sparse))}
+    parts = {weight: contributions(graph, weight, terms, changing) for weight, terms in sparse.items()}
     stored = {weight: _unshared(graph, gradient) for weight, gradient in dense.items()}
     leaves: list[Any] = []
     result_shape = trees.flatten(returned, leaves)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,16 @@ from sparsa.formats.levels import Array
 from sparsa.frontend.parameters import Parameter
 from sparsa.io.errors import file_error
 from sparsa.lower.history import BLOCK
-from sparsa.lower.tables import CLOCK_WORDS, STEPS, TICKS, WINDOW, Layout
+from sparsa.lower.tables import CLOCK_WORDS, SCALE, SETTLED, STEPS, TICKS, UNDRAWN, WINDOW, Layout
 from sparsa.notation.rules import Variable
-from sparsa.optim.rules import Derivation
+from sparsa.optim.rules import Derivation, PerRow
+from sparsa.runtime.settings import require_memory
 from sparsa.storage.pages import Pages
 
 # No program specialises on a length this long; and rows of this length do not share cache sets.
 _LEAST_CAPACITY, _SKEW = 2048, 72
+
+Mender = Callable[[Callable[[str], Array]], Mapping[str, Array]]  # reads pieces by name, and gives those to replace
 
 
 class State:
@@ -45,6 +48,11 @@ class State:
     @property
     def pieces(self) -> tuple[Variable, ...]:
         return self.rule.variables[1:]
+
+    @property
+    def initial(self) -> dict[str, Any]:
+        """As `initial_state` gives it."""
+        return {piece.name: PerRow(piece.initial) if piece.per_row else piece.initial for piece in self.pieces}
 
     @property
     def log(self) -> Array:
@@ -78,19 +86,50 @@ class State:
     def _set_factors(self, frozen: dict[Any, float]) -> None:
         """A replay takes the rates at which the state fades to be constant, so no row may rest across a change."""
         assert self.rest is not None
-        if self.parameter._trainer is self:
-            self.parameter._settle()
+        self.release()
         self._frozen, self._factors = frozen, self.rest.factors(frozen)
         window = self.clock[WINDOW] = self.rest.window(self._factors)
         powers = np.zeros((len(self._factors), max(window, _LEAST_CAPACITY) + _SKEW), self.rule.dtype)
         powers[:, :window] = np.array([*self._factors.values()])[:, None] ** np.arange(window)
         self._history["powers"], self._stale = powers, True
 
+    def release(self) -> None:
+        """Gives the parameter all that its rows are owed, those yet to be drawn too, so that it needs no history."""
+        parameter = self.parameter
+        if parameter._trainer is not self:
+            return
+        parameter._settle()
+        if parameter._draw is not None and self.clock[UNDRAWN] < self.clock[TICKS]:
+            if (factor := self._factor_on_undrawn()) is not None:
+                parameter._draw.view(np.float64)[SCALE] *= factor
+            else:
+                size = parameter._weights.nbytes + self.pages.array.nbytes
+                advice = f"they hold state of their own in {self.rule.label}, so keep that optimizer and its options"
+                require_memory(f"drawing the unused rows of {parameter!r}", size, advice)
+                parameter._settle(draws=True)
+        self.clock[UNDRAWN] = self.clock[TICKS]
+
+    def _factor_on_undrawn(self) -> float | None:
+        """What resting has multiplied an undrawn row by, or None if it has done more, as by giving it momentum.
+
+        It is affine in the weight, so two stand-in rows tell. They get copies, since a read tabulates the history.
+        """
+        layout, dtype = Layout(False, self.rule, self.rest), self.rule.dtype
+        arrays = {name: array.copy() for name, array in self._history.items()}
+        arrays |= {"state": np.zeros(2 * layout.state_columns(1)[-1], dtype), "options": self._options}
+        arrays["clock"] = self.clock.copy()
+        arrays["clock"][SETTLED] = self.clock[UNDRAWN]
+        (offset, factor), *pieces = Parameter(np.array([0, 1], dtype))._read(
+            np.arange(2), layout, [arrays[name] for name in layout.names], tuple(range(len(self.rule.variables)))
+        )
+        is_still = all((values == dtype.type(piece.initial)).all() for piece, values in zip(self.pieces, pieces))
+        return float(factor) if is_still and not offset else None
+
     def attach(self) -> None:
         """Makes this the state that the parameter's reads go by. What another optimizer owes it is settled first."""
         parameter = self.parameter
-        if parameter._trainer is not self and parameter._trainer is not None:
-            parameter._settle()
+        if parameter._trainer is not self and isinstance(parameter._trainer, State):
+            parameter._trainer.release()
         self.layout = Layout(parameter._draw is not None, self.rule, self.rest)
         own = {"state": self.pages.array.reshape(-1), "clock": self.clock, "options": self._options, **self._history}
         kept = [own[name] for name in self.layout.names if name != "draw"]
@@ -129,6 +168,11 @@ class State:
         bits, mask = self._bits(number)
         bits[rows] = np.ascontiguousarray(values, self.rule.dtype).view(mask.dtype) ^ mask
 
+    def mend(self, rows: Array | slice, mender: Mender) -> None:
+        numbers = {piece.name: number for number, piece in enumerate(self.pieces)}
+        for name, values in mender(lambda name: self.stored(numbers[name], rows)).items():
+            self.store(numbers[name], rows, values)
+
     @property
     def stamps(self) -> Array:
         return self.pages.array[:, -1].view(f"i{self.rule.dtype.itemsize}")
@@ -144,16 +188,16 @@ class State:
             elif len(rows := np.unique(np.concatenate([np.zeros(0, np.int64), *found]))):
                 yield rows
 
-    def take_over(self, old: State) -> None:
+    def take_over(self, old: State, mender: Mender) -> None:
         """Carries on from the state of another rule, with the pieces that they have in common."""
-        if self.parameter._trainer is old:
-            self.parameter._settle()
+        old.release()
         self.clock[STEPS] = old.clock[STEPS]
         theirs = {(piece.name, piece.per_row): number for number, piece in enumerate(old.pieces)}
         for rows in old.used_rows(with_weights=False):
             for number, piece in enumerate(self.pieces):
                 if (piece.name, piece.per_row) in theirs:
                     self.store(number, rows, old.stored(theirs[piece.name, piece.per_row], rows))
+            self.mend(rows, mender)
 
 
 def _rows_with_bits(array: Array, pages: Pages | None, start: int, stop: int) -> Any:
