@@ -39,6 +39,8 @@ class Driver:
 
     def __init__(self):
         self.capability, self.room, self.most_threads, self.most_blocks = (8, 0), 1 << 30, 1024, None
+        self.model, self.clock, self.stamps = b"Simulated", 0.0, {}
+        self.milliseconds = lambda kernel: 5.0  # what a launch adds to the clock
         self.kernels = {}  # by PTX
         self.allocations, self.count = {}, 1 << 20
         self.contexts, self.queues, self.events = [], {}, {}
@@ -55,6 +57,9 @@ class Driver:
 
     def cuDeviceGetAttribute(self, attribute, device):
         return OK, self.capability[attribute - 75]
+
+    def cuDeviceGetName(self, length, device):
+        return OK, self.model.ljust(length, b"\0")
 
     def cuDevicePrimaryCtxRetain(self, device):
         return OK, device
@@ -124,12 +129,19 @@ class Driver:
         return OK, object()
 
     def cuEventRecord(self, event, stream):
-        self.events[event] = stream, lambda: None
+        self.events[event] = stream, lambda: self.stamps.update({event: self.clock})
         return self.queue(*self.events[event])
 
     def cuStreamWaitEvent(self, stream, event, flags):
         recorded = self.events[event]
         return self.queue(stream, lambda: self.drain(*recorded))
+
+    def cuEventSynchronize(self, event):
+        self.drain(*self.events[event])
+        return (OK,)
+
+    def cuEventElapsedTime(self, start, stop):
+        return OK, self.stamps[stop] - self.stamps[start]
 
     def cuEventDestroy(self, event):
         del self.events[event]
@@ -158,6 +170,7 @@ class Driver:
             region = Region(symbol.name, data[:whole].view(dtype), defined[: whole : dtype.itemsize])
             arguments.append(Pointer(regions.setdefault(number, region), len(region.data), start // dtype.itemsize))
         simulate(kernel, blocks, arguments)
+        self.clock += self.milliseconds(kernel)
 
 
 def make_cupy(mock):

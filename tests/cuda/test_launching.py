@@ -262,9 +262,10 @@ def test_the_real_bindings_take_our_arguments_and_then_miss_the_driver(monkeypat
     mock.CUdevice_attribute = real.CUdevice_attribute
     (sample_matrix().to("cuda") @ to_gpu(X)).__dlpack__(stream=9)
     sa.sum(to_gpu(X)).item()
+    sa.tune(sa.sum, to_gpu(X), seconds=0)
     gc.collect()
     mock_cuda.forget_devices()
-    assert len(seen) == 20
+    assert len(seen) == 23
     for name, given in seen.items():
         with pytest.raises(RuntimeError, match=r"libcuda|driver|not found"):
             getattr(real, name)(*(handles.get(type(argument), argument) for argument in given))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from sparsa.errors import MissingExtraError, SparsaError, SparsaMemoryError, Spa
 Array = np.ndarray[Any, Any]
 DEFAULT_STREAM = 0
 _OUT_OF_MEMORY, _PAST_LIMITS = "CUDA_ERROR_OUT_OF_MEMORY", "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"
+_LONGEST_NAME = 256
 _NO_TIMING = 2  # CU_EVENT_DISABLE_TIMING
 
 
@@ -73,6 +74,8 @@ class Device:
             raise DeviceError(f"cuda:{ordinal} has compute capability {major}.{minor}, and Sparsa needs 8.0 or later")
         self.ordinal, self.name, self.target = ordinal, f"cuda:{ordinal}", device_target(usable[-1])
         self._context = self.call("cuDevicePrimaryCtxRetain", handle)
+        model = self.call("cuDeviceGetName", _LONGEST_NAME, handle).partition(b"\0")[0].decode(errors="replace")
+        self.processor = f"{self.target.cpu} {model}"  # as tuning records name it
         self._modules: dict[str, Any] = {}
 
     @contextmanager
@@ -116,6 +119,19 @@ class Device:
             self.call("cuMemcpyHtoDAsync", memory.address, array.ctypes.data, array.nbytes, DEFAULT_STREAM)
         self.call("cuStreamSynchronize", DEFAULT_STREAM)
         return memory
+
+    def time(self, queue: Callable[[], object], stream: int) -> float:
+        """The seconds that the GPU takes over what a function queues."""
+        start, stop = self.call("cuEventCreate", 0), self.call("cuEventCreate", 0)
+        try:
+            self.call("cuEventRecord", start, stream)
+            queue()
+            self.call("cuEventRecord", stop, stream)
+            self.call("cuEventSynchronize", stop)
+            return float(self.call("cuEventElapsedTime", start, stop)) / 1e3
+        finally:
+            self.call("cuEventDestroy", start)
+            self.call("cuEventDestroy", stop)
 
     def order(self, earlier: int, later: int) -> None:
         """Makes one stream wait for what is queued on another. Python does not wait."""

@@ -18,7 +18,6 @@ from sparsa.cuda.driver import Device
 from sparsa.cuda.program import Program
 from sparsa.cuda.residence import address_of, words_of
 from sparsa.driver.executable import Held, pattern_of
-from sparsa.graph.nodes import Graph
 from sparsa.loop.expressions import Constant, Expression, Operation, Sum, Symbol
 from sparsa.loop.statements import Function
 from sparsa.loop.types import dtype_of
@@ -84,8 +83,8 @@ def _packer(kernel: Function) -> struct.Struct:
 class DeviceExecutable:
     """The caller has matched the arguments' types, formats and layouts. This checks their sizes."""
 
-    def __init__(self, graph: Graph, device: Device, unaligned: Sequence[Operand]) -> None:
-        self.program = Program(graph, device.target, unaligned)
+    def __init__(self, program: Program, device: Device) -> None:
+        self.program = program
         ptx, kernels = compiled_ptx(self.program), self.program.module.functions
         self._functions = {kernel.name: (device.function(ptx, kernel.name), _packer(kernel)) for kernel in kernels}
 
@@ -159,7 +158,7 @@ class DeviceExecutable:
                     )
                 case frame.Release(pointer):
                     del arrays[pointer]
-                case frame.Choose(condition, first, second):
+                case frame.Branch(condition, first, second):
                     self._run(first if evaluate(condition, values) else second, values, arrays, session)
                 case frame.Passes(counter, condition, body):
                     values[counter] = 0

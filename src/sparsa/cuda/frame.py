@@ -56,7 +56,7 @@ class Bound:
 
 
 @dataclass(frozen=True)
-class Choose:
+class Branch:
     condition: Expression
     steps: tuple[Step, ...]
     otherwise: tuple[Step, ...]
@@ -71,7 +71,7 @@ class Passes:
     steps: tuple[Step, ...]
 
 
-Step = Allocate | Release | Launch | Check | Bound | Choose | Passes
+Step = Allocate | Release | Launch | Check | Bound | Branch | Passes
 SOUND = 2**63 - 1
 
 

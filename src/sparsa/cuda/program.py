@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from sparsa.codegen.target import Target
 from sparsa.cuda.checks import check_offsets, check_range
-from sparsa.cuda.frame import Bound, Choose, DeviceFrame
+from sparsa.cuda.choices import Choose, apply_choice
+from sparsa.cuda.frame import Bound, Branch, DeviceFrame
 from sparsa.cuda.gathering import gather_results
 from sparsa.cuda.kernels import Kernel, Work, plan_kernels
 from sparsa.cuda.rules import CHUNK
@@ -19,6 +20,7 @@ from sparsa.formats.levels import LevelView
 from sparsa.graph.bags import Bags
 from sparsa.graph.moves import Move, split_conversions
 from sparsa.graph.nodes import Graph, Host, Require, View
+from sparsa.graph.tasks import find_tasks
 from sparsa.graph.verify import verify
 from sparsa.graph.views import copy
 from sparsa.loop.expressions import (
@@ -53,9 +55,13 @@ class Program:
     `guard` must hold of those. The `unaligned` operands are the ones whose address may not suit a vector.
     """
 
-    def __init__(self, graph: Graph, target: Target, unaligned: Collection[Operand] = ()) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, unaligned: Collection[Operand], choose: Choose | None = None
+    ) -> None:
         gather_results(graph)
         graph.drop_dead_nodes()
+        self.tasks = [task for task in find_tasks(graph, ()) if task.original in graph.nodes]
+        self.tuned = sum(apply_choice(graph, task, choose(task)) for task in self.tasks) if choose else 0
         split_conversions(graph)
         hosted = {result for node in graph.nodes if isinstance(node, Host) for result in node.results}
         graph.outputs = [copy(graph, o) if o in hosted and o.has_values else o for o in graph.outputs]
@@ -180,7 +186,7 @@ class Program:
         if kernel.alternative:
             other = frame.recorded(lambda: self._launch_all(kernel.alternative))
             usual = frame.recorded(lambda: self._launch(replace(kernel, alternative=())))
-            frame.steps.append(Choose(self._needs_alternative(kernel), other, usual))
+            frame.steps.append(Branch(self._needs_alternative(kernel), other, usual))
         elif len(kernel.stages) > 1:
             write(frame, [stage.plans[0] for stage in kernel.stages])
         else:

@@ -18,7 +18,7 @@ from sparsa.schedule.legality import carried_axes, walkers
 from sparsa.schedule.nest import MATRIX_PRODUCT, Stage
 from sparsa.schedule.provenance import Axis
 from sparsa.schedule.schedule import Schedule, apply_steps
-from sparsa.schedule.traits import Traits, names
+from sparsa.schedule.traits import Picks, Traits, names
 
 CHUNK = 256  # entries that a group takes, when they are balanced
 _LANES_FOR_ENTRIES = 8  # the rows of most graphs would leave most of a whole warp idle
@@ -41,9 +41,27 @@ def default_schedule(stage: Stage, target: Target, lanes: int | None = None) -> 
     )
 
 
+def varied_schedules(stage: Stage, target: Target, picks: Picks) -> Iterator[tuple[Picks, Schedule]]:
+    """The legal schedules that differ from these picks in one choice."""
+
+    def build(picks: Picks) -> tuple[Traits, Scheduled | None]:
+        traits = Traits(stage, target)
+        traits.picks = picks
+        is_balanced = traits.choose("balanced", False, bool(traits.held))
+        return traits, _balanced(traits) if is_balanced else _first_legal(stage, _candidates(traits, None))
+
+    for name, others in build(picks)[0].offered.items():
+        for changed in ({**picks, name: other} for other in others):
+            if found := build(changed)[1]:
+                yield changed, found[0]
+
+
 def balanced_schedule(stage: Stage, target: Target) -> Scheduled | None:
     """Equal runs of entries for every group, however they are spread over the rows."""
-    traits = Traits(stage, target)
+    return _balanced(Traits(stage, target))
+
+
+def _balanced(traits: Traits) -> Scheduled | None:
     if len(traits.held) != 2 or traits.held[0] not in traits.free or not traits.walks_alone(traits.held[1]):
         return None
     rows, columns = traits.held
@@ -51,14 +69,14 @@ def balanced_schedule(stage: Stage, target: Target) -> Scheduled | None:
     nest.schedule = nest.schedule.fuse(rows.name, columns.name, "pairs").pos("pairs", "entry", _owner(traits, columns))
     nest.replace(rows.name, "entry")
     nest.replace(columns.name)
-    chunk, inside = nest.split("entry", "chunk", "member", CHUNK)
+    chunk, inside = nest.split("entry", "chunk", "member", traits.choose("chunk", CHUNK, CHUNK // 4, CHUNK * 4))
     if (axis := _thread_axis(traits, rows)) in traits.movable and axis:
         nest.outside = inside
         lanes = nest.along_elements(axis, None)
     else:
         nest.bindings[inside], lanes = "thread", WARP
     nest.deal_rows(chunk, lanes)
-    return _first_legal(stage, iter([nest.finished()]))
+    return _first_legal(traits.stage, iter([nest.finished()]))
 
 
 def shared_terms_schedule(stage: Stage, target: Target, term: Axis) -> Scheduled | None:
@@ -77,7 +95,7 @@ def _first_legal(stage: Stage, schedules: Iterator[Schedule]) -> Scheduled | Non
 
 def _candidates(traits: Traits, lanes: int | None) -> Iterator[Schedule]:
     """From the best down."""
-    if lanes is None and (schedule := _on_tensor_cores(traits)):
+    if lanes is None and (schedule := _on_tensor_cores(traits)) and traits.choose("tensor cores", True, False):
         yield schedule
     order = [*traits.held, *traits.result_order(traits.movable)]
     outermost = [
@@ -135,7 +153,8 @@ class _Nest:
         return f"{axis.name}_entry"
 
     def deal_rows(self, name: str, lanes: int) -> None:
-        block, warp = self.split(name, "block", "warp", USUAL_THREADS // lanes)
+        threads = self.traits.choose("threads", USUAL_THREADS, USUAL_THREADS // 2, USUAL_THREADS * 2)
+        block, warp = self.split(name, "block", "warp", threads // lanes)
         self.bindings |= {block: "block", warp: "warp"}
 
     def in_vectors(self, axis: Axis) -> tuple[str, int | None]:
@@ -152,6 +171,7 @@ class _Nest:
         name, extent = self.in_vectors(axis)
         is_free = axis in self.traits.free
         size = min(power_of_two_from(extent or 2 * WARP), WARP * (_MOST_TURNS if is_free else 1))
+        size = self.traits.choose("width", size, *(size // n for n in (2, 4) if size // n >= 4))
         tile, thread = self.split(name, "tile", "thread", max(size, lanes or 1))
         if is_free:  # totals stay in registers while the whole reduction runs
             self.move(tile, before=self.first_reducing() or thread)
@@ -207,8 +227,9 @@ def _dense_axis(traits: Traits, taken: Axis) -> Axis | None:
 def _thread_axis(traits: Traits, taken: Axis) -> Axis | None:
     """A short dot product for each entry is best left to one thread, which needs no shuffles."""
     dense, entries = _dense_axis(traits, taken), _entry_axis(traits, taken)
-    is_short_dot = dense and dense in traits.reducing and dense.extent and dense.extent <= _WIDEST_PRIVATE_DOT
-    return entries if entries and (dense is None or is_short_dot) else dense
+    if entries and dense and dense in traits.reducing and dense.extent:
+        return entries if traits.choose("private dots", dense.extent <= _WIDEST_PRIVATE_DOT, True, False) else dense
+    return dense or entries
 
 
 def _by_rows(traits: Traits, row: Axis, lanes: int | None, is_threaded: bool) -> Schedule:
@@ -221,7 +242,7 @@ def _by_rows(traits: Traits, row: Axis, lanes: int | None, is_threaded: bool) ->
     elif axis is dense:
         lanes = nest.along_elements(axis, lanes)
     else:
-        lanes = nest.along_entries(axis, lanes or _LANES_FOR_ENTRIES)
+        lanes = nest.along_entries(axis, lanes or traits.choose("lanes", _LANES_FOR_ENTRIES, 2, 4, 16, WARP))
         if dense:
             nest.in_vectors(dense)
             # Every thread reads all of such an operand's row, so the group loads it once.
@@ -230,7 +251,7 @@ def _by_rows(traits: Traits, row: Axis, lanes: int | None, is_threaded: bool) ->
             cached = [access.operand.name for access in same if once.count(access.operand.name) == 1]
     nest.deal_rows(name, lanes)
     schedule = nest.finished()
-    for operand in cached:
+    for operand in cached if cached and traits.choose("cache", True, False) else ():
         schedule = schedule.cache(operand, nest.order[1])
     return schedule
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparsa.codegen.nvptx import VECTOR_BYTES, device_target
 from sparsa.cuda.arrays import Session, open_session
+from sparsa.cuda.choices import Choose, recorded_schedule
 from sparsa.cuda.dlpack import View, packed_strides
 from sparsa.cuda.driver import open_device
 from sparsa.cuda.executable import DeviceExecutable, Placed
@@ -17,6 +20,7 @@ from sparsa.cuda.explanation import DeviceExplanation
 from sparsa.cuda.program import Program
 from sparsa.driver.compile import optimise
 from sparsa.driver.explanation import Explanation, debug_text
+from sparsa.driver.planner import Call
 from sparsa.driver.widths import specialise_widths
 from sparsa.errors import CompilerError, SparsaTypeError, SparsaValueError
 from sparsa.formats.format import dense_format
@@ -32,12 +36,13 @@ from sparsa.frontend.tracing import Trace
 from sparsa.graph.views import set_outputs
 from sparsa.notation.expressions import Operand, Strides
 from sparsa.notation.sizes import Size
+from sparsa.runtime.counters import COUNTERS
 from sparsa.runtime.settings import debug_level
 from sparsa.storage.convert import dense_pattern
 from sparsa.storage.values import checked_dtype
 
 
-class _DeviceTrace(Trace):
+class DeviceTrace(Trace):
     """With a session, every array must be on its device. Without one, nothing will run, so they may be anywhere."""
 
     def __init__(self, session: Session | None) -> None:
@@ -84,7 +89,7 @@ class _DeviceProgram(NamedTuple):
     captured_key: Hashable
     shape: trees.Shape
     adopting: Sequence[bool]
-    tasks: frozenset[str] = frozenset()
+    tasks: frozenset[str]
 
 
 def _is_number(value: object) -> bool:
@@ -149,11 +154,15 @@ def _flatten(
     return tuple(key)
 
 
-def _trace(
-    operator: Operator, static: tuple[Any, ...], labelled: Sequence[tuple[str, Any]], session: Session | None
-) -> tuple[_DeviceTrace, trees.Shape, list[Any]]:
+def trace_for_device(
+    operator: Operator,
+    static: tuple[Any, ...],
+    labelled: Sequence[tuple[str, Any]],
+    session: Session | None,
+    remember: bool = True,
+) -> tuple[DeviceTrace, trees.Shape, list[Any]]:
     leaves: list[Any] = []
-    trace = _DeviceTrace(session)
+    trace = DeviceTrace(session)
     with trace.active():
         traced = [
             trace.lift(value, name) if isinstance(value, Holder) else trace.argument(name, value)
@@ -162,43 +171,72 @@ def _trace(
         shape = trees.flatten(operator(trace, *static, *traced), leaves)
         set_outputs(trace.graph, [trace.tensor_of(leaf).operand for leaf in leaves])
     optimise(trace.graph)
-    specialise_widths(trace.graph, remember=session is not None)
+    specialise_widths(trace.graph, remember)
     trace.graph.examples.clear()  # a program must not keep its first call alive
     return trace, shape, leaves
+
+
+class DeviceCall:
+    """One call's arguments, as an executable takes them. It is used within `active`."""
+
+    def __init__(self, arguments: Sequence[Any], names: Sequence[str]) -> None:
+        on_device = [argument for argument in arguments if gpu_of(argument) is not None]
+        self.device, self.labelled = open_device(gpu_of(on_device[0]) or 0), named(arguments, names)
+        self.session = open_session(self.device, [*on_device, *map(_data, on_device)])
+        self._flat: list[Any] = []
+        self._patterns: dict[int, int] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[Hashable]:
+        """Gives what programs are specialised on."""
+        with self.session.scope(), self.device.current():
+            yield _flatten(self.labelled, self.session, self._flat, self._patterns)
+
+    def with_captured(self, captured: Sequence[Any]) -> tuple[list[Any], Hashable]:
+        flat = list(self._flat)
+        return flat, _flatten(named(captured, ()), self.session, flat, dict(self._patterns))
+
+    def situations(self, trace: DeviceTrace) -> Call:
+        flat = self.with_captured(trace.captured)[0]
+        return Call(trace.graph, flat, [flat[place] for place, operand in trace.graph.inputs if operand.structure])
+
+    def recorded(self, trace: DeviceTrace) -> Choose:
+        return functools.partial(recorded_schedule, self.situations(trace), self.device.processor)
 
 
 def call_on_device(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], programs: Programs
 ) -> Any:
-    ordinal = next(ordinal for ordinal in map(gpu_of, arguments) if ordinal is not None)
-    device, labelled, flat, patterns = open_device(ordinal), named(arguments, names), list[Any](), dict[int, int]()
-    on_device = [argument for argument in arguments if gpu_of(argument) is not None]
-    session = open_session(device, [*on_device, *map(_data, on_device)])
-    with session.scope(), device.current():
-        key = operator, static, device, _flatten(labelled, session, flat, patterns)
+    call = DeviceCall(arguments, names)
+    session = call.session
 
-        def attempt(program: _DeviceProgram) -> tuple[Any] | None:
-            whole = list(flat)
-            if _flatten(named(program.captured, ()), session, whole, dict(patterns)) != program.captured_key:
-                return None
-            if (results := program.executable.run(whole, session)) is None:
-                return None
-            is_foreign = any(map(session.owns, arguments))
-            outputs = program.executable.program.graph.outputs
-            leaves = (_wrapped(session, *found, is_foreign) for found in zip(results, outputs, program.adopting))
-            return (trees.unflatten(program.shape, leaves),)
+    def attempt(program: _DeviceProgram) -> tuple[Any] | None:
+        flat, key = call.with_captured(program.captured)
+        if key != program.captured_key or (results := program.executable.run(flat, session)) is None:
+            return None
+        is_foreign, outputs = any(map(session.owns, arguments)), program.executable.program.graph.outputs
+        leaves = (_wrapped(session, *found, is_foreign) for found in zip(results, outputs, program.adopting))
+        return (trees.unflatten(program.shape, leaves),)
 
-        known: list[Any] = programs.setdefault(key, [])
+    with call.active() as key:
+        known: list[Any] = programs.setdefault((operator, static, call.device, key), [])
         for program in known:
             if result := attempt(program):
                 return result[0]
-        trace, shape, leaves = _trace(operator, static, labelled, session)
-        executable = DeviceExecutable(trace.graph, device, trace.unaligned)
+        trace, shape, leaves = trace_for_device(operator, static, call.labelled, session)
+        lowered = Program(trace.graph, call.device.target, trace.unaligned, call.recorded(trace))
+        COUNTERS["tuned_hits"] += lowered.tuned
+        COUNTERS["tuned_misses"] += len(lowered.tasks) - lowered.tuned
         if level := debug_level():
-            print(debug_text(DeviceExplanation(executable.program), level), file=sys.stderr)
-        captured_key = _flatten(named(trace.captured, ()), session, [], dict(patterns))
-        adopting = [getattr(leaf, "kind", 0) is None for leaf in leaves]
-        program = _DeviceProgram(executable, trace.captured, captured_key, shape, adopting)
+            print(debug_text(DeviceExplanation(lowered), level), file=sys.stderr)
+        program = _DeviceProgram(
+            DeviceExecutable(lowered, call.device),
+            trace.captured,
+            call.with_captured(trace.captured)[1],
+            shape,
+            [getattr(leaf, "kind", 0) is None for leaf in leaves],
+            frozenset(task.key for task in lowered.tasks),
+        )
         if (result := attempt(program)) is None:
             raise CompilerError("a program refused the arguments that it was compiled for")
         known.append(program)
@@ -218,12 +256,15 @@ def _wrapped(session: Session, result: Any, output: Operand, adopts: bool, is_fo
 def explain_for_device(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], target: str | None
 ) -> Explanation:
-    """Without a target, for the GPU that the operands are on."""
-    ordinals = (ordinal for ordinal in map(gpu_of, arguments) if ordinal is not None)
-    chosen = open_device(next(ordinals)).target if target is None else device_target(target)
+    """Without a target: for the GPU that the operands are on, with what was tuned for it."""
     labelled = named(arguments, names)
-    trace = _trace(operator, static, labelled, None)[0]
-    plotted = [
-        (name, value._pattern) for name, value in labelled if isinstance(value, Tensor) and not value._pattern.is_array
-    ]
-    return DeviceExplanation(Program(trace.graph, chosen, trace.unaligned), plotted)
+    if target is None:
+        call = DeviceCall(arguments, names)
+        with call.active():
+            trace = trace_for_device(operator, static, labelled, call.session, remember=False)[0]
+            program = Program(trace.graph, call.device.target, trace.unaligned, call.recorded(trace))
+    else:
+        chosen, trace = device_target(target), trace_for_device(operator, static, labelled, None, remember=False)[0]
+        program = Program(trace.graph, chosen, trace.unaligned)
+    tensors = ((name, value._pattern) for name, value in labelled if isinstance(value, Tensor))
+    return DeviceExplanation(program, [(name, pattern) for name, pattern in tensors if not pattern.is_array])

@@ -10,8 +10,10 @@ from sparsa.codegen.machine import find_target, host_target
 from sparsa.driver.planner import Call, Planner
 from sparsa.errors import SparsaTypeError
 from sparsa.formats.format import AnyFormat, transposed
+from sparsa.frontend import trees
+from sparsa.frontend.devices import any_on_gpu
 from sparsa.frontend.dispatch import TracedCall
-from sparsa.frontend.jit import Jitted
+from sparsa.frontend.jit import Jitted, _on_trees
 from sparsa.frontend.tracing import CURRENT
 from sparsa.graph.printer import format_node
 from sparsa.graph.tasks import Task, letter
@@ -60,6 +62,15 @@ class TuningTask:
 
     def __repr__(self) -> str:
         return f"Task({self.expression})"
+
+
+def gpu_call(f: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Any, Any, Any] | None:
+    """The operator, its static arguments, its operands and their names, if any operand is on a GPU."""
+    leaves: list[Any] = []
+    trees.flatten((tuple(arguments), keywords), leaves)
+    if CURRENT.get() or not callable(f) or not any_on_gpu(leaves):
+        return None
+    return (_on_trees, *(f if isinstance(f, Jitted) else Jitted(f, ()))._flatten(arguments, keywords))
 
 
 def trace_for_tuning(f: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[TracedCall, Planner, Call]:

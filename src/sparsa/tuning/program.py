@@ -23,7 +23,7 @@ from sparsa.records.record import Choice, Option, Record, Situation, processor_n
 from sparsa.runtime.failures import PaddingError
 from sparsa.runtime.settings import thread_count
 from sparsa.tuning.isolation import operand_values, without_updates
-from sparsa.tuning.listing import public_candidate, trace_for_tuning
+from sparsa.tuning.listing import gpu_call, public_candidate, trace_for_tuning
 from sparsa.tuning.measuring import Run, agrees, seconds_per_call
 from sparsa.tuning.report import Report, TaskReport, is_interactive, progress_bar
 from sparsa.tuning.search import LEAST_GAIN, Search
@@ -43,6 +43,10 @@ def tune(f: Any, /, *arguments: Any, seconds: float = 10, progress: bool | None 
     if not 0 <= seconds < math.inf:
         raise SparsaValueError(f"seconds must be finite and not negative, not {seconds}")
     deadline, is_shown = time.perf_counter() + float(seconds), is_interactive() if progress is None else progress
+    if (on_gpu := gpu_call(f, arguments, keywords)) is not None:
+        from sparsa.tuning.device import tune_on_device  # which `import sparsa` should not wait for
+
+        return tune_on_device(*on_gpu, float(seconds), is_shown)
     tuning = _Tuning(*trace_for_tuning(f, arguments, keywords))
     with progress_bar(float(seconds), is_shown) as show:
         try:
