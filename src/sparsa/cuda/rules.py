@@ -251,7 +251,8 @@ def _by_rows(traits: Traits, row: Axis, lanes: int | None, is_threaded: bool) ->
             cached = [access.operand.name for access in same if once.count(access.operand.name) == 1]
     nest.deal_rows(name, lanes)
     schedule = nest.finished()
-    for operand in cached if cached and traits.choose("cache", True, False) else ():
+    is_cached = bool(cached) and traits.choose("cache", True, False)
+    for operand in cached if is_cached else ():
         schedule = schedule.cache(operand, nest.order[1])
     return schedule
 
