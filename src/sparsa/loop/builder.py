@@ -33,7 +33,8 @@ class Builder:
         builder.finish(total)
     """
 
-    def __init__(self) -> None:
+    def __init__(self, has_library: bool = True) -> None:
+        self.has_library = has_library  # of C's mathematical functions
         self.functions: dict[str, Function] = {}
         self._block: list[Statement] = []
 

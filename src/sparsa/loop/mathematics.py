@@ -174,13 +174,16 @@ def log1p(builder: Builder, x: Expression) -> Expression:
 
 
 def power(builder: Builder, base: Expression, exponent: Expression) -> Expression:
-    """As C's pow. float64 has the spare bits to get float32 from exp and log; it has no wider type itself."""
+    """As C's pow. float64 has the spare bits to get float32 from exp and log; it has no wider type itself.
+
+    So without a library, a float64 result is off by up to about as many ulp as the size of its logarithm.
+    """
     if isinstance(exponent, Constant) and exponent.value in (1, 2, -1):
         return base if exponent.value == 1 else base * base if exponent.value == 2 else 1 / base
-    if base.type != FLOAT32:
+    if base.type != FLOAT32 and builder.has_library:
         return binary("library_pow", base, exponent)
     logarithm = log(builder, builder.let(cast(absolute(base), FLOAT64)))
-    size = builder.let(cast(exp(builder, builder.let(logarithm * cast(exponent, FLOAT64))), FLOAT32), "size")
+    size = builder.let(cast(exp(builder, builder.let(logarithm * cast(exponent, FLOAT64))), base.type), "size")
     size = builder.let(select(equal(absolute(base), 1) | equal(exponent, 0), 1, size), "size")
     is_fraction = builder.let(not_equal(unary("round", exponent), exponent), "is_fraction")
     is_odd = ~is_fraction & not_equal(unary("round", exponent * 0.5) * 2, exponent)

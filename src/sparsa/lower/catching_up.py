@@ -56,33 +56,19 @@ _COUNTERS = [symbol(name, INDEX_DTYPE) for name in ("seed", "row", "column")]
 
 Values = dict[int, Expression]  # by the variables' numbers
 Deliver = Callable[[Column, Values, Values], None]  # takes the values before and after, of all or some variables
+Advance = Callable[[Expression, Expression, Expression, Deliver], None]  # takes a row's id, and what `start` gives
+Replayed = Callable[[Column], Expression]  # what the replayed ticks add to an element of the weight
 
 
 def catch_up(frame: Frame, table: Table, rows: Rows, draws: bool = True) -> None:
     """In place. A sweep of all rows writes only what changes, so that untouched memory stays untouched."""
     builder, view = frame.builder, TableView(frame, table)
     with frame.kernel(), _locked(view):
-        catcher = _Catcher(view)
+        catcher = _tabulated(view)
 
         def in_task(stack: ExitStack) -> Callable[[Row], None]:
             advance = catcher.for_task(stack)
-
-            def body(row: Row) -> None:
-                start, is_new = catcher.start(row.id)
-
-                def store(column: Column, before: Values, after: Values) -> None:
-                    for number, value in after.items():
-                        is_changed = not_equal(value, before[number]) | (FALSE if number else is_new)
-                        with builder.when(is_changed if rows is None else TRUE):
-                            view.store(number, row.id, column, value)
-
-                is_behind = start < catcher.now
-                with builder.when(is_behind | is_new if draws else is_behind & ~is_new):
-                    advance(row.id, start, is_new, store)
-                    if table.layout.rest and rows is not None:
-                        view.set_stamp(row.id, catcher.now)
-
-            return body
+            return lambda row: catcher.bring_up(row.id, advance, rows is None, draws)
 
         with builder.when((catcher.settled < catcher.now) | (table.layout.draws and draws)):
             if isinstance(rows, Buckets):  # a row that comes again is no longer behind
@@ -90,7 +76,7 @@ def catch_up(frame: Frame, table: Table, rows: Rows, draws: bool = True) -> None
             else:
                 each_row(view, rows, catcher.cycles, in_task)
         if table.layout.rest and rows is None:
-            builder.store(view.data("clock"), SETTLED, cast(catcher.now, INT64))
+            view.set_clock(SETTLED, cast(catcher.now, INT64))
 
 
 def read_rows(frame: Frame, table: Table, rows: Pick, results: Mapping[int, Operand]) -> None:
@@ -100,7 +86,7 @@ def read_rows(frame: Frame, table: Table, rows: Pick, results: Mapping[int, Oper
         values = frame.allocate(type_of(result.dtype), frame.shape(result), result.name)
         frame.buffers[result] = Buffer(values, frame.packed_strides(result))
     with frame.kernel(), _locked(view):
-        catcher = _Catcher(view)
+        catcher = _tabulated(view)
 
         def in_task(stack: ExitStack) -> Callable[[Row], None]:
             advance = catcher.for_task(stack)
@@ -132,7 +118,16 @@ def _locked(view: TableView) -> Iterator[None]:
     view.builder.evaluate(atomic("exchange", cast(words, INDEX.pointer), word, 0))
 
 
-class _Catcher:
+def _tabulated(view: TableView) -> Catcher:
+    if view.layout.rest is not None:
+        with view.frame.kernel(checks_status=False):
+            History(view).tabulate()
+    return Catcher(view)
+
+
+class Catcher:
+    """The history must be tabulated up to now."""
+
     def __init__(self, view: TableView) -> None:
         self.view, self.frame, self.builder, self.rest = view, view.frame, view.builder, view.layout.rest
         self.variables = view.layout.rule.variables if view.layout.rule else ()
@@ -147,8 +142,6 @@ class _Catcher:
         if self.rest is None:
             return
         self.history = History(view)
-        with self.frame.kernel(checks_status=False):
-            self.history.tabulate()
         clock = view.data("clock")
         self.now, self.settled, self.window, self.undrawn = (
             builder.let(as_index(clock[word])) for word in (TICKS, SETTLED, WINDOW, UNDRAWN)
@@ -166,7 +159,23 @@ class _Catcher:
         start = select(is_new, self.undrawn, maximum(self.view.stamp(id), self.settled)) if self.rest else ZERO
         return self.builder.let(start, "start"), is_new
 
-    def for_task(self, stack: ExitStack) -> Callable[[Expression, Expression, Expression, Deliver], None]:
+    def bring_up(self, id: Expression, advance: Advance, sweeps: bool, draws: bool) -> None:
+        """Catches one row up in place."""
+        builder, view, (start, is_new) = self.builder, self.view, self.start(id)
+
+        def store(column: Column, before: Values, after: Values) -> None:
+            for number, value in after.items():
+                is_changed = not_equal(value, before[number]) | (FALSE if number else is_new)
+                with builder.when(is_changed if sweeps else TRUE):
+                    view.store(number, id, column, value)
+
+        is_behind = start < self.now
+        with builder.when(is_behind | is_new if draws else is_behind & ~is_new):
+            advance(id, start, is_new, store)
+            if self.rest and not sweeps:
+                view.set_stamp(id, self.now)
+
+    def for_task(self, stack: ExitStack) -> Advance:
         columns = self.view.columns
         is_narrow = (known(columns.width) or columns.lanes * 2) * 2 <= self.frame.target.lanes(columns.element.size)
         is_replayed = self.rest is not None and self.rest.is_replayed
@@ -175,7 +184,7 @@ class _Catcher:
         def advance(id: Expression, start: Expression, is_new: Expression, deliver: Deliver) -> None:
             if sums is not None:
                 (self._replay_along_time if is_narrow else self._replay_along_row)(id, start, sums)
-            self._advance(id, start, is_new, sums, deliver)
+            self._advance(id, start, is_new, None if sums is None else lambda column: sums[column.flat], deliver)
 
         return advance
 
@@ -186,7 +195,7 @@ class _Catcher:
         return cast(cast(cast(normal, self.view.element) * self.spread, stored), self.view.element) * self.scale
 
     def _advance(
-        self, id: Expression, start: Expression, is_new: Expression, sums: Expression | None, deliver: Deliver
+        self, id: Expression, start: Expression, is_new: Expression, replayed: Replayed | None, deliver: Deliver
     ) -> None:
         view, builder, rest = self.view, self.builder, self.rest
         matrix: Mapping[tuple[int, int], Expression] = {}
@@ -209,8 +218,8 @@ class _Catcher:
             before = {number: view.load(number, id, column) for number in numbers}
             values = whole | before | ({0: builder.let(self._drawn(id, column))} if draws else {})
             after = ({0: values[0]} if draws else {}) | moved(values, numbers)
-            if sums is not None:
-                after[0] = builder.let(after[0] + sums[column.flat])
+            if replayed is not None:
+                after[0] = builder.let(after[0] + replayed(column))
             elif rest and rest.remainder:
                 last = self._remainder(values, maximum(self.now - 1, 0), ZERO)
                 after[0] = builder.let(select(has_rested, last, values[0]))

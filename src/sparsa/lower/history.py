@@ -48,7 +48,7 @@ class History:
 
     def record(self, scalars: Sequence[Expression]) -> None:
         self._store("log", as_index(self.clock[TICKS]), scalars)
-        self.builder.store(self.clock, TICKS, self.clock[TICKS] + 1)
+        self.view.set_clock(TICKS, self.clock[TICKS] + 1)
 
     def product(self, later: Matrix, earlier: Matrix) -> Matrix:
         def entry(row: int, column: int) -> Expression:
@@ -84,7 +84,7 @@ class History:
             with builder.when(equal((tick + 1) % BLOCK, 0)):
                 self._extend("far", ZERO, block, self.matrix("near", block * BLOCK))
                 self._store("far", block + 1, identity)
-        builder.store(self.clock, TABULATED, self.clock[TICKS])
+        self.view.set_clock(TABULATED, self.clock[TICKS])
 
     def beyond(self, block: Expression, current: Expression, recent: Matrix) -> Matrix:
         """The product from the end of a block to now. `recent` is that over the `current` block."""

@@ -161,6 +161,9 @@ class TableView:
     def data(self, name: str) -> Expression:
         return self.frame.buffers[self.table.array(name)].data
 
+    def set_clock(self, word: int, value: Expression) -> None:
+        self.builder.store(self.data("clock"), word, value)
+
     def scalars(self) -> list[Expression]:
         """The values of the rule's scalars for the coming step."""
         assert self.layout.rule is not None

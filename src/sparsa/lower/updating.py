@@ -19,7 +19,7 @@ from sparsa.notation.expressions import Reduce, outer_reductions, subexpressions
 _CYCLES_PER_ROW = 16
 
 
-def _term(
+def entry_term(
     frame: Frame, part: Contribution, row: Row, run: Expression, slot: Expression
 ) -> Callable[[Column], Expression]:
     walk = Walk(frame, part.pick)
@@ -39,7 +39,7 @@ def sum_gradient(columns: Columns, parts: Sequence[Contribution], row: Row, tota
     builder = columns.builder
 
     def add(number: int, run: Expression, slot: Expression) -> None:
-        term = _term(columns.frame, parts[number], row, run, slot)
+        term = entry_term(columns.frame, parts[number], row, run, slot)
         columns.each(lambda at: builder.store(total, at.flat, total[at.flat] + cast(term(at), columns.element)))
 
     columns.each(lambda at: builder.store(total, at.flat, 0))
@@ -48,36 +48,29 @@ def sum_gradient(columns: Columns, parts: Sequence[Contribution], row: Row, tota
 
 def update(frame: Frame, table: Table, rows: Rows, parts: Sequence[Contribution]) -> None:
     with frame.kernel():
-        _Update(frame, table, rows, parts).emit()
+        Stepper(TableView(frame, table), rows, parts).emit()
 
 
-class _Update:
-    def __init__(self, frame: Frame, table: Table, rows: Rows, parts: Sequence[Contribution]) -> None:
-        assert table.layout.rule is not None
-        self.frame, self.builder, self.rows, self.parts, self.rule = (
-            frame,
-            frame.builder,
-            rows,
-            parts,
-            table.layout.rule,
-        )
-        self.view = TableView(frame, table)
-        self.ticks = rows is not None and table.layout.rest is not None
+class Stepper:
+    def __init__(self, view: TableView, rows: Rows, parts: Sequence[Contribution]) -> None:
+        assert view.layout.rule is not None
+        self.view, self.frame, self.builder, self.rule = view, view.frame, view.builder, view.layout.rule
+        self.rows, self.parts, self.ticks = rows, parts, rows is not None and view.layout.rest is not None
         self.scalars = self.view.scalars()
         given = dict[notation.Expression, Expression](zip(self.rule.scalars, self.scalars))
-        shared = evaluator(frame, given)
+        shared = evaluator(self.frame, given)
         self.given = given | {part: shared.value(part) for part in self.rule.scalar_parts(*self.rule.values)}
         found = (part for value in self.rule.values for part in reversed([*subexpressions(value)]))
         self.reductions = list(dict.fromkeys(part for part in found if isinstance(part, Reduce)))  # inner ones first
         self.tick = self.builder.let(as_index(self.view.data("clock")[TICKS]) + 1, "tick")
 
     def emit(self) -> None:
-        view, clock = self.view, self.view.data("clock")
+        view = self.view
         is_direct = not isinstance(self.rows, Buckets) and not any(map(outer_reductions, self.rule.values))
 
         def in_task(stack: ExitStack) -> Callable[[Row], None]:
             if is_direct:
-                return lambda row: self.step(row, _term(self.frame, self.parts[0], row, ZERO, row.place))
+                return lambda row: self.step(row, entry_term(self.frame, self.parts[0], row, ZERO, row.place))
             total = view.columns.scratch(stack, "gradient")
 
             def body(row: Row) -> None:
@@ -92,7 +85,7 @@ class _Update:
         each_row(view, self.rows, cycles, in_task, lanes, entry_fetcher(self.frame, self.parts))
         if self.ticks:
             History(view).record(self.scalars)
-        self.builder.store(clock, STEPS, clock[STEPS] + 1)
+        view.set_clock(STEPS, view.data("clock")[STEPS] + 1)
 
     def step(self, row: Row, gradient: Callable[[Column], Expression]) -> None:
         view, builder, variables = self.view, self.builder, list(enumerate(self.rule.variables))

@@ -87,7 +87,7 @@ def read_log(warns: bool = True) -> Contents:
                     known.contents.skipped[found] += 1
                     continue
                 known.contents.by_task.setdefault(found.task, []).append(found)
-                if found.processor != processor_name(host_target()):
+                if found.processor != processor_name(host_target()) and not found.processor.startswith("sm_"):  # a GPU
                     known.contents.skipped["from another processor"] += 1
         if warns and known.contents.skipped and not known.has_warned:
             known.has_warned = True
