@@ -78,7 +78,7 @@ DOT_FEATURES = frozenset(feature for options in _INSTRUCTIONS.values() for featu
 
 
 def emit_dot(writer: Writer, type: Type, total: Register, left: Register, right: Register) -> Register:
-    options = _INSTRUCTIONS[f"{left.type.scalar} {right.type.scalar}"]
+    options = _INSTRUCTIONS.get(f"{left.type.scalar} {right.type.scalar}", [])
     usable = ((lanes, emit) for feature, lanes, emit in options if feature in writer.target.dot_features)
     lanes, emit = next(usable, (type.lanes, _portable))
     count = type.lanes // lanes

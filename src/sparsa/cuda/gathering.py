@@ -97,7 +97,7 @@ def _by_sorted_ids(graph: Graph, node: Compute) -> Compute:
         return node
     if leader and not (stores_only_entries(leader.operand.format) and set(leader.indices) <= set(places)):
         return node
-    if leader and any(level.keyword == "fixed" for level in leader.operand.format.levels):  # type: ignore[union-attr]
+    if leader and any(level.has_blanks for level in leader.operand.format.levels):  # type: ignore[union-attr]
         return node
     ids = define(graph, places, masked(leader, id) if leader else id)
     terms = define(graph, (*places, *columns), body)

@@ -214,7 +214,7 @@ def _entry_axis(traits: Traits, taken: Axis | None = None) -> Axis | None:
     axis = traits.held[-1] if traits.held else None
     if axis is None or axis is taken or not traits.walks_alone(axis):
         return None
-    return None if walkers(traits.space, traits.tracks, axis)[0].level.keyword == "singleton" else axis
+    return None if walkers(traits.space, traits.tracks, axis)[0].level.is_single else axis
 
 
 def _dense_axis(traits: Traits, taken: Axis) -> Axis | None:

@@ -104,16 +104,28 @@ def _are_offsets(array: Array | None, runs: int) -> bool:
     return array is not None and _fits(array, runs + 1) and array[0] == 0 and bool((array[:-1] <= array[1:]).all())
 
 
+LEVEL_KINDS: dict[str, type[Level]] = {}
+
+
 @dataclass(frozen=True)
 class Level:
-    """A kind of level, with its options. The methods on arrays expect the index width to be decided."""
+    """A kind of level, with its options. The methods on arrays expect the index width to be decided.
+
+    A subclass becomes part of the format language under its `keyword`, with its fields as options.
+    """
 
     keyword: ClassVar[str]
     stores_coordinates: ClassVar[bool] = True
     has_blanks: ClassVar[bool] = False
     is_sorted: ClassVar[bool] = True
+    is_single: ClassVar[bool] = False  # whether each parent has exactly one slot
+    is_appendable: ClassVar[bool] = False  # whether a kernel can build it, entry by entry in order
 
     index: int | None = None  # the bits of a coordinate; by default 32, or 64 if the extent needs them
+
+    def __init_subclass__(cls) -> None:
+        if "keyword" in vars(cls):
+            LEVEL_KINDS[cls.keyword] = cls
 
     @property
     def is_unique(self) -> bool:
@@ -186,6 +198,7 @@ class Dense(Level):
 
     keyword = "dense"
     stores_coordinates = False
+    is_appendable = True
 
     def first_slot(self, view: LevelView, parent: Expression) -> Expression:
         return parent * view.extent
@@ -219,6 +232,7 @@ class Compressed(Level):
     """Parent `p` has `coordinates[offsets[p]:offsets[p + 1]]`."""
 
     keyword = "compressed"
+    is_appendable = True
     nonunique: bool = False
 
     @property
@@ -265,6 +279,7 @@ class Singleton(Level):
     """Parent `p` has exactly `coordinates[p]`."""
 
     keyword = "singleton"
+    is_single = True
 
     def first_slot(self, view: LevelView, parent: Expression) -> Expression:
         return parent
@@ -407,6 +422,3 @@ class Grouped(Level):
 
     def is_sound(self, arrays: LevelArrays, parent_size: int, extent: int) -> bool:
         return arrays.width > 0 and Compressed(self.index).is_sound(arrays, parent_size * arrays.width, extent)
-
-
-LEVEL_KINDS: dict[str, type[Level]] = {kind.keyword: kind for kind in (Dense, Compressed, Singleton, Fixed, Grouped)}

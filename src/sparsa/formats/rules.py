@@ -1,4 +1,4 @@
-"""The rules by which a composite deals its entries out. To add one, subclass `Rule` and list it in `RULES`."""
+"""The rules by which a composite deals its entries out."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ import numpy as np
 
 from sparsa.formats.levels import Array, ranges
 
+RULES: dict[str, type[Rule]] = {}  # every subclass, by its keyword
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -20,6 +22,9 @@ class Rule:
 
     numbers: tuple[int, ...] = ()
     axis: int = 0
+
+    def __init_subclass__(cls) -> None:
+        RULES[cls.keyword] = cls
 
     def complaint(self, parts: int) -> str | None:
         """Why the numbers do not suit this rule and so many parts, if they do not."""
@@ -74,6 +79,3 @@ class RowLength(Rule):
 
     def deal(self, rows: int, lengths: Array, others: list[Array]) -> Array:
         return np.repeat(np.searchsorted(self.numbers, lengths), lengths)
-
-
-RULES: dict[str, type[Rule]] = {rule.keyword: rule for rule in (Leading, RowLength)}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from sparsa.errors import SparsaValueError
 from sparsa.formats.coordinates import Base, Coordinate, solve_indices
 from sparsa.formats.format import AnyFormat, Format, parts_of
-from sparsa.formats.levels import Compressed, Grouped, Level, Singleton
+from sparsa.formats.levels import Compressed, Grouped, Level
 
 _MOST = Grouped.MOST_MEMBERS
 
@@ -31,7 +31,7 @@ def format_faults(names: Sequence[str], coordinates: Sequence[Coordinate], level
         yield depths[bases[-1]], f"{len(names)} dimensions are stored as {len(bases)} quantities, so one is redundant"
     for depth, level in enumerate(levels):
         above = levels[depth - 1] if depth else None
-        if isinstance(level, Singleton) and not isinstance(above, Singleton) and (above is None or above.is_unique):
+        if level.is_single and (above is None or (above.is_unique and not above.is_single)):
             yield depth, "singleton holds one coordinate a parent, so it must follow compressed(nonunique) or fixed"
         if isinstance(level, Grouped) and not _suits_groups(coordinates[depth + 1 :], levels[depth + 1 :]):
             yield depth, f"grouped must be followed by one last level, such as i % 4: compressed, of 2 to {_MOST} rows"

@@ -128,7 +128,7 @@ def has_one_layout(problem: Problem, sparse: Sequence[Access]) -> bool:
     return (
         sparse == sparse_accesses(problem.value)
         and set(first.indices) == set(problem.result) == set(problem.indices)
-        and all(level.keyword in ("dense", "compressed") for level in format.levels)
+        and all(level.is_appendable for level in format.levels)
         and "d" not in kinds
         and not any(coordinate.base.permuted for coordinate in format.coordinates)
         and all(_layout(problem, access) == _layout(problem, first) for access in sparse)
@@ -137,7 +137,7 @@ def has_one_layout(problem: Problem, sparse: Sequence[Access]) -> bool:
 
 def _layout(problem: Problem, access: Access) -> object:
     levels = part_format(access.operand, 0).levels
-    return level_coordinates(access, problem.indices), [level.keyword for level in levels]
+    return level_coordinates(access, problem.indices), [*map(type, levels)]
 
 
 def _space(problem: Problem, order: Sequence[Coordinate], part: int) -> Space:

@@ -111,6 +111,12 @@ class Apply:
     function: Function
     operands: tuple[Expression, ...]
 
+    def __hash__(self) -> int:
+        """Kept, since passes hash every level of an expression, which would be quadratic in its depth."""
+        if (known := self.__dict__.get("_hash")) is None:
+            known = self.__dict__["_hash"] = hash((self.dtype, self.function, self.operands))
+        return known
+
 
 @dataclass(frozen=True)
 class Cast:
@@ -205,8 +211,13 @@ def subexpressions(expression: Expression) -> Iterator[Expression]:
 
 def evaluated(expression: Expression) -> list[Expression]:
     """The distinct nodes that are computed, which masks are not."""
-    inner = (expression.value,) if isinstance(expression, On) else children(expression)
-    return list(dict.fromkeys([expression, *(node for child in inner for node in evaluated(child))]))
+    found: dict[Expression, None] = {}
+    pending = [expression]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found[node] = None
+            pending.extend((node.value,) if isinstance(node, On) else reversed(children(node)))
+    return list(found)
 
 
 def accesses(*expressions: Expression) -> list[Access]:

@@ -1,9 +1,11 @@
 """Elementwise functions that operators are built from, but that users do not call."""
 
 import math
+from typing import NoReturn
 
 import numpy as np
 
+from sparsa.errors import SparsaTypeError
 from sparsa.loop import expressions as loop
 from sparsa.loop.builder import Builder
 from sparsa.loop.types import UINT32
@@ -38,6 +40,10 @@ PADDED = Function(
 )
 
 
+def _refuse_gradient(*values: object) -> NoReturn:
+    raise SparsaTypeError("no gradient passes through a quantized layer; train with quantize=None")
+
+
 QUANTIZING = Function(
     "quantizing",
     1,
@@ -45,6 +51,7 @@ QUANTIZING = Function(
     lambda kind: ((kind,), kind),
     lambda builder, x: x,
     "The same values, on their way to being rounded to levels. A gradient through them is refused.",
+    derivative=_refuse_gradient,
 )
 
 

@@ -154,7 +154,7 @@ def _across_rows(traits: Traits, schedule: Schedule, order: list[Axis]) -> Sched
 
 def _sparse_innermost(traits: Traits, schedule: Schedule, axis: Axis) -> Schedule:
     (track,) = walkers(traits.space, traits.tracks, axis)
-    if track.level.keyword == "singleton":
+    if track.level.is_single:
         return schedule
     if axis in traits.reducing:  # a gather mostly costs as much as its scalar loads, and a masked one more
         is_consecutive = track.level.is_contiguous and not is_gathering(traits.stage, axis)

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsa.errors import CoordinateError, SparsaTypeError, SparsaValueError
 from sparsa.formats.format import Format, stores_only_entries
-from sparsa.formats.levels import Array, LevelArrays, Singleton
+from sparsa.formats.levels import Array, LevelArrays
 from sparsa.storage.entries import unpack
 from sparsa.storage.handle import Orders
 
@@ -111,14 +111,14 @@ def check_part(format: Format, shape: Sequence[int], levels: Sequence[LevelArray
         counts, positions, digits = level.unpack(arrays, positions, extent)
         if level.stores_coordinates:
             require(((digits >= 0) & (digits < extent)).all(), f"a coordinate of level {depth} is out of range")
-            if not isinstance(level, Singleton):
+            if not level.is_single:
                 owners = np.repeat(np.arange(np.size(counts)), counts)
                 tied = owners[:-1] == owners[1:]
                 require(level.has_blanks or len(digits) == size, f"level {depth} has entries under a blank")
             is_sorted = not (tied & (digits[:-1] > digits[1:])).any()
             require(is_sorted or not level.is_sorted, f"level {depth} is not sorted")
             tied = tied & (digits[:-1] == digits[1:])
-            require(isinstance(level, Singleton) or not (level.is_unique and tied.any()), f"level {depth} has repeats")
+            require(level.is_single or not (level.is_unique and tied.any()), f"level {depth} has repeats")
     if len(levels) > 1 and not format.levels[-2].is_sorted:
         require(
             _groups_agree(levels[-2], levels[-1], format.coordinates[-1].extent(shape)), "a group has other members"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sparsa.formats.format import AnyFormat, Composite, Format, is_dense, keeps_repeats, parts_of, sized_for
-from sparsa.formats.levels import Array, Packing, Singleton
+from sparsa.formats.levels import Array, Packing
 from sparsa.formats.validation import require_shape
 from sparsa.runtime.settings import require_memory
 from sparsa.storage.entries import Entries
@@ -107,7 +107,7 @@ def _pack_part(
     if len(digits) > 1 and not format.levels[-2].is_sorted:
         digits, groups, regrouping = _group(digits, extents, count)
     # A level opens a position for each distinct prefix up to the last of the singletons after it.
-    ends = [depth for depth, level in enumerate(format.levels) if not isinstance(level, Singleton)] + [len(digits)]
+    ends = [depth for depth, level in enumerate(format.levels) if not level.is_single] + [len(digits)]
     starts = run_starts(digits[: ends[-2]], count) if len(ends) > 1 and not is_dense(format) else []
     levels, positions, size = [], np.zeros(count, np.int64), 1
     for depth, level in enumerate(format.levels):
