@@ -12,6 +12,7 @@ import numpy as np
 from drawing_formats import check_invariants, draw_format
 
 import sparsa as sa
+from sparsa.formats.format import is_dense
 
 FORMATS = ["csr"] * 8 + [
     "csc",
@@ -355,8 +356,11 @@ def check_gradient(loss, arguments, numbers, rng, gradient=None):
     gradients = (gradient or sa.grad(loss, numbers))(*arguments)
     for number, found in zip(numbers, gradients, strict=True):
         argument = arguments[number]
-        assert np.shape(found) == np.shape(argument) and isinstance(found, sa.Tensor) == isinstance(argument, sa.Tensor)
-        if isinstance(argument, sa.Tensor):
+        is_sparse = isinstance(argument, sa.Tensor) and not is_dense(argument.format)
+        assert np.shape(found) == np.shape(argument) and isinstance(found, sa.Tensor) == is_sparse
+        if isinstance(argument, sa.Tensor) and not is_sparse:  # a dense result is an array
+            found = found[tuple(argument.coords)]
+        elif is_sparse:
             assert found.format == argument.format and np.array_equal(found.coords, argument.coords)
             found = found.values
         direction = rng.standard_normal(found.shape)

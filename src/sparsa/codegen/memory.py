@@ -39,6 +39,21 @@ def emit_load(writer: Writer, type: Type, pointer: Register, index: Register, ma
     return emit_cast(writer, value, type)
 
 
+def is_odd(writer: Writer, type: Type, index: Type) -> bool:
+    """Whether LLVM would load a vector in several pieces, where one masked load could do."""
+    fits = type.size >= 4 and type.kind != "complex" and type.lanes < writer.target.lanes(type.size)
+    return writer.target.masked_memory and index.lanes == 1 and fits and type.lanes.bit_count() > 1
+
+
+def emit_odd_load(writer: Writer, type: Type, pointer: Register, index: Register) -> Register:
+    lanes = 1 << type.lanes.bit_length()
+    flags = ", ".join(f"i1 {int(lane < type.lanes)}" for lane in range(lanes))
+    wide = _masked_load(
+        writer, type.vector(lanes), address(writer, pointer, index), Register(BOOL.vector(lanes), f"<{flags}>")
+    )
+    return writer.shuffle(type, wide, wide, range(type.lanes))
+
+
 def _aligned(place: Register, type: Type) -> str:
     return f"{type_name(place.type)} align {_alignment(type)} {place.name}"
 

@@ -1,6 +1,6 @@
 """Loop functions and control flow as LLVM IR."""
 
-from sparsa.codegen.memory import ZEROS, emit_load, emit_store, emit_streaming_store, stored_type
+from sparsa.codegen.memory import ZEROS, emit_load, emit_odd_load, emit_store, emit_streaming_store, is_odd, stored_type
 from sparsa.codegen.operations import OPERATIONS
 from sparsa.codegen.target import Target
 from sparsa.codegen.writer import Register, Writer, constant, type_name
@@ -125,6 +125,8 @@ class FunctionEmitter:
                 return self.sum(terms, offset)
             case expressions.Operation(_, name, operands):
                 return OPERATIONS[name](writer, type, *map(self.value, operands))
+            case expressions.Load(_, pointer, index, Constant(_, True), False) if is_odd(writer, type, index.type):
+                return emit_odd_load(writer, type, self.value(pointer), self.value(index))
             case expressions.Load(_, pointer, index, mask):
                 return emit_load(writer, type, self.value(pointer), self.value(index), self.mask(mask))
             case expressions.Shuffle(_, first, second, chosen):

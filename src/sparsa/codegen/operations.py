@@ -1,5 +1,6 @@
 """The primitives of Loop, by name, as LLVM instructions."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -38,7 +39,8 @@ def _extreme(name: str, comparison: str) -> Emit:
         wins = writer.compute(mask, f"fcmp {comparison} {left}, {right.name}")
         picked = writer.compute(type, f"select {wins}, {left}, {right}")
         is_nan = writer.compute(mask, f"fcmp uno {left}, {left.name}")
-        return writer.compute(type, f"select {is_nan}, {left}, {picked}")
+        # Given `left` again, LLVM would merge the selections into one branch that no processor can predict.
+        return writer.compute(type, f"select {is_nan}, {constant(type, math.nan)}, {picked}")
 
     return emit
 

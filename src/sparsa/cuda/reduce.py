@@ -53,6 +53,9 @@ class DeviceAccumulator(Accumulator):
         else:
             super().run(point, lambda inside, total: self._gather(inside, total, deliver))
 
+    def _rows_to_fold_together(self) -> None:
+        """A thread's totals are combined with those of others before any is written."""
+
     def _clear(self, totals: Expression, extents: Sequence[Expression]) -> None:
         lanes = self.innermost.lanes
         self.innermost = Shape(lanes if (known(extents[-1]) or 1) % lanes == 0 or self.row > 1 else 1)

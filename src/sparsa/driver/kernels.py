@@ -13,7 +13,7 @@ from sparsa.lower.repeat import Repeat
 from sparsa.lower.require import RangeCheck
 from sparsa.notation.expressions import Access, Index, Operand, accesses, sparse_accesses, substitute
 from sparsa.notation.presence import masked, presence
-from sparsa.schedule.defaults import default_schedule
+from sparsa.schedule.defaults import default_schedule, flat_schedule
 from sparsa.schedule.nest import Loop, Stage
 from sparsa.schedule.schedule import apply_schedule
 from sparsa.schedule.space import Space, level_coordinates, make_axis, part_format
@@ -48,7 +48,7 @@ def plan_launches(nodes: Sequence[Node], outputs: Collection[Operand], target: T
             group = [step] if isinstance(step, Result) and not step.plans[0].assembly else []
             launches += [] if group else [Kernel((step,)) if isinstance(step, Result) else step]
     launches += [Kernel(tuple(group))] * bool(group)
-    return [_with_private(launch, launches, outputs) if isinstance(launch, Kernel) else launch for launch in launches]
+    return [_finished(launch, launches, outputs) if isinstance(launch, Kernel) else launch for launch in launches]
 
 
 def _is_open(group: Sequence[Result]) -> bool:
@@ -83,7 +83,9 @@ def _scheduled(
             if any(plan.scatters for plan in plans) and has_finish(stages[0]):
                 yield from _scheduled(separate_finish(node, stages[0]), target)
             else:
-                yield Result(plans, schedules, node.source, node.schedule is None or node.is_planned)
+                flat = flat_schedule(stages[0], target) if node.schedule is None else None
+                alone = Result((apply_schedule(flat, stages[0]),), (flat,), node.source, True) if flat else None
+                yield Result(plans, schedules, node.source, node.schedule is None or node.is_planned, alone)
 
 
 def has_finish(stage: Stage) -> bool:
@@ -140,9 +142,9 @@ def _joins(group: Sequence[Result], result: Result) -> bool:
     return is_aligned and (bool(reads) or shares_pattern)
 
 
-def _with_private(kernel: Kernel, launches: Sequence[Launch], outputs: Collection[Operand]) -> Kernel:
+def _finished(kernel: Kernel, launches: Sequence[Launch], outputs: Collection[Operand]) -> Kernel:
     if len(kernel.results) == 1:
-        return kernel
+        return Kernel((kernel.results[0].alone or kernel.results[0],))
     needed = set(outputs).union(*(launch.reads for launch in launches if launch is not kernel))
 
     def has_row_runs(operand: Operand) -> bool:

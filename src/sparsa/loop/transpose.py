@@ -58,8 +58,11 @@ def _is_power_of_two(number: int) -> bool:
 
 
 def _runs(block: Sequence[Statement]) -> Iterator[list[int]]:
-    """The places of the statements in each run, in the order of their starts. Its length is a power of two."""
-    groups: dict[object, dict[int, int]] = {}
+    """The places of the statements in each run, in the order of their starts.
+
+    Its length is a power of two, unless its rows touch.
+    """
+    groups: dict[tuple[type, Expression, Expression, Expression, int], dict[int, int]] = {}
     for place, statement in enumerate(block):
         access = _access(statement)
         if access is not None and isinstance(access.index, Operation) and access.index.name == "strided":
@@ -68,11 +71,13 @@ def _runs(block: Sequence[Statement]) -> Iterator[list[int]]:
                 offset = start.offset if isinstance(start, Sum) else known(start) or 0
                 key = type(access), access.pointer, start - offset, stride, lanes
                 groups.setdefault(key, {}).setdefault(offset, place)
-    for places in groups.values():
+    for (*_, stride, lanes), places in groups.items():
         while places:
-            first, length = min(places), 1
+            first, length, step = min(places), 1, known(stride) or lanes
             while length < _LONGEST_RUN and all(first + n in places for n in range(length, 2 * length)):
                 length *= 2
+            if length < step < lanes and all(first + n in places for n in range(step)):
+                length = step
             run = [places.pop(first + number) for number in range(length)]
             if length > 1:
                 yield run
@@ -99,6 +104,13 @@ def _load_rows(builder: Builder, run: Sequence[Let]) -> None:
     first = _access(run[0])
     assert isinstance(first, Load)
     (start, stride), count, lanes = _start_and_stride(first), len(run), first.type.lanes
+    if known(stride) == count < lanes:
+        whole = Load(first.type.vector(count * lanes), first.pointer, start, Constant(BOOL.vector(count * lanes), True))
+        rows_in_line = builder.let(whole, "rows")
+        for number, let in enumerate(run):
+            column = shuffle(rows_in_line, rows_in_line, range(number, count * lanes, count))
+            builder.emit(Let(let.symbol, cast(column, let.symbol.type)))
+        return
     everywhere = Constant(BOOL.vector(count), True)
     rows = [
         builder.let(Load(first.type.vector(count), first.pointer, start + stride * lane, everywhere), "row")
@@ -118,5 +130,12 @@ def _store_rows(builder: Builder, run: Sequence[Store]) -> None:
     (start, stride), count, lanes = _start_and_stride(run[0]), len(run), run[0].value.type.lanes
     length = count * lanes if known(stride) == count else count  # rows that touch are stored as one
     everywhere = Constant(BOOL.vector(length), True)
-    for number, row in enumerate(_transposed(builder, [builder.let(store.value) for store in run], length)):
+    columns = [builder.let(store.value) for store in run]
+    if _is_power_of_two(count):
+        rows = _transposed(builder, columns, length)
+    else:
+        width = lanes << count.bit_length()
+        (joined,) = _recut(builder, (columns * 2)[: width // lanes], width)
+        rows = [shuffle(joined, joined, (n % count * lanes + n // count for n in range(length)))]
+    for number, row in enumerate(rows):
         builder.emit(Store(run[0].pointer, start + stride * number, row, everywhere))

@@ -233,6 +233,6 @@ class _Vectorizer:
             if present.type.lanes == 1:
                 return Load(load.type, pointer, index, present)
             index = splat(index, self.width)
-        if is_consecutive and (load.padded or pointer in self.private):
+        if padded := is_consecutive and (load.padded or pointer in self.private):
             mask = self.everywhere
-        return Load(load.type.vector(self.width), pointer, index, mask & splat(present, self.width))
+        return Load(load.type.vector(self.width), pointer, index, mask & splat(present, self.width), padded)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import TRUE, Expression, Value, all_of, as_index, known, maximum, minimum
+from sparsa.loop.expressions import TRUE, ZERO, Expression, Value, all_of, as_index, known, maximum, minimum
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Range
 from sparsa.schedule.nest import WHOLLY
@@ -84,6 +84,8 @@ class _Counter:
             for copy, offset in offsets:
                 width = min(lanes, window - offset)
                 start, stop = maximum(first - offset, 0), minimum(last - offset, width)
+                if offset + width <= values.filled:
+                    start, stop = ZERO, as_index(width)
                 with builder.when(start < stop) as reachable:
                     if reachable and known(start) == 0 and (exact := known(stop)):
                         self.piece(values.origin + offset, copy, exact)

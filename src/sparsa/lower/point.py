@@ -42,6 +42,7 @@ class Point:
     members: Mapping[Track, tuple[tuple[int, ...], Expression]] = field(default_factory=dict)
     facts: frozenset[Expression] = frozenset()  # conditions that hold
     ragged: bool = False  # whether this is the code for a partial tile
+    lengths: Mapping[Variable, tuple[int, int]] = field(default_factory=dict)  # the least and most, in such a tile
     copy: int = 0  # of the nearest loop that is unrolled by a factor
     way: Expression | None = None  # which of an innermost reduction's accumulators to use
 

@@ -39,6 +39,7 @@ class Result:
     schedules: tuple[Schedule, ...]
     source: Access | None
     is_default: bool
+    alone: Result | None = None  # a better form, if it shares no row loop
 
     @property
     def operand(self) -> Operand:

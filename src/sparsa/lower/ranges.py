@@ -26,6 +26,7 @@ class Range:
     origin: Expression = ZERO
     window: int | None = None
     whole: bool = False  # whether this is every value that the variable has
+    filled: int = 0  # how many values from the origin on are known to be among them
 
     @property
     def low(self) -> Expression:

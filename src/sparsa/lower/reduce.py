@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from sparsa.loop.builder import Builder
 from sparsa.loop.expressions import TRUE, ZERO, Constant, Expression, Load, as_index, known, product, shuffle
+from sparsa.loop.folds import fold_lanes
+from sparsa.loop.statements import Store
 from sparsa.loop.types import BOOL, arithmetic_type, type_of
 from sparsa.lower.counting import Shape, count
 from sparsa.lower.dots import Dots
@@ -19,8 +21,10 @@ from sparsa.lower.temporaries import Temporaries
 from sparsa.lower.transposing import run_copy
 from sparsa.lower.values import Evaluator
 from sparsa.notation.expressions import Reduce, accesses, substitute
+from sparsa.schedule.legality import walkers
 from sparsa.schedule.nest import WHOLLY
 from sparsa.schedule.plan import Plan
+from sparsa.schedule.strides import is_strided
 
 _MOST_STORES_IN_LINE = 64
 
@@ -104,13 +108,40 @@ class Accumulator:
             start = replace(self._as_if_full(point), way=None)
             if dots:
                 self.sweep.run(self.moves[:-2], start, lambda inside: dots.add(inside, totals, excesses, place_of))
+            elif self._reads_across():
+                run_copy(self.sweep, self.moves, start, add, ())
             else:
                 self.sweep.run(self.moves, start, add)
+            if rows := self._rows_to_fold_together():
+                folded, (move,) = self._fold_together(totals, rows), plan.tile
+                self.writer.run(
+                    [replace(move, loop=replace(move.loop, vectorized=True, unroll=1))],
+                    replace(point, temporaries={}),
+                    lambda p: deliver(p, Load(self.type, folded, p.offset_in(self.layout), TRUE, padded=True)),
+                )
+                return
             self.writer.by_fullness(
                 [plan.overrunning] if plan.overrunning and not point.ragged else [],
                 replace(point, temporaries={}),
                 lambda inside: run_copy(self.writer, plan.tile, inside, hand_over, [plan.stage.target]),
             )
+
+    def _rows_to_fold_together(self) -> int | None:
+        """Several dot products side by side end as one vector, and are written as one."""
+        plan = self.plan
+        if len(plan.tile) != 1 or plan.scatters or plan.rounds or self.dots or not 1 < self.partial.ways == self.row:
+            return None
+        move = plan.tile[0]
+        is_plain = move.unroll == WHOLLY and (move.positions or not (move.axis and walkers(plan.stage.space, self.sweep.cursors.tracks, move.axis)))
+        return known(self.layout[0][1]) if is_plain and self.partial.lanes > 1 else None
+
+    def _reads_across(self) -> bool:
+        """Whether the innermost loops read an array's rows with a lane for each, so that loads can be transposed."""
+        stage, moves = self.plan.stage, self.moves
+        if len(moves) < 2 or moves[-2].unroll != WHOLLY or stage.space.tracks(stage.walked) or self.plan.temporaries:
+            return False
+        lane = moves[-1].axis
+        return lane is not None and any(is_strided(stage.space, access, lane) for access in accesses(stage.term))
 
     def _as_if_full(self, point: Point) -> Point:
         values = self.plan.overrunning and self.sweep.counted_range(self.plan.overrunning, point)
@@ -135,22 +166,33 @@ class Accumulator:
             clear(Range((start,), (start + row_width,), start, row_width), Shape(lanes, WHOLLY))
 
     def _total(self, first: Load) -> Expression:
-        """Folds a row of partial results, in halves."""
+        """Folds a row of partial results."""
         if self.row == 1:
             return first
+        total = fold_lanes(self.builder, [self._vector(first)], self._combine)
+        return self._combine(total, first.pointer[first.index + self.row - 1]) if self.row > self.partial.ways else total
+
+    def _combine(self, total: Expression, value: Expression) -> Expression:
+        return combine(self.builder, self.reduction, total, value)
+
+    def _fold_together(self, totals: Expression, count: int) -> Expression:
+        """An array of the totals of all the rows."""
         builder, lanes = self.builder, self.partial.lanes
+        folded = builder.local(self.type, count + lanes, "folded")
+        for start in range(0, count, lanes):
+            rows = [self._vector(totals[row * self.row]) for row in range(start, min(start + lanes, count))]
+            value = fold_lanes(builder, rows, self._combine)
+            builder.emit(Store(folded, as_index(start), value, Constant(BOOL.vector(value.type.lanes), True)))
+        return folded
+
+    def _vector(self, first: Load) -> Expression:
+        """Folds the vectors of one row into one."""
+        lanes = self.partial.lanes
         everywhere = Constant(BOOL.vector(lanes), True)
         parts: list[Expression] = [
             Load(self.type.vector(lanes), first.pointer, first.index + way, everywhere)
             for way in range(0, self.partial.ways, lanes)
         ]
         while len(parts) > 1:
-            parts = [*parts[2:], combine(builder, self.reduction, parts[0], parts[1])]
-        total = builder.let(parts[0])
-        while lanes > 1:
-            lanes //= 2
-            halves = (shuffle(total, total, range(start, start + lanes)) for start in (0, lanes))
-            total = builder.let(combine(builder, self.reduction, *halves))
-        if self.row > self.partial.ways:
-            return combine(builder, self.reduction, total, first.pointer[first.index + self.row - 1])
-        return total
+            parts = [*parts[2:], self._combine(parts[0], parts[1])]
+        return self.builder.let(parts[0])

@@ -78,6 +78,8 @@ class Sweep:
 
     def count(self, move: Move, values: Range, point: Point, iteration: Iteration) -> None:
         """Every counted loop comes through here, so that a device can deal its iterations out."""
+        if lengths := move.vectorized and point.lengths.get(move.loop.variable):
+            values = replace(values, filled=lengths[0], window=lengths[1])
         count(self.builder, values, self.shape(move), point, iteration)
 
     def with_spans(self, move: Move, point: Point) -> Point:
@@ -124,8 +126,29 @@ class Sweep:
         self.builder.branch(
             all_of(map(point.simplified, conditions)),
             lambda: body(point.knowing(*conditions)),
-            lambda: body(replace(point, ragged=True)),
+            lambda: self._by_length(tile, replace(point, ragged=True), body),
         )
+
+    def _by_length(self, tile: Sequence[Move], point: Point, body: Body) -> None:
+        """A wide tile of an axis that may be far narrower gets code for one vector, for two, for four and so on."""
+        move = tile[0] if len(tile) == 1 and self.enter else None
+        is_open = move and move.vectorized and move.axis and move.axis.extent is None and not move.loop.intrinsic
+        values = self.counted_range(move, point) if move and is_open else None
+        if not (move and values and values.window and values.low == values.origin):
+            body(point)
+            return
+        lanes, window, length = self.shape(move).lanes, values.window, values.high - values.origin
+
+        def branch(least: int, most: int) -> None:
+            def run() -> None:
+                body(replace(point, lengths={move.loop.variable: (least, min(most, window))}))
+
+            if most >= window:
+                run()
+            else:
+                self.builder.branch(length <= most, run, lambda: branch(most, 2 * most))
+
+        branch(0, lanes if 4 * lanes <= window <= 16 * lanes else window)
 
     def at(self, axis: Axis, value: Expression, point: Point) -> Point:
         """The point with one more axis bound, to a value that is taken to be in range."""
@@ -134,7 +157,9 @@ class Sweep:
 
     def _move(self, move: Move, point: Point, body: Body) -> None:
         point, axis = self.with_spans(move, point), move.axis
-        if axis is None:
+        if move.is_flat:
+            self.count(move, self.ranges.of(move.variable, point), point, lambda v, p: body(self._at_value(v, p)))
+        elif axis is None:
             values = self.ranges.of(move.variable, point)
             if move in self.at_least_once:
                 window = None if values.window is None else max(values.window, 1)
@@ -146,6 +171,12 @@ class Sweep:
             self._walk_coordinates(move, axis, values_or_none, point, body)
         else:
             self._walk_levels(move, axis, point, body)
+
+    def _at_value(self, place: Expression, point: Point) -> Point:
+        """A packed array's element at this place is also that of its first row, if that ran on past its end."""
+        *outer, last = (axis.coordinate.base.dimension for axis in self.stage.space.axes)
+        point = replace(point, indices={**dict.fromkeys(outer, ZERO), last: place})
+        return point.with_cursors(dict.fromkeys(self.cursors.tracks, Cursor(place)))
 
     def _walk_coordinates(self, move: Move, axis: Axis, values: Range, point: Point, body: Body) -> None:
         def iteration(value: Expression, inside: Point) -> None:

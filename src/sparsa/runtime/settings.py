@@ -43,11 +43,16 @@ def requested_threads() -> str:
 
 
 def thread_count() -> int:
-    """`SPARSA_NUM_THREADS`, or else the cores that affinity and the CPU quota leave to this process."""
+    """`SPARSA_NUM_THREADS`, or else a thread for each core."""
     if requested := requested_threads():
         if not (requested.isdecimal() and int(requested) > 0):
             raise SparsaValueError(f"SPARSA_NUM_THREADS must be a positive integer, not {requested!r}")
         return min(int(requested), MAXIMUM_THREADS)
+    return core_count()
+
+
+def core_count() -> int:
+    """The cores that affinity and the CPU quota leave to this process."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(cores, MAXIMUM_THREADS, *_quotas()))
 

@@ -12,7 +12,7 @@ from sparsa.loop.statements import Module
 from sparsa.runtime import interpreter, memory, threads
 from sparsa.runtime.host import openmp_functions
 from sparsa.runtime.linker import Library, define_symbol, load_library
-from sparsa.runtime.settings import memory_limit, requested_threads, thread_count
+from sparsa.runtime.settings import core_count, memory_limit, requested_threads, thread_count
 
 _MOST_POOLED_BYTES = 1 << 30
 _EXPORTS = RUN_TASKS, threads.COUNT_TASKS, memory.STATE, memory.ALLOCATE, memory.RELEASE, memory.RELEASE_CAPSULE
@@ -26,11 +26,16 @@ def _build() -> Module:
     return builder.module([(threads.STATE, threads.STATE_BYTES), (memory.STATE, memory.STATE_BYTES)])
 
 
+def _call(library: Library, name: str, *words: int) -> None:
+    ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * len(words))(library.address(name))(*words)
+
+
 def _reset(library: Library) -> None:
     """Forgets the workers and pooled buffers: a forked child has neither the threads nor their locks."""
-    reset = ctypes.PYFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
-    reset(library.address(threads.RESET))(thread_count(), threads.GRAIN)
-    reset(library.address(memory.RESET))(memory_limit(), min(_MOST_POOLED_BYTES, memory_limit() // 8))
+    # With more threads than cores, one that spins would keep another from its work.
+    spin = threads.SPIN_NANOSECONDS if thread_count() <= core_count() else 0
+    _call(library, threads.RESET, thread_count(), threads.GRAIN, spin)
+    _call(library, memory.RESET, memory_limit(), min(_MOST_POOLED_BYTES, memory_limit() // 8))
 
 
 @functools.cache
@@ -48,8 +53,7 @@ def share_threads_with(host: str) -> None:
     """Runs later jobs on a loaded library's OpenMP team, unless `SPARSA_NUM_THREADS` asks for more than it has."""
     if functions := openmp_functions(host):
         with LLVM_LOCK:
-            join = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)(_load().address(threads.JOIN_HOST))
-        join(*functions, not requested_threads())
+            _call(_load(), threads.JOIN_HOST, *functions, not requested_threads())
 
 
 def ensure_support() -> None:

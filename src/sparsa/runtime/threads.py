@@ -34,7 +34,7 @@ from sparsa.runtime.settings import MAXIMUM_THREADS
 
 STATE = "sparsa_threads"
 COUNT_TASKS = "sparsa_count_tasks"
-RESET = "sparsa_reset_threads"  # (threads, grain)
+RESET = "sparsa_reset_threads"  # (threads, grain, the nanoseconds that an idle worker spins)
 JOIN_HOST = (
     "sparsa_join_host"  # (GOMP_parallel, omp_get_thread_num, omp_get_max_threads, whether a smaller team will do)
 )
@@ -42,11 +42,11 @@ JOIN_HOST = (
 # The work, in about cycles, that repays handing a share to one more thread.
 GRAIN = 6000
 _GRAINS_PER_EXTRA_TASK = 8
-_SPIN_NANOSECONDS = 250_000
+SPIN_NANOSECONDS = 250_000
 
 # The state is 64-bit words. Those that different threads write lie 128 bytes apart.
 _LINE = 16
-_THREADS, _GRAIN, _HOST_PARALLEL, _HOST_MEMBER, _HOST_SIZE, _HOST_LIMITS = range(6)
+_THREADS, _GRAIN, _SPIN, _HOST_PARALLEL, _HOST_MEMBER, _HOST_SIZE, _HOST_LIMITS = range(7)
 _BUSY, _STARTED = _LINE, _LINE + 1
 _EPOCH, _FUNCTION, _CLOSURE, _COUNT, _TEAM = range(2 * _LINE, 2 * _LINE + 5)  # the epoch is odd while a job is open
 _ACTIVE, _SLEEPERS, _MUTEX, _CONDITION, _CURSORS = range(3 * _LINE, 8 * _LINE, _LINE)
@@ -85,12 +85,12 @@ def define_pool(builder: Builder) -> None:
 
 
 def _define_reset(builder: Builder) -> None:
-    threads, grain = Symbol(INDEX, "threads"), Symbol(INDEX, "grain")
-    with builder.function(RESET, [threads, grain], exported=True):
+    settings = {word: Symbol(INDEX, "setting") for word in (_THREADS, _GRAIN, _SPIN)}
+    with builder.function(RESET, list(settings.values()), exported=True):
         with builder.loop(0, _CURSORS) as word:
             builder.store(_state, word, 0)
-        builder.store(_state, _THREADS, threads)
-        builder.store(_state, _GRAIN, grain)
+        for place, value in settings.items():
+            builder.store(_state, place, value)
         builder.evaluate(call("pthread_mutex_init", INT32, _mutex, NULL))
         builder.evaluate(call("pthread_cond_init", INT32, _condition, NULL))
 
@@ -130,7 +130,7 @@ def _define_await_job(builder: Builder) -> None:
     """Returns once the epoch has moved on. It spins for a while, since waking a sleeper takes microseconds."""
     seen = Symbol(INDEX, "seen")
     with builder.function("await_job", [seen]):
-        deadline = builder.let(_now(builder) + _SPIN_NANOSECONDS)
+        deadline = builder.let(_now(builder) + _state[_SPIN])
         with builder.repeat():
             with builder.loop(0, 128):
                 with builder.when(not_equal(atomic("load", _state, _EPOCH), seen)):

@@ -8,6 +8,7 @@ another way it says so with `choose`, and those ways are what the tuner tries.
 from __future__ import annotations
 
 from sparsa.codegen.target import Target
+from sparsa.schedule.flat import flat_access
 from sparsa.schedule.legality import carried_axes, is_gathering, walkers
 from sparsa.schedule.nest import Stage
 from sparsa.schedule.product_tiles import product_tiles
@@ -20,6 +21,21 @@ from sparsa.schedule.traits import Picks, Traits, names
 
 def default_schedule(stage: Stage, target: Target) -> Schedule:
     return _schedule(Traits(stage, target))
+
+
+def flat_schedule(stage: Stage, target: Target) -> Schedule | None:
+    """For a stage that shares its row loop with no other. Rows of a known, ample width gain nothing by it."""
+    axes, access = stage.space.axes, flat_access(stage)
+    if access is None or len(axes) < 2:
+        return None
+    if not access.operand.is_sparse and (axes[-1].extent or 0) >= 4 * Traits(stage, target).lanes:
+        return None
+    schedule, name = Schedule(), axes[0].name
+    for axis in axes[1:]:
+        schedule, name = schedule.fuse(name, axis.name, f"{name}_and_{axis.name}"), f"{name}_and_{axis.name}"
+    if access.operand.is_sparse:
+        schedule, name = schedule.pos(name, "entry", access.operand.name), "entry"
+    return (schedule.unroll(name, 4) if stage.reduction else schedule).vectorize(name).parallel(name)
 
 
 def varied_schedule(traits: Traits, picks: Picks) -> tuple[Schedule, list[Picks]]:
@@ -39,11 +55,15 @@ def _schedule(traits: Traits) -> Schedule:
     vector = max(reversed(traits.movable), key=traits.merit, default=None)
     if vector is None or traits.merit(vector) <= -10:
         return _plain_order(traits, None)
+    if schedule := _across_short_rows(traits):
+        return schedule
     if _can_repeat(traits) and traits.choose("one by one", False, True):
         return _one_by_one(traits)
     long = [a for a in traits.movable if a in traits.free and a not in traits.blocks and traits.merit(a) > -10]
     if traits.held and vector in traits.blocks and long:  # a block's few elements would leave most lanes idle
-        vector = traits.choose("axis", *sorted(long, key=traits.merit, reverse=True), vector)
+        long.sort(key=traits.merit, reverse=True)
+        stays = vector.coordinate.is_plain and vector in traits.free and traits.merit(long[0]) < traits.merit(vector)
+        vector = traits.choose("axis", *[vector] * stays, *long, vector)
     elif traits.held and traits.reducing and not any(axis in traits.free for axis in traits.blocks):
         vector = traits.choose(
             "axis", vector, *(a for a in traits.movable if a in traits.free and traits.merit(a) > -10)
@@ -71,6 +91,23 @@ def _assembly(traits: Traits) -> Schedule:
     return schedule.vectorize(axes[-1].name) if in_block and axes[-1] in traits.movable else schedule
 
 
+def _across_short_rows(traits: Traits) -> Schedule | None:
+    """Where the rows of dense matrices would leave half of a vector idle, each lane takes a row."""
+    stage, lanes = traits.stage, traits.lanes
+    if traits.tracks or traits.held or len(traits.axes) != 2 or stage.target.is_scatter:
+        return None
+    short, rows = sorted(traits.axes, key=lambda axis: axis.extent or 2**62)
+    if not (short.extent and 1 < short.extent <= lanes // 2) or (rows.extent or 2**62) < 4 * lanes:
+        return None
+    for access in (*traits.inputs, stage.target):
+        is_packed = access.operand.strides == "packed" and traits.steps_by_one(access, short) and not access.is_scatter
+        if traits.is_strided(access, rows) and not is_packed:
+            return None
+    tiles, lane = f"{rows.name}_tile", f"{rows.name}_lane"
+    schedule = Schedule().split(rows.name, tiles, lane, lanes).reorder(tiles, short.name, lane)
+    return schedule.unroll(short.name).vectorize(lane).parallel(tiles)
+
+
 def _transposing(traits: Traits, vector: Axis) -> Schedule | None:
     """Elementwise work on arrays whose layouts disagree goes by square tiles, which are transposed in registers."""
     if traits.stage.reduction or traits.held or traits.stage.target.is_scatter:
@@ -96,15 +133,20 @@ def _plain_order(traits: Traits, vector: Axis | None) -> Schedule:
         outer = [axis for axis in others if axis in traits.free and not traits.tracks]
         order = [*outer, *traits.held, *(axis for axis in others if axis not in outer), *([vector] if vector else [])]
     schedule = Schedule() if order == traits.axes else Schedule().reorder(*names(order))
-    innermost = order[-1]
+    innermost, rows = order[-1], order[0].name
     if vector:
-        schedule = traits.prefetch(schedule.vectorize(vector.name), vector)
+        schedule, rows = _pack_strided(traits, schedule, order)
+        schedule = traits.prefetch(
+            schedule.vectorize(vector.name), vector, rows=rows if rows != order[0].name else None
+        )
         vectors = None if vector.extent is None else -(-vector.extent // traits.lanes)
         if vector in traits.reducing and (vectors is None or vectors >= 4):
             usual = 4 if vectors is None or vectors >= 32 else 2 if vectors >= 8 else 1
             if (copies := traits.choose("unroll", usual, 1, 2, 4)) > 1:
                 schedule = schedule.unroll(vector.name, copies)
         schedule = traits.unroll_blocks(schedule, order[1:-1], vectors or 4)
+        if _has_dots_side_by_side(traits, order):
+            schedule = schedule.cache(traits.stage.target.operand.name, order[-3].name if len(order) > 3 else rows)
     elif innermost in traits.movable or innermost in traits.blocks:
         schedule = traits.unroll_blocks(schedule, order[1:])
         schedule = schedule if innermost in traits.held else traits.prefetch(schedule, innermost)
@@ -122,7 +164,38 @@ def _plain_order(traits: Traits, vector: Axis | None) -> Schedule:
         and not any(map(traits.is_walked, order[:2]))
     ):
         shared = traits.choose("shared", order[1], shared)  # within each panel of columns, the rows are independent
-    return schedule.parallel(shared.name) if traits.choose("threads", True, False) else schedule
+    name = rows if shared is order[0] else shared.name
+    return schedule.parallel(name) if traits.choose("threads", True, False) else schedule
+
+
+def _has_dots_side_by_side(traits: Traits, order: list[Axis]) -> bool:
+    """Whether a few short dot products, such as those of heads, fill neighbouring elements. They are held together."""
+    if len(order) < 3 or traits.reducing != order[-1:] or traits.stage.shares_target or not order[-1].extent:
+        return False
+    heads, target = order[-2], traits.stage.target
+    is_small = heads in traits.blocks and heads in traits.movable and (heads.extent or 0) * order[-1].extent <= 256
+    return is_small and heads.extent != 1 and not target.is_scatter and traits.steps_by_one(target, heads)
+
+
+def _pack_strided(traits: Traits, schedule: Schedule, order: list[Axis]) -> tuple[Schedule, str]:
+    """What each entry would gather is packed: once for each row, or once for all. Also gives the row loop's name."""
+    rows, vector = order[0], order[-1]
+    if traits.held[:1] != [rows] or len(traits.held) < 2 or vector.extent == 1 or not vector.coordinate.is_plain:
+        return schedule, rows.name
+    plain = (access for access in traits.inputs if access.operand.structure is None and not access.is_scatter)
+    strided = [access for access in plain if traits.is_strided(access, vector)]
+    names_read = [access.operand.name for access in traits.inputs]
+    strided = [access for access in strided if names_read.count(access.operand.name) == 1]
+    if not all(axis.coordinate.is_plain for axis in traits.held) or not all(t.level.is_unique for t in traits.tracks):
+        return schedule, rows.name
+    whole = [access for access in strided if not traits.uses(access, rows)]
+    by_row = [access for access in strided if traits.space.axes_of(access).isdisjoint(traits.held[1:])]
+    name = f"{rows.name}_rest" if whole else rows.name
+    if whole:
+        schedule = schedule.divide(rows.name, f"{rows.name}_all", name, 1)
+    for access in dict.fromkeys([*whole, *by_row]):
+        schedule = schedule.cache(access.operand.name, f"{rows.name}_all" if access in whole else name)
+    return schedule, name
 
 
 def _can_repeat(traits: Traits) -> bool:

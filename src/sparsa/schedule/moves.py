@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from sparsa.schedule.flat import runs_flat
 from sparsa.schedule.nest import Loop, Stage
 from sparsa.schedule.provenance import Axis, Cut, Fusion, Positions, Provenance, Variable
 
@@ -21,6 +22,7 @@ class Move:
     axes: frozenset[Axis]  # the axes along which it moves
     positions: Positions | None = None  # the stored entries that it walks
     single: bool = False  # at most one iteration: all the pieces of its variable are known already
+    is_flat: bool = False  # whether it counts through every stored value, and finds no coordinates
     is_first: bool = False  # of its loop
     is_last: bool = False
     is_marked: bool = False  # whether its loop's unrolling and vectorizing apply to it
@@ -43,6 +45,11 @@ class Move:
 
 
 def expand(stage: Stage) -> tuple[Move, ...]:
+    if runs_flat(stage):
+        (loop,), axes = stage.loops, frozenset(stage.space.axes)
+        return (
+            Move(loop, loop.variable, loop.variable, axes, is_flat=True, is_first=True, is_last=True, is_marked=True),
+        )
     known: set[Variable] = set()
     moves: list[Move] = []
     for loop in stage.loops:

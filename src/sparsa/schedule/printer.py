@@ -17,7 +17,7 @@ def format_plan(plan: Plan) -> str:
 
     if plan.assembly:
         through = ", through a workspace" if plan.assembly.has_workspace else ""
-        line(f"# {stage.target.operand.name}: count, scan, fill{through}")
+        line(f"# {stage.target.operand.name}: a new pattern{through}")
     elif plan.needs_fill:
         line(f"{stage.target.operand.name}[...] = {reduction.identity.value if reduction else 0}")
     if plan.privatised:
@@ -63,7 +63,9 @@ def _header(plan: Plan, move: Move) -> str:
     stage = plan.stage
     found = walkers(stage.space, stage.space.tracks(stage.walked), move.axis) if move.axis else []
     limit = stage.provenance.limit(move.span) if move.span else None
-    if move.positions:
+    if move.is_flat:
+        source = "values"
+    elif move.positions:
         source = f"positions({move.positions.access.operand.name})"
     elif found:
         source = f"stored({', '.join(track.operand.name for track in found)})"

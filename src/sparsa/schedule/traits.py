@@ -108,8 +108,11 @@ class Traits:
                 schedule = schedule.unroll(axis.name)
         return schedule
 
-    def prefetch(self, schedule: Schedule, inner: Axis, width: int | None = None) -> Schedule:
-        """Rows that a sparse level or an id picks out of a dense operand are beyond the hardware's guessing."""
+    def prefetch(self, schedule: Schedule, inner: Axis, width: int | None = None, rows: str | None = None) -> Schedule:
+        """Rows that a sparse level or an id picks out of a dense operand are beyond the hardware's guessing.
+
+        `rows` is the name of the outermost held loop, if a step has changed it.
+        """
         ids = [s for access in self.inputs for s in access.subscripts if any(a.subscripts for a in accesses(s))]
         looking_up = [axis for axis in self.movable if axis in self.space.axes_of(*ids) and axis is not inner]
         walking = [axis for axis in self.held if self.walks_alone(axis) and axis not in self.blocks]
@@ -126,5 +129,5 @@ class Traits:
         for access in self.inputs if self.held and self.held[0] is not picker else ():
             is_streamed = access not in picked and access.operand.structure is None and self.uses(access, self.held[0])
             if is_streamed and self.steps_by_one(access, inner):
-                schedule = schedule.prefetch(access.operand.name, self.held[0].name, _ROWS_AHEAD)
+                schedule = schedule.prefetch(access.operand.name, rows or self.held[0].name, _ROWS_AHEAD)
         return schedule
