@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
+from sparsa.errors import SparsaError, SparsaIndexError, SparsaTypeError, SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign
 from sparsa.frontend.arithmetic import OPERATORS, is_asked_by_scipy
@@ -31,6 +32,20 @@ from sparsa.storage.pages import Pages
 from sparsa.storage.values import checked_dtype
 
 _BLOCK_ELEMENTS = 1 << 22
+
+
+@contextlib.contextmanager
+def _checked_by_numpy(shape: tuple[int, ...]) -> Iterator[None]:
+    """Keys, shapes and values mean what they do to NumPy, so it is NumPy that finds the bad ones."""
+    try:
+        yield
+    except SparsaError:
+        raise
+    except (IndexError, TypeError, ValueError) as error:
+        kind = next(
+            own for own in (SparsaIndexError, SparsaTypeError, SparsaValueError) if isinstance(error, own.__bases__)
+        )
+        raise kind(f"a parameter of shape {shape}: {error}") from None
 
 
 class Parameter(Holder):
@@ -134,9 +149,10 @@ class Parameter(Holder):
     def _rows(self, item: Any) -> Array:
         """The rows that the first item of a key names, in the shape that it gives them."""
         count = len(self._weights)
-        if isinstance(item, slice):
-            return np.arange(*item.indices(count))
-        ids = np.asarray(foreign.from_dense_torch(item))
+        with _checked_by_numpy(self.shape):
+            if isinstance(item, slice):
+                return np.arange(*item.indices(count))
+            ids = np.asarray(foreign.from_dense_torch(item))
         if ids.dtype == bool and ids.shape == (count,):
             return np.flatnonzero(ids)
         if ids.dtype.kind not in "iu" and ids.size:
@@ -187,11 +203,13 @@ class Parameter(Holder):
 
     def transpose(self, *axes: Any) -> Any:
         """The dimensions in another order."""
-        return self._whole().transpose(*axes)
+        with _checked_by_numpy(self.shape):
+            return self._whole().transpose(*axes)
 
     def reshape(self, *shape: Any) -> Any:
         """The same elements in another shape."""
-        return self._whole().reshape(*shape)
+        with _checked_by_numpy(self.shape):
+            return self._whole().reshape(*shape)
 
     def ravel(self) -> Any:
         """The elements in one dimension."""
@@ -199,12 +217,17 @@ class Parameter(Holder):
 
     def astype(self, dtype: Any) -> Any:
         """The elements cast to another type."""
-        return self._whole().astype(dtype)
+        with _checked_by_numpy(self.shape):
+            return self._whole().astype(dtype)
 
     def __getitem__(self, key: Any) -> Any:
         """A copy, for which only the rows named are read. As in a lookup, a negative id in an array is an error."""
         if trace := CURRENT.get():
             return OPERATORS["getitem"](trace.lift(self), key)
+        with _checked_by_numpy(self.shape):
+            return self._picked(key)
+
+    def _picked(self, key: Any) -> Any:
         items = expanded_key(key, self.ndim)
         if self._is_scalar or not _starts_with_rows(items):
             return self.to_numpy()[key]
@@ -221,10 +244,13 @@ class Parameter(Holder):
             raise misuse("this assigns into a traced value", "Assign to a parameter outside the traced function.")
         if not self._weights.flags.writeable:
             raise SparsaValueError("the parameter's array is read-only")
-        items = [0] if self._is_scalar else expanded_key(key, self.ndim)
-        rows = self._rows(items[0] if _starts_with_rows(items) else slice(None)).reshape(-1)
-        self._catch_up(rows)
-        self._weights.reshape(self.shape)[key] = value
+        if (value := foreign.value_array(value, "the value")).dtype.kind == "c":
+            raise SparsaTypeError(f"a parameter holds real floats, not {value.dtype}")
+        with _checked_by_numpy(self.shape):
+            items = [0] if self._is_scalar else expanded_key(key, self.ndim)
+            rows = self._rows(items[0] if _starts_with_rows(items) else slice(None)).reshape(-1)
+            self._catch_up(rows)
+            self._weights.reshape(self.shape)[key] = value
         if self._draw is not None:  # no bit set would mean that the row is yet to be drawn
             first = self._weights.T[(0,) * (self._weights.ndim - 1)]
             first[rows[first[rows] == 0]] = -0.0
@@ -247,6 +273,8 @@ class Parameter(Holder):
         return bool(self._whole())
 
     def __float__(self) -> float:
+        if self.size != 1:
+            raise SparsaTypeError(f"only a parameter of one element is a number, and this has shape {self.shape}")
         return float(self._whole().item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

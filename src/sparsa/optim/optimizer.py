@@ -20,6 +20,7 @@ from sparsa.frontend.dispatch import Programs, TracedCall, call, explain_call, t
 from sparsa.frontend.jit import Jitted
 from sparsa.frontend.parameters import Parameter
 from sparsa.frontend.tracing import CURRENT
+from sparsa.io.errors import file_error
 from sparsa.lower.tables import STEPS
 from sparsa.notation.promotion import accumulator_dtype
 from sparsa.optim import checkpoints
@@ -64,7 +65,7 @@ class Optimizer:
         if "lr" not in defaults or {"step", "params", "name"} & set(defaults):
             raise SparsaValueError("an optimizer's options must include lr, and cannot be called step, params or name")
         self.defaults = {**defaults, "lazy": lazy}
-        self._folder = None if state_folder is None else os.fspath(state_folder)
+        self._folder = None if state_folder is None else _checked_folder(state_folder)
         self._groups: list[_Group] = []
         self._lock = threading.RLock()
         if not (listed := list(params)):
@@ -117,7 +118,8 @@ class Optimizer:
         """Adds a dict with `"params"`, and any options that differ from the defaults."""
         if not isinstance(group, Mapping) or "params" not in group:
             raise SparsaTypeError('a group of parameters is a dict with the key "params"')
-        given = group["params"]
+        if not (isinstance(given := group["params"], Parameter | np.ndarray) or np.iterable(given)):
+            raise SparsaTypeError(f'a group\'s "params" is a parameter or a list of them, not {type(given).__name__}')
         parameters = [given] if isinstance(given, Parameter | np.ndarray) else list(given)
         _check_parameters(parameters, self.params)
         added = _Group({"params": parameters, **self.defaults, **{k: v for k, v in group.items() if k != "params"}})
@@ -233,6 +235,8 @@ class Optimizer:
 
     def set_state(self, parameter: Parameter, state: Mapping[str, Any], rows: Any = None) -> None:
         """Replaces the pieces of a parameter's state that are given, in the form that `get_state` gives."""
+        if not isinstance(state, Mapping):
+            raise SparsaTypeError(f"state must be a dict such as get_state gives, not {type(state).__name__}")
         with self._lock:
             own = self._state_of(parameter)
             ids = parameter._rows(slice(None) if rows is None else rows).reshape(-1)
@@ -302,6 +306,17 @@ class Optimizer:
 
 
 _FIXED = frozenset({float, int, bool, str, tuple, list, type(None), np.float32, np.float64})
+
+
+def _checked_folder(folder: Any) -> str:
+    """Small state stays in memory, so a bad folder would otherwise go unnoticed until a table is large."""
+    if not isinstance(folder, str | bytes | os.PathLike):
+        raise SparsaTypeError(f"state_folder is a string or a Path, not {type(folder).__name__}")
+    try:
+        os.scandir(name := os.fsdecode(folder)).close()
+    except OSError as error:
+        raise file_error("keep the optimizer's state in", name, error) from None
+    return name
 
 
 def _check_parameters(added: Sequence[Any], others: Sequence[Parameter]) -> None:
