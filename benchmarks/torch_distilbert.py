@@ -42,7 +42,8 @@ def onnx_forms(model: Encoder, ids: torch.Tensor, folder: Path) -> dict[str, Cal
     paths = {"float32": folder / "float32.onnx", "int8": folder / "int8.onnx"}
     if not paths["int8"].exists():
         torch.onnx.export(model, (ids,), paths["float32"], input_names=["ids"], dynamo=False)
-        quantize_dynamic(paths["float32"], paths["int8"], op_types_to_quantize=["MatMul"], per_channel=True)
+        # Without VNNI its sums of 8-bit weights saturate, and the outputs are then noise. Seven bits cost the same.
+        quantize_dynamic(paths["float32"], paths["int8"], ["MatMul"], per_channel=True, reduce_range=True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     sessions = {f"ONNX Runtime {name}": onnxruntime.InferenceSession(path, options) for name, path in paths.items()}
