@@ -84,6 +84,14 @@ def whole(word):
     return int(word)
 
 
+def has_tabbed_labels(line):
+    """Whether a tab comes between one label and a bare id, and a feature with a value follows."""
+    before, colon, _ = line.partition(b"#")[0].partition(b":")
+    label, _, rest = before.lstrip(b" \t").partition(b"\t")
+    second = re.split(rb"[ \t]", rest.lstrip(b"\t"))
+    return bool(colon) and label.split() == [label] and b"," not in label and second[0].isdigit() and len(second) > 1
+
+
 def expected_row(line):
     line = re.sub(rb"#(N/A|DIV/0!|REF!|VALUE!|NAME\?|NUM!|NULL!)|\.#[IQSJ]", b"?", line)
     if not (words := re.sub(rb",\s*", b",", line.partition(b"#")[0]).split()):
@@ -122,16 +130,20 @@ def check(seed, path):
     rng = random.Random(seed)
     path.write_bytes(text := draw_text(rng))
     rows, usual = expected(text), blocks.BLOCK_BYTES
+    is_ambiguous = any(map(has_tabbed_labels, re.split(rb"[\r\n]", text)))
     blocks.BLOCK_BYTES = rng.choice([1, 7, 50, usual, usual, usual])
     try:
         X, y = read_libsvm(path, zero_based=True, multilabel=True, dtype="float64", header=False)
     except SparsaError as error:
         assert isinstance(error, ValueError), (seed, text, error)
+        if is_ambiguous and "could be labels or ids" in str(error):
+            return False
         is_too_wide = "64 bits can count" in str(error) and str(2**63 - 1).encode() in text
         assert f"line {rows} (" in str(error) or is_too_wide, (seed, text, error)
         return False
     finally:
         blocks.BLOCK_BYTES = usual
+    assert not is_ambiguous, (seed, text)
     assert not isinstance(rows, int), (seed, text, rows)
     assert repr(y) == repr([labels for labels, _ in rows]), (seed, text)
     entries = [(row, id, values) for row, (_, found) in enumerate(rows) for id, values in sorted(found.items())]

@@ -1,6 +1,6 @@
 """Sparsa, a sparse tensor compiler for deep learning."""
 
-from sparsa import nn, optim
+from sparsa import io, nn, optim
 from sparsa.errors import ConvergenceError, ScheduleError, SparsaError
 from sparsa.formats.format import Composite, Format
 from sparsa.frontend.compute import compute, explain
@@ -99,6 +99,8 @@ from sparsa.runtime.counters import stats
 from sparsa.schedule.schedule import Schedule
 from sparsa.tuning import tasks, tune
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Composite",
     "ConvergenceError",
@@ -157,6 +159,7 @@ __all__ = [
     "hypot",
     "imag",
     "invert",
+    "io",
     "isfinite",
     "isinf",
     "isnan",

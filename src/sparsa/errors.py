@@ -25,6 +25,10 @@ class CoordinateError(SparsaValueError, SparsaIndexError):
     """A stored coordinate lies outside its tensor's shape."""
 
 
+class NestingError(SparsaValueError, RecursionError):
+    """Arguments, functions or loops lie too deep inside each other."""
+
+
 class ConvergenceError(SparsaValueError, ArithmeticError):
     """An iterative solver did not reach its tolerance."""
 

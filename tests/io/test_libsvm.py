@@ -113,6 +113,17 @@ def test_several_labels(load):
     assert (X.shape, y) == ((4, 4), [(8, 2), (), (0.5,), (1, 2, 3)])
 
 
+@pytest.mark.parametrize("line", ["2\t5\t9 1:0.5", "2\t5\t1:0.5"])
+def test_labels_with_tabs_between_them_are_not_taken_for_ids(load, line):
+    with pytest.raises(ValueError, match=r"line 2 .* put commas between labels"):
+        load("a.svm", f"1\t3:1\n{line}\n", multilabel=True)
+
+
+def test_a_tab_may_follow_the_labels(load):
+    X, y = load("a.svm", "1\t3 5\n1,2\t4\t6:2\n", multilabel=True, header=False)
+    assert y == [(1,), (1, 2)] and X.coords[1].tolist() == [2, 4, 3, 5]
+
+
 def test_queries_and_fields(load):
     text = f"1 qid:{2**63 - 1} 5:3:1 0:1:2 6:3:4\n0 qid:-2 7:2:8\n"
     X, _, queries, fields = load("a.ffm", text, query_id=True, fields=True)

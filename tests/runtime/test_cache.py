@@ -4,6 +4,8 @@ import shutil
 import pytest
 from processes import finish, run, start
 
+from sparsa.runtime import cache as kernels
+
 SCRIPT = """
     (tensor, a), x = sparse(9, 7), array(7, 5)
     assert_matches(tensor @ x, a @ x)
@@ -49,16 +51,34 @@ def test_a_damaged_entry_is_compiled_again_and_replaced(cache, damage):
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root can write to a read-only folder")
 def test_a_read_only_folder_is_read_and_left_alone(cache):
-    kernels = cache / "kernels"
-    before = set(kernels.iterdir())
-    kernels.chmod(0o555)
+    folder = cache / "kernels"
+    before = set(folder.iterdir())
+    folder.chmod(0o555)
     try:
         assert run(SCRIPT + "    assert_matches(-tensor, -a)", SPARSA_CACHE_DIR=cache) == LOADED
-        assert set(kernels.iterdir()) == before
+        assert set(folder.iterdir()) == before
     finally:
-        kernels.chmod(0o755)
+        folder.chmod(0o755)
 
 
 def test_a_folder_that_cannot_exist_only_costs_time(tmp_path):
     (tmp_path / "file").touch()
     assert run(SCRIPT, SPARSA_CACHE_DIR=tmp_path / "file" / "cache") == COMPILED
+
+
+def test_the_cache_keeps_to_its_bound_and_keeps_what_is_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARSA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("SPARSA_CACHE_MIB", "1")
+    kernels.store("used", code := bytes(20_000))
+    others = [tmp_path / "kernels" / name for name in ("mine.bin", "tmpfresh.partial", "tmpstale.partial")]
+    for path in others:
+        path.touch()
+    for path in others[::2]:
+        os.utime(path, (0, 0))
+    for number in range(200):
+        kernels.store(str(number), code)
+        os.utime(kernels._path(str(number)), (number, number))  # a file system's clock may be coarse
+        assert kernels.load("used") == code
+        assert sum(file.st_size for file in kernels.entries().values()) <= 2**20
+    assert kernels.load("0") is None and kernels.load("199") == code
+    assert [path.exists() for path in others] == [True, True, False]

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from sparsa import __version__
 from sparsa.cli.learning.settings import EPOCHS, LEARNING_RATES, Kind, Output, Rule, Settings
 from sparsa.cli.options import CacheAction, View, parse_index_base
 from sparsa.cli.terminal import report
@@ -39,9 +40,7 @@ def _start(
 ) -> None:
     """Sparsa, a sparse tensor compiler."""
     if version:
-        import importlib.metadata
-
-        print(f"sparsa {importlib.metadata.version('sparsa')}")
+        print(f"sparsa {__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
@@ -146,7 +145,7 @@ def train(
     ] = None,
     optimizer: Annotated[Rule | None, _setting("|".join(Rule), "The update rule.", Settings.optimizer)] = None,
     lr: Annotated[float | None, _setting("RATE", "The first epoch's learning rate.", _RATES)] = None,
-    l2: Annotated[float | None, _setting("WEIGHT", "A penalty on squared weights.", Settings.l2, min=0)] = None,
+    l2: Annotated[float | None, _setting("WEIGHT", "A penalty on squared weights.", "0, or 5e-5 for fm", min=0)] = None,
     l1: Annotated[
         float | None, _setting("WEIGHT", "A penalty on absolute weights, for ftrl.", Settings.l1, min=0)
     ] = None,

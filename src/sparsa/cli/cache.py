@@ -1,26 +1,13 @@
 """`sparsa cache`: lists and clears the compiled kernels and the tuning log."""
 
-import contextlib
-from pathlib import Path
-
 from sparsa.cli.terminal import open_console, print_facts, printable
 from sparsa.graph.tasks import letter
 from sparsa.records.log import log_path, read_log
 from sparsa.records.record import Record
+from sparsa.runtime import cache
 from sparsa.runtime.settings import cache_folder, describe_bytes
 from sparsa.tuning.listing import Candidate
 from sparsa.tuning.report import describe_time
-
-
-def _kernel_files() -> list[Path]:
-    """Only files of our own making, since the folder is the user's choice."""
-    return [path for pattern in ("*.bin", "*.partial") for path in (cache_folder() / "kernels").glob(pattern)]
-
-
-def _size(path: Path) -> int:
-    with contextlib.suppress(OSError):
-        return path.stat().st_size
-    return 0
 
 
 def _describe(record: Record) -> str:
@@ -33,12 +20,12 @@ def _describe(record: Record) -> str:
 
 
 def list_cache() -> None:
-    console, kernels, log = open_console(), _kernel_files(), read_log(warns=False)
+    console, kernels, log = open_console(), cache.entries(), read_log(warns=False)
     records = [record for records in log.by_task.values() for record in records]
     skipped = "".join(f"; {count:,} {kind}" for kind, count in log.skipped.items())
     facts = [
         ("Folder", str(cache_folder())),
-        ("Kernels", f"{len(kernels):,} ({describe_bytes(sum(map(_size, kernels)))})"),
+        ("Kernels", f"{len(kernels):,} ({describe_bytes(sum(file.st_size for file in kernels.values()))})"),
         ("Tuning records", f"{len(records):,}{skipped}"),
     ]
     print_facts(console, facts)
@@ -49,7 +36,7 @@ def list_cache() -> None:
 def clear_cache(kernels: bool, records: bool) -> None:
     removed = []
     if kernels:
-        for path in (files := _kernel_files()):
+        for path in (files := cache.entries()):
             path.unlink(missing_ok=True)
         removed.append(f"{len(files):,} kernels")
     if records:

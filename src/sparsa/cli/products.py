@@ -8,7 +8,8 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 import sparsa
-from sparsa.frontend.compute import Explanation, explain
+from sparsa.driver.explanation import Explanation
+from sparsa.frontend.compute import explain
 from sparsa.frontend.tensor import Tensor
 
 WIDTHS = 16, 64

@@ -20,7 +20,7 @@ from sparsa.cli.learning.classes import label_text
 from sparsa.cli.learning.examples import Examples
 from sparsa.cli.learning.model import Model
 from sparsa.cli.learning.model_file import Description, Position, load_model, read_description, save_model
-from sparsa.cli.learning.settings import EPOCHS, LEARNING_RATES, Kind, Rule, Settings
+from sparsa.cli.learning.settings import EPOCHS, LEARNING_RATES, PENALTIES, Kind, Rule, Settings
 from sparsa.cli.options import bad_option, refuse_overwriting
 from sparsa.cli.predict import describe_quality
 from sparsa.cli.progress import metered
@@ -46,7 +46,11 @@ def _settings(given: dict[str, Any], saved: Description | None) -> Settings:
             raise bad_option(_option(name), f"the saved run has {before}; leave the option out, or train a new model")
     if saved is not None:
         return saved.settings
-    settings = Settings(**{"lr": LEARNING_RATES[given.get("optimizer", Settings.optimizer)], **given})
+    rate, penalty = (
+        LEARNING_RATES[given.get("optimizer", Settings.optimizer)],
+        PENALTIES[given.get("model", Settings.model)],
+    )
+    settings = Settings(**{"lr": rate, "l2": penalty, **given})
     if "factors" in given and settings.model != Kind.FACTORIZATION_MACHINE:
         raise bad_option("--factors", "it needs --model fm")
     if settings.l1 and settings.optimizer != Rule.FTRL:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 from sparsa.errors import SparsaTypeError
 
@@ -40,6 +40,19 @@ def _require_none(keywords: dict[str, Any]) -> None:
             raise SparsaTypeError(f"a tensor's reductions take axis, keepdims and stored, and not {name}")
 
 
+class _Absent:
+    """A name that SciPy's users try first, which says what to use instead. A `__getattr__` would slow every call."""
+
+    def __init__(self, advice: str) -> None:
+        self.advice = advice
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError(f"a tensor has no attribute {self.name!r}; use {self.advice}")
+
+
 class Arithmetic:
     __slots__ = ()
     __array_ufunc__ = None  # makes NumPy defer to the reflected operators, and not densify
@@ -55,11 +68,21 @@ class Arithmetic:
     __and__, __rand__ = _forward("bitwise_and"), _reflected("bitwise_and")
     __or__, __ror__ = _forward("bitwise_or"), _reflected("bitwise_or")
     __xor__, __rxor__ = _forward("bitwise_xor"), _reflected("bitwise_xor")
+    __lshift__, __rlshift__ = _forward("left_shift"), _reflected("left_shift")
+    __rshift__, __rrshift__ = _forward("right_shift"), _reflected("right_shift")
     __neg__, __pos__, __abs__, __invert__ = map(_forward, ("negative", "positive", "abs", "invert"))
     __lt__, __le__, __gt__, __ge__ = map(_forward, ("less", "less_equal", "greater", "greater_equal"))
     __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")
     __hash__ = object.__hash__
     __rmatmul__ = _reflected("matmul")
+
+    toarray, todense = _Absent("to_numpy()"), _Absent("to_numpy()")
+    tocsr, tocsc, tocoo = (_Absent(f'asformat("{name}"), or to_scipy()') for name in ("csr", "csc", "coo"))
+    indptr, indices, nonzero = (_Absent("coords, or to_scipy()") for _ in range(3))
+    data, multiply, diagonal = _Absent("values"), _Absent("A * B"), _Absent('sa.einsum("ii->i", A)')
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if not isinstance(vars(Arithmetic).get(name), _Absent)]
 
     def __matmul__(self, other: Any) -> Any:
         return OPERATORS["matmul"](self, other)

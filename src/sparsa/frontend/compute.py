@@ -29,8 +29,6 @@ from sparsa.notation.promotion import promote, sum_dtype
 from sparsa.notation.sizes import Size
 from sparsa.schedule.schedule import Schedule
 
-__all__ = ["Explanation", "compute", "explain"]
-
 
 def compute(
     text: str,

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sparsa.errors import SparsaValueError
+from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import AnyFormat, Format, keeps_repeats
 from sparsa.formats.levels import Array
 from sparsa.formats.parser import as_format
@@ -34,6 +34,10 @@ def asarray(obj: Any, format: str | AnyFormat | None = None, dtype: Any = None) 
     Indices are checked and copied. Values are shared, unless they have to be sorted, merged or cast. Gradients
     flow back to a PyTorch tensor that requires them.
     """
+    if isinstance(format, type | np.dtype) or (isinstance(format, str) and format in np.sctypeDict):
+        raise (SparsaValueError if isinstance(format, str) else SparsaTypeError)(
+            f"asarray's second argument is a format; write dtype={getattr(format, '__name__', format)!r}"
+        )
     dtype = optional_dtype(dtype)
     if isinstance(obj, Tensor):
         tensor = obj if dtype is None else obj.astype(dtype, copy=False)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.frontend import foreign
+from sparsa.frontend.constructors import optional_dtype
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.terms import Term, apply_terms, literal, typed
 from sparsa.frontend.traced import Traced
@@ -17,19 +17,14 @@ from sparsa.notation.internal_functions import random_word
 from sparsa.notation.presence import ALWAYS, masked, presence
 from sparsa.notation.promotion import mean_dtype, promote
 from sparsa.notation.sizes import Size
-from sparsa.storage.values import checked_dtype
 
 _FLOAT64 = np.dtype(np.float64)
-
-
-def _optional_dtype(dtype: Any) -> DType | None:
-    return None if dtype is None else checked_dtype(foreign.numpy_dtype(dtype))
 
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Any:
     """An array filled with one value, or with an array broadcast to the shape. New sizes compile nothing."""
     sizes = tuple(shape) if isinstance(shape, tuple | list) or (type(shape) is np.ndarray and shape.ndim) else (shape,)
-    return call(_full, (_optional_dtype(dtype),), (value, *sizes), ("value",))
+    return call(_full, (optional_dtype(dtype),), (value, *sizes), ("value",))
 
 
 def zeros(shape: Any, dtype: Any = np.float64) -> Any:
@@ -66,13 +61,15 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
     start, stop = (0, start) if stop is None else (start, stop)
     bounds = start, stop, step
     if all(isinstance(bound, Traced) or np.asarray(bound).dtype.kind in "iu" for bound in bounds):
-        return call(_arange, (_optional_dtype(dtype), True), bounds, ("start", "stop", "step"))
+        return call(_arange, (optional_dtype(dtype), True), bounds, ("start", "stop", "step"))
     if any(isinstance(bound, Traced) for bound in bounds):
         raise SparsaTypeError("a traced arange takes integers; scale sa.arange(n) instead")
     if not step:
         raise SparsaValueError("step cannot be zero")
+    if not np.isfinite((stop - start) / step):
+        raise SparsaValueError(f"arange needs finite bounds, not {start} to {stop} by {step}")
     count = max(0, int(np.ceil((stop - start) / step)))
-    return call(_arange, (_optional_dtype(dtype), False), (start, count, step), ("start", "count", "step"))
+    return call(_arange, (optional_dtype(dtype), False), (start, count, step), ("start", "count", "step"))
 
 
 def _arange(trace: Trace, dtype: DType | None, has_stop: bool, start: Traced, stop: Traced, step: Traced) -> Traced:

@@ -22,6 +22,7 @@ from sparsa.frontend.captures import Captured, find_captured
 from sparsa.frontend.devices import any_on_gpu
 from sparsa.frontend.dynamo import shielded
 from sparsa.frontend.holders import Holder, spread
+from sparsa.frontend.nesting import within_the_stack
 from sparsa.frontend.operands import NUMBER_TYPES, normalised
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced
@@ -206,6 +207,7 @@ class TracedCall(NamedTuple):
         return start_planning(self.trace.graph, self.flat, target, remember)
 
 
+@within_the_stack()
 def trace_call(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]
 ) -> TracedCall:
@@ -224,6 +226,7 @@ def trace_call(
     return call
 
 
+@within_the_stack()
 def _compile(traced: TracedCall) -> Program:
     planner, captured = traced.planner(host_target()), traced.trace.captured
     if not planner.has_choices:

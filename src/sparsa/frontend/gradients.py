@@ -7,6 +7,7 @@ from typing import Any
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.frontend import trees
 from sparsa.frontend.jit import numbers_of, run_traced
+from sparsa.frontend.nesting import nested
 from sparsa.frontend.traced import TracedTensor
 from sparsa.frontend.tracing import CURRENT, Trace
 from sparsa.graph.autodiff import backpropagate
@@ -79,6 +80,7 @@ def watched(trace: Trace, value: Any) -> TracedTensor:
     return TracedTensor(trace, copy(trace.graph, tensor.operand), tensor.kind)
 
 
+@nested("grad")
 def _differentiate(
     f: Callable[..., Any], arguments: Sequence[Any], numbers: Sequence[int], has_aux: bool, by_rows: bool
 ) -> tuple[Any, tuple[Any, ...]]:
@@ -89,17 +91,17 @@ def _differentiate(
     given, inputs, watching = list(arguments), list[TracedTensor](), trace.watching
     copies: dict[Operand, TracedTensor] = {}
 
-    def watch(leaf: Any) -> TracedTensor:
+    def watch(number: int, leaf: Any) -> TracedTensor:
         inputs.append(watched(trace, original := trace.tensor_of(leaf)))
         copies.setdefault(original.operand, inputs[-1])
         if not is_inexact(inputs[-1].dtype) or inputs[-1].dtype.kind == "c":
             raise SparsaTypeError(
-                f"gradients are taken with respect to real floats, and {inputs[-1].name} is {inputs[-1].dtype}"
+                f"gradients are taken with respect to real floats, and argument {number} holds {inputs[-1].dtype}"
             )
         return inputs[-1]
 
     for number in dict.fromkeys(number % len(given) for number in numbers):
-        given[number] = trees.tree_map(watch, given[number])
+        given[number] = trees.tree_map(functools.partial(watch, number), given[number])
     start, trace.watching = len(trace.graph.nodes), watching | copies
     try:
         returned = f(*given)

@@ -15,11 +15,13 @@ from sparsa.frontend.traced_numbers import TracedLiteral, TracedNumber, derived_
 from sparsa.frontend.tracing import Trace, broadcast
 from sparsa.graph.indirect import checked_subscript
 from sparsa.graph.views import densified, indices_for, reshaped
-from sparsa.notation.expressions import INDEX_DTYPE, Expression, Extent, Index, Number, apply
+from sparsa.notation.expressions import INDEX_DTYPE, DType, Expression, Extent, Index, Number, apply
 from sparsa.notation.promotion import promote
 from sparsa.notation.sizes import Size, constant_size
 from sparsa.storage.checks import checked_integer
 from sparsa.storage.structure import checked_axes
+
+_MOST_JOINED = 24
 
 
 def as_array(trace: Trace, x: Traced) -> TracedTensor:
@@ -144,8 +146,22 @@ def getitem(trace: Trace, x: Traced, key: Any) -> Traced:
     return trace.define(indices, (x if x.is_sparse else as_array(trace, x)).at(subscripts))
 
 
+def _runs(pieces: Sequence[Traced]) -> list[Sequence[Traced]]:
+    """Each element tests every piece, so many are joined a run at a time. All take the whole's dtype first."""
+    trace, dtype = pieces[0].trace, promote(*kinds_of([Term(piece.kind, literal(0).as_type) for piece in pieces]))
+    settled = [p if isinstance(p.kind, np.dtype) and p.kind == dtype else _with_type(trace, p, dtype) for p in pieces]
+    return [settled[start : start + _MOST_JOINED] for start in range(0, len(pieces), _MOST_JOINED)]
+
+
+def _with_type(trace: Trace, piece: Traced, dtype: DType) -> Traced:
+    indices = indices_for(piece.sizes)
+    return trace.define(indices, typed(piece.at(indices).as_type(dtype)))
+
+
 def concatenate(trace: Trace, pieces: Sequence[Traced], axis: int) -> Traced:
     """Each element picks its piece. The subscripts into the others are clamped, so every read is in range."""
+    if len(pieces) > _MOST_JOINED:
+        return concatenate(trace, [concatenate(trace, run, axis) for run in _runs(pieces)], axis)
     first, graph = pieces[0], trace.graph
     for piece in pieces:
         for dimension, (size, other) in enumerate(zip(piece.sizes, first.sizes)):
@@ -170,6 +186,8 @@ def concatenate(trace: Trace, pieces: Sequence[Traced], axis: int) -> Traced:
 
 
 def stack(trace: Trace, pieces: Sequence[Traced], axis: int) -> Traced:
+    if len(pieces) > _MOST_JOINED:
+        return concatenate(trace, [stack(trace, run, axis) for run in _runs(pieces)], axis)
     inner, terms = broadcast(pieces)
     dtype, which = promote(*kinds_of(terms)), Index("which", constant_size(len(pieces)))
     value = terms[-1].as_type(dtype)

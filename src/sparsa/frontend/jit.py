@@ -13,6 +13,7 @@ from sparsa.driver.explanation import Explanation
 from sparsa.errors import SparsaTypeError
 from sparsa.frontend import trees
 from sparsa.frontend.dispatch import Programs, TracedCall, call, explain_call, trace_call
+from sparsa.frontend.nesting import nested
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.tracing import Trace
@@ -41,7 +42,7 @@ class Jitted:
         self._static_names = {
             self._names[number] for number in self._static if -len(self._names) <= number < len(self._names)
         }
-        self._on_leaves = lambda trace, *arguments: function(*arguments)
+        self._on_leaves = nested("jit")(lambda trace, *arguments: function(*arguments))
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if _LEAF_TYPES.issuperset(map(type, arguments)) and not (keywords or self._static):
@@ -90,6 +91,7 @@ class Jitted:
         return trace_call(_on_trees, *self._flatten(arguments, keywords))
 
 
+@nested("jit")
 def _on_trees(
     trace: Trace, function: Callable[..., Any], shapes: Sequence[trees.Shape], keywords: Sequence[str], *leaves: Traced
 ) -> Any:

@@ -10,6 +10,7 @@ from sparsa.frontend import trees
 from sparsa.frontend.body_trace import BodyTrace
 from sparsa.frontend.jit import run_traced
 from sparsa.frontend.loop_nodes import add_loop, carried, sliced
+from sparsa.frontend.nesting import nested
 from sparsa.frontend.terms import typed
 from sparsa.frontend.traced import TracedTensor
 from sparsa.frontend.tracing import CURRENT, Trace
@@ -76,6 +77,7 @@ def _count_steps(trace: Trace, sequences: Values, length: Any) -> Size:
     return sizes[0]
 
 
+@nested("scan")
 def _trace_body(
     trace: Trace, body: Body, carries: Values, slices: Sequence[Link]
 ) -> tuple[Trace, list[Link], Values, Values]:

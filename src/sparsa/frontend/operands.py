@@ -1,9 +1,11 @@
 """Brings whatever users pass as an operand to one of three forms: a number, a plain array or a tensor."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from sparsa.errors import SparsaTypeError
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign
 from sparsa.frontend.constructors import asarray
@@ -23,7 +25,15 @@ def normalised(value: Any, name: str) -> Tensor | Array | np.generic | bool | in
         if not value._pattern.is_array:
             return value
         value = value._as_array()
-    array = foreign.value_array(value, name)
+    try:
+        array = foreign.value_array(value, name)
+    except SparsaTypeError:
+        if hasattr(value, "__array__") or isinstance(value, Sequence):
+            raise
+        raise SparsaTypeError(
+            f"{name} is of type {type(value).__name__}, not an array, a tensor or a number. A jitted function also "
+            "takes and returns tuples, lists and dicts of those, and takes anything hashable at static_argnums."
+        ) from None
     if not (array.dtype.isnative and array.flags.aligned) or any(stride % array.itemsize for stride in array.strides):
         array = np.array(array, checked_dtype(array.dtype))
     return array if array.ndim else array[()]

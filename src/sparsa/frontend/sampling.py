@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from sparsa.errors import SparsaTypeError
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.elementwise import Element
@@ -13,10 +15,11 @@ from sparsa.frontend.traced import Traced
 from sparsa.frontend.tracing import Trace, broadcast
 from sparsa.graph.define import store
 from sparsa.notation.expressions import Expression, Index, Reduce, apply, product_of
-from sparsa.notation.presence import masked, presence
+from sparsa.notation.presence import both, masked, presence
 
 # Each step is a function's name and the numbers of its operands, counting the arguments and then the steps.
 _Steps = tuple[tuple[str, tuple[int, ...]], ...]
+_MOST_OPERATIONS = 64  # in one expression, which repeats a value for each use of it; more go through a temporary
 
 
 def on(tensor: Any, function: Callable[..., Any], *operands: Any) -> Any:
@@ -34,21 +37,24 @@ def on(tensor: Any, function: Callable[..., Any], *operands: Any) -> Any:
     steps: list[tuple[str, tuple[int, ...]]] = []
     numbers: dict[int, int] = {}
 
-    def record(value: Any) -> int:
+    def number(value: Any) -> int:
         """Arguments count upward and steps downward. What the function captured becomes one more argument."""
-        if not isinstance(value, Element):
-            arguments.append(value)
-            return len(arguments) - 1
-        if id(value) not in numbers:
-            if value.function is None:
-                numbers[id(value)] = record(value.operands[0])
-            else:
-                steps.append((value.function, tuple(map(record, value.operands))))
-                numbers[id(value)] = -len(steps)
-        return numbers[id(value)]
+        if isinstance(value, Element):
+            return numbers[id(value)]
+        arguments.append(value)
+        return len(arguments) - 1
 
     result = function(*(Element(None, (operand,)) for operand in operands))
-    last = record(result)
+    pending = [result] if isinstance(result, Element) else []
+    while pending:
+        if missing := [o for o in pending[-1].operands if isinstance(o, Element) and id(o) not in numbers]:
+            pending.append(missing[0])
+        elif (element := pending.pop()).function is None:
+            numbers[id(element)] = number(element.operands[0])
+        else:
+            steps.append((element.function, tuple(map(number, element.operands))))
+            numbers[id(element)] = -len(steps)
+    last = number(result)
     return call(_on, (tuple(steps), last), arguments)
 
 
@@ -66,6 +72,12 @@ def _on(trace: Trace, steps: _Steps, last: int, *arguments: Traced) -> Traced:
             trace.graph, Reduce(stored.function, stored.indices, _spread(stored.body, indices)), is_sparse=True
         )
     values: dict[int, Term] = dict(enumerate(terms))
+    operations = dict.fromkeys(values, 0)
     for number, (name, operands) in enumerate(steps, 1):
-        values[-number] = apply_terms(name, [values[operand] for operand in operands])
+        value = apply_terms(name, [values[operand] for operand in operands])
+        count = 1 + sum(operations[operand] for operand in operands)
+        if count > _MOST_OPERATIONS and isinstance(value.kind, np.dtype):
+            wanted = both(presence(stored), presence(value.expression))
+            value, count = trace.define(indices, typed(masked(wanted, value.expression))).at(indices), 0
+        values[-number], operations[-number] = value, count
     return trace.define(indices, typed(masked(presence(stored), values[last].expression)))

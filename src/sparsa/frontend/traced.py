@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from sparsa.errors import SparsaTypeError
+from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import AnyFormat
 from sparsa.frontend.arithmetic import OPERATORS, Arithmetic, is_asked_by_scipy
 from sparsa.frontend.terms import Term, typed
@@ -17,6 +17,7 @@ from sparsa.graph.printer import public_format
 from sparsa.notation.expressions import INDEX_DTYPE, Access, DType, Expression, Index, Number, Operand, cast, total
 from sparsa.notation.promotion import Kind
 from sparsa.notation.sizes import Size
+from sparsa.storage.structure import checked_axis
 
 if TYPE_CHECKING:
     from sparsa.frontend.tracing import Trace
@@ -114,6 +115,26 @@ class Traced(Arithmetic):
     def ravel(self) -> Any:
         return self.reshape(-1)
 
+    flatten = ravel
+
+    def squeeze(self, axis: Any = None) -> Any:
+        if axis is None:
+            axis = [number for number, size in enumerate(self.shape) if size == 1]
+        gone = {checked_axis(number, self.ndim) for number in (axis if np.iterable(axis) else [axis])}
+        if any(self.shape[number] != 1 for number in gone):
+            raise SparsaValueError(f"cannot squeeze axis {axis} of the shape {self.example_shape}: its size is not 1")
+        return self.reshape([size for number, size in enumerate(self.shape) if number not in gone])
+
+    def copy(self) -> Any:
+        """Nothing changes a traced value, so it stands for its own copy."""
+        return self
+
+    def dot(self, other: Any) -> Any:
+        """It stands for an array's `dot` too, which parts from `@` beyond matrices."""
+        if not self.is_sparse and self.ndim > 1 and np.ndim(other) > 2:
+            raise SparsaValueError("NumPy's dot and @ differ at these ranks; write @ or sa.einsum")
+        return self * other if not (self.ndim and np.ndim(other)) else self @ other
+
     def astype(self, dtype: Any, *, copy: bool = True) -> Any:
         return OPERATORS["astype"](self, dtype)
 
@@ -167,7 +188,7 @@ class Traced(Arithmetic):
 # The functions behind Python's binary operators.
 _ARRAY_OPERATORS = frozenset(
     {"add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "matmul"}
-    | {"bitwise_and", "bitwise_or", "bitwise_xor"}
+    | {"bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"}
     | {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 )
 

@@ -29,7 +29,7 @@ from sparsa.notation.expressions import Index, Operand, Strides, Structure
 from sparsa.notation.sizes import Size
 from sparsa.schedule.schedule import Schedule
 
-MAXIMUM_RANK = 16
+MAXIMUM_RANK, MAXIMUM_RESULT_RANK = 16, 32
 CURRENT: contextvars.ContextVar[Trace | None] = CURRENT_TRACE
 
 
@@ -180,6 +180,8 @@ class Trace:
         format: AnyFormat | None = None,
         schedule: Schedule | None = None,
     ) -> TracedTensor:
+        if len(indices) > MAXIMUM_RESULT_RANK:
+            raise SparsaValueError(f"a result has at most {MAXIMUM_RESULT_RANK} dimensions, not {len(indices)}")
         result = define(self.graph, indices, value.expression, name=name, format=format, schedule=schedule)
         is_weak = isinstance(value.kind, type) and not indices
         return TracedTensor(self, result, value.kind if is_weak or value.kind is None else result.dtype)

@@ -49,6 +49,7 @@ from sparsa.notation import expressions as notation
 from sparsa.notation.expressions import INDEX_DTYPE, Operand, accesses
 from sparsa.notation.internal_functions import random_normal
 from sparsa.notation.rules import symbol
+from sparsa.runtime.forking import without_forks
 from sparsa.runtime.threads import atomic, wait_until_zero
 
 _CYCLES_PER_ROW = 24
@@ -113,9 +114,10 @@ def _locked(view: TableView) -> Iterator[None]:
         yield
         return
     words, word = (view.data("clock"), LOCK) if view.layout.rest else (view.data("draw"), DRAW_LOCK)
-    wait_until_zero(view.builder, atomic("exchange", cast(words, INDEX.pointer), word, 1))
-    yield
-    view.builder.evaluate(atomic("exchange", cast(words, INDEX.pointer), word, 0))
+    with without_forks(view.builder):
+        wait_until_zero(view.builder, atomic("exchange", cast(words, INDEX.pointer), word, 1))
+        yield
+        view.builder.evaluate(atomic("exchange", cast(words, INDEX.pointer), word, 0))
 
 
 def _tabulated(view: TableView) -> Catcher:

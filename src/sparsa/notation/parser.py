@@ -10,6 +10,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.notation.functions import FUNCTIONS
 
 MAXIMUM_DEPTH = 100
+MAXIMUM_OPERATIONS = 1000
 _CONSTANTS = {"inf": float("inf"), "nan": float("nan")}
 _REDUCTIONS = ("sum", "max", "min")
 _OPERATORS: dict[type[ast.AST], str] = {
@@ -141,6 +142,11 @@ class _Reader:
         if len(statements) != 1:
             raise self.error_at(0, "expected exactly one statement")
         self.statement = statements[0]
+        operations = ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call
+        if (count := sum(isinstance(node, operations) for node in ast.walk(self.statement))) > MAXIMUM_OPERATIONS:
+            raise SparsaValueError(
+                f"an expression has at most {MAXIMUM_OPERATIONS:,} operations, not {count:,}; split it up under jit"
+            )
 
     def error_at(self, column: int, cause: str) -> SparsaValueError:
         start = max(0, column - 60)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -29,6 +28,7 @@ from sparsa.optim.options import is_variable, numbers_of, plain_option, require_
 from sparsa.optim.programs import Member, from_gradients, from_loss
 from sparsa.optim.rules import PerRow, derive
 from sparsa.optim.state import State
+from sparsa.runtime.forking import lock_held_across_forks
 from sparsa.storage.checks import checked_integer
 
 Path = str | os.PathLike[str]
@@ -67,7 +67,7 @@ class Optimizer:
         self.defaults = {**defaults, "lazy": lazy}
         self._folder = None if state_folder is None else _checked_folder(state_folder)
         self._groups: list[_Group] = []
-        self._lock = threading.RLock()
+        self._lock = lock_held_across_forks()
         if not (listed := list(params)):
             raise SparsaValueError("an optimizer needs at least one parameter")
         for group in listed if all(isinstance(item, Mapping) for item in listed) else [{"params": listed}]:

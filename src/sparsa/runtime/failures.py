@@ -22,7 +22,7 @@ from sparsa.runtime import memory
 from sparsa.runtime.settings import memory_error
 from sparsa.runtime.threads import atomic
 
-MOST_POSITIONS = 8
+MOST_POSITIONS = 16
 STATUS_WORDS = 6 + MOST_POSITIONS  # a lock, the cause, and its details
 OUT_OF_MEMORY, BROKEN_BOUND, BAD_ID, UNEVEN_STACK, BAD_OFFSETS, PADDING_SHOWED, PATTERN_TOO_LARGE = range(1, 8)
 NOT_CONVERGED = 32

@@ -90,6 +90,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SPARSA_CACHE_DIR") or platformdirs.user_cache_dir("sparsa")).expanduser()
 
 
+def cache_limit() -> int:
+    """About how many bytes of compiled kernels are kept."""
+    requested = os.environ.get("SPARSA_CACHE_MIB", "").strip() or "512"
+    if not requested.isdecimal():
+        raise SparsaValueError(f"SPARSA_CACHE_MIB must be a whole number, not {requested!r}")
+    return int(requested) << 20
+
+
 def debug_level() -> int:
     level = os.environ.get("SPARSA_DEBUG", "").strip()
     return int(level) if level.isdecimal() else int(bool(level))

@@ -9,7 +9,7 @@ from sparsa.codegen.machine import LLVM_LOCK
 from sparsa.loop.builder import Builder
 from sparsa.loop.outline import RUN_TASKS
 from sparsa.loop.statements import Module
-from sparsa.runtime import interpreter, memory, threads
+from sparsa.runtime import forking, interpreter, memory, threads
 from sparsa.runtime.host import openmp_functions
 from sparsa.runtime.linker import Library, define_symbol, load_library
 from sparsa.runtime.settings import core_count, memory_limit, requested_threads, thread_count
@@ -22,8 +22,9 @@ def _build() -> Module:
     builder = Builder()
     threads.define_pool(builder)
     memory.define_allocator(builder)
+    forking.define_handlers(builder)
     builder.functions = {name: replace(function, glue=True) for name, function in builder.functions.items()}
-    return builder.module([(threads.STATE, threads.STATE_BYTES), (memory.STATE, memory.STATE_BYTES)])
+    return builder.module([(part.STATE, part.STATE_BYTES) for part in (threads, memory, forking)])
 
 
 def _call(library: Library, name: str, *words: int) -> None:
@@ -43,8 +44,9 @@ def _load() -> Library:
     interpreter.define_symbols()
     library = load_library("support", _build)
     _reset(library)
-    for name in _EXPORTS:
+    for name in *_EXPORTS, forking.STATE:
         define_symbol(name, library.address(name))
+    forking.register_handlers(*map(library.address, forking.HANDLERS))
     os.register_at_fork(after_in_child=lambda: _reset(library))
     return library
 

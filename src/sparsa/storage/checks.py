@@ -13,6 +13,7 @@ from sparsa.storage.entries import unpack
 from sparsa.storage.handle import Orders
 
 LARGEST_SIZE = 2**63 - 1
+MOST_DIMENSIONS = 64  # as in NumPy
 
 
 def checked_integer(value: Any, name: str) -> int:
@@ -28,6 +29,8 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
         sizes = tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
     except TypeError:
         raise SparsaTypeError(f"shape must be a tuple of integers, not {shape!r}") from None
+    if len(sizes) > MOST_DIMENSIONS:
+        raise SparsaValueError(f"a tensor has at most {MOST_DIMENSIONS} dimensions, not {len(sizes)}")
     for size in sizes:
         if not 0 <= size <= LARGEST_SIZE:
             cause = "is negative" if size < 0 else "does not fit in 64 bits"

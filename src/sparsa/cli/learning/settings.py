@@ -26,6 +26,8 @@ class Output(enum.StrEnum):
 
 # For rows of about unit length, which is what scaling makes of any data.
 LEARNING_RATES = {Rule.ADAGRAD: 1.0, Rule.ADAMW: 0.05, Rule.FTRL: 1.0, Rule.SGD: 1.0}
+# Unpenalized, the factors of a factorization machine soon fit the noise.
+PENALTIES = {Kind.LOGISTIC: 0.0, Kind.FACTORIZATION_MACHINE: 5e-5}
 EPOCHS = 10
 
 

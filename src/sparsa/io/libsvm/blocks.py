@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import re
 import threading
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from sparsa.io.text import counted, place, whole_lines
 BLOCK_BYTES = 1 << 19
 _MOST_THREADS = 6  # about as many as the one thread that reads the file can feed
 _EXACT_IN_FLOAT = 2**53
+# A label and a bare id, on a line whose other features have values.
+_TABBED_LABELS = re.compile(rb"^[ \t]*[^\s:,#]+\t+[0-9]+[ \t][^\n#:]*:", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,11 @@ def read_blocks(name: str, request: Request, threads: int = 1) -> Generator[Bloc
         if not hasattr(own, "tokenizer"):
             own.tokenizer = Tokenizer(request.fields)
         place_of = functools.partial(place, name, numbered[0], first_line=numbered[1])
-        return _block(own.tokenizer.read(numbered[0], place_of), request, header, place_of)
+        tokens = own.tokenizer.read(numbered[0], place_of)
+        if request.labels == "many" and tokens.bare and (found := _TABBED_LABELS.search(numbered[0])):
+            cause = "numbers with tabs between them could be labels or ids; put commas between labels"
+            raise SparsaValueError(f"{place_of(found.start())}: {cause}")
+        return _block(tokens, request, header, place_of)
 
     with contextlib.closing(read_pieces(name, BLOCK_BYTES)) as pieces:
         header, texts = split_header(name, whole_lines(name, pieces, PADDING), request.header)

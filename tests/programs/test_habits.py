@@ -1,0 +1,94 @@
+"""What people bring along from NumPy, SciPy and JAX: it works as it does there, or the error says what does."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+from samples import array, assert_matches, sparse
+
+import sparsa as sa
+
+
+class Settings(dict):
+    def __init__(self, first, second):
+        super().__init__(first=first, second=second)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: collections.OrderedDict(b=x, a=x),
+        lambda x: collections.defaultdict(list, a=x),
+        lambda x: Settings(x, x),
+    ],
+)
+def test_a_dict_keeps_its_class_and_order(make):
+    given = make(array(3))
+    for found in sa.jit(lambda tree: tree)(given), sa.grad(lambda tree: sum(map(sa.sum, tree.values())))(given):
+        assert type(found) is type(given) and list(found) == list(given)
+        assert getattr(found, "default_factory", list) is list
+
+
+def test_static_arguments_that_are_equal_but_compute_differently_are_told_apart():
+    scaled = sa.jit(lambda x, factors: x * factors[0], static_argnums=1)
+    assert [scaled(np.ones(2, int), (one,)).dtype for one in (1, 1.0)] == [np.int64, np.float64]
+    assert [np.signbit(scaled(np.ones(2), (zero,))[0]) for zero in (0.0, -0.0)] == [False, True]
+
+
+def test_an_arrays_methods_work_under_jit():
+    def habits(x, y):
+        ids = y.astype(int)
+        return x.squeeze().copy(), x.squeeze(-1).flatten(), x.squeeze().dot(y), y.dot(2.0), ids << 2, 64 >> abs(ids)
+
+    for arguments in (array(2, 1, 3, 1), array(3)), (array(1, 4, 3, 1), array(3)):
+        for found, expected in zip(sa.jit(habits)(*arguments), habits(*arguments), strict=True):
+            assert_matches(found, expected)
+
+
+@pytest.mark.parametrize("join", ["stack", "concatenate"])
+def test_many_pieces_are_joined_under_jit(join):
+    def pieces(x):
+        return [x.astype("float32"), *[x] * 600, x.astype("float32") * 2]
+
+    x = array(3, dtype=np.int16)
+    assert_matches(sa.jit(lambda x: getattr(sa, join)(pieces(x)))(x), getattr(np, join)(pieces(x)))
+
+
+def test_on_takes_a_function_that_uses_each_value_again():
+    def root(square):
+        guess = square
+        for _ in range(24):
+            guess = (guess + square / guess) / 2
+        return guess
+
+    tensor, a = sparse(5, 6)
+    assert_matches(sa.on(tensor, root, np.abs(a) + 1), np.where(a, np.sqrt(np.abs(a) + 1), 0))
+
+
+@dataclasses.dataclass
+class Model:
+    weight: np.ndarray
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind", "advice"),
+    [
+        (lambda A: A.toarray(), AttributeError, "use to_numpy"),
+        (lambda A: sa.jit(lambda A: A.data)(A), AttributeError, "use values"),
+        (lambda A: sa.asarray(A, np.float32), TypeError, "dtype='float32'"),
+        (lambda A: sa.asarray(A, "float32"), ValueError, "dtype='float32'"),
+        (lambda A: sa.jit(lambda model: model.weight)(Model(array(2))), TypeError, "model is of type Model.*static"),
+        (lambda A: sa.jit(lambda x: x.dot(x))(array(2, 2, 2)), ValueError, "dot and @ differ"),
+        (lambda A: sa.jit(lambda x: x.squeeze(0))(array(2, 1)), ValueError, "its size is not 1"),
+        (lambda A: sa.grad(lambda A, n: A.sum() * n, 1)(A, 3), TypeError, "argument 1 holds int64"),
+        (lambda A: sa.arange(np.inf), ValueError, "finite"),
+    ],
+)
+def test_an_error_says_what_to_write(mistake, kind, advice):
+    with pytest.raises(kind, match=advice):
+        mistake(sparse(3, 3)[0])
+
+
+def test_a_name_that_is_only_advice_is_no_attribute():
+    assert not hasattr(tensor := sparse(3, 3)[0], "toarray") and "toarray" not in dir(tensor)

@@ -1,0 +1,82 @@
+"""Runs drawn programs with every array against a guard page: once ending there, and once beginning there.
+
+    python tests/stress/guarded_runs.py FIRST_SEED COUNT [FAMILY ...]
+
+A stray access kills the worker. Its family, seed and side are printed, and another worker goes on from the next draw.
+"""
+
+import argparse
+import faulthandler
+import mmap
+import os
+import sys
+import traceback
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import conftest  # noqa: F401  (small inputs take the threaded, prefetching and streaming paths)
+import drawing_candidates
+import drawing_functions
+import drawing_programs
+import numpy as np
+from stress import drawing_workloads
+from stress.guard_pages import Guards
+
+FAMILIES = {
+    "programs": drawing_programs.run_draw,
+    "fusion": lambda seed: drawing_functions.run_draw(drawing_functions.check_fusion, seed),
+    "gradients": lambda seed: drawing_functions.run_draw(drawing_functions.check_gradients, seed),
+    "candidates": drawing_candidates.run_draw,
+    "products": drawing_workloads.products,
+    "lookups": drawing_workloads.lookups,
+    "integers": drawing_workloads.integers,
+    "training": drawing_workloads.training,
+}
+
+
+def work(runs, progress):
+    """`progress` is shared with the parent: the run in hand, the failures and the arrays that were guarded."""
+    faulthandler.enable()
+    guards, before = Guards(), progress[2]
+    while progress[0] < len(runs):
+        family, seed, side = runs[progress[0]]
+        guards.place(side)
+        try:
+            FAMILIES[family](seed)
+        except Exception:
+            progress[1] += 1
+            print(f"WRONG: {family} {seed}, arrays {side} at a guard\n{traceback.format_exc(-3)}", flush=True)
+        progress[0], progress[2] = progress[0] + 1, before + guards.count
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("first_seed", type=int)
+    parser.add_argument("count", type=int)
+    parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(FAMILIES))
+    given = parser.parse_args()
+    if unknown := set(given.families) - set(FAMILIES):
+        parser.error(f"there is no family {unknown.pop()}")
+    seeds = range(given.first_seed, given.first_seed + given.count)
+    runs = [(name, seed, side) for seed in seeds for name in given.families or FAMILIES for side in ("end", "begin")]
+    progress = np.frombuffer(mmap.mmap(-1, 24), np.int64)
+    while progress[0] < len(runs):
+        if not (worker := os.fork()):
+            try:
+                work(runs, progress)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+            os._exit(0)
+        if (status := os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])) > 0:
+            return status
+        if status:
+            print("CRASHED: {} {}, arrays {} at a guard".format(*runs[progress[0]]), flush=True)
+            progress[:2] += 1
+    print(f"{progress[1]} of {len(runs)} runs failed; {progress[2]:,} arrays were guarded")
+    return int(progress[1] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
