@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test stress lint
 
 demo: .venv/installed
 	$(BIN)/sparsa bench $(if $(FILE),"$(FILE)")
@@ -10,6 +10,9 @@ demo: .venv/installed
 
 test: lint
 	$(BIN)/pytest -n 2
+
+stress: .venv/installed-for-development
+	STRESS=full $(BIN)/pytest tests/stress
 
 lint: .venv/installed-for-development
 	$(BIN)/ruff check .

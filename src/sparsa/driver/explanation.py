@@ -31,7 +31,10 @@ from sparsa.storage.pattern import Pattern
 
 @dataclass(frozen=True)
 class KernelExplanation:
-    """One kernel. `schedule` is that of its last stage; for a composite operand, of the first part."""
+    """One kernel: its `expression`, `schedule` and `text`, and whether it `is_vectorized` and `is_parallel`.
+
+    The schedule is that of its last stage; for a composite operand, of the first part.
+    """
 
     expression: str
     schedule: Schedule
@@ -61,11 +64,7 @@ def _explain_kernel(kernel: Kernel) -> KernelExplanation:
 
 
 class Explanation:
-    """Prints as the program's formats, conversions, schedules and loops.
-
-    `kernels` lists the kernels, and `conversions` the conversions. `loops`, `llvm` and `assembly` are
-    the generated code as text, at three depths.
-    """
+    """Prints as the program's formats, conversions, schedules and loops. `kernels` and `conversions` are lists."""
 
     def __init__(
         self, graph: Graph, target: Target, once: Graph | None = None, patterns: Sequence[tuple[str, Pattern]] = ()
@@ -113,15 +112,18 @@ class Explanation:
 
     @property
     def loops(self) -> str:
+        """The kernels in the Loop IR, after vectorizing."""
         functions = vectorize(self._module).functions
         return "\n\n".join(format_function(function) for function in functions if function.name != ENTRY)
 
     @property
     def llvm(self) -> str:
+        """The optimised LLVM IR."""
         return to_llvm(self._module, self._target)
 
     @property
     def assembly(self) -> str:
+        """The target's assembly, or PTX for a GPU."""
         return to_assembly(self._module, self._target)
 
     def _repr_html_(self) -> str:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import TRUE, ZERO, Constant, Expression, Load, as_index, known, product, shuffle
+from sparsa.loop.expressions import TRUE, ZERO, Constant, Expression, Load, as_index, known, product
 from sparsa.loop.folds import fold_lanes
 from sparsa.loop.statements import Store
 from sparsa.loop.types import BOOL, arithmetic_type, type_of
@@ -132,7 +132,9 @@ class Accumulator:
         if len(plan.tile) != 1 or plan.scatters or plan.rounds or self.dots or not 1 < self.partial.ways == self.row:
             return None
         move = plan.tile[0]
-        is_plain = move.unroll == WHOLLY and (move.positions or not (move.axis and walkers(plan.stage.space, self.sweep.cursors.tracks, move.axis)))
+        is_plain = move.unroll == WHOLLY and (
+            move.positions or not (move.axis and walkers(plan.stage.space, self.sweep.cursors.tracks, move.axis))
+        )
         return known(self.layout[0][1]) if is_plain and self.partial.lanes > 1 else None
 
     def _reads_across(self) -> bool:
@@ -170,7 +172,9 @@ class Accumulator:
         if self.row == 1:
             return first
         total = fold_lanes(self.builder, [self._vector(first)], self._combine)
-        return self._combine(total, first.pointer[first.index + self.row - 1]) if self.row > self.partial.ways else total
+        return (
+            self._combine(total, first.pointer[first.index + self.row - 1]) if self.row > self.partial.ways else total
+        )
 
     def _combine(self, total: Expression, value: Expression) -> Expression:
         return combine(self.builder, self.reduction, total, value)

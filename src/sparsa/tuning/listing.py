@@ -23,7 +23,7 @@ from sparsa.schedule.schedule import Schedule, with_operand_names
 
 @dataclass(frozen=True)
 class Candidate:
-    """The operands that change format, by name, and the schedule. None stands for the default schedule."""
+    """The `formats` of the operands that change theirs, by name, and the `schedule`, or None for the default one."""
 
     formats: dict[str, AnyFormat]
     schedule: Schedule | None

@@ -21,7 +21,9 @@ def describe_time(seconds: float) -> str:
 
 @dataclass(frozen=True)
 class TaskReport:
-    """The times are of the kernel alone. Of the candidates `tried`, some may have been `wrong` or `too_large`."""
+    """One kernel's `expression`, `default_seconds` and `tuned_seconds`, and the candidate that was `chosen`. Of those
+    `tried`, some may have been `wrong` or `too_large`.
+    """
 
     expression: str
     chosen: Candidate
@@ -40,7 +42,9 @@ class TaskReport:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The times are of the whole program. `conversion_seconds` is paid once, for each pattern or constant."""
+    """The whole program's `default_seconds` and `tuned_seconds`; the `conversion_seconds` that are paid once, for each
+    pattern or constant; and the `tasks` that got time.
+    """
 
     default_seconds: float
     tuned_seconds: float
@@ -49,6 +53,7 @@ class Report:
 
     @property
     def speedup(self) -> float:
+        """The default time over the tuned one."""
         return self.default_seconds / self.tuned_seconds
 
     @property
