@@ -75,6 +75,22 @@ def test_a_checkpoint_replaces_the_last_and_keeps_other_files(tmp_path):
     assert_trained(model.weights(), 4)
 
 
+def test_a_rank_that_fails_late_leaves_what_the_first_may_have_committed(tmp_path, monkeypatch):
+    class Second(sd.checkpoints.World):
+        def __init__(self, group):
+            self.rank, self.size = 1, 1
+
+        def gather_json(self, value):
+            if isinstance(value, int):  # the checksum, whose exchange rank 0 may yet complete
+                raise sd.RankError("a third rank has died")
+            return [value]
+
+    monkeypatch.setattr(sd.checkpoints, "World", Second)
+    with pytest.raises(sd.RankError):
+        sd.save(tmp_path, torch.nn.Linear(2, 2))
+    assert len(list(tmp_path.glob("*/1.pt"))) == 1
+
+
 def test_a_bad_checkpoint_changes_nothing(tmp_path):
     sd.save(tmp_path, trained("sharded", 1)[0])
     (model, optimizer), (other, _) = ranks.build("sharded"), ranks.build("sharded")

@@ -154,7 +154,8 @@ def save(
     try:
         sums = world.gather_json(world.together(write))
     except Exception:
-        shutil.rmtree(shards, ignore_errors=True)
+        if not world.rank:  # another may fail in an exchange that rank 0 has completed, and goes on from
+            shutil.rmtree(shards, ignore_errors=True)
         raise
     world.together(commit)
 
