@@ -145,6 +145,10 @@ def test_shuffling_keeps_examples_with_their_labels():
 
 
 def test_bad_input():
+    with pytest.raises(sa.SparsaError, match="different lengths"):
+        sk.batches([[1, 2], [3]], [0, 1])
+    with pytest.raises(sa.SparsaError, match="seed"):
+        sk.batches(X, y, shuffle=True, seed="a")
     rounding = keras.Sequential([keras.Input((2,)), sk.EmbeddingBag(10, 2)])
     for call, message in [
         (lambda: rounding(np.array([[1, 2]])), 'dtype="int64"'),

@@ -9,7 +9,7 @@ from sparsa.errors import MissingExtraError
 
 if missing := [name for name in ("Keras", "torch") if find_spec(name.lower()) is None]:
     raise MissingExtraError(
-        f'sparsa.keras needs {" and ".join(missing)}; in Sparsa\'s folder, run: pip install ".[keras]"'
+        f'sparsa.keras needs {" and ".join(missing)}; in a clone of Sparsa, run: pip install ".[keras]"'
     )
 
 if "keras" in sys.modules:

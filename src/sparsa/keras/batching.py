@@ -24,7 +24,11 @@ def _by_rows(source: Any, name: str) -> Any:
         if len(source.shape) != 2:
             raise SparsaValueError(f"{name} must be a matrix if it is sparse, and has shape {tuple(source.shape)}")
         return as_bags(source)
-    array = np.asarray(foreign.from_dense_torch(source))
+    source = foreign.from_dense_torch(source)
+    try:
+        array = np.asarray(source)
+    except ValueError:
+        raise SparsaValueError(f"{name} has rows of different lengths; pad ids with -1") from None
     if not array.ndim or array.dtype == object:
         raise SparsaTypeError(f"{name} must be an array or a sparse matrix with a row for each example")
     is_narrowed = getattr(keras.config, "x64_mode", lambda: "")() == "off"
@@ -107,4 +111,8 @@ def batches(
     for name, other in counts:
         if other != count:
             raise SparsaValueError(f"{name} has {other} rows, and X has {count}")
-    return _Batches(parts, count, batch_size, np.random.default_rng(seed) if shuffle else None)
+    try:
+        generator = np.random.default_rng(seed)
+    except (TypeError, ValueError):
+        raise SparsaValueError(f"seed must be a whole number that is not negative, or None, not {seed!r}") from None
+    return _Batches(parts, count, batch_size, generator if shuffle else None)
