@@ -1,5 +1,6 @@
 """The drop-in modules and optimizers, against PyTorch's own with dense gradients."""
 
+import collections
 import copy
 import io
 import pickle
@@ -193,6 +194,22 @@ def test_a_batchs_repeated_ids_count_each_and_its_values_get_gradients():
     values = torch.ones(3, requires_grad=True)
     bag(sa.from_coo([[1, 0, 0], [2, 5, 7]], shape=(2, 8), format="csc").with_values(values)).sum().backward()
     assert_close(values.grad, bag.weight[[2, 5, 7]].sum(1) / torch.tensor([1, 2, 2]))
+
+
+def test_state_can_be_replaced_and_reset_as_in_pytorch():
+    runs = pair("AdamW", lr=0.05)
+    for model, optimizer in runs:
+        table = model.words.weight
+        assert optimizer.state[table] == {}
+        train(model, optimizer, range(3))
+        optimizer.state[table] = optimizer.state[table] | {"exp_avg": torch.ones(ROWS, 4).double()}
+        del optimizer.state[model.tags.weight]
+        train(model, optimizer, range(3, 6))
+        optimizer.state.clear()
+        train(model, optimizer, range(6, 9))
+        optimizer.state = collections.defaultdict(dict)
+        train(model, optimizer, range(9, 12))
+    assert_same(runs[0][0], runs[1][0])
 
 
 def test_tracing_and_export_see_a_table_up_to_date():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,27 +18,41 @@ from sparsa.torch.tables import link_of, uncompiled
 __all__ = ["FTRL", "SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RowWiseAdagrad"]
 
 
-class _States(Mapping[torch.Tensor, dict[str, Any]]):
+class _States(MutableMapping[torch.Tensor, dict[str, Any]]):
     """`optimizer.state`, which makes an up-to-date copy of a parameter's state when it is asked for."""
 
-    def __init__(self, steppers: dict[torch.Tensor, Stepper], shows_step: bool) -> None:
-        self._steppers, self._shows_step = steppers, shows_step
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
 
     def __getitem__(self, parameter: torch.Tensor) -> dict[str, Any]:
-        pieces = self._steppers[parameter].get_state()
+        if parameter not in self:  # as in PyTorch, before its first step
+            return {}
+        pieces = self._optimizer._steppers[parameter].get_state()
         step = pieces.pop("step")
         state = {name: to_dense_torch(piece) for name, piece in pieces.items()}
         counted = torch.tensor(step, dtype=torch.float32 if step <= 2**24 else torch.float64)
-        return {"step": counted, **state} if self._shows_step else state
+        return {"step": counted, **state} if self._optimizer._shows_step else state
+
+    def __setitem__(self, parameter: torch.Tensor, state: Mapping[str, Any]) -> None:
+        optimizer = self._optimizer
+        loaded = optimizer._loaded(optimizer.param_groups, {parameter: state})
+        del self[parameter]
+        optimizer._steppers.update(loaded)
+
+    def __delitem__(self, parameter: torch.Tensor) -> None:
+        self._optimizer._steppers.pop(parameter, None)
+
+    def clear(self) -> None:
+        self._optimizer._steppers.clear()
 
     def __contains__(self, parameter: object) -> bool:
-        return parameter in self._steppers
+        return parameter in self._optimizer._steppers
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        return iter(self._steppers)
+        return iter([*self._optimizer._steppers])
 
     def __len__(self) -> int:
-        return len(self._steppers)
+        return len(self._optimizer._steppers)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -64,11 +78,26 @@ class Optimizer(torch.optim.Optimizer):
         self._checker = self.rule([sa.Parameter(np.zeros(1))], *arguments, **options)
         self._arguments = arguments, options
         super().__init__(params, dict(self._checker.defaults))
-        self._use({})
 
-    def _use(self, steppers: dict[torch.Tensor, Stepper]) -> None:
-        self._steppers = steppers
-        self.state = _States(steppers, self._shows_step)  # type: ignore[assignment]
+    @property
+    def state(self) -> Any:
+        """Copies of each parameter's state. Assigning or deleting a parameter's, or the whole, takes effect."""
+        return _States(self)
+
+    @state.setter
+    def state(self, states: Mapping[torch.Tensor, Mapping[str, Any]]) -> None:
+        self._steppers = self._loaded(self.param_groups, states) if states else {}
+
+    def _loaded(self, groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Any]) -> dict[torch.Tensor, Stepper]:
+        steppers = {}
+        for group in groups:
+            self._check(options := self._options(group))
+            for parameter in group["params"]:
+                link_of(parameter).holders.add(self)
+                if pieces := _given(states.get(parameter, {})):
+                    steppers[parameter] = Stepper(parameter, self._make_rule, options)
+                    steppers[parameter].set_state({"step": 1, **pieces})
+        return steppers
 
     @property
     def _make_rule(self) -> Rule:
@@ -126,17 +155,10 @@ class Optimizer(torch.optim.Optimizer):
         if "_arguments" in state:
             self._arguments, self.defaults, self.param_groups = state["_arguments"], state["defaults"], []
             self._checker = self._make_rule([{"params": [sa.Parameter(np.zeros(1))]}])
-        steppers, own = {}, self.param_groups or state["param_groups"]
+        own = self.param_groups or state["param_groups"]
         groups = [{**self.defaults, "lazy": old["lazy"], **new} for old, new in zip(own, state["param_groups"])]
-        for group in groups:
-            self._check(options := self._options(group))
-            for parameter in group["params"]:
-                link_of(parameter).holders.add(self)
-                if pieces := _given(state["state"].get(parameter, {})):
-                    steppers[parameter] = Stepper(parameter, self._make_rule, options)
-                    steppers[parameter].set_state({"step": 1, **pieces})
+        self._steppers = self._loaded(groups, state["state"])
         super().__setstate__({"param_groups": groups})
-        self._use(steppers)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own `state_dict`, or that of the PyTorch optimizer of the same name."""
