@@ -149,6 +149,26 @@ def test_what_cannot_have_a_right_gradient_is_refused():
     np.testing.assert_allclose(parameter.to_numpy(), 1 - 0.5 * x.detach().numpy())
 
 
+def in_forward_mode(function, x):
+    with torch.autograd.forward_ad.dual_level():
+        return function(torch.autograd.forward_ad.make_dual(x, x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("record", [torch.jit.trace, in_forward_mode, lambda f, x: torch.vmap(f)(x)])
+def test_what_would_take_a_result_for_a_constant_is_refused(record):
+    with pytest.raises(sa.SparsaError, match="cannot follow"):
+        record(lambda x: sa.tanh(x), leaf(6).detach())
+
+
+def test_pytorch_notices_a_write_through_out():
+    factor = torch.ones(6, 6, dtype=torch.float64)
+    loss = (leaf(6, 6) * factor).sum()
+    sa.matmul(PATTERN, leaf(6, 6).detach(), out=factor)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
 def test_a_parameter_of_ours_beside_a_tensor_of_theirs():
     table, weights = np.arange(12.0).reshape(4, 3), leaf(1, 2)
     sa.embedding_bag(sa.Parameter(table), torch.tensor([[3, 1]]), weights=weights).sum().backward()

@@ -119,6 +119,31 @@ def test_types_promote_as_in_pytorch():
     check(function, floats(5, 3, dtype=torch.float32), floats().detach(), fused=3)
 
 
+def test_numbers_meet_narrow_types_as_in_pytorch():
+    def function(small, octets, scale):
+        rows = small[SOURCES]
+        return rows * 1e5 + rows * scale + (rows + 1000) / 1e5, octets[SOURCES] > -1, (octets > 9)[SOURCES].square()
+
+    check(function, floats(5, 3).detach().half() / 99, torch.arange(5).byte(), torch.tensor(7e4))
+
+
+def test_an_index_with_no_dimensions_is_a_number():
+    check(lambda x, first: x[first, :, TARGETS % 3] * 2, floats(5, 7, 3), torch.tensor(1), fused=0)
+
+
+def test_an_operand_may_change_before_the_backward_pass():
+    def function(x):
+        hidden = x @ x.T
+        hidden += torch.zeros_like(hidden).index_add(0, TARGETS, hidden[SOURCES].tanh()).softmax(0)
+        return hidden
+
+    check(function, floats(5, 3))
+
+
+def test_transforms_get_pytorchs_operators():
+    check(lambda x: torch.func.grad(lambda y: y[SOURCES].sin().sum())(x), floats(5, 3).detach())
+
+
 def test_nothing_moves_past_a_change():
     def function(x, ids):
         before = x[ids] + 1

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -147,6 +148,103 @@ def test_what_tracing_would_get_wrong(kind, action):
     for _ in range(2):
         assert_close(fast(IDS), model(IDS))
     assert actions(fast)[kind.__name__] == action
+
+
+class Configured(Chain):
+    def __init__(self):
+        super().__init__()
+        self.dropout, self.scale, self.config = nn.Dropout(), 2.0, SimpleNamespace(shift=1.0)
+        self.register_parameter("bias", None)
+
+    def forward(self, ids):
+        x = self.dropout(self.embedding(ids)) * self.scale + self.config.shift
+        return x if self.bias is None else x + self.bias
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.dropout.train(),
+        lambda model: setattr(model, "scale", torch.arange(4.0)),
+        lambda model: setattr(model.config, "shift", 5.0),
+        lambda model: setattr(model, "bias", nn.Parameter(torch.ones(4))),
+        lambda model: setattr(model, "embedding", nn.Embedding.from_pretrained(torch.ones(10, 4))),
+        lambda model: setattr(model.embedding, "weight", nn.Parameter(model.embedding.weight[:, :2], False)),
+        lambda model: model.embedding.register_forward_hook(lambda module, inputs, output: -output),
+    ],
+)
+def test_a_change_after_optimizing_takes_effect(change):
+    model, outputs = Configured().eval(), []
+    fast = optimize(model, IDS)
+    for form in fast, copy.deepcopy(fast), model:
+        form(IDS)
+        change(form)
+        torch.manual_seed(0)
+        outputs.append(form(IDS))
+    assert_close(outputs[:2], outputs[2:] * 2)
+
+
+def test_a_copy_is_fused_too(monkeypatch):
+    model = Chain()
+    expected, fast = model(IDS), optimize(model, IDS)
+    other = pickle.loads(pickle.dumps(fast))
+    other(IDS)
+    monkeypatch.setattr(nn.Embedding, "forward", None)
+    assert_close([fast.train().eval()(IDS), other(IDS)], [expected] * 2)
+
+
+class Updating(Chain):
+    def forward(self, ids, total):
+        count = rows = ids.size(0)
+        count += 1
+        total += self.embedding(ids).sum(0) * count / rows
+        return total
+
+
+def test_an_argument_is_updated_in_place():
+    model, totals = Updating(), torch.zeros(2, 3, 4)
+    fast = optimize(model, (IDS, totals[0]))
+    with torch.no_grad():
+        fast(IDS, totals[0]), model(IDS, totals[1])
+    assert_close(totals[0], totals[1])
+    assert actions(fast)["Updating"] == "fused"
+
+
+def test_a_buffer_that_counts_sees_one_call():
+    class Counted(Chain):
+        def forward(self, ids):
+            self.seen.add_(1)
+            return self.embedding(ids) * 2
+
+    (model := Counted()).register_buffer("seen", torch.zeros(()))
+    assert actions(optimize(model, IDS)) == {"Counted": "kept", "embedding": "fused"} and model.seen == 1
+
+
+def test_pruning_a_head_leaves_the_table_that_it_is_tied_to():
+    model = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 10))
+    model[1].weight = model[0].weight
+    prune.l1_unstructured(model[1], "weight", 0.7)
+    assert_close(optimize(model, IDS, seconds=0)(IDS), model(IDS))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_the_layers_of_pytorchs_transformer_really_run(monkeypatch):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    prune.remove(prune.l1_unstructured(model.layers[0].linear1, "weight", 0.9), "weight")
+    x, padding = torch.randn(2, 3, 8), IDS == 9
+    fast, calls, original = optimize(model, x, seconds=0), [], sa.nn.Linear.__call__
+    monkeypatch.setattr(sa.nn.Linear, "__call__", lambda *given: calls.append(1) or original(*given))
+    with torch.no_grad():
+        assert_close(fast(x), model(x))
+        assert len(calls) == 1
+        assert_close(fast(x, src_key_padding_mask=padding), model(x, src_key_padding_mask=padding))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("record", [torch.jit.trace, lambda model, ids: torch.export.export(model, (ids,)).module()])
+def test_tracing_the_copy_bakes_in_no_result(record):
+    model = nn.Sequential(Chain(), prune.l1_unstructured(nn.Linear(4, 10), "weight", 0.7))
+    assert_close(record(optimize(model, IDS, seconds=0), IDS)(9 - IDS), model(9 - IDS))
 
 
 def test_hooks_still_run():

@@ -90,6 +90,6 @@ def test_the_missing_extra_is_named():
             try:
                 attempt()
             except ImportError as error:
-                print(isinstance(error, sa.SparsaError) and "pip install" in str(error))
+                print(isinstance(error, sa.SparsaError) and 'pip install ".[torch]"' in str(error))
     """
     assert run(script).split() == ["True", "True"]

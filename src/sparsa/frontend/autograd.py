@@ -38,6 +38,8 @@ def call_on_torch(
 ) -> Any:
     """As `call`, when some argument is a PyTorch tensor or a tracked one."""
     torch, plain, requires_grad = foreign.torch(), [], False
+    if recorder := foreign.recorder():
+        raise SparsaTypeError(f"{recorder} cannot follow Sparsa's operators; backward() and torch.compile can")
     for number, argument in enumerate(arguments):
         if isinstance(argument, torch.Tensor):
             if argument.requires_grad:

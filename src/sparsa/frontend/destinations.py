@@ -46,6 +46,8 @@ def call_into(
         raise SparsaValueError("out is read-only")
     if type(array) is not np.ndarray:
         array = foreign.value_array(array, "out")
+    if foreign.is_torch(out):  # so that a backward pass notices, if it has kept this tensor
+        foreign.torch().autograd.graph.increment_version(out)
     labelled = named(arguments, names)
     plain = [v if type(v) is np.ndarray or isinstance(v, Holder) else normalised(v, name) for name, v in labelled]
     memories = [a._slot_values() if type(a) is Tensor else a._weights if isinstance(a, Holder) else a for a in plain]

@@ -48,9 +48,21 @@ def torch() -> Any:
     try:
         module = importlib.import_module("torch")
     except ImportError:
-        raise MissingExtraError("this needs PyTorch; install it with: pip install '.[torch]'") from None
+        raise MissingExtraError('this needs PyTorch; in a clone of Sparsa, run: pip install ".[torch]"') from None
     share_threads_with(module._C.__file__)
     return module
+
+
+def recorder() -> str | None:
+    """What is following PyTorch's operators just now, other than its backward pass. It would not see Sparsa's."""
+    module = sys.modules["torch"]
+    if module._C._is_tracing():
+        return "torch.jit.trace"
+    if module._C._are_functorch_transforms_active():
+        return "torch.func"
+    if module.autograd.forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    return "torch.export" if module.compiler.is_exporting() else None
 
 
 def wants_gradient(source: Any) -> bool:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from sparsa.errors import MissingExtraError
 
 if find_spec("torch") is None:
-    raise MissingExtraError("sparsa.torch needs PyTorch; install it with: pip install '.[torch]'")
+    raise MissingExtraError('sparsa.torch needs PyTorch; in a clone of Sparsa, run: pip install ".[torch]"')
 
 from sparsa.torch import collating, distributed, optim  # noqa: F401
 from sparsa.torch.clipping import clip_grad_norm_, clip_grad_value_

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +12,13 @@ import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
+from sparsa.frontend.foreign import recorder
+from sparsa.torch.fusing.nodes import AUGMENTED
 from sparsa.torch.fusing.partition import Fusion, fuse
 from sparsa.torch.fusing.regions import Place
 from sparsa.torch.fusing.values import UnsupportedError
 from sparsa.torch.linear import CompiledLinear
+from sparsa.torch.snapshots import Snapshot, unchanged
 from sparsa.torch.watching import Call, assert_same, copied
 
 _Tensor = torch.Tensor
@@ -32,6 +37,7 @@ _ELEMENTWISE = (
 )
 _PURE = nn.Linear, CompiledLinear, nn.LayerNorm
 _STATIC = type(None), bool, int, float, str, torch.dtype
+_AUGMENTED = {getattr(operator, name): getattr(operator, f"__{name[1:]}__") for name in AUGMENTED}
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -75,12 +81,26 @@ class _Caller(nn.Module):
         return type(self.inner).forward(self.inner, *arguments, **keywords)
 
 
+class _Proxy(fx.Proxy):
+    """FX's own takes `x += y` for `x = x + y`, which leaves the other names for `x` as they were."""
+
+    def _update(self, function: Callable[..., Any], other: Any) -> fx.Proxy:
+        return self.tracer.create_proxy("call_function", function, (self, other), {})
+
+
+for _function in _AUGMENTED:
+    setattr(_Proxy, f"__{_function.__name__}__", functools.partialmethod(_Proxy._update, _function))
+
+
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
     def __init__(self, with_lookups: Collection[nn.Module]) -> None:
         super().__init__()
         self._with_lookups = with_lookups
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return _has_hooks(m) or "forward" in vars(m) or not (m in self._with_lookups or type(m) in _ELEMENTWISE)
@@ -113,67 +133,67 @@ def _spread_sizes() -> Iterator[None]:
         vars(torch).update(originals)
 
 
-@contextlib.contextmanager
-def _unchanged(root: nn.Module) -> Iterator[None]:
-    """Undoes, and refuses, what a `forward` stores in its modules: a graph would not store it."""
-    tables = [table for m in root.modules() for table in (vars(m), *vars(m).values()) if type(table) in (dict, list)]
-    saved = [table.copy() for table in tables]
-    is_changed = False
-    try:
-        yield
-    finally:
-        for table, old in zip(tables, saved):
-            now, before = (t.values() if isinstance(t, dict) else t for t in (table, old))
-            if len(now) != len(before) or any(a is not b for a, b in zip(now, before)):
-                is_changed = True
-                table.clear()
-                (table.update if isinstance(table, dict) else table.extend)(old)
-    if is_changed:
-        raise UnsupportedError("it stores something in its module")
-
-
 class FusedForward:
-    """Stands in for a module's `forward`. A call that differs from the example in more than tensors gets that."""
+    """Stands in for a module's `forward`, which still gets any call that differs from the example in more than tensors.
+
+    It gets them all while the module is not as it was at `remember`.
+    """
 
     def __init__(self, module: nn.Module, call: Call, with_lookups: Collection[nn.Module], label: str) -> None:
         tensors: list[Any] = []
         self._module, self._with_lookups, self._outline = module, with_lookups, _outline(call, tensors)
         is_flat = self._outline == _outline((tuple(tensors), {}), [])
         self._kinds = [_Tensor] * len(tensors) if is_flat else None
-        self._run: Callable[..., Any] | None = None
-        self.fusion: Fusion = self._compile(tensors, label)
+        self._snapshot: Snapshot | None = None
+        self._is_copy = False
+        self._compile(tensors, label)
 
-    def _compile(self, tensors: list[Any], label: str) -> Fusion:
+    def _compile(self, tensors: list[Any], label: str) -> None:
         caller, tracer = _Caller(self._module, self._outline, len(tensors)), _Tracer(self._with_lookups)
-        with _unchanged(self._module), _Factories(tracer), _spread_sizes():
+        with unchanged(self._module), _Factories(tracer), _spread_sizes():
             graph = tracer.trace(caller)
         interpreter = fx.Interpreter(caller, garbage_collect_values=False, graph=graph)
         interpreter.run(copied(tensors))
+        for node in graph.nodes:  # FX's code for `a += 1` would also change other names for a number
+            if node.target in _AUGMENTED and not isinstance(interpreter.env[node], _Tensor):
+                node.target = _AUGMENTED[node.target]
         called = {node: caller.get_submodule(str(node.target)) for node in graph.nodes if node.op == "call_module"}
         pure = [node for node, module in called.items() if type(module) in _PURE and not _has_hooks(module)]
-        fusion = fuse(graph, interpreter.env, label, pure, lambda node: _place(caller, node))
+        self.called = list(dict.fromkeys(called.values()))
+        self.fusion: Fusion = fuse(graph, interpreter.env, label, pure, lambda node: _place(caller, node))
         # The code runs on the caller, and not on FX's copy of the modules, so that it sees what is assigned to them.
-        run = type(fx.GraphModule(caller, fusion.graph)).forward.__get__(caller)
-        assert_same(run(copied(tensors)), caller(copied(tensors)))
-        self._run = run
-        return fusion
+        self._run: Callable[..., Any] = type(fx.GraphModule(caller, self.fusion.graph)).forward.__get__(caller)
+        ours, theirs = copied(tensors), copied(tensors)
+        assert_same((self._run(ours), ours), (caller(theirs), theirs))
+
+    def remember(self) -> None:
+        self._snapshot = Snapshot(self._module, self.called)
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        module, run = self._module, self._run
-        if not module.training:
-            if run and not keywords and [*map(type, arguments)] == self._kinds:
-                return run(arguments)
+        if self._snapshot and self._snapshot.is_current():
+            if not keywords and [*map(type, arguments)] == self._kinds:
+                return self._run(arguments)
             tensors: list[Any] = []
             if _outline((arguments, keywords), tensors) == self._outline:
-                if run is None:
-                    with torch.no_grad():
-                        self._compile(tensors, "")
-                return self._run(tensors)  # type: ignore[misc]
-        return type(module).forward(module, *arguments, **keywords)
+                return self._run(tensors)
+        result = type(self._module).forward(self._module, *arguments, **keywords)
+        if self._is_copy:
+            self._compile_copy((arguments, keywords))
+        return result
+
+    def _compile_copy(self, call: Call) -> None:
+        tensors: list[Any] = []
+        is_training = any(module.training for module in self._module.modules())
+        if _outline(call, tensors) == self._outline and not (is_training or recorder()):
+            self._is_copy = False
+            with contextlib.suppress(Exception), torch.no_grad():  # it may have been changed, and fail in any way
+                self._compile(tensors, "")
+                self.remember()
 
     def __getstate__(self) -> Mapping[str, Any]:
-        """A copy traces its own module, at its first call."""
-        return vars(self) | {"_run": None, "fusion": None}
+        """A copy traces its own module, after its first call."""
+        own = {name: value for name, value in vars(self).items() if name not in ("_run", "fusion", "called")}
+        return own | {"_snapshot": None, "_is_copy": True}
 
 
 def _place(root: nn.Module, node: fx.Node) -> Place | None:

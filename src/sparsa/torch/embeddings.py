@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from sparsa.frontend.foreign import recorder
 from sparsa.torch.lookups import checked_bags, checked_ids, is_sparse_batch, look_up, pool
 from sparsa.torch.tables import is_supported, uncompiled, wants_rows
 
@@ -17,18 +18,13 @@ def _is_sparse(module: Embedding | EmbeddingBag) -> bool:
     return bool(module.sparse) or (wants_rows(module.weight) and not is_refused)
 
 
-def _is_transformed(input: Any) -> bool:
-    """Whether export, FX or `torch.func` is looking on, which need PyTorch's own operators."""
-    return (
-        torch.compiler.is_exporting()
-        or isinstance(input, torch.fx.Proxy)
-        or torch._C._are_functorch_transforms_active()
-    )
+def _is_recorded(input: Any) -> bool:
+    return isinstance(input, torch.fx.Proxy) or bool(recorder() and not is_sparse_batch(input))
 
 
 def _is_left_to_pytorch(module: Embedding | EmbeddingBag) -> bool:
-    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return is_traced or module.max_norm is not None or module.scale_grad_by_freq or not is_supported(module.weight)
+    has_options = module.max_norm is not None or module.scale_grad_by_freq
+    return bool(has_options or recorder() or not is_supported(module.weight))
 
 
 class Embedding(torch.nn.Embedding):
@@ -38,7 +34,7 @@ class Embedding(torch.nn.Embedding):
     """
 
     def forward(self, input: Any) -> torch.Tensor:
-        if _is_transformed(input):
+        if _is_recorded(input):
             return super().forward(input)
         rows: torch.Tensor = uncompiled(Embedding._look_up)(self, input)
         return rows
@@ -57,7 +53,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     """
 
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> torch.Tensor:
-        if _is_transformed(input):
+        if _is_recorded(input):
             return super().forward(input, offsets, per_sample_weights)
         bags: torch.Tensor = uncompiled(EmbeddingBag._pool)(self, input, offsets, per_sample_weights)
         return bags

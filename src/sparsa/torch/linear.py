@@ -12,12 +12,17 @@ from typing import Any
 import torch
 
 import sparsa as sa
+from sparsa.frontend.foreign import recorder
 from sparsa.torch.fusing.nodes import tensor_objection
 from sparsa.torch.reporting import Decision
 
 _LEAST_PRUNED = 0.3  # below this, skipping zeros never repays reading their positions
 _LEAST_GAIN = 1.03
 _ROUNDS, _ROUND_SECONDS = 7, 0.004
+
+
+def _stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), 0 if tensor.is_inference() else tensor._version
 
 
 class CompiledLinear(torch.nn.Linear):
@@ -28,7 +33,7 @@ class CompiledLinear(torch.nn.Linear):
 
     def _layer(self) -> sa.nn.Linear:
         tensors = self._parameters["weight"], self._parameters["bias"]
-        stamps = [None if t is None else (t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
+        stamps = [None if tensor is None else _stamp(tensor) for tensor in tensors]
         if stamps != self._packed[0]:
             weight, bias = (None if tensor is None else tensor.detach() for tensor in tensors)
             # They are held so that no later tensor can have the same address.
@@ -43,7 +48,7 @@ class CompiledLinear(torch.nn.Linear):
             input.requires_grad or any(p.requires_grad for p in self.parameters())
         )
         is_usual = input.dtype == weight.dtype and weight.is_cpu and not torch.is_autocast_enabled("cpu")
-        if is_trained or not is_usual or tensor_objection(input) or input.shape[-1:] != (self.in_features,):
+        if is_trained or not is_usual or recorder() or tensor_objection(input) or input.shape[-1:] != weight.shape[1:]:
             return super().forward(input)
         result: torch.Tensor = self._layer()(input)
         return result.to(input.dtype).contiguous()

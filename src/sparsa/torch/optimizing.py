@@ -14,7 +14,8 @@ from torch.nn.utils import parametrize, prune
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.torch.chains import FusedForward
 from sparsa.torch.embeddings import Embedding
-from sparsa.torch.linear import convert_layers
+from sparsa.torch.fusing.values import UnsupportedError
+from sparsa.torch.linear import CompiledLinear, convert_layers
 from sparsa.torch.reporting import ATTRIBUTE, Decision
 from sparsa.torch.watching import Call, Watch
 
@@ -41,7 +42,17 @@ def optimize(model: nn.Module, example_inputs: Any, quantize: str | None = None,
         inputs = {m: (*watch.calls[m][0], *watch.calls[m][1].values())[0] for m in layers.values() if m in watch.calls}
         decisions = [*_fuse(result, watch, names), *convert_layers(layers, inputs, quantize, seconds)]
     setattr(result, ATTRIBUTE, decisions)
+    for module in names:
+        if isinstance(module, nn.TransformerEncoderLayer) and CompiledLinear in map(type, module.children()):
+            module.activation_relu_or_gelu = 0  # else it takes a native path, which reads the weights itself
+    for forward in filter(None, map(_fused_forward, names)):
+        forward.remember()
     return result
+
+
+def _fused_forward(module: nn.Module) -> FusedForward | None:
+    owner = getattr(vars(module).get("forward"), "__self__", None)
+    return owner if isinstance(owner, FusedForward) else None
 
 
 def _as_call(example: Any) -> Call:
@@ -71,12 +82,15 @@ def _frozen_copy(model: nn.Module) -> nn.Module:
     except (TypeError, RuntimeError) as error:
         raise SparsaTypeError(f"optimize works on a copy of the model, which cannot be copied: {error}") from error
     for module in list(result.modules()):
-        if isinstance(getattr(vars(module).get("forward"), "__self__", None), FusedForward):
+        if _fused_forward(module):
             del module.forward
         if type(module) is Embedding:  # it differs only in training, and PyTorch's can be traced
             module.__class__ = nn.Embedding  # type: ignore[assignment]
         for hook in list(module._forward_pre_hooks.values()):
             if isinstance(hook, prune.BasePruningMethod):
+                # The removal masks this parameter itself, which a module that is not pruned may be tied to.
+                original = f"{hook._tensor_name}_orig"
+                setattr(module, original, nn.Parameter(getattr(module, original), requires_grad=False))
                 prune.remove(module, hook._tensor_name)  # type: ignore[no-untyped-call]
         if isinstance(module, nn.Linear) and parametrize.is_parametrized(module):
             # PyTorch's own removal would change the class, which the model shares.
@@ -93,6 +107,8 @@ def _fuse(module: nn.Module, watch: Watch, names: dict[nn.Module, str]) -> Itera
     name = names[module]
     if module in watch.with_lookups and "forward" not in vars(module):
         try:
+            if watch.stateful.intersection(module.modules()):
+                raise UnsupportedError("it changes a tensor of its module")
             forward = FusedForward(module, watch.calls[module], watch.with_lookups, name)
         except Exception as error:  # the user's code can fail in any way on stand-ins
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -101,10 +117,8 @@ def _fuse(module: nn.Module, watch: Watch, names: dict[nn.Module, str]) -> Itera
             yield from (*(region.decision for region in forward.fusion.regions), *forward.fusion.kept)
             if forward.fusion.regions:
                 module.forward = forward.forward
-            called = {node.target for node in forward.fusion.graph.nodes if node.op == "call_module"}
-            for path, child in module.named_modules(prefix="inner"):
-                if path in called:
-                    yield from _fuse(child, watch, names)
+            for child in forward.called:
+                yield from _fuse(child, watch, names)
             return
     for child in module.children():
         yield from _fuse(child, watch, names)

@@ -55,7 +55,6 @@ def is_supported(tensor: torch.Tensor) -> bool:
 
 
 def link_of(tensor: torch.Tensor) -> Link:
-
     link: Link | None = _LINKS.get(tensor)
     if link is None:
         link = _LINKS[tensor] = Link()

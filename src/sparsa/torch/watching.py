@@ -38,8 +38,16 @@ def _agrees(actual: Any, expected: Any) -> bool:
     return torch.allclose(actual, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
+def _versions(module: nn.Module) -> list[int]:
+    values = *module.buffers(recurse=False), *module.parameters(recurse=False), *vars(module).values()
+    return [value._version for value in values if isinstance(value, torch.Tensor) and not value.is_inference()]
+
+
 class Watch(TorchFunctionMode):
-    """`calls` has the first call of each module that is a linear layer or has a lookup, itself or in those it calls."""
+    """`calls` has the first call of each module that is a linear layer or has a lookup, itself or in those it calls.
+
+    `stateful` has the modules whose own tensors the run changed.
+    """
 
     def __init__(self, model: nn.Module, call: Call) -> None:
         self.calls: dict[nn.Module, Call] = {}
@@ -49,12 +57,14 @@ class Watch(TorchFunctionMode):
         hooks = [module.register_forward_pre_hook(self._enter, with_kwargs=True) for module in modules]
         hooks += [module.register_forward_hook(self._leave, always_call=True) for module in modules]
         arguments, keywords = copied(call)
+        before = [_versions(module) for module in modules]
         try:
             with self:
                 model(*arguments, **keywords)
         finally:
             for hook in hooks:
                 hook.remove()
+        self.stateful = {module for module, versions in zip(modules, before) if _versions(module) != versions}
 
     def _enter(self, module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self._running.append((module, ((), {}) if module in self.calls else copied((arguments, keywords))))

@@ -10,7 +10,7 @@ import torch
 
 import sparsa as sa
 from sparsa.torch.fusing.rules import Role, rule
-from sparsa.torch.fusing.values import Value, common_dtype, is_literal, promoted
+from sparsa.torch.fusing.values import Value, common_dtype, in_single, is_literal, promoted
 
 
 def _unary(function: Callable[..., Any], to_float: bool) -> Callable[..., Any]:
@@ -34,7 +34,6 @@ for _names, _function in {
 }.items():
     rule(Role.ARITHMETIC, *_names.split())(_unary(_function, to_float=False))
 for _names, _function in {
-    "mul multiply": sa.multiply,
     "maximum": sa.maximum,
     "minimum": sa.minimum,
     "eq": sa.equal,
@@ -49,6 +48,7 @@ for _names, _function in {
     "logical_or": sa.logical_or,
 }.items():
     rule(Role.ARITHMETIC, *_names.split())(_binary(_function))
+rule(Role.ARITHMETIC, "mul", "multiply")(in_single(_binary(sa.multiply)))
 
 
 @rule(Role.ARITHMETIC)
@@ -69,6 +69,7 @@ def _subtract(input: Any, other: Any, *, alpha: Any = 1) -> Any:
 
 
 @rule(Role.ARITHMETIC, "div", "divide", "truediv", unless=lambda rounding_mode, **_: rounding_mode and "it rounds")
+@in_single
 def _divide(input: Any, other: Any, *, rounding_mode: None = None) -> Any:
     return sa.divide(*promoted(input, other, to_float=True))
 
@@ -85,33 +86,38 @@ rule(Role.ARITHMETIC, "floordiv", "floor_divide", unless=_remainder_objection)(_
 
 def _power_objection(input: Any, exponent: Any) -> str | None:
     is_plain = isinstance(input, torch.Tensor) and input.is_floating_point() and type(exponent) in (int, float)
-    return None if is_plain else "it is not of floats to a fixed power"
+    return None if is_plain and exponent else "it is not of floats to a fixed power other than zero"
 
 
 @rule(Role.ARITHMETIC, unless=_power_objection)
+@in_single
 def _pow(input: Value, exponent: float) -> Any:
     special = {2: sa.square, 0.5: sa.sqrt, -0.5: sa.rsqrt, -1: sa.reciprocal}.get(exponent)
     return special(input.array) if special else sa.power(input.array, exponent)
 
 
 @rule(Role.ARITHMETIC)
+@in_single
 def _leaky_relu(input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Any:
     return sa.leaky_relu(input.array, negative_slope)
 
 
 @rule(Role.ARITHMETIC)
+@in_single
 def _elu(input: Value, alpha: float = 1.0, inplace: bool = False) -> Any:
     x = input.array
     return sa.where(x > 0, x, alpha * sa.expm1(sa.where(x > 0, 0, x)))
 
 
 @rule(Role.ARITHMETIC)
+@in_single
 def _softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Any:
     x = input.array
     return sa.where(x * beta > threshold, x, sa.softplus(x * beta) / beta)
 
 
 @rule(Role.ARITHMETIC)
+@in_single
 def _gelu(input: Value, approximate: str = "none") -> Any:
     x = input.array
     if approximate == "none":

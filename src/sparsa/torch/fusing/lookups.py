@@ -11,6 +11,8 @@ import sparsa as sa
 from sparsa.torch.fusing.rules import Role, rule
 from sparsa.torch.fusing.values import UnsupportedError, Value, promoted
 
+_SINGLE_INDEX = "an index with no dimensions gives a view"
+
 
 def _table_objection(weight: Any, max_norm: Any, scale_grad_by_freq: bool, sparse: bool, **_: Any) -> str | None:
     if max_norm is not None:
@@ -76,6 +78,8 @@ def _key_objection(key: Any, **_: Any) -> str | None:
     items = key if isinstance(key, tuple) else (key,)
     if any(isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8) for item in items):
         return "the size of the result depends on a mask"
+    if any(isinstance(item, torch.Tensor) and not item.ndim for item in items):
+        return _SINGLE_INDEX
     if not all(item is None or item is ... or isinstance(item, torch.Tensor | slice) for item in items):
         return "the index has a number or a list beside its tensors"
     return None
@@ -84,6 +88,8 @@ def _key_objection(key: Any, **_: Any) -> str | None:
 @rule(Role.LOOKUP, unless=_key_objection)
 def _index(input: Value, key: Any) -> Any:
     items = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(item, Value) and not item.ndim for item in items):  # in a call that is unlike the example
+        raise UnsupportedError(_SINGLE_INDEX)
     return input.array[tuple(_ids(item) if isinstance(item, Value) else item for item in items)]
 
 

@@ -24,8 +24,8 @@ _DTYPES |= {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _PLAIN_TENSORS = "Tensor", "Parameter", "FakeTensor"
 NUMBERS = int, float, torch.SymInt, torch.SymFloat
 _OTHER_SIGNATURES = torch.embedding, torch.embedding_bag
-_AUGMENTED = {f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")}
-_AUGMENTED |= {"ilshift", "irshift", "imatmul"}
+AUGMENTED = {f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")}
+AUGMENTED |= {"ilshift", "irshift", "imatmul"}
 _UPDATING = "setitem", "batch_norm", "instance_norm", "backward"
 
 
@@ -43,7 +43,7 @@ def _spelling(node: Node) -> str | None:
 def name_of(node: Node) -> str:
     """Without the mark of an in-place form."""
     name = _spelling(node) or getattr(node.target, "__name__", None) or str(node.target)
-    return name[1:] if name in _AUGMENTED else name.strip("_")
+    return name[1:] if name in AUGMENTED else name.strip("_")
 
 
 def _arguments(node: Node) -> Mapping[str, Any]:
@@ -61,7 +61,7 @@ def is_in_place(node: Node, examples: Examples) -> bool:
     is_tensor = isinstance(first, Node) and isinstance(examples.get(first), torch.Tensor)
     if name == "dropout" and not _arguments(node).get("training", True):
         return False
-    return is_tensor and (is_marked or name.strip("_") in _AUGMENTED or bool(_arguments(node).get("inplace")))
+    return is_tensor and (is_marked or name.strip("_") in AUGMENTED or bool(_arguments(node).get("inplace")))
 
 
 def may_have_effects(node: Node, examples: Examples) -> bool:
@@ -76,6 +76,14 @@ def may_have_effects(node: Node, examples: Examples) -> bool:
         or name_of(node) in _UPDATING
         or any(arguments.get(name) is not None for name in ("out", "max_norm"))
     )
+
+
+def overwritten(node: Node, examples: Examples) -> list[torch.Tensor]:
+    """The examples of the tensors that it is known to write to."""
+    first = node.args[0] if is_in_place(node, examples) or name_of(node) == "setitem" else None
+    targets: list[Node] = []
+    map_arg((first, node.kwargs.get("out")), targets.append)
+    return [tensor for target in targets if isinstance(tensor := examples.get(target), torch.Tensor)]
 
 
 def tensor_objection(tensor: torch.Tensor) -> str | None:

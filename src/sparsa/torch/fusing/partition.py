@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from sparsa.torch.fusing.nodes import Examples, is_in_place, may_have_effects, name_of, rule_for
+from sparsa.torch.fusing.nodes import Examples, is_in_place, may_have_effects, name_of, overwritten, rule_for
 from sparsa.torch.fusing.regions import Place, Region
 from sparsa.torch.fusing.rules import Role, Rule
 from sparsa.torch.fusing.values import UnsupportedError
@@ -56,6 +56,7 @@ class _Partition:
         self.cheap: dict[Node, Rule] = {}  # those that a region can do again, since nothing has had effects since
         self.groups: dict[Node, list[Node]] = {}  # of the nodes that have been put off
         self.removable: set[Node] = set()
+        self.writes = [(node, tensor) for node in graph.nodes for tensor in overwritten(node, examples)]
 
     def visit(self, node: Node, is_pure: bool) -> None:
         rule = self._rule(node)
@@ -142,11 +143,20 @@ class _Partition:
         rules = {node: self.rules[node] for node in sorted(members, key=self.order.__getitem__)}
         region = Region(rules, [*given, *found], outputs, list(found.values()), self.examples, self.label)
         self.regions.append(region)
-        call = self.result.call_function(region.run, tuple(self.copies[node] for node in given))
+        call = self.result.call_function(region.run, tuple(self._operand(node, group[-1], region) for node in given))
         for number, node in enumerate(outputs):
             self.copies[node] = (
                 call if len(outputs) == 1 else self.result.call_function(operator.getitem, (call, number))
             )
+
+    def _operand(self, node: Node, last: Node, region: Region) -> Node:
+        """A region's backward pass reads its operands again, so it gets a copy of one that is about to change."""
+        example = self.examples[node]
+        later = (tensor for writer, tensor in self.writes if self.order[writer] > self.order[last])
+        if region.is_trained and isinstance(example, torch.Tensor):
+            if any(torch._C._is_alias_of(example, tensor) for tensor in later):  # type: ignore[attr-defined]
+                return self.result.call_method("clone", (self.copies[node],))
+        return self.copies[node]
 
     def remove_unused(self) -> None:
         for node in reversed(self.result.nodes):

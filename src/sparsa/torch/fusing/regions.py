@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 import sparsa as sa
+from sparsa.frontend.foreign import recorder
 from sparsa.torch.fusing.nodes import Examples, is_in_place, name_of, tensor_objection
 from sparsa.torch.fusing.rules import Role, Rule
 from sparsa.torch.fusing.values import UnsupportedError, Value
@@ -17,6 +18,10 @@ from sparsa.torch.reporting import Decision
 
 Place = tuple[dict[str, Any], str]  # where a module keeps a parameter or a buffer
 _Tensor, _from_numpy = torch.Tensor, torch.from_numpy
+
+
+def _type_of(value: Any) -> tuple[torch.dtype, int] | None:
+    return (value.dtype, value.ndim) if isinstance(value, _Tensor | Value) else None
 
 
 class Region:
@@ -41,12 +46,13 @@ class Region:
         self._original: Callable[..., Any] = GraphModule(torch.nn.Module(), graph).forward
         self._inputs = {copies[node]: isinstance(examples[node], _Tensor) for node in inputs}
         self._steps = [(copies[node], rule, is_in_place(node, examples)) for node, rule in rules.items()]
-        is_trained = any(getattr(examples[node], "requires_grad", False) for node in inputs)
-        self._are_detached = [is_trained and not examples[node].requires_grad for node in outputs]
+        self._types = {copy: _type_of(examples[node]) for node, copy in copies.items()}
+        self.is_trained = any(getattr(examples[node], "requires_grad", False) for node in inputs)
+        self._are_detached = [self.is_trained and not examples[node].requires_grad for node in outputs]
         self.program = sa.jit(self._translate)
         self._call = self.program.__call__  # Python calls a method sooner than an object
-        # With each place, the address of its tensor and an array on that, which keeps the address from being reused.
-        self._places: list[list[Any]] = [[*place, None, None] for place in places]
+        # With each place, its tensor, the address, and an array on that, which keeps the address from being reused.
+        self._places: list[list[Any]] = [[*place, None, None, None] for place in places]
         self._refused: set[tuple[Any, ...]] = set()
         names = [name_of(node) for node, rule in rules.items() if rule.role in (Role.LOOKUP, Role.ARITHMETIC)]
         self.decision = Decision(label or names[0], "fused", f"one call for {', '.join(names)}")
@@ -56,6 +62,7 @@ class Region:
         values: dict[Node, Any] = {
             node: Value(x) if is_tensor else x for (node, is_tensor), x in zip(self._inputs.items(), traced)
         }
+        is_like_example = all(_type_of(value) == self._types[node] for node, value in values.items())
         for node, rule, overwrites in self._steps:
             arguments: Any = map_arg(node.args, values.__getitem__)
             try:
@@ -64,11 +71,13 @@ class Region:
                 raise UnsupportedError(f"{name_of(node)}: {error}") from error
             value = value if rule.role is Role.QUERY or isinstance(value, Value) else Value(value)
             values[node] = Value(value.to(arguments[0].dtype)) if overwrites else value
+            if is_like_example and _type_of(values[node]) != self._types[node]:
+                raise UnsupportedError(f"{name_of(node)}: PyTorch gives it another dtype or rank")
         results = [values[node].array for node in self._outputs]
         return results[0] if len(results) == 1 else tuple(results)
 
     def run(self, *inputs: Any) -> Any:
-        if self._refused and self._kinds(inputs) in self._refused:
+        if recorder() or (self._refused and self._kinds(inputs) in self._refused):
             return self._original(*self._all(inputs))
         try:
             try:
@@ -76,9 +85,9 @@ class Region:
                 for x in inputs:
                     arrays.append(x.numpy() if type(x) is _Tensor else self._other(x))
                 for place in self._places:
-                    owner, name, address, array = place
-                    if (tensor := owner[name]).data_ptr() != address or tensor.requires_grad:
-                        place[2:] = tensor.data_ptr(), (array := self._other(tensor))
+                    owner, name, held, address, array = place
+                    if (tensor := owner[name]) is not held or tensor.data_ptr() != address or tensor.requires_grad:
+                        place[2:] = tensor, tensor.data_ptr(), (array := self._other(tensor))
                     arrays.append(array)
             except (RuntimeError, TypeError):  # NumPy cannot stand for a tensor that needs a gradient, or for bfloat16
                 return self._on_tensors(self._all(inputs))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +67,28 @@ def promoted(*operands: Any, to_float: bool = False) -> list[Any]:
     """The operands as Sparsa's operators take them, so that these give PyTorch's type."""
     dtype = common_dtype(*operands)
     dtype = torch.get_default_dtype() if to_float and not dtype.is_floating_point else dtype
+    if not dtype.is_floating_point and dtype != torch.bool:
+        limits = torch.iinfo(dtype)
+        if any(type(operand) is int and not limits.min <= operand <= limits.max for operand in operands):
+            raise UnsupportedError(f"a number that PyTorch wraps to fit {dtype}")
     return [operand.to(dtype) if isinstance(operand, Value) else operand for operand in operands]
+
+
+def in_single(translate: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch computes this on 16-bit floats in float32, and rounds only the result: `x * 1e5` need not overflow."""
+
+    @functools.wraps(translate)
+    def widened(*arguments: Any, **keywords: Any) -> Any:
+        given = [value for value in (*arguments, *keywords.values()) if isinstance(value, Value)]
+        if (dtype := common_dtype(*given)) not in (torch.float16, torch.bfloat16):
+            return translate(*arguments, **keywords)
+
+        def wide(value: Any) -> Any:
+            return Value(value.to(torch.float32)) if isinstance(value, Value) else value
+
+        return translate(*map(wide, arguments), **{name: wide(value) for name, value in keywords.items()}).astype(dtype)
+
+    return widened
 
 
 def sizes(given: tuple[Any, ...]) -> tuple[Any, ...]:
