@@ -98,6 +98,20 @@ def test_an_interruption_keeps_the_best_so_far(operands, speeds):
     assert sa.jit(product).explain(*operands).conversions
 
 
+def test_an_unfinished_search_keeps_an_earlier_gain(operands, speeds):
+    def interrupt(choice, run):
+        if choice.layout:
+            raise KeyboardInterrupt
+        return run
+
+    sa.tune(product, *operands, seconds=600)
+    speeds.alter = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        sa.tune(product, *operands, seconds=600)
+    sa.tune(product, *operands, seconds=0)
+    assert sa.jit(product).explain(*operands).conversions
+
+
 def test_tuning_on_an_infinity(operands, speeds):
     A, x = operands
     x[3] = np.inf

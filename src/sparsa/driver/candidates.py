@@ -97,7 +97,11 @@ class Candidates:
         return list(dict.fromkeys([*starts, *filter(None, varied)]))
 
     def likeliest(self) -> list[Option]:
-        """For the planner, when nothing was measured: the default, and the end of a descent on the cost model."""
+        """For the planner, when nothing was measured."""
+        return [self.default.option._replace(choice=Choice()), *(candidate.option for candidate in self.promising(3))]
+
+    def promising(self, layouts: int) -> list[Candidate]:
+        """The ends of descents on the cost model: in the given layout, and in so many of the best others."""
 
         def total(candidate: Candidate) -> float:
             paid = zip(candidate.choice.layout, candidate.option.conversions)
@@ -105,17 +109,14 @@ class Candidates:
                 s for (n, _), s in paid if self.task.operands[n] not in self.task.constants
             )
 
-        default = self.default
-
         def descend(candidate: Candidate) -> Candidate:
             nearby = filter(None, (self.make(candidate.choice.layout, picks) for picks in candidate.nearby))
             best = min([candidate, *nearby], key=total)
             return descend(best) if total(best) < 0.97 * total(candidate) else candidate
 
-        given = descend(default)
+        given = descend(self.default)
         starts = sorted(filter(None, (self.make(layout, given.picks) for layout in self.layouts_near(()))), key=total)
-        ends = (descend(candidate).option for candidate in starts[:3])
-        return [default.option._replace(choice=Choice()), given.option, *ends]
+        return [given, *map(descend, starts[:layouts])]
 
     def make(self, layout: Layout, picks: Picks) -> Candidate | None:
         """None if the layout or the schedule is not legal."""

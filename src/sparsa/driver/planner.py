@@ -87,7 +87,7 @@ class Planner:
     def choose(self, call: Call, counts: bool = True, batch: int | None = None) -> dict[Task, Choice]:
         options = {}
         for task in self.tasks:
-            found = self._recorded_options(task, call) if self.records[task] else None
+            found = self.recorded_options(task, call) if self.records[task] else None
             COUNTERS["tuned_misses" if found is None else "tuned_hits"] += counts
             if found is None and not self.weights.isdisjoint(task.operands):
                 found = self._estimated_options(task, call, batch)
@@ -113,7 +113,7 @@ class Planner:
             self._estimates[key] = Candidates(task, sizes, call.patterns(task), self.target, self.threads).likeliest()
         return self._estimates[key]
 
-    def _recorded_options(self, task: Task, call: Call) -> list[Option] | None:
+    def recorded_options(self, task: Task, call: Call) -> list[Option] | None:
         """Converting a pattern costs many calls. So one that is only like the record's, and not constant, stays."""
         situation, fixed = (
             call.situation(task, self.threads),

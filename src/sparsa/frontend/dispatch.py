@@ -63,9 +63,12 @@ class Program(NamedTuple):
 class Programs(dict[Hashable, list[Program]]):
     """The programs for each operator and kind of arguments. Tuning finds every such table."""
 
-    def __init__(self) -> None:
+    def __init__(self, plain: Operator | None = None) -> None:
+        """A caller of the `plain` operator may try the `latest` entry before it comes to `call`."""
+        self.plain = plain
         _TABLES[id(self)] = self
         self.captures: dict[Hashable, Captured] = {}  # the operators that run as others, with further arguments
+        self.latest: Callable[..., Any] | None = None  # the last entry that took plain arrays and gave one
 
 
 _TABLES: weakref.WeakValueDictionary[int, Programs] = weakref.WeakValueDictionary()
@@ -76,6 +79,7 @@ _ndarray = np.ndarray
 def forget_programs(tasks: Collection[str]) -> None:
     """Makes the programs that have any of these tasks look for their records again."""
     for table in list(_TABLES.values()):
+        table.latest = None
         for key, programs in list(table.items()):
             table[key] = [program for program in programs if program.tasks.isdisjoint(tasks)]
 
@@ -133,7 +137,16 @@ def call(
         executable = program.executable
         if program.is_direct and (entry := executable.entry):
             if (result := entry(*flat)) is not None:
-                return result if executable.lender is None else Tensor._of(patterns[executable.lender], result[-1])
+                if executable.lender is not None:
+                    return Tensor._of(patterns[executable.lender], result[-1])
+                if (
+                    operator is programs.plain
+                    and key[0] is operator
+                    and not patterns
+                    and type(executable) is Executable
+                ):
+                    programs.latest = entry
+                return result
             if type(executable) is Executable:
                 continue
         if (result := program.run(flat, patterns)) is not None:

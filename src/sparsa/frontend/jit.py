@@ -16,7 +16,7 @@ from sparsa.frontend.dispatch import Programs, TracedCall, call, explain_call, t
 from sparsa.frontend.nesting import nested
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced
-from sparsa.frontend.tracing import Trace
+from sparsa.frontend.tracing import CURRENT, Trace
 from sparsa.storage.checks import checked_integer
 
 _LEAF_TYPES = frozenset({np.ndarray, Tensor, int, float})
@@ -32,7 +32,8 @@ class Jitted:
     def __init__(self, function: Callable[..., Any], static_argnums: Sequence[int]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._static = function, frozenset(static_argnums)
-        self._programs = Programs()
+        self._on_leaves = nested("jit")(lambda trace, *arguments: function(*arguments))
+        self._programs = Programs(self._on_leaves)
         self._leaf_names: dict[trees.Shape, list[str]] = {}  # making them costs more than a small program
         try:
             parameters = inspect.signature(function).parameters.values()
@@ -42,9 +43,11 @@ class Jitted:
         self._static_names = {
             self._names[number] for number in self._static if -len(self._names) <= number < len(self._names)
         }
-        self._on_leaves = nested("jit")(lambda trace, *arguments: function(*arguments))
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if (entry := self._programs.latest) and not keywords and CURRENT.get() is None:
+            if (result := entry(*arguments)) is not None:
+                return result
         if _LEAF_TYPES.issuperset(map(type, arguments)) and not (keywords or self._static):
             return call(self._on_leaves, (), arguments, self._names, self._programs)
         if keywords or self._static:

@@ -202,7 +202,7 @@ class _Rules:
             yield f"hyb({short})"
             yield f"bucketed({short},{max(long, short + 1)})"
         row_bytes = min(self.width, 4 * self.lanes) * self.dtype.itemsize
-        for room in _NEAREST_CACHE, self.target.cache_bytes // 4, self.target.cache_bytes // 2:
+        for room in _NEAREST_CACHE // 2, _NEAREST_CACHE, self.target.cache_bytes // 4, self.target.cache_bytes // 2:
             panel = 1 << max(0, (room // max(row_bytes, 1)).bit_length() - 1)
             if 32 <= panel < columns * 0.7 and profile.count > 2 * rows * (columns / panel):
                 top, within = f"j // {panel}: dense", f"j % {panel}"

@@ -11,7 +11,7 @@ from sparsa.loop.expressions import Expression, shuffle
 def fold_lanes(
     builder: Builder, vectors: Sequence[Expression], combine: Callable[[Expression, Expression], Expression]
 ) -> Expression:
-    """Lane `n` of the result is the fold of vector `n`. There are no more vectors than lanes, which are a power of two."""
+    """Lane `n` of the result is the fold of vector `n`. The lanes are a power of two, and no fewer than the vectors."""
     lanes, distance = vectors[0].type.lanes, 1
     while len(vectors) > 1:  # each lane keeps one vector of a pair, and takes in its neighbour's lane of the same
         kept = [lane + lanes * bool(lane & distance) for lane in range(lanes)]

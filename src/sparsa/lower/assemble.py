@@ -16,7 +16,7 @@ from sparsa.loop.types import INDEX, type_of
 from sparsa.lower.appending import Bounding, Counting, Filling, Layout
 from sparsa.lower.compaction import Ledger, close_up
 from sparsa.lower.frame import Buffer, Frame
-from sparsa.lower.picked import picked_operands
+from sparsa.lower.picked import decide_prefetching
 from sparsa.lower.ranges import Ranges
 from sparsa.lower.tasks import choose_task_count
 from sparsa.notation.expressions import Access, Operand
@@ -52,7 +52,8 @@ def assemble(frame: Frame, plan: Plan, assembly: Assembly) -> None:
         Counting(frame, plan, layout, ledger).run()
 
     room = _allocate(frame, operand, layout, ledger.scan(ledger.starts))
-    with frame.kernel(), picked_operands(frame, plan):
+    with frame.kernel():
+        decide_prefetching(frame, plan)
         Filling(frame, plan, layout, ledger, room).run()
     frame.buffers[operand] = close_up(frame, ledger, room, may_have_gaps=bounding.applies)
     frame.release(ledger.table)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sparsa.codegen.target import Target
-from sparsa.loop.expressions import TRUE, Constant, Expression, Value, as_index, product
+from sparsa.loop.expressions import TRUE, ZERO, Constant, Expression, Value, as_index, product
 from sparsa.loop.types import Type
 from sparsa.notation.expressions import Operand
 from sparsa.notation.sizes import Size
@@ -59,6 +59,7 @@ class Frame:
             Operand, Expression
         ] = {}  # where a loop wants its body's results, so that they need no buffer
         self.prefetching: dict[Prefetch, Expression] = {}  # whether each is worth it in this call
+        self.footprint = ZERO  # the bytes of the arrays that the kernel at hand touches
         self._kernels = 0
 
     def knows(self, *sizes: Size) -> bool:

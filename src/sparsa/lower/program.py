@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from sparsa.codegen.target import Target
@@ -15,11 +14,12 @@ from sparsa.lower.arguments import Arguments
 from sparsa.lower.assemble import assemble
 from sparsa.lower.exports import Callback, Exports
 from sparsa.lower.frame import Buffer, Frame
-from sparsa.lower.picked import picked_operands
+from sparsa.lower.picked import decide_prefetching
 from sparsa.lower.repeat import Repeat, Temporary, repeat
 from sparsa.lower.require import RangeCheck, check_range
 from sparsa.lower.rows import write_by_rows
 from sparsa.lower.sizes import Limit, Rule, Sizes
+from sparsa.lower.streaming import footprint
 from sparsa.lower.write import check_bounds, fill, write
 from sparsa.notation.expressions import Access, Operand, accesses
 from sparsa.notation.presence import deciding_depth
@@ -230,10 +230,10 @@ def _launch(frame: Frame, kernel: Kernel, destinations: Mapping[Operand, Operand
         if values is None:
             values = frame.allocate(type_of(operand.dtype), shape, operand.name)
         frame.buffers[operand] = buffer._replace(values=values)
-    written = {result.operand for result in kernel.results}
-    with frame.kernel(), ExitStack() as stack:
+    frame.footprint = footprint(frame, [plan.stage for plan in plans], kernel.private)
+    with frame.kernel():
         for plan in plans:
-            stack.enter_context(picked_operands(frame, plan, written))
+            decide_prefetching(frame, plan)
         if len(kernel.results) > 1:
             write_by_rows(frame, plans, kernel.private)
             return

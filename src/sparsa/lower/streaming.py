@@ -1,13 +1,25 @@
 """Decides when a result is written past the caches, where it would only push out operands that are read again."""
 
-from sparsa.loop.expressions import FALSE, Expression, cast, equal
+from collections.abc import Collection, Sequence
+
+from sparsa.loop.expressions import FALSE, ZERO, Expression, cast, equal
 from sparsa.loop.types import INDEX
+from sparsa.lower.frame import Frame
 from sparsa.lower.sweep import Sweep
+from sparsa.notation.expressions import Operand, accesses
 from sparsa.schedule.legality import walkers
+from sparsa.schedule.nest import Stage
 from sparsa.schedule.plan import Plan
 from sparsa.schedule.provenance import Cut
 
 CACHES_TO_STREAM = 16
+
+
+def footprint(frame: Frame, stages: Sequence[Stage], private: Collection[Operand]) -> Expression:
+    """In bytes. A table of which ids pick a few rows does not count."""
+    touched = (access for stage in stages for access in accesses(stage.value, stage.target) if not access.is_scatter)
+    whole = (operand for operand in dict.fromkeys(access.operand for access in touched) if operand not in private)
+    return sum((frame.slots(operand) * operand.dtype.itemsize for operand in whole), ZERO)
 
 
 def streams(sweep: Sweep, plan: Plan, data: Expression) -> Expression:
@@ -15,7 +27,8 @@ def streams(sweep: Sweep, plan: Plan, data: Expression) -> Expression:
     frame, target = sweep.frame, plan.stage.target
     if not _writes_aligned_lines(sweep, plan):
         return FALSE
-    is_huge = frame.slots(target.operand) * target.dtype.itemsize > CACHES_TO_STREAM * frame.target.cache_bytes
+    size, room = frame.slots(target.operand) * target.dtype.itemsize, CACHES_TO_STREAM * frame.target.cache_bytes
+    is_huge = (size > room) | ((size > room // 2) & (frame.footprint > 2 * room))
     return is_huge & equal(cast(data, INDEX) & frame.target.line_bytes - 1, 0)
 
 

@@ -56,7 +56,7 @@ def row_tiles(traits: Traits, vector: Axis) -> Schedule | None:
     shared = next((loop for loop, axis in zip(loops, outer) if axis in traits.free), None)
     if tiles_first:
         schedule, shared = _tiles_first(
-            traits, schedule, vector, [*loops, *inside], None if scatters else shared, packed
+            traits, schedule, vector, [*loops, *inside], None if scatters else shared, packed, tile
         )
     else:
         schedule = traits.prefetch(schedule.reorder(*loops, tile_outer, *inside), vector)
@@ -118,13 +118,21 @@ def _dot_product(traits: Traits, vector: Axis, inner: list[Axis]) -> DotProduct 
 
 
 def _tiles_first(
-    traits: Traits, schedule: Schedule, vector: Axis, loops: list[str], rows: str | None, packed: list[Access]
+    traits: Traits,
+    schedule: Schedule,
+    vector: Axis,
+    loops: list[str],
+    rows: str | None,
+    packed: list[Access],
+    tile: int,
 ) -> tuple[Schedule, str]:
     """Threads share the rows of one packed slice; or each packs its own, for its tiles or for its part of the rows."""
     tiles = at = f"{vector.name}_tile"
     schedule = schedule.reorder(tiles, *loops)
     has_parts = packed and rows == loops[0] and traits.threads > 1
     usual = rows if rows and (vector.extent is not None or traits.is_strided(traits.stage.target, vector)) else tiles
+    if has_parts and usual == rows and vector.extent:  # a slice that another core packed is slow to reach
+        usual = tiles if -(-vector.extent // tile) % traits.threads == 0 else "parts"
     shared = traits.choose("shared", usual, tiles, rows or tiles, *(["parts"] if has_parts else []))
     if shared == "parts" and rows:
         shared = at = f"{rows}_part"

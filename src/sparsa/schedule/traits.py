@@ -18,6 +18,7 @@ from sparsa.schedule.space import level_coordinates, part_format
 T = TypeVar("T")
 Picks = Mapping[str, object]
 
+FINE_CHOICES = "prefetch", "unroll"  # which seldom change the time by much, so the tuner leaves them for last
 SMALL_BLOCK = 16  # the largest constant extent that is unrolled whole
 _MOST_UNROLLED = 64
 _PREFETCH_BYTES = 4096  # in flight ahead of a loop

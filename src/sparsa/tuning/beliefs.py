@@ -8,9 +8,10 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from sparsa.driver.candidates import Candidate
+from sparsa.schedule.traits import FINE_CHOICES
 
 # The standard deviations of what the model does not know.
-_OF_LAYOUT, _OF_PICK, _OF_SCALE, _OF_NOISE = 0.25, 0.2, 0.25, 0.06
+_OF_LAYOUT, _OF_PICK, _OF_FINE_PICK, _OF_SCALE, _OF_NOISE = 0.25, 0.2, 0.08, 0.25, 0.06
 _TRUST = 0.7  # the power to which the model's ratio between two candidates is believed at first
 
 
@@ -26,10 +27,8 @@ class Beliefs:
         return math.log((candidate.option.seconds + 1e-7) / self._estimate)
 
     def _features(self, candidate: Candidate) -> dict[Hashable, float]:
-        formats, picks = (
-            dict.fromkeys(candidate.choice.layout, _OF_LAYOUT),
-            dict.fromkeys(candidate.picks.items(), _OF_PICK),
-        )
+        formats = dict.fromkeys(candidate.choice.layout, _OF_LAYOUT)
+        picks = {pick: _OF_FINE_PICK if pick[0] in FINE_CHOICES else _OF_PICK for pick in candidate.picks.items()}
         return {"scale": _OF_SCALE * self._ratio(candidate), "offset": _OF_NOISE, **formats, **picks}  # type: ignore[dict-item]
 
     def observe(self, candidate: Candidate, seconds: float) -> None:

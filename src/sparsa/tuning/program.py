@@ -52,11 +52,19 @@ def tune(f: Any, /, *arguments: Any, seconds: float = 10, progress: bool | None 
         try:
             report = tuning.run(deadline, float(seconds) * _CONFIRMING, show)
         except KeyboardInterrupt:
-            tuning.save({task: search.options_so_far() for task, search in tuning.searches.items()})
+            found = {task: search.options_so_far() for task, search in tuning.searches.items()}
+            tuning.save(
+                {task: options for task, options in found.items() if _gain(options) > tuning.earlier_gain(task)}
+            )
             raise
     if is_shown:
         print(report, file=sys.stderr)
     return report
+
+
+def _gain(options: Sequence[Option]) -> float:
+    """The default comes first."""
+    return max((options[0].seconds / option.seconds for option in options if option.seconds), default=1.0)
 
 
 class _Tuning:
@@ -155,13 +163,16 @@ class _Tuning:
                         once[operand, format] = search.trials.packing_seconds[number, format]
         return Report(before, after, sum(once.values()), tuple(reports))
 
+    def earlier_gain(self, task: Task) -> float:
+        """That of the record which serves it now. An unfinished search must not hide that behind a worse one."""
+        return _gain(self.planner.recorded_options(task, self.call) or ())
+
     def save(self, options: Mapping[Task, Sequence[Option]]) -> None:
-        """A task that got no time has a record too, unless it had one already."""
+        """A task that got no time has a record too, unless an earlier one serves it."""
         processor, records = processor_name(self.planner.target), []
         for task in dict.fromkeys(self.models.values()):
-            situation = self.situations[task]
-            if task in options or not any(record.situation == situation for record in self.planner.records[task]):
+            if task in options or self.earlier_gain(task) == 1:
                 own = tuple(options.get(task, [Option(Choice(), 0.0)]))
-                records.append(Record(task.key, processor, situation, own))
+                records.append(Record(task.key, processor, self.situations[task], own))
         append_records(records)
         forget_programs({task.key for task in self.models})

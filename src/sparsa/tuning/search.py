@@ -17,6 +17,7 @@ from sparsa.tuning.trials import Trials
 _NEAR, _HOPELESS = 1.3, 1.5  # times the best so far
 _COST_OF_A_COPY = 0.002  # of the innermost body, which takes time to compile
 _FINALISTS = 3
+_PROMISING_LAYOUTS, _SECONDS_TO_DESCEND = 4, 1.0
 LEAST_GAIN = 1.02  # below which the default stays
 
 
@@ -43,6 +44,8 @@ class Search:
     def run(self, candidates: Candidates, deadline: float, report: Callable[[], None]) -> None:
         beliefs, longest = Beliefs(candidates.default, self.default.seconds), 0.0
         self._seen.add(candidates.default)
+        if time.perf_counter() + _SECONDS_TO_DESCEND < deadline:  # what needs several changes at once to pay
+            self._offer(candidates.promising(_PROMISING_LAYOUTS))
         self._vary(candidates, candidates.default, True, deadline)
         while self._pending and time.perf_counter() + longest / 2 < deadline:
             hopes = zip(self._pending, beliefs.hopes(self._pending))
@@ -63,10 +66,13 @@ class Search:
         layout = parent.choice.layout
         nearby = [(layout, picks) for picks in parent.nearby]
         nearby += ((other, parent.picks) for other in (candidates.layouts_near(layout) if is_best else ()))
-        for other, picks in nearby:
-            if time.perf_counter() < deadline and (child := candidates.make(other, picks)) and child not in self._seen:
-                self._seen.add(child)
-                self._pending.append(child)
+        self._offer(candidates.make(*child) for child in nearby if time.perf_counter() < deadline)
+
+    def _offer(self, candidates: Iterable[Candidate | None]) -> None:
+        for candidate in candidates:
+            if candidate and candidate not in self._seen:
+                self._seen.add(candidate)
+                self._pending.append(candidate)
 
     def _measure(self, candidate: Candidate) -> Option | None:
         choice, trials = candidate.choice, self.trials
