@@ -4,8 +4,6 @@ import statistics
 import time
 from collections.abc import Callable
 
-ROUND_SECONDS = 0.05
-
 
 def _seconds_for_each(call: Callable[[], object], count: int) -> float:
     start = time.perf_counter()
@@ -14,17 +12,17 @@ def _seconds_for_each(call: Callable[[], object], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def _calls_in_a_round(call: Callable[[], object]) -> int:
+def _calls_in_a_round(call: Callable[[], object], round_seconds: float) -> int:
     call()  # may compile
     count = 1
-    while (seconds := _seconds_for_each(call, count)) * count < ROUND_SECONDS / 4:
+    while (seconds := _seconds_for_each(call, count)) * count < round_seconds / 4:
         count *= 4
-    return max(1, round(ROUND_SECONDS / seconds))
+    return max(1, round(round_seconds / seconds))
 
 
-def race(*calls: Callable[[], object], rounds: int = 11) -> list[float]:
-    """The median seconds that each call takes."""
-    counts = [_calls_in_a_round(call) for call in calls]
+def race(*calls: Callable[[], object], rounds: int = 11, seconds: float = 0.05) -> list[float]:
+    """The median seconds that each call takes. In a round, each is repeated for about so many `seconds`."""
+    counts = [_calls_in_a_round(call, seconds) for call in calls]
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds):
         for call, count, own in zip(calls, counts, times):

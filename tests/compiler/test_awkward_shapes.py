@@ -69,3 +69,13 @@ def test_a_sampled_product_packs_transposed_operands(format):
     for left in x, np.asfortranarray(x):
         assert_close(sampled(a, left, y), a.to_numpy() * (x @ y))
     assert "temporary" in str(sampled.explain(a, np.asfortranarray(x), y))
+
+
+def test_the_padded_length_of_ids_is_not_a_width():
+    layer = sa.nn.EmbeddingBag(9, 5, weight=(table := normal(9, 5)))
+    layer(RNG.integers(-1, 9, (4, 2)))
+    before = sa.stats()["compiles"]
+    for length in 3, 7, 40:
+        ids = RNG.integers(-1, 9, (4, length))
+        assert_close(layer(ids), (table[ids] * (ids >= 0)[..., None]).sum(1))
+    assert sa.stats()["compiles"] == before

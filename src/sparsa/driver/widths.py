@@ -14,12 +14,18 @@ _HANDFUL = 6
 _SEEN: dict[str, set[tuple[int, ...]]] = {}
 
 
+def _ids(graph: Graph) -> set[Operand]:
+    computed = (node for node in graph.all_nodes() if isinstance(node, Compute))
+    subscripts = (s for node in computed for access in accesses(node.value, node.target) for s in access.subscripts)
+    return {access.operand for access in accesses(*subscripts)}
+
+
 def _widths(graph: Graph) -> list[Size]:
     """A width is a size that is only ever a later dimension of arrays, and the innermost of one.
 
     Beside a sparse tensor, so is a short middle dimension, such as the heads of attention.
 
-    The first dimension of a matrix and the sparse dimensions of a tensor count rows, which vary from call to call.
+    The first dimension of a matrix, the sparse dimensions of a tensor and those of ids vary from call to call.
     """
     found: dict[Size, None] = {}
     counts_rows, first, heads = set(), set(), set()
@@ -36,6 +42,7 @@ def _widths(graph: Graph) -> list[Size]:
             )
             heads |= {size.root for size in operand.shape[1:-1] if has_patterns and size.example <= _MOST_HEADS}
     counts_rows |= first - heads  # each head may have a row of weights
+    counts_rows |= {size.root for operand in _ids(graph) for size in operand.shape}
     return [size for size in found if size not in counts_rows and size.constant is None and 0 < size.example <= _WIDEST]
 
 

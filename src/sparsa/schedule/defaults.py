@@ -229,6 +229,8 @@ def _sparse_innermost(traits: Traits, schedule: Schedule, axis: Axis) -> Schedul
     (track,) = walkers(traits.space, traits.tracks, axis)
     if track.level.is_single:
         return schedule
+    if axis in traits.reducing and not traits.inputs and traits.stage.term.dtype.kind in "iu":
+        return schedule  # it only counts, which LLVM turns into a subtraction
     if axis in traits.reducing:  # a gather mostly costs as much as its scalar loads, and a masked one more
         is_consecutive = track.level.is_contiguous and not is_gathering(traits.stage, axis)
         if traits.choose("gather", is_consecutive, track.level.is_contiguous):
