@@ -44,7 +44,7 @@ class Driver:
         self.kernels = {}  # by PTX
         self.allocations, self.count = {}, 1 << 20
         self.contexts, self.queues, self.events = [], {}, {}
-        self.launches, self.uploads, self.waits = [], [], 0
+        self.launches, self.grids, self.uploads, self.sizes, self.waits = [], [], [], [], 0
 
     def cuInit(self, flags):
         return (OK,)
@@ -82,6 +82,7 @@ class Driver:
 
     def allocate(self, size):
         self.count += 1
+        self.sizes.append(size)
         self.allocations[self.count] = np.zeros(size, np.uint8), np.zeros(size, bool)
         return self.count * SPACING
 
@@ -103,6 +104,9 @@ class Driver:
         self.uploads.append(size)
         return self.queue(stream, lambda: self.write(address, ctypes.string_at(source, size)))
 
+    def cuMemsetD8Async(self, address, byte, size, stream):
+        return self.queue(stream, lambda: self.write(address, bytes([byte]) * size))
+
     def cuMemcpyDtoHAsync(self, target, address, size, stream):
         return self.queue(stream, lambda: ctypes.memmove(target, self.bytes_at(address, size)[0].tobytes(), size))
 
@@ -121,6 +125,7 @@ class Driver:
         return (OK,)
 
     def cuCtxSynchronize(self):
+        self.waits += 1
         for stream in list(self.queues):
             self.drain(stream)
         return (OK,)
@@ -156,6 +161,7 @@ class Driver:
         places = (ctypes.c_uint64 * len(widths)).from_address(parameters)
         given = [ctypes.string_at(place, width) for place, width in zip(places, widths)]
         self.launches.append((kernel, stream))
+        self.grids.append(x)
         return self.queue(stream, lambda: self.run(kernel, min(x, self.most_blocks or x), given))
 
     def run(self, kernel, blocks, given):

@@ -150,7 +150,7 @@ def test_capsules_agree_with_pytorchs(dtype):
     torch = pytest.importorskip("torch")
     tensor = torch.ones(4, 6, dtype=getattr(torch, np.dtype(dtype).name))[1:, ::2]
     view = dlpack.read_capsule(tensor.__dlpack__(), "x")
-    assert view[:4] == (tensor.data_ptr(), dtype, (3, 3), (6, 2))
+    assert (view.address, view.dtype, view.shape, view.strides) == (tensor.data_ptr(), dtype, (3, 3), (6, 2))
     capsule = dlpack.write_capsule(view, 0)
     header = dlpack._Tensor.from_address(dlpack._pointer_in(capsule, b"dltensor"))
     assert header.device_type == 2
@@ -261,11 +261,11 @@ def test_the_real_bindings_take_our_arguments_and_then_miss_the_driver(monkeypat
         setattr(mock, name, lambda *given, name=name, method=method: (seen.update({name: given}), method(*given))[1])
     mock.CUdevice_attribute = real.CUdevice_attribute
     (sample_matrix().to("cuda") @ to_gpu(X)).__dlpack__(stream=9)
-    sa.sum(to_gpu(X)).item()
+    sa.sum(sa.Parameter(X).to("cuda")).item()
     sa.tune(sa.sum, to_gpu(X), seconds=0)
     gc.collect()
     mock_cuda.forget_devices()
-    assert len(seen) == 23
+    assert len(seen) == 24
     for name, given in seen.items():
         with pytest.raises(RuntimeError, match=r"libcuda|driver|not found"):
             getattr(real, name)(*(handles.get(type(argument), argument) for argument in given))

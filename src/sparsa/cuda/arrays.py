@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from sparsa.cuda import dlpack
 from sparsa.cuda.dlpack import View
 from sparsa.cuda.driver import DEFAULT_STREAM, Array, Device, Memory
+from sparsa.cuda.writable import WritableArray
 from sparsa.errors import SparsaMemoryError, SparsaTypeError, SparsaValueError
 
 
@@ -27,17 +28,8 @@ class OwnArray:
     def view_for(self, stream: int) -> View:
         if stream not in (DEFAULT_STREAM, dlpack.LEGACY_STREAM):
             self.memory.lend()
-            if stream != dlpack.NO_ORDERING:
-                self.memory.device.order(DEFAULT_STREAM, stream)
+            self.memory.device.order(DEFAULT_STREAM, stream)
         return View(self.memory.address, self.dtype, self.shape, dlpack.packed_strides(self.shape), self.memory)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA, self.memory.device.ordinal
-
-    def __dlpack__(self, *, stream: int | None = None) -> object:
-        self.memory.lend()
-        with self.memory.device.current():
-            return dlpack.write_capsule(self.view_for(stream or DEFAULT_STREAM), self.memory.device.ordinal)
 
 
 class Session:
@@ -45,12 +37,24 @@ class Session:
 
     def __init__(self, device: Device) -> None:
         self.device, self.stream = device, DEFAULT_STREAM
+        self._borrowed: list[View] = []
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Another library reuses a dropped array without regard to this stream, so a call that reads one waits."""
+        with self._scope(), self.device.current():
+            try:
+                yield
+            finally:
+                if self._borrowed:
+                    self.device.wait(self.stream)
+                    self._borrowed = []
 
     def owns(self, array: object) -> bool:
         """Whether the array is ordered on this stream already."""
         return False
 
-    def scope(self) -> AbstractContextManager[Any]:
+    def _scope(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def empty(self, count: int, dtype: np.dtype[Any]) -> tuple[Any, int]:
@@ -62,6 +66,11 @@ class Session:
         """Whatever has been queued to write the array runs before this stream's next work."""
         if isinstance(array, OwnArray):
             return array.view_for(self.stream)
+        if isinstance(array, WritableArray):
+            array.use_on(self.stream)
+            if array.source is not None and not self.owns(array.source):
+                self.view(array.source, name)
+            return array
         if torch := _library_of(array, "torch", "Tensor"):
             if array.requires_grad and torch.is_grad_enabled():
                 raise SparsaTypeError(
@@ -76,6 +85,7 @@ class Session:
         view = dlpack.read_capsule(array.__dlpack__(stream=stream), name)
         if view.address % view.dtype.itemsize:
             raise SparsaValueError(f"{name} is not aligned to the size of its elements; pass a copy")
+        self._borrowed += [view] * (not self.owns(array))
         return view
 
     def download(self, view: View) -> Array:
@@ -87,13 +97,14 @@ class Session:
 
 class _TorchSession(Session):
     def __init__(self, device: Device) -> None:
-        self.device, self.torch = device, sys.modules["torch"]
+        super().__init__(device)
+        self.torch = sys.modules["torch"]
         self.stream = self.torch.cuda.current_stream(device.ordinal).cuda_stream
 
     def owns(self, array: object) -> bool:
         return isinstance(array, self.torch.Tensor)
 
-    def scope(self) -> AbstractContextManager[Any]:
+    def _scope(self) -> AbstractContextManager[Any]:
         return self.torch.cuda.device(self.device.ordinal)  # type: ignore[no-any-return]
 
     def empty(self, count: int, dtype: np.dtype[Any]) -> tuple[Any, int]:
@@ -106,14 +117,15 @@ class _TorchSession(Session):
 
 class _CupySession(Session):
     def __init__(self, device: Device) -> None:
-        self.device, self.cupy = device, sys.modules["cupy"]
-        with self.scope():
+        super().__init__(device)
+        self.cupy = sys.modules["cupy"]
+        with self._scope():
             self.stream = self.cupy.cuda.get_current_stream().ptr
 
     def owns(self, array: object) -> bool:
         return isinstance(array, self.cupy.ndarray)
 
-    def scope(self) -> AbstractContextManager[Any]:
+    def _scope(self) -> AbstractContextManager[Any]:
         return self.cupy.cuda.Device(self.device.ordinal)  # type: ignore[no-any-return]
 
     def empty(self, count: int, dtype: np.dtype[Any]) -> tuple[Any, int]:

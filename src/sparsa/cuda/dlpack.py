@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,8 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-class View(NamedTuple):
+@dataclass(eq=False)
+class View:
     """An array on a GPU, with strides in elements. It is valid while `owner` lives."""
 
     address: int
@@ -45,6 +47,14 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     owner: object
+
+    @property
+    def byte_bounds(self) -> tuple[int, int]:
+        if 0 in self.shape:
+            return 0, 0
+        reaches = [(size - 1) * stride * self.dtype.itemsize for size, stride in zip(self.shape, self.strides)]
+        low = self.address + sum(min(reach, 0) for reach in reaches)
+        return low, low + sum(map(abs, reaches)) + self.dtype.itemsize
 
 
 def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -109,16 +109,32 @@ class Device:
         """Waits for the stream."""
         if array.nbytes:
             self.call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, stream)
-        self.call("cuStreamSynchronize", stream)
+        self.wait(stream)
 
     def upload(self, array: Array) -> Memory:
+        memory = Memory(self, array.nbytes)
+        self.write(memory.address, array)
+        return memory
+
+    def write(self, address: int, array: Array) -> None:
         """It is complete when this returns, so any stream may read it."""
         array = np.ascontiguousarray(array)
-        memory = Memory(self, array.nbytes)
         if array.nbytes:
-            self.call("cuMemcpyHtoDAsync", memory.address, array.ctypes.data, array.nbytes, DEFAULT_STREAM)
-        self.call("cuStreamSynchronize", DEFAULT_STREAM)
+            self.call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, DEFAULT_STREAM)
+        self.wait(DEFAULT_STREAM)
+
+    def zeros(self, size: int) -> Memory:
+        """They are written on the default stream."""
+        memory = Memory(self, size)
+        self.call("cuMemsetD8Async", memory.address, 0, max(size, 1), DEFAULT_STREAM)
         return memory
+
+    def wait(self, stream: int | None = None) -> None:
+        """For one stream, or for all."""
+        if stream is None:
+            self.call("cuCtxSynchronize")
+        else:
+            self.call("cuStreamSynchronize", stream)
 
     def time(self, queue: Callable[[], object], stream: int) -> float:
         """The seconds that the GPU takes over what a function queues."""
@@ -161,5 +177,5 @@ class Memory:
 def _free(device: Device, address: int, lent: list[bool]) -> None:
     with suppress(DeviceError), device.current():  # a context that has failed keeps nothing
         if lent:
-            device.call("cuCtxSynchronize")
+            device.wait()
         device.call("cuMemFreeAsync", address, DEFAULT_STREAM)

@@ -14,10 +14,11 @@ from sparsa.codegen.nvptx import emit_kernels, to_ptx
 from sparsa.cuda import frame
 from sparsa.cuda.arrays import Session
 from sparsa.cuda.dlpack import View, packed_strides
-from sparsa.cuda.driver import Device
+from sparsa.cuda.driver import Array, Device
 from sparsa.cuda.program import Program
 from sparsa.cuda.residence import address_of, words_of
-from sparsa.driver.executable import Held, pattern_of
+from sparsa.cuda.writable import HostWords
+from sparsa.driver.executable import Held, built_pattern, pattern_of
 from sparsa.loop.expressions import Constant, Expression, Operation, Sum, Symbol
 from sparsa.loop.statements import Function
 from sparsa.loop.types import dtype_of
@@ -89,7 +90,7 @@ class DeviceExecutable:
         self._functions = {kernel.name: (device.function(ptx, kernel.name), _packer(kernel)) for kernel in kernels}
 
     def run(self, flat: Sequence[Any], session: Session) -> list[Any] | None:
-        """Each argument is a number or a `View`; a tensor takes two places, for its pattern and its values.
+        """Each argument is a number, a `View` or `HostWords`; a tensor takes two places: its pattern and its values.
 
         Each result is an array of the session's, or is `Placed`.
         """
@@ -103,6 +104,8 @@ class DeviceExecutable:
                 held[operand] = flat[place]
                 address = 0 if flat[place + 1] is None else flat[place + 1].address
                 words = [address, *words_of(flat[place], session.device)]
+            elif isinstance(flat[place], HostWords):
+                words = [flat[place], len(flat[place]), 1]
             elif not operand.by_value:
                 words = [flat[place].address, *flat[place].shape, *flat[place].strides]
             elif (words := _number(flat[place], operand.dtype)) is None:  # type: ignore[assignment]
@@ -115,6 +118,8 @@ class DeviceExecutable:
             return None
         arrays: dict[Expression, Any] = {}
         self._run(program.frame.steps, values, arrays, session)
+        for root in program.boundary.interface.patterns:
+            held[root] = self._fetch_rows(root, values, session)
         return [self._result(output, held, values, arrays, session) for output in program.graph.outputs]
 
     def _holds(self, values: Values, is_complete: bool) -> bool:
@@ -166,14 +171,26 @@ class DeviceExecutable:
                         self._run(body, values, arrays, session)
                         values[counter] += 1
                 case frame.Check(status, report):
-                    words = View(values[status], np.dtype(np.int64), (STATUS_WORDS,), (1,), None)
-                    if session.download(words)[0] != frame.SOUND:
+                    if _download(status, 1, values, session)[0] != frame.SOUND:
                         self._run(report, values, arrays, session)
-                        raise_failure(session.download(words).tobytes())
+                        raise_failure(_download(status, STATUS_WORDS, values, session).tobytes())
+                case frame.Fetch(word, pointer, place):
+                    values[word] = _download(pointer, place + 1, values, session).item(place)
+                case frame.GetWord(word, array, place):
+                    values[word] = values[array].item(place)
+                case frame.SetWord(array, place, value):
+                    values[array][place] = evaluate(value, values)
                 case frame.Bound(extent, bound) if (length := evaluate(extent, values)) > bound:
                     raise_failure(
                         np.array([0, BROKEN_BOUND, length, bound, *[0] * STATUS_WORDS])[:STATUS_WORDS].tobytes()
                     )
+
+    def _fetch_rows(self, gradient: Operand, values: Values, session: Session) -> Pattern:
+        """Every pattern is on the CPU too, and this `row_sparse` one was built on the device."""
+        level = self.program.frame.buffers[gradient].parts[0].levels[0]
+        shape = tuple(evaluate(size, values) for size in self.program.frame.shape(gradient))
+        rows = _download(level.coordinates, evaluate(level.size, values), values, session)
+        return built_pattern(gradient, iter([shape, np.array([0, len(rows)], np.int64), rows]))
 
     def _result(
         self, output: Operand, held: Held, values: Values, arrays: Mapping[Expression, Any], session: Session
@@ -187,6 +204,10 @@ class DeviceExecutable:
         if output.structure is None:
             return arrays[program.frame.buffers[output].data].reshape(shape)
         return Placed(pattern_of(output, shape, held, program.boundary.origins), array)
+
+
+def _download(pointer: Expression, count: int, values: Values, session: Session) -> Array:
+    return session.download(View(values[pointer], dtype_of(pointer.type.element), (count,), (1,), None))
 
 
 def _number(value: Any, dtype: np.dtype[Any]) -> list[Any] | None:

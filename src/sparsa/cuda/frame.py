@@ -71,7 +71,32 @@ class Passes:
     steps: tuple[Step, ...]
 
 
-Step = Allocate | Release | Launch | Check | Bound | Branch | Passes
+@dataclass(frozen=True)
+class Fetch:
+    """Waits to read an index from the device."""
+
+    word: Symbol
+    pointer: Symbol
+    place: int
+
+
+@dataclass(frozen=True)
+class GetWord:
+    """Reads an array that is in Python's memory."""
+
+    word: Symbol
+    array: Expression
+    place: int
+
+
+@dataclass(frozen=True)
+class SetWord:
+    array: Expression
+    place: int
+    value: Expression
+
+
+Step = Allocate | Release | Launch | Check | Bound | Branch | Passes | Fetch | GetWord | SetWord
 SOUND = 2**63 - 1
 
 
@@ -79,7 +104,7 @@ class DeviceFrame(Frame):
     """It has no status: a kernel cannot allocate or fail."""
 
     def __init__(self, target: Target) -> None:
-        self.builder, self.target = Builder(), target
+        self.builder, self.target = Builder(has_library=False), target
         self.sizes, self.buffers, self.owned, self.places, self.prefetching = {}, {}, [], {}, {}
         self.steps: list[Step] = []
         self.kernels: list[Function] = []
@@ -111,14 +136,25 @@ class DeviceFrame(Frame):
         return steps
 
     @contextmanager
+    def only_if(self, condition: Expression) -> Iterator[None]:
+        first = len(self.steps)
+        yield
+        self.steps[first:] = [Branch(condition, tuple(self.steps[first:]), ())]
+
+    @contextmanager
     def launch(self, name: str, blocks: Value, threads: int) -> Iterator[None]:
-        """The block is a kernel's body. It must cope with fewer blocks than it asks for."""
+        """The block is a kernel's body. It must cope with fewer blocks than it asks for.
+
+        The words that it sets are set once it is launched.
+        """
+        first = len(self.steps)
 
         def define(body: Block) -> None:
             body = with_aligned_vectors(vectorize_block(body), self.aligned)
             parameters, label = tuple(free_symbols(body)), f"{name}{len(self.kernels) + 1}"
             self.kernels.append(Function(label, parameters, VOID, body, exported=True, distinct=True, threads=threads))
             self.steps.append(Launch(self.kernels[-1], minimum(as_index(blocks), device.MOST_BLOCKS)))
+            self.steps[first:] = sorted(self.steps[first:], key=lambda step: isinstance(step, SetWord))
 
         with self.builder.capture(define):
             yield

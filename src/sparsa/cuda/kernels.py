@@ -16,6 +16,7 @@ from sparsa.graph.bags import Bags
 from sparsa.graph.moves import Move
 from sparsa.graph.nodes import Compute, Host, Node, Require, Scan, View
 from sparsa.graph.printer import format_node
+from sparsa.graph.table_nodes import CatchUp, Deal, ReadRows, RowSums, Update
 from sparsa.lower.program import Result
 from sparsa.notation.expressions import Index, Operand, Structure, accesses
 from sparsa.schedule.nest import Stage
@@ -51,7 +52,8 @@ class Kernel:
         return tuple(operand for stage in self.stages for operand in stage.node.operands)
 
 
-Work = Kernel | View | Require | Bags | Move | Selection
+Unscheduled = View | Require | Bags | Move | Selection | Deal | RowSums | Update | CatchUp | ReadRows
+Work = Kernel | Unscheduled
 
 
 def plan_kernels(nodes: Sequence[Node], measured: set[Structure | None], target: Target) -> list[Work]:
@@ -65,7 +67,7 @@ def plan_kernels(nodes: Sequence[Node], measured: set[Structure | None], target:
                     planned[-1] = joined
                 else:
                     planned.append(_with_alternative(stage, measured, target))
-        elif isinstance(node, View | Require | Bags | Move | Selection):
+        elif isinstance(node, Unscheduled):
             planned.append(node)
         else:
             raise ScheduleError(f'{format_node(node)} has no GPU schedule: {_reason(node)}. Run it after to("cpu").')
@@ -77,7 +79,7 @@ def _reason(node: Node) -> str:
         return "it builds a new pattern"
     if isinstance(node, Host):
         return "Python would have to read values that are on the device"
-    return "scan runs only on a CPU" if isinstance(node, Scan) else "parameters and row-sparse gradients live on a CPU"
+    return "scan runs only on a CPU" if isinstance(node, Scan) else "it runs only on a CPU"
 
 
 def _staged(node: Compute, target: Target) -> Iterator[Staged]:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from sparsa.codegen.target import Target
 from sparsa.cuda.checks import check_offsets, check_range
 from sparsa.cuda.choices import Choose, apply_choice
-from sparsa.cuda.frame import Bound, Branch, DeviceFrame
+from sparsa.cuda.frame import Allocate, Bound, Branch, DeviceFrame
 from sparsa.cuda.gathering import gather_results
+from sparsa.cuda.grouping import sort_picks, sum_rows
 from sparsa.cuda.kernels import Kernel, Work, plan_kernels
 from sparsa.cuda.rules import CHUNK
+from sparsa.cuda.sorting import Selection
+from sparsa.cuda.tables import catch_up, read_rows, update
 from sparsa.cuda.write import fill, write
 from sparsa.driver.boundary import Boundary
 from sparsa.errors import ScheduleError
@@ -20,6 +24,7 @@ from sparsa.formats.levels import LevelView
 from sparsa.graph.bags import Bags
 from sparsa.graph.moves import Move, split_conversions
 from sparsa.graph.nodes import Graph, Host, Require, View
+from sparsa.graph.table_nodes import CatchUp, Deal, ReadRows, RowSums, Update
 from sparsa.graph.tasks import find_tasks
 from sparsa.graph.verify import verify
 from sparsa.graph.views import copy
@@ -154,23 +159,18 @@ class Program:
                     self._bind(size, derived_size(operation, *map(frame.size, operands)))
 
     def _lower(self, work: Sequence[Work], outputs: Sequence[Operand]) -> None:
-        frame = self.frame
+        frame, updates = self.frame, list[int]()
         self._derive_sizes()
         for number, item in enumerate(work):
+            updates += [len(frame.steps)] * isinstance(item, Update)
             if isinstance(item, Kernel):
                 self._launch(item)
-            elif isinstance(item, View):
-                alias(frame, Alias(item.result, item.source))
-            elif isinstance(item, Require):
-                check_range(frame, item)
-            elif isinstance(item, Bags):
-                check_offsets(frame, item)
-            elif isinstance(item, Move):
-                _move(frame, item)
             else:
-                item.lower(frame)
+                _LOWERINGS[type(item)](frame, item)
             self._derive_sizes()
             release_unread(frame, set(outputs).union(*(later.operands for later in work[number + 1 :])), ())
+        for first in updates[:1]:  # so that a step that runs out of memory changes nothing
+            frame.steps[first:] = sorted(frame.steps[first:], key=lambda step: not isinstance(step, Allocate))
 
     def _launch(self, kernel: Kernel) -> None:
         frame = self.frame
@@ -221,6 +221,20 @@ def _move(frame: DeviceFrame, move: Move) -> None:
     if values is not None:
         with frame.each("move", slots) as place:
             builder.store(values, place, move.value_at(frame, place))
+
+
+_LOWERINGS: dict[type, Callable[[DeviceFrame, Any], None]] = {
+    View: lambda frame, view: alias(frame, Alias(view.result, view.source)),
+    Require: check_range,
+    Bags: check_offsets,
+    Move: _move,
+    Selection: lambda frame, selection: selection.lower(frame),
+    Deal: lambda frame, deal: sort_picks(frame, deal.buckets),
+    RowSums: sum_rows,
+    Update: update,
+    CatchUp: catch_up,
+    ReadRows: read_rows,
+}
 
 
 def _parts(kernel: Function) -> Iterator[Expression]:

@@ -18,6 +18,8 @@ from sparsa.storage.handle import PartView
 
 _RUN = ELEMENT_THREADS  # sorted by one block
 
+Key = Callable[[Expression], Expression]
+
 
 @dataclass(frozen=True, eq=False)
 class Selection(Native):
@@ -41,25 +43,29 @@ class Selection(Native):
         assert isinstance(frame, DeviceFrame)
         builder, rows = frame.builder, frame.size(self.result.shape[0])
         count = frame.sizes[self.result.shape[1].root] = frame.slots(self.ids)
-        # Each pass reads one half of these, and writes the other.
-        keys, places = frame.allocate(INDEX, [2, count], "keys"), frame.allocate(INDEX, [2, count], "places")
-        _sort_runs(frame, frame.buffers[self.ids].data, count, keys, places)
-        passes = Symbol(INDEX, "passes")
-        run, current = as_index(_RUN) << passes, (passes & 1) * count
-        frame.steps.append(
-            Passes(passes, run < count, frame.recorded(lambda: _merge(frame, count, run, current, keys, places)))
-        )
+        keys, places = sort(frame, count, lambda place: as_index(frame.buffers[self.ids].data[place]))
         offsets = frame.allocate(INDEX, [rows + 1], "offsets")
         with frame.each("bounds", rows + 1) as row:
-            builder.store(offsets, row, builder.first_where(0, count, lambda place: keys[current + place] >= row))
-        frame.release(keys)
-        entries = LevelView(count, ZERO, offsets, NULL, offset(places, current), count)
+            builder.store(offsets, row, builder.first_where(0, count, lambda place: keys[place] >= row))
+        entries = LevelView(count, ZERO, offsets, NULL, places, count)
         frame.buffers[self.result] = Buffer(
             None, (), (PartView((LevelView(rows, ZERO, NULL, NULL, NULL, rows), entries), {}),)
         )
 
 
-def _sort_runs(frame: DeviceFrame, ids: Expression, count: Expression, keys: Expression, places: Expression) -> None:
+def sort(frame: DeviceFrame, count: Expression, key_at: Key) -> tuple[Expression, Expression]:
+    """The keys in order, and the place that each came from. Equal keys keep their order."""
+    # Each pass reads one half of these, and writes the other.
+    keys, places = frame.allocate(INDEX, [2, count], "keys"), frame.allocate(INDEX, [2, count], "places")
+    _sort_runs(frame, key_at, count, keys, places)
+    passes = Symbol(INDEX, "passes")
+    run, current = as_index(_RUN) << passes, (passes & 1) * count
+    merge = frame.recorded(lambda: _merge(frame, count, run, current, keys, places))
+    frame.steps.append(Passes(passes, run < count, merge))
+    return offset(keys, current), offset(places, current)
+
+
+def _sort_runs(frame: DeviceFrame, key_at: Key, count: Expression, keys: Expression, places: Expression) -> None:
     """A key's place in its run is the number of those that come before it."""
     builder = frame.builder
     with frame.launch("rank", ceiling_divide(count, _RUN), _RUN):
@@ -67,7 +73,7 @@ def _sort_runs(frame: DeviceFrame, ids: Expression, count: Expression, keys: Exp
         with builder.loop(device.BLOCK * _RUN, count, device.BLOCKS * _RUN, "first") as first:
             builder.evaluate(device.barrier())
             with builder.when(first + own < count):
-                builder.store(run, own, as_index(ids[first + own]))
+                builder.store(run, own, key_at(builder.let(first + own, "place")))
             builder.evaluate(device.barrier())
             with builder.when(first + own < count):
                 key, rank = builder.let(run[own], "key"), builder.variable(0, "rank")

@@ -71,7 +71,7 @@ class Executable:
             return returned if type(returned) is tuple else (returned,)
         pieces = iter(returned if type(returned) is tuple else (returned,))
         for root in self._built:
-            held[root] = _built_pattern(root, pieces)
+            held[root] = built_pattern(root, pieces)
         results: list[Result] = []
         for output in self._outputs:
             if output in self._hosted:
@@ -102,7 +102,7 @@ class Executable:
         pieces = iter(given)
         host = self._callbacks[number := next(pieces)]
         if host.adopts:
-            held[number] = held[host.operands[0]] = _built_pattern(host.operands[0], pieces)
+            held[number] = held[host.operands[0]] = built_pattern(host.operands[0], pieces)
             return ()
         values = [
             next(pieces)
@@ -176,7 +176,7 @@ def _lending_argument(result: Operand, tensors: Sequence[tuple[int, Operand]]) -
     return next((number for number, (_, tensor) in enumerate(tensors) if result.lender == (tensor, same)), None)
 
 
-def _built_pattern(operand: Operand, pieces: Iterator[Any]) -> Pattern:
+def built_pattern(operand: Operand, pieces: Iterator[Any]) -> Pattern:
     (format,), shape = parts_of(_unsized(operand.format)), next(pieces)
     levels, size = [], 1
     for coordinate, level in zip(format.coordinates, parts_of(operand.format)[0].levels):

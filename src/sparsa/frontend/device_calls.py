@@ -18,27 +18,30 @@ from sparsa.cuda.driver import open_device
 from sparsa.cuda.executable import DeviceExecutable, Placed
 from sparsa.cuda.explanation import DeviceExplanation
 from sparsa.cuda.program import Program
+from sparsa.cuda.writable import HostWords, WritableArray
 from sparsa.driver.compile import optimise
 from sparsa.driver.explanation import Explanation, debug_text
 from sparsa.driver.planner import Call
 from sparsa.driver.widths import specialise_widths
-from sparsa.errors import CompilerError, SparsaTypeError, SparsaValueError
+from sparsa.errors import CompilerError, SparsaValueError
 from sparsa.formats.format import dense_format
 from sparsa.frontend import trees
 from sparsa.frontend.device_tensor import DeviceTensor, device_name
 from sparsa.frontend.devices import gpu_of
 from sparsa.frontend.dispatch import Operator, Programs, named
-from sparsa.frontend.holders import Holder
+from sparsa.frontend.holders import Holder, spread
 from sparsa.frontend.operands import NUMBER_TYPES, normalised
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.tracing import Trace
+from sparsa.graph.nodes import Graph
 from sparsa.graph.views import set_outputs
 from sparsa.notation.expressions import Operand, Strides
 from sparsa.notation.sizes import Size
 from sparsa.runtime.counters import COUNTERS
 from sparsa.runtime.settings import debug_level
 from sparsa.storage.convert import dense_pattern
+from sparsa.storage.pattern import Stored
 from sparsa.storage.values import checked_dtype
 
 
@@ -46,37 +49,43 @@ class DeviceTrace(Trace):
     """With a session, every array must be on its device. Without one, nothing will run, so they may be anywhere."""
 
     def __init__(self, session: Session | None) -> None:
-        super().__init__()
+        self._arguments: list[Any] = []
+        super().__init__(Graph(example_arguments=self._arguments))
         self.session = session
         self.unaligned: list[Operand] = []
 
     def argument(self, name: str, value: Any) -> Traced:
         if _is_number(value):
             return super().argument(name, normalised(value, name))
+        if isinstance(value, HostWords):
+            return super().argument(name, value)
         if self.session:
             _require_device(name, value, self.session)
         if (ordinal := gpu_of(value)) is None:
             return super().argument(name, normalised(value, name))
         session = self.session or open_session(open_device(ordinal), [_data(value)])
-        with session.scope(), session.device.current():
+        with session.active():
             view = _view(value, name, session)
         if isinstance(value, DeviceTensor) and not value._pattern.is_array:
-            stand_in = Tensor._of(value._pattern, view and np.empty(0, view.dtype))
+            stand_in = Tensor._of(value._pattern, None if view is None else np.empty(0, view.dtype))
             stand_in._values.adopts = value._adopts
             traced = super().argument(name, stand_in)
+            self._arguments[-1] = Stored(value._pattern, view)  # type: ignore[arg-type]
         else:
             assert view is not None
             order, strides = _layout(view)
             operand = Operand(
                 name, checked_dtype(view.dtype), tuple(map(Size, view.shape)), dense_format(order), strides=strides
             )
+            self._arguments.append(view)
+            self._examples[operand] = self.graph.argument_count, value
             traced = TracedTensor(self, self.add_input(operand))
         self.unaligned += [self.graph.inputs[-1][1]] * bool(view and view.address % VECTOR_BYTES)
         return traced
 
     def lift(self, value: Any, name: str = "constant") -> Traced:
         if isinstance(value, Holder):
-            raise SparsaTypeError(f"{name} is a Parameter, and those live on the CPU; pass an array on the GPU")
+            return self._lift_parameter(value, name)
         if id(value) not in self.stand_ins and not isinstance(value, Traced) and gpu_of(value) is not None:
             self.stand_ins[id(value)] = value, self.argument(name, value)
             self.captured.append(value)
@@ -99,6 +108,9 @@ def _is_number(value: object) -> bool:
 
 
 def _data(value: Any) -> Any:
+    """The array of a library's that holds its values."""
+    if isinstance(value, WritableArray):
+        return value.source
     return value._data if isinstance(value, DeviceTensor) else value
 
 
@@ -106,7 +118,7 @@ def _require_device(name: str, value: object, session: Session) -> None:
     if gpu_of(value) != session.device.ordinal:
         raise SparsaValueError(
             f"{name} is on {device_name(value)}, and another operand is on {session.device.name}. Nothing is moved "
-            f'implicitly: move it with to("{session.device.name}"), of a sparsa.Tensor or of its own library'
+            f'implicitly: move it with to("{session.device.name}"), of a Tensor, a Parameter or its own library'
         )
 
 
@@ -137,6 +149,10 @@ def _flatten(
             flat.append(value if type(value) in NUMBER_TYPES else value.item())
             key.append(type(value) if type(value) in NUMBER_TYPES else value.dtype.type)
             continue
+        if isinstance(value, HostWords):
+            flat.append(value)
+            key.append(HostWords)
+            continue
         _require_device(name, value, session)
         view = _view(value, name, session)
         key.append(view and (view.dtype, view.address % VECTOR_BYTES == 0))
@@ -164,15 +180,14 @@ def trace_for_device(
     leaves: list[Any] = []
     trace = DeviceTrace(session)
     with trace.active():
-        traced = [
-            trace.lift(value, name) if isinstance(value, Holder) else trace.argument(name, value)
-            for name, value in labelled
-        ]
+        traced = [trace.argument(name, value) for name, value in labelled]
         shape = trees.flatten(operator(trace, *static, *traced), leaves)
         set_outputs(trace.graph, [trace.tensor_of(leaf).operand for leaf in leaves])
+        trace.catch_up_tables(trace.graph.outputs)
     optimise(trace.graph)
     specialise_widths(trace.graph, remember)
-    trace.graph.examples.clear()  # a program must not keep its first call alive
+    trace.graph.example_arguments = None  # a program must not keep its first call alive
+    trace.graph.examples.clear()
     return trace, shape, leaves
 
 
@@ -189,7 +204,7 @@ class DeviceCall:
     @contextmanager
     def active(self) -> Iterator[Hashable]:
         """Gives what programs are specialised on."""
-        with self.session.scope(), self.device.current():
+        with self.session.active():
             yield _flatten(self.labelled, self.session, self._flat, self._patterns)
 
     def with_captured(self, captured: Sequence[Any]) -> tuple[list[Any], Hashable]:
@@ -207,6 +222,7 @@ class DeviceCall:
 def call_on_device(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], programs: Programs
 ) -> Any:
+    operator, static, arguments, names = spread(operator, static, arguments, names)
     call = DeviceCall(arguments, names)
     session = call.session
 
@@ -257,6 +273,7 @@ def explain_for_device(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], target: str | None
 ) -> Explanation:
     """Without a target: for the GPU that the operands are on, with what was tuned for it."""
+    operator, static, arguments, names = spread(operator, static, arguments, names)
     labelled = named(arguments, names)
     if target is None:
         call = DeviceCall(arguments, names)

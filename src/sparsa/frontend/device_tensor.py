@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -60,7 +61,7 @@ class DeviceTensor(Tensor):
     @contextmanager
     def _session(self, *arrays: Any) -> Iterator[Session]:
         session = open_session(self._device, arrays)
-        with session.scope(), self._device.current():
+        with session.active():
             yield session
 
     def _view(self, session: Session, name: str) -> dlpack.View:
@@ -70,7 +71,7 @@ class DeviceTensor(Tensor):
             return view
         order = [coordinate.base.dimension for coordinate in self._pattern.format.coordinates]  # type: ignore[union-attr]
         strides = dlpack.packed_strides(tuple(self.shape[dimension] for dimension in order))
-        return view._replace(shape=self.shape, strides=tuple(strides[order.index(d)] for d in range(self.ndim)))
+        return replace(view, shape=self.shape, strides=tuple(strides[order.index(d)] for d in range(self.ndim)))
 
     @property
     def device(self) -> str:

@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from sparsa.frontend.holders import Holder
+
 _CUDA_TYPES = 2, 13  # DLPack's kDLCUDA and kDLCUDAManaged
 _CPU_ONLY: set[type] = {np.ndarray}
 
 
 def gpu_of(value: Any) -> int | None:
-    """The number of the NVIDIA GPU that an array or a tensor is on, if it is on one."""
+    """The number of the NVIDIA GPU that an array, a tensor or a parameter is on, if it is on one."""
+    if isinstance(value, Holder):
+        return None if type(value._weights) is np.ndarray else gpu_of(value._weights)
     if not hasattr(type(value), "__dlpack_device__"):
         _CPU_ONLY.add(type(value))
         return None

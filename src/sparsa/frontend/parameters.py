@@ -14,6 +14,7 @@ from sparsa.errors import SparsaError, SparsaIndexError, SparsaTypeError, Sparsa
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign
 from sparsa.frontend.arithmetic import OPERATORS, is_asked_by_scipy
+from sparsa.frontend.devices import gpu_of
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.holders import Holder
 from sparsa.frontend.indexing import expanded_key
@@ -56,11 +57,18 @@ class Parameter(Holder):
 
     __slots__ = ("__weakref__", "_draw", "_pages", "_source", "_trainer")
 
+    def __new__(cls, array: Any = None, *others: Any, **keywords: Any) -> Parameter:
+        if cls is Parameter and gpu_of(array) is not None:
+            from sparsa.frontend.device_parameter import DeviceParameter  # which `import sparsa` should not wait for
+
+            cls = DeviceParameter
+        return super().__new__(cls)
+
     def __init__(self, array: Any) -> None:
         if isinstance(array, Parameter) or foreign.is_scipy(array) or foreign.is_sparse_torch(array):
             raise SparsaTypeError(f"a Parameter is made from a dense array, not from a {type(array).__name__}")
         weights = foreign.value_array(array.detach() if foreign.is_torch(array) else array, "a parameter")
-        _require_float(weights.dtype)
+        require_float(weights.dtype)
         is_overlapped = any(stride == 0 and size > 1 for stride, size in zip(weights.strides, weights.shape))
         is_aligned = weights.flags.aligned and not any(stride % weights.itemsize for stride in weights.strides)
         if (is_overlapped and weights.size) or not (is_aligned and weights.dtype.isnative):
@@ -77,7 +85,7 @@ class Parameter(Holder):
     def zeros(cls, shape: Any, dtype: Any = np.float32) -> Parameter:
         """A parameter of zeros, whose rows take memory when they are first changed."""
         sizes = checked_shape(shape if np.iterable(shape) else (shape,))
-        pages = Pages(sizes or (1,), _require_float(checked_dtype(foreign.numpy_dtype(dtype))))
+        pages = Pages(sizes or (1,), require_float(checked_dtype(foreign.numpy_dtype(dtype))))
         parameter = cls(pages.array.reshape(sizes))
         parameter._pages = pages
         return parameter
@@ -99,7 +107,7 @@ class Parameter(Holder):
         return parameter
 
     def _set_draw(self, seed: int | None, std: float = 0.0, scale: float = 1.0) -> None:
-        words = np.zeros(DRAW_WORDS, np.int64)
+        words = self._words(np.zeros(DRAW_WORDS, np.int64))
         words.view(np.uint64)[SEED] = (seed or 0) % 2**64
         words.view(np.float64)[[STD, SCALE]] = std, scale
         self._draw = None if seed is None else words
@@ -112,6 +120,19 @@ class Parameter(Holder):
         self._layout = (layout if layout.rest else Layout())._replace(draws=bool(draw))
         # A new object even if it is empty, since programs that captured this parameter tell by its identity.
         self._arrays = [*draw, *(arrays if layout.rest else ())]
+
+    def _placed(self, array: Array) -> Array:
+        """The array where the weights are."""
+        return array
+
+    def _words(self, array: Array) -> Array:
+        """The array, as one that programs on the weights take and that stays in Python's memory."""
+        return array
+
+    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any], folder: str | None) -> tuple[Array, Pages | None]:
+        """A large array where the weights are."""
+        pages = Pages(shape, dtype, folder)
+        return pages.array, pages
 
     @property
     def _is_behind(self) -> bool:
@@ -181,17 +202,31 @@ class Parameter(Holder):
         """The type of the elements."""
         return np.dtype(self._weights.dtype)
 
+    @property
+    def device(self) -> str:
+        """Where the weights are: "cpu", or a GPU such as "cuda:0"."""
+        return "cpu"
+
+    def to(self, device: Any) -> Parameter:
+        """A new parameter with these weights on "cpu", "cuda" or "cuda:N", or this one if it is there."""
+        from sparsa.frontend.device_parameter import moved
+
+        return moved(self, device)
+
     def to_numpy(self) -> Array:
         """An up-to-date copy."""
         if trace := CURRENT.get():
             return trace.lift(self)  # type: ignore[return-value]
         require_memory(f"a copy of a parameter of shape {self.shape}", self._weights.nbytes, "index it by rows instead")
-        if not (self._is_behind or self._layout.draws):
-            return self._weights.reshape(self.shape).copy()
-        result = np.empty(self._weights.shape, self.dtype)
-        for start, stop in self._blocks():
-            (result[start:stop],) = self._read(np.arange(start, stop), self._layout, self._arrays, (0,))
+        self._copy_into(result := np.empty(self._weights.shape, self.dtype))
         return result.reshape(self.shape)
+
+    def _copy_into(self, result: Array) -> None:
+        for start, stop in self._blocks():
+            if self._is_behind or self._layout.draws:
+                (result[start:stop],) = self._read(np.arange(start, stop), self._layout, self._arrays, (0,))
+            else:
+                result[start:stop] = self._weights[start:stop]
 
     def _whole(self) -> Any:
         return trace.lift(self) if (trace := CURRENT.get()) else self.to_numpy()
@@ -229,7 +264,7 @@ class Parameter(Holder):
 
     def _picked(self, key: Any) -> Any:
         items = expanded_key(key, self.ndim)
-        if self._is_scalar or not _starts_with_rows(items):
+        if self._is_scalar or not starts_with_rows(items):
             return self.to_numpy()[key]
         rows = self._rows(items[0])
         if self._is_behind or self._layout.draws:
@@ -242,15 +277,18 @@ class Parameter(Holder):
         """Assigns as NumPy does. The optimizer's state for those rows stays as it is."""
         if CURRENT.get():
             raise misuse("this assigns into a traced value", "Assign to a parameter outside the traced function.")
-        if not self._weights.flags.writeable:
-            raise SparsaValueError("the parameter's array is read-only")
         if (value := foreign.value_array(value, "the value")).dtype.kind == "c":
             raise SparsaTypeError(f"a parameter holds real floats, not {value.dtype}")
         with _checked_by_numpy(self.shape):
-            items = [0] if self._is_scalar else expanded_key(key, self.ndim)
-            rows = self._rows(items[0] if _starts_with_rows(items) else slice(None)).reshape(-1)
-            self._catch_up(rows)
-            self._weights.reshape(self.shape)[key] = value
+            self._assign(key, value)
+
+    def _assign(self, key: Any, value: Array) -> None:
+        if not self._weights.flags.writeable:
+            raise SparsaValueError("the parameter's array is read-only")
+        items = [0] if self._is_scalar else expanded_key(key, self.ndim)
+        rows = self._rows(items[0] if starts_with_rows(items) else slice(None)).reshape(-1)
+        self._catch_up(rows)
+        self._weights.reshape(self.shape)[key] = value
         if self._draw is not None:  # no bit set would mean that the row is yet to be drawn
             first = self._weights.T[(0,) * (self._weights.ndim - 1)]
             first[rows[first[rows] == 0]] = -0.0
@@ -303,13 +341,13 @@ class Parameter(Holder):
         return f"Parameter(shape={self.shape}, dtype={self.dtype})"
 
 
-def _require_float(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def require_float(dtype: np.dtype[Any]) -> np.dtype[Any]:
     if not is_inexact(dtype) or dtype.kind == "c":
         raise SparsaTypeError(f"a parameter holds real floats, not {dtype}")
     return dtype
 
 
-def _starts_with_rows(items: Sequence[Any]) -> bool:
+def starts_with_rows(items: Sequence[Any]) -> bool:
     return items[0] is not None and not (np.ndim(items[0]) > 1 and np.asarray(items[0]).dtype == bool)
 
 

@@ -105,6 +105,7 @@ class Trace:
         if isinstance(value, Traced) and value.trace is self:
             return value
         if isinstance(value, Holder):
+            normalised(value._weights, name)  # raises if it is on a GPU
             return self._lift_parameter(value, name)
         if id(value) in self.stand_ins:
             return self.stand_ins[id(value)][1]

@@ -173,6 +173,8 @@ class SparseInputLinear:
         std = 0.01 * (checked_integer(width, "width") > 1) if std is None else std
         self.weight = _table(features, width, std, seed, dtype, weight)
         self.bias = Parameter.zeros(self.weight.shape[1], self.weight.dtype) if bias else None
+        if self.bias is not None and self.weight.device != "cpu":
+            self.bias = self.bias.to(self.weight.device)
 
     def parameters(self) -> list[Parameter]:
         """The weight, and then the bias if there is one."""

@@ -116,7 +116,7 @@ def _write_state(archive: zipfile.ZipFile, folder: str, state: State) -> dict[st
         for number, piece in enumerate(state.pieces):
             _add(archive, f"{block}/{piece.name}", state.stored(number, rows))
         if state.rest:
-            _add(archive, f"{block}/stamps", state.stamps[rows])
+            _add(archive, f"{block}/stamps", state.stamps(rows))
     for scalar, log in zip(state.rule.scalars, state.log) if state.rest else ():
         _add(archive, f"{folder}/log/{scalar.operand.name}", log)
     return {
@@ -243,9 +243,7 @@ class Checkpoint:
             widths = {piece.name: 1 if piece.per_row else state.width for piece in state.pieces}
             pieces = [self._array(f"{name}/{piece}", state.rule.dtype, count, width) for piece, width in widths.items()]
             stamps = (
-                _within(self._array(f"{name}/stamps", state.stamps.dtype, count), saved["ticks"])
-                if state.rest
-                else None
+                _within(self._array(f"{name}/stamps", state.stamp_dtype, count), saved["ticks"]) if state.rest else None
             )
             yield rows, self._array(f"{name}/weight", weights.dtype, count, *weights.shape[1:]), pieces, stamps
 
@@ -261,7 +259,7 @@ class Checkpoint:
                 state.clock[[STEPS, TICKS, SETTLED]] = steps, ticks, _count(saved["settled"], ticks)
                 if state.rest:
                     state.reserve(ticks)
-                    state.log[:] = logs
+                    state.log = np.array(logs)
                 if normal := saved["normal"]:
                     types = [type(normal[name]) for name in ("seed", "std", "scale")]
                     if types != [int, float, float] or not 0 < normal["std"] < math.inf:
@@ -281,7 +279,7 @@ class Checkpoint:
                     for piece, values in enumerate(pieces):
                         state.store(piece, rows, values)
                     if stamps is not None:
-                        state.stamps[rows] = stamps
+                        state.set_stamps(rows, stamps)
 
 
 def _count(value: Any, most: int) -> int:

@@ -27,6 +27,7 @@ from sparsa.optim.gradients import checked_limit
 from sparsa.optim.options import is_variable, numbers_of, plain_option, require_at_least
 from sparsa.optim.programs import Member, from_gradients, from_loss
 from sparsa.optim.rules import PerRow, derive
+from sparsa.optim.sharing import shares_memory
 from sparsa.optim.state import State
 from sparsa.runtime.forking import lock_held_across_forks
 from sparsa.storage.checks import checked_integer
@@ -192,7 +193,7 @@ class Optimizer:
                 raise SparsaValueError(f"there are {len(states)} parameters, and {len(grads)} gradients were given")
             numbers = tuple([number for number, gradient in enumerate(grads) if gradient is not None])
             members, arguments = _arguments([states[number] for number in numbers])
-            arguments += [g.to_numpy() if isinstance(g, Parameter) else g for g in grads if g is not None]
+            arguments += [g._whole() if isinstance(g, Parameter) else g for g in grads if g is not None]
             if numbers:
                 call(from_gradients, (members, numbers), arguments)
 
@@ -295,6 +296,9 @@ class Optimizer:
             checkpoint.restore(flat)
             for group, own_states in zip(self._groups, states):
                 self._refresh(group, own_states)
+            for parameter in self.params:
+                if parameter._draw is not None and parameter.device != "cpu":
+                    parameter._settle()
             return metadata
 
     def __reduce__(self) -> Any:
@@ -323,10 +327,10 @@ def _check_parameters(added: Sequence[Any], others: Sequence[Parameter]) -> None
     for number, parameter in enumerate(added):
         if not isinstance(parameter, Parameter):
             raise SparsaTypeError(f"an optimizer trains Parameters, not a {type(parameter).__name__}; wrap it in one")
-        if not parameter._weights.flags.writeable:
+        if parameter.device == "cpu" and not parameter._weights.flags.writeable:
             raise SparsaValueError(f"{parameter!r} cannot be trained, since its array is read-only")
         if any(
-            other is parameter or np.shares_memory(other._weights, parameter._weights)
+            other is parameter or shares_memory(other._weights, parameter._weights)
             for other in (*others, *added[:number])
         ):
             raise SparsaValueError(f"{parameter!r} is given twice, or shares its memory with another parameter")

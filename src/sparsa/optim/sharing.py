@@ -38,9 +38,15 @@ def sharing_inputs(graph: Graph, tables: Sequence[Table], changed: Sequence[Oper
     return sharing
 
 
+def shares_memory(first: Array, second: Array) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return bool(np.shares_memory(first, second))
+    return _spans_meet(_spans([first], [0]), _spans([second], [0]))
+
+
 def _overlap(flat: Sequence[Any], written: Sequence[int], read: Sequence[int]) -> bool:
     """It runs before the arguments' types are checked, and on every step."""
-    if len(written) * len(read) > _MOST_PAIRS:
+    if len(written) * len(read) > _MOST_PAIRS or (written and not isinstance(flat[written[0]], np.ndarray)):
         return _spans_meet(_spans(flat, written), _spans(flat, read))
     for place in read:
         if isinstance(array := flat[place], np.ndarray):
@@ -51,8 +57,10 @@ def _overlap(flat: Sequence[Any], written: Sequence[int], read: Sequence[int]) -
 
 
 def _spans(flat: Sequence[Any], places: Sequence[int]) -> list[tuple[int, int]]:
-    arrays: list[Array] = [flat[place] for place in places if isinstance(flat[place], np.ndarray)]
-    return sorted(map(byte_bounds, arrays))
+    """A GPU's arrays know their own. Its addresses are distinct from the CPU's."""
+    arrays = [flat[place] for place in places]
+    on_gpu = [array.byte_bounds for array in arrays if hasattr(array, "byte_bounds")]
+    return sorted([*on_gpu, *(byte_bounds(array) for array in arrays if isinstance(array, np.ndarray))])
 
 
 def _spans_meet(written: Sequence[tuple[int, int]], read: Sequence[tuple[int, int]]) -> bool:

@@ -25,7 +25,7 @@ Mender = Callable[[Callable[[str], Array]], Mapping[str, Array]]  # reads pieces
 
 
 class State:
-    """`arrays` are those that `layout` names."""
+    """`arrays` are those that `layout` names. `rows` and the history are where the parameter is."""
 
     def __init__(self, parameter: Parameter, derivation: Derivation, is_lazy: bool, folder: str | None) -> None:
         self.parameter, self.rule = parameter, derivation.rule
@@ -33,16 +33,17 @@ class State:
         self.width = math.prod(parameter._weights.shape[1:])
         *self._starts, pitch = Layout(False, self.rule, self.rest).state_columns(self.width)
         try:
-            self.pages = Pages((len(parameter._weights), pitch), self.rule.dtype, folder)
+            self.rows, self.pages = parameter._zeros((len(parameter._weights), pitch), self.rule.dtype, folder)
         except OSError as error:
             raise file_error("keep the optimizer's state in", folder or "", error) from None
-        self.clock, self._options = np.zeros(CLOCK_WORDS, np.int64), np.zeros(len(self.rule.options))
+        self.clock = parameter._words(np.zeros(CLOCK_WORDS, np.int64))
+        self._options = parameter._words(np.zeros(len(self.rule.options)))
         self._names, self._factors = self.rule.options, dict[int, float]()
         self._history: dict[str, Array] = {}
         self._capacity, self._calls = 0, 0
         self._stale = True  # whether the parameter has yet to be given the present arrays
         if self.rest:
-            self._history["powers"] = np.zeros((0, _LEAST_CAPACITY), self.rule.dtype)
+            self._history["powers"] = parameter._placed(np.zeros((0, _LEAST_CAPACITY), self.rule.dtype))
             self.reserve(0)
 
     @property
@@ -59,6 +60,10 @@ class State:
         """Each of the rule's scalars at each tick."""
         return self._history["log"][:, : self.clock[TICKS]]
 
+    @log.setter
+    def log(self, values: Array) -> None:
+        self._history["log"][:, : self.clock[TICKS]] = values
+
     def reserve(self, ticks: int) -> None:
         assert self.rest is not None
         self._capacity = max(_LEAST_CAPACITY, 2 * ticks)
@@ -72,8 +77,8 @@ class State:
         for name, shape in shapes.items():
             grown = np.zeros(shape, self.rule.dtype if name == "coefficients" else np.float64)
             if (old := self._history.get(name)) is not None:
-                grown[:, : old.shape[1]] = old
-            self._history[name] = grown
+                grown[:, : old.shape[1]] = old[:]
+            self._history[name] = self.parameter._placed(grown)
         self._stale = True
 
     def set_options(self, numbers: Mapping[str, Any]) -> None:
@@ -91,7 +96,7 @@ class State:
         window = self.clock[WINDOW] = self.rest.window(self._factors)
         powers = np.zeros((len(self._factors), max(window, _LEAST_CAPACITY) + _SKEW), self.rule.dtype)
         powers[:, :window] = np.array([*self._factors.values()])[:, None] ** np.arange(window)
-        self._history["powers"], self._stale = powers, True
+        self._history["powers"], self._stale = self.parameter._placed(powers), True
 
     def release(self) -> None:
         """Gives the parameter all that its rows are owed, those yet to be drawn too, so that it needs no history."""
@@ -103,7 +108,7 @@ class State:
             if (factor := self._factor_on_undrawn()) is not None:
                 parameter._draw.view(np.float64)[SCALE] *= factor
             else:
-                size = parameter._weights.nbytes + self.pages.array.nbytes
+                size = parameter._weights.nbytes + self.rows.nbytes
                 advice = f"they hold state of their own in {self.rule.label}, so keep that optimizer and its options"
                 require_memory(f"drawing the unused rows of {parameter!r}", size, advice)
                 parameter._settle(draws=True)
@@ -131,7 +136,12 @@ class State:
         if parameter._trainer is not self and isinstance(parameter._trainer, State):
             parameter._trainer.release()
         self.layout = Layout(parameter._draw is not None, self.rule, self.rest)
-        own = {"state": self.pages.array.reshape(-1), "clock": self.clock, "options": self._options, **self._history}
+        own = {
+            "state": self.rows.reshape((self.rows.size,)),
+            "clock": self.clock,
+            "options": self._options,
+            **self._history,
+        }
         kept = [own[name] for name in self.layout.names if name != "draw"]
         if self.rest or parameter._trainer is not None:
             parameter._attach(self, self.layout, kept)
@@ -152,35 +162,39 @@ class State:
             for pages in filter(None, (self.pages, self.parameter._pages)):
                 pages.grow_pages_if_full()
 
-    def _bits(self, number: int) -> tuple[Array, Any]:
-        """The stored bits of a piece, numbered from zero, and what they are XORed with."""
-        piece, kind = self.pieces[number], f"i{self.rule.dtype.itemsize}"
-        stored = self.pages.array[:, self._starts[number] : self._starts[number + 1]].view(kind)
-        return stored, np.array(piece.initial, self.rule.dtype).view(kind)
+    @property
+    def stamp_dtype(self) -> np.dtype[Any]:
+        return np.dtype(f"i{self.rule.dtype.itemsize}")
+
+    def _toggled(self, number: int, values: Array) -> Array:
+        """A piece, numbered from zero, is stored XORed with its initial value."""
+        mask = np.array(self.pieces[number].initial, self.rule.dtype).view(self.stamp_dtype)
+        toggled: Array = (values.view(self.stamp_dtype) ^ mask).view(self.rule.dtype)
+        return toggled
 
     def stored(self, number: int, rows: Array | slice) -> Array:
         """A piece as it was at each row's stamp."""
-        bits, mask = self._bits(number)
-        values: Array = (bits[rows] ^ mask).view(self.rule.dtype)
-        return values
+        return self._toggled(number, self.rows[rows, self._starts[number] : self._starts[number + 1]])
 
     def store(self, number: int, rows: Array | slice, values: Array) -> None:
-        bits, mask = self._bits(number)
-        bits[rows] = np.ascontiguousarray(values, self.rule.dtype).view(mask.dtype) ^ mask
+        toggled = self._toggled(number, np.ascontiguousarray(values, self.rule.dtype))
+        self.rows[rows, self._starts[number] : self._starts[number + 1]] = toggled
 
     def mend(self, rows: Array | slice, mender: Mender) -> None:
         numbers = {piece.name: number for number, piece in enumerate(self.pieces)}
         for name, values in mender(lambda name: self.stored(numbers[name], rows)).items():
             self.store(numbers[name], rows, values)
 
-    @property
-    def stamps(self) -> Array:
-        return self.pages.array[:, -1].view(f"i{self.rule.dtype.itemsize}")
+    def stamps(self, rows: Array | slice) -> Array:
+        return self.rows[rows, -1:].view(self.stamp_dtype)[:, 0]
+
+    def set_stamps(self, rows: Array | slice, stamps: Array) -> None:
+        self.rows[rows, -1:] = stamps.view(self.rule.dtype)[:, None]
 
     def used_rows(self, with_weights: bool) -> Iterator[Array | slice]:
         """Block by block, the rows in which any bit is set, or the whole block if that is most of it."""
         parameter = self.parameter
-        sources = [(self.pages.array, self.pages), *[(parameter._weights, parameter._pages)] * with_weights]
+        sources = [(self.rows, self.pages), *[(parameter._weights, parameter._pages)] * with_weights]
         for start, stop in parameter._blocks():
             found = [_rows_with_bits(array, pages, start, stop) for array, pages in sources if array.size]
             if isinstance(block := next((rows for rows in found if isinstance(rows, slice)), None), slice):

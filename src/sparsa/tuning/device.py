@@ -19,6 +19,7 @@ from sparsa.driver.kernels import initial_stage
 from sparsa.errors import CompilerError
 from sparsa.frontend.device_calls import DeviceCall, trace_for_device
 from sparsa.frontend.dispatch import Operator, forget_programs
+from sparsa.frontend.holders import spread
 from sparsa.graph.printer import format_node
 from sparsa.graph.tasks import Task, letter
 from sparsa.records.log import append_records
@@ -46,6 +47,7 @@ def tune_on_device(
     seconds: float,
     is_shown: bool,
 ) -> Report:
+    operator, static, arguments, names = spread(operator, static, arguments, names)
     deadline, call = time.perf_counter() + seconds, DeviceCall(arguments, names)
     with call.active(), progress_bar(seconds, is_shown) as show:
         tuning = _Tuning(operator, static, call)
