@@ -1,5 +1,6 @@
 """Training on a GPU, beside dense optimizers in NumPy whose gradients are worked out by hand."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -97,7 +98,7 @@ def padded(rng):
 
 def offsets(rng):
     ids, cuts = draw_ids(rng, 9), np.array([0, 0, 4, 5, 9])
-    return Batch((ids, cuts), np.array([one_hot(ids[low:high]).sum(0) for low, high in zip(cuts, cuts[1:])]))
+    return Batch((ids, cuts), np.array([one_hot(ids[low:high]).sum(0) for low, high in itertools.pairwise(cuts)]))
 
 
 def matrix(format):

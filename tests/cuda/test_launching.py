@@ -4,9 +4,11 @@ import ctypes
 import gc
 import importlib.util
 import pickle
+import re
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import ml_dtypes
 import mock_cuda
@@ -83,6 +85,27 @@ def test_pytorch_lends_its_stream_and_its_allocator(mock, cupy, monkeypatch):
     operand.requires_grad = True
     with pytest.raises(TypeError, match="requires a gradient"):
         moved @ operand
+
+
+def test_a_call_waits_for_an_array_of_a_library_whose_stream_it_does_not_know(mock, cupy):
+    class Other:
+        def __init__(self, array):
+            self.__class__.__dlpack_device__, self.__dlpack__ = array.__dlpack_device__, array.__dlpack__
+
+    moved, operand = A.to("cuda"), Other(cupy.asarray(X))
+    for _ in range(2):
+        before, result = mock.clock, moved @ operand
+        assert mock.clock > before  # so the kernel has run
+    np.testing.assert_allclose(to_numpy(result), PRODUCT, atol=1e-5)
+
+
+def test_the_manuals_examples_run(mock):
+    """Those that need a GPU are marked `py`."""
+    page, names = (Path(__file__).parents[2] / "docs" / "gpu.md").read_text(), {}
+    blocks = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    for block in blocks:
+        exec(block, names)
+    assert len(blocks) == 2 and mock.launches
 
 
 def test_only_item_waits_for_a_number(mock):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from gpu_programs import NAMES, cases, check, sample_matrix, skewed_matrix
+from gpu_training import OPTIMIZERS, READS, start, train
 from mock_cuda import to_gpu, to_numpy
 
 import sparsa as sa
@@ -24,6 +25,13 @@ def gpu():
 def test_a_program_matches_numpy(name, matrix, width):
     case = cases(matrix(), width)[name]()
     check(case._replace(tolerance=max(case.tolerance, 1e-3)), to_gpu, to_numpy)
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (70,)])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("read", READS)
+def test_training_matches_the_dense_optimizer(read, name, shape):
+    train(*start(name, shape, np.float64)[1:], read, steps=12)
 
 
 @pytest.mark.parametrize("name", ["dense", "total", "transposed", "segments"])

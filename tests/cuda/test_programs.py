@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 from gpu_programs import NAMES, cases, check, sample_matrix, skewed_matrix
+from gpu_training import OPTIMIZERS, READS, ROWS, Batch, Reference, loss_of, optimizer, train
 from mock_cuda import to_gpu, to_numpy
 
 import sparsa as sa
@@ -48,6 +49,32 @@ def test_a_corner_of_a_real_matrix(mock, data, file, names):
         check(cases(corner)[name](), to_gpu, to_numpy)
 
 
+def test_real_examples_train_a_table(mock, data):
+    X = (
+        next(iter(sa.stream_libsvm(data / "libsvm" / "a9a.gz", batch_size=200, n_features=124)))[0]
+        .asformat("csr")
+        .astype("float32")
+    )
+    weight = np.random.default_rng(0).standard_normal((X.shape[1], 4)).astype(np.float32)
+    opt = optimizer("adamw", [sa.Parameter(weight).to("cuda")])
+    train(opt, Reference("adamw", weight), "csr", steps=2, draw=lambda rng: Batch((X,), X.to_numpy()))
+
+
+@pytest.mark.parametrize("name", ["attention", "attention gradients"])
+def test_attention_stores_nothing_for_each_feature_of_each_entry(mock, name):
+    A = sa.asarray(np.tri(24, dtype=np.float32), "csr")
+    case = cases(A, 32)[name]()
+    check(case, to_gpu, to_numpy)
+    assert max(mock.sizes) <= max(8 * A.nnz, 4 * 24 * 32) < A.nnz * 32
+
+
+def test_a_float64_power_is_close(mock):
+    base, exponent = np.random.default_rng(0).uniform(-9, 9, (2, 200))
+    base[:5], exponent[::2] = [0, -1, np.inf, np.nan, 1], exponent[::2].round()
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(to_numpy(to_gpu(base) ** to_gpu(exponent)), base**exponent, rtol=1e-14)
+
+
 @pytest.mark.parametrize("rows", [5, 1500])
 def test_blocks_share_the_terms_when_rows_are_few(mock, rows):
     left, right = np.random.default_rng(0).integers(-3, 4, (2, rows, 8)).astype(np.float32)
@@ -56,15 +83,28 @@ def test_blocks_share_the_terms_when_rows_are_few(mock, rows):
     assert any(kernel.name.startswith("combine") for kernel, _ in mock.launches) == (rows > 1024)
 
 
-@pytest.mark.skipif(not shutil.which("ptxas"), reason="ptxas is not installed")
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("name", NAMES)
-def test_ptxas_accepts_a_program_without_spills(name, target, tmp_path):
-    case = cases(sample_matrix(), 64)[name]()
-    ptx = sa.jit(case.function).explain(*case.arguments, target=target).assembly
+def assembled(function, arguments, target, tmp_path):
+    if not shutil.which("ptxas"):
+        pytest.skip("ptxas is not installed")
+    ptx = function.explain(*arguments, target=target).assembly
     (tmp_path / "program.ptx").write_text(ptx)
     command = ["ptxas", "--verbose", f"--gpu-name={target}", "program.ptx"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}
-    assert ("mma.sync" in ptx) == name.endswith("blocks")
     assert not re.search(r"\b(atom|red)\.\S*f\d\d", ptx)
+    return ptx
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("name", NAMES)
+def test_ptxas_accepts_a_program_without_spills(name, target, tmp_path):
+    case = cases(sample_matrix(), 64)[name]()
+    assert ("mma.sync" in assembled(sa.jit(case.function), case.arguments, target, tmp_path)) == name.endswith("blocks")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("name", "read"), list(zip(OPTIMIZERS, READS, strict=True)))
+def test_ptxas_accepts_a_step_without_spills(name, read, target, tmp_path):
+    opt = optimizer(name, [sa.Parameter(np.ones((ROWS, 64), np.float32))])
+    step = opt.minimize(loss_of(read), max_norm=1.0 if name == "sgd" else None)
+    assert ".entry update" in assembled(step, READS[read][0](np.random.default_rng(0)).arguments, target, tmp_path)

@@ -22,14 +22,17 @@ from gpu_training import (
 from mock_cuda import to_gpu, to_numpy
 
 import sparsa as sa
+from sparsa.optim import state
 
 pytestmark = pytest.mark.usefixtures("mock")
 WEIGHT = np.random.default_rng(0).standard_normal((ROWS, 5)).astype(np.float32)
 BATCH = lookup(np.random.default_rng(1))
+ROW_GRADIENT = sa.grad(loss_of("lookup"), sparse=True)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_steps_match_the_dense_optimizer(name):
+def test_steps_match_the_dense_optimizer(name, monkeypatch):
+    monkeypatch.setattr(state, "_LEAST_CAPACITY", 4)  # so that the history has to grow
     train(*start(name)[1:], steps=6)
 
 
@@ -95,7 +98,7 @@ def test_an_empty_batch_is_a_step_and_a_failed_one_is_not(mock):
     step = opt.minimize(loss_of("lookup"))
     step(to_gpu(np.zeros((0, 2), np.int32)))
     reference.step(0 * WEIGHT, [], 0.05)
-    with pytest.raises(IndexError, match="id 23 is out of range"):
+    with pytest.raises(IndexError, match="id 23 at position"):
         step(to_gpu(np.array([[1, ROWS]], np.int32)))
     assert opt.get_state(table)["step"] == 1
     assert_same(table, reference.weight)
@@ -177,6 +180,11 @@ def test_a_checkpoint_passes_between_the_cpu_and_a_gpu(tmp_path):
         (lambda p: optimizer("sgd", [p, p.to("cpu")]).step([to_gpu(WEIGHT)] * 2), ValueError, "is on cpu"),
         (lambda p: optimizer("sgd", [*map(sa.Parameter, [to_gpu(WEIGHT)] * 2)]), ValueError, "shares its memory"),
         (lambda p: sa.optim.SGD([p], state_folder="."), ValueError, "state_folder"),
+        (
+            lambda p: sa.jit(lambda ids: ROW_GRADIENT(p, ids).values[-3])(to_gpu(np.arange(2))),
+            sa.ScheduleError,
+            "how many rows",
+        ),
         (lambda p: sa.Parameter(p), TypeError, "dense array"),
         (lambda p: sa.Parameter(to_gpu(WEIGHT).T), ValueError, "contiguous"),
         (lambda p: sa.Parameter(to_gpu(np.arange(3))), TypeError, "real floats"),

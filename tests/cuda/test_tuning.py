@@ -4,6 +4,7 @@ import mock_cuda
 import numpy as np
 import pytest
 from gpu_programs import attention, sample_matrix
+from gpu_training import assert_same, loss_of, start, train
 from mock_cuda import to_gpu, to_numpy
 
 import sparsa as sa
@@ -19,6 +20,7 @@ def empty_log(tmp_path, monkeypatch):
     monkeypatch.setattr(device, "_ROUNDS", 1)
 
 
+@pytest.mark.filterwarnings("error")
 def test_the_fastest_schedule_is_recorded_for_that_model_of_gpu(mock):
     mock.milliseconds = lambda kernel: 5 if kernel.threads == 64 else 10
 
@@ -43,6 +45,16 @@ def test_a_fused_kernel_stays_if_its_parts_are_slower(mock, monkeypatch):
     report = sa.tune(attention, *operands, seconds=100)
     assert report.speedup == 1 and [task.tried for task in report.tasks] == [1] * 5
     assert len(sa.jit(attention).explain(*operands).kernels) == 1
+
+
+def test_tuning_a_step_takes_none(mock):
+    table, opt, reference = start("momentum")
+    mock.milliseconds = lambda kernel: 5 if kernel.threads == 64 else 10
+    batch = to_gpu(np.arange(6).reshape(3, 2)), to_gpu(np.arange(6).reshape(3, 2))
+    report = sa.tune(opt.minimize(loss_of("two lookups")), *batch, seconds=100)
+    assert sum(task.tried for task in report.tasks) and opt.get_state(table)["step"] == 0
+    assert_same(table, reference.weight, 0)
+    train(opt, reference, "two lookups", steps=1)
 
 
 def test_every_variation_of_a_sampled_product_is_right(mock):

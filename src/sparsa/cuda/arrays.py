@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -37,18 +37,13 @@ class Session:
 
     def __init__(self, device: Device) -> None:
         self.device, self.stream = device, DEFAULT_STREAM
-        self._borrowed: list[View] = []
+        self._exits = ExitStack()
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Another library reuses a dropped array without regard to this stream, so a call that reads one waits."""
-        with self._scope(), self.device.current():
-            try:
-                yield
-            finally:
-                if self._borrowed:
-                    self.device.wait(self.stream)
-                    self._borrowed = []
+        """Its other methods are called within this."""
+        with self._scope(), self.device.current(), self._exits:
+            yield
 
     def owns(self, array: object) -> bool:
         """Whether the array is ordered on this stream already."""
@@ -67,6 +62,7 @@ class Session:
         if isinstance(array, OwnArray):
             return array.view_for(self.stream)
         if isinstance(array, WritableArray):
+            self._exits.enter_context(self.device.table_lock)
             array.use_on(self.stream)
             if array.source is not None and not self.owns(array.source):
                 self.view(array.source, name)
@@ -85,7 +81,8 @@ class Session:
         view = dlpack.read_capsule(array.__dlpack__(stream=stream), name)
         if view.address % view.dtype.itemsize:
             raise SparsaValueError(f"{name} is not aligned to the size of its elements; pass a copy")
-        self._borrowed += [view] * (not self.owns(array))
+        if not self.owns(array):  # its library would reuse its memory without regard to this stream
+            self._exits.callback(self.device.wait, self.stream)
         return view
 
     def download(self, view: View) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -77,6 +78,7 @@ class Device:
         model = self.call("cuDeviceGetName", _LONGEST_NAME, handle).partition(b"\0")[0].decode(errors="replace")
         self.processor = f"{self.target.cpu} {model}"  # as tuning records name it
         self._modules: dict[str, Any] = {}
+        self.table_lock = threading.RLock()  # threads may read one table, and a row must not be caught up twice
 
     @contextmanager
     def current(self) -> Iterator[None]:

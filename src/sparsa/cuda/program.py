@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from sparsa.codegen.target import Target
 from sparsa.cuda.checks import check_offsets, check_range
 from sparsa.cuda.choices import Choose, apply_choice
-from sparsa.cuda.frame import Allocate, Bound, Branch, DeviceFrame
+from sparsa.cuda.frame import Allocate, Bound, Branch, DeviceFrame, Fetch
 from sparsa.cuda.gathering import gather_results
 from sparsa.cuda.grouping import sort_picks, sum_rows
 from sparsa.cuda.kernels import Kernel, Work, plan_kernels
@@ -87,6 +87,11 @@ class Program:
         for size, low, high in dict.fromkeys(graph.limits):
             self.guard += (
                 [(self.frame.size(size) >= low) & (self.frame.size(size) <= high)] if self.frame.knows(size) else []
+            )
+        if not {step.word for step in self.frame.steps if isinstance(step, Fetch)}.isdisjoint(_parts(self.guard)):
+            raise ScheduleError(
+                "a program that depends on how many rows a sparse gradient has, as by slicing its values, has no GPU "
+                "schedule. Return the gradient first."
             )
         self.module = Module(tuple(self.frame.kernels))
         for kernel in self.module.functions:
@@ -237,8 +242,8 @@ _LOWERINGS: dict[type, Callable[[DeviceFrame, Any], None]] = {
 }
 
 
-def _parts(kernel: Function) -> Iterator[Expression]:
-    pending = [expression for statement in walk(kernel.body) for expression in expressions_of(statement)]
+def _parts(expressions: Iterable[Expression]) -> Iterator[Expression]:
+    pending = list(expressions)
     while pending:
         yield (expression := pending.pop())
         pending += children(expression)
@@ -246,7 +251,7 @@ def _parts(kernel: Function) -> Iterator[Expression]:
 
 def _require_instructions(kernel: Function) -> None:
     """A driver brings no mathematical library."""
-    for part in _parts(kernel):
+    for part in _parts(expression for statement in walk(kernel.body) for expression in expressions_of(statement)):
         name = part.name if isinstance(part, Operation) else ""
         if (
             part.type.kind == "complex"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,8 @@ from sparsa.storage.values import checked_dtype
 class DeviceTrace(Trace):
     """With a session, every array must be on its device. Without one, nothing will run, so they may be anywhere."""
 
+    is_on_cpu = False
+
     def __init__(self, session: Session | None) -> None:
         self._arguments: list[Any] = []
         super().__init__(Graph(example_arguments=self._arguments))
@@ -64,7 +66,7 @@ class DeviceTrace(Trace):
         if (ordinal := gpu_of(value)) is None:
             return super().argument(name, normalised(value, name))
         session = self.session or open_session(open_device(ordinal), [_data(value)])
-        with session.active():
+        with nullcontext() if self.session else session.active():
             view = _view(value, name, session)
         if isinstance(value, DeviceTensor) and not value._pattern.is_array:
             stand_in = Tensor._of(value._pattern, None if view is None else np.empty(0, view.dtype))
@@ -84,9 +86,7 @@ class DeviceTrace(Trace):
         return traced
 
     def lift(self, value: Any, name: str = "constant") -> Traced:
-        if isinstance(value, Holder):
-            return self._lift_parameter(value, name)
-        if id(value) not in self.stand_ins and not isinstance(value, Traced) and gpu_of(value) is not None:
+        if id(value) not in self.stand_ins and not isinstance(value, Traced | Holder) and gpu_of(value) is not None:
             self.stand_ins[id(value)] = value, self.argument(name, value)
             self.captured.append(value)
         return super().lift(value, name)

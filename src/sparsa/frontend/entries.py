@@ -46,7 +46,7 @@ def _example_pattern(trace: Trace, operand: Operand) -> Pattern | None:
         root = pattern_root(Access(operand, everywhere(operand))).operand
         is_outside = not any(root in node.results for node in graph.nodes) and len(root.shape) == len(operand.shape)
         return _example_pattern(trace.outer, root) if is_outside else None
-    if graph.example_arguments is None:
+    if graph.example_arguments is None or not trace.is_on_cpu:
         return None
     flat: list[Any] = []
     patterns: list[Pattern] = []

@@ -46,6 +46,8 @@ class Trace:
     They become further arguments, held by reference.
     """
 
+    is_on_cpu = True
+
     def __init__(self, graph: Graph | None = None) -> None:
         self.graph = graph or Graph()
         self.captured: list[Any] = []
@@ -105,7 +107,8 @@ class Trace:
         if isinstance(value, Traced) and value.trace is self:
             return value
         if isinstance(value, Holder):
-            normalised(value._weights, name)  # raises if it is on a GPU
+            if self.is_on_cpu:
+                normalised(value._weights, name)  # raises if it is on a GPU
             return self._lift_parameter(value, name)
         if id(value) in self.stand_ins:
             return self.stand_ins[id(value)][1]

@@ -15,7 +15,7 @@ from sparsa.driver.explanation import Explanation
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign, trees
-from sparsa.frontend.dispatch import Programs, TracedCall, call, explain_call, trace_call
+from sparsa.frontend.dispatch import Operator, Programs, TracedCall, call, explain_call, trace_call
 from sparsa.frontend.jit import Jitted
 from sparsa.frontend.parameters import Parameter
 from sparsa.frontend.tracing import CURRENT
@@ -354,14 +354,17 @@ class Step:
         self._labels = Jitted(loss, ())._names
         self._names: tuple[Sequence[Member], list[str]] = (), []
 
-    def _call(self, batch: Sequence[Any], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any], Sequence[str]]:
+    def _as_call(
+        self, batch: Sequence[Any], keywords: dict[str, Any]
+    ) -> tuple[Operator, tuple[Any, ...], list[Any], Sequence[str]]:
         members, arguments = _arguments(self._optimizer._states())
         if self._max_norm is not None:
             arguments.append(self._max_norm)
         if members != self._names[0]:
             self._names = members, self._named(members)
         shape = trees.flatten((batch, keywords), arguments)
-        return (self._loss, members, shape, self._has_aux, self._max_norm is not None), arguments, self._names[1]
+        static = self._loss, members, shape, self._has_aux, self._max_norm is not None
+        return from_loss, static, arguments, self._names[1]
 
     def _named(self, members: Sequence[Member]) -> list[str]:
         """The arguments go by the names that the loss gives them."""
@@ -371,13 +374,13 @@ class Step:
 
     def __call__(self, *batch: Any, **keywords: Any) -> Any:
         with self._optimizer._lock:
-            return call(from_loss, *self._call(batch, keywords), self._programs)
+            return call(*self._as_call(batch, keywords), self._programs)
 
     def _trace(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedCall:
         with self._optimizer._lock:
-            return trace_call(from_loss, *self._call(arguments, keywords))
+            return trace_call(*self._as_call(arguments, keywords))
 
     def explain(self, *batch: Any, target: str | None = None, **keywords: Any) -> Explanation:
         """The kernels that this batch gets, and their code. It takes no step."""
         with self._optimizer._lock:
-            return explain_call(from_loss, *self._call(batch, keywords), target)
+            return explain_call(*self._as_call(batch, keywords), target)

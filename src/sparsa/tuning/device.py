@@ -22,10 +22,12 @@ from sparsa.frontend.dispatch import Operator, forget_programs
 from sparsa.frontend.holders import spread
 from sparsa.graph.printer import format_node
 from sparsa.graph.tasks import Task, letter
+from sparsa.graph.views import store_views
 from sparsa.records.log import append_records
 from sparsa.records.record import Choice, Option, Record
 from sparsa.schedule.schedule import Schedule, with_operand_names
 from sparsa.schedule.traits import Picks
+from sparsa.tuning.isolation import without_updates
 from sparsa.tuning.listing import public_candidate
 from sparsa.tuning.measuring import agrees
 from sparsa.tuning.report import Report, TaskReport, progress_bar
@@ -66,6 +68,8 @@ class _Tuning:
     def __init__(self, operator: Operator, static: tuple[Any, ...], call: DeviceCall) -> None:
         self.call, self.trace = call, trace_for_device(operator, static, call.labelled, call.session)[0]
         self.flat = call.with_captured(self.trace.captured)[0]
+        self.graph = without_updates(self.trace.graph)
+        store_views(self.graph)
         self.default = self.best = self._compile({})
         self.expected = self._results(self.default)
         self.tasks = list({task.key: task for task in self.default.executable.program.tasks}.values())
@@ -76,7 +80,7 @@ class _Tuning:
 
     def _compile(self, schedules: dict[str, Schedule]) -> _Trial:
         device, trace = self.call.device, self.trace
-        program = Program(trace.graph.fork(), device.target, trace.unaligned, lambda task: schedules.get(task.key))
+        program = Program(self.graph.fork(), device.target, trace.unaligned, lambda task: schedules.get(task.key))
         return _Trial(schedules, DeviceExecutable(program, device))
 
     def _run(self, trial: _Trial) -> list[Any]:

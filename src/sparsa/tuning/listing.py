@@ -70,6 +70,8 @@ def gpu_call(f: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> tupl
     trees.flatten((tuple(arguments), keywords), leaves)
     if CURRENT.get() or not callable(f) or not any_on_gpu(leaves):
         return None
+    if hasattr(f, "_as_call"):  # an optimizer's step
+        return f._as_call(arguments, keywords)  # type: ignore[no-any-return]
     return (_on_trees, *(f if isinstance(f, Jitted) else Jitted(f, ()))._flatten(arguments, keywords))
 
 
