@@ -157,19 +157,18 @@ def interrupted_training(rounds):
 
 
 def _forks_beside(work, check, rounds):
-    stop = threading.Event()
-
-    def repeat():
+    def repeat(stop):
         while not stop.is_set():
             work()
 
-    (thread := threading.Thread(target=repeat, daemon=True)).start()
     for _ in range(rounds):
+        (thread := threading.Thread(target=repeat, args=[stop := threading.Event()], daemon=True)).start()
         time.sleep(_RANDOM.uniform(0, 0.005))
-        assert os.waitstatus_to_exitcode(os.waitpid(_fork(check), 0)[1]) == 0, "a forked child hung or was wrong"
-    assert thread.is_alive()
-    stop.set()
-    thread.join()
+        child = _fork(check)
+        assert thread.is_alive()
+        stop.set()
+        thread.join()
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0, "a forked child hung or was wrong"
     check()
 
 
