@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from sparsa.lower import picked, streaming
+from sparsa.lower import picked, realign, streaming
 from sparsa.runtime import threads
 
-# Small inputs must take the paths that large ones do: several uneven tasks, prefetching and streaming stores.
+# Small inputs must take the paths that large ones do: several uneven tasks, prefetching, streaming and realigning.
 os.environ.setdefault("SPARSA_NUM_THREADS", "3")
 threads.GRAIN = 1
 picked.ALWAYS_PREFETCH = True
-streaming.CACHES_TO_STREAM = 0
+streaming.CACHES_TO_STREAM = realign.LEAST_BYTES = 0
 
 _CACHE = tempfile.TemporaryDirectory(prefix="sparsa-tests-")
 os.environ["SPARSA_CACHE_DIR"] = _CACHE.name

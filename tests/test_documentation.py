@@ -85,7 +85,8 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
 def test_every_block_is_run_or_is_only_text_and_every_link_leads_somewhere(page):
     text = page.read_text("utf-8")
     languages = [block[1] for block in BLOCK.finditer(text)]
-    assert set(languages) <= {"python", "sh", "text"} and text.count("```") == 2 * len(languages)
+    known = {"python", "sh", "text", *["py"] * (page.name == "gpu.md")}  # tests/cuda runs those on a mock driver
+    assert set(languages) <= known and text.count("```") == 2 * len(languages)
     for path, anchor in re.findall(
         r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", BLOCK.sub("", text))
     ):

@@ -79,3 +79,71 @@ def test_the_padded_length_of_ids_is_not_a_width():
         ids = RNG.integers(-1, 9, (4, length))
         assert_close(layer(ids), (table[ids] * (ids >= 0)[..., None]).sum(1))
     assert sa.stats()["compiles"] == before
+
+
+def misaligned(x, offset):
+    room = np.empty(x.nbytes + 128, np.uint8)
+    start = -room.ctypes.data % 64 + offset
+    moved = room[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+    moved[...] = x
+    return moved
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "complex128", "int8"])
+@pytest.mark.parametrize("shape", [(64,), (2, 32)])
+def test_rows_that_straddle_lines_and_are_picked_often(dtype, shape):
+    a, rest = RNG.integers(0, 2, (90, 7)).astype(dtype), "hk"[: len(shape)]
+    product = sa.jit(lambda a, x: sa.einsum(f"ij,j{rest}->i{rest}", a, x))
+    for offset in 0, 16, 48:
+        x = misaligned(RNG.integers(-3, 4, (7, *shape)).astype(dtype), offset)
+        assert np.array_equal(product(sa.asarray(a, "csr"), x), np.tensordot(a, x, 1))
+    assert "aligned" in str(product.explain(sa.asarray(a, "csr"), x).loops)
+
+
+@pytest.mark.parametrize("widths", [(1, 1), (3, 40), (16, 16), (37, 1, 21), (5, 0, 70)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_joined_arrays_and_their_gradients(widths, axis):
+    def joined(pieces):
+        return sa.concatenate([sa.concatenate(pieces[:2], axis), *pieces[2:]], axis)
+
+    pieces = [np.ascontiguousarray(np.swapaxes(normal(width, 19), 0, axis)) for width in widths]
+    whole = np.concatenate(pieces, axis)
+    assert np.array_equal(sa.jit(joined)(pieces), whole)
+    assert_close(sa.jit(lambda pieces: joined(pieces)[1::2, ::-1] * 2)(pieces), whole[1::2, ::-1] * 2)
+    weights = normal(*whole.shape)
+    first = sa.grad(lambda pieces, weights: sa.sum(joined(pieces) ** 3 * weights))
+    second = sa.grad(lambda pieces, weights: sum(map(sa.sum, first(pieces, weights))))
+    assert_close(np.concatenate(first(pieces, weights), axis), 3 * whole**2 * weights)
+    assert_close(np.concatenate(second(pieces, weights), axis), 6 * whole * weights)
+
+
+@pytest.mark.parametrize("shape", [(1, 9), (7, 33), (3, 6, 5), (0, 4), (40, 2)])
+def test_running_sums_along_rows(shape):
+    x = normal(*shape)
+    assert_close(sa.cumsum(x, -1), x.cumsum(-1))
+    assert_close(sa.cumsum(x.T, 0), x.T.cumsum(0))
+
+
+@pytest.mark.parametrize("block", [(8, 8), (16, 16), (32, 8), (10, 6)])
+@pytest.mark.parametrize("width", [5, 64, 100])
+def test_large_blocks_are_small_dense_products(block, width):
+    a = sa.random(75, 53, density=0.004, dtype="float32", rng=1).asformat("bsr({},{})".format(*block))
+    x, layer = normal(53, width), sa.jit(lambda a, x: sa.relu(a @ x + 1))
+    assert "i_1_band" in str(layer.explain(a, x))
+    assert_close(layer(a, x), np.maximum(a.to_numpy() @ x + 1, 0))
+    assert_close(a.T @ layer(a, x), a.to_numpy().T @ layer(a, x))
+
+
+@pytest.mark.parametrize("rows", [0, 3, 2500])
+def test_threads_share_the_terms_of_a_small_result(rows):
+    x, g, w = (RNG.integers(-2, 3, shape).astype(np.float32) for shape in ((rows, 20), (rows, 70), (20, 70)))
+    update = sa.jit(lambda x, g, w: w - 0.5 * (x.T @ g))
+    assert np.array_equal(update(x, g, w), w - 0.5 * (x.T @ g))
+    assert np.array_equal(sa.matmul(x.T, g), x.T @ g)
+    assert '.parallel("k_block")' in str(sa.explain("Y[i,j] = X[k,i] * G[k,j]", X=x, G=g))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (9, 3), (4, 40), (2, 5, 7), (3, 0)])
+def test_looking_ahead_across_rows_of_ids(shape):
+    table, ids = normal(11, 64), RNG.integers(11, size=shape)
+    assert_close(sa.jit(lambda table, ids: sa.sum(table[ids], axis=-2))(table, ids), table[ids].sum(-2))

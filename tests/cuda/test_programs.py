@@ -36,9 +36,9 @@ def test_a_long_row_is_balanced_by_entries(mock, name):
 @pytest.mark.parametrize(
     ("file", "names"),
     [
-        ("graphs/email-Enron.txt.gz", ["vector", "attention", "product gradients"]),
-        ("matrices/gemat1.mtx.gz", ["dense", "sampled"]),
-        ("pruned/transformer_ffn_90.smtx.gz", ["transposed", "float16 blocks"]),
+        ("graphs/email-Enron.txt.gz", NAMES[0::3]),
+        ("matrices/gemat1.mtx.gz", NAMES[1::3]),
+        ("pruned/transformer_ffn_90.smtx.gz", NAMES[2::3]),
     ],
 )
 def test_a_corner_of_a_real_matrix(mock, data, file, names):

@@ -70,3 +70,11 @@ def specialise_widths(
                 seen.add(values)
             for size in widths:
                 size.pin()
+            _pin_derived(graph)
+
+
+def _pin_derived(graph: Graph) -> None:
+    """What follows from widths alone is one too, such as that of two arrays side by side."""
+    for size, _, operands in graph.size_rules:
+        if isinstance(operands, tuple) and size.example > 0 and all(part.constant is not None for part in operands):
+            size.pin()

@@ -15,7 +15,8 @@ from sparsa.frontend.traced_numbers import TracedLiteral, TracedNumber, derived_
 from sparsa.frontend.tracing import Trace, broadcast
 from sparsa.graph.indirect import checked_subscript
 from sparsa.graph.views import densified, indices_for, reshaped
-from sparsa.notation.expressions import INDEX_DTYPE, DType, Expression, Extent, Index, Number, apply
+from sparsa.notation.expressions import INDEX_DTYPE, Apply, DType, Expression, Extent, Index, Number, apply
+from sparsa.notation.internal_functions import WINDOW
 from sparsa.notation.promotion import promote
 from sparsa.notation.sizes import Size, constant_size
 from sparsa.storage.checks import checked_integer
@@ -176,10 +177,7 @@ def concatenate(trace: Trace, pieces: Sequence[Traced], axis: int) -> Traced:
     for piece, start, stop in reversed(list(zip(pieces, ends, ends[1:]))):
         if graph.is_at_most(piece.sizes[axis], 0):
             continue
-        last = _value(derived_size(trace, "subtract", piece.sizes[axis], 1))
-        place = apply(
-            "maximum", apply("minimum", apply("subtract", indices[axis], _value(start)), last), _value(ends[0])
-        )
+        place = Apply(INDEX_DTYPE, WINDOW, (apply("subtract", indices[axis], _value(start)), _value(piece.sizes[axis])))
         element = as_array(trace, piece).at([*indices[:axis], place, *indices[axis + 1 :]]).as_type(dtype)
         value = apply("where", apply("less", indices[axis], _value(stop)), element, value)
     return trace.define(indices, typed(value))

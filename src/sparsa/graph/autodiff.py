@@ -40,6 +40,7 @@ from sparsa.notation.expressions import (
     substitute,
     total,
 )
+from sparsa.notation.internal_functions import WINDOW
 from sparsa.notation.presence import ALWAYS, both, masked, presence
 from sparsa.notation.promotion import is_inexact
 
@@ -198,6 +199,7 @@ class _Backward:
                 if twin is not index:
                     term = apply("where", apply("equal", index, twin), term, Number(term.dtype, 0))
             access = Access(operand, own)
+        access, term, indices = _through_windows(access, term, indices)
         if access.is_scatter:
             self.add(operand, scatter(graph, operand.shape, access.subscripts, indices, term))
             return
@@ -208,6 +210,23 @@ class _Backward:
             # The cotangent of a dense temporary that is only sampled stays on the sampling pattern.
             is_sampled = not summed and set(free_indices(term)) == set(own) and pattern_source(presence(term), own)
             self.add(operand, define(graph, own, total(summed, term), format=None if is_sampled else _dense(own)))
+
+
+def _through_windows(
+    access: Access, term: Expression, indices: Sequence[Index]
+) -> tuple[Access, Expression, Sequence[Index]]:
+    """Nothing reaches an operand from outside its window, so its part of the cotangent is read, and not scattered."""
+    for dimension, subscript in enumerate(access.subscripts):
+        match subscript:
+            case Apply(_, function, (Apply(_, shift, (Index() as index, start)), _)) if function is WINDOW:
+                others = access.subscripts[:dimension] + access.subscripts[dimension + 1 :]
+                is_free = shift.name == "subtract" and index not in free_indices(start, *others)
+                if is_free and not any(a.operand.structure for a in accesses(term)):
+                    own = Index(index.name, access.operand.shape[dimension])
+                    access = Access(access.operand, (*others[:dimension], own, *others[dimension:]))
+                    term = substitute(term, {index: apply("add", own, start)})
+                    indices = [own if other is index else other for other in indices]
+    return access, term, indices
 
 
 def _added(terms: Sequence[Expression]) -> Expression:

@@ -28,6 +28,7 @@ from sparsa.notation.expressions import (
     subexpressions,
     substitute,
 )
+from sparsa.notation.internal_functions import WINDOW
 from sparsa.notation.presence import ALWAYS, both, deciding_indices, footprint, presence
 from sparsa.notation.simplification import simplified
 
@@ -35,7 +36,7 @@ _LARGEST_EXPRESSION = 250  # nodes
 _MOST_REPEATED_OPERATIONS = 4
 _CHEAP = frozenset(
     {"add", "subtract", "multiply", "divide", "floor_divide", "remainder", "negative", "positive", "square", "abs"}
-    | {"relu", "leaky_relu", "maximum", "minimum", "where", "padded"}
+    | {"relu", "leaky_relu", "maximum", "minimum", "where", "padded", "window"}
     | {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 )
 
@@ -119,12 +120,18 @@ def _is_worth_inlining(producer: Compute, loops: tuple[Index, ...], uses: list[A
         return True  # a copy, gather or cast; or one number, which is hoisted out of the loops
     is_cheap = len(work) <= _MOST_REPEATED_OPERATIONS and all(part.function.name in _CHEAP for part in work)
     # A result that is larger than all of its operands costs more to store than to compute again.
-    expands = not any(set(producer.indices) <= set(read.subscripts) for read in reads)
+    expands = not any(set(producer.indices) <= _spanned(read) for read in reads)
     is_per_entry = producer.source is not None and set(deciding_indices(producer.source)) == set(producer.indices)
     is_looked_up = any(not isinstance(subscript, Index) for use in uses for subscript in use.subscripts)
     if is_looked_up or any(not set(loops) <= set(free_indices(use)) for use in uses):  # each element is read often
         return is_cheap and (expands or (is_only_use and (is_looked_up or producer.source is not None)))
     return (is_only_use and len(uses) == 1) or (expands and (is_cheap or not is_per_entry))
+
+
+def _spanned(read: Access) -> set[Expression]:
+    """The indices along which an operand is about as long as the result. Pieces that are joined count as the whole."""
+    windows = (part for part in read.subscripts if isinstance(part, Apply) and part.function is WINDOW)
+    return {*read.subscripts, *free_indices(*windows)}
 
 
 def _skip_copy(producer: Compute, consumer: Compute | Convert | View | Host | Scan | Native) -> Node | None:

@@ -224,15 +224,33 @@ class _Vectorizer:
                 total = splat(total, self.width) + (part if weight == 1 else part * weight)
         return total
 
+    def without_clamp(self, load: Load, mask: Expression) -> Expression | None:
+        """Lanes that a clamp holds back all read one element, and the others are still in line."""
+        terms = load.index.terms if isinstance(load.index, Sum) else ((load.index, 1),)
+        varying = [(term, weight) for term, weight in terms if self.line(term, mask) is None]
+        match varying:
+            case [(Operation(_, "minimum" | "maximum" as name, (moving, limit)) as clamp, 1)]:
+                if self.value(limit, mask).type.lanes == self.value(load.index - clamp, mask).type.lanes == 1:
+                    is_free = moving <= limit if name == "minimum" else moving >= limit
+                    free, held = (
+                        Load(load.type, load.pointer, load.index - clamp + place, load.mask & taken)
+                        for place, taken in ((moving, is_free), (limit, ~is_free))
+                    )
+                    return select(is_free, free, held)
+        return None
+
     def load(self, load: Load, mask: Expression) -> Expression:
         if load.type.lanes > 1:
             raise _NotVectorizableError
         pointer, present = self.pointer(load, mask), self.value(load.mask, mask)
+        if pointer not in self.private and (unclamped := self.without_clamp(load, mask)) is not None:
+            return self.value(unclamped, mask)
         index, is_consecutive = self.index(load, mask)
         if not is_consecutive and index.type.lanes == 1:
             if present.type.lanes == 1:
                 return Load(load.type, pointer, index, present)
-            index = splat(index, self.width)
+            one = Load(load.type, pointer, index, Operation(BOOL, "any", (mask & present,)))
+            return select(present, splat(one, self.width), 0)
         if padded := is_consecutive and (load.padded or pointer in self.private):
             mask = self.everywhere
         return Load(load.type.vector(self.width), pointer, index, mask & splat(present, self.width), padded)

@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
-from sparsa.loop.expressions import ZERO, Expression, Operation, all_of, minimum, offset
+from sparsa.loop.builder import Builder
+from sparsa.loop.expressions import ZERO, Expression, Operation, all_of, as_index, maximum, minimum, offset
 from sparsa.loop.types import VOID
 from sparsa.lower.cursors import Cursors
 from sparsa.lower.frame import Frame
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Ranges
 from sparsa.lower.values import Evaluator
-from sparsa.notation.expressions import Access, Index, free_indices
+from sparsa.notation.expressions import Access, Index, accesses, free_indices
 from sparsa.schedule.moves import Move
 from sparsa.schedule.provenance import Cut, Variable
 from sparsa.schedule.space import Track
@@ -34,9 +35,11 @@ def prefetch(
     for wanted in move.loop.prefetches:
         access = wanted.access
         with builder.when(frame.prefetching[wanted]):
-            ahead = minimum(now + wanted.distance, end - 1)
+            ahead, start = minimum(now + wanted.distance, end - 1), point
+            if not track and (row := _row_of_ids(cursors, access, move, point)) is not None:
+                ahead, start = _in_later_row(builder, now, wanted.distance, end, row, point)
             value = builder.let(cursors.coordinate(track, ahead, point) if track else ahead, "ahead")
-            future, elements = _start_of_tile(cursors, ranges, access, point, move, value)
+            future, elements = _start_of_tile(cursors, ranges, access, start, move, value)
             if future is None:
                 continue
             # A prefetch cannot fault, but the look-up of an id can.
@@ -49,6 +52,27 @@ def prefetch(
                 # NumPy does not align arrays to lines, so the last element may lie on one more.
                 for element in dict.fromkeys([*range(0, reach, per_line), reach - 1]):
                     builder.evaluate(Operation(VOID, "prefetch", (offset(first, element),)))
+
+
+def _row_of_ids(cursors: Cursors, access: Access, move: Move, point: Point) -> int | None:
+    """If the loop runs along a row of ids: the number of the index that counts those rows."""
+    space = cursors.space
+    for ids in (ids for ids in accesses(*access.subscripts) if len(ids.subscripts) > 1 and not ids.is_scatter):
+        row, place = ids.indices[-2:]
+        if space.axes_of(place) == {move.axis} and row is not place and space.indices.index(row) in point.indices:
+            return space.indices.index(row)
+    return None
+
+
+def _in_later_row(
+    builder: Builder, now: Expression, distance: int, length: Expression, row: int, point: Point
+) -> tuple[Expression, Point]:
+    """Rows of ids are often shorter than the look-ahead. What is divided does not change in the loop."""
+    divisor = builder.let(maximum(length, 1), "length")
+    ahead = builder.let(now + as_index(distance) % divisor, "ahead")
+    wraps = builder.let(as_index(ahead >= length), "wraps")
+    later = builder.let(point.indices[row] + as_index(distance) // divisor + wraps, "later")
+    return ahead - wraps * length, replace(point, indices={**point.indices, row: later})
 
 
 def _start_of_tile(

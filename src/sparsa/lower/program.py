@@ -15,6 +15,7 @@ from sparsa.lower.assemble import assemble
 from sparsa.lower.exports import Callback, Exports
 from sparsa.lower.frame import Buffer, Frame
 from sparsa.lower.picked import decide_prefetching
+from sparsa.lower.realign import realigned
 from sparsa.lower.repeat import Repeat, Temporary, repeat
 from sparsa.lower.require import RangeCheck, check_range
 from sparsa.lower.rows import write_by_rows
@@ -231,7 +232,7 @@ def _launch(frame: Frame, kernel: Kernel, destinations: Mapping[Operand, Operand
             values = frame.allocate(type_of(operand.dtype), shape, operand.name)
         frame.buffers[operand] = buffer._replace(values=values)
     frame.footprint = footprint(frame, [plan.stage for plan in plans], kernel.private)
-    with frame.kernel():
+    with frame.kernel(), realigned(frame, plans, [result.operand for result in kernel.results]):
         for plan in plans:
             decide_prefetching(frame, plan)
         if len(kernel.results) > 1:

@@ -11,6 +11,7 @@ from sparsa.lower.frame import Frame
 from sparsa.lower.point import Point
 from sparsa.notation import expressions as notation
 from sparsa.notation.expressions import Access
+from sparsa.notation.internal_functions import WINDOW
 from sparsa.notation.presence import presence
 
 
@@ -44,18 +45,12 @@ class Evaluator:
             return as_index(expression.value)
         if isinstance(expression, notation.Extent):
             return self.frame.size(expression.size)
-        is_arithmetic = isinstance(expression, notation.Apply) and expression.function.name in (
-            "add",
-            "subtract",
-            "multiply",
-        )
-        if (
-            isinstance(expression, notation.Apply)
-            and is_arithmetic
-            and not any(a.subscripts for a in notation.accesses(expression))
-        ):
-            # As index arithmetic, so that the vectorizer can see consecutive elements.
-            return binary(expression.function.name, *map(self.subscript, expression.operands))
+        # As index arithmetic, so that the vectorizer can see consecutive elements.
+        if isinstance(expression, notation.Apply) and not any(a.subscripts for a in notation.accesses(expression)):
+            if expression.function is WINDOW:
+                return WINDOW.emit(self.frame.builder, *map(self.subscript, expression.operands))
+            if expression.function.name in ("add", "subtract", "multiply"):
+                return binary(expression.function.name, *map(self.subscript, expression.operands))
         return cast(self.value(expression), INDEX)
 
     def place(self, access: Access) -> tuple[Expression, Expression]:

@@ -9,7 +9,7 @@ from sparsa.errors import SparsaTypeError
 from sparsa.loop import expressions as loop
 from sparsa.loop.builder import Builder
 from sparsa.loop.types import UINT32
-from sparsa.notation.expressions import INDEX_DTYPE, Apply, Expression, Number, apply, cast
+from sparsa.notation.expressions import INDEX_DTYPE, Apply, Expression, Number, apply, cast, map_children
 from sparsa.notation.functions import Function
 
 _UINT32, _FLOAT32 = np.dtype(np.uint32), np.dtype(np.float32)
@@ -38,6 +38,22 @@ PADDED = Function(
     lambda builder, id, is_padding: loop.select(is_padding, 0, id),
     "An id, or row zero in place of a padding id. A sparse gradient leaves such look-ups out.",
 )
+
+WINDOW = Function(
+    "window",
+    2,
+    "never",
+    lambda *kinds: ((INDEX_DTYPE, INDEX_DTYPE), INDEX_DTYPE),
+    lambda builder, place, extent: loop.maximum(loop.minimum(place, extent - 1), 0),
+    "A place, clamped to an extent. Whoever reads by it discards what is read from a place that had to move.",
+)
+
+
+def unclamped(subscript: Expression) -> Expression:
+    """What a subscript is, wherever it matters."""
+    if isinstance(subscript, Apply) and subscript.function is WINDOW:
+        return unclamped(subscript.operands[0])
+    return map_children(subscript, unclamped)
 
 
 def _refuse_gradient(*values: object) -> NoReturn:

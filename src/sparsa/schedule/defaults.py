@@ -55,7 +55,7 @@ def _schedule(traits: Traits) -> Schedule:
     vector = max(reversed(traits.movable), key=traits.merit, default=None)
     if vector is None or traits.merit(vector) <= -10:
         return _plain_order(traits, None)
-    if schedule := _across_short_rows(traits):
+    if schedule := _across_short_rows(traits) or _along_recurrence(traits):
         return schedule
     if _can_repeat(traits) and traits.choose("one by one", False, True):
         return _one_by_one(traits)
@@ -106,6 +106,19 @@ def _across_short_rows(traits: Traits) -> Schedule | None:
     tiles, lane = f"{rows.name}_tile", f"{rows.name}_lane"
     schedule = Schedule().split(rows.name, tiles, lane, lanes).reorder(tiles, short.name, lane)
     return schedule.unroll(short.name).vectorize(lane).parallel(tiles)
+
+
+def _along_recurrence(traits: Traits) -> Schedule | None:
+    """Where each element waits for its neighbour in memory, a few rows advance together, and no lane gathers."""
+    target, carried = traits.stage.target, carried_axes(traits.stage)
+    if traits.tracks or len(carried) != 1 or not traits.steps_by_one(target, along := next(iter(carried))):
+        return None
+    *others, rows = traits.result_order(traits.movable)
+    tiles, row = f"{rows.name}_tile", f"{rows.name}_row"
+    schedule, shared = Schedule().split(rows.name, tiles, row, 4).reorder(*names(others), tiles, along.name, row), tiles
+    for axis in reversed(others):
+        schedule, shared = schedule.fuse(axis.name, shared, f"{axis.name}_and_{shared}"), f"{axis.name}_and_{shared}"
+    return schedule.unroll(row).parallel(shared)
 
 
 def _transposing(traits: Traits, vector: Axis) -> Schedule | None:

@@ -11,6 +11,7 @@ from sparsa.schedule.traits import Traits, names
 _PANEL_DEPTH = 1024  # steps of the reduction in a packed panel
 _ROW_TILES_PER_BLOCK = 48  # that share one packed panel
 _MOST_ROWS = 12
+_FEW_BLOCKS, _SHARED_DEPTH = 2, 128
 
 
 def product_tiles(traits: Traits) -> Schedule | None:
@@ -83,7 +84,10 @@ def _tiles(traits: Traits, rows: Axis | None, columns: Axis, dot: DotProduct | N
     )
     if dot:
         schedule, steps = schedule.split(k, f"{k}_steps", f"{k}_term", dot.depth), f"{k}_steps"
-    schedule = schedule.split(steps, f"{k}_block", f"{k}_step", _PANEL_DEPTH)
+    block = height * _ROW_TILES_PER_BLOCK, width * tiles
+    is_small = not dot and _has_few_blocks(traits, rows, columns, block)
+    shares_terms = is_small and traits.choose("share terms", True, False)
+    schedule = schedule.split(steps, f"{k}_block", f"{k}_step", _SHARED_DEPTH if shares_terms else _PANEL_DEPTH)
     m_block = m_tile = m_row = list[str]()
     if rows:
         m = rows.name
@@ -91,22 +95,31 @@ def _tiles(traits: Traits, rows: Axis | None, columns: Axis, dot: DotProduct | N
         schedule = schedule.split(m, f"{m}_tiles", f"{m}_row", height)
         schedule = schedule.split(f"{m}_tiles", f"{m}_block", f"{m}_tile", _ROW_TILES_PER_BLOCK)
     blocks = [*names(axis for axis in traits.result_order(traits.free) if axis not in (rows, columns)), *m_block]
+    outer = [*blocks, f"{n}_block", f"{k}_block"]
     schedule = schedule.reorder(
-        *(*blocks, f"{n}_block", f"{k}_block", *m_tile, f"{n}_tile"),
+        *(*([outer[-1], *outer[:-1]] if shares_terms else outer), *m_tile, f"{n}_tile"),
         *(*names(slower), f"{k}_step", *m_row, f"{n}_lane", *([f"{k}_term"] if dot else [])),
     )
     # A factor that must be widened, or gathered, before it is broadcast is prepared once for all the columns.
     shared = [a for a in traits.inputs if dot and a not in panels and not _can_broadcast(traits, dot, a, depth)]
-    parallel = f"{n}_block"
-    for name in reversed([] if shared and blocks else blocks):
+    parallel = f"{k}_block" if shares_terms else f"{n}_block"
+    for name in reversed([] if shared or shares_terms else blocks):
         schedule, parallel = schedule.fuse(name, parallel, f"{name}_and_{parallel}"), f"{name}_and_{parallel}"
     for name in dict.fromkeys(access.operand.name for access in shared):
         schedule = schedule.cache(name, blocks[-1] if blocks else f"{k}_block")
     for name in dict.fromkeys(access.operand.name for access in packed):
-        schedule = schedule.cache(name, f"{k}_block")
+        schedule = schedule.cache(name, f"{n}_block" if shares_terms else f"{k}_block")
     for name in m_row:
         schedule = schedule.unroll(name)
     return (schedule.tensorize(f"{n}_lane", dot.name) if dot else schedule.vectorize(f"{n}_lane")).parallel(parallel)
+
+
+def _has_few_blocks(traits: Traits, rows: Axis | None, columns: Axis, block: tuple[int, int]) -> bool:
+    """Whether only its terms could keep the threads busy, as in the gradient of a layer's weights."""
+    is_open = len(traits.axes) == 3 and len(traits.reducing) == 1 and traits.reducing[0].extent is None
+    if not (is_open and rows and rows.extent and columns.extent):
+        return False
+    return -(-rows.extent // block[0]) * -(-columns.extent // block[1]) <= _FEW_BLOCKS
 
 
 def _can_broadcast(traits: Traits, dot: DotProduct, access: Access, depth: Axis) -> bool:

@@ -12,12 +12,15 @@ from sparsa.schedule.schedule import Schedule
 from sparsa.schedule.traits import Traits, names
 
 _STREAMED_TILE = 1024
+_BLOCK_ROWS = 4
 
 
 def row_tiles(traits: Traits, vector: Axis) -> Schedule | None:
     """None if the innermost loops scatter, so that there is nothing to hold."""
     stage, name = traits.stage, vector.name
     others = [*traits.held, *traits.result_order(axis for axis in traits.movable if axis is not vector)]
+    if schedule := _large_blocks(traits, vector, others):
+        return schedule
     blocks = [axis for axis in others if axis in traits.blocks and axis in traits.free and traits.held]
     outer = [axis for axis in others if axis not in blocks and _is_outer(traits, axis)]
     inner = [axis for axis in others if axis not in outer]
@@ -82,6 +85,29 @@ def row_tiles(traits: Traits, vector: Axis) -> Schedule | None:
         if (copies := traits.choose("unroll", usual, 1, 2, *[4] * (totals <= 2))) > 1:
             schedule = schedule.unroll(inner[0].name, copies)
     return schedule.parallel(shared)
+
+
+def _large_blocks(traits: Traits, vector: Axis, others: list[Axis]) -> Schedule | None:
+    """A dense block is a small dense product. If it is too tall to hold whole, a few of its rows share each load."""
+    inside = [axis for axis in others if axis in traits.movable and not axis.coordinate.is_plain and axis.extent]
+    rows = next((axis for axis in inside if axis in traits.free and (axis.extent or 0) >= 2 * _BLOCK_ROWS), None)
+    terms = [axis for axis in others if axis in traits.reducing]
+    outer = [axis for axis in others if axis is not rows and axis not in terms]
+    if rows is None or not traits.held or traits.held[0] not in traits.free or not vector.coordinate.is_plain:
+        return None
+    is_product = any(axis in terms and (axis.extent or 0) > 4 for axis in inside) and all(
+        a in traits.free for a in outer
+    )
+    is_in_order = all(_is_outer(traits, axis) for axis in outer) and not any(_is_outer(traits, axis) for axis in terms)
+    is_strided = any(traits.is_strided(access, vector) for access in (*traits.inputs, traits.stage.target))
+    if not (is_product and is_in_order) or is_strided or traits.stage.own_tracks:
+        return None
+    height = traits.choose("rows", _BLOCK_ROWS, 2, 8)
+    width = _tile_width(traits, vector, height, traits.lanes, narrow=False)[0]
+    bands, row, tiles, lane = f"{rows.name}_band", f"{rows.name}_row", f"{vector.name}_tile", f"{vector.name}_lane"
+    schedule = Schedule().split(rows.name, bands, row, height).split(vector.name, tiles, lane, width)
+    schedule = schedule.reorder(*names(outer), tiles, bands, *names(terms), row, lane)
+    return schedule.unroll(row).vectorize(lane).parallel(outer[0].name)
 
 
 def _is_outer(traits: Traits, axis: Axis) -> bool:

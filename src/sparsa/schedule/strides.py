@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from sparsa.formats.coordinates import Coordinate
 from sparsa.notation.expressions import Access, free_indices, stride_of
+from sparsa.notation.internal_functions import unclamped
 from sparsa.schedule.provenance import Axis
 from sparsa.schedule.space import Space
 
@@ -18,7 +19,7 @@ def steps_by_one(space: Space, access: Access, axis: Axis) -> bool:
         moved = [index for index in free_indices(subscripts[-1]) if axis in space.axes_of(index)]
         if operand.strides == "any" or axis in space.axes_of(*subscripts[:-1]):
             return False
-        if not moved or any(stride_of(subscripts[-1], index) != 1 for index in moved):
+        if not moved or any(stride_of(unclamped(subscripts[-1]), index) != 1 for index in moved):
             return False
         return axis.coordinate.divisor == 1 and not axis.coordinate.base.permuted
     last = space.chain(access)[-1]

@@ -43,7 +43,10 @@ def seconds_per_call(runs: Sequence[Run], rounds: int, seconds: float) -> list[f
                 times.append(min(_batch(run), _batch(run)))
         if time.perf_counter() > deadline:
             break
-    return [statistics.median(times) for times in samples]
+    # Each is set against its own round, or one run's median could come from a busy spell and another's from a calm one.
+    paces = [statistics.geometric_mean(times) for times in zip(*samples)]
+    pace = statistics.median(paces)
+    return [pace * statistics.median(taken / own for taken, own in zip(times, paces)) for times in samples]
 
 
 def stored_values(result: Result) -> Array:

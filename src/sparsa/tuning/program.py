@@ -29,7 +29,7 @@ from sparsa.tuning.report import Report, TaskReport, is_interactive, progress_ba
 from sparsa.tuning.search import LEAST_GAIN, Search
 from sparsa.tuning.trials import Trials
 
-_CONFIRMING = 0.07  # of the time, for timing the finalists again; and as much for the whole program
+_RACING, _CONFIRMING = 0.15, 0.05  # of the time, for timing the finalists again; and for the whole program
 
 
 def tune(f: Any, /, *arguments: Any, seconds: float = 10, progress: bool | None = None, **keywords: Any) -> Report:
@@ -108,7 +108,7 @@ class _Tuning:
             del weights[task]
             if left * share < 0.15:
                 continue
-            end = time.perf_counter() + left * share * (1 - _CONFIRMING)
+            end = time.perf_counter() + left * share * (1 - _RACING)
             search = self.searches[task] = Search(Trials(task, values), shares)
 
             def report() -> None:
@@ -116,7 +116,7 @@ class _Tuning:
                 show(f"task {number + 1} of {len(tasks)}: {search.tried} tried, {gain:.2f}x")  # noqa: B023
 
             search.run(spaces[task], end, report)
-            options[task] = search.confirm(left * share * _CONFIRMING)
+            options[task] = search.confirm(left * share * _RACING)
         show("checking the whole program")
         return self._conclude(default, options, deadline, confirming)
 

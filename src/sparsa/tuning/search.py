@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from sparsa.driver.candidates import Candidate, Candidates
 from sparsa.notation.expressions import Operand
@@ -16,7 +16,8 @@ from sparsa.tuning.trials import Trials
 
 _NEAR, _HOPELESS = 1.3, 1.5  # times the best so far
 _COST_OF_A_COPY = 0.002  # of the innermost body, which takes time to compile
-_FINALISTS = 3
+_FINALISTS, _SEMIFINALISTS = 3, 8
+_SLOW_SECONDS = 0.02  # a call this long has operands too large to keep in many layouts, and no time to race them
 _PROMISING_LAYOUTS, _SECONDS_TO_DESCEND = 4, 1.0
 LEAST_GAIN = 1.02  # below which the default stays
 
@@ -91,7 +92,7 @@ class Search:
                 )
                 option = Option(choice, seconds, tuple(conversions))
                 self.measured[choice], self._runs[choice] = option, run
-                self._runs = {option.choice: self._runs[option.choice] for option in self._finalists(self._runs)}
+                self._runs = {option.choice: self._runs[option.choice] for option in self._semifinalists()}
         except MemoryError:
             self.too_large += 1
             return None
@@ -116,20 +117,33 @@ class Search:
                 kinds.setdefault(tuple(item for item in changed if item[0] in self.shares), option)
         return list(dict.fromkeys([*ranked[:_FINALISTS], *kinds.values()]))
 
+    def _semifinalists(self) -> list[Option]:
+        """Besides the finalists, the best of each layout that is near. Which wins depends on how busy the machine is."""
+        ranked = sorted((self.measured[choice] for choice in self._runs), key=self._total)
+        near = [option for option in ranked if self._total(option) < _NEAR * self._total(ranked[0])]
+        leaders = [o for n, o in enumerate(near) if all(o.choice.layout != other.choice.layout for other in near[:n])]
+        room = _SEMIFINALISTS if self.default.seconds < _SLOW_SECONDS else 0
+        return list(dict.fromkeys([*self._finalists(self._runs), *list(dict.fromkeys([*leaders, *near]))[:room]]))
+
     def options_so_far(self) -> list[Option]:
         return [self.default, *self._useful(self._finalists(self._runs))]
 
     def confirm(self, seconds: float) -> list[Option]:
         """Times the finalists again beside the default, since the fastest of many is partly the luckiest."""
-        finalists = self._finalists(self._runs)
-        if finalists:
-            runs = [self.trials.default, *(self._runs[option.choice] for option in finalists)]
-            default, *times = seconds_per_call(runs, 9, seconds)
-            self.default = self.default._replace(seconds=default)
-            self.measured = {old.choice: old._replace(seconds=new) for old, new in zip(finalists, times)}
+        if len(self._runs) > len(self._finalists(self._runs)):
+            seconds /= 2
+            self._race(self._semifinalists(), seconds)
+        if self._runs:
+            self._race(self._finalists(self._runs), seconds)
         options = self.options_so_far()
         self._runs = {option.choice: self._runs[option.choice] for option in options[1:]}
         return options
+
+    def _race(self, options: Sequence[Option], seconds: float) -> None:
+        self._runs = {option.choice: self._runs[option.choice] for option in options}
+        default, *times = seconds_per_call([self.trials.default, *self._runs.values()], 15, seconds)
+        self.default = self.default._replace(seconds=default)
+        self.measured = {old.choice: old._replace(seconds=new) for old, new in zip(options, times)}
 
     def _useful(self, options: Iterable[Option]) -> list[Option]:
         """One that is no faster by itself may still spare a neighbour's conversion."""

@@ -1,0 +1,80 @@
+"""Copies a large dense operand to aligned memory, if a sparse level picks each of its rows many times.
+
+NumPy does not align arrays to cache lines, so each row lies on one more line than it needs, and every pick fetches
+that line from memory. An operand that fits the shared cache is left: copying it costs about as much as it saves.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from sparsa.loop.expressions import NULL, Expression, cast, equal, not_equal, select
+from sparsa.loop.types import INDEX
+from sparsa.lower.cursors import Cursors
+from sparsa.lower.frame import Frame
+from sparsa.lower.tasks import even_share
+from sparsa.notation.expressions import Operand
+from sparsa.runtime.failures import is_null
+from sparsa.runtime.threads import count_tasks
+from sparsa.schedule.legality import walkers
+from sparsa.schedule.plan import Plan
+
+LEAST_BYTES, _MOST_BYTES = 32 << 20, 256 << 20
+_PICKS_FOR_EACH_LINE = 2  # a pick saves one line, and the copy moves each line twice
+
+
+@contextmanager
+def realigned(frame: Frame, plans: Sequence[Plan], written: Collection[Operand]) -> Iterator[None]:
+    picks = _picks(frame, plans)
+    originals = {operand: frame.buffers[operand] for operand in picks if operand not in written}
+    copies = [_copy(frame, operand, picks[operand]) for operand in originals]
+    yield
+    frame.buffers.update(originals)
+    for copy in copies:
+        frame.status.release(copy)
+
+
+def _picks(frame: Frame, plans: Sequence[Plan]) -> dict[Operand, Expression]:
+    """How many rows are picked from each operand. The loops that pick are those that may prefetch."""
+    picks: dict[Operand, Expression] = {}
+    for plan in plans:
+        cursors = Cursors(frame, plan.stage.space, plan.stage.walked)
+        for move in plan.moves:
+            if move.is_last and move.axis and (tracks := walkers(plan.stage.space, cursors.tracks, move.axis)):
+                for operand in (wanted.access.operand for wanted in move.loop.prefetches):
+                    if operand.strides == "packed" and len(operand.shape) > 1 and _may_be_lines(frame, operand):
+                        picks[operand] = cursors.view(tracks[0]).size + picks.get(operand, 0)
+    return picks
+
+
+def _may_be_lines(frame: Frame, operand: Operand) -> bool:
+    """Whether its rows could be whole lines of numbers."""
+    sizes = [operand.shape[dimension].constant or frame.target.line_bytes for dimension in operand.order[1:]]
+    return operand.dtype.kind != "b" and math.prod(sizes) * operand.dtype.itemsize % frame.target.line_bytes == 0
+
+
+def _copy(frame: Frame, operand: Operand, picks: Expression) -> Expression:
+    """Null if it would not pay."""
+    builder, buffer, line = frame.builder, frame.buffers[operand], frame.target.line_bytes
+    element, count = buffer.data.type.element, builder.let(frame.slots(operand), "count")
+    size, row = count * element.size, buffer.strides[operand.order[0]] * element.size
+    straddles = equal(row & line - 1, 0) & not_equal(cast(buffer.data, INDEX) & line - 1, 0)
+    copy = builder.variable(cast(NULL, buffer.data.type), "aligned")
+    pays = (size > LEAST_BYTES) & (size <= _MOST_BYTES) & (picks * line > _PICKS_FOR_EACH_LINE * size)
+    with builder.when(straddles & pays):
+        room = frame.status.allocate(element, [count], "aligned")
+        with builder.when(~is_null(room)):
+            _move(frame, buffer.data, room, count)
+        builder.assign(copy, room)
+    frame.buffers[operand] = buffer._replace(values=builder.let(select(is_null(copy), buffer.data, copy), operand.name))
+    return builder.let(copy, "aligned")
+
+
+def _move(frame: Frame, source: Expression, room: Expression, count: Expression) -> None:
+    builder, width = frame.builder, frame.target.line_bytes // source.type.element.size
+    lines = builder.let(count // width, "lines")
+    tasks = builder.let(count_tasks(4 * lines, lines, 1), "tasks")
+    with builder.parallel(tasks) as task:
+        with builder.loop(even_share(lines, task, tasks), even_share(lines, task + 1, tasks)) as line:
+            with builder.lanes(width) as lane:
+                builder.store(room, line * width + lane, source[line * width + lane], streams=True)
