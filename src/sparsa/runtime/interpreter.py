@@ -1,6 +1,7 @@
 """The parts of CPython's and NumPy's C interfaces that generated entries use."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -78,6 +79,7 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
+@functools.cache  # a call that fails is traced and linked again each time
 def as_builtin(address: int) -> Callable[..., Any]:
     """A `METH_FASTCALL` function as a Python callable, which holds on to its own definition."""
     definition = _MethodDefinition(b"compiled", address, _FAST_CALL, None)

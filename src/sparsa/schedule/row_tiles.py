@@ -95,10 +95,9 @@ def _large_blocks(traits: Traits, vector: Axis, others: list[Axis]) -> Schedule 
     outer = [axis for axis in others if axis is not rows and axis not in terms]
     if rows is None or not traits.held or traits.held[0] not in traits.free or not vector.coordinate.is_plain:
         return None
-    is_product = any(axis in terms and (axis.extent or 0) > 4 for axis in inside) and all(
-        a in traits.free for a in outer
-    )
-    is_in_order = all(_is_outer(traits, axis) for axis in outer) and not any(_is_outer(traits, axis) for axis in terms)
+    is_product = any(axis in terms and (axis.extent or 0) > _BLOCK_ROWS for axis in inside)
+    is_in_order = all(axis in traits.free and _is_outer(traits, axis) for axis in outer)
+    is_in_order &= not any(_is_outer(traits, axis) for axis in terms)
     is_strided = any(traits.is_strided(access, vector) for access in (*traits.inputs, traits.stage.target))
     if not (is_product and is_in_order) or is_strided or traits.stage.own_tracks:
         return None

@@ -118,7 +118,7 @@ class Search:
         return list(dict.fromkeys([*ranked[:_FINALISTS], *kinds.values()]))
 
     def _semifinalists(self) -> list[Option]:
-        """Besides the finalists, the best of each layout that is near. Which wins depends on how busy the machine is."""
+        """The finalists, and the best of each layout that is near. Which wins depends on how busy the machine is."""
         ranked = sorted((self.measured[choice] for choice in self._runs), key=self._total)
         near = [option for option in ranked if self._total(option) < _NEAR * self._total(ranked[0])]
         leaders = [o for n, o in enumerate(near) if all(o.choice.layout != other.choice.layout for other in near[:n])]
