@@ -113,6 +113,8 @@ class _Model:
             return work
         tasks = max(1, self._extent(self.moves[place].loop.variable))
         share = math.ceil(tasks / threads) / tasks
+        if self.vector and self.moves[place].axes == self.vector.axes and self.moves[place] is not self.vector:
+            work += self._stores() / 2  # threads that write neighbouring lines prefetch each other's
         return min(work, work * share + _LAUNCH_CYCLES * self._points(self.moves[:place]))
 
     def _loops(self) -> float:

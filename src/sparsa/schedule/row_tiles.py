@@ -151,18 +151,21 @@ def _tiles_first(
     packed: list[Access],
     tile: int,
 ) -> tuple[Schedule, str]:
-    """Threads share the rows of one packed slice; or each packs its own, for its tiles or for its part of the rows."""
-    tiles = at = f"{vector.name}_tile"
-    schedule = schedule.reorder(tiles, *loops)
-    has_parts = packed and rows == loops[0] and traits.threads > 1
+    """Threads share the rows of one packed slice; or each packs its own, for its tiles or for its part of the rows.
+
+    Its own is packed a panel at a time, if there are panels, and so is still in the nearest cache when it is read.
+    """
+    tiles = f"{vector.name}_tile"
+    schedule, panels = schedule.reorder(tiles, *loops), loops[: loops.index(rows)] if rows else []
+    has_parts = packed and rows and traits.threads > 1
     usual = rows if rows and (vector.extent is not None or traits.is_strided(traits.stage.target, vector)) else tiles
     if has_parts and usual == rows and vector.extent:  # a slice that another core packed is slow to reach
-        usual = tiles if -(-vector.extent // tile) % traits.threads == 0 else "parts"
+        usual = "parts"
     shared = traits.choose("shared", usual, tiles, rows or tiles, *(["parts"] if has_parts else []))
     if shared == "parts" and rows:
-        shared = at = f"{rows}_part"
-        schedule = schedule.divide(rows, at, f"{rows}_rest", traits.threads).reorder(at, tiles)
-        at = tiles
+        shared = f"{rows}_part"
+        schedule = schedule.divide(rows, shared, f"{rows}_rest", traits.threads).reorder(shared, tiles, *panels)
+    at = panels[-1] if panels and shared != rows else tiles
     for operand in dict.fromkeys(access.operand.name for access in packed):
         schedule = schedule.cache(operand, at)
     return schedule, shared
