@@ -11,7 +11,7 @@ import numpy as np
 from sparsa.errors import SparsaTypeError
 from sparsa.loop.types import bfloat16_dtype, is_bfloat16
 
-CUDA, CUDA_MANAGED = 2, 13  # device types
+CUDA = 2  # the type of device
 LEGACY_STREAM, NO_ORDERING = 1, -1  # as streams
 _CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 

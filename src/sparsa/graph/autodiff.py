@@ -218,11 +218,13 @@ def _through_windows(
     """Nothing reaches an operand from outside its window, so its part of the cotangent is read, and not scattered."""
     for dimension, subscript in enumerate(access.subscripts):
         match subscript:
-            case Apply(_, function, (Apply(_, shift, (Index() as index, start)), _)) if function is WINDOW:
+            case Apply(_, function, (Apply(_, shift, (Index() as index, start)), extent)) if function is WINDOW:
                 others = access.subscripts[:dimension] + access.subscripts[dimension + 1 :]
                 is_free = shift.name == "subtract" and index not in free_indices(start, *others)
-                if is_free and not any(a.operand.structure for a in accesses(term)):
-                    own = Index(index.name, access.operand.shape[dimension])
+                size = access.operand.shape[dimension]
+                is_whole = extent in (Extent(size), Number(INDEX_DTYPE, size.constant or 0))
+                if is_free and is_whole and not any(a.operand.structure for a in accesses(term)):
+                    own = Index(index.name, size)
                     access = Access(access.operand, (*others[:dimension], own, *others[dimension:]))
                     term = substitute(term, {index: apply("add", own, start)})
                     indices = [own if other is index else other for other in indices]
