@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from sparsa.errors import ScheduleError
 from sparsa.schedule.moves import Move
 from sparsa.schedule.nest import Stage
-from sparsa.schedule.provenance import Axis
+from sparsa.schedule.provenance import Axis, Cut, Provenance
 from sparsa.schedule.space import level_coordinates, part_format
 
 
@@ -27,6 +27,16 @@ class Assembly:
     has_workspace: bool
 
 
+def _ascends(provenance: Provenance, moves: Sequence[Move]) -> bool:
+    """Whether, for each split, all of its outer piece is counted before any of its inner piece."""
+    ancestries = [provenance.ancestry(move.variable) for move in moves]
+    for cut in (relation for relation in provenance.relations if isinstance(relation, Cut)):
+        is_inner = [cut.inner in own for own in ancestries if (cut.inner in own) != (cut.outer in own)]
+        if is_inner != sorted(is_inner):
+            return False
+    return not any(move.single for move in moves)
+
+
 def plan_assembly(stage: Stage, moves: Sequence[Move]) -> Assembly:
     name, format = stage.target.operand.name, part_format(stage.target.operand, 0)
     axes = tuple(stage.space.axis_at[c] for c in level_coordinates(stage.target, stage.space.indices))
@@ -35,7 +45,7 @@ def plan_assembly(stage: Stage, moves: Sequence[Move]) -> Assembly:
     has_workspace = False
     for depth, axis in enumerate(axes[: last + 1]):
         end = next(number for number, move in enumerate(rest) if move.variable is axis) + 1
-        in_order = all(move.axes == {axis} and not move.single for move in rest[:end])
+        in_order = all(move.axes == {axis} for move in rest[:end]) and _ascends(stage.provenance, rest[:end])
         if not in_order and depth == len(axes) - 1 and not any(move.axes & set(axes[:depth]) for move in rest):
             has_workspace, end = True, len(rest)
         elif not in_order:
