@@ -92,3 +92,12 @@ def test_an_error_says_what_to_write(mistake, kind, advice):
 
 def test_a_name_that_is_only_advice_is_no_attribute():
     assert not hasattr(tensor := sparse(3, 3)[0], "toarray") and "toarray" not in dir(tensor)
+
+
+@pytest.mark.parametrize("format", ["dense", "nc16n4c", "(i, j) -> (j: dense, j - i: dense)"])
+def test_the_pattern_of_a_dense_tensor_traces(format):
+    a = array(3, 5).astype(np.float32)
+    tensor, scaled = sa.asarray(a, format), lambda tensor: 2 * tensor * tensor.pattern
+    assert sa.jit(scaled)(tensor).dtype == np.float32
+    assert_matches(sa.jit(scaled)(tensor), 2 * a)
+    assert_matches(sa.grad(lambda tensor: sa.sum(scaled(tensor)))(tensor), np.full_like(a, 2))

@@ -61,6 +61,7 @@ def row_tiles(traits: Traits, vector: Axis) -> Schedule | None:
         schedule, shared = _tiles_first(
             traits, schedule, vector, [*loops, *inside], None if scatters else shared, packed, tile
         )
+        holder = f"{holder}_rest" if shared == f"{holder}_part" else holder
     else:
         schedule = traits.prefetch(schedule.reorder(*loops, tile_outer, *inside), vector)
         shared = shared or (tile_outer if tiles != 1 else inner[0].name)
