@@ -26,7 +26,7 @@ def race(*calls: Callable[[], object], rounds: int = 11, seconds: float = 0.05) 
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds):
         for call, count, own in zip(calls, counts, times):
-            time.sleep(0.02)  # lets the last rival's threads stop spinning
+            time.sleep(0.06)  # lets the last rival's threads stop spinning
             call()
             own.append(_seconds_for_each(call, count))
     return [statistics.median(own) for own in times]

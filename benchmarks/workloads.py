@@ -114,13 +114,13 @@ def layers(data: Data) -> Cases:
 
 
 def int8(data: Data) -> Cases:
-    """Its limit is that of 16-bit multiplications, two to a lane, which dot-product instructions can beat."""
+    """Its limit is that of dot-product instructions, with four multiplications to a lane."""
     for rows, depth, columns in (1, 768, 3072), (16, 768, 768), (128, 768, 3072), (128, 3072, 768):
         batch = RNG.integers(0, 256, (rows, depth), np.uint8)
         weights = RNG.integers(-128, 128, (depth, columns), np.int8)
         ours, theirs = bound(sa.matmul, batch, sa.constant(weights), tunes=True), rivals.exact_int8(batch, weights)
         size = size_of(batch, weights, ours())
-        yield Case(f"{rows} x {depth} x {columns}", ours, theirs, rows * weights.size / 2, size)
+        yield Case(f"{rows} x {depth} x {columns}", ours, theirs, rows * weights.size / 4, size)
 
 
 def training(data: Data) -> Cases:

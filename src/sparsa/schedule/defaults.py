@@ -185,6 +185,8 @@ def _has_dots_side_by_side(traits: Traits, order: list[Axis]) -> bool:
     """Whether a few short dot products, such as those of heads, fill neighbouring elements. They are held together."""
     if len(order) < 3 or traits.reducing != order[-1:] or traits.stage.shares_target or not order[-1].extent:
         return False
+    if order[0].extent == 1:  # the threads then share a later loop, which no temporary may enclose
+        return False
     heads, target = order[-2], traits.stage.target
     is_small = heads in traits.blocks and heads in traits.movable and (heads.extent or 0) * order[-1].extent <= 256
     return is_small and heads.extent != 1 and not target.is_scatter and traits.steps_by_one(target, heads)
