@@ -139,6 +139,9 @@ def _contract(
     if sum(isinstance(kind, np.dtype) for kind in kinds) > 1:
         dtype = FUNCTIONS["multiply"].signature(*sorted(kinds, key=lambda kind: not isinstance(kind, np.dtype))[:2])[1]
         dtype = promote(dtype, *kinds)
+    narrow = [t.kind for t in terms if isinstance(t.kind, np.dtype) and t.kind.kind in "iu" and t.kind.itemsize == 1]
+    if len(narrow) > 1 and dtype.kind in "iu" and dtype.itemsize < 4:  # wherever a mask stands among them
+        dtype = FUNCTIONS["multiply"].signature(*narrow[:2])[1]
     value = product_of([term.as_type(dtype) for term in terms])
     if summed := tuple(index for label, index in indices.items() if label not in result):
         value = Reduce(FUNCTIONS["add"], summed, value)

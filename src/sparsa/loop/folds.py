@@ -22,6 +22,12 @@ def fold_lanes(
         ]
         distance *= 2
     total = builder.let(vectors[0])
+    if total.type.is_integer:
+        # LLVM's x86 rewrite of a sum of products of bytes adds up only as many lanes as the last step has.
+        while lanes > distance:
+            lanes //= 2
+            total = builder.let(combine(total, shuffle(total, total, (n ^ lanes for n in range(total.type.lanes)))))
+        return builder.let(shuffle(total, total, range(lanes)))
     while lanes > distance:
         lanes //= 2
         total = builder.let(combine(*(shuffle(total, total, range(start, start + lanes)) for start in (0, lanes))))

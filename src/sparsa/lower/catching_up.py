@@ -43,7 +43,7 @@ from sparsa.lower.tables import (
     Table,
     TableView,
     each_row,
-    fold_lanes,
+    fold_parts,
 )
 from sparsa.notation import expressions as notation
 from sparsa.notation.expressions import INDEX_DTYPE, Operand, accesses
@@ -288,7 +288,7 @@ class Catcher:
                     builder.store(parts, point.way, Load(element, parts, point.way, TRUE, True) + term, padded=True)
 
                 count(builder, ticks, Shape(lanes), Point(), add)
-            builder.store(sums, column.flat, fold_lanes(builder, parts, lanes, lambda left, right: left + right))
+            builder.store(sums, column.flat, fold_parts(builder, parts, lanes, lambda left, right: left + right))
 
         self.view.columns.each(replay, lanes=1)
 

@@ -25,8 +25,8 @@ from sparsa.loop.expressions import (
     product,
     reinterpret,
     select,
-    shuffle,
 )
+from sparsa.loop.folds import fold_lanes
 from sparsa.loop.types import FLOAT64, Type, arithmetic_type, type_of
 from sparsa.lower.counting import Shape, count
 from sparsa.lower.frame import Frame
@@ -134,14 +134,11 @@ class Columns:
         return stack.enter_context(self.frame.scratch(self.element, [self.width], name))
 
 
-def fold_lanes(
+def fold_parts(
     builder: Builder, parts: Expression, lanes: int, combine: Callable[[Expression, Expression], Expression]
 ) -> Expression:
     total = builder.let(Load(parts.type.element.vector(lanes), parts, ZERO, Constant(TRUE.type.vector(lanes), True)))
-    while lanes > 1:
-        lanes //= 2
-        total = builder.let(combine(*(builder.let(shuffle(total, total, range(n, n + lanes))) for n in (0, lanes))))
-    return total
+    return fold_lanes(builder, [total], lambda left, right: combine(builder.let(left), builder.let(right)))
 
 
 def _bits(type: Type) -> Type:

@@ -12,7 +12,7 @@ from sparsa.lower.grouping import Buckets, Row, Visit
 from sparsa.lower.history import History
 from sparsa.lower.picks import Contribution, Walk, evaluator
 from sparsa.lower.reduce import combine
-from sparsa.lower.tables import STEPS, TICKS, Column, Columns, Rows, Table, TableView, each_row, fold_lanes
+from sparsa.lower.tables import STEPS, TICKS, Column, Columns, Rows, Table, TableView, each_row, fold_parts
 from sparsa.notation import expressions as notation
 from sparsa.notation.expressions import Reduce, outer_reductions, subexpressions
 
@@ -124,4 +124,4 @@ class Stepper:
             builder.store(parts, at.way, combine(builder, reduction, builder.let(parts[at.way]), term(at)))
 
         columns.each(add)
-        return fold_lanes(builder, parts, columns.lanes, lambda left, right: combine(builder, reduction, left, right))
+        return fold_parts(builder, parts, columns.lanes, lambda left, right: combine(builder, reduction, left, right))
