@@ -71,10 +71,10 @@ def _copy(frame: Frame, operand: Operand, picks: Expression) -> Expression:
 
 
 def _move(frame: Frame, source: Expression, room: Expression, count: Expression) -> None:
-    builder, width = frame.builder, frame.target.line_bytes // source.type.element.size
-    lines = builder.let(count // width, "lines")
-    tasks = builder.let(count_tasks(4 * lines, lines, 1), "tasks")
+    builder, width = frame.builder, frame.target.lanes(source.type.element.size)
+    vectors = builder.let(count // width, "vectors")
+    tasks = builder.let(count_tasks(4 * vectors, vectors, 1), "tasks")
     with builder.parallel(tasks) as task:
-        with builder.loop(even_share(lines, task, tasks), even_share(lines, task + 1, tasks)) as line:
+        with builder.loop(even_share(vectors, task, tasks), even_share(vectors, task + 1, tasks)) as vector:
             with builder.lanes(width) as lane:
-                builder.store(room, line * width + lane, source[line * width + lane], streams=True)
+                builder.store(room, vector * width + lane, source[vector * width + lane], streams=True)
