@@ -41,3 +41,28 @@ def test_everything_else_sums_first(graph):
     assert_matches(sa.exp(graph), np.exp(SUMMED))
     assert_matches(graph.max(1), SUMMED.max(1))
     assert_matches(sa.norm(graph), np.linalg.norm(SUMMED))
+
+
+@pytest.mark.parametrize("index", [8, 16, 32, 64])
+def test_runs_of_every_length_are_walked_whole(index):
+    """Lengths lie on both sides of the coordinates that are compared at once, and the longest run is the last."""
+    lengths, rng = [1, 0, 2, 15, 16, 17, 18, 1, 1, 33, 0, 50], np.random.default_rng(0)
+    rows = np.repeat(np.arange(len(lengths)), lengths)
+    columns, values = rng.integers(9, size=len(rows)), rng.integers(1, 5, len(rows)).astype(float)
+    format = f"(i, j) -> (i: compressed(nonunique, index={index}), j: singleton)"
+    graph = sa.from_coo([rows, columns], values, shape=(12, 9), duplicates="keep", format=format)
+    (rows, columns), values, summed = graph.coords, graph.values, np.zeros((12, 9))
+    np.add.at(summed, (rows, columns), values)
+    assert "repeats together" in str(sa.jit(sa.matmul).explain(graph, array(9)))
+    assert_matches(graph @ array(9), summed @ array(9))
+    assert_matches(graph @ array(9, 20), summed @ array(9, 20))
+    assert_matches(sa.softmax(graph).values, np.exp(values) / np.bincount(rows, np.exp(values))[rows])
+    sampled = sa.einsum("ij,id,jd->ij", graph, array(12, 3), array(9, 3))
+    assert_matches(sampled.values, values * (array(12, 3) @ array(9, 3).T)[rows, columns])
+
+
+def test_runs_nest_in_a_tensor_of_higher_rank():
+    values = array(3, 4, 40, density=0.8)
+    tensor = sa.asarray(values, "coo")
+    assert_matches(sa.einsum("ijk,j,k->i", tensor, array(4), array(40)), values @ array(40) @ array(4))
+    assert_matches(sa.einsum("ijk,k->ij", tensor, array(40), format="dense"), values @ array(40))

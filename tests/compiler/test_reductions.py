@@ -102,6 +102,11 @@ def test_cumsum_and_norm(axis):
     assert_matches(sa.norm(tensor, axis), np.linalg.norm(a, axis=axis))
 
 
+@pytest.mark.parametrize("length", [0, 1, 2, 37])
+def test_cumsum_of_a_vector(length):
+    assert_matches(sa.cumsum(array(length), 0), np.cumsum(array(length)))
+
+
 def test_an_empty_sum_is_zero_beside_an_infinity():
     a = sa.asarray([np.inf, 0, 2], "csf")
     for factor in a, a.to_numpy():

@@ -143,3 +143,17 @@ def test_version_one_stays_readable():
 def test_bad_json_is_refused(text, message):
     with pytest.raises(sa.ScheduleError, match=message):
         sa.Schedule.from_json(text)
+
+
+@pytest.mark.parametrize(
+    "format", ["csc", "dcsc", "(i, j) -> (j: dense, i: fixed)", "(i, j) -> (j: dense, i: fixed(slice=4))"]
+)
+@pytest.mark.parametrize("filled", [slice(None), slice(0, 1), slice(-3, None), slice(0)])
+def test_threads_that_scatter_each_take_their_own_rows(format, filled):
+    values = np.zeros((40, 13))
+    values[filled] = array(40, 13, density=0.5)[filled]
+    matrix, dense = sa.asarray(values, format), array(13, 64)
+    product = sa.jit(lambda A, X: sa.compute(PRODUCT[0], A=A, X=X, schedule=START.vectorize("k").parallel("i")))
+    assert "its own range of i" in str(product.explain(matrix, dense))
+    assert_matches(product(matrix, dense), values @ dense)
+    assert_matches(matrix @ dense, values @ dense)

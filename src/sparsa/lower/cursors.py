@@ -64,7 +64,8 @@ class Cursors:
     def slots(self, track: Track, point: Point) -> Interval:
         """A level's slots under its parent; none if the parent is absent."""
         builder, view, parent = self.builder, self.view(track), point.cursors[track.parent]
-        bounds = track.level.first_slot(view, parent.position), track.level.end_slot(view, parent.position)
+        last = parent.position + parent.repeats
+        bounds = track.level.first_slot(view, parent.position), track.level.end_slot(view, last)
         if parent.present == TRUE:
             start = builder.let(bounds[0], "start")
             return start, start + 1 if known(bounds[1] - bounds[0]) == 1 else builder.let(bounds[1], "stop")

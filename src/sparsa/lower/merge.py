@@ -86,10 +86,13 @@ def merge(
 def slots_within(cursors: Cursors, track: Track, values: Range, point: Point) -> Interval:
     """The slots of a level whose coordinates are among these values."""
     start, stop = cursors.slots(track, point)
-    if not values.whole:
-        start = cursors.search(track, (start, stop), cursors.builder.let(values.low, "low"), point)
-        stop = cursors.search(track, (start, stop), cursors.builder.let(values.high, "high"), point)
-    return start, stop
+    if values.whole:
+        return start, stop
+    builder = cursors.builder
+    low, high = builder.let(values.low, "low"), builder.let(values.high, "high")
+    # A range that reaches either end of the level needs no search there.
+    start = cursors.search(track, (start, select(low > 0, stop, start)), low, point)
+    return start, cursors.search(track, (select(high < cursors.view(track).extent, start, stop), stop), high, point)
 
 
 def _unite_pair(

@@ -17,6 +17,7 @@ class Cursor(NamedTuple):
 
     position: Expression
     present: Expression = TRUE
+    repeats: Expression = ZERO  # how many of the following positions have the same coordinate, and are taken with it
 
 
 class Packed(NamedTuple):

@@ -10,13 +10,11 @@ from contextlib import contextmanager
 
 from sparsa.loop.expressions import NULL, Expression, cast, equal, not_equal, select
 from sparsa.loop.types import INDEX
-from sparsa.lower.cursors import Cursors
 from sparsa.lower.frame import Frame
-from sparsa.lower.tasks import even_share
+from sparsa.lower.picked import prefetches
+from sparsa.lower.tasks import for_each_element
 from sparsa.notation.expressions import Operand
 from sparsa.runtime.failures import is_null
-from sparsa.runtime.threads import count_tasks
-from sparsa.schedule.legality import walkers
 from sparsa.schedule.plan import Plan
 
 LEAST_BYTES, _MOST_BYTES = 32 << 20, 256 << 20
@@ -37,13 +35,10 @@ def realigned(frame: Frame, plans: Sequence[Plan], written: Collection[Operand])
 def _picks(frame: Frame, plans: Sequence[Plan]) -> dict[Operand, Expression]:
     """How many rows are picked from each operand. The loops that pick are those that may prefetch."""
     picks: dict[Operand, Expression] = {}
-    for plan in plans:
-        cursors = Cursors(frame, plan.stage.space, plan.stage.walked)
-        for move in plan.moves:
-            if move.is_last and move.axis and (tracks := walkers(plan.stage.space, cursors.tracks, move.axis)):
-                for operand in (wanted.access.operand for wanted in move.loop.prefetches):
-                    if operand.strides == "packed" and len(operand.shape) > 1 and _may_be_lines(frame, operand):
-                        picks[operand] = cursors.view(tracks[0]).size + picks.get(operand, 0)
+    for wanted, level in (found for plan in plans for found in prefetches(frame, plan)):
+        operand = wanted.access.operand
+        if level and operand.strides == "packed" and len(operand.shape) > 1 and _may_be_lines(frame, operand):
+            picks[operand] = level.size + picks.get(operand, 0)
     return picks
 
 
@@ -64,17 +59,7 @@ def _copy(frame: Frame, operand: Operand, picks: Expression) -> Expression:
     with builder.when(straddles & pays):
         room = frame.status.allocate(element, [count], "aligned")
         with builder.when(~is_null(room)):
-            _move(frame, buffer.data, room, count)
+            for_each_element(frame, element, count, lambda at: builder.store(room, at, buffer.data[at], streams=True))
         builder.assign(copy, room)
     frame.buffers[operand] = buffer._replace(values=builder.let(select(is_null(copy), buffer.data, copy), operand.name))
     return builder.let(copy, "aligned")
-
-
-def _move(frame: Frame, source: Expression, room: Expression, count: Expression) -> None:
-    builder, width = frame.builder, frame.target.lanes(source.type.element.size)
-    vectors = builder.let(count // width, "vectors")
-    tasks = builder.let(count_tasks(4 * vectors, vectors, 1), "tasks")
-    with builder.parallel(tasks) as task:
-        with builder.loop(even_share(vectors, task, tasks), even_share(vectors, task + 1, tasks)) as vector:
-            with builder.lanes(width) as lane:
-                builder.store(room, vector * width + lane, source[vector * width + lane], streams=True)

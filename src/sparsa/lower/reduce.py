@@ -21,7 +21,6 @@ from sparsa.lower.temporaries import Temporaries
 from sparsa.lower.transposing import run_copy
 from sparsa.lower.values import Evaluator
 from sparsa.notation.expressions import Reduce, accesses, substitute
-from sparsa.schedule.legality import walkers
 from sparsa.schedule.nest import WHOLLY
 from sparsa.schedule.plan import Plan
 from sparsa.schedule.strides import is_strided
@@ -132,9 +131,7 @@ class Accumulator:
         if len(plan.tile) != 1 or plan.scatters or plan.rounds or self.dots or not 1 < self.partial.ways == self.row:
             return None
         move = plan.tile[0]
-        is_plain = move.unroll == WHOLLY and (
-            move.positions or not (move.axis and walkers(plan.stage.space, self.sweep.cursors.tracks, move.axis))
-        )
+        is_plain = move.unroll == WHOLLY and (move.positions or not plan.walked_by(move))
         return known(self.layout[0][1]) if is_plain and self.partial.lanes > 1 else None
 
     def _reads_across(self) -> bool:

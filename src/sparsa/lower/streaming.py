@@ -7,7 +7,6 @@ from sparsa.loop.types import INDEX
 from sparsa.lower.frame import Frame
 from sparsa.lower.sweep import Sweep
 from sparsa.notation.expressions import Operand, accesses
-from sparsa.schedule.legality import walkers
 from sparsa.schedule.nest import Stage
 from sparsa.schedule.plan import Plan
 from sparsa.schedule.provenance import Cut
@@ -43,7 +42,7 @@ def _writes_aligned_lines(sweep: Sweep, plan: Plan) -> bool:
     lanes, width = sweep.shape(move).lanes, last.extent.constant or 1
     makers = [stage.provenance.maker.get(variable) for variable in stage.provenance.ancestry(move.loop.variable)[:-1]]
     return (
-        not walkers(stage.space, sweep.cursors.tracks, move.axis)
+        not plan.walked_by(move)
         and all(isinstance(cut, Cut) and cut.size and cut.size % lanes == 0 for cut in makers)
         and width % lanes == 0
         and width * target.dtype.itemsize % sweep.frame.target.line_bytes == 0

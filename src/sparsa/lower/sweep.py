@@ -14,9 +14,10 @@ from sparsa.lower.merge import merge, slots_within
 from sparsa.lower.point import Body, Cursor, Interval, Point
 from sparsa.lower.prefetch import prefetch
 from sparsa.lower.ranges import Range, Ranges
+from sparsa.lower.runs import each_run
 from sparsa.notation.expressions import Access
 from sparsa.notation.presence import Presence
-from sparsa.schedule.legality import is_driven_by, is_gathering, walkers
+from sparsa.schedule.legality import carried_axes, is_driven_by, is_gathering, walkers
 from sparsa.schedule.moves import Move
 from sparsa.schedule.nest import WHOLLY, Stage
 from sparsa.schedule.provenance import Axis, Positions
@@ -30,7 +31,7 @@ class Sweep:
     """Visits the points where `formula` holds, following the levels of the `walked` accesses.
 
     A sweep with no `enter` is a side trip, such as writing a tile out: it has no temporaries or prefetches.
-    The `at_least_once` moves run even when their range is empty.
+    The `at_least_once` moves run even when their range is empty. Those `in_runs` step over repeats together.
     """
 
     def __init__(
@@ -41,10 +42,11 @@ class Sweep:
         formula: Presence,
         enter: Enter | None = None,
         at_least_once: Sequence[Move] = (),
+        in_runs: Sequence[Move] = (),
     ) -> None:
         self.frame, self.builder, self.stage, self.formula = frame, frame.builder, stage, formula
         self.cursors, self.ranges = Cursors(frame, stage.space, walked), Ranges(frame, stage)
-        self.enter, self.at_least_once = enter, at_least_once
+        self.enter, self.at_least_once, self.in_runs = enter, at_least_once, in_runs
 
     def run(self, moves: Sequence[Move], point: Point, body: Body) -> None:
         def onward(inside: Point) -> None:
@@ -63,7 +65,7 @@ class Sweep:
     def _assuming(self, condition: Expression, point: Point) -> Point:
         reached = [track for track in self.cursors.tracks if track in point.cursors]
         required = [track for track in reached if is_driven_by(self.stage.space, self.formula, [track])]
-        point = point.with_cursors({track: Cursor(point.cursors[track].position) for track in required})
+        point = point.with_cursors({track: point.cursors[track]._replace(present=TRUE) for track in required})
         return point.knowing(condition, self.cursors.holds(self.formula, point))
 
     def shape(self, move: Move) -> Shape:
@@ -186,7 +188,13 @@ class Sweep:
                 )
             self._bind(axis, value, inside, body, tightened=True)
 
-        self.count(move, values, point, iteration)
+        if values.whole and len(self.stage.space.axes) == 1 and axis in carried_axes(self.stage):
+            # With the first step apart, the last element is read without a test, and LLVM keeps it in a register.
+            with self.builder.when(values.high > 0):
+                iteration(ZERO, point)
+            self.count(move, values.within([as_index(1)]), point, lambda v, p: iteration(v, p.knowing(v > 0)))
+        else:
+            self.count(move, values, point, iteration)
 
     def _walk_levels(self, move: Move, axis: Axis, point: Point, body: Body) -> None:
         cursors, values = self.cursors, self.ranges.of(axis, point)
@@ -236,19 +244,24 @@ class Sweep:
     def _walk_slots(self, move: Move, axis: Axis, track: Track, slots: Range, point: Point, body: Body) -> None:
         cursors, relation = self.cursors, move.positions
 
-        def iteration(slot: Expression, inside: Point) -> None:
+        def iteration(slot: Expression, inside: Point, repeats: Expression = ZERO) -> None:
             if self.enter and track.level.is_contiguous:
                 prefetch(self.frame, cursors, self.ranges, move, slot, cursors.view(track).size, track, inside)
             if relation and track.depth == relation.depths[-1]:
                 inside = self.ranges.with_value(relation.position, slot - inside.spans[relation][-1][0], inside)
             coordinate = self.builder.let(cursors.coordinate(track, slot, inside), axis.name)
-            inside = inside.with_cursors({track: Cursor(cursors.position(track, slot, inside))})
+            inside = inside.with_cursors({track: Cursor(cursors.position(track, slot, inside), TRUE, repeats)})
             if track.is_sparse and track.depth == len(part_format(track.operand, self.stage.space.part).levels) - 1:
                 body(self.at(axis, coordinate, inside))  # a stored entry lies within the shape
             else:
                 self._bind(axis, coordinate, inside, body)
 
-        self.count(move, slots, point, iteration)
+        if move in self.in_runs:
+            each_run(
+                self.frame, cursors.view(track).coordinates, slots, lambda slot, more: iteration(slot, point, more)
+            )
+        else:
+            self.count(move, slots, point, iteration)
 
     def _walk_positions(self, move: Move, axis: Axis, relation: Positions, point: Point, body: Body) -> None:
         """A run of positions across rows is a search for its first and last rows, and then a row loop."""

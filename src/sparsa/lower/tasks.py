@@ -35,7 +35,8 @@ from sparsa.schedule.space import Track
 
 TASKS_PER_THREAD = 8
 _ROW_WEIGHT = 4  # starting a row costs about as much as this many entries
-_MERGE_CYCLES = 6
+_MERGE_CYCLES, _SEARCH_CYCLES = 6, 16
+_SAMPLES = 256
 _MOST_WORK = 2.0**62
 
 
@@ -85,6 +86,8 @@ def choose_task_count(frame: Frame, plan: Plan) -> Expression:
         limit, per_thread = minimum(limit, 1 + work // (frame.slots(plan.stage.target.operand) + 1)), 1
     elif plan.assembly and plan.assembly.has_workspace:  # and here, a workspace to clear
         per_thread //= 2
+    elif plan.dealt:  # and here, a search under every parent
+        limit, per_thread, launches = minimum(limit, 1 + work // (_SEARCH_CYCLES * launches + 1)), 1, as_index(1)
     return frame.builder.let(count_tasks(work // maximum(launches, 1), limit, per_thread), "tasks")
 
 
@@ -110,6 +113,29 @@ def in_tasks(
         else:
             low, high = (builder.let(even_share(extent, number, tasks), "cut") for number in (task, task + 1))
         body(replace(point, shares={**point.shares, variable: (low, high)}), task)
+
+
+def in_ranges(sweep: Sweep, plan: Plan, tasks: Expression, body: Callable[[Point, Expression], None]) -> None:
+    """As `in_tasks`, but around all the loops. Each range of coordinates holds as many of a sample of the entries."""
+    assert plan.dealt is not None
+    builder, axis, view = sweep.builder, plan.dealt.variable, sweep.cursors.view(plan.walked_by(plan.dealt)[0])
+    extent = sweep.ranges.extent(axis, None)
+
+    def cut(task: Expression) -> Expression:
+        def is_reached(coordinate: Expression) -> Expression:
+            below = builder.variable(0, "below")
+            with builder.loop(0, _SAMPLES) as sample:
+                found = view.coordinates[even_share(view.size, sample, as_index(_SAMPLES))]
+                builder.assign(below, below + as_index(as_index(found) < coordinate))
+            return below * tasks >= task * _SAMPLES
+
+        place = builder.variable(select(equal(task, 0), 0, extent), "cut")
+        with builder.when((task > 0) & (task < tasks) & (view.size > 0)):
+            builder.assign(place, builder.first_where(0, extent, is_reached))
+        return builder.let(place, "cut")
+
+    with builder.parallel(tasks) as task:
+        body(Point(shares={axis: (cut(task), cut(task + 1))}), task)
 
 
 def _heaviest_chain(sweep: Sweep, axis: Axis, point: Point) -> Sequence[Track]:
@@ -149,10 +175,10 @@ def _balanced_cut(
 
 
 def for_each_element(frame: Frame, element: Type, size: Expression, body: Callable[[Expression], None]) -> None:
-    """A vectorized, parallel pass over a flat buffer."""
+    """A vectorized, parallel pass over a flat buffer. Every vector starts at a multiple of its length."""
     builder, lanes = frame.builder, frame.target.lanes(element.size)
     size = builder.let(size, "size")
     tasks = builder.let(count_tasks(size // lanes, size, 1), "tasks")
     with builder.parallel(tasks) as task:
-        values = Range((even_share(size, task, tasks),), (even_share(size, task + 1, tasks),))
-        count(builder, values, Shape(lanes), Point(), lambda place, _: body(place))
+        low, high = (even_share(ceiling_divide(size, lanes), number, tasks) * lanes for number in (task, task + 1))
+        count(builder, Range((low,), (high, size)), Shape(lanes), Point(), lambda place, _: body(place))

@@ -100,5 +100,7 @@ class Evaluator:
                 assert self.target is not None
                 pointer, place = self.place(self.target)
                 stride = self.frame.buffers[self.target.operand].strides[self.target.subscripts.index(index)]
-                return cast(Load(stored, pointer, place - stride, self.subscript(index) > 0), type)
+                return cast(
+                    Load(stored, pointer, place - stride, self.point.simplified(self.subscript(index) > 0)), type
+                )
         raise AssertionError(f"{expression} has no value at a point")

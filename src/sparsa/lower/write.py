@@ -27,7 +27,7 @@ from sparsa.lower.ranges import Ranges
 from sparsa.lower.reduce import Accumulator, combine
 from sparsa.lower.streaming import streams
 from sparsa.lower.sweep import Sweep
-from sparsa.lower.tasks import choose_task_count, for_each_element, in_tasks
+from sparsa.lower.tasks import choose_task_count, for_each_element, in_ranges, in_tasks
 from sparsa.lower.temporaries import Temporaries
 from sparsa.lower.transposing import run_copy
 from sparsa.lower.values import Evaluator
@@ -92,7 +92,7 @@ class Writer:
         self.spills = is_private and axes == [stage.space.axis_at.get(coordinate) for coordinate in stored]
         self.frame, self.builder, self.plan, self.stage = frame, frame.builder, plan, stage
         formula = stage.coverage if stage.reduction and not plan.scatters else stage.formula
-        self.sweep = Sweep(frame, stage, stage.walked, formula, Temporaries(frame, plan), plan.rounds)
+        self.sweep = Sweep(frame, stage, stage.walked, formula, Temporaries(frame, plan), plan.rounds, plan.runs)
 
     def run(self, tasks: Expression, data_of: Callable[[Expression], Expression]) -> None:
         moves, sweep = self.plan.moves, self.sweep
@@ -103,6 +103,8 @@ class Writer:
 
         if place is None:
             rest(0, Point(), ZERO)
+        elif self.plan.dealt:
+            in_ranges(sweep, self.plan, tasks, lambda point, task: rest(0, point, task))
         else:
             sweep.run(
                 moves[:place],

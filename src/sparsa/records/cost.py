@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from sparsa.codegen.target import Target
 from sparsa.notation.expressions import Access, Apply, Cast, Structure, evaluated
 from sparsa.notation.promotion import accumulator_dtype
-from sparsa.schedule.legality import walkers
 from sparsa.schedule.moves import Move
 from sparsa.schedule.nest import WHOLLY
 from sparsa.schedule.plan import Plan
@@ -53,7 +52,7 @@ class _Model:
     def __init__(self, plan: Plan, sizes: Sequence[int], profiles: Mapping[Structure, Profile], target: Target) -> None:
         self.plan, self.stage, self.space, self.moves = plan, plan.stage, plan.stage.space, plan.moves
         self.sizes, self.profiles, self.target = sizes, profiles, target
-        self.tracks = self.space.tracks(self.stage.walked)
+        self.walked = {move: plan.walked_by(move) for move in plan.moves}
         self.lanes = target.lanes(accumulator_dtype(self.stage.term.dtype).itemsize)
         self.vector = next((move for move in self.moves if move.vectorized), None)
         self.trips = {move: self._trips(move) for move in self.moves}
@@ -79,11 +78,8 @@ class _Model:
         extent = max(1, track.coordinate.extent(self.sizes))
         return float(self._positions(track.parent) * (min(extent, 10) if track.is_sparse else extent))
 
-    def _walked(self, move: Move) -> list[Track]:
-        return walkers(self.space, self.tracks, move.axis) if move.axis else []
-
     def _trips(self, move: Move) -> float:
-        if walked := self._walked(move):
+        if walked := self.walked[move]:
             trips = sum(self._positions(track) / self._positions(track.parent) for track in walked)
         else:
             trips = self._extent(move.span) if move.span else 1
@@ -111,6 +107,8 @@ class _Model:
         place = next((number for number, move in enumerate(self.moves) if move.opens_tasks), None)
         if place is None:
             return work
+        if plan.dealt:
+            return min(work, work / threads + _LAUNCH_CYCLES + 2 * _ROW_CYCLES * self._points(self.moves[:place]))
         tasks = max(1, self._extent(self.moves[place].loop.variable))
         share = math.ceil(tasks / threads) / tasks
         if self.vector and self.moves[place].axes == self.vector.axes and self.moves[place] is not self.vector:
@@ -121,7 +119,7 @@ class _Model:
         is_sorted = any(axis.coordinate.base.permuted for axis in self.space.axes)
         cycles = 0.0
         for number, move in enumerate(self.moves):
-            if move.unroll != WHOLLY and (walked := self._walked(move)):
+            if move.unroll != WHOLLY and (walked := self.walked[move]):
                 entries, steps = self._points(self.moves[:number]), self.trips[move]
                 groups = (
                     1 if walked[0].level.is_sorted else min(steps, 2 ** self._extent(self.moves[number + 1].variable))
@@ -151,7 +149,7 @@ class _Model:
                 count * 0.5 + self._streamed(count * each * (self.lanes if vector else 1)) * access.operand.has_values
             )
         factor = _UNALIGNED if vector and not (is_packed or access.operand.structure) else 1.0
-        gathers = self.vector is not None and any(map(self._walked, self.moves[self.moves.index(self.vector) :]))
+        gathers = self.vector is not None and any(map(self.walked.get, self.moves[self.moves.index(self.vector) :]))
         if (
             vector
             and vector.axis
@@ -159,7 +157,7 @@ class _Model:
             and is_strided(self.space, access, vector.axis)
         ):
             factor = self.lanes
-        elif gathers and any(map(self._walked, used)):
+        elif gathers and any(map(self.walked.get, used)):
             factor = self.lanes * 2.0
         # What is read between one use and the next decides which cache it comes from.
         again = max((self.moves.index(m) for m in above if m not in used and self.trips[m] > 1), default=-1)
@@ -167,12 +165,12 @@ class _Model:
         size = access.dtype.itemsize * math.prod(self._extent(move.span) for move in between if move.span)
         line = _LINE_CYCLES[(size > _NEAREST_CACHE) + (size > self.target.cache_bytes * 0.75)]
         if pickers := [
-            t.operand.structure for m in between for t in self._walked(m) if t.operand.structure in self.profiles
+            t.operand.structure for m in between for t in self.walked[m] if t.operand.structure in self.profiles
         ]:
             assert pickers[0] is not None
             profile = self.profiles[pickers[0]]
             row = access.dtype.itemsize * math.prod(
-                self._extent(m.span) for m in between if m.span and not self._walked(m)
+                self._extent(m.span) for m in between if m.span and not self.walked[m]
             )
             near = min(size, row * profile.columns_nearby)
             for room, cycles in (self.target.cache_bytes * 0.75, _LINE_CYCLES[1]), (_NEAREST_CACHE, _LINE_CYCLES[0]):

@@ -7,9 +7,11 @@ another way it says so with `choose`, and those ways are what the tuner tries.
 
 from __future__ import annotations
 
+import math
+
 from sparsa.codegen.target import Target
 from sparsa.schedule.flat import flat_access
-from sparsa.schedule.legality import carried_axes, is_gathering, walkers
+from sparsa.schedule.legality import carried_axes, gains_by_runs, is_gathering, walkers
 from sparsa.schedule.nest import Stage
 from sparsa.schedule.product_tiles import product_tiles
 from sparsa.schedule.provenance import Axis
@@ -17,6 +19,8 @@ from sparsa.schedule.row_tiles import row_tiles
 from sparsa.schedule.schedule import Schedule
 from sparsa.schedule.space import level_coordinates, part_format
 from sparsa.schedule.traits import Picks, Traits, names
+
+_WIDE_ROW = 192  # bytes
 
 
 def default_schedule(stage: Stage, target: Target) -> Schedule:
@@ -146,7 +150,7 @@ def _plain_order(traits: Traits, vector: Axis | None) -> Schedule:
         outer = [axis for axis in others if axis in traits.free and not traits.tracks]
         order = [*outer, *traits.held, *(axis for axis in others if axis not in outer), *([vector] if vector else [])]
     schedule = Schedule() if order == traits.axes else Schedule().reorder(*names(order))
-    innermost, rows = order[-1], order[0].name
+    innermost, rows, shared = order[-1], order[0].name, _shared_axis(traits, order)
     if vector:
         schedule, rows = _pack_strided(traits, schedule, order)
         schedule = traits.prefetch(
@@ -158,7 +162,7 @@ def _plain_order(traits: Traits, vector: Axis | None) -> Schedule:
             if (copies := traits.choose("unroll", usual, 1, 2, 4)) > 1:
                 schedule = schedule.unroll(vector.name, copies)
         schedule = traits.unroll_blocks(schedule, order[1:-1], vectors or 4)
-        if _has_dots_side_by_side(traits, order):
+        if _has_dots_side_by_side(traits, order, shared):
             schedule = schedule.cache(traits.stage.target.operand.name, order[-3].name if len(order) > 3 else rows)
     elif innermost in traits.movable or innermost in traits.blocks:
         schedule = traits.unroll_blocks(schedule, order[1:])
@@ -167,25 +171,31 @@ def _plain_order(traits: Traits, vector: Axis | None) -> Schedule:
         if across_rows := _across_rows(traits, schedule, order):
             return across_rows
         schedule = _sparse_innermost(traits, schedule, innermost)
+    if shared is None or not traits.choose("threads", True, False):
+        return schedule
+    return schedule.parallel(rows if shared is order[0] else shared.name)
+
+
+def _shared_axis(traits: Traits, order: list[Axis]) -> Axis | None:
+    """The loop that threads share: the outermost that runs more than once, unless its steps meet in the result."""
     shared = next((axis for axis in order if axis not in carried_axes(traits.stage) and axis.extent != 1), None)
     if shared is None or (shared is not order[0] and order[0].extent != 1):
-        return schedule
-    if (
-        shared in traits.reducing
-        and len(order) > 2
-        and order[1] in traits.free
-        and not any(map(traits.is_walked, order[:2]))
-    ):
-        shared = traits.choose("shared", order[1], shared)  # within each panel of columns, the rows are independent
-    name = rows if shared is order[0] else shared.name
-    return schedule.parallel(name) if traits.choose("threads", True, False) else schedule
+        return None
+    if shared not in traits.reducing or len(order) < 3 or order[1] not in traits.free or traits.is_walked(order[0]):
+        return shared
+    if not traits.is_walked(order[1]):
+        return traits.choose("shared", order[1], shared)  # within each panel of columns, the rows are independent
+    # A thread either searches for its own rows of the result, or needs a copy of them all. Wide rows repay a search.
+    row_bytes = math.prod(axis.extent or _WIDE_ROW for axis in order[2:]) * traits.stage.term.dtype.itemsize
+    is_wide = row_bytes >= _WIDE_ROW and traits.walks_alone(order[1]) and order[2] in traits.movable
+    return traits.choose("shared", order[1] if is_wide else shared, order[1], shared)
 
 
-def _has_dots_side_by_side(traits: Traits, order: list[Axis]) -> bool:
+def _has_dots_side_by_side(traits: Traits, order: list[Axis], shared: Axis | None) -> bool:
     """Whether a few short dot products, such as those of heads, fill neighbouring elements. They are held together."""
     if len(order) < 3 or traits.reducing != order[-1:] or traits.stage.shares_target or not order[-1].extent:
         return False
-    if order[0].extent == 1:  # the threads then share a later loop, which no temporary may enclose
+    if shared in order[-2:]:  # no temporary may enclose the parallel loop
         return False
     heads, target = order[-2], traits.stage.target
     is_small = heads in traits.blocks and heads in traits.movable and (heads.extent or 0) * order[-1].extent <= 256
@@ -242,7 +252,7 @@ def _across_rows(traits: Traits, schedule: Schedule, order: list[Axis]) -> Sched
 
 def _sparse_innermost(traits: Traits, schedule: Schedule, axis: Axis) -> Schedule:
     (track,) = walkers(traits.space, traits.tracks, axis)
-    if track.level.is_single:
+    if track.level.is_single and not gains_by_runs(traits.stage, track):
         return schedule
     if axis in traits.reducing and not traits.inputs and traits.stage.term.dtype.kind in "iu":
         return schedule  # it only counts, which LLVM turns into a subtraction

@@ -53,6 +53,16 @@ def has_repeats(stage: Stage, move: Move, own: bool = False) -> bool:
     return any(stage.space.axis_at[track.coordinate] in move.axes for track in tracks)
 
 
+def gains_by_runs(stage: Stage, track: Track) -> bool:
+    """Whether a level has one slot for each repeat of the coordinate above, and a loop over those could be a row's."""
+    parent, space = track.parent, stage.space
+    if not (track.level.is_single and parent and not parent.level.is_unique and not parent.level.has_blanks):
+        return False
+    is_alone = all(track in space.chain(access) for access in stage.walked if access.operand.is_sparse)
+    is_summed = space.axis_at.get(track.coordinate) not in space.axes_of(stage.target)
+    return is_alone and parent.level.is_sorted and not stage.assembles and (is_summed or track in stage.own_tracks)
+
+
 def carried_axes(stage: Stage) -> frozenset[Axis]:
     """The axes along which an element of the result depends on the one before."""
     return stage.space.axes_of(*(node for node in subexpressions(stage.value) if isinstance(node, Previous)))

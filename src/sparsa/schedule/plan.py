@@ -13,10 +13,11 @@ from sparsa.notation.presence import footprint, holds, presence
 from sparsa.notation.printer import show
 from sparsa.schedule.assembly import Assembly, plan_assembly
 from sparsa.schedule.intrinsics import LARGEST_TILE, DotProduct
-from sparsa.schedule.legality import check_marks, check_order, has_repeats, walkers
+from sparsa.schedule.legality import check_marks, check_order, gains_by_runs, has_repeats, walkers
 from sparsa.schedule.moves import Move, expand
 from sparsa.schedule.nest import Stage
 from sparsa.schedule.provenance import Axis, Cut, Fusion
+from sparsa.schedule.space import Track
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,31 @@ class Plan:
         others = [rest, *(a for a in stage.walked if a.operand.structure and a is not stage.target)]
         is_alone = not move.axes & stage.space.axes_of(*others) and stage.target.operand.structure is None
         return move if is_plain and is_alone else None
+
+    @functools.cached_property
+    def runs(self) -> list[Move]:
+        """The moves that take all the repeats of a coordinate in one step, so that the level below is a real loop."""
+        stage, runs = self.stage, []
+        whole = (move for move in self.moves if move.loop.variable is move.axis and move not in self.tile)
+        walking = {track: move for move in whole for track in self.walked_by(move)}
+        for track, below in () if self.temporaries else walking.items():
+            above = walking.get(track.parent) if track.parent and gains_by_runs(stage, track) else None
+            if above and above in self.moves[: self.inner] and above.unroll == 1:
+                runs += [] if above.vectorized or below.opens_tasks else [above]
+        return runs
+
+    @functools.cached_property
+    def dealt(self) -> Move | None:
+        """A parallel walk that scatters from within other loops. Each task runs those, for its own coordinates."""
+        move = next((move for move in self.moves[1:] if move.opens_tasks), None)
+        if not (move and move.loop.variable is move.axis and self.scatters) or self.privatised:
+            return None
+        found = self.walked_by(move)
+        is_packed_outside = any(outer in self.temporaries for outer in self.moves[: self.moves.index(move)])
+        return move if len(found) == 1 and found[0].level.is_sorted and not is_packed_outside else None
+
+    def walked_by(self, move: Move) -> list[Track]:
+        return walkers(self.stage.space, self.stage.space.tracks(self.stage.walked), move.axis) if move.axis else []
 
     @property
     def needs_fill(self) -> bool:

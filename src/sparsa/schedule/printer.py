@@ -2,7 +2,6 @@
 
 from sparsa.notation.expressions import Access, Reduce, array_operand, substitute
 from sparsa.notation.printer import show
-from sparsa.schedule.legality import walkers
 from sparsa.schedule.moves import Move
 from sparsa.schedule.nest import WHOLLY
 from sparsa.schedule.plan import Plan
@@ -23,6 +22,8 @@ def format_plan(plan: Plan) -> str:
     if plan.privatised:
         unit = "block" if any(loop.binding for loop in stage.loops) else "task"
         line(f"# each {unit} has its own {stage.target.operand.name}; they are combined in order")
+    if plan.dealt:
+        line(f"# each task runs all the loops, for its own range of {plan.dealt.loop.name}")
     write_depth = None
     for number, move in enumerate(plan.moves):
         if reduction and number == plan.inner:
@@ -61,7 +62,7 @@ def _fold(place: str, reduction: Reduce, value: str) -> str:
 
 def _header(plan: Plan, move: Move) -> str:
     stage = plan.stage
-    found = walkers(stage.space, stage.space.tracks(stage.walked), move.axis) if move.axis else []
+    found = plan.walked_by(move)
     limit = stage.provenance.limit(move.span) if move.span else None
     if move.is_flat:
         source = "values"
@@ -76,6 +77,8 @@ def _header(plan: Plan, move: Move) -> str:
         marks = [move.loop.binding]
     if move.loop.intrinsic:
         marks[-1] = f"with the next loop, {move.loop.intrinsic.name}"
+    if move in plan.runs:
+        marks.append("repeats together")
     if move.unroll != 1:
         marks.append("unrolled" if move.unroll == WHOLLY else f"unrolled by {move.unroll}")
     alone = move.is_first and move.is_last
