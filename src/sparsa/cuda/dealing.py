@@ -64,7 +64,7 @@ class DealtSweep(Sweep):
 
     def __init__(self, like: Sweep, deals: Mapping[str, Deal]) -> None:
         vars(self).update(vars(like))
-        self.deals = deals
+        self.deals, self.in_runs = deals, ()
 
     def count(self, move: Move, values: Range, point: Point, iteration: Iteration) -> None:
         if not move.is_marked or move.loop.name not in self.deals:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from sparsa.graph.masking import with_mask
 from sparsa.graph.nodes import Compute, Convert, Graph, Host, Native, Node, Require, Scan, View, writes_in_place
 from sparsa.graph.ordering import Problem, arrange
 from sparsa.graph.tasks import with_index_names
@@ -47,6 +48,8 @@ def fuse(graph: Graph) -> None:
             producer = graph.nodes[place] = replace(producer, value=simplified(producer.value))
             if _can_move(producer):
                 _offer(graph, producer, place)
+            elif producer.assembles:
+                graph.nodes[place] = with_mask(graph, producer) or producer
     graph.drop_dead_nodes()
     graph.nodes = [_with_distinct_names(node) if isinstance(node, Compute) else node for node in graph.nodes]
 

@@ -36,6 +36,7 @@ from sparsa.lower.merge import slots_within
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Range
 from sparsa.lower.reduce import Accumulator, combine
+from sparsa.lower.slot_tables import with_slot_table
 from sparsa.lower.sweep import Sweep
 from sparsa.lower.tasks import in_tasks
 from sparsa.lower.temporaries import Temporaries
@@ -78,8 +79,8 @@ class _Pass:
             self.task = task
             firsts = {depth: self.builder.let(self._first(depth), "first") for depth in self.compressed}
             self.counters = {depth: self.builder.variable(first, "entries") for depth, first in firsts.items()}
-            with self._in_task():
-                self._level(0, point, ZERO)
+            with self._in_task(point) as start:
+                self._level(0, start, ZERO)
             for depth, counter in self.counters.items():
                 self.ledger.write(task, self.ledger.counts[depth], counter - firsts[depth])
 
@@ -96,8 +97,8 @@ class _Pass:
     def _first(self, depth: int) -> Expression:
         return ZERO
 
-    def _in_task(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def _in_task(self, point: Point) -> AbstractContextManager[Point]:
+        raise NotImplementedError
 
     def _row(self, point: Point) -> None:
         """Adds to the last compressed level all that lies under one parent."""
@@ -144,9 +145,9 @@ class Bounding(_Pass):
         return self.last == len(self.extents) - 1 and not any(move.positions for move in self.moves)
 
     @contextmanager
-    def _in_task(self) -> Iterator[None]:
+    def _in_task(self, point: Point) -> Iterator[Point]:
         self._least = self.builder.variable(0, "least")
-        yield
+        yield point
         self.ledger.write(self.task, self.ledger.least, self._least)
 
     def _row(self, point: Point) -> None:
@@ -169,6 +170,10 @@ class Bounding(_Pass):
                 builder.assign(least, maximum(least, slots[tracks[0]][1] - slots[tracks[0]][0]))
 
         self.sweep.run(self.moves[: self._cut], point, measure)
+        for track in tracks if self._cut else ():  # a mask's row limits the result's, however many terms meet it
+            if track.parent in point.cursors and is_driven_by(self.stage.space, self.stage.formula, [track]):
+                start, stop = cursors.slots(track, point)
+                builder.assign(most, minimum(most, stop - start))
         builder.assign(counter, minimum(counter + most, _COUNTLESS))
         builder.assign(self._least, self._least + least)
 
@@ -192,16 +197,18 @@ class Counting(_Pass):
     _element: Type | None = None
 
     @contextmanager
-    def _in_task(self) -> Iterator[None]:
+    def _in_task(self, point: Point) -> Iterator[Point]:
+        with self._open_workspace() as self._workspace, with_slot_table(self.sweep.cursors, self.plan, point) as start:
+            yield start
+
+    def _open_workspace(self) -> AbstractContextManager[Workspace | None]:
         if not self.assembly.has_workspace:
-            yield
-            return
+            return nullcontext()
         cursors, extent = self.sweep.cursors, self.extents[self.last]
         sources = [track for track in cursors.tracks if track.is_sparse and track.coordinate == self.axis.coordinate]
         is_sparse = is_driven_by(self.stage.space, self.stage.formula, sources)
         distinct = sum((cursors.view(track).size for track in sources), as_index(0)) if is_sparse else extent
-        with open_workspace(self.frame, extent, distinct, self._element) as self._workspace:
-            yield
+        return open_workspace(self.frame, extent, distinct, self._element)
 
     def _row(self, point: Point) -> None:
         if self._workspace:
@@ -248,10 +255,10 @@ class Filling(Counting):
         return self.ledger.read(self.task, self.ledger.starts[depth])
 
     @contextmanager
-    def _in_task(self) -> Iterator[None]:
+    def _in_task(self, point: Point) -> Iterator[Point]:
         self._parents = self.builder.variable(-1, "parents")  # the dense ones closed so far end here
-        with super()._in_task():
-            yield
+        with super()._in_task(point) as start:
+            yield start
         self.ledger.write(self.task, self.ledger.end_parent, self._parents)
 
     def _append(self, depth: int, coordinate: Expression) -> Expression:

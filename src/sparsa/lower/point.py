@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from sparsa.loop.expressions import TRUE, ZERO, Expression
+from sparsa.loop.expressions import TRUE, ZERO, Expression, Symbol
 from sparsa.notation import expressions as notation
 from sparsa.schedule.provenance import Positions, Variable
 from sparsa.schedule.space import Track
@@ -27,6 +27,16 @@ class Packed(NamedTuple):
     layout: tuple[tuple[Variable, Expression], ...]
 
 
+class SlotTable(NamedTuple):
+    """If it `fits`, `slots` gives the `tabled` level's slot for each coordinate that it has under `parent`."""
+
+    tabled: Track
+    walked: Track
+    slots: Expression
+    fits: Expression
+    parent: Symbol
+
+
 Interval = tuple[Expression, Expression]
 
 
@@ -41,6 +51,7 @@ class Point:
     temporaries: Mapping[notation.Expression, Packed] = field(default_factory=dict)
     # For a level under a grouped one: the coordinates that it holds, and the position of the first.
     members: Mapping[Track, tuple[tuple[int, ...], Expression]] = field(default_factory=dict)
+    table: SlotTable | None = None
     facts: frozenset[Expression] = frozenset()  # conditions that hold
     ragged: bool = False  # whether this is the code for a partial tile
     lengths: Mapping[Variable, tuple[int, int]] = field(default_factory=dict)  # the least and most, in such a tile

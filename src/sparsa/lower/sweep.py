@@ -15,6 +15,7 @@ from sparsa.lower.point import Body, Cursor, Interval, Point
 from sparsa.lower.prefetch import prefetch
 from sparsa.lower.ranges import Range, Ranges
 from sparsa.lower.runs import each_run
+from sparsa.lower.slot_tables import intersect
 from sparsa.notation.expressions import Access
 from sparsa.notation.presence import Presence
 from sparsa.schedule.legality import carried_axes, is_driven_by, is_gathering, walkers
@@ -200,7 +201,7 @@ class Sweep:
         cursors, values = self.cursors, self.ranges.of(axis, point)
         tracks = walkers(self.stage.space, cursors.tracks, axis)
         if len(tracks) > 1 or not is_driven_by(self.stage.space, self.formula, tracks):
-            merge(cursors, tracks, self.formula, values, point, lambda value, p: self._bind(axis, value, p, body))
+            self._merge(axis, tracks, values, point, body)
             return
         if values.whole and tracks[0] in point.members:
             members, first = point.members[tracks[0]]
@@ -212,6 +213,19 @@ class Sweep:
             return
         start, stop = slots_within(cursors, tracks[0], values, point)
         self._walk_slots(move, axis, tracks[0], Range((start,), (stop,)), point, body)
+
+    def _merge(self, axis: Axis, tracks: Sequence[Track], values: Range, point: Point, body: Body) -> None:
+        def iteration(value: Expression, inside: Point) -> None:
+            self._bind(axis, value, inside, body)
+
+        def merge_all() -> None:
+            merge(self.cursors, tracks, self.formula, values, point, iteration)
+
+        is_intersection = all(is_driven_by(self.stage.space, self.formula, [track]) for track in tracks)
+        if point.table and {point.table.tabled, point.table.walked} == {*tracks} and is_intersection and values.whole:
+            intersect(self.cursors, point, iteration, merge_all)
+        else:
+            merge_all()
 
     def _walk_groups(self, move: Move, axis: Axis, track: Track, values: Range, point: Point, body: Body) -> None:
         """If the level below is unrolled, each group gets a loop that knows its members. Nothing can be searched."""

@@ -86,7 +86,7 @@ def choose_task_count(frame: Frame, plan: Plan) -> Expression:
         limit, per_thread = minimum(limit, 1 + work // (frame.slots(plan.stage.target.operand) + 1)), 1
     elif plan.assembly and plan.assembly.has_workspace:  # and here, a workspace to clear
         per_thread //= 2
-    elif plan.dealt:  # and here, a search under every parent
+    elif plan.ranged:  # and here, a search under every parent
         limit, per_thread, launches = minimum(limit, 1 + work // (_SEARCH_CYCLES * launches + 1)), 1, as_index(1)
     return frame.builder.let(count_tasks(work // maximum(launches, 1), limit, per_thread), "tasks")
 
@@ -117,8 +117,8 @@ def in_tasks(
 
 def in_ranges(sweep: Sweep, plan: Plan, tasks: Expression, body: Callable[[Point, Expression], None]) -> None:
     """As `in_tasks`, but around all the loops. Each range of coordinates holds as many of a sample of the entries."""
-    assert plan.dealt is not None
-    builder, axis, view = sweep.builder, plan.dealt.variable, sweep.cursors.view(plan.walked_by(plan.dealt)[0])
+    assert plan.ranged is not None
+    builder, axis, view = sweep.builder, plan.ranged.variable, sweep.cursors.view(plan.walked_by(plan.ranged)[0])
     extent = sweep.ranges.extent(axis, None)
 
     def cut(task: Expression) -> Expression:

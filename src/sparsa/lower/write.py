@@ -25,6 +25,7 @@ from sparsa.lower.frame import Frame
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Ranges
 from sparsa.lower.reduce import Accumulator, combine
+from sparsa.lower.slot_tables import with_slot_table
 from sparsa.lower.streaming import streams
 from sparsa.lower.sweep import Sweep
 from sparsa.lower.tasks import choose_task_count, for_each_element, in_ranges, in_tasks
@@ -99,11 +100,12 @@ class Writer:
         place = next((number for number, move in enumerate(moves) if move.opens_tasks), None)
 
         def rest(start: int, point: Point, task: Expression) -> None:
-            self.run_from(start, point, self.builder.let(data_of(task), self.stage.target.operand.name))
+            with with_slot_table(sweep.cursors, self.plan, point) as inside:
+                self.run_from(start, inside, self.builder.let(data_of(task), self.stage.target.operand.name))
 
         if place is None:
             rest(0, Point(), ZERO)
-        elif self.plan.dealt:
+        elif self.plan.ranged:
             in_ranges(sweep, self.plan, tasks, lambda point, task: rest(0, point, task))
         else:
             sweep.run(

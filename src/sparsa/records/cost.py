@@ -107,7 +107,7 @@ class _Model:
         place = next((number for number, move in enumerate(self.moves) if move.opens_tasks), None)
         if place is None:
             return work
-        if plan.dealt:
+        if plan.ranged:
             return min(work, work / threads + _LAUNCH_CYCLES + 2 * _ROW_CYCLES * self._points(self.moves[:place]))
         tasks = max(1, self._extent(self.moves[place].loop.variable))
         share = math.ceil(tasks / threads) / tasks

@@ -91,6 +91,11 @@ class Stage:
         return () if self.assembles else self.space.chain(self.target)
 
     @property
+    def is_bound(self) -> bool:
+        """Whether its loops are dealt out on a GPU."""
+        return any(loop.binding for loop in self.loops)
+
+    @property
     def shares_target(self) -> bool:
         """Whether the stages for a composite's other parts fold into the same elements."""
         composites = [isinstance(access.operand.format, Composite) for access in self.walked]

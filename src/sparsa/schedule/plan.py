@@ -13,7 +13,7 @@ from sparsa.notation.presence import footprint, holds, presence
 from sparsa.notation.printer import show
 from sparsa.schedule.assembly import Assembly, plan_assembly
 from sparsa.schedule.intrinsics import LARGEST_TILE, DotProduct
-from sparsa.schedule.legality import check_marks, check_order, gains_by_runs, has_repeats, walkers
+from sparsa.schedule.legality import check_marks, check_order, gains_by_runs, has_repeats, is_driven_by, walkers
 from sparsa.schedule.moves import Move, expand
 from sparsa.schedule.nest import Stage
 from sparsa.schedule.provenance import Axis, Cut, Fusion
@@ -76,21 +76,36 @@ class Plan:
         stage, runs = self.stage, []
         whole = (move for move in self.moves if move.loop.variable is move.axis and move not in self.tile)
         walking = {track: move for move in whole for track in self.walked_by(move)}
-        for track, below in () if self.temporaries else walking.items():
+        for track, below in () if self.temporaries or stage.is_bound else walking.items():
             above = walking.get(track.parent) if track.parent and gains_by_runs(stage, track) else None
             if above and above in self.moves[: self.inner] and above.unroll == 1:
                 runs += [] if above.vectorized or below.opens_tasks else [above]
         return runs
 
     @functools.cached_property
-    def dealt(self) -> Move | None:
+    def ranged(self) -> Move | None:
         """A parallel walk that scatters from within other loops. Each task runs those, for its own coordinates."""
         move = next((move for move in self.moves[1:] if move.opens_tasks), None)
-        if not (move and move.loop.variable is move.axis and self.scatters) or self.privatised:
+        if not (move and move.loop.variable is move.axis and self.scatters) or self.privatised or self.stage.is_bound:
             return None
         found = self.walked_by(move)
         is_packed_outside = any(outer in self.temporaries for outer in self.moves[: self.moves.index(move)])
         return move if len(found) == 1 and found[0].level.is_sorted and not is_packed_outside else None
+
+    @functools.cached_property
+    def tabled(self) -> tuple[Track, Track] | None:
+        """Two levels whose intersection is wanted, where the first keeps its row while the other's keeps changing."""
+        stage, space = self.stage, self.stage.space
+        for move in () if any(move.opens_tasks for move in self.moves[1:]) else self.moves[1:]:
+            pair = sorted(self.walked_by(move), key=lambda track: len(space.axes_for(track) - self.moves[0].axes))
+            if len(pair) != 2 or move.loop.variable is not move.axis:
+                continue
+            fixed, changing = (space.axes_for(track.parent) for track in pair)
+            is_plain = all(track.level.is_contiguous and track.level.is_sorted for track in pair)
+            is_intersection = all(is_driven_by(space, stage.formula, [track]) for track in pair)
+            if is_plain and is_intersection and fixed <= self.moves[0].axes and not changing <= fixed:
+                return pair[0], pair[1]
+        return None
 
     def walked_by(self, move: Move) -> list[Track]:
         return walkers(self.stage.space, self.stage.space.tracks(self.stage.walked), move.axis) if move.axis else []

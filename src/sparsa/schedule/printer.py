@@ -20,10 +20,10 @@ def format_plan(plan: Plan) -> str:
     elif plan.needs_fill:
         line(f"{stage.target.operand.name}[...] = {reduction.identity.value if reduction else 0}")
     if plan.privatised:
-        unit = "block" if any(loop.binding for loop in stage.loops) else "task"
+        unit = "block" if stage.is_bound else "task"
         line(f"# each {unit} has its own {stage.target.operand.name}; they are combined in order")
-    if plan.dealt:
-        line(f"# each task runs all the loops, for its own range of {plan.dealt.loop.name}")
+    if plan.ranged:
+        line(f"# each task runs all the loops, for its own range of {plan.ranged.loop.name}")
     write_depth = None
     for number, move in enumerate(plan.moves):
         if reduction and number == plan.inner:
