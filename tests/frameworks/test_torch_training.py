@@ -299,3 +299,28 @@ def test_tensors_cross_data_loader_workers():
     for number, batch in enumerate(torch.utils.data.DataLoader(Graphs(), 2, num_workers=2)):
         stacked = np.stack([item["A"].to_numpy() for item in expected[2 * number : 2 * number + 2]])
         assert_close(batch["A"].to_numpy(), stacked)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_narrow_ids_are_not_taken_for_a_padding_that_they_cannot_hold(dtype):
+    ours, theirs = (layers.Embedding(400, 2, padding_idx=300) for layers in (st, nn))
+    ids = torch.tensor([300 - 256, 1])
+    ours(ids.to(dtype)).sum().backward()
+    theirs(ids).sum().backward()
+    assert_close(ours.weight.grad, theirs.weight.grad)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("padding", [None, 2])
+def test_a_sparse_batch_is_pooled_under_max_norm(mode, padding):
+    torch.manual_seed(0)
+    bag = st.EmbeddingBag(4, 3, mode=mode, max_norm=0.5, padding_idx=padding)
+    table = bag.weight.detach().renorm(2, 0, 0.5).requires_grad_()
+    dense = torch.tensor([[0, 2, -1, 3], [0, 0, 0, 0], [0, 0, 4, 0], [0.5, 0, 0, 0]])
+    fold = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[mode]
+    members = [[row[id] * table[id] for id in range(4) if row[id] and id != padding] for row in dense]
+    expected = torch.stack([fold(torch.stack(rows or [torch.zeros(3)]), 0) for rows in members])
+    assert_close(result := bag(sp.csr_array(dense.numpy())), expected)
+    (result.sum() + expected.sum()).backward()
+    assert_close(bag.weight.grad, table.grad)
+    assert not bag(sp.csr_array((2, 4))).any()

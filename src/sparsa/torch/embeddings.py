@@ -27,6 +27,11 @@ def _is_left_to_pytorch(module: Embedding | EmbeddingBag) -> bool:
     return bool(has_options or recorder() or not is_supported(module.weight))
 
 
+def _looked_up_by_pytorch(module: Embedding | EmbeddingBag, ids: torch.Tensor) -> torch.Tensor:
+    options = module.padding_idx, module.max_norm, module.norm_type, module.scale_grad_by_freq, _is_sparse(module)
+    return functional.embedding(ids, module.weight, *options)
+
+
 class Embedding(torch.nn.Embedding):
     """`torch.nn.Embedding`, with the same arguments, first weights and `state_dict`.
 
@@ -41,8 +46,7 @@ class Embedding(torch.nn.Embedding):
 
     def _look_up(self, input: Any) -> torch.Tensor:
         if _is_left_to_pytorch(self) or getattr(input, "is_nested", False):
-            options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, _is_sparse(self)
-            return functional.embedding(input, self.weight, *options)
+            return _looked_up_by_pytorch(self, input)
         return look_up(self.weight, checked_ids(input), self.padding_idx, _is_sparse(self))
 
 
@@ -66,5 +70,17 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         if is_sparse_batch(input):
             input, offsets, weights = checked_bags(input, offsets, weights, len(table), self.mode, has_last)
             weights, has_last = weights.to(table.dtype), True
+            if self.mode != "sum":
+                return self._pool_scaled(input, offsets, weights)
         options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, _is_sparse(self)
         return functional.embedding_bag(input, table, offsets, *options, weights, has_last, self.padding_idx)
+
+    def _pool_scaled(self, ids: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """PyTorch takes weights only for a sum, so the scaled rows become a table, whose last row is its padding."""
+        rows = functional.pad(_looked_up_by_pytorch(self, ids) * weights[:, None], (0, 0, 0, 1))
+        places = torch.arange(len(ids))
+        if self.padding_idx is not None:
+            places = places.masked_fill(ids == self.padding_idx, len(ids))
+        return functional.embedding_bag(
+            places, rows, offsets, mode=self.mode, include_last_offset=True, padding_idx=len(ids)
+        )

@@ -48,7 +48,7 @@ class _LookUp(torch.autograd.Function):
         (shape, padding, is_sparse), ids = context.settings, context.saved_tensors[0].reshape(-1)
         cotangent = cotangent.reshape(len(ids), shape[1])
         if padding is not None:
-            ids, cotangent = ids[kept := ids != padding], cotangent[kept]
+            ids, cotangent = ids[kept := ids.long() != padding], cotangent[kept]
         return _in_layout(add_by_id(ids, cotangent.contiguous(), shape), is_sparse), None, None, None
 
 
