@@ -1,5 +1,6 @@
 """Operands, streams, results and errors, through a mock of the driver."""
 
+import copy
 import ctypes
 import gc
 import importlib.util
@@ -153,6 +154,29 @@ def test_values_are_shared_with_their_library(mock, cupy):
     np.testing.assert_allclose((shared @ cupy.asarray(X)).get(), 3 * PRODUCT, atol=1e-5)
     with pytest.raises(ValueError, match="values is on cpu"):
         shared.with_values(A.values)
+
+
+def test_rows_and_batches_do_not_recompile(mock):
+    array = to_gpu(X)
+    for start in range(4):
+        loaded = len(mock.kernels)
+        for key in start, np.s_[start : start + 3], np.s_[..., np.int32(start)], np.s_[-2 - start :: -2, None, -1]:
+            assert np.array_equal(to_numpy(array[key]), X[key])
+        assert start < 2 or len(mock.kernels) == loaded
+    with pytest.raises(IndexError, match="out of range"):
+        array[len(X)]
+
+
+@pytest.mark.parametrize("source", [A, sa.asarray(X), sa.asarray(X).T])
+def test_patterns_and_deep_copies_are_operands(mock, source):
+    tensor = to_gpu(source)
+    assert to_numpy(sa.sum(tensor.pattern)) == source.nnz
+    assert np.array_equal(to_numpy(copy.deepcopy(tensor) * 2), source.to_numpy() * 2)
+
+
+def test_a_dense_tensor_is_not_converted(mock):
+    with pytest.raises(sa.ScheduleError, match="converting a dense tensor has no GPU schedule"):
+        to_gpu(X).asformat("csr")
 
 
 def test_a_function_may_capture_operands(mock):

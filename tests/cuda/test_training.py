@@ -3,6 +3,7 @@
 import functools
 import pickle
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -148,6 +149,45 @@ def test_rows_and_state_are_read_and_assigned():
     reference.state["velocity"][[21, 4]] = 1
     opt.param_groups[0]["weight_decay"] = reference.options["weight_decay"] = 0  # which calls for another rule
     train(opt, reference, steps=2)
+
+
+@pytest.mark.parametrize("library", ["sparsa", "cupy"])
+def test_ids_and_values_on_the_gpu_are_assigned(library):
+    move = to_gpu if library == "sparsa" else sys.modules["cupy"].asarray
+    table, expected, ids = sa.Parameter(WEIGHT).to("cuda"), WEIGHT.copy(), np.array([7, 2])
+    for array, place in (table, move), (expected, np.asarray):
+        array[3] += 1
+        array[place(ids)] *= 2
+        array[place(WEIGHT[:, 0] > 0), 1] = 0
+        array[place(ids + 1), 1:] = place(WEIGHT[:2, 1:])
+    assert_same(table, expected, 0)
+    table[:] = sa.Parameter(WEIGHT).to("cuda")
+    assert_same(table, WEIGHT, 0)
+
+
+def test_assigning_rows_does_not_undo_another_threads_catching_up(mock, monkeypatch):
+    table, opt, reference = start("momentum")
+    train(opt, reference, steps=2)
+    reader = threading.Thread(target=sa.take, args=(table, to_gpu(np.array([ROWS - 2, ROWS - 3]))))
+    sa.take(table, to_gpu(np.array([0, 1])))  # so that the reader has nothing to compile
+    upload = mock.cuMemcpyHtoDAsync
+
+    def interrupted(address, *others):
+        if address == table._weights.address:
+            reader.start()
+            reader.join(0.3)
+        return upload(address, *others)
+
+    monkeypatch.setattr(mock, "cuMemcpyHtoDAsync", interrupted)
+    table[[0, ROWS - 1]] = reference.weight[[0, ROWS - 1]] = 1
+    reader.join()
+    assert_same(table, reference.weight)
+
+
+def test_one_element_has_a_truth_value():
+    assert [bool(sa.Parameter(np.array([value])).to("cuda")) for value in (0.0, 2.0)] == [False, True]
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(sa.Parameter(WEIGHT).to("cuda"))
 
 
 def test_a_checkpoint_passes_between_the_cpu_and_a_gpu(tmp_path):

@@ -96,7 +96,8 @@ class WritableArray(View):
     def __setitem__(self, key: Any, values: Any) -> None:
         rows, rest, shape = self._split(key)
         values = np.broadcast_to(values, shape)
-        with self.device.current():
+        # The rows in between are written back too, so no reader may catch one up meanwhile.
+        with self.device.table_lock, self.device.current():
             for own, places, address, block in self._blocks(rows):
                 block[(places, *rest)] = values[own]
                 self.device.write(address, block)

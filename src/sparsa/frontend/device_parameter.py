@@ -14,10 +14,9 @@ from sparsa.cuda.writable import HostWords, WritableArray
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign
-from sparsa.frontend.device_tensor import DeviceTensor, parse_device
+from sparsa.frontend.device_tensor import DeviceTensor, downloaded, indexed, parse_device
 from sparsa.frontend.devices import gpu_of
 from sparsa.frontend.indexing import expanded_key
-from sparsa.frontend.jit import run_traced
 from sparsa.frontend.parameters import Parameter, require_float, starts_with_rows
 from sparsa.frontend.tracing import CURRENT
 from sparsa.lower.tables import Layout
@@ -78,7 +77,12 @@ class DeviceParameter(Parameter):
         return self[...]
 
     def __getitem__(self, key: Any) -> Any:
-        return super().__getitem__(key) if CURRENT.get() else run_traced(lambda table: table[key], self)
+        return super().__getitem__(key) if CURRENT.get() else indexed(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not CURRENT.get():
+            key, value = tuple(map(downloaded, key if isinstance(key, tuple) else (key,))), downloaded(value)
+        super().__setitem__(key, value)
 
     def _assign(self, key: Any, value: Any) -> None:
         items = [None] if self._is_scalar else expanded_key(key, self.ndim)
@@ -96,7 +100,7 @@ class DeviceParameter(Parameter):
         self._weights[rows] = block
 
     def __bool__(self) -> bool:
-        return bool(self._whole())
+        return bool(float(self)) if self.size == 1 else super().__bool__()
 
     def __repr__(self) -> str:
         return f"Parameter(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
@@ -104,7 +108,7 @@ class DeviceParameter(Parameter):
 
 def _shared(array: Any) -> WritableArray:
     is_tensor, device = isinstance(array, DeviceTensor), open_device(gpu_of(array) or 0)
-    if isinstance(array, Parameter) or (is_tensor and (array._data is None or not array._pattern.is_array)):
+    if isinstance(array, Parameter) or (is_tensor and not array._pattern.is_array):
         raise SparsaTypeError(f"a Parameter is made from a dense array, not from {array!r}")
     source = array._data if is_tensor else array.detach() if foreign.is_torch(array) else array
     session = open_session(device, [source])

@@ -14,8 +14,8 @@ from sparsa.cuda import dlpack
 from sparsa.cuda.arrays import OwnArray, Session, open_session
 from sparsa.cuda.driver import Device, open_device
 from sparsa.cuda.residence import words_of
-from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.formats.format import AnyFormat
+from sparsa.errors import ScheduleError, SparsaTypeError, SparsaValueError
+from sparsa.formats.format import AnyFormat, dense_format, is_dense
 from sparsa.formats.levels import Array
 from sparsa.formats.parser import as_format
 from sparsa.frontend import foreign
@@ -39,7 +39,10 @@ class _Elsewhere:
 
 
 class DeviceTensor(Tensor):
-    """The pattern is on both sides. `_data` is a packed array of its slots, of any library's, or None for all ones."""
+    """The pattern is on both sides. `_data` is a packed array of its slots, of any library's, or None for all ones.
+
+    A plain array always has `_data`.
+    """
 
     __slots__ = ("_adopts", "_data", "_device", "_dtype")
     _data: Any
@@ -125,7 +128,7 @@ class DeviceTensor(Tensor):
         if gpu_of(values) != self._device.ordinal:
             raise SparsaValueError(f"the tensor is on {self.device}, and values is on {device_name(values)}")
         is_tensor = isinstance(values, DeviceTensor)
-        if is_tensor and (values._data is None or not values._pattern.is_array):
+        if is_tensor and not values._pattern.is_array:
             raise SparsaTypeError("values must be a dense array")
         data = values._data if is_tensor else values
         with self._session(data) as session:
@@ -138,7 +141,7 @@ class DeviceTensor(Tensor):
 
     @property
     def pattern(self) -> Tensor:
-        return DeviceTensor.on(self._device, self._pattern, None, self._dtype)
+        return moved(Tensor._of(self._pattern, None), self.device)
 
     @property
     def T(self) -> Tensor:
@@ -156,13 +159,17 @@ class DeviceTensor(Tensor):
         return self if self._data is None else self.astype(self._dtype)
 
     def asformat(self, format: str | AnyFormat) -> Tensor:
-        return self if as_format(format, self.ndim) == self.format else OPERATORS["asformat"](self, format)
+        if (wanted := as_format(format, self.ndim)) == self.format:
+            return self
+        if is_dense(self.format) and wanted != dense_format(range(self.ndim)):
+            raise ScheduleError('converting a dense tensor has no GPU schedule. Convert it after to("cpu").')
+        return OPERATORS["asformat"](self, format)  # type: ignore[no-any-return]
 
     def reshape(self, *shape: Any) -> Tensor:
         return run_traced(lambda tensor: tensor.reshape(*shape), self)  # type: ignore[no-any-return]
 
     def __getitem__(self, key: Any) -> Any:
-        return run_traced(lambda tensor: tensor[key], self)
+        return indexed(self, key) if is_dense(self.format) else run_traced(lambda tensor: tensor[key], self)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self._device.ordinal
@@ -170,7 +177,7 @@ class DeviceTensor(Tensor):
     def __dlpack__(
         self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
     ) -> object:
-        if not self._pattern.is_array or self._data is None:
+        if not self._pattern.is_array:
             raise BufferError("only a dense tensor can be shared through DLPack; share a sparse one's values")
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError(f'a tensor on {self.device} is shared in place; to copy it, call its to("cpu")')
@@ -190,10 +197,40 @@ class DeviceTensor(Tensor):
     def __copy__(self) -> Tensor:
         return self._on_pattern(self._pattern)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.copy()
+
     def __repr__(self) -> str:
         values = "no values" if self._data is None else f"dtype={self.dtype}"
         format = self.format.name or str(self.format)
         return f"Tensor(shape={self.shape}, nnz={self.nnz}, {values}, format={format!r}, device={self.device!r})"
+
+
+def indexed(array: Any, key: Any) -> Any:
+    """Part of a dense array. Places and bounds are arguments, or each row or batch would be compiled for."""
+    items = key if isinstance(key, tuple) else (key,)
+
+    def numbers_in(item: Any) -> list[Any]:
+        if isinstance(item, slice):
+            return [item.start, item.stop]
+        return [item] if isinstance(item, int | np.integer) and item >= 0 else []  # an id cannot count from the end
+
+    def rebuilt(item: Any, numbers: list[Any]) -> Any:
+        return slice(*numbers, item.step) if isinstance(item, slice) else numbers[0] if numbers else item
+
+    return run_traced(lambda array, given: array[tuple(map(rebuilt, items, given))], array, [*map(numbers_in, items)])
+
+
+def downloaded(value: Any) -> Any:
+    """A copy on the CPU of any library's array that is on a GPU, and anything else as it is."""
+    if (ordinal := gpu_of(value)) is None:
+        return value
+    packed = run_traced(lambda array: array, value)
+    if isinstance(packed, DeviceTensor):
+        return packed.to("cpu")
+    session = open_session(open_device(ordinal), [packed])
+    with session.active():
+        return session.download(session.view(packed, "the array"))
 
 
 def device_name(value: object) -> str:
