@@ -216,7 +216,9 @@ def indexed(array: Any, key: Any) -> Any:
         return [item] if isinstance(item, int | np.integer) and item >= 0 else []  # an id cannot count from the end
 
     def rebuilt(item: Any, numbers: list[Any]) -> Any:
-        return slice(*numbers, item.step) if isinstance(item, slice) else numbers[0] if numbers else item
+        if isinstance(item, slice):
+            return slice(numbers[0], numbers[1], item.step)
+        return numbers[0] if numbers else item
 
     return run_traced(lambda array, given: array[tuple(map(rebuilt, items, given))], array, [*map(numbers_in, items)])
 
