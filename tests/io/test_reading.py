@@ -10,6 +10,7 @@ import random
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -183,3 +184,15 @@ def test_mutated_files_raise_only_our_errors(load, monkeypatch, name, content):
             else:
                 assert all(0 <= index < size for row, size in zip(tensor.coords, tensor.shape) for index in row)
     assert 0 < refused < 300
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_fraction_is_never_cut_to_an_integer(load, refusal, tmp_path):
+    """NumPy's tokenizer does so before release 2.3, with a warning that users do not see."""
+    assert load("a.csv", "0,1,0.5\n1,0,2.75\n").values.tolist() == [0.5, 2.75]
+    assert "not a whole number" in refusal("a.txt", "0 1.5\n")
+    assert "not a whole number" in refusal("a.smtx", "1, 2, 1\n0 1\n1.5\n")
+    assert "does not fit" in refusal("a.tns", f"1 {2**64}\n", dtype="int64")
+    (path := tmp_path / "b.tns").write_text("1 1 1\n" * 50_000 + "2 2 0.5\n")
+    with ThreadPoolExecutor(4) as pool:
+        assert all(tensor.values.tolist() == [50_000, 0.5] for tensor in pool.map(read, [path] * 16))

@@ -1,6 +1,5 @@
 """The `.smtx` files of the Deep Learning Matrix Collection: sizes, row pointers and column indices, a line each."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -11,17 +10,14 @@ from numpy.typing import NDArray
 from sparsa.errors import CoordinateError
 from sparsa.io.contents import Entries, Request
 from sparsa.io.formatting import format_rows
-from sparsa.io.table import Column, parse_cell
+from sparsa.io.table import Column, load_strictly, parse_cell
 from sparsa.io.text import Line, Text, counted
 from sparsa.runtime.settings import require_memory
 
 
 def _integers(text: Text, line: Line | None, count: int, singular: str, plural: str) -> NDArray[Any]:
     content = "" if line is None else line.content.replace(",", " ").strip()
-    numbers = None
-    if content and content.isascii():
-        with contextlib.suppress(ValueError):
-            numbers = np.loadtxt([content], np.int64, comments=None, ndmin=1)
+    numbers = load_strictly([content], np.int64) if content and content.isascii() else None
     if numbers is None:
         words = enumerate(content.split(), 1)
         try:

@@ -4,16 +4,20 @@ NumPy's C tokenizer reads the text a block at a time. It rejects what SciPy's re
 `1.5x` or an extra column. Only a block that it cannot read goes through Python, to name the line at fault.
 """
 
+import contextlib
 import io
 import itertools
+import os
 import re
-from collections.abc import Iterator, Sequence
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from sparsa.errors import SparsaValueError
 from sparsa.io.text import COMMENT_MARK, Text, counted, quoted, uncommented
@@ -29,6 +33,11 @@ _COMMENT_LINE = re.compile(rb'^[ \t"]*+' + COMMENT_MARK + rb"[^\n]*", re.MULTILI
 _SPECIAL, _HIDDEN = b"#%,;| \t", bytes(range(0x10, 0x17))
 _FORTRAN_EXPONENTS = bytes.maketrans(b"dD", b"ee")
 _NUMBER = re.compile(r"[+-]?(?:(?:\d++\.?\d*+|\.\d++)(?:[ed][+-]?\d++)?|inf|infinity|nan)", re.IGNORECASE | re.ASCII)
+_NUMPY_TRUNCATES = np.lib.NumpyVersion(np.__version__) < "2.3.0"
+_FILTERS_LOCK = threading.RLock()  # the filters of warnings are shared by all threads
+os.register_at_fork(
+    before=_FILTERS_LOCK.acquire, after_in_parent=_FILTERS_LOCK.release, after_in_child=_FILTERS_LOCK.release
+)
 
 
 class Column(NamedTuple):
@@ -60,6 +69,17 @@ def line_blocks(data: bytes, start: int) -> Iterator[tuple[int, bytes]]:
         end = data.find(b"\n", start + _BLOCK_BYTES) + 1 or len(data)
         yield start, data[start:end]
         start = end
+
+
+def load_strictly(lines: Iterable[Any], dtype: DTypeLike, delimiter: str | None = None) -> NDArray[Any] | None:
+    """What NumPy's tokenizer reads, or None if a cell does not suit its type."""
+    with contextlib.suppress(ValueError), contextlib.ExitStack() as stack:
+        if _NUMPY_TRUNCATES:  # it takes 2.5 for the integer 2, with only a warning that is hidden by default
+            stack.enter_context(_FILTERS_LOCK)
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("error", r"loadtxt\(\): Parsing an integer via a float", DeprecationWarning)
+        return np.loadtxt(lines, dtype, None, delimiter, ndmin=1, encoding="latin-1")
+    return None
 
 
 def parse_cell(word: str, column: Column) -> int | float:
@@ -148,11 +168,8 @@ class Table:
             return [np.empty(0, dtype) for dtype in dtypes]
         if not re.search(rb"[!-~]", block):  # NumPy takes more bytes for spaces, and warns if it finds no row
             return None
-        try:
-            rows = np.loadtxt(io.BytesIO(block), row, None, self.dialect.delimiter, ndmin=1, encoding="latin-1")
-        except ValueError:
-            return None
-        return [rows[str(number)] for number in range(len(dtypes))]
+        rows = load_strictly(io.BytesIO(block), row, self.dialect.delimiter)
+        return None if rows is None else [rows[str(number)] for number in range(len(dtypes))]
 
     def _load_untidy(self, block: bytes, dtypes: Sequence[str]) -> list[NDArray[Any]] | None:
         block = self._tidied(block).translate(_FORTRAN_EXPONENTS)
