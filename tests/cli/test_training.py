@@ -2,6 +2,7 @@ import gzip
 import os
 import re
 import signal
+import stat
 from pathlib import Path
 
 import numpy as np
@@ -223,6 +224,7 @@ def test_a_model_costs_only_the_features_that_occur(run, train):
         ("notes", "train.svm -o bad --resume", "bad"),
         ("", "train.svm -o ./train.svm", "also an input"),
         ("", "train.svm -o absent/model", "no such file"),
+        ("", "train.svm -o models/", "names a folder"),
         ("", "absent.svm", "no such file"),
         ("", "train.svm --positive 5", "no example has the label 5"),
         ("", "train.svm --lr 0", "--lr"),
@@ -255,6 +257,13 @@ def test_a_model_file_is_checked_and_kept(task, train, failure):
     for facts, cause in (None, "not written by sparsa train"), ({"version": 2}, "upgrade"), ({"version": 1}, "damaged"):
         optimizer.save("other", metadata={"sparsa_model": facts})
         assert cause in failure("predict", "other", "test.svm")
+
+
+def test_an_input_that_cannot_be_read_is_not_blamed_on_the_output(task, train, failure):
+    train("train.svm", "--epochs", 1)
+    os.mknod("unreadable", stat.S_IFSOCK | 0o600)  # which not even root can open
+    assert "unreadable: cannot read it" in failure("predict", "model.sparsa", "unreadable", "-o", "out")
+    assert not Path("out").exists()
 
 
 def test_a_version_1_model_still_predicts_and_resumes(run, train, scores):

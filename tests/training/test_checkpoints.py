@@ -149,3 +149,15 @@ def test_metadata_that_would_need_pickle_is_refused(tmp_path):
         with pytest.raises(TypeError, match="metadata"):
             model()[0].save(tmp_path / "model", {"value": value})
     assert not list(tmp_path.iterdir())
+
+
+def test_paths_mean_what_they_do_for_other_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    optimizer, _ = model(state_folder="~")
+    optimizer.save("~/model", {"steps": 7})
+    assert optimizer.load("~/model") == sa.optim.read_metadata(tmp_path / "model") == {"steps": 7}
+    for path, kind in ("", ValueError), ("a\0", ValueError), (3, TypeError), ("~/new/", IsADirectoryError):
+        with pytest.raises(kind) as caught:
+            optimizer.save(path)
+        assert isinstance(caught.value, sa.SparsaError)
+    assert os.listdir(tmp_path) == ["model"]

@@ -82,6 +82,8 @@ def _writable_folder(output: str) -> str:
     folder = os.path.dirname(os.path.realpath(output))
     if output == os.devnull:
         return tempfile.gettempdir()
+    if output.endswith(os.sep):
+        raise bad_option("--output", f"{output} names a folder, and a model is one file")
     if os.path.exists(output) and stored_size(output) is None:
         raise bad_option("--output", f"{output} is a pipe or a device, and a model is written many times")
     try:

@@ -22,10 +22,11 @@ def run_tune(file: str | None, widths: Sequence[int], dtype: str, seconds: float
     matrix = asarray(products.power_law_graph(), dtype=wanted) if file is None else read(file, dtype=wanted)
     if matrix.ndim != 2:
         raise SparsaValueError(f"{file}: tuning from the shell needs a matrix, and this tensor has rank {matrix.ndim}")
-    require_memory(f"{file}: the dense operands", 4 * sum(matrix.shape) * max(widths) * matrix.dtype.itemsize)
+    name = file or "a generated power-law graph"
+    require_memory(f"{name}: the dense operands", 4 * sum(matrix.shape) * max(widths) * matrix.dtype.itemsize)
     console, matrix = open_console(), constant(matrix if not is_dense(matrix.format) else matrix.asformat("csr"))
     size = f"{describe_shape(matrix.shape)}, {matrix.nnz:,} entries, {matrix.dtype}, {matrix.format.name}"
-    print_facts(console, [("Matrix", file or "a generated power-law graph"), ("Size", size), ("Log", str(log_path()))])
+    print_facts(console, [("Matrix", name), ("Size", size), ("Log", str(log_path()))])
     for width in widths:
         console.print("\nA @ x" if width == 1 else f"\nA @ x, width {width}", style="bold")
         x = np.random.default_rng(0).uniform(1, 4, (matrix.shape[1], width)).astype(matrix.dtype)

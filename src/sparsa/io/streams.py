@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator
 from typing import IO, Any, cast
 
 from sparsa.errors import SparsaValueError
-from sparsa.io.errors import file_error
+from sparsa.io.errors import FileError, file_error
 from sparsa.runtime.settings import require_memory
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bzip2", ".xz": "xz"}
@@ -141,6 +141,8 @@ def _replacing(name: str) -> Iterator[IO[bytes]]:
         with open(name, "wb") as file:
             yield file
         return
+    if name.endswith(os.sep):  # `realpath` would drop the slash, and make a file in the folder's place
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
     if old is not None and not os.access(name, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     target = os.path.realpath(name)
@@ -178,5 +180,7 @@ def open_atomic(name: str, compression: str | None = None) -> Iterator[IO[bytes]
             else:
                 with _codec(compression, file, writing=True) as stream:
                     yield stream
+    except FileError:  # of another file, which the block was reading
+        raise
     except OSError as error:
         raise file_error("write", name, error) from None

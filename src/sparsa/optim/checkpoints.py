@@ -23,6 +23,7 @@ from sparsa.errors import SparsaError, SparsaTypeError, SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.frontend.parameters import Parameter
 from sparsa.io.errors import file_error
+from sparsa.io.kinds import file_name
 from sparsa.io.streams import open_atomic
 from sparsa.lower.tables import SCALE, SEED, SETTLED, STD, STEPS, TICKS, UNDRAWN
 from sparsa.optim.rules import PerRow
@@ -42,13 +43,6 @@ _DAMAGE = (
 )
 
 
-def _name_of(path: Any) -> str:
-    try:
-        return os.fsdecode(path)
-    except TypeError:
-        raise SparsaTypeError(f"a checkpoint's path is a string or a Path, not {type(path).__name__}") from None
-
-
 def _add(archive: zipfile.ZipFile, name: str, content: Any) -> None:
     if isinstance(content, np.ndarray):
         content = np.ascontiguousarray(content).reshape(-1).view(np.uint8).data
@@ -59,7 +53,7 @@ def write(
     path: Any, optimizer: str, groups: Sequence[tuple[Mapping[str, Any], Sequence[State]]], metadata: Mapping[str, Any]
 ) -> None:
     plain, arrays = _split_metadata(metadata)
-    with open_atomic(_name_of(path)) as file, zipfile.ZipFile(_honest(file), "w") as archive:
+    with open_atomic(file_name(path)) as file, zipfile.ZipFile(_honest(file), "w") as archive:
         states = [state for _, own in groups for state in own]
         manifest = {
             "kind": _KIND,
@@ -178,7 +172,7 @@ class Checkpoint:
     @staticmethod
     @contextlib.contextmanager
     def open(path: Any) -> Iterator[Checkpoint]:
-        name = _name_of(path)
+        name = file_name(path)
         try:
             with open(name, "rb") as file:
                 yield Checkpoint(name, file)

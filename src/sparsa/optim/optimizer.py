@@ -20,6 +20,7 @@ from sparsa.frontend.jit import Jitted
 from sparsa.frontend.parameters import Parameter
 from sparsa.frontend.tracing import CURRENT
 from sparsa.io.errors import file_error
+from sparsa.io.kinds import file_name
 from sparsa.lower.tables import STEPS
 from sparsa.notation.promotion import accumulator_dtype
 from sparsa.optim import checkpoints
@@ -317,7 +318,7 @@ def _checked_folder(folder: Any) -> str:
     if not isinstance(folder, str | bytes | os.PathLike):
         raise SparsaTypeError(f"state_folder is a string or a Path, not {type(folder).__name__}")
     try:
-        os.scandir(name := os.fsdecode(folder)).close()
+        os.scandir(name := file_name(folder)).close()
     except OSError as error:
         raise file_error("keep the optimizer's state in", name, error) from None
     return name
