@@ -66,6 +66,14 @@ def test_a_folder_that_cannot_exist_only_costs_time(tmp_path):
     assert run(SCRIPT, SPARSA_CACHE_DIR=tmp_path / "file" / "cache") == COMPILED
 
 
+def test_a_user_with_no_home_only_loses_time():
+    homeless = """
+    import pwd
+    os.environ.pop("HOME", None)
+    pwd.getpwuid = {}.__getitem__"""
+    assert run(homeless + SCRIPT, SPARSA_CACHE_DIR="", XDG_CACHE_HOME="") == COMPILED
+
+
 def test_the_cache_keeps_to_its_bound_and_keeps_what_is_used(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARSA_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("SPARSA_CACHE_MIB", "1")

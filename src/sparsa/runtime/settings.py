@@ -87,7 +87,10 @@ def require_memory(what: str, count: float, advice: str = "") -> None:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("SPARSA_CACHE_DIR") or platformdirs.user_cache_dir("sparsa")).expanduser()
+    try:
+        return Path(os.environ.get("SPARSA_CACHE_DIR") or platformdirs.user_cache_dir("sparsa")).expanduser()
+    except RuntimeError:  # a user with no home gets no cache, since others could put code into a shared folder
+        return Path(os.devnull, "sparsa")
 
 
 def cache_limit() -> int:
