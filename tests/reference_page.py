@@ -8,7 +8,7 @@ from pathlib import Path
 import sparsa as sa
 from sparsa.driver.explanation import Explanation, KernelExplanation
 from sparsa.frontend.jit import Jitted
-from sparsa.optim.optimizer import Step
+from sparsa.optim.step import Step
 from sparsa.tuning.listing import Candidate, TuningTask
 from sparsa.tuning.report import Report, TaskReport
 

@@ -11,12 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.driver.explanation import Explanation
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.levels import Array
-from sparsa.frontend import foreign, trees
-from sparsa.frontend.dispatch import Operator, Programs, TracedCall, call, explain_call, trace_call
-from sparsa.frontend.jit import Jitted
+from sparsa.frontend import foreign
+from sparsa.frontend.dispatch import call
 from sparsa.frontend.parameters import Parameter
 from sparsa.frontend.tracing import CURRENT
 from sparsa.io.errors import file_error
@@ -25,30 +23,16 @@ from sparsa.lower.tables import STEPS
 from sparsa.notation.promotion import accumulator_dtype
 from sparsa.optim import checkpoints
 from sparsa.optim.gradients import checked_limit
+from sparsa.optim.groups import Group, check_parameters
 from sparsa.optim.options import is_variable, numbers_of, plain_option, require_at_least
-from sparsa.optim.programs import Member, from_gradients, from_loss
+from sparsa.optim.programs import from_gradients
 from sparsa.optim.rules import PerRow, derive
-from sparsa.optim.sharing import shares_memory
 from sparsa.optim.state import State
+from sparsa.optim.step import Step, step_arguments
 from sparsa.runtime.forking import lock_held_across_forks
 from sparsa.storage.checks import checked_integer
 
 Path = str | os.PathLike[str]
-
-
-class _Group:
-    """`public` is the dict that the user may change; `options` are its checked options as of the last look."""
-
-    def __init__(self, public: dict[str, Any]) -> None:
-        self.public, self.parameters = public, list(public["params"])
-        self.options: dict[str, Any] = {}
-        self.structure: object = None
-        self.seen: list[Any] = []
-        self.states: list[State] = []
-
-    def make_current(self) -> None:
-        for state in self.states:
-            state.make_current()
 
 
 class Optimizer:
@@ -68,7 +52,7 @@ class Optimizer:
             raise SparsaValueError("an optimizer's options must include lr, and cannot be called step, params or name")
         self.defaults = {**defaults, "lazy": lazy}
         self._folder = None if state_folder is None else _checked_folder(state_folder)
-        self._groups: list[_Group] = []
+        self._groups: list[Group] = []
         self._lock = lock_held_across_forks()
         if not (listed := list(params)):
             raise SparsaValueError("an optimizer needs at least one parameter")
@@ -123,8 +107,8 @@ class Optimizer:
         if not (isinstance(given := group["params"], Parameter | np.ndarray) or np.iterable(given)):
             raise SparsaTypeError(f'a group\'s "params" is a parameter or a list of them, not {type(given).__name__}')
         parameters = [given] if isinstance(given, Parameter | np.ndarray) else list(given)
-        _check_parameters(parameters, self.params)
-        added = _Group({"params": parameters, **self.defaults, **{k: v for k, v in group.items() if k != "params"}})
+        check_parameters(parameters, self.params)
+        added = Group({"params": parameters, **self.defaults, **{k: v for k, v in group.items() if k != "params"}})
         with self._lock:
             self._refresh(added)
             self._groups.append(added)
@@ -152,7 +136,7 @@ class Optimizer:
         rules = {dtype: derive(type(self).__name__, self.update, initial, options, dtype) for dtype in set(dtypes)}
         return [State(p, rules[dtype], options["lazy"], self._folder) for p, dtype in zip(parameters, dtypes)]
 
-    def _refresh(self, group: _Group, states: list[State] | None = None) -> None:
+    def _refresh(self, group: Group, states: list[State] | None = None) -> None:
         """Takes in the group's options. If they call for another rule, the state moves over to it."""
         held = group.public.get("params", ())
         if len(held) != len(group.parameters) or any(a is not b for a, b in zip(held, group.parameters)):
@@ -177,10 +161,7 @@ class Optimizer:
         if CURRENT.get():
             raise SparsaTypeError("an optimizer cannot be used in a traced function; minimize compiles a whole step")
         for group in self._groups:
-            values = group.public.values()
-            if len(values) != len(group.seen) or any(
-                new is not old or type(new) not in _FIXED for new, old in zip(values, group.seen)
-            ):
+            if group.may_have_changed():
                 self._refresh(group)
         return [state for group in self._groups for state in group.states]
 
@@ -193,7 +174,7 @@ class Optimizer:
             if len(grads) != len(states):
                 raise SparsaValueError(f"there are {len(states)} parameters, and {len(grads)} gradients were given")
             numbers = tuple([number for number, gradient in enumerate(grads) if gradient is not None])
-            members, arguments = _arguments([states[number] for number in numbers])
+            members, arguments = step_arguments([states[number] for number in numbers])
             arguments += [g._whole() if isinstance(g, Parameter) else g for g in grads if g is not None]
             if numbers:
                 call(from_gradients, (members, numbers), arguments)
@@ -310,9 +291,6 @@ class Optimizer:
         return f"{type(self).__name__}({len(self.params)} parameters in {len(self._groups)} groups, {options})"
 
 
-_FIXED = frozenset({float, int, bool, str, tuple, list, type(None), np.float32, np.float64})
-
-
 def _checked_folder(folder: Any) -> str:
     """Small state stays in memory, so a bad folder would otherwise go unnoticed until a table is large."""
     if not isinstance(folder, str | bytes | os.PathLike):
@@ -322,66 +300,3 @@ def _checked_folder(folder: Any) -> str:
     except OSError as error:
         raise file_error("keep the optimizer's state in", name, error) from None
     return name
-
-
-def _check_parameters(added: Sequence[Any], others: Sequence[Parameter]) -> None:
-    for number, parameter in enumerate(added):
-        if not isinstance(parameter, Parameter):
-            raise SparsaTypeError(f"an optimizer trains Parameters, not a {type(parameter).__name__}; wrap it in one")
-        if parameter.device == "cpu" and not parameter._weights.flags.writeable:
-            raise SparsaValueError(f"{parameter!r} cannot be trained, since its array is read-only")
-        if any(
-            other is parameter or shares_memory(other._weights, parameter._weights)
-            for other in (*others, *added[:number])
-        ):
-            raise SparsaValueError(f"{parameter!r} is given twice, or shares its memory with another parameter")
-
-
-def _arguments(states: Sequence[State]) -> tuple[tuple[Member, ...], list[Any]]:
-    arguments = []
-    for state in states:
-        state.prepare()
-        arguments.append(state.parameter._weights)
-        arguments += state.arrays
-    return tuple([Member(state.layout, state.parameter._is_scalar, state.obstacle) for state in states]), arguments
-
-
-class Step:
-    """One compiled step of training. Call it with a batch."""
-
-    def __init__(self, optimizer: Optimizer, loss: Callable[..., Any], has_aux: bool, max_norm: float | None) -> None:
-        self._optimizer, self._loss, self._has_aux, self._max_norm = optimizer, loss, has_aux, max_norm
-        self._programs = Programs()
-        self._labels = Jitted(loss, ())._names
-        self._names: tuple[Sequence[Member], list[str]] = (), []
-
-    def _as_call(
-        self, batch: Sequence[Any], keywords: dict[str, Any]
-    ) -> tuple[Operator, tuple[Any, ...], list[Any], Sequence[str]]:
-        members, arguments = _arguments(self._optimizer._states())
-        if self._max_norm is not None:
-            arguments.append(self._max_norm)
-        if members != self._names[0]:
-            self._names = members, self._named(members)
-        shape = trees.flatten((batch, keywords), arguments)
-        static = self._loss, members, shape, self._has_aux, self._max_norm is not None
-        return from_loss, static, arguments, self._names[1]
-
-    def _named(self, members: Sequence[Member]) -> list[str]:
-        """The arguments go by the names that the loss gives them."""
-        labels = [*self._labels, *(f"parameter{number}" for number in range(len(self._labels), len(members)))]
-        names = [f"{label}.{part}".rstrip(".") for label, m in zip(labels, members) for part in ("", *m.layout.names)]
-        return [*names, *["max_norm"] * (self._max_norm is not None), *labels[len(members) :]]
-
-    def __call__(self, *batch: Any, **keywords: Any) -> Any:
-        with self._optimizer._lock:
-            return call(*self._as_call(batch, keywords), self._programs)
-
-    def _trace(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedCall:
-        with self._optimizer._lock:
-            return trace_call(*self._as_call(arguments, keywords))
-
-    def explain(self, *batch: Any, target: str | None = None, **keywords: Any) -> Explanation:
-        """The kernels that this batch gets, and their code. It takes no step."""
-        with self._optimizer._lock:
-            return explain_call(*self._as_call(batch, keywords), target)

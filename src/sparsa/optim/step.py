@@ -1,0 +1,66 @@
+"""`Step`: a loss, its gradient and an optimizer's update, called as one program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from sparsa.driver.explanation import Explanation
+from sparsa.frontend import trees
+from sparsa.frontend.dispatch import Operator, Programs, TracedCall, call, explain_call, trace_call
+from sparsa.frontend.jit import Jitted
+from sparsa.optim.programs import Member, from_loss
+from sparsa.optim.state import State
+
+if TYPE_CHECKING:
+    from sparsa.optim.optimizer import Optimizer
+
+
+def step_arguments(states: Sequence[State]) -> tuple[tuple[Member, ...], list[Any]]:
+    arguments = []
+    for state in states:
+        state.prepare()
+        arguments.append(state.parameter._weights)
+        arguments += state.arrays
+    return tuple([Member(state.layout, state.parameter._is_scalar, state.obstacle) for state in states]), arguments
+
+
+class Step:
+    """One compiled step of training. Call it with a batch."""
+
+    def __init__(self, optimizer: Optimizer, loss: Callable[..., Any], has_aux: bool, max_norm: float | None) -> None:
+        self._optimizer, self._loss, self._has_aux, self._max_norm = optimizer, loss, has_aux, max_norm
+        self._programs = Programs()
+        self._labels = Jitted(loss, ())._names
+        self._names: tuple[Sequence[Member], list[str]] = (), []
+
+    def _as_call(
+        self, batch: Sequence[Any], keywords: dict[str, Any]
+    ) -> tuple[Operator, tuple[Any, ...], list[Any], Sequence[str]]:
+        members, arguments = step_arguments(self._optimizer._states())
+        if self._max_norm is not None:
+            arguments.append(self._max_norm)
+        if members != self._names[0]:
+            self._names = members, self._named(members)
+        shape = trees.flatten((batch, keywords), arguments)
+        static = self._loss, members, shape, self._has_aux, self._max_norm is not None
+        return from_loss, static, arguments, self._names[1]
+
+    def _named(self, members: Sequence[Member]) -> list[str]:
+        """The arguments go by the names that the loss gives them."""
+        labels = [*self._labels, *(f"parameter{number}" for number in range(len(self._labels), len(members)))]
+        names = [f"{label}.{part}".rstrip(".") for label, m in zip(labels, members) for part in ("", *m.layout.names)]
+        return [*names, *["max_norm"] * (self._max_norm is not None), *labels[len(members) :]]
+
+    def __call__(self, *batch: Any, **keywords: Any) -> Any:
+        with self._optimizer._lock:
+            return call(*self._as_call(batch, keywords), self._programs)
+
+    def _trace(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedCall:
+        with self._optimizer._lock:
+            return trace_call(*self._as_call(arguments, keywords))
+
+    def explain(self, *batch: Any, target: str | None = None, **keywords: Any) -> Explanation:
+        """The kernels that this batch gets, and their code. It takes no step."""
+        with self._optimizer._lock:
+            return explain_call(*self._as_call(batch, keywords), target)
