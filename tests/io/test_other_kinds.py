@@ -148,3 +148,16 @@ def test_damaged_archives(refusal):
     with zipfile.ZipFile(stream, "w") as output, output.open("edges.npy", "w") as member:
         np.lib.format.write_array_header_1_0(member, {"descr": "<i8", "fortran_order": False, "shape": (10**16, 2)})
     assert "would take" in refusal("a.npz", stream.getvalue(), MemoryError)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint32"])
+def test_repeated_edges_of_narrow_integers_do_not_wrap(tmp_path, dtype):
+    path, edges, greatest = tmp_path / "a.npz", [[0, 1], [1, 0], [0, 1]], np.iinfo(dtype).max
+    np.savez(path, edges=edges, weights=np.array([greatest, 1, 3], dtype))
+    assert read(path, dtype="float64").values.tolist() == [greatest + 3, 1]
+    with pytest.raises(ValueError, match=rf"{greatest + 3} at \(0, 1\) cannot be held in {dtype}"):
+        read(path)
+    np.savez(path, edges=edges, weights=np.array([greatest - 3, 1, 3], dtype))
+    for format in "csr", "ell", "bsr(2,2)", "dense":
+        assert (tensor := read(path, format)).dtype == dtype
+        assert tensor.to_numpy().tolist() == [[0, greatest], [1, 0]]

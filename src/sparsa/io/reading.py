@@ -48,9 +48,11 @@ def read(
     name = file_name(path)
     request = Request(optional_dtype(dtype), _checked_bases(index_base))
     contents, saved_format = _parse(name, request)
+    contents, narrow = _widened(contents)
+    wanted = narrow if request.dtype is None else request.dtype
     try:
         tensor = _assemble(contents, saved_format if format is None else format)
-        return tensor if request.dtype is None else _cast(tensor, request.dtype)
+        return tensor if wanted is None else _cast(tensor, wanted)
     except SparsaError as error:
         raise type(error)(f"{name}: {error}") from None
 
@@ -83,6 +85,14 @@ def _parse(name: str, request: Request) -> tuple[Any, str | None]:
 def _refuse_base(name: str, kind: FileKind, request: Request) -> None:
     if request.index_base is not None and kind not in (FileKind.FROSTT, FileKind.EDGE_LIST):
         raise SparsaValueError(f"{name}: an index base is for .tns files and edge lists; {kind.value} fixes its own")
+
+
+def _widened(contents: Any) -> tuple[Any, np.dtype[Any] | None]:
+    """Entries of narrow integers as int64, in which repeats can be summed, and the dtype that they had."""
+    values = contents.values if isinstance(contents, Entries) else None
+    if values is None or values.dtype.kind not in "iu" or values.itemsize == 8:
+        return contents, None
+    return contents._replace(values=values.astype(np.int64)), values.dtype
 
 
 def _assemble(contents: Any, format: AnyFormat | str | None) -> Tensor:
