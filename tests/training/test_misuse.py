@@ -46,3 +46,9 @@ def test_saving_into_a_pipe_leaves_it_a_pipe(tmp_path):
         optimizer.save(pipe, {"steps": 7})
     (copy := tmp_path / "copy").write_bytes(content.result())
     assert stat.S_ISFIFO(pipe.stat().st_mode) and optimizer.load(copy) == {"steps": 7}
+
+
+@pytest.mark.parametrize("form", [float, np.float32, np.array])
+def test_a_limit_may_be_any_kind_of_scalar(form):
+    for clip in sa.optim.clip_by_norm, sa.optim.clip_by_value:
+        assert clip([np.array([3.0, -4.0])], form(np.inf))[0].tolist() == [3, -4]

@@ -196,3 +196,7 @@ def test_a_constant_batch_of_another_size_does_not_recompile():
     before = sa.stats()["compiles"]
     assert_matches(sa.matmul(sa.constant(array(5, 21)), weights), array(5, 21) @ weights)
     assert sa.stats()["compiles"] == before
+
+
+def test_the_seconds_may_be_an_array_of_rank_zero():
+    assert sa.tune(lambda x: x, np.ones(3), seconds=np.array(0.0)).speedup == 1

@@ -25,6 +25,7 @@ def _listed(gradients: Any) -> list[Any]:
 def checked_limit(name: str, limit: Any) -> Any:
     if isinstance(limit, Traced):
         return limit
+    limit = limit.tolist() if isinstance(limit, np.ndarray | np.generic) else limit
     limit = limit if isinstance(limit, float) and limit == np.inf else plain_option(name, limit)
     if not isinstance(limit, float) or limit < 0:
         raise SparsaValueError(f"{name} must be a number that is not negative, not {limit!r}")

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from sparsa.driver.adaptive import Variant
 from sparsa.driver.planner import Call, Planner
 from sparsa.errors import CompilerError, SparsaTypeError, SparsaValueError
@@ -38,6 +40,7 @@ def tune(f: Any, /, *arguments: Any, seconds: float = 10, progress: bool | None 
     Later calls on similar arguments use them, in later processes too. The arguments are not changed. A progress
     bar and the report are shown in a terminal or a notebook, or as `progress` says. Ctrl-C keeps the best so far.
     """
+    seconds = seconds[()] if isinstance(seconds, np.ndarray) else seconds
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
         raise SparsaTypeError(f"seconds must be a number, not {seconds!r}")
     if not 0 <= seconds < math.inf:
