@@ -14,10 +14,11 @@ from sparsa.errors import SparsaError
 from sparsa.frontend.compute import explain
 from sparsa.frontend.constructors import from_coo
 from sparsa.io.streams import read_bytes
-from sparsa.io.text import LARGEST_SIZE, Text
+from sparsa.io.text import Text
 from sparsa.notation.parser import Assignment, Element, nodes, operands_of, parse_assignment, subscript_names
 from sparsa.runtime.settings import require_memory
 from sparsa.schedule.schedule import Schedule
+from sparsa.storage.checks import LARGEST_SIZE
 from sparsa.storage.values import checked_dtype
 
 _SPARSE_SIZE = 1000

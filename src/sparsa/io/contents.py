@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from sparsa.errors import CoordinateError, SparsaValueError
 from sparsa.frontend.tensor import Tensor
 from sparsa.io.table import Kind, Table
-from sparsa.io.text import LARGEST_SIZE, counted
+from sparsa.io.text import counted
+from sparsa.storage.checks import LARGEST_SIZE
 
 
 class Entries(NamedTuple):

@@ -9,13 +9,22 @@ from numpy.typing import NDArray
 
 from sparsa.errors import CoordinateError, SparsaError, SparsaValueError
 from sparsa.io.contents import Entries
-from sparsa.io.text import LARGEST_SIZE, quoted
+from sparsa.io.text import quoted
 from sparsa.runtime.settings import require_memory
+from sparsa.storage.checks import LARGEST_SIZE
 
 MAGIC = b"PK\x03\x04", b"PK\x05\x06"
 _KINDS = {"iu": "integers", "biufc": "numbers", "SU": "text"}
 _WEIGHTS = "weights", "edge_weights", "edge_weight"
 _PER_NODE = "node_features", "node_labels"
+
+
+def array_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and dtype of a `.npy` file, which is left at its first element."""
+    is_first = np.lib.format.read_magic(file) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read(file)
+    return shape, dtype
 
 
 class _Archive:
@@ -40,7 +49,7 @@ class _Archive:
             raise self.error(f"the archive has no array {key!r}")
         try:
             with self._zip.open(f"{key}.npy") as member:
-                shape, dtype = self._header(member)
+                shape, dtype = array_header(member)
                 if dtype.kind not in kinds:
                     found = "pickled objects, which are never loaded" if dtype.hasobject else dtype
                     raise self.error(f"the array {key!r} must hold {_KINDS[kinds]}, not {found}")
@@ -54,13 +63,6 @@ class _Archive:
         except Exception as error:
             raise self.error(f"the array {key!r} is cut off or damaged ({error})") from None
         return array.astype(array.dtype.newbyteorder("="), copy=False)
-
-    @staticmethod
-    def _header(member: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        is_first = np.lib.format.read_magic(member) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read(member)
-        return shape, dtype
 
     def indices(self, key: str, rank: int, least: int, end: int) -> NDArray[Any]:
         array = self.array(key, "iu", rank)

@@ -14,6 +14,7 @@ from sparsa.errors import CoordinateError, SparsaTypeError, SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.frontend.constructors import optional_dtype
 from sparsa.io.contents import checked_cast
+from sparsa.io.npz import array_header
 from sparsa.io.prefetch import prefetched
 from sparsa.io.rows import BAGS, Rows, index_dtype, sort_rows
 from sparsa.io.shards import Batches, FilePaths, Stream
@@ -81,8 +82,7 @@ def _npy_header(name: str, start: bytes) -> tuple[np.dtype[Any], int, int]:
     """The layout of a `.npy` file's records, their number, and where they start."""
     file = io.BytesIO(start)
     try:
-        is_old = np.lib.format.read_magic(file) == (1, 0)
-        shape, _, found = (np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0)(file)
+        shape, found = array_header(file)
     except Exception as error:  # NumPy lets through whatever parsing the header as Python raises
         raise SparsaValueError(f"{name}: its .npy header is damaged ({error})") from None
     return _checked_layout(found, f"{name}'s dtype"), math.prod(shape), file.tell()

@@ -11,13 +11,13 @@ import numpy as np
 from sparsa.formats.format import Format
 from sparsa.formats.levels import Array
 from sparsa.frontend.tensor import Tensor
-from sparsa.io.text import LARGEST_SIZE
 from sparsa.loop.builder import Builder
 from sparsa.loop.expressions import Expression, as_index, call, cast, offset
 from sparsa.loop.types import ADDRESS, INT64
 from sparsa.runtime import routine
 from sparsa.runtime.routine import Routine
 from sparsa.runtime.settings import require_memory
+from sparsa.storage.checks import LARGEST_SIZE
 from sparsa.storage.rows import pack_rows, rows_pattern
 
 CSR: Format = Format("csr")

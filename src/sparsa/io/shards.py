@@ -15,8 +15,7 @@ from sparsa.io.kinds import FilePath, file_name
 from sparsa.io.prefetch import Producer
 from sparsa.io.rows import Rows, cut_batches
 from sparsa.io.streams import stored_size
-from sparsa.io.text import LARGEST_SIZE
-from sparsa.storage.checks import checked_integer
+from sparsa.storage.checks import LARGEST_SIZE, checked_integer
 
 FilePaths = FilePath | Iterable[FilePath]
 Batches = Generator[tuple[Any, ...], None, None]

@@ -10,8 +10,8 @@ import numpy as np
 
 from sparsa.errors import SparsaValueError
 from sparsa.runtime.settings import require_memory
+from sparsa.storage.checks import LARGEST_SIZE
 
-LARGEST_SIZE = 2**63 - 1
 _END_OF_FILE = b"\x1a"  # the mark of DOS programs
 _BYTES_TO_PARSE_A_BYTE = 16
 # UTF-32 comes first because its little-endian mark starts with that of UTF-16.

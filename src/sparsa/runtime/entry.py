@@ -7,7 +7,6 @@ So a warm call needs no checks in Python, and wrong arguments never reach a kern
 from __future__ import annotations
 
 import copy
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -37,6 +36,7 @@ from sparsa.runtime import interpreter, memory
 from sparsa.runtime.failures import STATUS_WORDS, Status, is_null
 from sparsa.runtime.linker import Library, load_library
 from sparsa.runtime.support import ensure_support
+from sparsa.runtime.threads import nanoseconds
 
 ENTRY = "sparsa_entry"
 # Below this many elements a call keeps the GIL: taking it back can cost more than the work.
@@ -168,9 +168,7 @@ class Entry:
     def handle_signals(self) -> None:
         """Lets Ctrl-C end a long loop. Most calls only read the clock, since taking the GIL can mean a long wait."""
         builder = self.builder
-        moment = builder.local(INDEX, 2, "moment")
-        builder.evaluate(call("clock_gettime", INT32, typed(time.CLOCK_MONOTONIC, INT32), moment))
-        now = builder.let(moment[0] * 1_000_000_000 + moment[1], "now")
+        now = nanoseconds(builder)
         with builder.when(now >= self._deadline):
             with builder.when(not_equal(self._deadline, 0)), self.in_python():
                 self._pass_on_error(not_equal(call("PyErr_CheckSignals", INT32), 0))

@@ -120,23 +120,24 @@ def _define_drain(builder: Builder) -> None:
                 builder.evaluate(Call(VOID, function, (closure, task)))
 
 
-def _now(builder: Builder) -> Expression:
-    moment = builder.local(INDEX, 2)
+def nanoseconds(builder: Builder) -> Expression:
+    """The time on a clock that never goes back."""
+    moment = builder.local(INDEX, 2, "moment")
     builder.evaluate(call("clock_gettime", INT32, typed(time.CLOCK_MONOTONIC, INT32), moment))
-    return builder.let(moment[0] * 1_000_000_000 + moment[1])
+    return builder.let(moment[0] * 1_000_000_000 + moment[1], "now")
 
 
 def _define_await_job(builder: Builder) -> None:
     """Returns once the epoch has moved on. It spins for a while, since waking a sleeper takes microseconds."""
     seen = Symbol(INDEX, "seen")
     with builder.function("await_job", [seen]):
-        deadline = builder.let(_now(builder) + _state[_SPIN])
+        deadline = builder.let(nanoseconds(builder) + _state[_SPIN])
         with builder.repeat():
             with builder.loop(0, 128):
                 with builder.when(not_equal(atomic("load", _state, _EPOCH), seen)):
                     builder.finish()
                 builder.evaluate(Operation(VOID, "spin", ()))
-            builder.leave(_now(builder) > deadline)
+            builder.leave(nanoseconds(builder) > deadline)
         builder.evaluate(call("pthread_mutex_lock", INT32, _mutex))
         builder.evaluate(atomic("add", _state, _SLEEPERS, 1))
         with builder.repeat(equal(atomic("load", _state, _EPOCH), seen)):

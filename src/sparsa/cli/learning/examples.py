@@ -13,7 +13,7 @@ from sparsa.errors import SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.io.errors import file_error
 from sparsa.io.libsvm.blocks import Block, Request, read_blocks
-from sparsa.io.rows import Rows, cut_batches, sort_rows
+from sparsa.io.rows import Rows, cut_batches, index_dtype, sort_rows
 from sparsa.io.shards import seeded
 from sparsa.runtime.settings import thread_count
 
@@ -63,7 +63,7 @@ class Examples:
         for chunk in cut_batches(runs, _CHUNK_ROWS, 0, seeded(0)):
             assert chunk.values is not None
             greatest = int(chunk.ids.max(initial=-1))
-            ids = chunk.ids.astype(np.int32 if greatest < 2**31 else np.int64, copy=False)
+            ids = chunk.ids.astype(index_dtype(greatest), copy=False)
             arrays = chunk.offsets, chunk.labels, ids, chunk.values
             for array in arrays:
                 self.checksum = zlib.crc32(array.data, self.checksum)

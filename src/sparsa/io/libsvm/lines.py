@@ -4,7 +4,8 @@ import re
 from typing import NamedTuple
 
 from sparsa.io.table import Column, parse_cell
-from sparsa.io.text import COMMENT_MARK, LARGEST_SIZE, quoted
+from sparsa.io.text import COMMENT_MARK, quoted
+from sparsa.storage.checks import LARGEST_SIZE
 
 NO_FIELD = -1
 NO_QUERY = -(2**63)

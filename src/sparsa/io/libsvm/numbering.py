@@ -2,7 +2,7 @@
 
 from sparsa.errors import CoordinateError
 from sparsa.io.libsvm.blocks import Block
-from sparsa.io.text import LARGEST_SIZE
+from sparsa.storage.checks import LARGEST_SIZE
 
 
 class Numbering:
