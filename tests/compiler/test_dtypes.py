@@ -80,3 +80,33 @@ def test_bfloat16_is_imported_only_when_it_is_used():
         print("ml_dtypes" in sys.modules, (tensor.astype("bfloat16") * 2).dtype)
     """
     assert run(script) == run(script) == "False bfloat16"  # the second time, from the disk cache
+
+
+@pytest.mark.parametrize("format", ["dense", "(i, j) -> (j: dense, i: dense)", "nc16n4c"])
+@pytest.mark.parametrize("dtype", ["f4", "i8"])
+def test_the_pattern_of_a_dense_tensor_takes_the_other_dtype(format, dtype):
+    for rows in 2, 5:
+        pattern, x = sa.asarray(array(rows, 3), format).pattern, np.array([1, 2, 4], dtype)
+        expected = np.ones((rows, 3), dtype) @ x
+        assert_matches(pattern @ x, expected)
+        assert_matches(sa.constant(pattern) @ x, expected)
+        assert_matches(sa.matmul(pattern, x, out=np.empty(rows, dtype)), expected)
+        assert_matches(sa.jit(lambda pattern, x: pattern[:, ::-1] @ x)(pattern, x), expected)
+        assert_matches(sa.jit(lambda x, pattern=pattern: pattern @ x)(x), expected)
+        assert_matches(sa.sum(pattern, axis=1), np.full(rows, 3.0))
+        assert_matches(pattern > 0.5, np.ones((rows, 3), bool))
+
+
+def test_the_pattern_of_a_scalar_takes_the_other_dtype():
+    x = array(3).astype("f4")
+    assert_matches(sa.asarray(7.0).pattern * x, x)
+
+
+@pytest.mark.parametrize(("join", "count"), [("concatenate", 2), ("concatenate", 25), ("stack", 2)])
+def test_joined_patterns_take_the_other_dtype(join, count):
+    def product(pattern, x):
+        return getattr(sa, join)([pattern] * count) @ x
+
+    (tensor, a), x = sparse(4, 3), array(3).astype("f4")
+    for function in product, sa.jit(product):
+        assert_matches(function(tensor.pattern, x), getattr(np, join)([a != 0] * count) @ x)

@@ -114,7 +114,7 @@ def call(
         kind = type(argument)
         if kind is _ndarray and argument.ndim:
             flat.append(argument)
-        elif kind is Tensor and not argument._pattern.is_array:
+        elif kind is Tensor and (not argument._pattern.is_array or argument._values.slots is None):
             pattern, values = argument._pattern, argument._values
             patterns.append(pattern)
             flat += pattern.handle, values.slots if values.entries is None else values.refreshed(pattern)

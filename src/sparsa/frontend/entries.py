@@ -22,7 +22,7 @@ from sparsa.graph.conversion import convert
 from sparsa.graph.indirect import scatter
 from sparsa.graph.nodes import Host, SizeRule, writes_in_place
 from sparsa.graph.views import densified, everywhere, indices_for, on_pattern, pattern_of, reshaped, set_outputs
-from sparsa.notation.expressions import INDEX_DTYPE, Access, Number, Operand, array_operand, cast
+from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, array_operand, cast
 from sparsa.notation.presence import deciding_depth, pattern_root
 from sparsa.notation.sizes import Size, constant_size
 from sparsa.storage.pattern import Pattern, Stored
@@ -160,8 +160,7 @@ def _with_values(trace: Trace, x: TracedTensor, values: Traced) -> Traced:
 
 def _pattern(trace: Trace, x: TracedTensor) -> Traced:
     if not x.has_pattern:  # a dense tensor may be traced as a plain array, and stores every element
-        ones = trace.define(indices_for(x.sizes), typed(Number(np.dtype(np.float64), 1.0)))
-        return TracedTensor(trace, ones.operand, None)
+        return trace.dense_pattern(x.sizes)
     lender = pattern_root(Access(x.operand, everywhere(x.operand))).operand
     return TracedTensor(trace, on_pattern(trace.graph, lender, x.operand, has_values=False), None)
 

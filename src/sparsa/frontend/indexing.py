@@ -147,11 +147,22 @@ def getitem(trace: Trace, x: Traced, key: Any) -> Traced:
     return trace.define(indices, (x if x.is_sparse else as_array(trace, x)).at(subscripts))
 
 
+def _are_patterns(pieces: Sequence[Traced]) -> bool:
+    return all(piece.kind is None for piece in pieces)
+
+
+def _joined_dtype(pieces: Sequence[Traced]) -> DType:
+    return promote(*kinds_of([Term(piece.kind, literal(0).as_type) for piece in pieces]))
+
+
 def _runs(pieces: Sequence[Traced]) -> list[Sequence[Traced]]:
     """Each element tests every piece, so many are joined a run at a time. All take the whole's dtype first."""
-    trace, dtype = pieces[0].trace, promote(*kinds_of([Term(piece.kind, literal(0).as_type) for piece in pieces]))
-    settled = [p if isinstance(p.kind, np.dtype) and p.kind == dtype else _with_type(trace, p, dtype) for p in pieces]
-    return [settled[start : start + _MOST_JOINED] for start in range(0, len(pieces), _MOST_JOINED)]
+    if not _are_patterns(pieces):
+        trace, dtype = pieces[0].trace, _joined_dtype(pieces)
+        pieces = [
+            p if isinstance(p.kind, np.dtype) and p.kind == dtype else _with_type(trace, p, dtype) for p in pieces
+        ]
+    return [pieces[start : start + _MOST_JOINED] for start in range(0, len(pieces), _MOST_JOINED)]
 
 
 def _with_type(trace: Trace, piece: Traced, dtype: DType) -> Traced:
@@ -172,7 +183,7 @@ def concatenate(trace: Trace, pieces: Sequence[Traced], axis: int) -> Traced:
     for piece in pieces:
         ends.append(derived_size(trace, "add", piece.sizes[axis], ends[-1]))
     indices = indices_for([*first.sizes[:axis], ends[-1], *first.sizes[axis + 1 :]])
-    dtype = promote(*kinds_of([Term(piece.kind, literal(0).as_type) for piece in pieces]))
+    dtype = _joined_dtype(pieces)
     value: Expression = Number(dtype, 0)
     for piece, start, stop in reversed(list(zip(pieces, ends, ends[1:]))):
         if graph.is_at_most(piece.sizes[axis], 0):
@@ -180,7 +191,7 @@ def concatenate(trace: Trace, pieces: Sequence[Traced], axis: int) -> Traced:
         place = Apply(INDEX_DTYPE, WINDOW, (apply("subtract", indices[axis], _value(start)), _value(piece.sizes[axis])))
         element = as_array(trace, piece).at([*indices[:axis], place, *indices[axis + 1 :]]).as_type(dtype)
         value = apply("where", apply("less", indices[axis], _value(stop)), element, value)
-    return trace.define(indices, typed(value))
+    return trace.define(indices, typed(value, adopts=_are_patterns(pieces)))
 
 
 def stack(trace: Trace, pieces: Sequence[Traced], axis: int) -> Traced:
@@ -193,4 +204,4 @@ def stack(trace: Trace, pieces: Sequence[Traced], axis: int) -> Traced:
         value = apply(
             "where", apply("equal", which, Number(np.dtype(np.int64), number)), terms[number].as_type(dtype), value
         )
-    return trace.define([*inner[:axis], which, *inner[axis:]], typed(value))
+    return trace.define([*inner[:axis], which, *inner[axis:]], typed(value, adopts=_are_patterns(pieces)))

@@ -22,7 +22,7 @@ def normalised(value: Any, name: str) -> Tensor | Array | np.generic | bool | in
     if foreign.is_scipy(value) or foreign.is_sparse_torch(value):
         return asarray(value)
     if isinstance(value, Tensor):
-        if not value._pattern.is_array:
+        if not value._pattern.is_array or value._values.slots is None:  # an array would have a dtype of its own
             return value
         value = value._as_array()
     try:

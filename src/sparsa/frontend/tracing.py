@@ -17,7 +17,7 @@ from sparsa.frontend.arithmetic import CURRENT_TRACE
 from sparsa.frontend.holders import Holder
 from sparsa.frontend.operands import normalised
 from sparsa.frontend.tensor import Tensor
-from sparsa.frontend.terms import Term
+from sparsa.frontend.terms import Term, typed
 from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.traced_numbers import TracedArgument, TracedLiteral
 from sparsa.graph.define import define
@@ -25,7 +25,7 @@ from sparsa.graph.nodes import Graph
 from sparsa.graph.table_reads import catch_up_reads
 from sparsa.graph.views import indices_for
 from sparsa.lower.tables import TICKS, Layout, Table
-from sparsa.notation.expressions import Index, Operand, Strides, Structure
+from sparsa.notation.expressions import Index, Number, Operand, Strides, Structure
 from sparsa.notation.sizes import Size
 from sparsa.schedule.schedule import Schedule
 
@@ -90,9 +90,10 @@ class Trace:
             self.graph.examples.setdefault(structure, pattern)
             shape = tuple(map(Size, pattern.shape))
             operand = Operand(name, value.dtype, shape, pattern.sized_format, structure, values is not None)
-            return TracedTensor(
-                self, self.add_input(operand), None if values is None or value._values.adopts else value.dtype
-            )
+            self.add_input(operand)
+            if pattern.is_array:
+                return self.dense_pattern(shape)
+            return TracedTensor(self, operand, None if values is None or value._values.adopts else value.dtype)
         if isinstance(value, np.ndarray):
             order, strides = _layout(value)
             operand = Operand(name, value.dtype, tuple(map(Size, value.shape)), dense_format(order), strides=strides)
@@ -189,6 +190,10 @@ class Trace:
         result = define(self.graph, indices, value.expression, name=name, format=format, schedule=schedule)
         is_weak = isinstance(value.kind, type) and not indices
         return TracedTensor(self, result, value.kind if is_weak or value.kind is None else result.dtype)
+
+    def dense_pattern(self, sizes: Sequence[Size]) -> TracedTensor:
+        """A plain array of ones, which takes the other operand's dtype."""
+        return self.define(indices_for(sizes), typed(Number(np.dtype(np.float64), 1.0), adopts=True))
 
     def tensor_of(self, value: Any) -> TracedTensor:
         """As `lift`, but a number becomes a 0-d tensor."""
