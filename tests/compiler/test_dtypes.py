@@ -110,3 +110,14 @@ def test_joined_patterns_take_the_other_dtype(join, count):
     (tensor, a), x = sparse(4, 3), array(3).astype("f4")
     for function in product, sa.jit(product):
         assert_matches(function(tensor.pattern, x), getattr(np, join)([a != 0] * count) @ x)
+
+
+@pytest.mark.parametrize("format", ["csr", "ell"])
+def test_counts_of_repeats_that_are_changed_are_no_longer_cast(format):
+    x = np.array([1, 2, 4])
+    for make in lambda counts: counts.dot, lambda counts: sa.jit(lambda x: counts @ x):
+        counts = sa.from_coo([[0, 0, 1, 1], [1, 1, 0, 2]], shape=(3, 3), format=format)
+        product, values = make(counts), counts.values
+        assert_matches(product(x), np.array([4, 5, 0]))
+        values /= 8
+        assert_matches(product(x), np.array([4, 5, 0]) / 8)

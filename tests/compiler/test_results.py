@@ -91,3 +91,28 @@ def test_a_sparse_result_goes_to_an_array_or_to_the_same_pattern():
 def test_a_wrong_out_is_refused(out, error, message):
     with pytest.raises(error, match=message):
         sa.einsum("ij,j->ij", sparse(6, 5)[0], array(5), out=out)
+
+
+@pytest.mark.parametrize("make", [lambda: np.zeros(12)[::2], lambda: np.zeros(6, ">f8")])
+def test_out_may_be_a_dense_tensor_on_any_array(make):
+    (tensor, a), memory = sparse(6, 5), make()
+    out = sa.asarray(memory)
+    assert sa.matmul(tensor, array(5), out=out) is out
+    assert_matches(out, a @ array(5))
+    assert np.array_equal(memory, a @ array(5))
+
+
+def test_a_dense_tensor_without_values_is_refused_as_out():
+    with pytest.raises(ValueError, match="read-only"):
+        sa.matmul(array(6, 5), array(5), out=sa.asarray(array(6)).pattern)
+
+
+def test_a_dense_tensor_on_a_strided_array_stays_shared():
+    memory = array(4, 2)
+    column = sa.asarray(memory[:, 0])
+    scaled = sa.jit(lambda x: column * x)
+    scaled(2.0)
+    memory += 1
+    column.to_numpy()[0] = 9
+    assert memory[0, 0] == 9
+    assert_matches(scaled(2.0), memory[:, 0] * 2)

@@ -33,13 +33,15 @@ def call_into(
             raise SparsaTypeError(f"{name} requires a gradient, which cannot pass through out=; pass its detach()")
     if type(out) is TrackedTensor:
         raise SparsaTypeError("out cannot be a tensor that requires a gradient")
+    if isinstance(out, Tensor) and (out._values.is_constant or out._values.slots is None):
+        raise SparsaValueError("out is read-only: it is a constant, or stores no values")
     if isinstance(out, Tensor) and not out._pattern.is_array:
         return _assign_values(out, call(operator, static, arguments, names))
     if foreign.is_torch(out) and (out.requires_grad or out.is_conj() or out.is_neg()):
         raise SparsaTypeError(
             "out cannot be a PyTorch tensor that requires a gradient, or is lazily conjugated or negated"
         )
-    array = out.to_numpy() if isinstance(out, Tensor) else foreign.from_dense_torch(out)
+    array = out._as_array() if isinstance(out, Tensor) else foreign.from_dense_torch(out)
     if not isinstance(array, np.ndarray):
         raise SparsaTypeError(f"out must be an array or a tensor, not {type(out).__name__}")
     if not array.flags.writeable:
@@ -89,6 +91,6 @@ def _assign_values(out: Tensor, result: Any) -> Tensor:
     ):
         raise SparsaValueError("out must have the result's format and pattern, since a tensor's pattern never changes")
     if not (values := out.values).flags.writeable:
-        raise SparsaValueError("out is read-only: it is a constant, or stores no values")
+        raise SparsaValueError("out is read-only")
     values[...] = result.values
     return out

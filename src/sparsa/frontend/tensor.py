@@ -57,8 +57,10 @@ class Tensor(Arithmetic):
         return values.slots if values.entries is None else values.refreshed(self._pattern)
 
     def _as_array(self) -> Array:
-        """What kernels read of a tensor in a plain, dense format."""
+        """The values of a tensor in a plain, dense format: the caller's own array, even if that is strided."""
         values = self._values
+        if values.entries is not None:
+            return to_array(self._pattern, values.entries)
         is_constant = values.is_constant and values.slots is not None
         return values.constant_array(self._pattern, self.to_numpy) if is_constant else self.to_numpy()
 
@@ -197,7 +199,9 @@ class Tensor(Arithmetic):
 
     def to_numpy(self) -> Array:
         """A dense array, with zero for each absent entry. That of a `dense` tensor shares its values."""
-        return to_array(self._pattern, self._slot_values())
+        values = self._values
+        is_shared = self._pattern.is_array and values.entries is not None and values.entries.dtype.isnative
+        return to_array(self._pattern, values.entries if is_shared else self._slot_values())
 
     def to_scipy(self) -> Any:
         """A copy as a SciPy sparse array: in the same format if SciPy has it, or else as CSR or COO."""

@@ -125,6 +125,8 @@ class Trace:
             return TracedLiteral(self, plain.dtype, plain.item())
         else:
             return TracedLiteral(self, type(plain), plain)
+        if isinstance(plain, Tensor) and (values := plain._values).adopts:
+            self.graph.conditions.append(lambda flat: values.adopts)
         self.captured.append(plain)
         self.stand_ins[id(value)] = value, lifted
         return lifted

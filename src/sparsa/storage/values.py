@@ -62,9 +62,9 @@ def aligned_empty(count: int, dtype: np.dtype[Any]) -> Array:
 class Values:
     """The values of a tensor, shared with its transposes.
 
-    Mostly `slots` is all there is, and users get that very array. Where the pattern has padding, or the
-    user's array is strided, the user holds `entries` instead and may change it at any time, so each use
-    copies it to the slots. That ends when nobody else can reach it.
+    Mostly `slots` is all there is, and users get that very array. Where the pattern has padding, the user's
+    array is strided, or a change must be noticed, the user holds `entries` instead and may change it at any
+    time, so each use copies it to the slots. That ends when nobody else can reach it.
     """
 
     __slots__ = ("adopts", "arrays", "entries", "is_constant", "slots")
@@ -99,7 +99,10 @@ class Values:
         unshared = self._references() <= _UNSHARED
         entries, slots = self.entries, self.slots
         if entries is not None and slots is not None:
-            slots[slice(None) if pattern.entry_slots is None else pattern.entry_slots] = entries
+            places = slice(None) if pattern.entry_slots is None else pattern.entry_slots
+            if self.adopts and not np.array_equal(slots[places], entries):  # they are counts no longer
+                self.adopts = False
+            slots[places] = entries
             if unshared and entries.flags.owndata:
                 self.entries = None
         return slots
@@ -108,9 +111,14 @@ class Values:
         """One value per entry. Changes to it are seen, unless the tensor is constant or has no values."""
         if (entries := self.entries) is not None:
             return entries
-        if self.slots is not None and pattern.entry_slots is None:
+        if self.slots is None:
+            entries = np.ones(pattern.nnz)
+        elif pattern.entry_slots is not None:
+            entries = self.slots[pattern.entry_slots]
+        elif self.adopts:
+            entries = self.slots.copy()
+        else:
             return self.slots
-        entries = np.ones(pattern.nnz) if self.slots is None else self.slots[pattern.entry_slots]
         if self.slots is None or self.is_constant:
             entries.setflags(write=False)
         else:
