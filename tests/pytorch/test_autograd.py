@@ -192,3 +192,17 @@ def test_new_patterns_and_sizes_compile_nothing():
     before = sa.stats()["compiles"]
     step(31)
     assert sa.stats()["compiles"] == before
+
+
+@pytest.mark.parametrize("format", ["coo", "ell", "hyb(1)", "(i, j) -> (i: dense, j: compressed(nonunique))"])
+def test_indexing_repeats_keeps_the_gradient(format):
+    rows, columns, values = [0, 0, 1, 2, 2], [1, 1, 2, 0, 2], leaf(5)
+    tensor = sa.from_coo(
+        [rows, columns], values, shape=(3, 3), format=format, duplicates="sum" if "hyb" in format else "keep"
+    )
+    for key in [0, 1], np.array([-1, 0]), np.array([True, False, True]), (0, 1), (1, 0), 0, slice(2), ([0, 2], [1, 2]):
+        ours = tensor[key]
+        expected = values.new_zeros(3, 3).index_put((torch.tensor(rows), torch.tensor(columns)), values, True)[key]
+        assert_close(dense(ours), expected)
+        found, wanted = (torch.autograd.grad((x**2).sum(), values, retain_graph=True) for x in (dense(ours), expected))
+        assert_close(found, wanted)

@@ -192,4 +192,4 @@ def _replayed(trace: Trace, function: Callable[..., Any], options: Sequence[Any]
     return function(*operands, *options)
 
 
-OPERATORS.update(call_on_torch=call_on_torch, replay=replay)
+OPERATORS["call_on_torch"] = call_on_torch

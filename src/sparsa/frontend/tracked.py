@@ -82,12 +82,15 @@ class TrackedTensor(Tensor):
     def __getitem__(self, key: Any) -> Any:
         if trace := CURRENT_TRACE.get():
             return trace.lift(self)[key]
-        if may_repeat(self.format):
-            return OPERATORS["replay"](OPERATORS["getitem"], [self], key)
         # The same selection of the slots' numbers tells where each value comes from. Zero stands for an absent one.
-        chosen = Tensor._of(self._pattern, np.arange(1, self._pattern.slots + 1))[key]
+        numbered = Tensor._of(self._pattern, np.arange(1, self._pattern.slots + 1))
+        chosen = numbered[key]
+        if is_summed := may_repeat(self.format) and not isinstance(chosen, Tensor):  # a new axis keeps repeats apart
+            chosen = numbered[(*(key if isinstance(key, tuple) else (key,)), None)]
         places = foreign.to_dense_torch(np.asarray(chosen._slot_values() if isinstance(chosen, Tensor) else chosen))
         values = foreign.torch().nn.functional.pad(self._source, (1, 0))[places]
+        if is_summed:
+            return values.sum()
         return tracked(chosen._pattern, values) if isinstance(chosen, Tensor) else values
 
     def __copy__(self) -> Tensor:
