@@ -101,3 +101,15 @@ def test_the_pattern_of_a_dense_tensor_traces(format):
     assert sa.jit(scaled)(tensor).dtype == np.float32
     assert_matches(sa.jit(scaled)(tensor), 2 * a)
     assert_matches(sa.grad(lambda tensor: sa.sum(scaled(tensor)))(tensor), np.full_like(a, 2))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda module, x: module.copysign(x, 0.0) - module.copysign(x, -0.0),
+        lambda module, x: module.arctan2(0.0, x) - module.arctan2(-0.0, x),
+        lambda module, x: module.copysign(x, module.where(x > 0, -0.0, 0.0)),
+    ],
+)
+def test_the_two_zeros_are_told_apart_in_one_expression(function):
+    assert_matches(sa.jit(lambda x: function(sa, x))(array(20)), function(np, array(20)))

@@ -79,6 +79,13 @@ class Number:
     dtype: DType
     value: bool | int | float | complex
 
+    def __eq__(self, other: object) -> bool:
+        """Python holds 0.0 and -0.0 to be equal, but they compute differently."""
+        if not isinstance(other, Number):
+            return NotImplemented
+        is_equal = (self.dtype, self.value) == (other.dtype, other.value)
+        return is_equal and repr(complex(self.value)) == repr(complex(other.value))
+
 
 @dataclass(frozen=True)
 class Access:
