@@ -53,3 +53,9 @@ def test_a_bad_rate_is_refused_by_a_warm_program_too(rate):
 def test_a_seed_must_be_an_integer():
     with pytest.raises(TypeError, match="seed"):
         sa.dropout(ONES, 0.5, 0.5)
+
+
+def test_a_rate_of_one_has_a_gradient_of_zero():
+    gradient, x = sa.jit(sa.grad(lambda x, rate: sa.sum(sa.dropout(x, rate, 0)))), array(5)
+    assert_matches(gradient(x, 0.0), np.ones(5))
+    assert_matches(gradient(x, 1.0), np.zeros(5))
