@@ -113,3 +113,29 @@ def test_the_pattern_of_a_dense_tensor_traces(format):
 )
 def test_the_two_zeros_are_told_apart_in_one_expression(function):
     assert_matches(sa.jit(lambda x: function(sa, x))(array(20)), function(np, array(20)))
+
+
+def test_shapes_and_axes_may_be_any_sequence():
+    def habits(module, x):
+        return x.transpose(np.argsort([2, 0, 1])), x.reshape(np.array([6, -1])), module.full(range(2, 4), 1.0)
+
+    x = array(2, 3, 4)
+    for found, expected in zip(sa.jit(lambda x: habits(sa, x))(x), habits(np, x), strict=True):
+        assert_matches(found, expected)
+
+
+@pytest.mark.parametrize("format", ["dense", "csf"])
+def test_an_ellipsis_of_no_dimensions_still_parts_ids(format):
+    (tensor, a), ids = sparse(2, 3, 4, format=format), np.array([2, 0, 1])
+    for pick in lambda x, ids: x[:, ids, ..., ids], lambda x, ids: x[:, :, ..., :], lambda x, ids: x[0, 1, ..., 2]:
+        assert_matches(sa.jit(pick)(tensor, ids), pick(a, ids))
+
+
+@pytest.mark.parametrize("kind", [np.int32, np.uint8])
+def test_a_scale_may_be_any_integer(kind):
+    assert_matches(sa.upsample(array(2, 3), kind(2)), array(2, 3).repeat(2, 0).repeat(2, 1))
+
+
+def test_a_mistake_in_a_single_operator_points_at_the_callers_line():
+    with pytest.raises(TypeError, match=r"test_habits\.py"):
+        sa.segment_sum(array(3), np.arange(3), np.array([3]))

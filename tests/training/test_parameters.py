@@ -228,3 +228,12 @@ def test_bad_input(action, error, message):
     with pytest.raises(error, match=message) as caught:
         action()
     assert isinstance(caught.value, sa.SparsaError)
+
+
+def test_keys_with_masks_of_several_dimensions_or_an_empty_ellipsis():
+    expected, ids = np.arange(24.0).reshape(2, 3, 4), np.array([2, 0, 1])
+    table, mask = sa.Parameter(expected.copy()), expected[0] % 3 == 0
+    for key in np.s_[0, mask], np.s_[:, mask], np.s_[..., mask], np.s_[:, ids, ..., ids]:
+        np.testing.assert_array_equal(table[key], expected[key], strict=True)
+        table[key] = expected[key] = -expected[key]
+        np.testing.assert_array_equal(table.to_numpy(), expected)

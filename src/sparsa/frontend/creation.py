@@ -23,7 +23,7 @@ _FLOAT64 = np.dtype(np.float64)
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Any:
     """An array filled with one value, or with an array broadcast to the shape. New sizes compile nothing."""
-    sizes = tuple(shape) if isinstance(shape, tuple | list) or (type(shape) is np.ndarray and shape.ndim) else (shape,)
+    sizes = tuple(shape) if np.iterable(shape) else (shape,)
     return call(_full, (optional_dtype(dtype),), (value, *sizes), ("value",))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
+from sparsa.frontend import foreign
 from sparsa.frontend.terms import Term, apply_terms, kinds_of, literal, typed
 from sparsa.frontend.traced import Traced, TracedTensor, misuse
 from sparsa.frontend.traced_numbers import TracedLiteral, TracedNumber, derived_size
@@ -41,7 +42,7 @@ def transpose(trace: Trace, x: Traced, axes: Any) -> Traced:
 
 
 def resolved_sizes(trace: Trace, x: Traced, shape: Any) -> list[Size]:
-    wanted = [trace.lift(size) for size in (shape if isinstance(shape, tuple | list) else (shape,))]
+    wanted = [trace.lift(size) for size in (shape if np.iterable(shape) else (shape,))]
     sizes = [
         None if isinstance(s, TracedLiteral) and s.example == -1 else s.as_size("each size in a shape") for s in wanted
     ]
@@ -103,29 +104,48 @@ def _position(trace: Trace, item: TracedLiteral, size: Size, axis: int) -> Expre
     return _value(derived_size(trace, "add", size, place) if place < 0 else constant_size(place))
 
 
+def _dimensions_used(item: Any) -> int:
+    if str(foreign.numpy_dtype(getattr(item, "dtype", None))) == "bool":
+        return int(item.ndim)
+    return int(item is not None and item is not Ellipsis)
+
+
 def expanded_key(key: Any, rank: int) -> list[Any]:
+    """With a slice for each dimension that the key leaves out.
+
+    A `...` between two items stays if it stands for nothing, since ids on either side of it are not adjacent.
+    """
     items = list(key) if isinstance(key, tuple) else [key]
-    used = sum(item is not None and item is not Ellipsis for item in items)
+    used = sum(map(_dimensions_used, items))
     gaps = [place for place, item in enumerate(items) if item is Ellipsis]
     if used > rank or len(gaps) > 1:
         raise SparsaIndexError(
             f"too many indices for {rank} dimensions" if used > rank else "an index has at most one ..."
         )
     place = gaps[0] if gaps else len(items)
+    if used == rank and 0 < place < len(items) - 1:
+        return items
     return [*items[:place], *[slice(None)] * (rank - used), *items[place + 1 :]]
+
+
+def require_ids(ids: Traced, name: str, rank: int | None = None) -> None:
+    if ids.dtype.kind not in "iu" or ids.is_sparse:
+        raise SparsaTypeError(f"{name} must be dense integers, not {'sparse ' * ids.is_sparse}{ids.dtype}")
+    if rank is not None and ids.ndim != rank:
+        raise SparsaValueError(f"{name} must have {rank} dimension(s) here, and its shape is {ids.example_shape}")
 
 
 def getitem(trace: Trace, x: Traced, key: Any) -> Traced:
     """As NumPy, except that a negative id is an error."""
     items: list[Any] = [
-        i if i is None or isinstance(i, slice) else trace.lift(i, "ids") for i in expanded_key(key, x.ndim)
+        i if i is None or i is Ellipsis or isinstance(i, slice) else trace.lift(i, "ids")
+        for i in expanded_key(key, x.ndim)
     ]
     picks = [place for place, item in enumerate(items) if isinstance(item, Traced)]
     for ids in (items[place] for place in picks):
         if ids.dtype == bool and ids.ndim:
             raise misuse("the size of this result depends on a mask", "Use sa.where, or pass the mask's indices.")
-        if ids.dtype.kind not in "iu" or ids.is_sparse:
-            raise SparsaTypeError(f"ids must be dense integers, not {'sparse ' * ids.is_sparse}{ids.dtype}")
+        require_ids(ids, "ids")
     looked_up, terms = broadcast([items[place] for place in picks]) if picks else ((), [])
     indices: list[Index] = []
     subscripts: list[Expression] = []
@@ -133,6 +153,8 @@ def getitem(trace: Trace, x: Traced, key: Any) -> Traced:
     for place, item in enumerate(items):
         if picks and place == (picks[0] if is_adjacent else 0):
             indices += looked_up
+        if item is Ellipsis:
+            continue
         size = x.sizes[len(subscripts)] if item is not None else constant_size(1)
         if item is None:
             indices.append(Index("new", size))

@@ -9,10 +9,10 @@ from sparsa.formats.parser import as_format
 from sparsa.frontend import functions
 from sparsa.frontend.creation import arange
 from sparsa.frontend.dispatch import call
-from sparsa.frontend.indexing import as_array
+from sparsa.frontend.indexing import as_array, require_ids
 from sparsa.frontend.terms import apply_terms, typed
 from sparsa.frontend.traced import Traced, TracedTensor
-from sparsa.frontend.traced_numbers import derived_size
+from sparsa.frontend.traced_numbers import TracedSize, derived_size
 from sparsa.frontend.tracing import Trace
 from sparsa.graph.bags import Bags
 from sparsa.graph.conversion import decide_widths
@@ -47,15 +47,8 @@ def take(x: Any, ids: Any, axis: int = 0) -> Any:
 
 
 def _take(trace: Trace, axis: int, x: Traced, ids: Traced) -> Any:
-    _require_ids(ids, "ids")
+    require_ids(ids, "ids")
     return x[(*[slice(None)] * checked_axis(axis, x.ndim), trace.tensor_of(ids))]
-
-
-def _require_ids(ids: Traced, name: str, ranks: tuple[int, ...] | None = None) -> None:
-    if ids.dtype.kind not in "iu" or ids.is_sparse:
-        raise SparsaTypeError(f"{name} must be dense integers, not {'sparse ' * ids.is_sparse}{ids.dtype}")
-    if ranks and ids.ndim not in ranks:
-        raise SparsaValueError(f"{name} must have {ranks[0]} dimension(s) here, and its shape is {ids.example_shape}")
 
 
 def embedding_bag(
@@ -77,7 +70,7 @@ def _embedding_bag(
     trace: Trace, mode: str, names: tuple[str, ...], table: Traced, ids: Traced, *rest: Traced
 ) -> Traced:
     graph, given = trace.graph, dict(zip(names, rest))
-    _require_ids(ids, "ids", (1,) if "offsets" in given else (2,))
+    require_ids(ids, "ids", 1 if "offsets" in given else 2)
     if table.is_sparse or not table.ndim:
         raise SparsaTypeError("the table must be a dense array with a row for each id")
     places, width = indices_for(ids.sizes), tuple(Index(f"k{n}", size) for n, size in enumerate(table.sizes[1:]))
@@ -85,7 +78,7 @@ def _embedding_bag(
     bag, member, within = (bags.indices[0], places[0], bags) if bags else (places[0], places[1], ALWAYS)
     id, is_padding = cast(ids.at(places).expression, INDEX_DTYPE), None
     if "padding_id" in given:
-        _require_ids(given["padding_id"], "padding_id", (0,))
+        require_ids(given["padding_id"], "padding_id", 0)
         is_padding = apply("equal", id, given["padding_id"].at(()).as_type(INDEX_DTYPE))
         id = Apply(INDEX_DTYPE, PADDED, (id, is_padding))
     term = as_array(trace, table).at([checked_subscript(graph, id, table.sizes[0]), *width])
@@ -117,7 +110,7 @@ def _member(within: Presence, is_padding: Expression | None, value: Expression, 
 
 def _bags(trace: Trace, offsets: Traced, place: Index) -> Access:
     """The pattern that has an entry at (bag, place) for each place of an id."""
-    _require_ids(offsets, "offsets", (1,))
+    require_ids(offsets, "offsets", 1)
     if trace.graph.is_at_most(offsets.sizes[0], 0):
         raise SparsaValueError("offsets has one more entry than there are bags, so it cannot be empty")
     shape = derived_size(trace, "subtract", offsets.sizes[0], 1), place.extent
@@ -145,7 +138,7 @@ def segment_max(data: Any, segment_ids: Any, n: Any) -> Any:
 
 
 def _segment(trace: Trace, mode: str, data: Traced, ids: Traced, n: Traced) -> Any:
-    _require_ids(ids, "segment_ids")
+    require_ids(ids, "segment_ids")
     if data.example_shape[: ids.ndim] != ids.example_shape:
         raise SparsaValueError(
             f"segment_ids has shape {ids.example_shape}, which must begin data's, {data.example_shape}"
@@ -193,8 +186,10 @@ def _upsample(trace: Trace, mode: str, x: Any, *factors: Any) -> Any:
             f"upsample takes a dense array of at least 2 dimensions, not one of shape {x.example_shape}"
         )
     for axis, factor in zip((-2, -1), factors):
-        if trace.graph.is_at_most(factor.as_size("scale"), 0):
+        if trace.graph.is_at_most(size := factor.as_size("scale"), 0):
             raise SparsaValueError("scale must be at least 1")
+        if factor.dtype != INDEX_DTYPE:  # arithmetic on a narrower integer gives no size
+            factor = TracedSize(trace, size)
         places, last = arange(x.shape[axis] * factor), x.shape[axis] - 1
         if mode == "nearest":
             x = take(x, places // factor, axis)

@@ -176,10 +176,15 @@ def _join_traced(trace: Trace, pieces: list[Traced], axis: int, new_axis: bool) 
     return repattern(trace, "join", lambda *tensors: _join(list(tensors), axis, new_axis), pieces, sizes)
 
 
+def _is_mark(part: Any) -> bool:
+    """Whether this part of a key has no value."""
+    return part is None or part is Ellipsis
+
+
 def _getitem(x: Traced, key: Any) -> Traced:
     trace = CURRENT.get() or Trace()
     x, items = trace.lift(x), indexing.expanded_key(key, x.ndim)
-    if not x.is_sparse or all(item is None or (isinstance(item, slice) and item == slice(None)) for item in items):
+    if not x.is_sparse or all(_is_mark(item) or (isinstance(item, slice) and item == slice(None)) for item in items):
         return indexing.getitem(trace, x, key)
     # The same key on a dense stand-in, which is never computed, gives the shape and checks the ids.
     indices = indices_for(x.sizes)
@@ -187,11 +192,11 @@ def _getitem(x: Traced, key: Any) -> Traced:
     parts = [
         part for item in items for part in ((item.start, item.stop, item.step) if isinstance(item, slice) else (item,))
     ]
-    arguments = [trace.lift(part) for part in parts if part is not None]
+    arguments = [trace.lift(part) for part in parts if not _is_mark(part)]
 
     def select(tensor: Tensor, *values: Array) -> Any:
         given = iter(value if value.ndim else value.item() for value in values)
-        filled = iter([None if part is None else next(given) for part in parts])
+        filled = iter([part if _is_mark(part) else next(given) for part in parts])
         key = tuple(
             slice(*(next(filled) for _ in range(3))) if isinstance(item, slice) else next(filled) for item in items
         )

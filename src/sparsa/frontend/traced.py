@@ -25,10 +25,8 @@ if TYPE_CHECKING:
 
 def misuse(what: str, advice: str) -> SparsaTypeError:
     """An error that points at the user's line."""
-    frames = (
-        f for f in inspect.stack() if f.frame.f_globals.get("__name__", "").split(".")[0] not in ("sparsa", "numpy")
-    )
-    frame = next(frames)
+    libraries = "sparsa", "numpy", "contextlib"
+    frame = next(f for f in inspect.stack() if f.frame.f_globals.get("__name__", "").split(".")[0] not in libraries)
     source = f"\n    {frame.code_context[0].strip()}" if frame.code_context else ""
     return SparsaTypeError(
         f"{frame.filename}:{frame.lineno}: {what}, which has no value until the program runs. {advice}{source}"
@@ -106,7 +104,7 @@ class Traced(Arithmetic):
         return self.transpose()
 
     def transpose(self, *axes: Any) -> Any:
-        is_one = len(axes) == 1 and (axes[0] is None or isinstance(axes[0], list | tuple))
+        is_one = len(axes) == 1 and (axes[0] is None or np.iterable(axes[0]))
         return OPERATORS["transpose"](self, axes[0] if is_one else axes or None)
 
     def reshape(self, *shape: Any) -> Any:
