@@ -38,3 +38,11 @@ def test_a_mask_among_bytes_keeps_their_product_exact(mask, dtype):
     u, other = np.full((3, 4), 200, np.uint8), np.full((3, 4), 100, dtype)
     assert sa.einsum("ij,id,jd->ij", mask, u, other).values.tolist() == [80_000] * 3
     assert sa.einsum("id,ij,jd->i", u, mask, other).tolist() == [80_000] * 3
+
+
+@pytest.mark.parametrize("dtypes", ["i1 i1 f4", "f4 i1 i1", "i1 f4 i1", "u1 u1 u4", "u4 u1 u1", "? i1 u1"])
+def test_bytes_among_other_factors_take_the_dtype_of_a_chain_of_products(dtypes):
+    a, b, c = (np.full(3, 100).astype(dtype) for dtype in dtypes.split())
+    found = sa.einsum("i,i,i->i", a, b, c)
+    assert found.dtype == sa.multiply(sa.multiply(a, b), c).dtype
+    assert np.array_equal(found, a.astype(int) * b * c)

@@ -108,8 +108,9 @@ def _from_pattern(trace: Trace, x: TracedTensor, label: str, shape: tuple[Size, 
     def look_up(stored: Stored) -> list[Array]:
         if label not in (known := stored.pattern.derived):
             entries = stored.pattern.entries()
-            coords = np.array(entries.indices, np.int64).reshape(len(stored.pattern.shape), entries.size)
-            known[label] = coords if label == "coords" else np.ascontiguousarray(entries.slot_numbers(), np.int64)
+            known[label] = (
+                entries.stacked() if label == "coords" else np.ascontiguousarray(entries.slot_numbers(), np.int64)
+            )
         return [known[label]]
 
     source = pattern_of(trace.graph, x.operand)

@@ -264,7 +264,7 @@ def _row_arrays(pattern: Pattern, dtype: Any) -> tuple[Array, Array]:
 def _listed(pattern: Pattern, values: Array | None) -> tuple[Array, Array]:
     entries = pattern.entries()
     data = np.ones(entries.size) if values is None else values[entries.slot_numbers()]
-    return np.array(entries.indices, np.int64).reshape(len(pattern.shape), entries.size), data
+    return entries.stacked(), data
 
 
 def to_scipy(pattern: Pattern, values: Array | None) -> Any:
@@ -309,7 +309,7 @@ def sparse_torch(pattern: Pattern, slots: Any, coalesces: bool) -> Any:
             indptr, indices = map(to_dense_torch, _row_arrays(pattern, np.int64))
             arrays = indptr, indices, slots.reshape(len(indices), *block)
             return getattr(torch(), f"sparse_{name}_tensor")(*arrays, pattern.shape, check_invariants=False)
-        coordinates, _ = _listed(pattern, None)
+        coordinates = pattern.entries().stacked()
         if pattern.entry_slots is not None:
             slots = slots[to_dense_torch(pattern.entry_slots.astype(np.int64))]
         is_sorted = _is_ascending(coordinates)

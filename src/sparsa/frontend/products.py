@@ -12,12 +12,12 @@ from sparsa.formats.parser import as_format
 from sparsa.frontend.arithmetic import OPERATORS
 from sparsa.frontend.destinations import call_into
 from sparsa.frontend.dispatch import call
-from sparsa.frontend.terms import kinds_of, typed
+from sparsa.frontend.terms import Term, kinds_of, typed
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.tracing import Trace
-from sparsa.notation.expressions import Index, Reduce, product_of
+from sparsa.notation.expressions import DType, Index, product_of, total
 from sparsa.notation.functions import FUNCTIONS
-from sparsa.notation.promotion import promote
+from sparsa.notation.promotion import is_byte, promote
 
 MAXIMUM_OPERANDS = 32
 
@@ -114,6 +114,15 @@ def _labels(spec: str, term: str, operand: Traced) -> list[str]:
     return [*before, *_batch_labels(spare), *after]
 
 
+def _product_dtype(terms: Sequence[Term]) -> DType:
+    """The first two arrays multiply as in `a * b * c`. Two 8-bit factors in any places give at least int32."""
+    kinds = kinds_of(terms)
+    first = [kind for kind in kinds if isinstance(kind, np.dtype)][:2]
+    dtype = promote(FUNCTIONS["multiply"].signature(*first)[1], *kinds) if len(first) == 2 else promote(*kinds)
+    could_wrap = dtype.kind in "iu" and dtype.itemsize < 4 and sum(is_byte(term.kind) for term in terms) > 1
+    return np.dtype(np.int32) if could_wrap else dtype
+
+
 def _contract(
     trace: Trace, operands: Sequence[Traced], labels: Sequence[Sequence[str]], result: Sequence[str], format: str | None
 ) -> Traced:
@@ -134,17 +143,8 @@ def _contract(
             if known is None or (known == 1 and size.example != 1):
                 indices[label], owners[label] = Index(label, size), operand
     terms = [operand.broadcast_at([indices[label] for label in own]) for operand, own in zip(operands, labels)]
-    kinds = kinds_of(terms)
-    dtype = promote(*kinds)
-    if sum(isinstance(kind, np.dtype) for kind in kinds) > 1:
-        dtype = FUNCTIONS["multiply"].signature(*sorted(kinds, key=lambda kind: not isinstance(kind, np.dtype))[:2])[1]
-        dtype = promote(dtype, *kinds)
-    narrow = [t.kind for t in terms if isinstance(t.kind, np.dtype) and t.kind.kind in "iu" and t.kind.itemsize == 1]
-    if len(narrow) > 1 and dtype.kind in "iu" and dtype.itemsize < 4:  # wherever a mask stands among them
-        dtype = FUNCTIONS["multiply"].signature(*narrow[:2])[1]
-    value = product_of([term.as_type(dtype) for term in terms])
-    if summed := tuple(index for label, index in indices.items() if label not in result):
-        value = Reduce(FUNCTIONS["add"], summed, value)
+    dtype, summed = _product_dtype(terms), tuple(index for label, index in indices.items() if label not in result)
+    value = total(summed, product_of([term.as_type(dtype) for term in terms]))
     return trace.define(
         [indices[label] for label in result],
         typed(value, all(term.kind is None for term in terms) and not summed),

@@ -107,8 +107,7 @@ class Tensor(Arithmetic):
     @property
     def coords(self) -> Array:
         """The indices of the stored entries, in storage order: a new int64 array of shape (ndim, nnz)."""
-        entries = self._pattern.entries()
-        return np.array(entries.indices, np.int64).reshape(self.ndim, entries.size)
+        return self._pattern.entries().stacked()
 
     @property
     def values(self) -> Array:

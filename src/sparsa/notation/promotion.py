@@ -30,6 +30,10 @@ def is_inexact(dtype: DType) -> bool:
     return dtype.kind in "fc" or is_bfloat16(dtype)
 
 
+def is_byte(kind: Kind | None) -> bool:
+    return isinstance(kind, np.dtype) and kind.kind in "iu" and kind.itemsize == 1
+
+
 def sum_dtype(dtype: DType) -> DType:
     return dtype if is_inexact(dtype) else np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
 

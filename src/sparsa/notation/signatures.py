@@ -6,7 +6,7 @@ import numpy as np
 
 from sparsa.errors import SparsaTypeError
 from sparsa.loop.types import is_bfloat16
-from sparsa.notation.promotion import DType, Kind, is_inexact, mean_dtype, promote
+from sparsa.notation.promotion import DType, Kind, is_byte, is_inexact, mean_dtype, promote
 
 Signature = tuple[tuple[DType, ...], DType]
 Rule = Callable[..., Signature]
@@ -45,7 +45,7 @@ def numeric(*kinds: Kind) -> Signature:
 
 def product(*kinds: Kind) -> Signature:
     """8-bit integers widen, so that their products are exact."""
-    if all(isinstance(kind, np.dtype) and kind.kind in "iu" and kind.itemsize == 1 for kind in kinds):
+    if all(map(is_byte, kinds)):
         return _all(np.dtype(np.int32), kinds)
     return same(*kinds)
 

@@ -22,6 +22,10 @@ class Entries(NamedTuple):
     def slot_numbers(self) -> Array:
         return np.arange(self.size) if self.slots is None else self.slots
 
+    def stacked(self) -> Array:
+        """The indices, as a new array with a row for each dimension."""
+        return np.array(self.indices, np.int64).reshape(len(self.indices), self.size)
+
     def select(self, chosen: Array) -> "Entries":
         """Some of the entries, by a mask or by their numbers."""
         numbers = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
