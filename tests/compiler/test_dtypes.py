@@ -97,6 +97,11 @@ def test_the_pattern_of_a_dense_tensor_takes_the_other_dtype(format, dtype):
         assert_matches(pattern > 0.5, np.ones((rows, 3), bool))
 
 
+def test_a_dense_pattern_keeps_its_name_in_messages():
+    with pytest.raises(ValueError, match="a has shape"):
+        sa.asarray(array(2, 3)).pattern @ array(4)
+
+
 def test_the_pattern_of_a_scalar_takes_the_other_dtype():
     x = array(3).astype("f4")
     assert_matches(sa.asarray(7.0).pattern * x, x)

@@ -92,7 +92,7 @@ class Trace:
             operand = Operand(name, value.dtype, shape, pattern.sized_format, structure, values is not None)
             self.add_input(operand)
             if pattern.is_array:
-                return self.dense_pattern(shape)
+                return self.dense_pattern(shape, name)
             return TracedTensor(self, operand, None if values is None or value._values.adopts else value.dtype)
         if isinstance(value, np.ndarray):
             order, strides = _layout(value)
@@ -193,9 +193,9 @@ class Trace:
         is_weak = isinstance(value.kind, type) and not indices
         return TracedTensor(self, result, value.kind if is_weak or value.kind is None else result.dtype)
 
-    def dense_pattern(self, sizes: Sequence[Size]) -> TracedTensor:
+    def dense_pattern(self, sizes: Sequence[Size], name: str | None = None) -> TracedTensor:
         """A plain array of ones, which takes the other operand's dtype."""
-        return self.define(indices_for(sizes), typed(Number(np.dtype(np.float64), 1.0), adopts=True))
+        return self.define(indices_for(sizes), typed(Number(np.dtype(np.float64), 1.0), adopts=True), name)
 
     def tensor_of(self, value: Any) -> TracedTensor:
         """As `lift`, but a number becomes a 0-d tensor."""
