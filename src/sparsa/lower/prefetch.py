@@ -15,7 +15,7 @@ from sparsa.schedule.moves import Move
 from sparsa.schedule.provenance import Cut, Variable
 from sparsa.schedule.space import Track
 
-_MOST_LINES = 8
+_MOST_LINES, _USUAL_ELEMENTS = 16, 32
 
 
 def prefetch(
@@ -91,7 +91,7 @@ def _start_of_tile(
                 inner: Variable = axis
                 while isinstance(cut := provenance.user.get(inner), Cut) and cut.outer in point.values:
                     start, inner = start + point.values[cut.outer] * ranges.extent(cut.inner, point), cut.inner
-                elements *= point.lengths.get(inner, (0, provenance.limit(inner)))[1] or _MOST_LINES * 4
+                elements *= point.lengths.get(inner, (0, provenance.limit(inner)))[1] or _USUAL_ELEMENTS
             indices = cursors.solve(axis, start, point)[0]
             point = replace(point, values={**point.values, axis: start}, indices={**point.indices, **indices})
     return point, elements

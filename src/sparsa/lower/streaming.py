@@ -11,7 +11,7 @@ from sparsa.schedule.nest import Stage
 from sparsa.schedule.plan import Plan
 from sparsa.schedule.provenance import Cut
 
-CACHES_TO_STREAM = 16
+SHARED_CACHE_BYTES = 12 << 20  # what a kernel can count on, of a last-level cache that others use too
 
 
 def footprint(frame: Frame, stages: Sequence[Stage], private: Collection[Operand]) -> Expression:
@@ -26,8 +26,8 @@ def streams(sweep: Sweep, plan: Plan, data: Expression) -> Expression:
     frame, target = sweep.frame, plan.stage.target
     if not _writes_aligned_lines(sweep, plan):
         return FALSE
-    size, room = frame.slots(target.operand) * target.dtype.itemsize, CACHES_TO_STREAM * frame.target.cache_bytes
-    is_huge = (size > room) | ((size > room // 2) & (frame.footprint > 2 * room))
+    size = frame.slots(target.operand) * target.dtype.itemsize
+    is_huge = (frame.footprint > SHARED_CACHE_BYTES) & (size > SHARED_CACHE_BYTES // 3)
     return is_huge & equal(cast(data, INDEX) & frame.target.line_bytes - 1, 0)
 
 
