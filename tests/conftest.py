@@ -11,7 +11,7 @@ from sparsa.runtime import threads
 os.environ.setdefault("SPARSA_NUM_THREADS", "3")
 threads.GRAIN = 1
 picked.ALWAYS_PREFETCH = True
-streaming.SHARED_CACHE_BYTES = realign.LEAST_BYTES = 0
+streaming.SHARED_CACHE_BYTES = realign.LARGE_BYTES = 0
 
 _CACHE = tempfile.TemporaryDirectory(prefix="sparsa-tests-")
 os.environ["SPARSA_CACHE_DIR"] = _CACHE.name

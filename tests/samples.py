@@ -23,6 +23,15 @@ def sparse(*shape, format=None, dtype=np.float64, density=0.4, seed=0):
     return sa.asarray(values, format=format or ("csr" if len(shape) == 2 else "csf")), values
 
 
+def misaligned(x, offset):
+    """A copy that starts so many bytes after a cache line."""
+    room = np.zeros(x.nbytes + 128, np.uint8)
+    start = -room.ctypes.data % 64 + offset
+    moved = room[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+    moved[...] = x
+    return moved
+
+
 def csr(rows):
     return sa.asarray(np.array(rows, float), format="csr")
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from samples import misaligned
 
 import sparsa as sa
 from sparsa.driver import widths
@@ -79,14 +80,6 @@ def test_the_padded_length_of_ids_is_not_a_width():
         ids = RNG.integers(-1, 9, (4, length))
         assert_close(layer(ids), (table[ids] * (ids >= 0)[..., None]).sum(1))
     assert sa.stats()["compiles"] == before
-
-
-def misaligned(x, offset):
-    room = np.empty(x.nbytes + 128, np.uint8)
-    start = -room.ctypes.data % 64 + offset
-    moved = room[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
-    moved[...] = x
-    return moved
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "complex128", "int8"])

@@ -3,12 +3,16 @@
 Each decision is a branch, so one kernel serves every size and pattern.
 """
 
-from collections.abc import Iterator
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
 
 from sparsa.formats.levels import LevelView
 from sparsa.loop.expressions import FALSE, Expression, Value, as_index, select, unary
 from sparsa.lower.cursors import Cursors
 from sparsa.lower.frame import Frame
+from sparsa.notation.expressions import Operand
 from sparsa.schedule.nest import Prefetch
 from sparsa.schedule.plan import Plan
 
@@ -16,6 +20,7 @@ ALWAYS_PREFETCH = False  # lets small inputs reach the prefetching code, for che
 _CACHES_TO_OUTGROW = 2
 _CACHES_TO_OUTGROW_FOR_SHORT_ROWS = 16  # out-of-order execution alone keeps enough single lines in flight
 _CACHES_TO_OUTGROW_IN_ORDER = 8
+_SHORT_ROW = 128  # bytes
 _SAMPLES, _SAMPLE_GAP = 16, 251  # far enough apart that the entries of one long, sorted row do not pass for a band
 
 
@@ -34,6 +39,8 @@ def decide_prefetching(frame: Frame, plan: Plan) -> None:
         operand = wanted.access.operand
         row = frame.size(operand.shape[operand.order[-1]]) * operand.dtype.itemsize
         caches: Value = _CACHES_TO_OUTGROW if level else _CACHES_TO_OUTGROW_IN_ORDER
+        if level and _has_short_rows(operand):
+            caches = 2 * _CACHES_TO_OUTGROW
         if wanted.access.is_scatter:
             caches = select(row > frame.target.line_bytes, _CACHES_TO_OUTGROW, _CACHES_TO_OUTGROW_FOR_SHORT_ROWS)
         is_large = frame.slots(operand) * operand.dtype.itemsize > caches * frame.target.cache_bytes
@@ -42,6 +49,26 @@ def decide_prefetching(frame: Frame, plan: Plan) -> None:
             with builder.when(is_worth):
                 builder.assign(is_worth, _jumps_far(frame, level, row))
         frame.prefetching[wanted] = builder.let(is_worth | ALWAYS_PREFETCH, "prefetches")
+
+
+def _has_short_rows(operand: Operand) -> bool:
+    length = math.prod(operand.shape[dimension].constant or 0 for dimension in operand.order[1:])
+    return len(operand.shape) > 1 and 0 < length * operand.dtype.itemsize <= _SHORT_ROW
+
+
+def by_prefetching(frame: Frame, plan: Plan, emit: Callable[[], None]) -> None:
+    """Around a short body, even the test for a prefetch shows. Such loops get a second copy that has none."""
+    decided = {wanted: frame.prefetching[wanted] for wanted, _ in prefetches(frame, plan)}
+    if not decided or not all(_has_short_rows(wanted.access.operand) for wanted in decided):
+        emit()
+        return
+
+    def without() -> None:
+        frame.prefetching.update(dict.fromkeys(decided, FALSE))
+        emit()
+        frame.prefetching.update(decided)
+
+    frame.builder.branch(functools.reduce(operator.or_, decided.values()), emit, without)
 
 
 def _jumps_far(frame: Frame, view: LevelView, row: Expression) -> Expression:

@@ -1,9 +1,10 @@
-"""Copies a large dense operand to aligned memory, if a sparse level picks each of its rows many times.
+"""Copies a dense operand to aligned memory, if a sparse level picks each of its rows many times.
 
 NumPy does not align arrays to cache lines, so each row lies on one more line than it needs, and every pick fetches
-that line from memory. An operand that fits the shared cache is left: copying it costs about as much as it saves.
+that line too. An operand that fits the shared cache needs far more picks: its copy must cross from core to core.
 """
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,8 +18,9 @@ from sparsa.notation.expressions import Operand
 from sparsa.runtime.failures import is_null
 from sparsa.schedule.plan import Plan
 
-LEAST_BYTES, _MOST_BYTES = 32 << 20, 256 << 20
+LARGE_BYTES, _MOST_BYTES = 32 << 20, 256 << 20
 _PICKS_FOR_EACH_LINE = 2  # a pick saves one line, and the copy moves each line twice
+_PICKS_FOR_EACH_CACHED_LINE = 24
 
 
 @contextmanager
@@ -55,11 +57,17 @@ def _copy(frame: Frame, operand: Operand, picks: Expression) -> Expression:
     size, row = count * element.size, buffer.strides[operand.order[0]] * element.size
     straddles = equal(row & line - 1, 0) & not_equal(cast(buffer.data, INDEX) & line - 1, 0)
     copy = builder.variable(cast(NULL, buffer.data.type), "aligned")
-    pays = (size > LEAST_BYTES) & (size <= _MOST_BYTES) & (picks * line > _PICKS_FOR_EACH_LINE * size)
-    with builder.when(straddles & pays):
+    is_large = builder.let(size > LARGE_BYTES, "is_large")
+    pays = picks * line > select(is_large, _PICKS_FOR_EACH_LINE, _PICKS_FOR_EACH_CACHED_LINE) * size
+    with builder.when(straddles & pays & (size <= _MOST_BYTES)):
         room = frame.status.allocate(element, [count], "aligned")
+
+        def move(at: Expression) -> None:
+            store = functools.partial(builder.store, room, at, builder.let(buffer.data[at]))
+            builder.branch(is_large, lambda: store(streams=True), store)
+
         with builder.when(~is_null(room)):
-            for_each_element(frame, element, count, lambda at: builder.store(room, at, buffer.data[at], streams=True))
+            for_each_element(frame, element, count, move)
         builder.assign(copy, room)
     frame.buffers[operand] = buffer._replace(values=builder.let(select(is_null(copy), buffer.data, copy), operand.name))
     return builder.let(copy, "aligned")

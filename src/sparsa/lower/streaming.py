@@ -1,10 +1,13 @@
 """Decides when a result is written past the caches, where it would only push out operands that are read again."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
-from sparsa.loop.expressions import FALSE, ZERO, Expression, cast, equal
+from sparsa.loop.expressions import FALSE, ZERO, Expression, cast, equal, maximum, minimum, offset, select
 from sparsa.loop.types import INDEX
 from sparsa.lower.frame import Frame
+from sparsa.lower.point import Point
 from sparsa.lower.sweep import Sweep
 from sparsa.notation.expressions import Operand, accesses
 from sparsa.schedule.nest import Stage
@@ -12,6 +15,9 @@ from sparsa.schedule.plan import Plan
 from sparsa.schedule.provenance import Cut
 
 SHARED_CACHE_BYTES = 12 << 20  # what a kernel can count on, of a last-level cache that others use too
+_BAND_BYTES = 8192
+
+Run = Callable[[Point, Expression], None]  # the loops from a point on, which write to this array
 
 
 def footprint(frame: Frame, stages: Sequence[Stage], private: Collection[Operand]) -> Expression:
@@ -23,12 +29,57 @@ def footprint(frame: Frame, stages: Sequence[Stage], private: Collection[Operand
 
 def streams(sweep: Sweep, plan: Plan, data: Expression) -> Expression:
     """The condition at run time. Streaming stores fault unless they are aligned."""
-    frame, target = sweep.frame, plan.stage.target
-    if not _writes_aligned_lines(sweep, plan):
-        return FALSE
-    size = frame.slots(target.operand) * target.dtype.itemsize
+    return _pays(sweep.frame, plan, data) if _writes_aligned_lines(sweep, plan) else FALSE
+
+
+def _pays(frame: Frame, plan: Plan, data: Expression) -> Expression:
+    size = frame.slots(plan.stage.target.operand) * plan.stage.target.dtype.itemsize
     is_huge = (frame.footprint > SHARED_CACHE_BYTES) & (size > SHARED_CACHE_BYTES // 3)
     return is_huge & equal(cast(data, INDEX) & frame.target.line_bytes - 1, 0)
+
+
+def in_bands(sweep: Sweep, plan: Plan, point: Point, data: Expression, run: Run) -> None:
+    """Runs a task. Rows that are not whole lines can be streamed once a band of them has been put together."""
+    if (width := _ragged_width(sweep, plan)) is None:
+        run(point, data)
+        return
+    builder, element, row = sweep.builder, data.type.element, plan.moves[0].variable
+    (low, high), height = point.shares[row], _BAND_BYTES // (width * element.size)
+    band, pays = builder.local(element, height * width, "band"), builder.let(_pays(sweep.frame, plan, data), "streams")
+    step = builder.let(select(pays, height, maximum(high - low, 1)), "step")
+    with builder.loop(low, high, step, "band") as first:
+        last = builder.let(minimum(first + step, high), "last")
+        place = builder.let(select(pays, offset(band, -first * width), data), "place")
+        run(replace(point, shares={row: (first, last)}), place)
+        with builder.when(pays):
+            _stream(sweep.frame, place, data, first * width, last * width)
+
+
+def _stream(frame: Frame, source: Expression, data: Expression, start: Expression, stop: Expression) -> None:
+    """The lines at either end are shared with other bands, so they are written in the usual way."""
+    builder, size = frame.builder, data.type.element.size
+    line, lanes = frame.target.line_bytes // size, frame.target.lanes(size)
+    head = builder.let(minimum(start + line - 1 & -line, stop), "head")
+    tail = builder.let(maximum(stop & -line, head), "tail")
+    with builder.loop(head, tail, lanes) as at, builder.lanes(lanes) as lane:
+        builder.store(data, at + lane, source[at + lane], streams=True)
+    for begin, end in (start, head), (tail, stop):
+        with builder.loop(begin, end, lanes) as at, builder.lanes(lanes, 0, minimum(end - at, lanes)) as lane:
+            builder.store(data, at + lane, source[at + lane])
+
+
+def _ragged_width(sweep: Sweep, plan: Plan) -> int | None:
+    """The length of the result's rows, if tasks gather each from others, write it once, and cannot stream it."""
+    target = plan.stage.target
+    if target.operand.structure or len(target.subscripts) < 2 or plan.needs_fill or not plan.stage.reduction:
+        return None
+    first, width = plan.moves[0], math.prod(size.constant or 0 for size in target.operand.shape[1:])
+    is_row_loop = first.opens_tasks and first.axis and first.loop.variable is first.axis
+    is_row_loop = is_row_loop and first.axes == plan.stage.space.axes_of(target.indices[0])
+    is_plain = all(axis.coordinate.is_plain for axis in first.axes) and not plan.walked_by(first)
+    fits = sweep.frame.target.line_bytes < width * target.dtype.itemsize <= _BAND_BYTES
+    gathers = any(map(plan.walked_by, plan.moves))
+    return width if is_row_loop and is_plain and fits and gathers and not _writes_aligned_lines(sweep, plan) else None
 
 
 def _writes_aligned_lines(sweep: Sweep, plan: Plan) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from sparsa.loop.arithmetic import is_nan
@@ -22,11 +23,12 @@ from sparsa.loop.expressions import (
 )
 from sparsa.loop.types import INDEX, arithmetic_type, type_of
 from sparsa.lower.frame import Frame
+from sparsa.lower.picked import by_prefetching
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Ranges
 from sparsa.lower.reduce import Accumulator, combine
 from sparsa.lower.slot_tables import with_slot_table
-from sparsa.lower.streaming import streams
+from sparsa.lower.streaming import in_bands, streams
 from sparsa.lower.sweep import Sweep
 from sparsa.lower.tasks import choose_task_count, for_each_element, in_ranges, in_tasks
 from sparsa.lower.temporaries import Temporaries
@@ -101,7 +103,8 @@ class Writer:
 
         def rest(start: int, point: Point, task: Expression) -> None:
             with with_slot_table(sweep.cursors, self.plan, point) as inside:
-                self.run_from(start, inside, self.builder.let(data_of(task), self.stage.target.operand.name))
+                data = self.builder.let(data_of(task), self.stage.target.operand.name)
+                in_bands(sweep, self.plan, inside, data, functools.partial(self.run_from, start))
 
         if place is None:
             rest(0, Point(), ZERO)
@@ -126,10 +129,11 @@ class Writer:
 
     def _run_from(self, start: int, point: Point, data: Expression) -> None:
         moves, stage = self.plan.moves[start : self.plan.inner], self.stage
+        compute = functools.partial(self._compute, data=data)
         if stage.reduction is None and not carried_axes(stage) and not self.spills:
-            run_copy(self.sweep, moves, point, lambda inside: self._compute(inside, data), ())
+            run_copy(self.sweep, moves, point, compute, ())
         else:
-            self.sweep.run(moves, point, lambda inside: self._compute(inside, data))
+            by_prefetching(self.frame, self.plan, lambda: self.sweep.run(moves, point, compute))
 
     def _compute(self, point: Point, data: Expression) -> None:
         reduction = self.stage.reduction

@@ -1,5 +1,6 @@
 """Takes in compressed rows, checking and copying them natively, since that may happen at every call."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -20,6 +21,8 @@ from sparsa.storage.pattern import Part, Pattern
 from sparsa.storage.sorting import FEWEST_FOR_NATIVE
 
 _LANES = 16
+_FEWEST_TO_REPAY_COMPILING = 1 << 21
+_CALLS = itertools.count()
 _INVALID, _VALID, _CANONICAL = range(3)
 _FAULTS, _UNEXPLAINED = range(2)
 _MOVES_PER_ENTRY = 12  # past this, a radix sort is quicker
@@ -193,7 +196,9 @@ def pack_rows(
     major = format.coordinates[0].base.dimension
     rows, columns, count = shape[major], shape[1 - major], len(indices)
     index_dtype = np.int32 if columns < 2**31 else np.int64
-    if count >= FEWEST_FOR_NATIVE and len(indptr) == rows + 1:
+    # For a program's one matrix of modest size, NumPy is done before the native check would be compiled.
+    is_native = count >= FEWEST_FOR_NATIVE and (next(_CALLS) or count >= _FEWEST_TO_REPAY_COMPILING)
+    if is_native and len(indptr) == rows + 1:
         offsets: Array = np.empty(rows + 1, np.int64)
         coordinates = np.empty(count, index_dtype)
         limit = min(columns, 1 << (8 * indices.itemsize - (indices.dtype.kind == "i")))

@@ -1,0 +1,32 @@
+"""The code that large operands take: streamed results, aligned copies, and loops with and without prefetching."""
+
+import numpy as np
+import pytest
+from samples import array, assert_matches, misaligned, sparse
+
+import sparsa as sa
+from sparsa.lower import picked, realign
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("f4", (17,)), ("f4", (5, 20)), ("f2", (33,)), ("c16", (301,))])
+def test_rows_that_are_not_whole_lines_are_streamed_in_bands(dtype, shape):
+    (matrix, values), dense = sparse(500, 9, dtype=dtype), array(9, *shape, dtype=dtype)
+    product, expected = sa.jit(lambda A, X: sa.einsum("ij,j...->i...", A, X)), np.einsum("ij,j...->i...", values, dense)
+    assert "band" in product.explain(matrix, dense).loops
+    assert_matches(product(matrix, dense), expected)
+
+
+@pytest.mark.parametrize("offset", [0, 4])
+def test_bands_reach_a_destination_wherever_it_starts(offset):
+    (matrix, values), dense = sparse(300, 9, dtype="f4"), array(9, 19, dtype="f4")
+    out = misaligned(np.zeros((300, 19), "f4"), offset)
+    sa.compute("Y[i,k] = A[i,j] * X[j,k] * 19", A=matrix, X=dense, out=out)
+    assert_matches(out, values @ dense * 19)
+    assert np.count_nonzero(out.base) == np.count_nonzero(out.view(np.uint8))
+
+
+def test_a_small_operand_is_realigned_and_not_prefetched(monkeypatch):
+    monkeypatch.setattr(realign, "LARGE_BYTES", 1 << 20)
+    monkeypatch.setattr(picked, "ALWAYS_PREFETCH", False)
+    (matrix, values), dense = sparse(200, 7, dtype="f4"), misaligned(array(7, 16, dtype="f4"), 12)
+    assert_matches(sa.jit(lambda cached, rows: cached @ rows)(matrix, dense), values @ dense)
