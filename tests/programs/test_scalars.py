@@ -100,3 +100,21 @@ def test_a_number_worked_out_inside_a_loop_keeps_the_pattern():
 def test_a_number_divided_by_a_size_is_a_size():
     jitted = sa.jit(lambda x: sa.zeros((12 // x.shape[0], 12 % x.shape[0])))
     assert [jitted(array(size)).shape for size in (5, 3)] == [(2, 2), (4, 0)]
+
+
+@pytest.mark.parametrize(
+    "formula", [lambda n: n * n, lambda n: n * n * n - 1, lambda n: n * n // 7 + n, lambda n: -n * n]
+)
+def test_products_of_python_integers_do_not_wrap(formula):
+    scaled = sa.jit(lambda x, n: x * formula(n))
+    for n in 3, 2**22, 2**40, -(2**40), 5, 2**31 + 1:
+        np.testing.assert_allclose(scaled(np.ones(2), n), float(formula(n)), rtol=1e-15)
+
+
+@pytest.mark.parametrize("kind", [np.int8, np.uint8, np.int32])
+def test_arithmetic_on_a_narrow_integer_gives_a_size_and_wraps_as_a_value(kind):
+    assert sa.jit(lambda x, n: x[: n + 1])(np.arange(5), kind(2)).tolist() == [0, 1, 2]
+    doubled = sa.jit(lambda x, n: x + n * 2)
+    for n in kind(3), kind(np.iinfo(kind).max), kind(4):
+        expected = np.zeros(2, kind) + np.array([n]) * 2
+        assert (result := doubled(np.zeros(2, kind), n)).tolist() == expected.tolist() and result.dtype == kind

@@ -188,8 +188,7 @@ def _upsample(trace: Trace, mode: str, x: Any, *factors: Any) -> Any:
     for axis, factor in zip((-2, -1), factors):
         if trace.graph.is_at_most(size := factor.as_size("scale"), 0):
             raise SparsaValueError("scale must be at least 1")
-        if factor.dtype != INDEX_DTYPE:  # arithmetic on a narrower integer gives no size
-            factor = TracedSize(trace, size)
+        factor = TracedSize(trace, size)  # a narrow integer would wrap
         places, last = arange(x.shape[axis] * factor), x.shape[axis] - 1
         if mode == "nearest":
             x = take(x, places // factor, axis)

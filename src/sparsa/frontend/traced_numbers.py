@@ -15,14 +15,15 @@ from sparsa.frontend.arithmetic import OPERATORS
 from sparsa.frontend.terms import Scalar, Term, literal, require_fits
 from sparsa.frontend.traced import Traced
 from sparsa.graph.nodes import SizeRule
-from sparsa.notation.expressions import INDEX_DTYPE, Access, DType, Expression, Extent, Operand, cast
-from sparsa.notation.promotion import Kind, promote
+from sparsa.notation.expressions import INDEX_DTYPE, Access, DType, Expression, Extent, Operand, apply, cast
+from sparsa.notation.promotion import Kind, is_inexact, promote
 from sparsa.notation.sizes import Size, constant_size
 
 if TYPE_CHECKING:
     from sparsa.frontend.tracing import Trace
 
 T = TypeVar("T")
+Origin = tuple[str, "TracedNumber", "TracedNumber"]  # an operation on two Python integers
 
 
 def derived_size(trace: Trace, operation: str, left: Size | int, right: Size | int) -> Size:
@@ -39,6 +40,12 @@ def derived_size(trace: Trace, operation: str, left: Size | int, right: Size | i
         trace.graph.size_rules.append(SizeRule(trace.graph.known[key], operation, (first, second)))
     size: Size = trace.graph.known[key]
     return size
+
+
+def _lies_within(trace: Trace, size: Size, low: int, high: int) -> bool:
+    if size.constant is not None:
+        return low <= size.constant <= high
+    return trace.graph.is_at_most(size, high) and not trace.graph.is_at_most(size, low - 1)
 
 
 class TracedNumber(Traced):
@@ -79,16 +86,23 @@ class TracedNumber(Traced):
         if not all(isinstance(side, TracedNumber | int | np.integer) for side in (left, right)):
             return OPERATORS[operation](left, right)
         first, second = trace.lift(left), trace.lift(right)
-        if not all(isinstance(s, TracedNumber) and s.is_integer and s.dtype == INDEX_DTYPE for s in (first, second)):
+        if not all(
+            isinstance(s, TracedSize) or (isinstance(s, TracedNumber) and s.is_integer) for s in (first, second)
+        ):
             return OPERATORS[operation](left, right)
         assert isinstance(first, TracedNumber) and isinstance(second, TracedNumber)
+        if not np.can_cast(dtype := promote(first.kind, second.kind), INDEX_DTYPE):
+            return OPERATORS[operation](left, right)
         if operation in ("floor_divide", "remainder") and trace.graph.is_at_most(second.symbol(), 0):
             return OPERATORS[operation](left, right)
         if operation == "remainder":
             return first - first // second * second
-        kind = int if first.kind is int and second.kind is int else INDEX_DTYPE
+        kind = int if first.kind is int and second.kind is int else dtype
         is_shape = all(isinstance(side, TracedLiteral) or getattr(side, "is_shape", False) for side in (first, second))
-        return TracedSize(trace, derived_size(trace, operation, first.symbol(), second.symbol()), kind, is_shape)
+        size = derived_size(trace, operation, first.symbol(), second.symbol())
+        if dtype != INDEX_DTYPE and not _lies_within(trace, size, np.iinfo(dtype).min, np.iinfo(dtype).max):
+            return OPERATORS[operation](left, right)  # which wraps, as NumPy does
+        return TracedSize(trace, size, kind, is_shape, (operation, first, second) if kind is int else None)
 
     def __add__(self, other: Any) -> Any:
         return self._combine("add", self, other)
@@ -229,14 +243,32 @@ class TracedLiteral(TracedNumber):
 class TracedSize(TracedNumber):
     """If it comes from shapes alone, Python may look at it: the program is then specialised on what it saw."""
 
-    __slots__ = ("_size", "is_shape")
+    __slots__ = ("_origin", "_size", "is_shape")
 
-    def __init__(self, trace: Trace, size: Size, kind: Kind = int, is_shape: bool = True) -> None:
+    def __init__(
+        self, trace: Trace, size: Size, kind: Kind = int, is_shape: bool = True, origin: Origin | None = None
+    ) -> None:
         super().__init__(trace, "size", kind, size.example)
-        self._size, self.is_shape = size, is_shape
+        self._size, self.is_shape, self._origin = size, is_shape, origin
 
     def at(self, subscripts: Sequence[Expression]) -> Term:
-        return Term(self.kind, lambda dtype: cast(Extent(self._size), dtype))
+        return Term(self.kind, self._as_type)
+
+    def _as_type(self, dtype: DType) -> Expression:
+        """Python's integers never wrap. So one that may pass 64 bits is worked out in floats, if a float is wanted."""
+        if self._origin and is_inexact(dtype) and self._may_wrap():
+            operation, *sides = self._origin
+            return cast(apply(operation, *(side.at(()).as_type(np.dtype(np.float64)) for side in sides)), dtype)
+        return cast(Extent(self._size), dtype)
+
+    def _may_wrap(self) -> bool:
+        if self._origin is None:
+            return False
+        operation, first, second = self._origin
+        if any(isinstance(side, TracedSize) and side._may_wrap() for side in (first, second)):
+            return True
+        most = 2**31 if operation == "multiply" else 2**61
+        return not all(_lies_within(self.trace, side.symbol(), -most, most) for side in (first, second))
 
     def symbol(self) -> Size:
         return self._size
