@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: benchmark demo test stress lint
+# Tests start many processes. Each module is compiled when it is first imported, and never again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: benchmark demo test pytest stress lint
 
 demo: .venv/installed
 	$(BIN)/sparsa bench $(if $(FILE),"$(FILE)")
 	@echo
 	$(BIN)/sparsa tune $(if $(FILE),"$(FILE)") --width 64 --seconds 4
 
-test: lint
-	$(BIN)/python -m compileall -q src  # tests start many processes, and some environments write no bytecode
-	$(BIN)/pytest -n 2
+test: .venv/installed-for-development
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: .venv/installed-for-development
+	$(BIN)/pytest -n 2 --dist worksteal
 
 stress: .venv/installed-for-development
 	STRESS=full $(BIN)/pytest tests/stress
@@ -29,9 +34,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 .venv/installed-for-development: requirements-dev.txt .venv/installed
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt
 	touch $@
