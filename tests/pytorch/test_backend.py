@@ -183,3 +183,9 @@ def test_ids_mean_what_they_mean_to_pytorch():
 def test_what_fails_to_trace_falls_back():
     decisions = check(lambda x: torch.zeros_like(x).scatter_add(0, IDS, x), floats(5, 3).detach(), fused=0)
     assert "scatter_add" in decisions[0].reason and decisions[0].action == "kept"
+
+
+def test_a_mistake_points_at_the_callers_line_though_dynamo_wraps_the_tracer():
+    check(lambda x: x[IDS] * 2, floats(5, 3))
+    with pytest.raises(TypeError, match=r"test_backend\.py"):
+        sa.segment_sum(floats(3).detach(), torch.arange(3), torch.tensor([3]))

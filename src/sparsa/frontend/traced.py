@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 def misuse(what: str, advice: str) -> SparsaTypeError:
     """An error that points at the user's line."""
-    libraries = "sparsa", "numpy", "contextlib"
+    libraries = "sparsa", "numpy", "torch", "contextlib"
     frame = next(f for f in inspect.stack() if f.frame.f_globals.get("__name__", "").split(".")[0] not in libraries)
     source = f"\n    {frame.code_context[0].strip()}" if frame.code_context else ""
     return SparsaTypeError(
