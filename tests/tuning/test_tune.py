@@ -75,6 +75,24 @@ def test_a_winner_that_loses_in_the_whole_program_is_not_kept(operands, speeds):
     assert not sa.jit(product).explain(*operands).conversions
 
 
+def test_a_candidate_that_was_only_lucky_does_not_push_out_the_best(operands, speeds, monkeypatch):
+    def alter(choice, run):
+        choices.append(choice)
+        return run
+
+    def timed(runs, rounds, seconds):
+        """While the second candidate is first timed, all that it is set beside runs slowly."""
+        is_busy = rounds == 1 and len(choices) == 3
+        return [run.seconds * (10 if is_busy and run is not runs[-1] else 1) for run in runs]
+
+    choices = []
+    speeds.alter, speeds.of = alter, lambda choice: {1: 1.0, 2: 0.5}.get(len(choices), 0.9)
+    monkeypatch.setattr(search, "seconds_per_call", timed)
+    monkeypatch.setattr(search, "_FINALISTS", 1)
+    monkeypatch.setattr(search, "_SLOW_SECONDS", 2)
+    assert sa.tune(product, *operands, seconds=600).tasks[0].tuned_seconds == 0.5
+
+
 def test_a_candidate_that_needs_too_much_memory_is_skipped(operands, speeds):
     def alter(choice, run):
         if speeds.prepared == 2:

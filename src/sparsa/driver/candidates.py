@@ -65,6 +65,17 @@ class Candidates:
         self.default = default
 
     @functools.cached_property
+    def _fits_cache(self) -> bool:
+        """Whether each dense operand that the task reads is known to fit a core's own cache."""
+        sizes = dict(zip(self.task.node.indices, self.sizes))
+        return all(
+            not access.is_scatter
+            and math.prod(sizes[index] for index in access.indices) * access.dtype.itemsize <= self.target.cache_bytes
+            for access in accesses(self.task.node.value)
+            if not access.operand.is_sparse
+        )
+
+    @functools.cached_property
     def _changes(self) -> list[list[Layout]]:
         return list(self._possible_changes())
 
@@ -122,6 +133,8 @@ class Candidates:
         """None if the layout or the schedule is not legal."""
         if (arrangement := self._arrange(layout)) is None:
             return None
+        if self._fits_cache and (layout or picks):  # a prefetch would never run, and only cost time to compile
+            picks = {**picks, "prefetch": 0}
         schedule, nearby = varied_schedule(arrangement.traits, picks)
         letters = {operand.name: letter(number) for number, operand in reversed(list(enumerate(self.task.operands)))}
         # The parts of a composite are not alike, so each keeps its own default.

@@ -33,6 +33,7 @@ class Search:
         self._runs: dict[Choice, Run] = {}
         self._pending: list[Candidate] = []
         self._seen: set[Candidate] = set()
+        self._overtaken: list[Choice] = []  # those that were best until one was far faster
 
     def _total(self, option: Option) -> float:
         paid = ((self.task.operands[n], seconds) for (n, _), seconds in zip(option.choice.layout, option.conversions))
@@ -91,6 +92,8 @@ class Search:
                     for item, estimate in zip(choice.layout, option.conversions)
                 )
                 option = Option(choice, seconds, tuple(conversions))
+                if self._total(option) * _NEAR < self._total(self.best) and self.best.choice in self._runs:
+                    self._overtaken.append(self.best.choice)
                 self.measured[choice], self._runs[choice] = option, run
                 self._runs = {option.choice: self._runs[option.choice] for option in self._semifinalists()}
         except MemoryError:
@@ -118,12 +121,17 @@ class Search:
         return list(dict.fromkeys([*ranked[:_FINALISTS], *kinds.values()]))
 
     def _semifinalists(self) -> list[Option]:
-        """The finalists, and the best of each layout that is near. Which wins depends on how busy the machine is."""
+        """The finalists, and the best of each layout that is near. Which wins depends on how busy the machine is.
+
+        So those that were last overtaken by far stay too: another program may just then have taken their cores.
+        """
         ranked = sorted((self.measured[choice] for choice in self._runs), key=self._total)
         near = [option for option in ranked if self._total(option) < _NEAR * self._total(ranked[0])]
         leaders = [o for n, o in enumerate(near) if all(o.choice.layout != other.choice.layout for other in near[:n])]
         room = _SEMIFINALISTS if self.default.seconds < _SLOW_SECONDS else 0
-        return list(dict.fromkeys([*self._finalists(self._runs), *list(dict.fromkeys([*leaders, *near]))[:room]]))
+        overtaken = [option for option in ranked if option.choice in self._overtaken[-2:]]
+        others = list(dict.fromkeys([*overtaken, *leaders, *near]))[:room]
+        return list(dict.fromkeys([*self._finalists(self._runs), *others]))
 
     def options_so_far(self) -> list[Option]:
         return [self.default, *self._useful(self._finalists(self._runs))]
