@@ -27,7 +27,7 @@ from sparsa.notation.expressions import Expression, Index, Reduce, cast, factors
 from sparsa.notation.functions import FUNCTIONS
 from sparsa.notation.promotion import promote, sum_dtype
 from sparsa.notation.sizes import Size
-from sparsa.schedule.schedule import Schedule
+from sparsa.schedule.schedule import Schedule, with_operand_names
 
 
 def compute(
@@ -128,7 +128,17 @@ def _compute(
     if adds_to_operand:
         term = apply_terms("add", [reader.read(target, scope), term])
     wanted = None if format is None else as_format(format, len(left))
-    return trace.define(list(scope.values()), term, target.name, wanted, schedule)
+    name, schedule = (target.name, None) if schedule is None else _in_traced_names(reader, target.name, schedule)
+    return trace.define(list(scope.values()), term, name, wanted, schedule)
+
+
+def _in_traced_names(reader: _Reader, target: str, schedule: Schedule) -> tuple[str, Schedule]:
+    """The result's name, and the schedule. In a traced function, operands have names already, which also serve."""
+    known = {name: value.operand.name for name, value in reader.operands.items() if isinstance(value, TracedTensor)}
+    is_taken = any(theirs == target != name for name, theirs in known.items())  # as by an earlier result
+    result = reader.trace.graph.fresh_name() if is_taken else target
+    names = {name: theirs for name, theirs in known.items() if name not in known.values()}
+    return result, with_operand_names(schedule, {**names, target: result})
 
 
 def _scatter(reader: _Reader, assignment: parser.Assignment, shape: Sequence[Traced] | None) -> Traced:

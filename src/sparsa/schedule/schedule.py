@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -62,11 +63,13 @@ class Schedule(Steps):
 def with_operand_names(schedule: Schedule, names: Mapping[str, str]) -> Schedule:
     """The same steps, for operands that are called otherwise."""
 
-    def renamed(step: Step) -> Step:
-        given = ((role, names.get(str(value), value) if role == "operand" else value) for role, value in step.given)
-        return replace(step, given=tuple(given))
+    def renamed(role: str, value: str | int) -> str | int:
+        if role == "expr":
+            return re.sub(r"\b\w+\b(?!\s*\()", lambda word: names.get(word[0], word[0]), str(value))
+        return names.get(str(value), value) if role == "operand" else value
 
-    return Schedule(tuple(map(renamed, schedule._steps)))
+    steps = (replace(step, given=tuple((role, renamed(role, v)) for role, v in step.given)) for step in schedule._steps)
+    return Schedule(tuple(steps))
 
 
 def apply_schedule(schedule: Schedule, stage: Stage) -> Plan:
