@@ -157,3 +157,28 @@ def test_threads_that_scatter_each_take_their_own_rows(format, filled):
     assert "its own range of i" in str(product.explain(matrix, dense))
     assert_matches(product(matrix, dense), values @ dense)
     assert_matches(matrix @ dense, values @ dense)
+
+
+@pytest.mark.parametrize(("schedule", "mark"), WORKING)
+def test_a_schedule_uses_its_expressions_names_in_a_jitted_function(schedule, mark):
+    def twice(graph, features):
+        hidden = sa.compute("Y[i,k] = 2 * F[i,k]", F=features)
+        return sa.compute(PRODUCT[0], schedule=schedule, A=graph, X=hidden)
+
+    assert_matches(sa.jit(twice)(A, X), a @ (2 * X))
+
+
+def test_a_schedule_may_use_a_jitted_functions_names():
+    schedule = START.prefetch("features", "j", 100)
+    product = sa.jit(lambda graph, features: sa.compute(PRODUCT[0], schedule=schedule, A=graph, X=features))
+    assert "100 ahead" in str(product.explain(A, X))
+
+
+@pytest.mark.parametrize("copies", [2, 3, 4, 8, 9])
+def test_an_unrolled_walk_ends_after_any_copy(copies):
+    lengths = np.tril(array(20, 20), -1)
+    matrix, vector, rows = sa.asarray(lengths, "csr"), array(20), array(20, 5)
+    unrolled = START.unroll("j", copies)
+    assert_matches(sa.compute("y[i] = A[i,j] * x[j]", schedule=unrolled, A=matrix, x=vector), lengths @ vector)
+    wide = unrolled.reorder("i", "j", "k").vectorize("k")
+    assert_matches(sa.compute(PRODUCT[0], schedule=wide, A=matrix, X=rows), lengths @ rows)

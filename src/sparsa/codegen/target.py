@@ -15,6 +15,7 @@ class Target:
     cache_bytes: int  # what a core can count on keeping near it, about the size of its L2
     dot_features: tuple[str, ...] = ()  # those of its features that `codegen.dots` can use
     line_bytes: int = 64
+    splits_slowly: bool = False  # whether an unaligned vector, even from the core's own cache, costs two loads
 
     @property
     def has_only_signed_dots(self) -> bool:

@@ -28,4 +28,5 @@ def describe(triple: str, cpu: str, features: str, enabled: frozenset[str]) -> T
         spin_hint="call void @llvm.x86.sse2.pause()",
         cache_bytes=1 << 20 if wide else 1 << 19,
         dot_features=tuple(sorted(enabled & DOT_FEATURES)),
+        splits_slowly=wide and not cpu.startswith("znver"),
     )

@@ -18,11 +18,20 @@ Iteration = Callable[[Expression, Point], object]
 
 @dataclass(frozen=True)
 class Shape:
-    """How a loop is emitted. With a `scalar_tail`, the iterations left over run one by one."""
+    """How a loop is emitted. With a `scalar_tail`, the iterations left over run one by one.
+
+    A loop that `exits` may end after any of its unrolled copies, and so leaves none over.
+    """
 
     lanes: int = 1
     unroll: int = 1
     scalar_tail: bool = False
+    exits: bool = False
+
+    @property
+    def has_tail(self) -> bool:
+        """Whether some iterations run alone, outside the copies and lanes."""
+        return self.ways > 1 and (self.lanes == 1 or self.scalar_tail) and not self.exits
 
     @property
     def ways(self) -> int:
@@ -48,6 +57,9 @@ class _Counter:
             self.tile(values, window)
         elif shape.ways == 1:
             self.one_by_one(values.low, values.high)
+        elif shape.exits:
+            with self.builder.loop(values.low, stop := self.builder.let(values.high, "stop"), shape.ways) as first:
+                self.ladder(first, 0, stop)
         else:
             self.strips(values)
 
@@ -66,6 +78,12 @@ class _Counter:
             return
         with self.builder.lanes(width, start, stop) as lane:
             self.iteration(first + lane, replace(self.point, way=lane + way))
+
+    def ladder(self, first: Expression, copy: int, stop: Expression) -> None:
+        """A row's end is mispredicted once. A second loop, for what is left over, would be mispredicted again."""
+        replace(self, point=replace(self.point, copy=copy)).piece(first + copy, copy, 1)
+        if copy + 1 < self.shape.ways:
+            self.builder.branch(first + copy + 1 < stop, lambda: self.ladder(first, copy + 1, stop), self.builder.leave)
 
     def tile(self, values: Range, window: int) -> None:
         """Straight-line code, whose constant offsets let accumulators live in registers."""
@@ -112,7 +130,7 @@ class _Counter:
                     point = self.point if lanes > 1 else replace(self.point, copy=copy)
                     replace(self, point=point).piece(first + copy * lanes, copy, lanes)
             start = end
-        if lanes == 1 or self.shape.scalar_tail:
+        if self.shape.has_tail:
             replace(self, point=replace(self.point, way=None)).one_by_one(start, stop)
         elif (rest := known(stop - start)) is None:
             with builder.when(start < stop):

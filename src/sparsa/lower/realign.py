@@ -20,7 +20,7 @@ from sparsa.schedule.plan import Plan
 
 LARGE_BYTES, _MOST_BYTES = 32 << 20, 256 << 20
 _PICKS_FOR_EACH_LINE = 2  # a pick saves one line, and the copy moves each line twice
-_PICKS_FOR_EACH_CACHED_LINE = 24
+_PICKS_FOR_EACH_CACHED_LINE, _PICKS_FOR_EACH_ROW = 24, 40
 
 
 @contextmanager
@@ -59,6 +59,8 @@ def _copy(frame: Frame, operand: Operand, picks: Expression) -> Expression:
     copy = builder.variable(cast(NULL, buffer.data.type), "aligned")
     is_large = builder.let(size > LARGE_BYTES, "is_large")
     pays = picks * line > select(is_large, _PICKS_FOR_EACH_LINE, _PICKS_FOR_EACH_CACHED_LINE) * size
+    if frame.target.splits_slowly:  # then a pick saves a load for each of its lines
+        pays |= picks * row > _PICKS_FOR_EACH_ROW * size
     with builder.when(straddles & pays & (size <= _MOST_BYTES)):
         room = frame.status.allocate(element, [count], "aligned")
 

@@ -58,8 +58,7 @@ class Accumulator:
         last = self.moves[-2 if self.dots else -1] if self.moves else None
         self.innermost = self.sweep.shape(last) if last else Shape()
         self.partial = Shape() if last in plan.tile else self.innermost
-        has_tail = self.partial.ways > 1 and (self.partial.lanes == 1 or self.partial.scalar_tail)
-        self.row = self.partial.ways + has_tail
+        self.row = self.partial.ways + self.partial.has_tail
         factors = [move.unroll for move in self.moves if move not in plan.tile and move.unroll > 1]
         is_small = known(product(extent for _, extent in self.layout)) is not None and self.row == 1 and not self.dots
         self.copies = max(factors) if factors and is_small else 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -25,6 +26,8 @@ from sparsa.schedule.provenance import Axis, Positions
 from sparsa.schedule.space import Track, part_format
 
 # Runs a loop's body at a point, having set up whatever the schedule attaches to that loop.
+_MOST_EXITS = 8
+
 Enter = Callable[[Move, Point, Body], None]
 
 
@@ -71,13 +74,20 @@ class Sweep:
 
     def shape(self, move: Move) -> Shape:
         if not move.vectorized:
-            return Shape(1, move.unroll)
+            return Shape(1, move.unroll, exits=1 < move.unroll <= _MOST_EXITS and self._may_exit(move))
         if move.loop.intrinsic:
             return Shape(move.loop.intrinsic.lanes, WHOLLY)
         lanes = self.frame.target.lanes(arithmetic_type(type_of(self.stage.term.dtype)).size)
         widest = max((access.dtype.itemsize for access in self.stage.walked if access.subscripts), default=1)
         gathers = move.axis is not None and is_gathering(self.stage, move.axis)
         return Shape(min(lanes, 2 * self.frame.target.lanes(widest)), move.unroll, scalar_tail=gathers)
+
+    def _may_exit(self, move: Move) -> bool:
+        """Whether it walks a sparse level, whose rows differ in length. Lanes and GPU threads would exit apart."""
+        stage = self.stage
+        outer = itertools.takewhile(lambda loop: loop.name != move.loop.name, stage.loops)
+        is_walk = move.axis is not None and bool(walkers(stage.space, self.cursors.tracks, move.axis))
+        return is_walk and not stage.is_bound and not any(loop.vectorized for loop in outer)
 
     def count(self, move: Move, values: Range, point: Point, iteration: Iteration) -> None:
         """Every counted loop comes through here, so that a device can deal its iterations out."""

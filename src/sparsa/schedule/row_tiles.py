@@ -82,7 +82,7 @@ def row_tiles(traits: Traits, vector: Axis) -> Schedule | None:
         and set(inner[1:]) <= set(traits.movable)
     ):
         # So few totals would each wait for their last addition. Operands are packed for long rows, which repay more.
-        usual = 2 if packed and totals <= 2 else 1
+        usual = 4 if totals == 1 else 2 if packed and totals == 2 else 1
         if (copies := traits.choose("unroll", usual, 1, 2, *[4] * (totals <= 2))) > 1:
             schedule = schedule.unroll(inner[0].name, copies)
     return schedule.parallel(shared)
