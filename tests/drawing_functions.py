@@ -1,6 +1,6 @@
-"""Draws whole functions from the operators, as source text, for the property tests of fusion and gradients.
+"""Draws whole functions from the operators, as source text, for the property tests of fusion, gradients and tuning.
 
-For a long run: `python drawing_functions.py {fusion,gradients} FIRST_SEED COUNT`.
+For a long run: `python drawing_functions.py {fusion,gradients,tuning} FIRST_SEED COUNT`.
 """
 
 import itertools
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from drawing_formats import check_invariants, draw_format
+from recording import plan_with, try_alone
 
 import sparsa as sa
 from sparsa.formats.format import is_dense
@@ -383,6 +384,32 @@ def check_gradients(function):
         check_gradient(loss, arguments, numbers, function.rng, gradient)
 
 
+def check_tuning(function):
+    """Which candidates a search reaches depends on the clock, so here they are drawn, for every task at once."""
+
+    def loss(*arguments):
+        return sum(sa.sum(sa.arcsinh(output)) for output in function.run(*arguments))
+
+    def choose(candidates):
+        layout = function.pick(list(candidates.layouts_near(())))
+        start = candidates.make(layout, {}) or candidates.default
+        return candidates.make(start.choice.layout, function.pick([{}, *start.nearby])) or start
+
+    numbers = tuple(number for number, value in enumerate(function.arguments) if value.dtype.kind == "f")
+    jitted = sa.jit(sa.grad(loss, numbers) if function.chance(0.3) else function.run)
+    expected = jitted(*function.arguments)
+    arguments = [sa.constant(value) if function.chance(0.3) else value for value in function.arguments]
+    try_alone(jitted, arguments, lambda candidates: [choose(candidates)] if function.chance(0.25) else [])
+    with plan_with(jitted, arguments, choose):
+        for tuned, untuned in zip(jitted(*arguments), expected, strict=True):
+            assert (type(tuned), tuned.dtype) == (type(untuned), untuned.dtype)
+            np.testing.assert_allclose(dense(tuned), dense(untuned), rtol=1e-8, atol=1e-8)
+            assert not isinstance(tuned, sa.Tensor) or stored(tuned) == stored(untuned)
+
+
+CHECKS = {"fusion": check_fusion, "gradients": check_gradients, "tuning": check_tuning}
+
+
 def run_draw(check, seed):
     function = Function(seed)
     try:
@@ -398,7 +425,7 @@ if __name__ == "__main__":
     first_seed, count = map(int, sys.argv[2:4])
     for seed in range(first_seed, first_seed + count):
         try:
-            run_draw({"fusion": check_fusion, "gradients": check_gradients}[sys.argv[1]], seed)
+            run_draw(CHECKS[sys.argv[1]], seed)
         except Exception:
             print(f"--- {seed}", traceback.format_exc(limit=-3), flush=True)
     print(f"drew {count} from seed {first_seed}")

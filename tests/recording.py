@@ -1,4 +1,4 @@
-"""Writes tuning records by hand, so that tests of what follows from them depend on no timing."""
+"""Tries candidates and writes tuning records by hand, so that tests of what follows depend on no timing."""
 
 from contextlib import contextmanager
 
@@ -7,7 +7,23 @@ from sparsa.frontend.dispatch import forget_programs
 from sparsa.graph.layouts import convertible
 from sparsa.records.log import append_records, log_path
 from sparsa.records.record import Choice, Option, Record, processor_name
+from sparsa.tuning.isolation import operand_values, without_updates
 from sparsa.tuning.listing import trace_for_tuning
+from sparsa.tuning.trials import Trials
+
+
+def try_alone(function, arguments, choose):
+    """Does with each of `choose(candidates)` all that a search would do with a winner. Gives their choices."""
+    traced, planner, call = trace_for_tuning(function, arguments, {})
+    values, tried = operand_values(without_updates(planner.graph), traced.flat, traced.patterns), []
+    for task in (task for task in planner.tasks if all(operand in values for operand in task.operands[1:])):
+        choices = [candidate.choice for candidate in choose(planner.candidates(task, call))]
+        trials = Trials(task, values) if choices else None
+        for choice in choices:
+            assert trials.is_right(choice, trials.prepare(choice)), (task.key, choice)
+            assert all(trials.conversion_seconds(*item) > 0 for item in choice.layout)
+            tried.append(choice)
+    return tried
 
 
 def record(function, arguments, options_of):

@@ -1,7 +1,7 @@
 """Short runs of the property tests. `drawing_functions.py` says how to make long ones."""
 
 import pytest
-from drawing_functions import check_fusion, check_gradients, run_draw
+from drawing_functions import check_fusion, check_gradients, check_tuning, run_draw
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -12,3 +12,8 @@ def test_fused_results_match_unfused_ones(seed):
 @pytest.mark.parametrize("seed", range(1000, 1010))
 def test_gradients_match_finite_differences(seed):
     run_draw(check_gradients, seed)
+
+
+@pytest.mark.parametrize("seed", [2000, 2001, 2003])
+def test_tuned_results_match_untuned_ones(seed):
+    run_draw(check_tuning, seed)

@@ -106,6 +106,18 @@ def test_work_on_a_constant_is_done_once_for_each(preparations):
     assert smooth.explain(A, x).conversions[0].endswith("csc)  # once for each constant")
 
 
+@pytest.mark.parametrize("format", ["csc", "(i, j) -> (i: dense, j: compressed(index=32))"])
+def test_a_converted_constant_may_have_the_pattern_of_another_argument(format):
+    (A, a), x = sparse(9, 9), array(9)
+    A = sa.constant(A)
+    B = sa.jit(lambda A: A.asformat(format))(A)
+    assert_matches(sa.jit(lambda A, B, x: (A * A).asformat(format) @ x + B @ x)(A, B, x), (a * a + a) @ x)
+
+
+def test_asking_for_the_format_that_a_value_has_converts_nothing():
+    assert not sa.jit(lambda A, x: (A * 2).asformat("csr") @ x).explain(sparse(9, 9)[0], array(9)).conversions
+
+
 def test_a_result_of_constants_alone_is_the_callers_own():
     doubled, A = sa.jit(lambda A: (A * 2, sa.sum(A, axis=1))), sa.constant(csr([[1, 0], [2, 3]]))
     for _ in range(2):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from recording import try_alone
 from samples import array, assert_matches, sparse
 
 import sparsa as sa
@@ -47,6 +48,16 @@ def speeds(monkeypatch):
     monkeypatch.setattr(search, "seconds_per_call", lambda runs, *_: [run.seconds for run in runs])
     monkeypatch.setattr(program, "seconds_per_call", lambda runs, *_: list(Speeds.whole[: len(runs)]))
     return Speeds
+
+
+def test_a_task_is_timed_without_the_tensor_whose_pattern_it_reads():
+    def function(A, x):
+        return (A * x).with_values(sa.cos(A.values)) @ x, sa.softmax(A, axis=1).T @ x
+
+    def layouts(candidates):
+        return filter(None, [candidates.make(layout, {}) for layout in candidates.layouts_near(())][:2])
+
+    assert any(choice.layout for choice in try_alone(function, (sparse(40, 40)[0], array(40)), layouts))
 
 
 def test_the_report_and_later_calls(operands, speeds, capsys):

@@ -42,6 +42,7 @@ class Boundary:
         self.interface = Interface(
             argument_count=place + bool(self.callbacks),
             inputs=graph.inputs,
+            supplied=graph.supplied,
             received=received,
             sizes=graph.size_arguments,
             rules=graph.size_rules,

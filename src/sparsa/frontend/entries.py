@@ -21,6 +21,7 @@ from sparsa.frontend.tracing import Trace
 from sparsa.graph.conversion import convert
 from sparsa.graph.indirect import scatter
 from sparsa.graph.nodes import Host, SizeRule, writes_in_place
+from sparsa.graph.printer import public_format
 from sparsa.graph.views import densified, everywhere, indices_for, on_pattern, pattern_of, reshaped, set_outputs
 from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, array_operand, cast
 from sparsa.notation.presence import deciding_depth, pattern_root
@@ -181,6 +182,8 @@ def _asformat(trace: Trace, format: Any, x: TracedTensor) -> Traced:
             "under a trace, a dense value cannot become sparse, since its pattern would depend on its values; "
             "use sa.on with a sparse tensor that has the pattern"
         )
+    if wanted == public_format(x.operand):
+        return x
     return TracedTensor(trace, convert(trace.graph, x.operand, wanted), x.kind)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from sparsa.graph.nodes import Compute, Convert, Graph, Node
+from sparsa.graph.nodes import Compute, Convert, Graph
 from sparsa.notation.expressions import Access, Extent, Operand, subexpressions
 from sparsa.notation.sizes import Size
 
@@ -15,7 +15,7 @@ def derived_constants(graph: Graph, arguments: Collection[Operand]) -> frozenset
     for node in graph.nodes if arguments else ():
         if isinstance(node, Compute | Convert) and node.operands and constants.issuperset(node.operands):
             is_sized = all(size.constant is not None or size.root in sizes for size in _sizes_used(node))
-            if is_sized and node.result not in graph.outputs and not _looks_up(node) and not _is_trivial(node):
+            if is_sized and node.result not in graph.outputs and not _looks_up(node):
                 constants.add(node.result)
     return frozenset(constants)
 
@@ -36,11 +36,6 @@ def _looks_up(node: Compute | Convert) -> bool:
     return any(isinstance(part, Access) and part.is_scatter for part in parts)
 
 
-def _is_trivial(node: Node) -> bool:
-    """Such a conversion gives the very same index arrays, which an entry would not accept as another pattern."""
-    return isinstance(node, Convert) and node.result.format == node.source.format
-
-
 def split_off_constants(graph: Graph, arguments: Collection[Operand]) -> Graph | None:
     """Gives the program that runs once. Its outputs become further arguments of this graph."""
     constants = derived_constants(graph, arguments)
@@ -52,6 +47,7 @@ def split_off_constants(graph: Graph, arguments: Collection[Operand]) -> Graph |
     needed = {*graph.reads(), *graph.measured}
     once.nodes, once.outputs = [*early], [node.result for node in early if node.result in needed]
     once.destinations, once.measured = {}, [operand for operand in graph.measured if operand in constants]
+    graph.supplied += once.outputs
     for operand in once.outputs:
         graph.inputs.append((graph.argument_count, operand))
         graph.argument_count += 1 if operand.structure is None else 2

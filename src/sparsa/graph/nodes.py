@@ -225,11 +225,13 @@ class Graph:
 
     A result with a `destination` is written into that input. `limits` are the ranges that sizes must stay
     in for the decisions made while tracing to hold; `conditions` test the flat arguments for the decisions
-    that depend on other numbers.
+    that depend on other numbers. `supplied` are the inputs that another program made, not the user. Their
+    patterns may happen to be another input's, and their lenders may be absent.
     """
 
     argument_count: int = 0
     inputs: list[tuple[int, Operand]] = field(default_factory=list)
+    supplied: list[Operand] = field(default_factory=list)
     size_arguments: list[tuple[int, Size]] = field(default_factory=list)
     size_rules: list[SizeRule] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)

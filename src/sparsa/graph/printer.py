@@ -86,7 +86,7 @@ def fingerprint(graph: Graph) -> str:
             lines.append([link.stops for link in node.carries])
     for size, operation, operands in graph.size_rules:
         lines.append((name(size), operation, [*map(name, operands if isinstance(operands, tuple) else [operands])]))
-    lines.append([*map(name, graph.outputs)])
+    lines += [*map(name, graph.supplied)], [*map(name, graph.outputs)]
     lines.append([(name(result), name(place)) for result, place in graph.destinations.items()])
     lines.append([(name(size), low, high) for size, low, high in graph.limits])
     return "\n".join(map(str, lines))

@@ -86,6 +86,8 @@ def on_pattern(graph: Graph, slots: Operand, like: Operand, has_values: bool = T
 def pattern_of(graph: Graph, operand: Operand) -> Operand:
     """An operand with the same pattern, which does not wait for these values or keep them alive."""
     root = pattern_root(Access(operand, indices := everywhere(operand)))
+    if operand in graph.supplied and all(root.operand is not given for _, given in graph.inputs):
+        return operand
     if root.subscripts == indices:
         return root.operand
     if (key := ("pattern", operand.lender, *(size.root for size in operand.shape))) not in graph.known:

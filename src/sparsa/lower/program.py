@@ -101,6 +101,7 @@ class Interface:
 
     argument_count: int
     inputs: Sequence[tuple[int, Operand]]
+    supplied: Collection[Operand]  # inputs that another program made
     received: Sequence[tuple[int, Operand]]
     sizes: Sequence[tuple[int, Size]]
     rules: Sequence[Rule]
@@ -128,7 +129,8 @@ class _Program:
         for place, size in interface.sizes:
             arguments.read_size(place, size)
         for place, operand in interface.inputs:
-            arguments.read(place, operand, is_written=operand in (*interface.destinations.values(), *interface.written))
+            is_written = operand in (*interface.destinations.values(), *interface.written)
+            arguments.read(place, operand, is_written, is_users=operand not in interface.supplied)
         self.sizes.derive(after_work=False)
         if interface.received:
             with entry.builder.when(entry.is_none(interface.received[0][0])):

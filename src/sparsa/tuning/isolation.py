@@ -66,6 +66,7 @@ def isolated(
     made = {result for node in nodes for result in node.results}
     for operand in (operand for operand in graph.reads() if operand not in made):
         graph.inputs.append((len(flat), operand))
+        graph.supplied.append(operand)
         add_value(values[operand], flat, patterns)
     given = {size.root for _, operand in graph.inputs for size in operand.shape}
     for size in dict.fromkeys(size.root for node in nodes for size in _sizes_of(node)):
