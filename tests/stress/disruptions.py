@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -14,7 +15,6 @@ import numpy as np
 from samples import array, assert_matches, sparse
 
 import sparsa as sa
-from sparsa.io.prefetch import THREAD_NAME
 from sparsa.records.log import append_records, read_log
 from sparsa.records.record import Choice, Option, Record, Situation
 from sparsa.runtime import cache
@@ -137,9 +137,11 @@ def interrupted_streams(rounds):
     files = len(os.listdir("/dev/fd"))
     for _ in range(rounds):
         _interrupt(read, 0.03)
-        for thread in (thread for thread in threading.enumerate() if thread.name == THREAD_NAME):
-            thread.join(20)
-        assert threading.active_count() == 1 and len(os.listdir("/dev/fd")) == files
+        # A thread whose start was interrupted cannot be joined, and `threading` may list one that never ran.
+        deadline = time.monotonic() + 20
+        while len(sys._current_frames()) > 1 or len(os.listdir("/dev/fd")) != files:
+            assert time.monotonic() < deadline, "a thread or a file outlived its stream"
+            time.sleep(0.001)
     read()
 
 
