@@ -340,6 +340,8 @@ def check_fusion(function):
     jitted = sa.jit(function.run)
     for arguments in function.arguments, function.other_arguments():
         for fused, eager in zip(jitted(*arguments), function.run(*arguments), strict=True):
+            if isinstance(eager, sa.Tensor) and is_dense(eager.format) and any(eager is given for given in arguments):
+                eager = eager.to_numpy()  # a dense result is an array, but no operator made this one
             assert isinstance(fused, sa.Tensor) == isinstance(eager, sa.Tensor)
             assert (fused.shape, fused.dtype) == (eager.shape, eager.dtype)
             np.testing.assert_allclose(dense(fused), dense(eager), rtol=1e-8, atol=1e-8)
