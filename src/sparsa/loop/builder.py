@@ -12,11 +12,13 @@ from sparsa.loop.expressions import (
     Constant,
     Expression,
     Lane,
+    Operation,
     Symbol,
     Value,
     as_index,
     call,
     known,
+    offset,
     typed,
 )
 from sparsa.loop.statements import Block, Function, Statement, free_symbols
@@ -110,6 +112,10 @@ class Builder:
 
     def evaluate(self, value: Expression) -> None:
         self.emit(statements.Evaluate(value))
+
+    def prefetch(self, pointer: Expression, index: Value) -> None:
+        """A hint, which cannot fault wherever it points."""
+        self.evaluate(Operation(VOID, "prefetch", (offset(pointer, index),)))
 
     def finish(self, value: Value | None = None) -> None:
         """Returns from the function."""

@@ -33,7 +33,7 @@ from sparsa.loop.expressions import (
 from sparsa.loop.types import FLOAT32, FLOAT64, INDEX, INT32, UINT16, UINT32, UINT64, type_of
 from sparsa.lower.counting import Shape, count
 from sparsa.lower.frame import Buffer, Frame
-from sparsa.lower.picks import Pick, Walk, prefetch
+from sparsa.lower.picks import Pick, Walk
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Range
 from sparsa.lower.tasks import even_share
@@ -173,8 +173,8 @@ def _deal(frame: Frame, buckets: Buckets, walks: Sequence[Walk], entries: Expres
                 found = [share.cursors[homes[share.first + slot]] + ranks[share.first + slot] for slot in batch]
                 targets = [builder.let(as_index(target), "target") for target in found]
                 for slot, target, id in zip(batch, targets, [share.walk.id_at(run, slot) for slot in batch]):
-                    prefetch(builder, places, target + frame.target.line_bytes // places.type.element.size)
-                    prefetch(builder, ids, target + frame.target.line_bytes // ids.type.element.size)
+                    builder.prefetch(places, target + frame.target.line_bytes // places.type.element.size)
+                    builder.prefetch(ids, target + frame.target.line_bytes // ids.type.element.size)
                     builder.store(ids, target, cast(id, ids.type.element))
                     builder.store(places, target, cast(base + slot, places.type.element))
 

@@ -6,21 +6,18 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sparsa.loop.builder import Builder
 from sparsa.loop.expressions import (
     ONE,
     ZERO,
     Constant,
     Expression,
-    Operation,
     cast,
     known,
     maximum,
     minimum,
-    offset,
     product,
 )
-from sparsa.loop.types import INDEX, VOID, arithmetic_type, type_of
+from sparsa.loop.types import INDEX, arithmetic_type, type_of
 from sparsa.lower.cursors import Cursors
 from sparsa.lower.frame import Frame
 from sparsa.lower.point import Point
@@ -35,10 +32,6 @@ from sparsa.schedule.space import Space, part_format
 
 MOST_LINES_PER_ROW = 8
 Given = Mapping[Any, Expression]  # the values of some subexpressions
-
-
-def prefetch(builder: Builder, data: Expression, place: Expression) -> None:
-    builder.evaluate(Operation(VOID, "prefetch", (offset(data, place),)))
 
 
 def evaluator(frame: Frame, given: Given, indices: Mapping[Index, Expression] | None = None) -> Evaluator:
@@ -168,7 +161,7 @@ class Walk:
             per_line = self.frame.target.line_bytes // operand.dtype.itemsize
             reach = known(product(self.frame.size(index.extent) for index in own)) or 1
             for element in range(0, min(reach, MOST_LINES_PER_ROW * per_line), per_line):
-                prefetch(self.builder, data, place + element)
+                self.builder.prefetch(data, place + element)
 
     def term_at(
         self, term: notation.Expression, slot: Expression, indices: Mapping[Index, Expression], given: Given

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import ZERO, Expression, Operation, all_of, as_index, maximum, minimum, offset
-from sparsa.loop.types import VOID
+from sparsa.loop.expressions import ZERO, Expression, all_of, as_index, maximum, minimum, offset
 from sparsa.lower.cursors import Cursors
 from sparsa.lower.frame import Frame
 from sparsa.lower.point import Point
@@ -51,7 +50,7 @@ def prefetch(
                 reach = min(elements, _MOST_LINES * per_line)
                 # NumPy does not align arrays to lines, so the last element may lie on one more.
                 for element in dict.fromkeys([*range(0, reach, per_line), reach - 1]):
-                    builder.evaluate(Operation(VOID, "prefetch", (offset(first, element),)))
+                    builder.prefetch(first, element)
 
 
 def _row_of_ids(cursors: Cursors, access: Access, move: Move, point: Point) -> int | None:

@@ -31,7 +31,7 @@ from sparsa.loop.types import FLOAT64, Type, arithmetic_type, type_of
 from sparsa.lower.counting import Shape, count
 from sparsa.lower.frame import Frame
 from sparsa.lower.grouping import Buckets, InTask, Lookahead, Row, Visit, each_distinct_row
-from sparsa.lower.picks import MOST_LINES_PER_ROW, Pick, Walk, prefetch
+from sparsa.lower.picks import MOST_LINES_PER_ROW, Pick, Walk
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Range
 from sparsa.lower.tasks import TASKS_PER_THREAD, even_share
@@ -222,7 +222,7 @@ class TableView:
 
         def fetch(id: Expression) -> None:
             for data, pitch, element in wanted:
-                prefetch(self.builder, data, id * pitch + element)
+                self.builder.prefetch(data, id * pitch + element)
 
         return Lookahead(fetch, max(4, _LINES_IN_FLIGHT // len(wanted)))
 

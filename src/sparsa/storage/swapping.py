@@ -7,13 +7,17 @@ import numpy as np
 from sparsa.formats.format import AnyFormat, is_plain, parts_of, sized_for
 from sparsa.formats.levels import Array, Compressed, Dense
 from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import as_index, cast, offset
+from sparsa.loop.expressions import Expression, as_index, cast, minimum, offset
 from sparsa.runtime import routine
 from sparsa.runtime.routine import Routine
 from sparsa.runtime.settings import require_memory
 from sparsa.storage.pattern import Pattern
 from sparsa.storage.rows import rows_pattern
 from sparsa.storage.sorting import counts_to_starts
+
+# Past both of these, the lines that are being filled no longer fit a core's cache.
+_ENTRIES_TO_PREFETCH, _ROWS_TO_PREFETCH = 1 << 17, 1 << 12
+_ENTRIES_AHEAD = 16
 
 
 @Routine
@@ -32,15 +36,30 @@ def _swap(
         column = builder.let(as_index(coordinates.data[position]))
         builder.store(cursors, column, cursors[column] + 1)
     counts_to_starts(builder, cursors, new_offsets.length - 1)
-    with builder.loop(0, offsets.length - 1) as row:
-        with builder.loop(offsets.data[row], offsets.data[row + 1]) as position:
-            column = builder.let(as_index(coordinates.data[position]))
-            target = builder.let(cursors[column])
-            builder.store(cursors, column, target + 1)
-            builder.store(new_coordinates.data, target, cast(row, new_coordinates.data.type.element))
-            if moved is not None:
-                value = cast(position, moved.data.type.element) if values is None else values.data[position]
-                builder.store(moved.data, target, value)
+
+    def prefetch(position: Expression) -> None:
+        """First an entry's cursor, and later the places that the cursor names."""
+        near, far = (minimum(position + steps * _ENTRIES_AHEAD, coordinates.length - 1) for steps in (1, 2))
+        builder.prefetch(cursors, as_index(coordinates.data[far]))
+        target = builder.let(cursors[as_index(coordinates.data[near])])
+        for array in filter(None, (new_coordinates, moved)):
+            builder.prefetch(array.data, target)
+
+    def scatter(prefetches: bool = False) -> None:
+        with builder.loop(0, offsets.length - 1) as row:
+            with builder.loop(offsets.data[row], offsets.data[row + 1]) as position:
+                if prefetches:
+                    prefetch(position)
+                column = builder.let(as_index(coordinates.data[position]))
+                target = builder.let(cursors[column])
+                builder.store(cursors, column, target + 1)
+                builder.store(new_coordinates.data, target, cast(row, new_coordinates.data.type.element))
+                if moved is not None:
+                    value = cast(position, moved.data.type.element) if values is None else values.data[position]
+                    builder.store(moved.data, target, value)
+
+    is_large = (coordinates.length > _ENTRIES_TO_PREFETCH) & (new_offsets.length > _ROWS_TO_PREFETCH)
+    builder.branch(is_large, lambda: scatter(prefetches=True), scatter)
 
 
 @functools.lru_cache(maxsize=256)
