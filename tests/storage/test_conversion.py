@@ -59,6 +59,20 @@ def test_large_conversions_match_scipy(format):
     assert back.has_canonical_format and (back != matrix).nnz == 0
 
 
+@pytest.mark.parametrize("columns", [1, 300, 5000])
+@pytest.mark.parametrize("lengths", ["even", "one row", "empty ends"])
+def test_a_transpose_on_threads_keeps_the_order_of_repeats(columns, lengths):
+    rng, count, height = np.random.default_rng(columns), 800_000, 1000
+    low, high = {"even": (0, height), "one row": (7, 8), "empty ends": (400, 402)}[lengths]
+    coords, values = np.array([rng.integers(low, high, count), rng.integers(columns, size=count)]), np.arange(count)
+    by_rows, by_columns = (f"(i, j) -> ({a}: dense, {b}: compressed(nonunique))" for a, b in ("ij", "ji"))
+    tensor = sa.from_coo(coords, values, shape=(height, columns), format=by_rows, duplicates="keep")
+    turned, order = tensor.asformat(by_columns), np.lexsort(coords)
+    np.testing.assert_array_equal(turned.coords, coords[:, order])
+    np.testing.assert_array_equal(turned.values, order)
+    np.testing.assert_array_equal(tensor.pattern.asformat(by_columns).coords, coords[:, order])
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype_moves_and_sums(dtype):
     tensor = sa.from_coo([[1, 0, 1], [0, 2, 0]], np.array([1, 3, 1]).astype(dtype), shape=(2, 3))

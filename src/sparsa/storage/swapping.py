@@ -7,17 +7,19 @@ import numpy as np
 from sparsa.formats.format import AnyFormat, is_plain, parts_of, sized_for
 from sparsa.formats.levels import Array, Compressed, Dense
 from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import Expression, as_index, cast, minimum, offset
+from sparsa.loop.expressions import ZERO, Expression, as_index, cast, minimum, offset, select
 from sparsa.runtime import routine
 from sparsa.runtime.routine import Routine
 from sparsa.runtime.settings import require_memory
+from sparsa.runtime.threads import count_tasks
 from sparsa.storage.pattern import Pattern
 from sparsa.storage.rows import rows_pattern
-from sparsa.storage.sorting import counts_to_starts
 
 # Past both of these, the lines that are being filled no longer fit a core's cache.
-_ENTRIES_TO_PREFETCH, _ROWS_TO_PREFETCH = 1 << 17, 1 << 12
+_ENTRIES_TO_PREFETCH, _COLUMNS_TO_PREFETCH = 1 << 17, 1 << 12
 _ENTRIES_AHEAD = 16
+# A task with fewer entries, in all or in each column, loses more on the lines that it shares than it gains.
+_TASK_ENTRIES, _TASK_ENTRIES_IN_A_COLUMN, _MOST_TASKS = 1 << 18, 8, 8
 
 
 @Routine
@@ -26,40 +28,66 @@ def _swap(
     offsets: routine.Array,
     coordinates: routine.Array,
     values: routine.Array | None,
+    spare: routine.Array,
     new_offsets: routine.Array,
     new_coordinates: routine.Array,
     moved: routine.Array | None,
 ) -> None:
-    """A counting transpose. `new_offsets` is zero. `moved` gets the values, or without them the old positions."""
-    cursors = offset(new_offsets.data, 1)  # each ends up at the start of the next row, which is its offset
-    with builder.loop(0, coordinates.length) as position:
-        column = builder.let(as_index(coordinates.data[position]))
-        builder.store(cursors, column, cursors[column] + 1)
-    counts_to_starts(builder, cursors, new_offsets.length - 1)
+    """A counting transpose. `moved` gets the values, or without them the old positions.
 
-    def prefetch(position: Expression) -> None:
+    Each task takes a range of rows, and has a cursor for every column. The last task's cursors end up at the start of
+    the next column, so they are the new offsets; the others' are in `spare`. Both arrays begin as zeros.
+    """
+    entries, columns = coordinates.length, builder.let(new_offsets.length - 1, "columns")
+    tasks = builder.let(count_tasks(entries, spare.length // columns + 1, 1), "tasks")
+
+    def cursors_of(task: Expression) -> Expression:
+        return builder.let(select(task < tasks - 1, offset(spare.data, task * columns), offset(new_offsets.data, 1)))
+
+    def first_row(task: Expression) -> Expression:
+        share = builder.let(entries * task // tasks, "share")
+        return builder.first_where(0, offsets.length - 1, lambda row: offsets.data[row] >= share)
+
+    def column_at(position: Expression) -> Expression:
+        return builder.let(as_index(coordinates.data[position]), "column")
+
+    with builder.parallel(tasks) as task:
+        cursors = cursors_of(task)
+        with builder.loop(offsets.data[first_row(task)], offsets.data[first_row(task + 1)]) as position:
+            column = column_at(position)
+            builder.store(cursors, column, cursors[column] + 1)
+
+    total = builder.variable(cast(ZERO, new_offsets.data.type.element), "total")
+    with builder.loop(0, columns) as column, builder.loop(0, tasks) as task:
+        cursors = cursors_of(task)
+        count = builder.let(cursors[column], "count")
+        builder.store(cursors, column, total)
+        builder.assign(total, total + count)
+
+    def prefetch(cursors: Expression, position: Expression) -> None:
         """First an entry's cursor, and later the places that the cursor names."""
-        near, far = (minimum(position + steps * _ENTRIES_AHEAD, coordinates.length - 1) for steps in (1, 2))
-        builder.prefetch(cursors, as_index(coordinates.data[far]))
-        target = builder.let(cursors[as_index(coordinates.data[near])])
+        near, far = (column_at(minimum(position + steps * _ENTRIES_AHEAD, entries - 1)) for steps in (1, 2))
+        builder.prefetch(cursors, far)
         for array in filter(None, (new_coordinates, moved)):
-            builder.prefetch(array.data, target)
+            builder.prefetch(array.data, cursors[near])
 
-    def scatter(prefetches: bool = False) -> None:
-        with builder.loop(0, offsets.length - 1) as row:
+    def scatter(task: Expression, prefetches: bool) -> None:
+        cursors = cursors_of(task)
+        with builder.loop(first_row(task), first_row(task + 1)) as row:
             with builder.loop(offsets.data[row], offsets.data[row + 1]) as position:
                 if prefetches:
-                    prefetch(position)
-                column = builder.let(as_index(coordinates.data[position]))
-                target = builder.let(cursors[column])
+                    prefetch(cursors, position)
+                column = column_at(position)
+                target = builder.let(cursors[column], "target")
                 builder.store(cursors, column, target + 1)
                 builder.store(new_coordinates.data, target, cast(row, new_coordinates.data.type.element))
                 if moved is not None:
                     value = cast(position, moved.data.type.element) if values is None else values.data[position]
                     builder.store(moved.data, target, value)
 
-    is_large = (coordinates.length > _ENTRIES_TO_PREFETCH) & (new_offsets.length > _ROWS_TO_PREFETCH)
-    builder.branch(is_large, lambda: scatter(prefetches=True), scatter)
+    with builder.parallel(tasks) as task:
+        is_large = (entries > _ENTRIES_TO_PREFETCH) & (columns > _COLUMNS_TO_PREFETCH)
+        builder.branch(is_large, lambda: scatter(task, True), lambda: scatter(task, False))
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,5 +110,7 @@ def swap(pattern: Pattern, format: AnyFormat, values: Array | None, moved: Array
     rows = pattern.shape[target.coordinates[0].base.dimension]
     require_memory(f"the offsets of {rows} rows or columns", 8 * rows, "coo and csf take memory only for their entries")
     offsets, coordinates = np.zeros(rows + 1, np.int64), np.empty(arrays.size, target.levels[1].index_dtype)
-    _swap(arrays.offsets, arrays.coordinates[: arrays.size], values, offsets, coordinates, moved)
+    tasks = max(1, min(_MOST_TASKS, arrays.size // max(_TASK_ENTRIES, _TASK_ENTRIES_IN_A_COLUMN * rows)))
+    spare = np.zeros((tasks - 1) * rows, np.int64)
+    _swap(arrays.offsets, arrays.coordinates[: arrays.size], values, spare, offsets, coordinates, moved)
     return rows_pattern(format, pattern.shape, offsets, coordinates)
