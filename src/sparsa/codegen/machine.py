@@ -58,10 +58,10 @@ def create_machine(target: Target) -> Any:
 shared_machine = functools.cache(create_machine)
 
 
-def _optimized(module: Module, target: Target) -> Any:
+def _emitted(module: Module, target: Target) -> str:
     module = outline(vectorize(module))
     verify(module)
-    return optimize(emit_module(module, target), target)
+    return emit_module(module, target)
 
 
 def optimize(text: str, target: Target) -> Any:
@@ -80,14 +80,26 @@ def optimize(text: str, target: Target) -> Any:
 
 def to_llvm(module: Module, target: Target) -> str:
     with LLVM_LOCK:
-        return str(_optimized(module, target))
+        return str(optimize(_emitted(module, target), target))
 
 
 def to_assembly(module: Module, target: Target) -> str:
     with LLVM_LOCK:
-        return str(shared_machine(target).emit_assembly(_optimized(module, target)))
+        return str(shared_machine(target).emit_assembly(optimize(_emitted(module, target), target)))
 
 
 def to_object(module: Module, target: Target) -> bytes:
     with LLVM_LOCK:
-        return bytes(shared_machine(target).emit_object(_optimized(module, target)))
+        return compile_text(_emitted(module, target), target)
+
+
+def compile_text(text: str, target: Target) -> bytes:
+    """Object code that can be loaded.
+
+    The loader reserves all its memory at once, and aborts the process if that runs out. On x86 it forgets the table
+    entry of each external function that is called. It does reserve a section's alignment beyond the section's size,
+    so one strictly aligned byte makes room for 256 such functions.
+    """
+    room = "\n@sparsa_room = global i8 0, align 2048\n"
+    with LLVM_LOCK:
+        return bytes(shared_machine(target).emit_object(optimize(text + room, target)))

@@ -1,0 +1,22 @@
+from processes import run
+
+
+def test_code_loads_however_nearly_its_table_of_addresses_fills_a_page():
+    """Each mention of an external variable takes a word of the table, and so does each external function."""
+    script = r"""
+        import ctypes
+        from sparsa.codegen.machine import compile_text, host_target
+        from sparsa.runtime.linker import Library, define_symbol
+
+        variable, callback = ctypes.c_int64(3), ctypes.CFUNCTYPE(ctypes.c_int64)(lambda: 5)
+        define_symbol("variable", ctypes.addressof(variable))
+        calls = "@variable = external global i64\n"
+        for n in range(60):
+            define_symbol(f"external{n}", ctypes.cast(callback, ctypes.c_void_p).value)
+            calls += f"declare i64 @external{n}()\ndefine i64 @call{n}() {{ %v = call i64 @external{n}() ret i64 %v }}\n"
+        for mentions in 0, 250, 490, 1010:
+            loads = (f"define i64 @load{n}() {{ %v = load i64, ptr @variable ret i64 %v }}\n" for n in range(mentions))
+            library = Library(compile_text(calls + "".join(loads), host_target()), True)
+            print(ctypes.CFUNCTYPE(ctypes.c_int64)(library.address(f"load{mentions - 1}" if mentions else "call59"))())
+    """
+    assert run(script).split() == ["5", "3", "3", "3"]
