@@ -66,3 +66,13 @@ def test_runs_nest_in_a_tensor_of_higher_rank():
     tensor = sa.asarray(values, "coo")
     assert_matches(sa.einsum("ijk,j,k->i", tensor, array(4), array(40)), values @ array(40) @ array(4))
     assert_matches(sa.einsum("ijk,k->ij", tensor, array(40), format="dense"), values @ array(40))
+
+
+@pytest.mark.parametrize("mapped", ["i % 3: compressed, i // 3: compressed", "permuted(i): compressed"])
+@pytest.mark.parametrize("format", ["coo", "(i, j) -> (j % 2: compressed(nonunique), i: singleton, j // 2: singleton)"])
+def test_repeats_count_under_loops_that_follow_another_operands_map(format, mapped):
+    coords, values = np.array([[0, 0, 0, 1, 4, 4, 4, 4], [1, 1, 2, 0, 3, 3, 2, 3]]), np.arange(1.0, 9)
+    A = sa.from_coo(coords, values, shape=(6, 4), format=format, duplicates="keep")
+    c = np.array([1.0, 0, 3, 0, 2, 0])
+    result = sa.compute("r[i] = c[i] * sqrt(sum(j, A[i,j] * A[i,j]))", A=A, c=sa.asarray(c, f"(i) -> ({mapped})"))
+    np.testing.assert_allclose(result.to_numpy(), c * np.sqrt(np.bincount(coords[0], values**2, 6)))

@@ -12,8 +12,8 @@ def test_code_loads_however_nearly_its_table_of_addresses_fills_a_page():
         define_symbol("variable", ctypes.addressof(variable))
         calls = "@variable = external global i64\n"
         for n in range(60):
-            define_symbol(f"external{n}", ctypes.cast(callback, ctypes.c_void_p).value)
-            calls += f"declare i64 @external{n}()\ndefine i64 @call{n}() {{ %v = call i64 @external{n}() ret i64 %v }}\n"
+            define_symbol(f"outer{n}", ctypes.cast(callback, ctypes.c_void_p).value)
+            calls += f"declare i64 @outer{n}()\ndefine i64 @call{n}() {{ %v = call i64 @outer{n}() ret i64 %v }}\n"
         for mentions in 0, 250, 490, 1010:
             loads = (f"define i64 @load{n}() {{ %v = load i64, ptr @variable ret i64 %v }}\n" for n in range(mentions))
             library = Library(compile_text(calls + "".join(loads), host_target()), True)

@@ -1,6 +1,7 @@
 """Adds conversions to a graph."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from sparsa.formats.format import (
     AnyFormat,
@@ -65,12 +66,19 @@ def _keeps_entries(node: Convert) -> bool:
     return source.is_sparse and stores_only_entries(node.format) and not may_repeat(source.format)
 
 
-def in_order(graph: Graph, access: Access, indices: Sequence[Index], keep_repeats: bool = False) -> Access:
-    """An access to the same entries, stored in plain levels that follow this order of the indices."""
+def in_order(
+    graph: Graph, access: Access, indices: Sequence[Index], repeats: Literal["anywhere", "last"] | None = None
+) -> Access:
+    """An access to the same entries, stored in plain levels that follow this order of the indices.
+
+    `repeats` says at which levels a coordinate may come twice. Without it, repeated entries are summed.
+    """
     operand = access.operand
     order = sorted(range(len(operand.shape)), key=lambda dimension: indices.index(access.indices[dimension]))
-    if keep_repeats:
+    if repeats == "anywhere":
         format: Format = plain_format(order, at_rank(family_format("coo"), len(order)).levels)
+    elif repeats == "last":
+        format = plain_format(order, [*[Compressed()] * (len(order) - 1), Compressed(nonunique=True)])
     else:
         has_rows = len(order) == 2 and graph.is_at_most(operand.shape[order[0]], MOST_DENSE_ROWS)
         format = plain_format(order, [Dense() if has_rows else Compressed(), *[Compressed()] * (len(order) - 1)])

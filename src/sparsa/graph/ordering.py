@@ -61,12 +61,17 @@ def arrange(graph: Graph, problem: Problem) -> tuple[Expression, tuple[tuple[Coo
         space = _space(problem, order, part)
         known_at = {i: max(map(space.axes.index, space.axes_of(i))) for i in problem.indices}
         by_completion = sorted(problem.indices, key=lambda i: (known_at[i], problem.plain(i) not in order))
-        for access in strays:
+        for access in dict.fromkeys([*strays, *(a for a in kept if _searches_repeats(space, a))]):
             are_twins = all(
                 (a.operand.format, a.subscripts) == (access.operand.format, access.subscripts) for a in leaders
             )
             keeps = access in leaders and may_repeat(access.operand.format) and are_twins
-            converted[access] = in_order(graph, access, by_completion, keep_repeats=keeps)
+            # Only a level that has a loop of its own can hold repeats.
+            has_loop = [problem.plain(index) in order for index in by_completion if index in access.indices]
+            if keeps and has_loop[-1]:
+                converted[access] = in_order(graph, access, by_completion, "anywhere" if all(has_loop) else "last")
+            else:
+                converted[access] = in_order(graph, access, by_completion)
     for access in accesses(problem.value):
         operand = access.operand
         if not operand.is_sparse and any(c.base.permuted for c in parts_of(operand.format)[0].coordinates):
@@ -74,6 +79,11 @@ def arrange(graph: Graph, problem: Problem) -> tuple[Expression, tuple[tuple[Coo
                 convert(graph, operand, dense_format(range(len(operand.shape)))), access.subscripts
             )
     return substitute(problem.value, converted), tuple(orders)
+
+
+def _searches_repeats(space: Space, access: Access) -> bool:
+    """Whether a level that may repeat would be searched, since the loops follow another operand's map."""
+    return any(not track.level.is_unique and track.coordinate not in space.axis_at for track in space.chain(access))
 
 
 def _arrange_for_composite(
