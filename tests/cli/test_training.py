@@ -128,6 +128,15 @@ def test_only_a_factorization_machine_learns_pairs(run, train, scores):
     assert score(a, b, c) == pytest.approx(pairs, abs=1e-3)
 
 
+@pytest.fixture
+def foreground():
+    """A shell starts background jobs with Ctrl-C ignored, and training leaves it so."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("foreground")
 @pytest.mark.parametrize(
     "options", ["--l2 1e-4", "--model fm --factors 4 --memory 0.02", "--optimizer sgd --l2 1e-3", "--optimizer adamw"]
 )
