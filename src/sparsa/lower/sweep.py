@@ -25,9 +25,9 @@ from sparsa.schedule.nest import WHOLLY, Stage
 from sparsa.schedule.provenance import Axis, Positions
 from sparsa.schedule.space import Track, part_format
 
-# Runs a loop's body at a point, having set up whatever the schedule attaches to that loop.
 _MOST_EXITS = 8
 
+# Runs a loop's body at a point, having set up whatever the schedule attaches to that loop.
 Enter = Callable[[Move, Point, Body], None]
 
 
