@@ -1,9 +1,11 @@
 """Draws programs as `drawing_programs` does, with schedules for a GPU, and runs them in the simulator.
 
 For a long run:  python tests/drawing_gpu_programs.py FIRST_SEED COUNT
+With --gpu after those they run on a real GPU, which takes CuPy.
 """
 
 import collections
+import importlib
 import sys
 import traceback
 
@@ -56,18 +58,19 @@ def placed(operand):
         return mock_cuda.to_gpu(operand)
     base = operand if operand.base is None else operand.base
     start = (operand.ctypes.data - base.ctypes.data) * bool(operand.size)
-    whole = sys.modules["cupy"].asarray(base.reshape(-1))
-    return whole.viewed(
-        lambda flat: np.lib.stride_tricks.as_strided(flat[start // flat.itemsize :], operand.shape, operand.strides)
-    )
+    cupy = importlib.import_module("cupy")
+    rest = cupy.asarray(base.reshape(-1))[start // operand.itemsize :]
+    return cupy.lib.stride_tricks.as_strided(rest, operand.shape, operand.strides)
 
 
-def run_draw(seed, mock):
+def run_draw(seed, mock=None):
     """Says what became of the draw. Raises if anything else goes wrong."""
     program, schedule = DeviceProgram(seed), None
     if program.dtype.kind == "c":
         return "complex"
-    mock.most_blocks = pick(program.rng, [None, None, 1, 2])
+    most_blocks = pick(program.rng, [None, None, 1, 2])
+    if mock:
+        mock.most_blocks = most_blocks
     try:
         schedule = program.draw_schedule()
         operands = {name: placed(operand) for name, operand in program.operands.items()}
@@ -87,13 +90,14 @@ def run_draw(seed, mock):
 
 
 if __name__ == "__main__":
-    outcomes, mock = collections.Counter(), mock_cuda.install(pytest.MonkeyPatch())
+    outcomes, mock = collections.Counter(), None if "--gpu" in sys.argv else mock_cuda.install(pytest.MonkeyPatch())
     for seed in range(int(sys.argv[1]), int(sys.argv[1]) + int(sys.argv[2])):
         try:
             outcomes[run_draw(seed, mock)] += 1
         except Exception:
             outcomes["failed"] += 1
-            mock.queues.clear()
+            if mock:
+                mock.queues.clear()
             print(traceback.format_exc(-2), flush=True)
     print(dict(outcomes))
     sys.exit(bool(outcomes["failed"]))

@@ -207,6 +207,9 @@ def make_cupy(mock):
         def reshape(self, shape):
             return self.viewed(lambda layout: layout.reshape(shape))
 
+        def __getitem__(self, key):
+            return self.viewed(lambda layout: layout[key])
+
         def __dlpack_device__(self):
             return 2, self.ordinal
 
@@ -238,8 +241,14 @@ def make_cupy(mock):
         finally:
             cupy.ordinal = before
 
+    def as_strided(array, shape, strides):
+        return array.viewed(lambda layout: np.lib.stride_tricks.as_strided(layout, shape, strides))
+
     cupy.ndarray, cupy.empty, cupy.asarray = ndarray, empty, asarray
-    cupy.cuda = types.SimpleNamespace(Device=device, get_current_stream=lambda: types.SimpleNamespace(ptr=cupy.stream))
+    cupy.lib = types.SimpleNamespace(stride_tricks=types.SimpleNamespace(as_strided=as_strided))
+    cupy.cuda = types.SimpleNamespace(
+        Device=device, get_current_stream=lambda ordinal: types.SimpleNamespace(ptr=cupy.stream)
+    )
     return cupy
 
 

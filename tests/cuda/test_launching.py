@@ -69,14 +69,18 @@ def test_a_call_runs_on_the_callers_stream_and_does_not_wait(mock, cupy):
 
 def test_pytorch_lends_its_stream_and_its_allocator(mock, cupy, monkeypatch):
     """With a stand-in, since a real tensor cannot be on a GPU here."""
-    torch = types.SimpleNamespace(Tensor=cupy.ndarray, strided=0, float32="f", is_grad_enabled=lambda: True)
+    torch = types.ModuleType("torch")
+    vars(torch).update(Tensor=cupy.ndarray, strided=0, float32="f", is_grad_enabled=lambda: True, _C=None)
     torch.empty = lambda count, dtype, device: cupy.empty(count, dtype)
     stream = types.SimpleNamespace(cuda_stream=55)
-    torch.cuda = types.SimpleNamespace(device=cupy.cuda.Device, current_stream=lambda ordinal: stream)
+    torch.cuda = types.SimpleNamespace(current_stream=lambda ordinal: stream)
     for name, member in {"is_cuda": True, "requires_grad": False, "layout": 0}.items():
         setattr(torch.Tensor, name, member)
     torch.Tensor.detach = torch.Tensor.resolve_neg = lambda tensor: tensor
     torch.Tensor.data_ptr = lambda tensor: tensor.data.ptr
+    torch.Tensor.get_device = lambda tensor: tensor.ordinal
+    torch.Tensor.is_neg = lambda tensor: False
+    torch.Tensor.stride = lambda tensor: tuple(step // tensor.dtype.itemsize for step in tensor.like.strides)
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.delitem(sys.modules, "cupy")
     cupy.stream, moved = 55, A.to("cuda")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from sparsa.cuda.dlpack import View
 from sparsa.cuda.driver import DEFAULT_STREAM, Array, Device, Memory
 from sparsa.cuda.writable import WritableArray
 from sparsa.errors import SparsaMemoryError, SparsaTypeError, SparsaValueError
+
+_TORCH_TYPES: dict[Any, np.dtype[Any]] = {}
 
 
 class OwnArray:
@@ -33,24 +35,31 @@ class OwnArray:
 
 
 class Session:
-    """One call's device and stream. Without PyTorch or CuPy, those are the default stream and Sparsa's own memory."""
+    """One call's device and stream. Without PyTorch or CuPy, those are the default stream and Sparsa's own memory.
+
+    Its methods are called in a `with` of it.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device, self.stream = device, DEFAULT_STREAM
-        self._exits = ExitStack()
+        self._locks, self._must_wait = 0, False
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        """Its other methods are called within this."""
-        with self._scope(), self.device.current(), self._exits:
-            yield
+    def __enter__(self) -> None:
+        self.device.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if self._must_wait:
+                self.device.wait(self.stream)
+        finally:
+            for _ in range(self._locks):
+                self.device.table_lock.release()
+            self._locks, self._must_wait = 0, False
+            self.device.__exit__()
 
     def owns(self, array: object) -> bool:
         """Whether the array is ordered on this stream already."""
         return False
-
-    def _scope(self) -> AbstractContextManager[Any]:
-        return nullcontext()
 
     def empty(self, count: int, dtype: np.dtype[Any]) -> tuple[Any, int]:
         """A flat array, and its address."""
@@ -62,7 +71,7 @@ class Session:
         if isinstance(array, OwnArray):
             return array.view_for(self.stream)
         if isinstance(array, WritableArray):
-            self._exits.enter_context(self.device.table_lock)
+            self._locks += self.device.table_lock.acquire()
             array.use_on(self.stream)
             if array.source is not None and not self.owns(array.source):
                 self.view(array.source, name)
@@ -76,14 +85,18 @@ class Session:
                 raise SparsaTypeError(
                     f'{name} is a sparse PyTorch tensor on a GPU; pass sparsa.asarray({name}.cpu()).to("cuda")'
                 )
-            array = array.detach().resolve_neg()
-        stream = dlpack.NO_ORDERING if self.owns(array) else self.stream or dlpack.LEGACY_STREAM
-        view = dlpack.read_capsule(array.__dlpack__(stream=stream), name)
+        view = self._read(array, name)
         if view.address % view.dtype.itemsize:
             raise SparsaValueError(f"{name} is not aligned to the size of its elements; pass a copy")
-        if not self.owns(array):  # its library would reuse its memory without regard to this stream
-            self._exits.callback(self.device.wait, self.stream)
         return view
+
+    def _read(self, array: Any, name: str) -> View:
+        if _library_of(array, "torch", "Tensor"):
+            array = array.detach().resolve_neg()
+        if self.owns(array):
+            return dlpack.read_capsule(array.__dlpack__(stream=dlpack.NO_ORDERING), name)
+        self._must_wait = True  # its library would reuse its memory without regard to this stream
+        return dlpack.read_capsule(array.__dlpack__(stream=self.stream or dlpack.LEGACY_STREAM), name)
 
     def download(self, view: View) -> Array:
         """Of a packed array. It waits for the stream."""
@@ -96,17 +109,26 @@ class _TorchSession(Session):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self.torch = sys.modules["torch"]
-        self.stream = self.torch.cuda.current_stream(device.ordinal).cuda_stream
+        # The public way makes an object, which takes as long as a launch.
+        if raw_stream := getattr(self.torch._C, "_cuda_getCurrentRawStream", None):
+            self.stream = raw_stream(device.ordinal)
+        else:
+            self.stream = self.torch.cuda.current_stream(device.ordinal).cuda_stream
 
     def owns(self, array: object) -> bool:
         return isinstance(array, self.torch.Tensor)
 
-    def _scope(self) -> AbstractContextManager[Any]:
-        return self.torch.cuda.device(self.device.ordinal)  # type: ignore[no-any-return]
+    def _read(self, array: Any, name: str) -> View:
+        """Once DLPack has said what a type is, PyTorch's attributes give the rest ten times faster."""
+        if not self.owns(array) or array.is_neg():
+            return super()._read(array, name)
+        if (dtype := _TORCH_TYPES.get(array.dtype)) is None:
+            dtype = _TORCH_TYPES[array.dtype] = super()._read(array, name).dtype
+        return View(array.data_ptr(), dtype, tuple(array.shape), array.stride(), array)
 
     def empty(self, count: int, dtype: np.dtype[Any]) -> tuple[Any, int]:
         try:
-            array = self.torch.empty(count, dtype=getattr(self.torch, dtype.name), device=self.device.name)
+            array = self.torch.empty(count, dtype=_torch_type(self.torch, dtype), device=self.device.ordinal)
         except self.torch.cuda.OutOfMemoryError:
             raise SparsaMemoryError(f"the GPU has no room for {count * dtype.itemsize:,} bytes") from None
         return array, array.data_ptr()
@@ -116,21 +138,23 @@ class _CupySession(Session):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self.cupy = sys.modules["cupy"]
-        with self._scope():
-            self.stream = self.cupy.cuda.get_current_stream().ptr
+        self.stream = self.cupy.cuda.get_current_stream(device.ordinal).ptr
 
     def owns(self, array: object) -> bool:
         return isinstance(array, self.cupy.ndarray)
 
-    def _scope(self) -> AbstractContextManager[Any]:
-        return self.cupy.cuda.Device(self.device.ordinal)  # type: ignore[no-any-return]
-
     def empty(self, count: int, dtype: np.dtype[Any]) -> tuple[Any, int]:
         try:
-            array = self.cupy.empty(count, dtype)
+            with self.cupy.cuda.Device(self.device.ordinal):
+                array = self.cupy.empty(count, dtype)
         except MemoryError:
             raise SparsaMemoryError(f"the GPU has no room for {count * dtype.itemsize:,} bytes") from None
         return array, array.data.ptr
+
+
+@functools.cache
+def _torch_type(torch: Any, dtype: np.dtype[Any]) -> Any:
+    return getattr(torch, dtype.name)
 
 
 def _library_of(array: object, name: str, kind: str) -> Any:

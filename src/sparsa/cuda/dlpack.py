@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +58,7 @@ class View:
         return low, low + sum(map(abs, reaches)) + self.dtype.itemsize
 
 
+@functools.lru_cache(maxsize=1024)
 def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides = [1] * len(shape)
     for dimension in range(len(shape) - 1, 0, -1):

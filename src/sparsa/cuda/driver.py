@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
+import struct
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from sparsa.errors import MissingExtraError, SparsaError, SparsaMemoryError, Spa
 
 Array = np.ndarray[Any, Any]
 DEFAULT_STREAM = 0
-_OUT_OF_MEMORY, _PAST_LIMITS = "CUDA_ERROR_OUT_OF_MEMORY", "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"
+_PAST_LIMITS = "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", "CUDA_ERROR_INVALID_VALUE"
 _LONGEST_NAME = 256
 _NO_TIMING = 2  # CU_EVENT_DISABLE_TIMING
 
@@ -41,13 +43,18 @@ def _bindings() -> Any:
     return api
 
 
-def _call(api: Any, name: str, *arguments: Any) -> Any:
-    status, *results = getattr(api, name)(*arguments)
-    if status and status.name == _OUT_OF_MEMORY:
+def _check(name: str, status: Any, *arguments: Any) -> None:
+    if status and status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         size = f" for {arguments[0]:,} bytes" if name == "cuMemAllocAsync" else ""
         raise SparsaMemoryError(f"the GPU has no room{size}")
     if status:
         raise DeviceError(f"{name} failed with {status.name}")
+
+
+def _call(api: Any, name: str, *arguments: Any) -> Any:
+    status, *results = getattr(api, name)(*arguments)
+    if status:
+        _check(name, status, *arguments)
     return results[0] if results else None
 
 
@@ -59,10 +66,10 @@ def open_device(ordinal: int) -> Device:
 
 
 class Device:
-    """One GPU, in the primary context that PyTorch and CuPy use too. Its methods are called within `current`."""
+    """One GPU, in the primary context that PyTorch and CuPy use too. Its methods are called in a `with` of it."""
 
     def __init__(self, ordinal: int) -> None:
-        self.call = functools.partial(_call, _bindings())
+        self.api, self.call = _bindings(), functools.partial(_call, _bindings())
         handle, attributes = self.call("cuDeviceGet", ordinal), _bindings().CUdevice_attribute
         major, minor = (
             self.call(
@@ -80,32 +87,17 @@ class Device:
         self._modules: dict[str, Any] = {}
         self.table_lock = threading.RLock()  # threads may read one table, and a row must not be caught up twice
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        self.call("cuCtxPushCurrent", self._context)
-        try:
-            yield
-        finally:
-            self.call("cuCtxPopCurrent")
+    def __enter__(self) -> None:
+        if self.api.cuCtxPushCurrent(self._context)[0]:
+            raise DeviceError(f"the context of {self.name} has been destroyed")
+
+    def __exit__(self, *exception: object) -> None:
+        self.api.cuCtxPopCurrent()
 
     def function(self, ptx: str, name: str) -> Any:
         if ptx not in self._modules:
             self._modules[ptx] = self.call("cuModuleLoadData", ptx.encode() + b"\0")
         return self.call("cuModuleGetFunction", self._modules[ptx], name.encode())
-
-    def launch(self, function: Any, blocks: int, threads: int, stream: int, parameters: bytes) -> None:
-        """Each parameter has eight bytes, and starts at the first of them. The driver copies them."""
-        values = np.frombuffer(parameters, np.uint64)
-        pointers = np.arange(len(values), dtype=np.uint64) * 8 + values.ctypes.data
-        try:
-            self.call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers.ctypes.data, 0)
-        except DeviceError as error:
-            if _PAST_LIMITS in str(error) or "INVALID_VALUE" in str(error):
-                raise DeviceError(
-                    f"a launch of {blocks} blocks of {threads} threads is past the limits of {self.name}: {error}. "
-                    "Bind shorter loops, or use smaller tiles."
-                ) from None
-            raise
 
     def download(self, address: int, array: Array, stream: int) -> None:
         """Waits for the stream."""
@@ -161,6 +153,39 @@ class Device:
             self.call("cuEventDestroy", event)
 
 
+class Launcher:
+    """Launches one kernel. `packer` gives each parameter eight bytes."""
+
+    def __init__(self, device: Device, function: Any, threads: int, packer: struct.Struct) -> None:
+        self._device, self._function, self._threads, self._packer = device, function, threads, packer
+        self._rooms: list[tuple[Any, int]] = []  # that no thread is using
+
+    def _new_room(self) -> tuple[Any, int]:
+        """Words for the parameters and then for their addresses, and where the latter begin."""
+        count = self._packer.size // 8
+        words = (ctypes.c_uint64 * (2 * count + 1))()
+        start = ctypes.addressof(words)
+        words[count:-1] = range(start, start + 8 * count, 8)  # type: ignore[call-overload]
+        return words, start + 8 * count
+
+    def launch(self, blocks: int, stream: int, *parameters: float) -> None:
+        """The driver copies the parameters before it returns."""
+        try:
+            room = self._rooms.pop()
+        except IndexError:
+            room = self._new_room()
+        self._packer.pack_into(room[0], 0, *parameters)
+        api, threads = self._device.api, self._threads
+        (status,) = api.cuLaunchKernel(self._function, blocks, 1, 1, threads, 1, 1, 0, stream, room[1], 0)
+        self._rooms.append(room)
+        if status and status.name in _PAST_LIMITS:
+            raise DeviceError(
+                f"a launch of {blocks} blocks of {threads} threads is past the limits of {self._device.name}: "
+                f"cuLaunchKernel failed with {status.name}. Bind shorter loops, or use smaller tiles."
+            )
+        _check("cuLaunchKernel", status)
+
+
 class Memory:
     """Bytes that are allocated and freed in the order of the default stream."""
 
@@ -177,7 +202,7 @@ class Memory:
 
 
 def _free(device: Device, address: int, lent: list[bool]) -> None:
-    with suppress(DeviceError), device.current():  # a context that has failed keeps nothing
+    with suppress(DeviceError), device:  # a context that has failed keeps nothing
         if lent:
             device.wait()
         device.call("cuMemFreeAsync", address, DEFAULT_STREAM)

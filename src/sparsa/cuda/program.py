@@ -88,7 +88,7 @@ class Program:
             self.guard += (
                 [(self.frame.size(size) >= low) & (self.frame.size(size) <= high)] if self.frame.knows(size) else []
             )
-        if not {step.word for step in self.frame.steps if isinstance(step, Fetch)}.isdisjoint(_parts(self.guard)):
+        if not {step.word for step in self.frame.steps if isinstance(step, Fetch)}.isdisjoint(parts_in(self.guard)):
             raise ScheduleError(
                 "a program that depends on how many rows a sparse gradient has, as by slicing its values, has no GPU "
                 "schedule. Return the gradient first."
@@ -242,7 +242,7 @@ _LOWERINGS: dict[type, Callable[[DeviceFrame, Any], None]] = {
 }
 
 
-def _parts(expressions: Iterable[Expression]) -> Iterator[Expression]:
+def parts_in(expressions: Iterable[Expression]) -> Iterator[Expression]:
     pending = list(expressions)
     while pending:
         yield (expression := pending.pop())
@@ -251,7 +251,7 @@ def _parts(expressions: Iterable[Expression]) -> Iterator[Expression]:
 
 def _require_instructions(kernel: Function) -> None:
     """A driver brings no mathematical library."""
-    for part in _parts(expression for statement in walk(kernel.body) for expression in expressions_of(statement)):
+    for part in parts_in(expression for statement in walk(kernel.body) for expression in expressions_of(statement)):
         name = part.name if isinstance(part, Operation) else ""
         if (
             part.type.kind == "complex"

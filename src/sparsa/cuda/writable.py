@@ -33,7 +33,7 @@ class WritableArray(View):
 
     @staticmethod
     def zeros(device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> WritableArray:
-        with device.current():
+        with device:
             memory = device.zeros(math.prod(shape) * dtype.itemsize)
         return WritableArray(memory.address, dtype, shape, packed_strides(shape), memory, device)
 
@@ -88,7 +88,7 @@ class WritableArray(View):
     def __getitem__(self, key: Any) -> Array:
         rows, rest, shape = self._split(key)
         result = np.empty(shape, self.dtype)
-        with self.device.current():
+        with self.device:
             for own, places, _, block in self._blocks(rows):
                 result[own] = block[(places, *rest)]
         return result
@@ -97,7 +97,7 @@ class WritableArray(View):
         rows, rest, shape = self._split(key)
         values = np.broadcast_to(values, shape)
         # The rows in between are written back too, so no reader may catch one up meanwhile.
-        with self.device.table_lock, self.device.current():
+        with self.device.table_lock, self.device:
             for own, places, address, block in self._blocks(rows):
                 block[(places, *rest)] = values[own]
                 self.device.write(address, block)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,8 @@ from sparsa.storage.convert import dense_pattern
 from sparsa.storage.pattern import Stored
 from sparsa.storage.values import checked_dtype
 
+_dense_pattern = functools.lru_cache(maxsize=256)(dense_pattern)
+
 
 class DeviceTrace(Trace):
     """With a session, every array must be on its device. Without one, nothing will run, so they may be anywhere."""
@@ -66,7 +69,7 @@ class DeviceTrace(Trace):
         if (ordinal := gpu_of(value)) is None:
             return super().argument(name, normalised(value, name))
         session = self.session or open_session(open_device(ordinal), [_data(value)])
-        with nullcontext() if self.session else session.active():
+        with nullcontext() if self.session else session:
             view = _view(value, name, session)
         if isinstance(value, DeviceTensor) and not value._pattern.is_array:
             stand_in = Tensor._of(value._pattern, None if view is None else np.empty(0, view.dtype))
@@ -75,7 +78,7 @@ class DeviceTrace(Trace):
             self._arguments[-1] = Stored(value._pattern, view)  # type: ignore[arg-type]
         else:
             assert view is not None
-            order, strides = _layout(view)
+            order, strides = _layout(view.shape, view.strides)
             operand = Operand(
                 name, checked_dtype(view.dtype), tuple(map(Size, view.shape)), dense_format(order), strides=strides
             )
@@ -128,32 +131,38 @@ def _view(value: Any, name: str, session: Session) -> View | None:
     return session.view(value, name)
 
 
-def _layout(view: View) -> tuple[tuple[int, ...], Strides]:
+@functools.lru_cache(maxsize=1024)
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], Strides]:
     """The dimensions from the largest stride to the smallest, and what is known of the strides."""
-    plain = tuple(range(len(view.shape)))
-    sort = tuple(sorted(plain, key=lambda d: (view.shape[d] > 1, view.strides[d] == 1, -abs(view.strides[d] or 2**62))))
+    plain = tuple(range(len(shape)))
+    sort = tuple(sorted(plain, key=lambda d: (shape[d] > 1, strides[d] == 1, -abs(strides[d] or 2**62))))
     for order in plain, sort:
-        packed = packed_strides(tuple(view.shape[dimension] for dimension in order))
-        if 0 in view.shape or all(view.shape[d] == 1 or view.strides[d] == step for d, step in zip(order, packed)):
+        packed = packed_strides(tuple(shape[dimension] for dimension in order))
+        if 0 in shape or all(shape[d] == 1 or strides[d] == step for d, step in zip(order, packed)):
             return order, "packed"
-    return sort, "unit" if view.strides[sort[-1]] == 1 else "any"
+    return sort, "unit" if strides[sort[-1]] == 1 else "any"
 
 
 def _flatten(
-    labelled: Sequence[tuple[str, Any]], session: Session, flat: list[Any], patterns: dict[int, int]
+    labelled: Sequence[tuple[str, Any]],
+    ordinals: Iterable[int | None],
+    session: Session,
+    flat: list[Any],
+    patterns: dict[int, int],
 ) -> Hashable:
     """Adds arguments as an executable takes them, and gives all that it does not check of them."""
     key: list[Any] = []
-    for name, value in labelled:
-        if _is_number(value):
-            flat.append(value if type(value) in NUMBER_TYPES else value.item())
-            key.append(type(value) if type(value) in NUMBER_TYPES else value.dtype.type)
-            continue
-        if isinstance(value, HostWords):
-            flat.append(value)
-            key.append(HostWords)
-            continue
-        _require_device(name, value, session)
+    for (name, value), ordinal in zip(labelled, ordinals):
+        if ordinal != session.device.ordinal:
+            if _is_number(value):
+                flat.append(value if type(value) in NUMBER_TYPES else value.item())
+                key.append(type(value) if type(value) in NUMBER_TYPES else value.dtype.type)
+                continue
+            if isinstance(value, HostWords):
+                flat.append(value)
+                key.append(HostWords)
+                continue
+            _require_device(name, value, session)
         view = _view(value, name, session)
         key.append(view and (view.dtype, view.address % VECTOR_BYTES == 0))
         if isinstance(value, DeviceTensor) and not value._pattern.is_array:
@@ -166,7 +175,7 @@ def _flatten(
         else:
             assert view is not None
             flat.append(view)
-            key.append(_layout(view))
+            key.append(_layout(view.shape, view.strides))
     return tuple(key)
 
 
@@ -192,24 +201,26 @@ def trace_for_device(
 
 
 class DeviceCall:
-    """One call's arguments, as an executable takes them. It is used within `active`."""
+    """One call's arguments, as an executable takes them. It is used in a `with` of its session, after `read`."""
 
     def __init__(self, arguments: Sequence[Any], names: Sequence[str]) -> None:
-        on_device = [argument for argument in arguments if gpu_of(argument) is not None]
-        self.device, self.labelled = open_device(gpu_of(on_device[0]) or 0), named(arguments, names)
-        self.session = open_session(self.device, [*on_device, *map(_data, on_device)])
+        self._ordinals = [*map(gpu_of, arguments)]
+        on_device = [argument for argument, ordinal in zip(arguments, self._ordinals) if ordinal is not None]
+        self.device = open_device(next(ordinal for ordinal in self._ordinals if ordinal is not None))
+        self.labelled = named(arguments, names)
+        self.session = open_session(self.device, itertools.chain(on_device, map(_data, on_device)))
         self._flat: list[Any] = []
         self._patterns: dict[int, int] = {}
 
-    @contextmanager
-    def active(self) -> Iterator[Hashable]:
+    def read(self) -> Hashable:
         """Gives what programs are specialised on."""
-        with self.session.active():
-            yield _flatten(self.labelled, self.session, self._flat, self._patterns)
+        return _flatten(self.labelled, self._ordinals, self.session, self._flat, self._patterns)
 
     def with_captured(self, captured: Sequence[Any]) -> tuple[list[Any], Hashable]:
+        if not captured:
+            return self._flat, ()
         flat = list(self._flat)
-        return flat, _flatten(named(captured, ()), self.session, flat, dict(self._patterns))
+        return flat, _flatten(named(captured, ()), map(gpu_of, captured), self.session, flat, dict(self._patterns))
 
     def situations(self, trace: DeviceTrace) -> Call:
         flat = self.with_captured(trace.captured)[0]
@@ -234,8 +245,8 @@ def call_on_device(
         leaves = (_wrapped(session, *found, is_foreign) for found in zip(results, outputs, program.adopting))
         return (trees.unflatten(program.shape, leaves),)
 
-    with call.active() as key:
-        known: list[Any] = programs.setdefault((operator, static, call.device, key), [])
+    with session:
+        known: list[Any] = programs.setdefault((operator, static, call.device, call.read()), [])
         for program in known:
             if result := attempt(program):
                 return result[0]
@@ -265,7 +276,7 @@ def _wrapped(session: Session, result: Any, output: Operand, adopts: bool, is_fo
     return (
         result
         if is_foreign
-        else DeviceTensor.on(session.device, dense_pattern(tuple(result.shape)), result, output.dtype)
+        else DeviceTensor.on(session.device, _dense_pattern(tuple(result.shape)), result, output.dtype)
     )
 
 
@@ -277,7 +288,8 @@ def explain_for_device(
     labelled = named(arguments, names)
     if target is None:
         call = DeviceCall(arguments, names)
-        with call.active():
+        with call.session:
+            call.read()
             trace = trace_for_device(operator, static, labelled, call.session, remember=False)[0]
             program = Program(trace.graph, call.device.target, trace.unaligned, call.recorded(trace))
     else:

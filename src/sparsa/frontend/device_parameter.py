@@ -56,7 +56,7 @@ class DeviceParameter(Parameter):
     def _settle(self, draws: bool = False) -> None:
         """It waits, so that any stream may then read the shared array."""
         super()._settle(draws)
-        with self._weights.device.current():
+        with self._weights.device:
             self._weights.device.wait()
 
     def _read(self, rows: Array, layout: Layout, arrays: Sequence[Array], numbers: tuple[int, ...]) -> list[Array]:
@@ -112,7 +112,7 @@ def _shared(array: Any) -> WritableArray:
         raise SparsaTypeError(f"a Parameter is made from a dense array, not from {array!r}")
     source = array._data if is_tensor else array.detach() if foreign.is_torch(array) else array
     session = open_session(device, [source])
-    with session.active():
+    with session:
         view = array._view(session, "a parameter") if is_tensor else session.view(source, "a parameter")
     strides = packed_strides(view.shape)
     if 0 not in view.shape and any(size > 1 and a != b for size, a, b in zip(view.shape, view.strides, strides)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -64,7 +63,7 @@ class DeviceTensor(Tensor):
     @contextmanager
     def _session(self, *arrays: Any) -> Iterator[Session]:
         session = open_session(self._device, arrays)
-        with session.active():
+        with session:
             yield session
 
     def _view(self, session: Session, name: str) -> dlpack.View:
@@ -72,9 +71,7 @@ class DeviceTensor(Tensor):
         view = session.view(self._data, name)
         if not self._pattern.is_array:
             return view
-        order = [coordinate.base.dimension for coordinate in self._pattern.format.coordinates]  # type: ignore[union-attr]
-        strides = dlpack.packed_strides(tuple(self.shape[dimension] for dimension in order))
-        return replace(view, shape=self.shape, strides=tuple(strides[order.index(d)] for d in range(self.ndim)))
+        return dlpack.View(view.address, view.dtype, self._pattern.shape, _strides_of(self._pattern), view.owner)
 
     @property
     def device(self) -> str:
@@ -206,6 +203,15 @@ class DeviceTensor(Tensor):
         return f"Tensor(shape={self.shape}, nnz={self.nnz}, {values}, format={format!r}, device={self.device!r})"
 
 
+def _strides_of(pattern: Pattern) -> tuple[int, ...]:
+    """Of a plain array."""
+    if (strides := pattern.derived.get("strides")) is None:
+        order = [coordinate.base.dimension for coordinate in pattern.format.coordinates]  # type: ignore[union-attr]
+        packed = dlpack.packed_strides(tuple(pattern.shape[dimension] for dimension in order))
+        strides = pattern.derived["strides"] = tuple(packed[order.index(d)] for d in range(len(order)))
+    return strides
+
+
 def indexed(array: Any, key: Any) -> Any:
     """Part of a dense array. Places and bounds are arguments, or each row or batch would be compiled for."""
     items = key if isinstance(key, tuple) else (key,)
@@ -231,7 +237,7 @@ def downloaded(value: Any) -> Any:
     if isinstance(packed, DeviceTensor):
         return packed.to("cpu")
     session = open_session(open_device(ordinal), [packed])
-    with session.active():
+    with session:
         return session.download(session.view(packed, "the array"))
 
 
@@ -254,7 +260,7 @@ def moved(tensor: Tensor, name: Any) -> Tensor:
     values: Array | None = tensor._slot_values()
     if values is None and pattern.is_array:
         values = np.ones(pattern.slots)
-    with device.current():
+    with device:
         words_of(pattern, device)
         data = None if values is None else OwnArray(device.upload(values), values.dtype, values.shape)
     return DeviceTensor.on(device, pattern, data, tensor.dtype, tensor._values.adopts)

@@ -18,8 +18,8 @@ def gpu_of(value: Any) -> int | None:
     if not hasattr(type(value), "__dlpack_device__"):
         _CPU_ONLY.add(type(value))
         return None
-    if not getattr(value, "is_cuda", True):  # PyTorch's quicker answer
-        return None
+    if (is_cuda := getattr(value, "is_cuda", None)) is not None and hasattr(value, "get_device"):
+        return int(value.get_device()) if is_cuda else None  # PyTorch's quicker answer
     kind, ordinal = value.__dlpack_device__()
     return int(ordinal) if kind in _CUDA_TYPES else None
 

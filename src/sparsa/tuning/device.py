@@ -51,7 +51,8 @@ def tune_on_device(
 ) -> Report:
     operator, static, arguments, names = spread(operator, static, arguments, names)
     deadline, call = time.perf_counter() + seconds, DeviceCall(arguments, names)
-    with call.active(), progress_bar(seconds, is_shown) as show:
+    with call.session, progress_bar(seconds, is_shown) as show:
+        call.read()
         tuning = _Tuning(operator, static, call)
         try:
             for task in tuning.tasks:
