@@ -15,6 +15,7 @@ from sparsa.graph.choices import Rewriter, is_turn
 from sparsa.graph.layouts import convertible, formats_for, row_dimension, twins
 from sparsa.graph.nodes import Graph
 from sparsa.graph.tasks import Task, letter
+from sparsa.lower.picked import is_never_prefetched
 from sparsa.notation.expressions import Access, Operand, accesses, evaluated
 from sparsa.records.cost import conversion_estimate, count_copies, kernel_estimate
 from sparsa.records.record import Choice, Layout, Option
@@ -65,12 +66,13 @@ class Candidates:
         self.default = default
 
     @functools.cached_property
-    def _fits_cache(self) -> bool:
-        """Whether each dense operand that the task reads is known to fit a core's own cache."""
+    def _never_prefetches(self) -> bool:
         sizes = dict(zip(self.task.node.indices, self.sizes))
         return all(
             not access.is_scatter
-            and math.prod(sizes[index] for index in access.indices) * access.dtype.itemsize <= self.target.cache_bytes
+            and is_never_prefetched(
+                math.prod(sizes[index] for index in access.indices) * access.dtype.itemsize, self.target
+            )
             for access in accesses(self.task.node.value)
             if not access.operand.is_sparse
         )
@@ -133,7 +135,7 @@ class Candidates:
         """None if the layout or the schedule is not legal."""
         if (arrangement := self._arrange(layout)) is None:
             return None
-        if self._fits_cache and (layout or picks):  # a prefetch would never run, and only cost time to compile
+        if self._never_prefetches and (layout or picks):  # it would only cost time to compile
             picks = {**picks, "prefetch": 0}
         schedule, nearby = varied_schedule(arrangement.traits, picks)
         letters = {operand.name: letter(number) for number, operand in reversed(list(enumerate(self.task.operands)))}

@@ -61,7 +61,7 @@ def arrange(graph: Graph, problem: Problem) -> tuple[Expression, tuple[tuple[Coo
         space = _space(problem, order, part)
         known_at = {i: max(map(space.axes.index, space.axes_of(i))) for i in problem.indices}
         by_completion = sorted(problem.indices, key=lambda i: (known_at[i], problem.plain(i) not in order))
-        for access in dict.fromkeys([*strays, *(a for a in kept if _searches_repeats(space, a))]):
+        for access in strays:
             are_twins = all(
                 (a.operand.format, a.subscripts) == (access.operand.format, access.subscripts) for a in leaders
             )
@@ -201,12 +201,13 @@ def _choose_order(
         ]
         for access in kept
     }
+    walkable = [access for access in kept if not _searches_repeats(space, access)]
 
     def strays(order: Sequence[Coordinate]) -> list[Access]:
         def follows(access: Access) -> bool:
             return all(order.index(above) <= order.index(level) for aboves, level in before[access] for above in aboves)
 
-        return [access for access in sparse if access not in kept or not follows(access)]
+        return [access for access in sparse if access not in walkable or not follows(access)]
 
     def is_feasible(order: Sequence[Coordinate]) -> bool:
         if any(problem.is_source(a) or (a in kept and not is_plain(a.operand.format)) for a in strays(order)):

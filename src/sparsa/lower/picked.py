@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 
+from sparsa.codegen.target import Target
 from sparsa.formats.levels import LevelView
 from sparsa.loop.expressions import FALSE, Expression, Value, as_index, select, unary
 from sparsa.lower.cursors import Cursors
@@ -31,6 +32,11 @@ def prefetches(frame: Frame, plan: Plan) -> Iterator[tuple[Prefetch, LevelView |
         if move.is_last and move.axis:
             level = next(map(cursors.view, plan.walked_by(move)), None)
             yield from ((wanted, level) for wanted in move.loop.prefetches)
+
+
+def is_never_prefetched(size: int, target: Target) -> bool:
+    """Whether an operand of so many bytes is too small, whatever its pattern."""
+    return size <= _CACHES_TO_OUTGROW * target.cache_bytes
 
 
 def decide_prefetching(frame: Frame, plan: Plan) -> None:
