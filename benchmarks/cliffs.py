@@ -63,6 +63,11 @@ def operands(function: Callable, *shape: int, count: int = 1) -> Pairs:
         yield "max", bound(largest, GRAPH, dense), plain
 
 
+def formats(function: Callable) -> Pairs:
+    for format in "coo", "csc":
+        yield format, bound(function, GRAPH.asformat(format)), bound(function, GRAPH)
+
+
 def patterns(make: Callable[[sa.Tensor], Call]) -> Pairs:
     """Each beside a matrix of the same shape and entries, spread evenly; a million rows beside ten calls on a tenth."""
     giant = sp.vstack([scattered(1, 100_000, 300_000), scattered(999, 100_000, 5000)], "csr")
@@ -90,7 +95,10 @@ def families() -> dict[str, list[Pairs]]:
             operands(sampled, 64, count=2),
             patterns(lambda graph: bound(sampled, graph, *(normal(size, 16) for size in graph.shape))),
         ],
-        "sparse softmax": [patterns(lambda graph: bound(lambda graph: sa.softmax(graph, axis=1), graph))],
+        "sparse softmax": [
+            formats(lambda graph: sa.softmax(graph, axis=1)),
+            patterns(lambda graph: bound(lambda graph: sa.softmax(graph, axis=1), graph)),
+        ],
         "lookup": [widths(lambda width: bound(lambda table, ids: table[ids] * 2, normal(NODES, width), ids))],
         "segment sum": [
             widths(

@@ -30,3 +30,20 @@ def test_a_small_operand_is_realigned_and_not_prefetched(monkeypatch):
     monkeypatch.setattr(picked, "ALWAYS_PREFETCH", False)
     (matrix, values), dense = sparse(200, 7, dtype="f4"), misaligned(array(7, 16, dtype="f4"), 12)
     assert_matches(sa.jit(lambda cached, rows: cached @ rows)(matrix, dense), values @ dense)
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "f2", "f4", "f8", "c8"])
+@pytest.mark.parametrize("step", [2, -3])
+def test_whole_vectors_of_a_strided_array_are_read_and_written_lane_by_lane(dtype, step):
+    source, room = array(600, dtype=dtype)[::step], np.zeros(600, dtype)
+    sa.compute("y[i] = x[i] + x[i]", x=source, out=room[::step])
+    expected = np.zeros_like(room)
+    expected[::step] = source + source
+    assert_matches(room, expected)
+
+
+def test_a_transposed_array_beside_a_sparse_operand_has_a_known_width():
+    (matrix, values), dense = sparse(30, 30, dtype="f4"), np.asfortranarray(array(30, 40, dtype="f4"))
+    sampled = sa.jit(lambda A, turned: sa.einsum("ij,id,jd->ij", A, turned, turned + 1))
+    assert "? x 40" in str(sampled.explain(matrix, dense))
+    assert_matches(sampled(matrix, dense).to_numpy(), values * (dense @ (dense + 1).T))

@@ -39,6 +39,22 @@ def emit_load(writer: Writer, type: Type, pointer: Register, index: Register, ma
     return emit_cast(writer, value, type)
 
 
+def _strided_places(writer: Writer, start: Register, stride: Register, lanes: int) -> list[Register]:
+    steps = (writer.compute(start.type, f"mul nsw {stride}, {lane}") for lane in range(lanes))
+    return [writer.compute(start.type, f"add nsw {start}, {step.name}") for step in steps]
+
+
+def emit_strided_load(writer: Writer, type: Type, pointer: Register, start: Register, stride: Register) -> Register:
+    """Lane by lane. With addresses so easy to find, that is several times faster than a gather."""
+    places = _strided_places(writer, start, stride, type.lanes)
+    return writer.assemble(type, [emit_load(writer, type.scalar, pointer, place, None) for place in places])
+
+
+def emit_strided_store(writer: Writer, pointer: Register, value: Register, start: Register, stride: Register) -> None:
+    for lane, place in enumerate(_strided_places(writer, start, stride, value.type.lanes)):
+        emit_store(writer, pointer, place, writer.extract(value.type.scalar, value, lane), None)
+
+
 def is_odd(writer: Writer, type: Type, index: Type) -> bool:
     """Whether LLVM would load a vector in several pieces, where one masked load could do."""
     fits = type.size >= 4 and type.kind != "complex" and type.lanes < writer.target.lanes(type.size)

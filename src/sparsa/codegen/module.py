@@ -1,6 +1,16 @@
 """Loop functions and control flow as LLVM IR."""
 
-from sparsa.codegen.memory import ZEROS, emit_load, emit_odd_load, emit_store, emit_streaming_store, is_odd, stored_type
+from sparsa.codegen.memory import (
+    ZEROS,
+    emit_load,
+    emit_odd_load,
+    emit_store,
+    emit_streaming_store,
+    emit_strided_load,
+    emit_strided_store,
+    is_odd,
+    stored_type,
+)
 from sparsa.codegen.operations import OPERATIONS
 from sparsa.codegen.target import Target
 from sparsa.codegen.writer import Register, Writer, constant, type_name
@@ -68,6 +78,10 @@ class FunctionEmitter:
                 )
             case statements.Store(pointer, index, value, streams=True) if value.type.lanes > 1:
                 emit_streaming_store(writer, self.value(pointer), self.value(index), self.value(value))
+            case statements.Store(pointer, expressions.Operation(_, "strided", line), value, Constant(_, True)) if (
+                value.type.kind != "complex"
+            ):
+                emit_strided_store(writer, self.value(pointer), self.value(value), *map(self.value, line))
             case statements.Store(pointer, index, value, mask):
                 emit_store(writer, self.value(pointer), self.value(index), self.value(value), self.mask(mask))
             case statements.Evaluate(value):
@@ -127,6 +141,10 @@ class FunctionEmitter:
                 return OPERATIONS[name](writer, type, *map(self.value, operands))
             case expressions.Load(_, pointer, index, Constant(_, True), False) if is_odd(writer, type, index.type):
                 return emit_odd_load(writer, type, self.value(pointer), self.value(index))
+            case expressions.Load(_, pointer, expressions.Operation(_, "strided", line), Constant(_, True)) if (
+                type.kind != "complex"
+            ):
+                return emit_strided_load(writer, type, self.value(pointer), *map(self.value, line))
             case expressions.Load(_, pointer, index, mask):
                 return emit_load(writer, type, self.value(pointer), self.value(index), self.mask(mask))
             case expressions.Shuffle(_, first, second, chosen):

@@ -84,6 +84,11 @@ def _select(writer: Writer, type: Type, condition: Register, first: Register, se
     return writer.compute(type, f"select {mask}, {first}, {second}")
 
 
+def _unpredictable_select(writer: Writer, type: Type, *operands: Register) -> Register:
+    """LLVM does not turn it into a branch."""
+    return writer.compute(type, f"select {', '.join(map(str, operands))}, !unpredictable !{{}}")
+
+
 def _splat(writer: Writer, type: Type, value: Register) -> Register:
     return writer.shuffle(type, value, value, list(range(width(value.type))) * type.lanes)
 
@@ -156,6 +161,7 @@ OPERATIONS: dict[str, Emit] = {
     "leading_zeros": _intrinsic("ctlz", constant(BOOL, False)),
     **{f"library_{name}": partial(_library, name) for name in LIBRARY_FUNCTIONS},
     "select": _select,
+    "unpredictable_select": _unpredictable_select,
     "cast": lambda writer, type, value: emit_cast(writer, value, type),
     "reinterpret": lambda writer, type, value: writer.compute(type, f"bitcast {value} to {type_name(type)}"),
     "real": lambda writer, type, value: take_part(writer, value, 0),

@@ -242,6 +242,7 @@ _PURE: dict[str, Callable[..., Any]] = {
     "truncate": np.trunc,
     "round": np.rint,
     "select": np.where,
+    "unpredictable_select": np.where,
     "any": lambda value: value.any(axis=1, keepdims=True),
     "least_lane": lambda value: value.min(axis=1, keepdims=True),
     "greatest_lane": lambda value: value.max(axis=1, keepdims=True),

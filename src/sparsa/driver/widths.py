@@ -23,7 +23,7 @@ def _ids(graph: Graph) -> set[Operand]:
 def _widths(graph: Graph) -> list[Size]:
     """A width is a size that is only ever a later dimension of arrays, and the innermost of one.
 
-    Beside a sparse tensor, so is a short middle dimension, such as the heads of attention.
+    Beside a sparse tensor, so is the last dimension in any layout, and a short middle one, such as attention's heads.
 
     The first dimension of a matrix, the sparse dimensions of a tensor and those of ids vary from call to call.
     """
@@ -37,9 +37,9 @@ def _widths(graph: Graph) -> list[Size]:
             first.add(operand.shape[0].root)
             innermost = operand.order[-1] if operand.structure is None else len(operand.shape) - 1
             found[operand.shape[innermost].root] = None
-            found.update(
-                (size.root, None) for size in operand.shape[1:] if has_patterns and size.example <= _MOST_HEADS
-            )
+            if has_patterns:
+                found.update((size.root, None) for size in operand.shape[1:] if size.example <= _MOST_HEADS)
+                found[operand.shape[-1].root] = None
             heads |= {size.root for size in operand.shape[1:-1] if has_patterns and size.example <= _MOST_HEADS}
     counts_rows |= first - heads  # each head may have a row of weights
     counts_rows |= {size.root for operand in _ids(graph) for size in operand.shape}

@@ -18,7 +18,7 @@ from sparsa.graph.views import densified, pattern_of
 from sparsa.loop.expressions import TRUE, Constant, Expression, Load, as_index, cast, select
 from sparsa.loop.types import BOOL, arithmetic_type, type_of
 from sparsa.lower.frame import Buffer, Frame
-from sparsa.lower.tasks import even_share, for_each_element
+from sparsa.lower.tasks import even_share
 from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, array_operand
 from sparsa.notation.sizes import Size
 from sparsa.runtime.threads import count_tasks
@@ -63,9 +63,6 @@ class Move(Native):
             builder.store(values, place, self.value_at(frame, place))
 
         with frame.kernel():
-            if len(self.tables) == 1:
-                for_each_element(frame, stored, slots, move)
-                return
             size = builder.let(slots, "size")
             tasks = builder.let(count_tasks(size * 4, size, 1), "tasks")
             with builder.parallel(tasks) as task:

@@ -187,9 +187,15 @@ class Builder:
             yield task
 
     def first_where(self, start: Value, stop: Value, reached: Callable[[Expression], Expression]) -> Expression:
-        """Binary search: the first index from which on `reached` holds, or else `stop`."""
-        low, high = self.variable(start, "low"), self.variable(stop, "high")
-        with self.repeat(low < high):
-            middle = self.let(low + ((high - low) >> 1), "middle")
-            self.branch(reached(middle), lambda: self.assign(high, middle), lambda: self.assign(low, middle + 1))
+        """Binary search: the first index from which on `reached` holds, or else `stop`.
+
+        It has no branch on what it finds, since half of those would be mispredicted.
+        """
+        low = self.variable(start, "low")
+        length = self.variable(stop - low, "length")
+        with self.repeat(length > 0):
+            beyond = self.let(low + ((length + 1) >> 1), "beyond")
+            is_reached = reached(self.let(beyond - 1, "middle"))
+            self.assign(low, Operation(INDEX, "unpredictable_select", (is_reached, low, beyond)))
+            self.assign(length, length >> 1)
         return self.let(low, "found")

@@ -260,5 +260,8 @@ def _sparse_innermost(traits: Traits, schedule: Schedule, axis: Axis) -> Schedul
         is_consecutive = track.level.is_contiguous and not is_gathering(traits.stage, axis)
         if traits.choose("gather", is_consecutive, track.level.is_contiguous):
             return schedule.vectorize(axis.name)
-        return schedule if (copies := traits.choose("unroll", 4, 1, 2, 8)) == 1 else schedule.unroll(axis.name, copies)
-    return schedule.vectorize(axis.name) if track in traits.stage.own_tracks and track.level.is_contiguous else schedule
+    elif track in traits.stage.own_tracks:
+        return schedule.vectorize(axis.name) if track.level.is_contiguous else schedule
+    elif not traits.reducing:
+        return schedule
+    return schedule if (copies := traits.choose("unroll", 4, 1, 2, 8)) == 1 else schedule.unroll(axis.name, copies)
