@@ -20,13 +20,15 @@ Iteration = Callable[[Expression, Point], object]
 class Shape:
     """How a loop is emitted. With a `scalar_tail`, the iterations left over run one by one.
 
-    A loop that `exits` may end after any of its unrolled copies, and so leaves none over.
+    A loop that `exits` may end after any of its unrolled copies, and so leaves none over. One that `ends_masked`
+    masks its last vector even if that is full, which spares rows of varied lengths a mispredicted branch.
     """
 
     lanes: int = 1
     unroll: int = 1
     scalar_tail: bool = False
     exits: bool = False
+    ends_masked: bool = False
 
     @property
     def has_tail(self) -> bool:
@@ -60,6 +62,8 @@ class _Counter:
         elif shape.exits:
             with self.builder.loop(values.low, stop := self.builder.let(values.high, "stop"), shape.ways) as first:
                 self.ladder(first, 0, stop)
+        elif shape.ends_masked and shape.ways == shape.lanes:
+            self.full_then_masked(values)
         else:
             self.strips(values)
 
@@ -115,6 +119,15 @@ class _Counter:
             partial()
         else:
             builder.branch(is_full, full, partial)
+
+    def full_then_masked(self, values: Range) -> None:
+        builder, lanes = self.builder, self.shape.lanes
+        start, stop = builder.let(values.low, "start"), builder.let(values.high, "stop")
+        with builder.when(start < stop):
+            last = builder.let(start + (stop - start - 1 & -lanes), "last")
+            with builder.loop(start, last, lanes) as first:
+                self.piece(first, 0, lanes)
+            self.piece(last, 0, lanes, 0, stop - last)
 
     def strips(self, values: Range) -> None:
         builder, lanes, ways = self.builder, self.shape.lanes, self.shape.ways

@@ -55,10 +55,9 @@ class Frame:
         self.sizes: dict[Size, Expression] = {}
         self.buffers: dict[Operand, Buffer] = {}
         self.owned: list[Expression] = []  # allocations that are still to be released or handed over
-        self.places: dict[
-            Operand, Expression
-        ] = {}  # where a loop wants its body's results, so that they need no buffer
+        self.places: dict[Operand, Expression] = {}  # where a loop wants its body's results, to spare their buffers
         self.prefetching: dict[Prefetch, Expression] = {}  # whether each is worth it in this call
+        self.gathers = True  # False within the copy of a stage's loops that does without
         self.footprint = ZERO  # the bytes of the arrays that the kernel at hand touches
         self._kernels = 0
 

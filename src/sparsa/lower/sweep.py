@@ -19,7 +19,7 @@ from sparsa.lower.runs import each_run
 from sparsa.lower.slot_tables import intersect
 from sparsa.notation.expressions import Access
 from sparsa.notation.presence import Presence
-from sparsa.schedule.legality import carried_axes, is_driven_by, is_gathering, walkers
+from sparsa.schedule.legality import carried_axes, gathered, is_driven_by, walkers
 from sparsa.schedule.moves import Move
 from sparsa.schedule.nest import WHOLLY, Stage
 from sparsa.schedule.provenance import Axis, Positions
@@ -77,10 +77,16 @@ class Sweep:
             return Shape(1, move.unroll, exits=1 < move.unroll <= _MOST_EXITS and self._may_exit(move))
         if move.loop.intrinsic:
             return Shape(move.loop.intrinsic.lanes, WHOLLY)
-        lanes = self.frame.target.lanes(arithmetic_type(type_of(self.stage.term.dtype)).size)
+        target = self.frame.target
+        lanes = target.lanes(arithmetic_type(type_of(self.stage.term.dtype)).size)
         widest = max((access.dtype.itemsize for access in self.stage.walked if access.subscripts), default=1)
-        gathers = move.axis is not None and is_gathering(self.stage, move.axis)
-        return Shape(min(lanes, 2 * self.frame.target.lanes(widest)), move.unroll, scalar_tail=gathers)
+        lanes = min(lanes, 2 * target.lanes(widest))
+        dtypes = [access.dtype for access in gathered(self.stage, move.axis)] if move.axis else []
+        if not target.gathers_fast(dtypes):
+            return Shape(lanes, move.unroll, scalar_tail=True)
+        if not dtypes:
+            return Shape(lanes, move.unroll)
+        return Shape(min(lanes, target.gather_lanes), move.unroll, ends_masked=True) if self.frame.gathers else Shape()
 
     def _may_exit(self, move: Move) -> bool:
         """Whether it walks a sparse level, whose rows differ in length. Lanes and GPU threads would exit apart."""

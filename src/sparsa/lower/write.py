@@ -23,6 +23,7 @@ from sparsa.loop.expressions import (
 )
 from sparsa.loop.types import INDEX, arithmetic_type, type_of
 from sparsa.lower.frame import Frame
+from sparsa.lower.gathers import by_gathering
 from sparsa.lower.picked import by_prefetching
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Ranges
@@ -133,7 +134,8 @@ class Writer:
         if stage.reduction is None and not carried_axes(stage) and not self.spills:
             run_copy(self.sweep, moves, point, compute, ())
         else:
-            by_prefetching(self.frame, self.plan, lambda: self.sweep.run(moves, point, compute))
+            loops = functools.partial(self.sweep.run, moves, point, compute)
+            by_prefetching(self.frame, self.plan, lambda: by_gathering(self.frame, self.plan, loops))
 
     def _compute(self, point: Point, data: Expression) -> None:
         reduction = self.stage.reduction

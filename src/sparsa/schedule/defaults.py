@@ -11,7 +11,7 @@ import math
 
 from sparsa.codegen.target import Target
 from sparsa.schedule.flat import flat_access
-from sparsa.schedule.legality import carried_axes, gains_by_runs, is_gathering, walkers
+from sparsa.schedule.legality import carried_axes, gains_by_runs, gathered, walkers
 from sparsa.schedule.nest import Stage
 from sparsa.schedule.product_tiles import product_tiles
 from sparsa.schedule.provenance import Axis
@@ -256,9 +256,9 @@ def _sparse_innermost(traits: Traits, schedule: Schedule, axis: Axis) -> Schedul
         return schedule
     if axis in traits.reducing and not traits.inputs and traits.stage.term.dtype.kind in "iu":
         return schedule  # it only counts, which LLVM turns into a subtraction
-    if axis in traits.reducing:  # a gather mostly costs as much as its scalar loads, and a masked one more
-        is_consecutive = track.level.is_contiguous and not is_gathering(traits.stage, axis)
-        if traits.choose("gather", is_consecutive, track.level.is_contiguous):
+    if axis in traits.reducing:
+        is_cheap = traits.target.gathers_fast(access.dtype for access in gathered(traits.stage, axis))
+        if traits.choose("gather", track.level.is_contiguous and is_cheap, track.level.is_contiguous, False):
             return schedule.vectorize(axis.name)
     elif track in traits.stage.own_tracks:
         return schedule.vectorize(axis.name) if track.level.is_contiguous else schedule

@@ -39,12 +39,12 @@ def merges(stage: Stage, move: Move, formula: Presence) -> bool:
     return len(found) > 1 or (len(found) == 1 and not is_driven_by(stage.space, formula, found))
 
 
-def is_gathering(stage: Stage, axis: Axis) -> bool:
-    """Whether a walk of a sparse level reads or writes anything by the coordinates that it finds."""
+def gathered(stage: Stage, axis: Axis) -> list[Access]:
+    """What a walk of a sparse level reads or writes by the coordinates that it finds."""
     space = stage.space
     found = walkers(space, space.tracks(stage.walked), axis)
     touched = [part for part in evaluated(stage.term) if isinstance(part, Access)] + [stage.target]
-    return bool(found) and any(axis in space.axes_of(a) and space.chain(a)[-1:] != (found[0],) for a in touched)
+    return [a for a in touched if found and axis in space.axes_of(a) and space.chain(a)[-1:] != (found[0],)]
 
 
 def has_repeats(stage: Stage, move: Move, own: bool = False) -> bool:
