@@ -31,7 +31,7 @@ from sparsa.tuning.report import Report, TaskReport, is_interactive, progress_ba
 from sparsa.tuning.search import LEAST_GAIN, Search
 from sparsa.tuning.trials import Trials
 
-_RACING, _CONFIRMING = 0.15, 0.05  # of the time, for timing the finalists again; and for the whole program
+_RACING, _CONFIRMING = 0.25, 0.05  # of the time, for timing the finalists again; and for the whole program
 
 
 def tune(f: Any, /, *arguments: Any, seconds: float = 10, progress: bool | None = None, **keywords: Any) -> Report:

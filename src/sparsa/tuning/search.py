@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -86,7 +87,7 @@ class Search:
                 return None
             option = candidate.option._replace(seconds=self._beside_best(run))
             if option.seconds < _NEAR * self._total(self.best):
-                seconds = statistics.median([option.seconds, *(self._beside_best(run) for _ in range(2))])
+                seconds = statistics.median([option.seconds, *(self._anchored(run) for _ in range(2))])
                 conversions = (  # a constant's is only needed by other programs, for which the estimate will do
                     estimate if self.task.operands[item[0]] in self.task.constants else trials.conversion_seconds(*item)
                     for item, estimate in zip(choice.layout, option.conversions)
@@ -108,6 +109,14 @@ class Search:
         best = self.best
         theirs, ours = seconds_per_call([self._runs.get(best.choice, self.trials.default), run], 1, 0)
         return best.seconds * ours / theirs
+
+    def _anchored(self, run: Run) -> float:
+        """Beside the default too. Otherwise each lucky best would hand its luck on to all that are timed after it."""
+        best, default = self.best, self.default
+        if best is default or default.seconds > _SLOW_SECONDS:
+            return self._beside_best(run)
+        usual, theirs, ours = seconds_per_call([self.trials.default, self._runs[best.choice], run], 1, 0)
+        return ours * math.sqrt(best.seconds / theirs * default.seconds / usual)
 
     def _finalists(self, choices: Iterable[Choice]) -> list[Option]:
         """The fastest; and the fastest of each kind that the planner may need, for another pattern or a shared plan."""
