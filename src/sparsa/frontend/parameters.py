@@ -116,8 +116,9 @@ class Parameter(Holder):
     def _attach(self, trainer: object, layout: Layout, arrays: Sequence[Array]) -> None:
         """Reads need an optimizer's arrays only if its rule moves the rows that rest."""
         draw = [] if self._draw is None else [self._draw]
-        self._trainer = trainer if layout.rest else None
+        # The only call comes first, so that Ctrl-C cannot land between these three.
         self._layout = (layout if layout.rest else Layout())._replace(draws=bool(draw))
+        self._trainer = trainer if layout.rest else None
         # A new object even if it is empty, since programs that captured this parameter tell by its identity.
         self._arrays = [*draw, *(arrays if layout.rest else ())]
 

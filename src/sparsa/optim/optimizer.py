@@ -148,14 +148,15 @@ class Optimizer:
             states = self._new_states(group.parameters, options, group.states[0].initial if group.states else {})
             for new, old in zip(states, group.states):
                 new.take_over(old, functools.partial(self._mended, options))
-        group.states = group.states if states is None else states
+        # Until the end, the group counts as changed, so that a refresh that is cut short is done again.
+        group.states, group.structure, group.seen = group.states if states is None else states, structure, []
         for state in group.states:
             state.set_options(numbers)
             state.make_current()
         group.public.update(
             (name, options[name]) for name, value in group.public.items() if type(value) is list and name in options
         )
-        group.options, group.structure, group.seen = options, structure, [*group.public.values()]
+        group.options, group.seen = options, [*group.public.values()]
 
     def _states(self) -> list[State]:
         if CURRENT.get():

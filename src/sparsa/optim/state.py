@@ -39,8 +39,9 @@ class State:
         self.clock = parameter._words(np.zeros(CLOCK_WORDS, np.int64))
         self._options = parameter._words(np.zeros(len(self.rule.options)))
         self._names, self._factors = self.rule.options, dict[int, float]()
+        self._frozen: dict[Any, float] = {}
         self._history: dict[str, Array] = {}
-        self._capacity, self._calls = 0, 0
+        self._calls = 0
         self._stale = True  # whether the parameter has yet to be given the present arrays
         if self.rest:
             self._history["powers"] = parameter._placed(np.zeros((0, _LEAST_CAPACITY), self.rule.dtype))
@@ -65,9 +66,14 @@ class State:
         self._history["log"][:, : self.clock[TICKS]] = values
 
     def reserve(self, ticks: int) -> None:
+        """For a state that has yet to be attached."""
+        self._history = self._grown(ticks)
+
+    def _grown(self, ticks: int) -> dict[str, Array]:
+        """A copy of the history with room for twice the ticks."""
         assert self.rest is not None
-        self._capacity = max(_LEAST_CAPACITY, 2 * ticks)
-        length, entries = self._capacity + _SKEW, len(self.rest.entries)
+        capacity, history = max(_LEAST_CAPACITY, 2 * ticks), dict(self._history)
+        length, entries = capacity + _SKEW, len(self.rest.entries)
         shapes = {
             "log": (len(self.rule.scalars), length),
             "near": (entries, length),
@@ -78,8 +84,8 @@ class State:
             grown = np.zeros(shape, self.rule.dtype if name == "coefficients" else np.float64)
             if (old := self._history.get(name)) is not None:
                 grown[:, : old.shape[1]] = old[:]
-            self._history[name] = self.parameter._placed(grown)
-        self._stale = True
+            history[name] = self.parameter._placed(grown)
+        return history
 
     def set_options(self, numbers: Mapping[str, Any]) -> None:
         if self.rest and self.rest.is_replayed:
@@ -92,11 +98,12 @@ class State:
         """A replay takes the rates at which the state fades to be constant, so no row may rest across a change."""
         assert self.rest is not None
         self.release()
-        self._frozen, self._factors = frozen, self.rest.factors(frozen)
-        window = self.clock[WINDOW] = self.rest.window(self._factors)
-        powers = np.zeros((len(self._factors), max(window, _LEAST_CAPACITY) + _SKEW), self.rule.dtype)
-        powers[:, :window] = np.array([*self._factors.values()])[:, None] ** np.arange(window)
+        factors = self.rest.factors(frozen)
+        window = self.rest.window(factors)
+        powers = np.zeros((len(factors), max(window, _LEAST_CAPACITY) + _SKEW), self.rule.dtype)
+        powers[:, :window] = np.array([*factors.values()])[:, None] ** np.arange(window)
         self._history["powers"], self._stale = self.parameter._placed(powers), True
+        self.clock[WINDOW], self._frozen, self._factors = window, frozen, factors  # last, in case of Ctrl-C
 
     def release(self) -> None:
         """Gives the parameter all that its rows are owed, those yet to be drawn too, so that it needs no history."""
@@ -130,32 +137,36 @@ class State:
         is_still = all((values == dtype.type(piece.initial)).all() for piece, values in zip(self.pieces, pieces))
         return float(factor) if is_still and not offset else None
 
-    def attach(self) -> None:
-        """Makes this the state that the parameter's reads go by. What another optimizer owes it is settled first."""
+    def _attach(self, history: dict[str, Array]) -> None:
+        """Makes this the state that the parameter's reads go by. What another optimizer owes it is settled first.
+
+        Reads write to the history too, so the parameter and this state must change to a new one together. No call
+        comes between the two, since that is where Ctrl-C lands.
+        """
         parameter = self.parameter
         if parameter._trainer is not self and isinstance(parameter._trainer, State):
             parameter._trainer.release()
-        self.layout = Layout(parameter._draw is not None, self.rule, self.rest)
+        layout = Layout(parameter._draw is not None, self.rule, self.rest)
         own = {
             "state": self.rows.reshape((self.rows.size,)),
             "clock": self.clock,
             "options": self._options,
-            **self._history,
+            **history,
         }
-        kept = [own[name] for name in self.layout.names if name != "draw"]
+        kept = [own[name] for name in layout.names if name != "draw"]
         if self.rest or parameter._trainer is not None:
-            parameter._attach(self, self.layout, kept)
-        self.arrays = [*parameter._arrays[: self.layout.draws], *kept]
+            parameter._attach(self, layout, kept)
+        self.layout, self._history, self.arrays = layout, history, [*parameter._arrays[: layout.draws], *kept]
         self._seen, self._stale = parameter._arrays, False
 
     def make_current(self) -> None:
         if self._stale or self._seen is not self.parameter._arrays:
-            self.attach()
+            self._attach(self._history)
 
     def prepare(self) -> None:
         """Before each step."""
-        if self.rest and self.clock[TICKS] >= self._capacity:
-            self.reserve(self._capacity)
+        if self.rest and (ticks := int(self.clock[TICKS])) + _SKEW >= self._history["log"].shape[1]:
+            self._attach(self._grown(ticks))
         self.make_current()
         self._calls += 1
         if self._calls & self._calls - 1 == 0 or self._calls % 1024 == 0:
