@@ -20,3 +20,33 @@ def test_code_loads_however_nearly_its_table_of_addresses_fills_a_page():
             print(ctypes.CFUNCTYPE(ctypes.c_int64)(library.address(f"load{mentions - 1}" if mentions else "call59"))())
     """
     assert run(script).split() == ["5", "3", "3", "3"]
+
+
+def test_a_signal_is_handled_outside_llvmlite_and_is_not_lost(tmp_path):
+    """A signal comes at every point inside llvmlite, whose wrappers do not survive an exception."""
+    script = """
+        import signal, traceback
+        places, x = [], np.arange(3.0)
+
+        def is_llvm(name):
+            return "llvmlite/binding" in name
+
+        def send(frame, *_):
+            if is_llvm(frame.f_code.co_filename):
+                signal.raise_signal(signal.SIGINT)
+
+        def note(*_):
+            places.append(any(is_llvm(frame.filename) for frame in traceback.extract_stack()))
+
+        for number, handler in enumerate([note, signal.default_int_handler]):
+            signal.signal(signal.SIGINT, handler)
+            sys.setprofile(send)
+            try:
+                print(sa.compute(f"y[i] = x[i] + {number}", x=x).sum())
+            except KeyboardInterrupt:
+                print("interrupted")
+            sys.setprofile(None)
+            assert signal.getsignal(signal.SIGINT) is handler
+        print(set(places), sa.compute("y[i] = x[i] + 1", x=x).sum())
+    """
+    assert run(script, SPARSA_CACHE_DIR=tmp_path).split() == ["3.0", "interrupted", "{False}", "6.0"]

@@ -1,13 +1,12 @@
 """Finds targets, and runs LLVM on Loop modules."""
 
 import functools
-import os
-import threading
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from sparsa.codegen import arm, x86
+from sparsa.codegen.guard import using_llvm
 from sparsa.codegen.module import emit_module
 from sparsa.codegen.target import Target
 from sparsa.errors import SparsaValueError
@@ -19,22 +18,19 @@ from sparsa.loop.verify import verify
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 
-# Held around every use of LLVM, and across a fork, so that a child never inherits a half-done compilation.
-LLVM_LOCK = threading.RLock()
-os.register_at_fork(before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK.release)
-
 _FAMILIES = {"x86_64": x86, "aarch64": arm, "arm64": arm}
 
 
 @functools.cache
 def host_target() -> Target:
-    with LLVM_LOCK:
+    with using_llvm():
         triple, features, cpu = llvm.get_process_triple(), llvm.get_host_cpu_features(), llvm.get_host_cpu_name()
+        flattened = features.flatten()
     family = _FAMILIES.get(triple.split("-")[0])
     if family is None:
         raise SparsaValueError(f"Sparsa runs on 64-bit x86 and Arm processors, not on {triple}")
     enabled = frozenset(name for name, present in features.items() if present)
-    target: Target = family.describe(triple, cpu, features.flatten(), enabled)
+    target: Target = family.describe(triple, cpu, flattened, enabled)
     return target
 
 
@@ -79,18 +75,19 @@ def optimize(text: str, target: Target) -> Any:
 
 
 def to_llvm(module: Module, target: Target) -> str:
-    with LLVM_LOCK:
-        return str(optimize(_emitted(module, target), target))
+    text = _emitted(module, target)
+    with using_llvm():
+        return str(optimize(text, target))
 
 
 def to_assembly(module: Module, target: Target) -> str:
-    with LLVM_LOCK:
-        return str(shared_machine(target).emit_assembly(optimize(_emitted(module, target), target)))
+    text = _emitted(module, target)
+    with using_llvm():
+        return str(shared_machine(target).emit_assembly(optimize(text, target)))
 
 
 def to_object(module: Module, target: Target) -> bytes:
-    with LLVM_LOCK:
-        return compile_text(_emitted(module, target), target)
+    return compile_text(_emitted(module, target), target)
 
 
 def compile_text(text: str, target: Target) -> bytes:
@@ -101,5 +98,5 @@ def compile_text(text: str, target: Target) -> bytes:
     so one strictly aligned byte makes room for 256 such functions.
     """
     room = "\n@sparsa_room = global i8 0, align 2048\n"
-    with LLVM_LOCK:
+    with using_llvm():
         return bytes(shared_machine(target).emit_object(optimize(text + room, target)))

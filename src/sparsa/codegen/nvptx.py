@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from sparsa.codegen.casts import emit_cast
-from sparsa.codegen.machine import LLVM_LOCK, optimize, shared_machine
+from sparsa.codegen.guard import using_llvm
+from sparsa.codegen.machine import optimize, shared_machine
 from sparsa.codegen.memory import address, emit_load, emit_store, stored_type
 from sparsa.codegen.module import FunctionEmitter
 from sparsa.codegen.target import Target
@@ -29,12 +30,12 @@ def device_target(name: str) -> Target:
 
 
 def kernels_to_llvm(text: str, target: Target) -> str:
-    with LLVM_LOCK:
+    with using_llvm():
         return str(optimize(text, target))
 
 
 def to_ptx(text: str, target: Target) -> str:
-    with LLVM_LOCK:
+    with using_llvm():
         return str(shared_machine(target).emit_assembly(optimize(text, target)))
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from sparsa.codegen.machine import LLVM_LOCK, create_machine, host_target, to_object
+from sparsa.codegen.guard import LLVM_LOCK, using_llvm
+from sparsa.codegen.machine import create_machine, host_target, to_object
 from sparsa.loop.statements import Module
 from sparsa.runtime import cache
 
@@ -15,7 +16,7 @@ class Library:
 
     def __init__(self, code: bytes, compiled: bool) -> None:
         self.compiled = compiled
-        with LLVM_LOCK:
+        with using_llvm():
             # llvmlite's memory manager keeps an object's sections together, as the small code model needs.
             self._engine: Any = llvm.create_mcjit_compiler(
                 llvm.parse_assembly(""), create_machine(host_target()), use_lmm=True
@@ -24,7 +25,7 @@ class Library:
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:
-        with LLVM_LOCK:
+        with using_llvm():
             return int(self._engine.get_global_value_address(name))
 
 
@@ -50,5 +51,5 @@ def load_library(key: str, build: Callable[[], Module]) -> Library:
 
 def define_symbol(name: str, address: int) -> None:
     """Makes an address known to code that is loaded later."""
-    with LLVM_LOCK:
+    with using_llvm():
         llvm.add_symbol(name, address)

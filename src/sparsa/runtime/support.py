@@ -5,7 +5,7 @@ import functools
 import os
 from dataclasses import replace
 
-from sparsa.codegen.machine import LLVM_LOCK
+from sparsa.codegen.guard import LLVM_LOCK
 from sparsa.loop.builder import Builder
 from sparsa.loop.outline import RUN_TASKS
 from sparsa.loop.statements import Module

@@ -1,0 +1,46 @@
+"""Keeps other threads, forks and Ctrl-C out of LLVM while it works."""
+
+import inspect
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+# Held around every use of LLVM, and across a fork, so that a child never inherits a half-done compilation.
+LLVM_LOCK = threading.RLock()
+os.register_at_fork(before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK.release)
+
+_STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGALRM  # those whose handlers commonly raise
+
+
+@contextmanager
+def using_llvm() -> Iterator[None]:
+    """Runs signals' handlers after the block: an exception inside llvmlite frees memory twice or keeps its lock."""
+    handlers: dict[int, Any] = {}
+    caught: set[int] = set()
+    is_inside = True
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        if is_inside:
+            caught.add(number)
+        else:
+            handlers[number](number, frame)
+
+    with LLVM_LOCK:
+        try:
+            with suppress(ValueError):  # only the main thread sets handlers, and only it runs them
+                for number in _STOPPING:
+                    if callable(handler := signal.getsignal(number)):
+                        handlers[number] = handler
+                        signal.signal(number, defer)
+            yield
+        finally:
+            is_inside = False
+            with suppress(ValueError):
+                for replaced, handler in handlers.items():
+                    signal.signal(replaced, handler)
+            for waiting in caught:
+                handlers[waiting](waiting, inspect.currentframe())
