@@ -38,9 +38,11 @@ def test_a_step_outside_an_array_is_caught():
 
 
 @pytest.mark.parametrize(
-    ("count", "families"), amount([(1, "programs products lookups integers training")], [(100, "")]), ids=["drawn"]
+    ("first", "count", "families"),
+    [amount((0, 1, "programs products lookups integers training"), (0, 100, "")), (3000043, 1, "gradients")],
+    ids=["drawn", "a masked load that feeds a masked sum"],
 )
-def test_kernels_stay_inside_their_arrays(count, families):
-    command = [sys.executable, Path(__file__).with_name("guarded_runs.py"), "0", str(count), *families.split()]
+def test_kernels_stay_inside_their_arrays(first, count, families):
+    command = [sys.executable, Path(__file__).with_name("guarded_runs.py"), str(first), str(count), *families.split()]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 0 and done.stdout.startswith("0 of"), done.stdout + done.stderr

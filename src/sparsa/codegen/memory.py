@@ -2,7 +2,7 @@
 
 from sparsa.codegen.casts import emit_cast, join_parts, take_part
 from sparsa.codegen.writer import Register, Writer, constant, element_name, suffix, type_name
-from sparsa.loop.types import BOOL, UINT8, Type
+from sparsa.loop.types import BOOL, FLOAT32, UINT8, Type
 
 ZEROS = "sparsa_zeros"  # read in place of an absent scalar, which takes no branch
 
@@ -32,11 +32,30 @@ def emit_load(writer: Writer, type: Type, pointer: Register, index: Register, ma
         return join_parts(writer, *parts)
     if index.type.lanes > 1 or (mask and type.lanes > 1):
         value = _masked_load(writer, stored, place, mask)
+        if index.type.lanes == 1 and writer.target.masked_memory:
+            value = _kept_apart(writer, value)
     else:
         if mask:
             place = writer.compute(place.type, f"select {mask}, {place}, ptr @{ZEROS}")
         value = writer.compute(stored, f"load {type_name(stored)}, {place}, align {_alignment(stored)}")
     return emit_cast(writer, value, type)
+
+
+def _kept_apart(writer: Writer, value: Register) -> Register:
+    """On x86, LLVM may fold a masked load into a masked operation, and later unfold it without its mask.
+
+    That reads past the end of an array. A fence, which takes no instruction, prevents the folding.
+    """
+    words, rest = divmod(value.type.size * value.type.lanes, FLOAT32.size)
+    if rest or words < 2:
+        return value
+    floats = FLOAT32.vector(words)
+    fenced = writer.call(
+        floats,
+        f"llvm.arithmetic.fence.{suffix(floats)}",
+        writer.compute(floats, f"bitcast {value} to {type_name(floats)}"),
+    )
+    return writer.compute(value.type, f"bitcast {fenced} to {type_name(value.type)}")
 
 
 def _strided_places(writer: Writer, start: Register, stride: Register, lanes: int) -> list[Register]:
