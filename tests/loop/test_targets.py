@@ -7,6 +7,7 @@ import pytest
 from functions.calls import calling
 from loop.harness import build, casting
 
+import sparsa as sa
 from sparsa.codegen.machine import find_target, to_assembly
 from sparsa.codegen.operations import LIBRARY_FUNCTIONS
 from sparsa.errors import SparsaValueError
@@ -43,6 +44,15 @@ def test_inline_functions_are_vector_code_without_calls(cpu, vector_product):
         assembly = to_assembly(build([calling(name, [dtype], target.lanes(dtype.itemsize)) for name in INLINE]), target)
         assert not called(assembly)
         assert len(re.findall(vector_product, assembly)) >= 4 * len(INLINE)
+
+
+def test_the_loads_of_a_masked_sum_keep_their_masks():
+    format = "(i, j) -> (i: fixed(slice=4), (j - i) // 4: dense, (j - i) % 4: dense)"
+    squares = sa.jit(lambda A, x: sa.compute("y[i] = sum(j, A[i,j] * A[i,j] * x[j])", A=A, x=x))
+    assembly = squares.explain(sa.asarray(np.ones((5, 7)), format=format), np.ones(7), target="cascadelake").assembly
+    tails = [block for block in re.split(r"\n\.LBB|\n\tj", assembly) if re.search(r"vfmadd\d+pd.*\{%k", block)]
+    loads = [line for tail in tails for line in re.findall(r"v\w+pd\s+\d*\(%r(?!sp).*%ymm.*", tail)]
+    assert len(loads) >= 2 and all("{%k" in line for line in loads), loads
 
 
 def test_an_unknown_target_lists_the_known_ones():

@@ -32,8 +32,6 @@ def emit_load(writer: Writer, type: Type, pointer: Register, index: Register, ma
         return join_parts(writer, *parts)
     if index.type.lanes > 1 or (mask and type.lanes > 1):
         value = _masked_load(writer, stored, place, mask)
-        if index.type.lanes == 1 and writer.target.masked_memory:
-            value = _kept_apart(writer, value)
     else:
         if mask:
             place = writer.compute(place.type, f"select {mask}, {place}, ptr @{ZEROS}")
@@ -46,16 +44,15 @@ def _kept_apart(writer: Writer, value: Register) -> Register:
 
     That reads past the end of an array. A fence, which takes no instruction, prevents the folding.
     """
-    words, rest = divmod(value.type.size * value.type.lanes, FLOAT32.size)
-    if rest or words < 2:
-        return value
-    floats = FLOAT32.vector(words)
-    fenced = writer.call(
-        floats,
-        f"llvm.arithmetic.fence.{suffix(floats)}",
-        writer.compute(floats, f"bitcast {value} to {type_name(floats)}"),
-    )
-    return writer.compute(value.type, f"bitcast {fenced} to {type_name(value.type)}")
+    type = value.type
+    if spare := -type.size * type.lanes % (2 * FLOAT32.size) // type.size:  # only vectors of floats can be fenced
+        padded = writer.shuffle(type.vector(type.lanes + spare), value, value, [*range(type.lanes), *[0] * spare])
+        padded = _kept_apart(writer, padded)
+        return writer.shuffle(type, padded, padded, range(type.lanes))
+    floats = FLOAT32.vector(type.size * type.lanes // FLOAT32.size)
+    bits = writer.compute(floats, f"bitcast {value} to {type_name(floats)}")
+    fenced = writer.call(floats, f"llvm.arithmetic.fence.{suffix(floats)}", bits)
+    return writer.compute(type, f"bitcast {fenced} to {type_name(type)}")
 
 
 def _strided_places(writer: Writer, start: Register, stride: Register, lanes: int) -> list[Register]:
@@ -100,7 +97,8 @@ def _element_mask(writer: Writer, mask: Register | None, type: Type) -> Register
 def _masked_load(writer: Writer, type: Type, place: Register, mask: Register | None) -> Register:
     name = f"llvm.masked.{'gather' if place.type.lanes > 1 else 'load'}.{suffix(type)}.{suffix(place.type)}"
     rest = _element_mask(writer, mask, type), constant(type, 0)
-    return writer.call(type, name, place, *rest, written=[_aligned(place, type), *map(str, rest)])
+    value = writer.call(type, name, place, *rest, written=[_aligned(place, type), *map(str, rest)])
+    return _kept_apart(writer, value) if place.type.lanes == 1 and writer.target.masked_memory else value
 
 
 def emit_store(writer: Writer, pointer: Register, index: Register, value: Register, mask: Register | None) -> None:
