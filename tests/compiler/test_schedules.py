@@ -182,3 +182,10 @@ def test_an_unrolled_walk_ends_after_any_copy(copies):
     assert_matches(sa.compute("y[i] = A[i,j] * x[j]", schedule=unrolled, A=matrix, x=vector), lengths @ vector)
     wide = unrolled.reorder("i", "j", "k").vectorize("k")
     assert_matches(sa.compute(PRODUCT[0], schedule=wide, A=matrix, X=rows), lengths @ rows)
+
+
+def test_a_new_pattern_is_built_by_rows_that_are_fused_with_positions():
+    (matrix, values), (vector, weights) = sparse(7, 9, format="dcsr"), sparse(9, seed=1)
+    schedule = sa.Schedule().pos("j", "p", "x").fuse("i", "p", "both")
+    result = sa.compute("y[i] = A[i,j] * x[j]", A=matrix, x=vector, format="csf", schedule=schedule)
+    assert_matches(result.to_numpy(), values @ weights)

@@ -156,7 +156,7 @@ class Bounding(_Pass):
         most, least = builder.variable(0, "most"), builder.variable(0, "least")
 
         def measure(inside: Point) -> None:
-            values = self.sweep.ranges.of(self.axis, inside)
+            values = self.sweep.ranges.of(self.axis, self.sweep.with_spans(self.moves[self._cut], inside))
             width = minimum(maximum(values.high - values.low, 0), _COUNTLESS)
             slots = {track: slots_within(cursors, track, values, inside) for track in tracks}
 
