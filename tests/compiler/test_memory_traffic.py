@@ -5,7 +5,7 @@ import pytest
 from samples import array, assert_matches, misaligned, sparse
 
 import sparsa as sa
-from sparsa.lower import picked, realign
+from sparsa.lower import picked, realign, streaming
 
 
 @pytest.mark.parametrize(("dtype", "shape"), [("f4", (17,)), ("f4", (5, 20)), ("f2", (33,)), ("c16", (301,))])
@@ -47,3 +47,22 @@ def test_a_transposed_array_beside_a_sparse_operand_has_a_known_width():
     sampled = sa.jit(lambda A, turned: sa.einsum("ij,id,jd->ij", A, turned, turned + 1))
     assert "? x 40" in str(sampled.explain(matrix, dense))
     assert_matches(sampled(matrix, dense).to_numpy(), values * (dense @ (dense + 1).T))
+
+
+@pytest.mark.parametrize(("columns", "fold"), [(0, "sum"), (3, "sum"), (21, "sum"), (21, "max")])
+def test_the_first_panel_of_columns_overwrites_the_result(columns, fold):
+    (_, values), dense = sparse(9, columns, dtype="f4"), array(columns, 11, dtype="f4")
+    matrix = sa.asarray(values, format="(i, j) -> (j // 4: dense, i: dense, j % 4: compressed)")
+    text, out = f"Y[i,k] = {fold}(j, A[i,j] * X[j,k])", np.full((9, 11), np.nan, "f4")
+    assert "overwrites" in str(sa.jit(lambda A, X: sa.compute(text, A=A, X=X)).explain(matrix, dense))
+    sa.compute(text, A=matrix, X=dense, out=out)
+    assert_matches(out, getattr(np, fold)(values[:, :, None] * dense, axis=1))
+
+
+@pytest.mark.parametrize("shared_cache", [0, 1 << 20])
+def test_short_rows_are_looked_up_without_prefetching_whether_streamed_or_not(monkeypatch, shared_cache):
+    monkeypatch.setattr(picked, "ALWAYS_PREFETCH", False)
+    monkeypatch.setattr(streaming, "SHARED_CACHE_BYTES", shared_cache)
+    width = 16 if shared_cache else 32  # or both would find one kernel in the cache
+    table, ids = array(7, width, dtype="f4"), np.arange(60).reshape(3, 20) % 7
+    assert_matches(sa.jit(lambda short, picks: -short[picks])(table, ids), -table[ids])

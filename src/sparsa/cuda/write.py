@@ -117,7 +117,6 @@ class _Writer(Writer):
     def __init__(self, frame: DeviceFrame, plan: DevicePlan, units: Units, carries: Expression | None = None) -> None:
         super().__init__(frame, plan.plan)
         self.device, self.units, self.carries = plan, units, carries
-        self.is_private = True  # so that nothing is streamed
         self.sweep = DealtSweep(self.sweep, {move.loop.name: units.deals[axis] for axis, move in plan.bound.items()})
         self.sweep.enter = SharedTemporaries(frame, plan, units)
 

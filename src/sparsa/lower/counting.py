@@ -87,7 +87,8 @@ class _Counter:
         """A row's end is mispredicted once. A second loop, for what is left over, would be mispredicted again."""
         replace(self, point=replace(self.point, copy=copy)).piece(first + copy, copy, 1)
         if copy + 1 < self.shape.ways:
-            self.builder.branch(first + copy + 1 < stop, lambda: self.ladder(first, copy + 1, stop), self.builder.leave)
+            left = self.builder.let(stop - first, "left")  # the same for all copies, so each test is one instruction
+            self.builder.branch(left > copy + 1, lambda: self.ladder(first, copy + 1, stop), self.builder.leave)
 
     def tile(self, values: Range, window: int) -> None:
         """Straight-line code, whose constant offsets let accumulators live in registers."""

@@ -62,19 +62,22 @@ def _has_short_rows(operand: Operand) -> bool:
     return len(operand.shape) > 1 and 0 < length * operand.dtype.itemsize <= _SHORT_ROW
 
 
-def by_prefetching(frame: Frame, plan: Plan, emit: Callable[[], None]) -> None:
-    """Around a short body, even the test for a prefetch shows. Such loops get a second copy that has none."""
+def by_prefetching(frame: Frame, plan: Plan, emit: Callable[[Expression], None], other: Expression = FALSE) -> None:
+    """Around a short body, even the test for a prefetch shows. Such loops get a second copy that has none.
+
+    `emit` is given the `other` condition that the body tests, which is false in that copy too.
+    """
     decided = {wanted: frame.prefetching[wanted] for wanted, _ in prefetches(frame, plan)}
     if not decided or not all(_has_short_rows(wanted.access.operand) for wanted in decided):
-        emit()
+        emit(other)
         return
 
     def without() -> None:
         frame.prefetching.update(dict.fromkeys(decided, FALSE))
-        emit()
+        emit(FALSE)
         frame.prefetching.update(decided)
 
-    frame.builder.branch(functools.reduce(operator.or_, decided.values()), emit, without)
+    frame.builder.branch(functools.reduce(operator.or_, decided.values(), other), lambda: emit(other), without)
 
 
 def _jumps_far(frame: Frame, view: LevelView, row: Expression) -> Expression:

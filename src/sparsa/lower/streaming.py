@@ -29,7 +29,7 @@ def footprint(frame: Frame, stages: Sequence[Stage], private: Collection[Operand
 
 def streams(sweep: Sweep, plan: Plan, data: Expression) -> Expression:
     """The condition at run time. Streaming stores fault unless they are aligned."""
-    return _pays(sweep.frame, plan, data) if _writes_aligned_lines(sweep, plan) else FALSE
+    return _pays(sweep.frame, plan, data) if not plan.scatters and _writes_aligned_lines(sweep, plan) else FALSE
 
 
 def _pays(frame: Frame, plan: Plan, data: Expression) -> Expression:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from sparsa.loop.arithmetic import is_nan
 from sparsa.loop.expressions import (
     FALSE,
+    TRUE,
     ZERO,
     Constant,
     Expression,
@@ -55,7 +56,9 @@ def fill(frame: Frame, plan: Plan) -> None:
     operand, reduction = plan.stage.target.operand, plan.stage.reduction
     data, element = frame.buffers[operand].data, type_of(operand.dtype)
     value = cast(Constant(arithmetic_type(element), reduction.identity.value if reduction else 0), element)
-    for_each_element(frame, element, frame.slots(operand), lambda place: frame.builder.store(data, place, value))
+    is_needed = equal(Ranges(frame, plan.stage).extent(plan.panels.variable, None), 0) if plan.panels else TRUE
+    with frame.builder.when(is_needed):
+        for_each_element(frame, element, frame.slots(operand), lambda place: frame.builder.store(data, place, value))
 
 
 def write(frame: Frame, plan: Plan) -> None:
@@ -92,10 +95,11 @@ class Writer:
         axes = [move.variable for move in plan.moves if move.axes & stage.space.axes_of(stage.target)]
         stored = level_coordinates(stage.target, stage.space.indices) if is_private else []
         self.is_private = is_private
+        self.streamed: Expression = FALSE  # whether the loops being emitted write past the caches
         # Masked stores are slow. Where elements are written in storage order, later ones cover what a tail spills.
         self.spills = is_private and axes == [stage.space.axis_at.get(coordinate) for coordinate in stored]
         self.frame, self.builder, self.plan, self.stage = frame, frame.builder, plan, stage
-        formula = stage.coverage if stage.reduction and not plan.scatters else stage.formula
+        formula = stage.coverage if stage.reduction and (plan.panels or not plan.scatters) else stage.formula
         self.sweep = Sweep(frame, stage, stage.walked, formula, Temporaries(frame, plan), plan.rounds, plan.runs)
 
     def run(self, tasks: Expression, data_of: Callable[[Expression], Expression]) -> None:
@@ -131,11 +135,17 @@ class Writer:
     def _run_from(self, start: int, point: Point, data: Expression) -> None:
         moves, stage = self.plan.moves[start : self.plan.inner], self.stage
         compute = functools.partial(self._compute, data=data)
-        if stage.reduction is None and not carried_axes(stage) and not self.spills:
+        self.streamed = FALSE if self.is_private else streams(self.sweep, self.plan, data)
+
+        def copy(streamed: Expression) -> None:
+            self.streamed = streamed
             run_copy(self.sweep, moves, point, compute, ())
+
+        if stage.reduction is None and not carried_axes(stage) and not self.spills:
+            by_prefetching(self.frame, self.plan, copy, self.streamed)
         else:
             loops = functools.partial(self.sweep.run, moves, point, compute)
-            by_prefetching(self.frame, self.plan, lambda: by_gathering(self.frame, self.plan, loops))
+            by_prefetching(self.frame, self.plan, lambda _: by_gathering(self.frame, self.plan, loops))
 
     def _compute(self, point: Point, data: Expression) -> None:
         reduction = self.stage.reduction
@@ -162,12 +172,17 @@ class Writer:
         if reduction is None or total is None or not (self.plan.scatters or self.plan.rounds):
             value = builder.let(finished(total))
             builder.branch(
-                FALSE if self.is_private else streams(self.sweep, self.plan, data),
+                self.streamed,
                 lambda: builder.store(data, place, value, streams=True),
                 lambda: builder.store(data, place, value, spills=self.spills),
             )
         elif self.plan.scatters:
-            builder.store(data, place, combine(builder, reduction, data[place], total))
+            value, panels = builder.let(total, "total"), self.plan.panels
+            builder.branch(
+                equal(point.values[panels.variable], 0) if panels else FALSE,
+                lambda: builder.store(data, place, value),
+                lambda: builder.store(data, place, combine(builder, reduction, data[place], value)),
+            )
         else:
             rounds = [(point.values[m.variable], self.sweep.ranges.of(m.variable, point)) for m in self.plan.rounds]
             is_first = all_of(equal(value, values.low) for value, values in rounds)

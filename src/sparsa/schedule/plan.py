@@ -107,6 +107,22 @@ class Plan:
                 return pair[0], pair[1]
         return None
 
+    @functools.cached_property
+    def panels(self) -> Move | None:
+        """A loop over panels of a summed index, each of which reaches the whole result. The first can overwrite it."""
+        stage, space, roles = self.stage, self.stage.space, Roles(self.stage)
+        if not self.scatters or self.privatised or stage.is_bound or stage.assembles or stage.shares_target:
+            return None
+        outer = self.moves[: self.inner]
+        others = [move for move in outer if not roles.covers(move)]
+        if len(others) != 1 or stage.target.is_scatter or stage.target.operand.structure:
+            return None
+        (move,), known = others, frozenset().union(*(move.axes for move in outer))
+        skips = any(track.is_sparse and space.axes_for(track) <= known for track in space.tracks(stage.walked))
+        skips |= any(axis.coordinate.base.other is not None for axis in space.axes)
+        is_panel = move.axis is move.loop.variable and move.axis.coordinate.divisor > 1 and roles.reduces(move)
+        return move if is_panel and not skips and not move.vectorized else None
+
     def walked_by(self, move: Move) -> list[Track]:
         return walkers(self.stage.space, self.stage.space.tracks(self.stage.walked), move.axis) if move.axis else []
 

@@ -17,6 +17,8 @@ def format_plan(plan: Plan) -> str:
     if plan.assembly:
         through = ", through a workspace" if plan.assembly.has_workspace else ""
         line(f"# {stage.target.operand.name}: a new pattern{through}")
+    elif plan.panels:
+        line(f"# the first {plan.panels.loop.name} overwrites {stage.target.operand.name}")
     elif plan.needs_fill:
         line(f"{stage.target.operand.name}[...] = {reduction.identity.value if reduction else 0}")
     if plan.privatised:
