@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -12,6 +13,10 @@ os.environ.setdefault("SPARSA_NUM_THREADS", "3")
 threads.GRAIN = 1
 picked.ALWAYS_PREFETCH = True
 streaming.SHARED_CACHE_BYTES = realign.LARGE_BYTES = 0
+
+# Two workers share two cores, so PyTorch's idle threads must not spin. Compiling makes many objects and few cycles.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+gc.set_threshold(50_000)
 
 _CACHE = tempfile.TemporaryDirectory(prefix="sparsa-tests-")
 os.environ["SPARSA_CACHE_DIR"] = _CACHE.name
