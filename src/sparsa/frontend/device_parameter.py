@@ -32,9 +32,8 @@ class DeviceParameter(Parameter):
     def __init__(self, array: Any) -> None:
         weights = array if isinstance(array, WritableArray) else _shared(array)
         require_float(weights.dtype)
-        self._is_scalar, self._source, self._pages, self._draw = not weights.shape, array, None, None
-        self._weights = weights.reshape(weights.shape or (1,))
-        self._attach(None, Layout(), ())
+        rows: Any = weights.reshape(weights.shape or (1,))
+        self._start(array, rows, not weights.shape)
 
     @property
     def device(self) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from sparsa.formats.levels import Array
+from sparsa.frontend import foreign
 from sparsa.frontend.arithmetic import Arithmetic
 from sparsa.lower.tables import Layout
 
@@ -17,11 +18,24 @@ if TYPE_CHECKING:
 class Holder(Arithmetic):
     """`_arrays` are those that `_layout` names. The list is replaced whenever either changes."""
 
-    __slots__ = ("_arrays", "_is_scalar", "_layout", "_weights")
+    __slots__ = ("_arrays", "_changes", "_is_scalar", "_layout", "_torch_tensor", "_weights")
     _weights: Array  # a scalar is held as one row
     _is_scalar: bool
     _layout: Layout
     _arrays: list[Array]
+    _changes: int
+    _torch_tensor: Any  # the PyTorch tensor whose memory the weights are, or None
+
+    @property
+    def _version(self) -> int:
+        """Changes whenever the values may have. A catch-up leaves the values, and so this, as they are."""
+        return self._changes + (0 if self._torch_tensor is None else int(self._torch_tensor._version))
+
+    def _mark_changed(self) -> None:
+        """Call it before a change, so that one that is cut short counts too."""
+        self._changes += 1
+        if self._torch_tensor is not None:
+            foreign.torch().autograd.graph.increment_version(self._torch_tensor)
 
 
 def spread(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from sparsa.frontend.dispatch import call
 from sparsa.frontend.holders import Holder
 from sparsa.frontend.indexing import expanded_key
 from sparsa.frontend.lookups import take
+from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import TracedTensor, misuse
 from sparsa.frontend.tracing import CURRENT, Trace
 from sparsa.graph.table_nodes import CatchUp, ReadRows
@@ -49,13 +51,17 @@ def _checked_by_numpy(shape: tuple[int, ...]) -> Iterator[None]:
         raise kind(f"a parameter of shape {shape}: {error}") from None
 
 
+def _in_place(name: str) -> Callable[[Parameter, Any], Parameter]:
+    return lambda self, other: self._apply_in_place(name, other)
+
+
 class Parameter(Holder):
     """A trainable array, which shares the memory of `array`. Use it wherever an array is taken.
 
     Every read through it is up to date. `array` itself is only after the optimizer's `flush()`.
     """
 
-    __slots__ = ("__weakref__", "_draw", "_pages", "_source", "_trainer")
+    __slots__ = ("__weakref__", "_draw", "_optimizers", "_pages", "_source", "_trainer")
 
     def __new__(cls, array: Any = None, *others: Any, **keywords: Any) -> Parameter:
         if cls is Parameter and gpu_of(array) is not None:
@@ -75,8 +81,12 @@ class Parameter(Holder):
             raise SparsaValueError(
                 "a Parameter shares its array, which must be aligned, in native byte order and not broadcast; copy it"
             )
-        self._is_scalar, self._source = not weights.ndim, array
-        self._weights = weights.reshape(1) if self._is_scalar else weights.view()
+        self._start(array, weights.reshape(1) if not weights.ndim else weights.view(), not weights.ndim)
+
+    def _start(self, source: Any, weights: Array, is_scalar: bool) -> None:
+        self._source, self._weights, self._is_scalar = source, weights, is_scalar
+        self._changes, self._torch_tensor = 0, _torch_tensor_under(source)
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pages: Pages | None = None  # if the memory is its own
         self._draw: Array | None = None
         self._attach(None, Layout(), ())
@@ -113,7 +123,7 @@ class Parameter(Holder):
         self._draw = None if seed is None else words
         self._attach(None, Layout(), ())
 
-    def _attach(self, trainer: object, layout: Layout, arrays: Sequence[Array]) -> None:
+    def _attach(self, trainer: Any, layout: Layout, arrays: Sequence[Array]) -> None:
         """Reads need an optimizer's arrays only if its rule moves the rows that rest."""
         draw = [] if self._draw is None else [self._draw]
         # The only call comes first, so that Ctrl-C cannot land between these three.
@@ -280,12 +290,16 @@ class Parameter(Holder):
             raise misuse("this assigns into a traced value", "Assign to a parameter outside the traced function.")
         if (value := foreign.value_array(value, "the value")).dtype.kind == "c":
             raise SparsaTypeError(f"a parameter holds real floats, not {value.dtype}")
+        self._mark_changed()
         with _checked_by_numpy(self.shape):
             self._assign(key, value)
 
-    def _assign(self, key: Any, value: Array) -> None:
+    def _require_writeable(self) -> None:
         if not self._weights.flags.writeable:
             raise SparsaValueError("the parameter's array is read-only")
+
+    def _assign(self, key: Any, value: Array) -> None:
+        self._require_writeable()
         items = [0] if self._is_scalar else expanded_key(key, self.ndim)
         rows = self._rows(items[0] if starts_with_rows(items) else slice(None)).reshape(-1)
         self._catch_up(rows)
@@ -293,6 +307,47 @@ class Parameter(Holder):
         if self._draw is not None:  # no bit set would mean that the row is yet to be drawn
             first = self._weights.T[(0,) * (self._weights.ndim - 1)]
             first[rows[first[rows] == 0]] = -0.0
+
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "subtract", "multiply", "divide"))
+    __ifloordiv__, __imod__, __ipow__, __imatmul__ = map(_in_place, ("floor_divide", "remainder", "power", "matmul"))
+
+    def _apply_in_place(self, name: str, other: Any) -> Parameter:
+        if CURRENT.get():
+            raise misuse("this changes a parameter in place", "Change a parameter outside the traced function.")
+        other = other.detach() if foreign.is_torch(other) else other
+        other = other[()] if isinstance(other, np.ndarray) and not other.ndim else other
+        if isinstance(other, numbers.Real) and name != "matmul" and self.device == "cpu":
+            self._apply_number(getattr(np, name), other)
+            return self
+        result = OPERATORS[name](self, other)
+        if tuple(result.shape) != self.shape:
+            raise SparsaValueError(f"a parameter of shape {self.shape} cannot hold a result of {tuple(result.shape)}")
+        self[...] = result.asformat("dense") if isinstance(result, Tensor) else result
+        return self
+
+    def _apply_number(self, ufunc: np.ufunc, number: Any) -> None:
+        """It needs no copy of the table, and scaling leaves the rows that were never used without memory."""
+        self._require_writeable()
+        with np.errstate(all="ignore"):
+            of_zero, of_one = ufunc(np.array([0.0, 1.0]), number)
+        scales = ufunc in (np.multiply, np.divide) and of_zero == 0 and math.isfinite(of_one)
+        if self._pages is not None and not scales:
+            require_memory(f"changing every row of {self!r}", self._weights.nbytes, "assign to some rows instead")
+        self._mark_changed()
+        if self._trainer is not None:
+            self._trainer.release()
+        self._settle(draws=not scales)
+        if self._pages is None or not scales:
+            ufunc(self._weights, number, out=self._weights, casting="unsafe")
+            return
+        for start, stop in self._blocks():
+            rows = self._pages.touched_rows(start, stop)
+            block = self._weights[slice(start, stop) if rows is None else rows]
+            is_used = block.reshape(len(block), block[:1].size).view(f"i{block.itemsize}").any(axis=1)
+            rows = (np.arange(start, stop) if rows is None else rows)[is_used]
+            self._assign(rows, ufunc(block[is_used], number))
+        if self._draw is not None:
+            self._draw.view(np.float64)[SCALE] *= of_one
 
     def _catch_up(self, rows: Array) -> None:
         if self._is_behind or self._layout.draws:
@@ -340,6 +395,13 @@ class Parameter(Holder):
 
     def __repr__(self) -> str:
         return f"Parameter(shape={self.shape}, dtype={self.dtype})"
+
+
+def _torch_tensor_under(source: Any) -> Any:
+    """An alias that shares the version counter of the tensor that `source` is or views, if there is one."""
+    while isinstance(source, np.ndarray):
+        source = source.base
+    return source.detach() if foreign.is_torch(source) and not source.is_inference() else None
 
 
 def require_float(dtype: np.dtype[Any]) -> np.dtype[Any]:

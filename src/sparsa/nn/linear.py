@@ -60,6 +60,11 @@ class Linear:
         self._weight = constant(_without_zeros(matrix))
         self._start()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias"):
+            raise SparsaTypeError(f"a Linear keeps a copy of its {name}, which cannot be replaced; make a new layer")
+        super().__setattr__(name, value)
+
     def _start(self) -> None:
         mark_as_weights(self._weight._as_array() if is_dense(self._weight.format) else self._weight._slot_values())
         self._program = Jitted(self._forward, ())

@@ -88,7 +88,33 @@ def _affine(table: Any, bias: Any, batch: Any, values: Any) -> Any:
     return total if bias is None else total + bias
 
 
-class Embedding:
+class _Layer:
+    """Keeps an assignment to `weight` or `bias` from parting the layer from the optimizer that trains it."""
+
+    weight: Parameter
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("weight", "bias") or name not in vars(self) or value is vars(self)[name]:
+            super().__setattr__(name, value)
+            return
+        old = vars(self)[name]
+        if value is None and name == "weight":
+            raise SparsaTypeError("a layer's weight cannot be None")
+        shape = self.weight.shape[name == "bias" :]
+        if value is not None and (given := tuple(np.shape(value))) != shape:
+            raise SparsaValueError(f"{name} has shape {given}, and the layer needs {shape}")
+        if old is not None and value is not None and not isinstance(value, Parameter):
+            old[...] = value
+        elif (self.weight if old is None else old)._optimizers:
+            raise SparsaValueError(
+                f"an optimizer trains this layer, and would not follow a new {name}; "
+                f"set it before making the optimizer, or copy values with layer.{name}[...] = values"
+            )
+        else:
+            super().__setattr__(name, value if value is None or isinstance(value, Parameter) else Parameter(value))
+
+
+class Embedding(_Layer):
     """A table with a row of `width` numbers for each id. They start normal, with standard deviation `std`.
 
     Without a `seed`, each new layer takes the next of a sequence that every process repeats. `weight` gives
@@ -119,7 +145,7 @@ class Embedding:
         return f"Embedding{self.weight.shape}"
 
 
-class EmbeddingBag:
+class EmbeddingBag(_Layer):
     """As `Embedding`, but gives the sum, mean or maximum of the rows in each bag. An empty bag gives zeros."""
 
     def __init__(
@@ -152,7 +178,7 @@ class EmbeddingBag:
         return f"EmbeddingBag{(*self.weight.shape, self.mode)}"
 
 
-class SparseInputLinear:
+class SparseInputLinear(_Layer):
     """`batch @ weight + bias`, where `weight` is features x width. No gradient goes to the batch.
 
     By default one output starts from zeros, and several from a standard deviation of 0.01, which tells them apart.
@@ -172,9 +198,8 @@ class SparseInputLinear:
     ) -> None:
         std = 0.01 * (checked_integer(width, "width") > 1) if std is None else std
         self.weight = _table(features, width, std, seed, dtype, weight)
-        self.bias = Parameter.zeros(self.weight.shape[1], self.weight.dtype) if bias else None
-        if self.bias is not None and self.weight.device != "cpu":
-            self.bias = self.bias.to(self.weight.device)
+        zeros = Parameter.zeros(self.weight.shape[1], self.weight.dtype) if bias else None
+        self.bias = zeros if zeros is None or self.weight.device == "cpu" else zeros.to(self.weight.device)
 
     def parameters(self) -> list[Parameter]:
         """The weight, and then the bias if there is one."""

@@ -265,6 +265,7 @@ class Checkpoint:
     def restore(self, states: Sequence[State]) -> None:
         for number, (state, saved) in enumerate(zip(states, self._manifest["parameters"])):
             parameter, normal = state.parameter, saved["normal"] or {"seed": None}
+            parameter._mark_changed()
             parameter._set_draw(normal["seed"], normal.get("std", 0.0), normal.get("scale", 1.0))
             parameter._clear()
             with self.blamed():

@@ -112,6 +112,8 @@ class Optimizer:
         with self._lock:
             self._refresh(added)
             self._groups.append(added)
+            for parameter in added.parameters:
+                parameter._optimizers.add(self)
 
     def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
         if stray := next(
@@ -177,6 +179,8 @@ class Optimizer:
             numbers = tuple([number for number, gradient in enumerate(grads) if gradient is not None])
             members, arguments = step_arguments([states[number] for number in numbers])
             arguments += [g._whole() if isinstance(g, Parameter) else g for g in grads if g is not None]
+            for number in numbers:
+                states[number].parameter._mark_changed()
             if numbers:
                 call(from_gradients, (members, numbers), arguments)
 

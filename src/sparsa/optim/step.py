@@ -54,6 +54,9 @@ class Step:
 
     def __call__(self, *batch: Any, **keywords: Any) -> Any:
         with self._optimizer._lock:
+            for group in self._optimizer._groups:
+                for parameter in group.parameters:
+                    parameter._mark_changed()
             return call(*self._as_call(batch, keywords), self._programs)
 
     def _trace(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedCall:

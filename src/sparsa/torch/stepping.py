@@ -10,7 +10,7 @@ import torch
 import sparsa as sa
 from sparsa.frontend.foreign import from_dense_torch
 from sparsa.torch.rows import to_row_sparse
-from sparsa.torch.tables import let_rows_lag, link_of, raw
+from sparsa.torch.tables import let_rows_lag, link_of
 
 Rule = Callable[[list[dict[str, Any]]], sa.optim.Optimizer]  # makes an optimizer from its groups
 
@@ -47,7 +47,6 @@ class Stepper:
                 let_rows_lag(self._tensor, self.optimizer)
         self.optimizer.param_groups[0].update(options)
         self.optimizer.step([to_row_sparse(gradient) if is_sparse else from_dense_torch(gradient)])
-        torch.autograd.graph.increment_version(raw(self._tensor))
 
     def get_state(self, rows: Any = None) -> dict[str, Any]:
         self._link.bind(self._tensor)

@@ -39,7 +39,7 @@ class Link:
             old, new, self._memory = self.parameter, sa.Parameter(plain), memory
             # The old memory may have been freed, and optimizers still hold its parameter.
             if old is not None and (old.shape, old.dtype) == (new.shape, new.dtype):
-                old._weights, old._source = new._weights, new._source
+                old._weights, old._source, old._torch_tensor = new._weights, new._source, new._torch_tensor
                 return old
             if old is not None:
                 old._weights = np.zeros(old._weights.shape, old.dtype)
