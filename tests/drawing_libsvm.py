@@ -96,6 +96,9 @@ def expected_row(line):
     line = re.sub(rb"#(N/A|DIV/0!|REF!|VALUE!|NAME\?|NUM!|NULL!)|\.#[IQSJ]", b"?", line)
     if not (words := re.sub(rb",\s*", b",", line.partition(b"#")[0]).split()):
         return None
+    for place in reversed(range(len(words) - 1)):  # a value may stand apart from its colon
+        if words[place].endswith(b":") and b":" not in words[place + 1]:
+            words[place : place + 2] = [words[place] + words[place + 1]]
     labels, entries = () if b":" in words[0] else tuple(map(number, words.pop(0).split(b","))), {}
     if words and words[0].startswith(b"qid:"):
         query = words.pop(0)[4:]
@@ -117,7 +120,7 @@ def expected_row(line):
 def expected(text):
     """The rows, or else the number of the first bad line."""
     rows = []
-    for line_number, line in enumerate(re.split(rb"\r?\r\n|\n|\r", text.removesuffix(b"\x1a")), 1):
+    for line_number, line in enumerate(re.split(rb"\r\n|\n|\r", text), 1):
         try:
             rows += filter(None, [expected_row(line)])
         except ValueError:
@@ -133,7 +136,7 @@ def check(seed, path):
     is_ambiguous = any(map(has_tabbed_labels, re.split(rb"[\r\n]", text)))
     blocks.BLOCK_BYTES = rng.choice([1, 7, 50, usual, usual, usual])
     try:
-        X, y = read_libsvm(path, zero_based=True, multilabel=True, dtype="float64", header=False)
+        X, y = read_libsvm(path, zero_based=True, multilabel=True, dtype="float64", header=False, bare_ids=True)
     except SparsaError as error:
         assert isinstance(error, ValueError), (seed, text, error)
         if is_ambiguous and "could be labels or ids" in str(error):

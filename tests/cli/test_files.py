@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,8 @@ def test_version_and_help(run):
         (["info", "a.mtx", "--plot", "a.mtx"], ".png"),
         (["info", "a.mtx", "--plot", "none/a.png"], "cannot write"),
         (["info", "a.mtx", "--index-base", "2"], "0 or 1"),
+        (["info", "a.mtx", "--columns", "0"], "--columns"),
+        (["info", "a.mtx", "--kind", "xls"], "one of mtx"),
         (["convert", "a.mtx", "b.xyz"], "extension"),
         (["convert", "a.mtx", "b.smtx"], "--pattern"),
         (["convert", "a.mtx", "b.mtx", "--dtype", "int32"], "2.5"),
@@ -90,12 +93,45 @@ def test_a_plot_without_matplotlib(failure, monkeypatch):
     assert "pip install matplotlib" in failure("info", "a.mtx", "--plot", "a.png")
 
 
-def test_a_warning_is_one_line(run):
-    Path("a.tns").write_text("1 0 2.5\n")
-    status, _, err = run("info", "a.tns")
-    assert status == 0
-    assert re.fullmatch(r"sparsa: warning: a\.tns: .*\n", err)
-    assert run("info", "a.tns", "--index-base", "1,0").err == ""
+@pytest.mark.parametrize(
+    ("name", "text", "flags", "shape"),
+    [
+        ("a.tns", "1 0 2.5\n", "--index-base 1,0", "1 x 1"),
+        ("a.txt", "4 2\n0 1\n2 3\n", "--header", "4 x 4"),
+        ("a.txt", "4 2\n0 1\n2 3\n", "--no-header", "5 x 5"),
+        ("a.txt", "1 2 1500000000\n", "--columns 0,1", "3 x 3"),
+        ("a.csv", "user,item,label\n0,1,1\n", "--columns user,item,label", "2 x 2"),
+        ("a.csv", 'from;to;"net, gross"\n0;1;1\n', """--columns 'from,to,"net, gross"'""", "2 x 2"),
+        ("a.graph", "0 1\n", "--kind edges", "2 x 2"),
+        ("a.svm", "1 2 3 4\n", "--bare-ids", "1 x 4"),
+    ],
+)
+def test_an_error_names_the_flag_that_settles_it(run, failure, name, text, flags, shape):
+    Path(name).write_text(text)
+    for command in ["info", name], ["convert", name, "b.npz"], ["bench", name], ["tune", name]:
+        assert f" {flags}" in failure(*command)
+    assert shape in run("info", name, *shlex.split(flags)).out
+    assert shape in run("convert", name, "b.npz", *shlex.split(flags)).out
+
+
+def test_every_command_that_reads_a_matrix_takes_its_options(run, failure):
+    scipy.io.savemat("a.mat", {"A": np.ones((2, 2, 2)), "B": np.ones((3, 3, 3))})
+    assert "--key A" in failure("info", "a.mat")
+    for command in "bench", "tune":
+        assert "rank 3" in failure(command, "a.mat", "--key", "B")
+        assert "--columns does not apply" in failure(command, "a.mtx", "--columns", "0,1")
+
+
+@pytest.mark.parametrize("name", ["a.libsvm", "a9a", "train.txt"])
+def test_info_takes_libsvm_text_under_any_name(run, name):
+    Path(name).write_text("1 1:0.5 3:2\n0 2:1\n")
+    assert "2 x 3" in run("info", name).out
+
+
+def test_convert_drops_labels_only_when_asked(run, failure):
+    Path("a9a").write_text("1 1:0.5 3:2\n0 2:1\n")
+    assert "--kind libsvm" in failure("convert", "a9a", "b.mtx")
+    assert "2 x 3" in run("convert", "a9a", "b.mtx", "--kind", "libsvm").out
 
 
 def test_as_a_module_on_an_ascii_pipe(run):

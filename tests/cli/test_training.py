@@ -204,11 +204,24 @@ def test_what_predict_writes(task, run, train, scores):
 
 
 def test_one_label_against_the_rest_and_hashed_ids(run, train, failure):
-    Path("three").write_text("".join(f"{row % 3} {2**62 + row % 3}\n" for row in range(300)))
+    Path("three").write_text("".join(f"{row % 3} {2**62 + row % 3}:1\n" for row in range(300)))
     assert re.search("line 3 .*0, 1, 2.*--positive", failure("train", "three"))
     assert "--hash-bits" in failure("train", "three", "--positive", 1)
     assert figures(train("three", "--positive", 1, "--hash-bits", 10))[1] == 1
     assert run("predict", "model.sparsa", "three", "--write", "label").out.split() == ["other", "1", "other"] * 100
+
+
+def test_bare_ids_and_headers_are_asked_for(run, train, failure, scores):
+    rows = [(row % 2, 1 + row % 2) for row in range(40)]
+    Path("full").write_text("".join(f"{label} {id}:1\n" for label, id in rows))
+    Path("bare").write_text("40 3\n" + "".join(f"{label} {id}\n" for label, id in rows))
+    train("full", "--epochs", 1, "-o", "whole")
+    for command in ["train", "bare"], ["predict", "whole", "bare"]:
+        assert "pass --bare-ids" in failure(*command)
+        assert re.search("--header .*--no-header", failure(*command, "--bare-ids"))
+    train("bare", "--test", "bare", "--epochs", 1, "--bare-ids", "--header")
+    out = run("predict", "model.sparsa", "bare", "--bare-ids", "--header", "--write", "score").out
+    assert np.array_equal(np.array(out.split(), float), scores("whole", "full"))
 
 
 def test_a_model_costs_only_the_features_that_occur(run, train):

@@ -15,6 +15,7 @@ from sparsa.io.libsvm import blocks, tokenizer
 from sparsa.runtime.entry import build_entry
 
 TEXT = "1 1:2.5 4:-1\n-1\n+1 2:3e-1\n"
+BARE = {"bare_ids": True}
 DENSE = [[2.5, 0, 0, -1], [0, 0, 0, 0], [0, 0.3, 0, 0]]
 
 
@@ -46,7 +47,8 @@ def test_rows_and_labels(load):
         TEXT.replace("\n", " \t\n\n  ").replace(" ", "\t "),
         "# title\n" + TEXT.replace("\n", " # 9:9\n") + "#",
         TEXT.replace("\n", "#9:9\n"),
-        "\ufeff" + TEXT.replace("-", "\u2212").replace(" ", "\u00a0") + "\x1a",
+        TEXT.encode("utf-8-sig"),
+        TEXT.replace(":", ": "),
         TEXT.encode("utf-16"),
         b"# caf\xe9\n" + TEXT.encode(),
         "1 qid:7 4:-1 1:2 1:.5\n-1 qid:7\n1 qid:8 2:3D-1\n",
@@ -84,17 +86,19 @@ def test_no_rows(load, content):
         ("1 5000000000:2", {}, [4999999999], 5000000000),
         ("1 2147483648:2 2147483647:1", {}, [2**31 - 2, 2**31 - 1], 2**31),
         (f"1 {2**63 - 1}:2 {2**53 + 1}:1", {}, [2**53, 2**63 - 2], 2**63 - 1),
-        ("1 7 2 5\n0 3", {}, [1, 4, 6, 2], 7),
+        ("1 7 2 5\n0 3", BARE, [1, 4, 6, 2], 7),
         ("2 9 4\n1 1:1\n3 2:1", {}, [1, 2], 9),
         ("2 9\n1 1:1\n3 9:1", {}, [0, 8], 9),
         ("# counts\n1 9 4\n1 1:1", {"zero_based": False, "n_features": 12}, [0], 12),
-        ("3 9 2\n1 1\n0 2\n1 3", {}, [1, 2, 3], 9),
-        ("0 9 2", {}, [1, 8], 9),
-        ("1 9 2\n0 3", {}, [1, 8, 2], 9),
-        ("1 9 2\n0 3", {"header": True}, [3], 9),
-        ("1 9 2\n0 3:1\n1 4:1", {}, [1, 8, 2, 3], 9),
-        ("2 9 2\n0 3\n1 4", {}, [1, 8, 2, 3], 9),
-        ("5 9 2\n0 3:1", {"header": False}, [1, 8, 2], 9),
+        ("3 9 2\n1 1\n0 2\n1 3", BARE | {"header": True}, [1, 2, 3], 9),
+        ("0 9 2", BARE, [1, 8], 9),
+        ("1 9 2\n0 3", BARE, [1, 8, 2], 9),
+        ("1 9 2\n0 3", BARE | {"header": True}, [3], 9),
+        ("1 9 2\n0 3:1\n1 4:1", BARE, [1, 8, 2, 3], 9),
+        ("3 9 2\n0 3\n1 4", BARE, [1, 8, 2, 3], 9),
+        ("2 9 2\n0 3\n1 14", BARE, [1, 8, 2, 13], 14),
+        ("2 9 2\n0 3\n1 4", BARE | {"header": False}, [1, 8, 2, 3], 9),
+        ("5 9 2\n0 3:1", BARE | {"header": False}, [1, 8, 2], 9),
     ],
     ids=lambda _: "",
 )
@@ -104,8 +108,32 @@ def test_columns(load, content, options, columns, width):
 
 
 def test_bare_ids_are_ones_and_zeros_stay_stored(load):
-    X, _ = load("a.svm", "1 3 1 3 2:0")
+    X, _ = load("a.svm", "1 3 1 3 2:0", bare_ids=True)
     assert (X.values.tolist(), X.dtype) == ([1, 0, 2], np.float32)
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("1\t5\t0\t3\n0\t2\t1\t4\n", 1),
+        ("1 50 3:1\n0 1 2:1\n", 1),
+        ("1 1:0.5 123:0.75\n0 1:0.5 12", 2),
+        ("1 5\n0 2\n", 2),
+        ("0 9 2\n", 1),
+        ("1 1:1 -1 # 5\n\n0 2: 1 3\n", 3),
+    ],
+)
+def test_a_table_a_weight_or_a_cut_is_not_taken_for_bare_ids(refusal, tmp_path, text, line):
+    assert re.search(f"line {line} .*bare_ids=True", refusal("a.svm", text, sa.io.AmbiguousFileError))
+    with pytest.raises(ValueError, match="bare_ids=True"):
+        list(sa.stream_libsvm(tmp_path / "a.svm", 1, n_features=200))
+    batches = sa.stream_libsvm(tmp_path / "a.svm", 1, n_features=200, bare_ids=True)
+    assert len(list(batches)) == len(list(filter(None, text.split("\n"))))
+
+
+@pytest.mark.parametrize("text", ["3 9 2\n1 1\n0 2\n1 3", "2 9\n1 1:1\n0 2:1", "5 9 2\n0 3:1"])
+def test_among_bare_ids_a_header_is_not_guessed(refusal, text):
+    assert re.search("line 1 .*header=True.*header=False", refusal("a.svm", text, sa.io.AmbiguousFileError, **BARE))
 
 
 def test_several_labels(load):
@@ -120,7 +148,7 @@ def test_labels_with_tabs_between_them_are_not_taken_for_ids(load, line):
 
 
 def test_a_tab_may_follow_the_labels(load):
-    X, y = load("a.svm", "1\t3 5\n1,2\t4\t6:2\n", multilabel=True, header=False)
+    X, y = load("a.svm", "1\t3 5\n1,2\t4\t6:2\n", multilabel=True, header=False, bare_ids=True)
     assert y == [(1,), (1, 2)] and X.coords[1].tolist() == [2, 4, 3, 5]
 
 
@@ -143,6 +171,8 @@ def test_dtypes(load, dtype):
     [
         ("1 3:x", {}, "the value 'x' is not a number"),
         ("1 3:", {}, "the value is missing"),
+        ("1 3: 4:1", {}, "the value is missing"),
+        ("1 3:\u22122", {}, "MINUS SIGN"),
         ("1 3:0,5", {}, "decimal point"),
         ("1 3:1.#INF", {}, "not a number"),
         ("#N/A 3:1", {}, "the label '#N/A' is not a number"),
@@ -216,7 +246,7 @@ def test_files_that_cannot_be_read(tmp_path):
 def test_the_densest_text_fits_the_tokenizer(tmp_path):
     for unit, rows, labels, entries in ("1\n", 9000, 1, 0), ("1 ", 1, 1, 1), ("1,", 1, 9000, 0):
         (tmp_path / "a.svm").write_text((unit * 9000)[:-1])
-        X, y = read_libsvm(tmp_path / "a.svm", multilabel=True)
+        X, y = read_libsvm(tmp_path / "a.svm", multilabel=True, bare_ids=True)
         assert (len(y), len(y[0]), X.nnz) == (rows, labels, entries)
 
 
@@ -242,7 +272,7 @@ def test_usual_lines_are_read_natively(tmp_path, monkeypatch):
     numbers = (rng.normal(size=2000) * 10.0 ** rng.integers(-99, 9, 2000)).tolist()
     lines = (f"+1,2 qid:3 1:{x!r}\t2:{x:.18e} 7:3:{x:.30g} 4 5:nan 6:{x:f} -1 -1:0 # note\n" for x in numbers)
     (tmp_path / "a.svm").write_text("".join(lines))
-    X, _ = read_libsvm(tmp_path / "a.svm", multilabel=True, dtype="float64")
+    X, _ = read_libsvm(tmp_path / "a.svm", multilabel=True, dtype="float64", bare_ids=True)
     assert X.values.reshape(-1, 6)[:, :3].tolist() == [[x] * 3 for x in numbers]
 
 

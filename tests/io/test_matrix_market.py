@@ -78,6 +78,14 @@ def test_repeats_are_summed_and_zeros_stay_stored(load, either_path):
     assert pattern.to_numpy().tolist() == [[2, 1]]
 
 
+@pytest.mark.parametrize(
+    "text", ["real skew-symmetric\n2 2 2\n2 1 3\n2 2 7\n", "complex hermitian\n2 2 2\n2 1 3 1\n2 2 7 1e-17\n"]
+)
+def test_a_diagonal_is_read_as_written(load, either_path, text):
+    text = f"%%MatrixMarket matrix coordinate {text}"
+    assert_array_equal(load("a.mtx", text).to_numpy(), scipy.io.mmread(io.StringIO(text), spmatrix=False).toarray())
+
+
 def test_either_triangle_will_do(load):
     tensor = load("a.mtx", banner("matrix coordinate real symmetric") + "3 3 2\n1 2 5\n3 1 7\n")
     assert tensor.to_numpy().tolist() == [[0, 5, 7], [5, 0, 0], [7, 0, 0]]
@@ -134,8 +142,7 @@ def test_floats_are_correctly_rounded(load, either_path, word):
         (banner("matrix coordinate pattern general") + "1 1 1\n1 1 7\n", ["found 3"]),
         (banner("matrix coordinate real symmetric") + "2 3 0\n", ["square"]),
         (banner("matrix coordinate real symmetric") + "2 2 2\n2 1 5\n1 2 5\n", ["line 4", "mirror"]),
-        (banner("matrix coordinate real skew-symmetric") + "2 2 1\n1 1 5\n", ["line 3", "diagonal"]),
-        (banner("matrix coordinate complex hermitian") + "2 2 1\n1 1 5 1\n", ["line 3", "diagonal"]),
+        (banner("matrix coordinate integer skew-symmetric") + f"2 2 1\n2 1 {-(2**63)}\n", ["line 3", "negative"]),
         (banner("matrix array real general") + "2 2\n1\n2\n3\n", ["promises 4", "after 3"]),
     ],
 )

@@ -1,6 +1,5 @@
 import gzip
 import io
-import warnings
 import zipfile
 
 import numpy as np
@@ -9,7 +8,7 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 from sparsa.frontend.constructors import asarray
-from sparsa.io import AmbiguousFileWarning, read, table
+from sparsa.io import AmbiguousFileError, read, table
 from sparsa.io.contents import has_values
 
 
@@ -25,14 +24,31 @@ def test_frostt_bases(load, text):
     assert tensor.to_numpy().tolist() == [[[2.5], [0], [0]], [[0], [0], [-1]]]
 
 
-def test_frostt_base_is_never_guessed_silently(load):
-    text = "1 0 2.5\n2 1 4\n"
-    with pytest.warns(AmbiguousFileWarning, match=r"\(1, 0\)") as caught:
-        assert load("a.tns", text).shape == (3, 2)
-    assert caught[0].filename.endswith("conftest.py")
-    with warnings.catch_warnings(action="error"):
-        assert load("a.tns", text, index_base=0).shape == (3, 2)
-        assert load("a.tns", text, index_base=(1, 0)).to_numpy().tolist() == [[2.5, 0], [0, 4]]
+@pytest.mark.parametrize("comment", ["", "# shape: 3 2\n"])
+def test_frostt_base_is_never_guessed(load, refusal, comment):
+    text = comment + "1 0 2.5\n2 1 4\n"
+    assert "index_base=(1, 0)" in refusal("a.tns", text, AmbiguousFileError)
+    assert load("a.tns", text, index_base=0).shape == (3, 2)
+    assert load("a.tns", text, index_base=(1, 0)).to_numpy().tolist()[:2] == [[2.5, 0], [0, 4]]
+
+
+@pytest.mark.parametrize(
+    ("name", "header"),
+    [
+        ("a.tns", "sptensor\n3\n2 2 3\n2\n"),
+        ("a.txt", "sptensor\n3 \n2 2 3 \n2 \n"),
+        ("a.tns", "3\n2 2 3\n"),
+        ("a.tns", "3 2\n2 2 3\n"),
+    ],
+)
+def test_a_header_gives_a_tensor_its_shape(load, name, header):
+    tensor = load(name, header + "1 2 1 2.5000000000000000e+00\n2 2 2 -1\n")
+    assert tensor.to_numpy().tolist() == [[[0, 0, 0], [2.5, 0, 0]], [[0, 0, 0], [0, -1, 0]]]
+
+
+def test_tensor_toolbox(load):
+    assert load("a.tns", "tensor\n2\n2 3\n1\n2\n3\n4\n5\n6.5\n").to_numpy().tolist() == [[1, 3, 5], [2, 4, 6.5]]
+    assert load("a.tns", "sptensor\n2\n2 3\n0").shape == (2, 3)
 
 
 def test_frostt_files(data):
@@ -60,6 +76,12 @@ def test_values_are_integers_only_if_all_are(load, monkeypatch):
         ("a.tns", "1 1 1 2\n1 1 2\n", ["line 2", "expected 4", "found 3"]),
         ("a.tns", "1 1 2\n1 -4 2\n", ["line 2", "-4"]),
         ("a.tns", "# shape: 2 2\n1 1 2\n1 3 2\n", ["line 3", "2 x 2"]),
+        ("a.tns", "sptensor\n2\n2 2\n2\n1 1 2\n", ["line 4", "promises 2 entries", "after 1"]),
+        ("a.tns", "sptensor\n2\n2 2\n1\n1 3 2\n", ["line 5", "2 x 2"]),
+        ("a.tns", "sptensor\n3\n2 2\n0\n", ["line 3", "3 sizes"]),
+        ("a.tns", "sptensor\n2\n2 2\n", ["inside its header"]),
+        ("a.tns", "tensor\n1\n1\n1\n2\n", ["line 5", "holds 2"]),
+        ("a.tns", "matrix\n2\n2 2\n1\n2\n3\n4\n", ["by columns", "as a tensor"]),
         ("a.smtx", "", ["three sizes"]),
         ("a.smtx", "2, 3, 2\n0 1\n0 2\n", ["line 2", "3 row pointers", "are 2"]),
         ("a.smtx", "2, 3, 2\n0 1 2\n0\n", ["line 3", "2 column indices", "are 1"]),
@@ -110,6 +132,23 @@ def test_archives_of_edges(load):
     assert load("a.npz", archive(edge_index=edges.T.astype(">u2"))).to_numpy().tolist() == expected
     tensor = load("a.npz", archive(edges=edges, weights=[1.5, 2, 3], node_labels=np.zeros(5)))
     assert (tensor.shape, tensor.values.tolist()) == ((5, 5), [1.5, 3, 2])
+    assert load("a.npz", archive(edge_index=edges.T, num_nodes=7)).shape == (7, 7)
+
+
+@pytest.mark.parametrize("prefix", ["adj_", "adj_matrix."])
+def test_archives_of_graph_benchmarks(load, refusal, prefix):
+    def arrays(prefix, dense):
+        matrix = scipy.sparse.csr_array(dense)
+        return {prefix + key: getattr(matrix, key) for key in ("data", "indices", "indptr", "shape")}
+
+    graph, features = [[0, 2], [0, 0]], [[1, 0, 3], [0, 4, 0]]
+    both = arrays(prefix, graph) | arrays("attr_", features) | {"class_names": np.array([{}])}
+    assert load("a.npz", archive(**both)).to_numpy().tolist() == graph
+    assert load("a.npz", archive(**both), key="attr").to_numpy().tolist() == features
+    assert "key=" in refusal("a.npz", archive(**both, edges=[[0, 1]]), AmbiguousFileError)
+    assert "no matrix 'x'" in refusal("a.npz", archive(**both), key="x")
+    coordinates = archive(adj_row=[0], adj_col=[1], adj_data=[2], adj_shape=(2, 2))
+    assert load("a.npz", coordinates).to_numpy().tolist() == graph
 
 
 def test_archive_of_a_real_graph(data):

@@ -19,7 +19,8 @@ from numpy.testing import assert_array_equal
 
 from sparsa.errors import SparsaError
 from sparsa.frontend.constructors import asarray
-from sparsa.io import AmbiguousFileWarning, matrix_market, read
+from sparsa.io import matrix_market, read
+from sparsa.io import text as text_module
 from sparsa.runtime import settings
 
 FILES = {
@@ -62,9 +63,38 @@ def test_a_banner_tells_the_kind_under_any_name(load, name):
     assert load(name, FILES["a.mtx"]).shape == (2, 2)
 
 
-def test_unknown_kinds(refusal):
-    assert ".mtx" in refusal("a.xyz", "1 2\n")
+def test_unknown_extensions(load, refusal):
+    assert load("papers.cites", "3\t1\n").coords.tolist() == [[3], [1]]
+    assert "kind=" in refusal("a.tensor", "1 2 x\n")
+    assert 'kind="edges"' in refusal("a.xyz", "1 2 3\n")
     assert "unpack" in refusal("a.mtx.zst", b"\x28\xb5\x2f\xfd")
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"), [("a.tns", ["tns", ".TNS", "frostt"]), ("a.smtx", ["smtx"]), ("a.txt", ["edges", "edge list"])]
+)
+def test_kind_overrules_the_extension(load, name, kinds):
+    for kind in kinds:
+        for other in "a.npz", "a.mtx", "a.svm", "a.xyz":
+            assert load(other, FILES[name], kind=kind).to_numpy().tolist() == [[0, 1], [0, 1]]
+
+
+def test_the_features_of_a_libsvm_file(load):
+    assert load("a.libsvm", "1 1:0.1 3:2\n0,2 2:1\n").to_numpy().tolist() == [[0.1, 0, 2], [0, 1, 0]]
+    assert load("a.txt", "1 2 1\n", kind="libsvm", bare_ids=True, index_base=0).to_numpy().tolist() == [[0, 1, 1]]
+
+
+def test_an_option_of_another_kind(refusal):
+    for option, value in {"columns": (0, 1), "header": False, "index_base": 0, "key": "A", "bare_ids": True}.items():
+        assert f"{option}= does not apply" in refusal("a.mtx", FILES["a.mtx"], **{option: value})
+
+
+@pytest.mark.parametrize("way", ["crlf", "comments", "utf-16", "no final newline"])
+def test_where_a_piece_ends_does_not_matter(load, monkeypatch, way):
+    monkeypatch.setattr(text_module, "_PIECE_LETTERS", 3)
+    for name, text in FILES.items():
+        assert load(name, WAYS[way](text)).to_numpy().tolist() == [[0, 1], [0, 1]], name
+    assert load("a.mtx", FILES["a.mtx"] + "% a b c d e f g h i j k\n" * 50).nnz == 2
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
@@ -73,11 +103,6 @@ def test_broken_compression(refusal, compress):
     for length in 12, len(packed) // 2, len(packed) - 1:
         assert "cut off" in refusal("a.mtx.gz", packed[:length])
     assert "damaged" in refusal("a.mtx.gz", packed[:-8] + b"\xff" * 8)
-
-
-def test_a_stream_that_unpacks_past_memory(refusal, monkeypatch):
-    monkeypatch.setattr(settings, "memory_limit", lambda: 100_000)
-    assert "unpacking" in refusal("a.txt.gz", gzip.compress(b"1 1\n" * 100_000), MemoryError)
 
 
 def test_errors_of_the_file_system(tmp_path):
@@ -92,7 +117,12 @@ def test_errors_of_the_file_system(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"dtype": "text"}, {"dtype": object}, {"format": "crs"}, {"index_base": 2}, {"index_base": (0, 0, 0)}]
+    "options",
+    [
+        *({"dtype": "text"}, {"dtype": object}, {"format": "crs"}, {"index_base": 2}, {"index_base": (0, 0, 0)}),
+        *({"kind": "xls"}, {"kind": 3}, {"header": 0}, {"header": "yes"}),
+        *({"columns": columns} for columns in ("ab", [0], (0, 1, 2, 3), (0, -1), (0, 1.0))),
+    ],
 )
 def test_bad_arguments(load, options):
     with pytest.raises(SparsaError):
@@ -145,6 +175,13 @@ def fuzz_samples():
     ]:
         samples.append(("a.mtx", f"%%MatrixMarket {words}\n{body}".encode()))
     samples.append(("a.csv", b'# shape: 4 4\n"source";"target";"label";"weight"\n0;1;"a;b";0,5\n3;1;c;2\n'))
+    samples.append(("a.txt", b"0 1 {'weight': 2.5, 'a': 'b'}\n1 2 {}\n"))
+    samples.append(("a.txt", b'# u v\n"from" "to"\n"1" 0 1\n"2" 1 2\n'))
+    samples.append(("a.txt", b"4 2\n0 1 5\n2 3 6\n"))
+    samples.append(("out.a", b"% sym positive\n% 2 3 3\n1 2 1 99\n2 3 1 98\n"))
+    samples.append(("a.adjlist", b"0 1 2\n1\n2 0\n"))
+    samples.append(("a.tns", b"sptensor\n2\n2 2\n1\n1 2 2.5\n"))
+    samples.append(("a.tns", b"tensor\n2\n1 2\n1\n2.5\n"))
     samples.append(("a.tns.gz", gzip.compress(FILES["a.tns"].encode(), mtime=0)))
     stream = io.BytesIO()
     scipy.sparse.save_npz(stream, scipy.sparse.csr_array(np.eye(2)), compressed=False)
@@ -175,7 +212,6 @@ def test_mutated_files_raise_only_our_errors(load, monkeypatch, name, content):
     monkeypatch.setattr(settings, "memory_limit", lambda: 1 << 26)
     generator, refused = random.Random(name + str(len(content))), 0
     with warnings.catch_warnings(action="error"):
-        warnings.simplefilter("ignore", AmbiguousFileWarning)
         for _ in range(300):
             try:
                 tensor = load(name, mutated(generator, content))

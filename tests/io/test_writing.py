@@ -97,6 +97,15 @@ def test_complex_values(tmp_path, name):
         assert read(tmp_path / name, dtype="complex64").to_numpy().tobytes() == array.tobytes()
 
 
+def test_scipy_reads_a_vector(tmp_path):
+    write(tmp_path / "a.mtx", np.arange(3.0))
+    assert scipy.io.mmread(tmp_path / "a.mtx", spmatrix=False).tolist() == [[0], [1], [2]]
+    write(tmp_path / "a.mtx", asarray(np.arange(3.0), format="csf"))
+    assert scipy.io.mmread(tmp_path / "a.mtx", spmatrix=False).toarray().tolist() == [[0], [1], [2]]
+    write(tmp_path / "a.mtx", np.ones((3, 1)))
+    assert read(tmp_path / "a.mtx").shape == (3, 1)
+
+
 def test_other_tools_read_what_we_write(tmp_path):
     for array in ARRAY, ARRAY * (1 + 2j), (ARRAY * 10).astype(np.int32):
         write(tmp_path / "a.mtx", array)
@@ -125,6 +134,7 @@ def test_other_tools_read_what_we_write(tmp_path):
         ("a.txt", ARRAY * 1j, "complex"),
         ("a.smtx", ARRAY, "no values"),
         ("a.xyz", ARRAY, "extension"),
+        ("a.svm", ARRAY, "extension"),
         ("a.mtx", "text", None),
     ],
 )

@@ -11,17 +11,19 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from sparsa import __version__
+from sparsa.cli.inputs import Reading, with_flags
 from sparsa.cli.learning.settings import EPOCHS, LEARNING_RATES, Kind, Output, Rule, Settings
-from sparsa.cli.options import CacheAction, View, parse_index_base
+from sparsa.cli.options import CacheAction, View
 from sparsa.cli.terminal import report
 from sparsa.errors import CompilerError, SparsaError
+from sparsa.io.kinds import KIND_NAMES
 from sparsa.runtime.settings import debug_level
 
 application = typer.Typer(
     name="sparsa", add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
 )
 
-_FILE_HELP = "A .mtx, .tns, .smtx or .npz file or an edge list, perhaps compressed."
+_FILE_HELP = "A .mtx, .tns, .smtx, .npz, .mat or LIBSVM file or an edge list, perhaps compressed."
 _RATES = ", ".join(f"{rate:g} for {rule}" for rule, rate in LEARNING_RATES.items())
 Examples = Annotated[
     list[str], typer.Argument(metavar="FILE", help="LIBSVM, SVMlight or libffm files, perhaps compressed.")
@@ -32,6 +34,18 @@ IndexBase = Annotated[
         metavar="0|1", help="The first index in a .tns file or an edge list; or one a dimension, as in 1,1,0."
     ),
 ]
+KindOfFile = Annotated[
+    str | None, typer.Option("--kind", metavar="KIND", help=f"Overrules the extension: one of {KIND_NAMES}.")
+]
+Columns = Annotated[
+    str | None,
+    typer.Option(metavar="SOURCE,TARGET[,WEIGHT]", help="The columns of an edge list, by name or number from 0."),
+]
+Header = Annotated[
+    bool | None, typer.Option("--header/--no-header", help="Whether the first line holds names or counts, not data.")
+]
+Key = Annotated[str | None, typer.Option(metavar="NAME", help="Which matrix of a .mat or .npz file to read.")]
+BareIds = Annotated[bool, typer.Option("--bare-ids", help="In LIBSVM text, an id with no value means 1.")]
 
 
 @application.callback(invoke_without_command=True)
@@ -52,12 +66,17 @@ def info(
     plot: Annotated[
         str | None, typer.Option(metavar="IMAGE", help="Save the plot as .png, .svg, .pdf or .jpg.")
     ] = None,
+    kind: KindOfFile = None,
+    columns: Columns = None,
+    header: Header = None,
     index_base: IndexBase = None,
+    key: Key = None,
+    bare_ids: BareIds = False,
 ) -> None:
     """Print a file's statistics and a spy plot."""
     from sparsa.cli.info import show_info
 
-    show_info(file, plot, parse_index_base(index_base))
+    show_info(file, plot, Reading.among(locals()))
 
 
 @application.command()
@@ -69,12 +88,17 @@ def convert(
     ] = None,
     dtype: Annotated[str | None, typer.Option("--dtype", metavar="DTYPE", help="Such as float32 or int64.")] = None,
     pattern: Annotated[bool, typer.Option("--pattern", help="Leave the values out.")] = False,
+    kind: KindOfFile = None,
+    columns: Columns = None,
+    header: Header = None,
     index_base: IndexBase = None,
+    key: Key = None,
+    bare_ids: BareIds = False,
 ) -> None:
     """Write a file again as another kind, format or dtype."""
     from sparsa.cli.convert import convert_file
 
-    convert_file(source, destination, format, dtype, pattern, parse_index_base(index_base))
+    convert_file(source, destination, format, dtype, pattern, Reading.among(locals()))
 
 
 @application.command()
@@ -111,11 +135,17 @@ def explain(
 def bench(
     file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="A matrix. Default: a generated graph.")] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="About how long to spend timing, in all.")] = 3.0,
+    kind: KindOfFile = None,
+    columns: Columns = None,
+    header: Header = None,
+    index_base: IndexBase = None,
+    key: Key = None,
+    bare_ids: BareIds = False,
 ) -> None:
     """Check and time sparse products beside SciPy."""
     from sparsa.cli.bench import run_bench
 
-    run_bench(file, seconds)
+    run_bench(file, seconds, Reading.among(locals()))
 
 
 def _setting(metavar: str, help: str, default: object = None, *names: str, **limits: Any) -> Any:
@@ -164,13 +194,17 @@ def train(
         float, typer.Option(metavar="SECONDS", min=0, help="Also save this often within an epoch.")
     ] = 600,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in the model file.")] = False,
+    header: Header = None,
+    bare_ids: BareIds = False,
 ) -> None:
     """Train a classifier on LIBSVM files."""
     given = locals()
     from sparsa.cli.train import train_model
 
     options = {field.name: given[field.name] for field in dataclasses.fields(Settings)}
-    train_model(files, test or [], output, epochs, resume, save_every, options)
+    train_model(
+        files, test or [], output, epochs, resume, save_every, options, Reading(header=header, bare_ids=bare_ids)
+    )
 
 
 @application.command()
@@ -183,11 +217,13 @@ def predict(
     write: Annotated[
         Output, typer.Option(case_sensitive=False, help="What to write for each row.")
     ] = Output.PROBABILITY,
+    header: Header = None,
+    bare_ids: BareIds = False,
 ) -> None:
     """Apply a trained model to LIBSVM files, and measure it on their labels."""
     from sparsa.cli.predict import predict_files
 
-    predict_files(model, files, output, write)
+    predict_files(model, files, output, write, Reading(header=header, bare_ids=bare_ids))
 
 
 @application.command()
@@ -199,11 +235,17 @@ def tune(
     ] = None,
     dtype: Annotated[str, typer.Option("--dtype", metavar="DTYPE", help="Of both operands.")] = "float32",
     seconds: Annotated[float, typer.Option(min=0, max=86400, help="About how long to search, in all.")] = 10.0,
+    kind: KindOfFile = None,
+    columns: Columns = None,
+    header: Header = None,
+    index_base: IndexBase = None,
+    key: Key = None,
+    bare_ids: BareIds = False,
 ) -> None:
     """Find the fastest format and schedule for a matrix's products, and remember them."""
     from sparsa.cli.tune import run_tune
 
-    run_tune(file, width or [1, 64], dtype, seconds)
+    run_tune(file, width or [1, 64], dtype, seconds, Reading.among(locals()))
 
 
 @application.command()
@@ -247,7 +289,7 @@ def _run(arguments: Sequence[str] | None) -> int:
         if debug_level():
             raise
         if isinstance(error, SparsaError | OSError | MemoryError) and not isinstance(error, CompilerError):
-            report("error", str(error) or "out of memory")
+            report("error", with_flags(str(error)) or "out of memory")
         else:
             report("internal error", f"{type(error).__name__}: {error} (set SPARSA_DEBUG=1 for a traceback)")
         return 1

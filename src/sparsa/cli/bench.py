@@ -13,11 +13,11 @@ import numpy as np
 import scipy.sparse
 
 from sparsa.cli import products
+from sparsa.cli.inputs import Reading
 from sparsa.cli.terminal import describe_shape, open_console, print_facts
 from sparsa.codegen.machine import host_target
 from sparsa.errors import SparsaError, SparsaValueError
 from sparsa.formats.format import is_dense
-from sparsa.io import read
 from sparsa.runtime.settings import require_memory, thread_count
 from sparsa.tuning.report import describe_time
 
@@ -30,9 +30,9 @@ class WrongAnswerError(SparsaError, ArithmeticError):
     """A product's result is not the one that SciPy or NumPy gives."""
 
 
-def _load(file: str) -> tuple[Any, str]:
+def _load(file: str, reading: Reading) -> tuple[Any, str]:
     """A file's matrix as float32 CSR, and a remark if its values had to be replaced."""
-    tensor = read(file)
+    tensor = reading.read_any(file)
     if tensor.ndim != 2:
         raise SparsaValueError(f"{file}: the benchmark needs a matrix, and this tensor has rank {tensor.ndim}")
     # An operand and a result in float32, and in float64 the exact answer, its error bound and their temporaries.
@@ -73,10 +73,10 @@ def median_times(calls: Sequence[Callable[[], Any]], seconds: float) -> list[flo
     return [statistics.median(times) for times in samples]
 
 
-def run_bench(file: str | None, seconds: float) -> None:
+def run_bench(file: str | None, seconds: float, reading: Reading) -> None:
     """Prints a line for each product as it is measured, and then a summary."""
     console, threads = open_console(), thread_count()
-    matrix, remark = (products.power_law_graph(), "") if file is None else _load(file)
+    matrix, remark = (products.power_law_graph(), "") if file is None else _load(file, reading)
     facts = [
         ("Matrix", file or "a generated power-law graph"),
         ("Size", f"{describe_shape(matrix.shape)}, {matrix.nnz:,} entries, float32, csr{remark}"),

@@ -13,7 +13,7 @@ from sparsa.cli.terminal import describe_shape, printable
 from sparsa.errors import SparsaError
 from sparsa.frontend.compute import explain
 from sparsa.frontend.constructors import from_coo
-from sparsa.io.streams import read_bytes
+from sparsa.io.streams import open_unpacked
 from sparsa.io.text import Text
 from sparsa.notation.parser import Assignment, Element, nodes, operands_of, parse_assignment, subscript_names
 from sparsa.runtime.settings import require_memory
@@ -76,7 +76,10 @@ def _example(name: str, shape: tuple[int, ...], format: str, dtype: np.dtype[Any
 def _read_schedule(argument: str) -> Schedule:
     if argument.lstrip().startswith(("[", "{")) and not os.path.exists(argument):
         return Schedule.from_json(argument)
-    return Schedule.from_json(Text(argument, read_bytes(argument)).data.decode(errors="replace"))
+    with open_unpacked(argument) as stream:
+        text = Text(argument, stream)
+        text.read_rest()
+    return Schedule.from_json(text.data.decode())
 
 
 def show_explanation(

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsa.cli import spy
+from sparsa.cli.inputs import Reading
 from sparsa.cli.terminal import describe_shape, open_console, print_facts, printable
 from sparsa.formats.format import is_dense
 from sparsa.frontend.tensor import Tensor
-from sparsa.io import read
 from sparsa.io.contents import has_values
 from sparsa.runtime.settings import describe_bytes
 from sparsa.storage.statistics import index_bytes, row_lengths
@@ -57,11 +57,11 @@ def _facts(tensor: Tensor, coordinates: NDArray[Any]) -> Iterator[tuple[str, str
             yield "Pattern", _describe_square(*coordinates)
 
 
-def show_info(file: str, plot: str | None, index_base: tuple[int, ...] | None) -> None:
+def show_info(file: str, plot: str | None, reading: Reading) -> None:
     """Prints a file's statistics, and prints or saves its spy plot."""
     if plot is not None:
         spy.check_image_name(plot)
-    tensor, console = read(file, index_base=index_base), open_console()
+    tensor, console = reading.read_any(file), open_console()
     coordinates = np.array(np.nonzero(tensor.to_numpy())) if is_dense(tensor.format) else tensor.coords
     print_facts(console, [("File", file), *_facts(tensor, coordinates)])
     if plot is not None:

@@ -28,16 +28,6 @@ def bad_option(option: str, cause: str) -> Exception:
     return typer.BadParameter(cause, param_hint=f"'{option}'")
 
 
-def parse_index_base(text: str | None) -> tuple[int, ...] | None:
-    """Reads `1` or `1,1,0`."""
-    if text is None:
-        return None
-    words = text.strip("()[] ").replace(",", " ").split()
-    if not words or not set(words) <= {"0", "1"}:
-        raise bad_option("--index-base", f"expected 0 or 1, or a list such as 1,1,0, not {text!r}")
-    return tuple(map(int, words))
-
-
 def parse_assignments(option: str, texts: Iterable[str], names: Collection[str], bare: str | None) -> dict[str, str]:
     """Reads an option's `name=value` words, also as `a=1,b=2`. A value with no name goes to the name `bare`."""
     assigned = {}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from sparsa.cli.inputs import Reading
 from sparsa.cli.learning.classes import Classes, label_text
 from sparsa.cli.learning.examples import read_rows
 from sparsa.cli.learning.metrics import Quality, Tally
@@ -47,7 +48,7 @@ def _writing(output: str | None) -> Iterator[Callable[[str], object]]:
             yield lambda text: file.write(text.encode())
 
 
-def predict_files(model_file: str, files: list[str], output: str | None, what: Output) -> None:
+def predict_files(model_file: str, files: list[str], output: str | None, what: Output, reading: Reading) -> None:
     """Writes one line for each row. If the rows have labels, it also reports how well they were predicted."""
     model_file, names, output = file_name(model_file), shard_names(files), None if output is None else file_name(output)
     if output is not None:
@@ -62,7 +63,7 @@ def predict_files(model_file: str, files: list[str], output: str | None, what: O
 
     may_draw = output is not None or not sys.stdout.isatty()
     with _writing(output) as write, metered("predicting", may_draw=may_draw) as meter:
-        with contextlib.closing(read_rows(names, model.settings.hash_bits, inspect)) as runs:
+        with contextlib.closing(read_rows(names, reading, model.settings.hash_bits, inspect)) as runs:
             for rows in filter(len, runs):
                 scores = model.scores(rows)
                 write(_lines(scores, what, model.classes))

@@ -15,6 +15,7 @@ from typing import Any
 
 import typer
 
+from sparsa.cli.inputs import Reading
 from sparsa.cli.learning import run
 from sparsa.cli.learning.classes import label_text
 from sparsa.cli.learning.examples import Examples
@@ -162,6 +163,7 @@ def train_model(
     resume: bool,
     save_every: float,
     options: dict[str, Any],
+    reading: Reading,
 ) -> None:
     """`options` holds the fields of `Settings`, with None for each that was not given."""
     names, test_names, output = shard_names(files), shard_names(test_files) if test_files else [], file_name(output)
@@ -172,8 +174,8 @@ def train_model(
     with contextlib.ExitStack() as stack:
         training, test = (stack.enter_context(contextlib.closing(Examples(settings.memory, folder))) for _ in range(2))
         with metered("reading") as meter:
-            classes = run.read_training_set(training, names, settings, meter.advance)
-            run.read_test_set(test, test_names, settings, classes, meter.advance)
+            classes = run.read_training_set(training, names, reading, settings, meter.advance)
+            run.read_test_set(test, test_names, reading, settings, classes, meter.advance)
         if saved is None:
             model, position = run.new_model(training, settings, classes), Position(training.checksum, epochs or EPOCHS)
         elif (training.rows, training.checksum) != (saved.rows, saved.position.checksum):

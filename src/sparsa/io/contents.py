@@ -1,6 +1,6 @@
 """What passes between a kind of file and a tensor: plain arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from sparsa.errors import CoordinateError, SparsaValueError
 from sparsa.frontend.tensor import Tensor
+from sparsa.io.errors import AmbiguousFileError
 from sparsa.io.table import Kind, Table
-from sparsa.io.text import counted
+from sparsa.io.text import counted, quoted
 from sparsa.storage.checks import LARGEST_SIZE
 
 
@@ -22,10 +23,14 @@ class Entries(NamedTuple):
 
 
 class Request(NamedTuple):
-    """The arguments of `read` that bear on how text is parsed."""
+    """The arguments of `read` that bear on how a file is parsed."""
 
     dtype: np.dtype[Any] | None = None
     index_base: tuple[int, ...] | None = None
+    columns: tuple[int | str, ...] | None = None
+    header: bool | None = None
+    key: str | None = None
+    bare_ids: bool | None = None
 
     @property
     def number_kind(self) -> Kind:
@@ -39,8 +44,19 @@ class Request(NamedTuple):
         bases = self.index_base or (default,)
         if len(bases) not in (1, rank):
             given = counted(len(bases), "number")
-            raise SparsaValueError(f"{name}: index_base has {given}, and the file has {counted(rank, 'dimension')}")
+            raise SparsaValueError(f"{name}: the index base has {given}, and the file has {counted(rank, 'dimension')}")
         return bases * (rank // len(bases))
+
+
+def chosen_key(name: str, request: Request, keys: Sequence[str], preferred: Sequence[str]) -> str:
+    """Which of the matrices in a file to read: the one asked for, or else the only one that is `preferred` or there."""
+    candidates = (preferred or keys) if request.key is None else [key for key in keys if key == request.key][:1]
+    if len(candidates) == 1:
+        return candidates[0]
+    listed = ", ".join(map(quoted, (candidates or keys)[:10]))
+    if request.key is not None:
+        raise SparsaValueError(f"{name}: it has no matrix {request.key!r}, only {listed}")
+    raise AmbiguousFileError(f'{name}: it holds the matrices {listed}; choose one, as in key="{candidates[0]}"')
 
 
 def zero_based(
@@ -64,6 +80,25 @@ def zero_based(
         column -= base
         sizes.append(greatest - base + 1)
     return tuple(shape or sizes)
+
+
+def first_mirrored(rows: NDArray[Any], columns: NDArray[Any]) -> int | None:
+    """The place of an entry whose mirror image is listed too. In a symmetric file, it could count once or twice."""
+    above = rows < columns
+    if not (above.any() and (rows > columns).any()):
+        return None
+    low, high = np.minimum(rows, columns), np.maximum(rows, columns)
+    order = np.lexsort((low, high))
+    both = (np.diff(low[order]) == 0) & (np.diff(high[order]) == 0) & np.diff(above[order])
+    return int(order[1:][both].min()) if both.any() else None
+
+
+def with_mirror_images(entries: Entries, mirror: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray) -> Entries:
+    """A square matrix's entries, and those off the diagonal once more across it, with their values `mirror`ed."""
+    (rows, columns), values = entries.coordinates, entries.values
+    off = rows != columns
+    values = None if values is None else np.concatenate([values, mirror(values[off])])
+    return Entries([np.concatenate([rows, columns[off]]), np.concatenate([columns, rows[off]])], values, entries.shape)
 
 
 def shape_comment(shape: Sequence[int]) -> bytes:

@@ -1,6 +1,6 @@
-"""Errors of the file system, each a `SparsaError` and also the `OSError` that a caller would expect."""
+"""Errors about files, each a `SparsaError` and also the built-in class that a caller would expect."""
 
-from sparsa.errors import SparsaError
+from sparsa.errors import SparsaError, SparsaValueError
 
 
 class FileError(SparsaError, OSError):
@@ -26,8 +26,12 @@ class NotFolderError(FileError, NotADirectoryError):
     """A path leads through something that is not a folder."""
 
 
-class AmbiguousFileWarning(UserWarning):
-    """A file can be read in two ways. The message says which was taken, and how to choose."""
+class AmbiguousFileError(SparsaValueError):
+    """A file can be read in two ways. The message names the option that settles it."""
+
+
+class LabelledRowsError(AmbiguousFileError):
+    """`read` met LIBSVM text under another kind's name, and would lose its labels."""
 
 
 def file_error(action: str, name: str, error: OSError) -> FileError:

@@ -1,50 +1,68 @@
 """FROSTT's `.tns` files: on each line an entry's indices, then its value."""
 
-import warnings
+import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from sparsa.io.contents import Entries, Request, shape_comment, zero_based
-from sparsa.io.errors import AmbiguousFileWarning
 from sparsa.io.formatting import format_rows
 from sparsa.io.table import Column, Table
-from sparsa.io.text import Text, counted
+from sparsa.io.text import Line, Text, counted
 
-_LARGEST_RANK = 32
+LARGEST_RANK = 32
 
 
-def parse(text: Text, request: Request) -> Entries:
-    """A file's entries. Its indices start at one, unless one of them is zero."""
-    first = next(text.lines(), None)
-    start = len(text.data) if first is None else first.start
-    shape = text.declared_shape(start)
-    if shape is not None:
-        rank = len(shape)
+class Header(NamedTuple):
+    """What a file says before its entries. `promise` is the line that counts them, and their number."""
+
+    start: int
+    shape: tuple[int, ...] | None = None
+    promise: tuple[Line, int] | None = None
+
+
+def _read_header(text: Text) -> Header:
+    """A shape comment, or a line with the rank and perhaps the number of entries, and then a line of sizes."""
+    lines = list(itertools.islice(text.lines(), 3))
+    words = [line.content.split() for line in lines]
+    widths = [len(line) for line in words]
+    # Entries all have one width, so lines of these widths cannot be entries.
+    if len(lines) == 3 and widths[0] <= 2 and words[0][0] == str(widths[1]) and widths[2] == widths[1] + 1:
+        count = (lines[0], text.sizes(lines[0], words[0])[1]) if widths[0] == 2 else None
+        return Header(lines[2].start, tuple(text.sizes(lines[1], words[1])), count)
+    start = lines[0].start if lines else len(text.data)
+    return Header(start, text.declared_shape(start))
+
+
+def read_entries(text: Text, request: Request, header: Header) -> Entries:
+    """The entries that follow a header. Indices start at one, unless every mode holds a zero."""
+    first = next(text.lines(header.start), None)
+    if header.shape is not None:
+        rank = len(header.shape)
     elif first is not None:
         rank = len(first.content.split()) - 1
     else:
         raise text.error(None, "the file holds no entries, and no comment such as '# shape: 3 4 5'")
-    if not 1 <= rank <= _LARGEST_RANK:
+    if not 1 <= rank <= LARGEST_RANK:
         found = counted(rank + 1, "field")
-        raise text.error(
-            first, f"expected 1 to {_LARGEST_RANK} indices and a value, with spaces between; found {found}"
-        )
+        raise text.error(first, f"expected 1 to {LARGEST_RANK} indices and a value, with spaces between; found {found}")
     names = [f"mode-{mode + 1} index" for mode in range(rank)]
-    table = Table(text, start, [*(Column(name, "integer") for name in names), Column("value", request.number_kind)])
-    *indices, values = table.read()
+    columns = [*(Column(name, "integer") for name in names), Column("value", request.number_kind)]
+    table = Table(text, header.start, columns)
+    *indices, values = table.read() if header.promise is None else table.read_promised(*header.promise)
     has_zero = [bool((index == 0).any()) for index in indices]
     bases = request.bases(text.name, rank, default=int(not any(has_zero)))
-    is_ambiguous = request.index_base is None and shape is None and any(has_zero) and not all(has_zero)
-    shape = zero_based(table, indices, names, bases, shape)
-    if is_ambiguous:
+    if request.index_base is None and any(has_zero) and not all(has_zero):
         each = tuple(int(not zero) for zero in has_zero)
-        message = (
-            f"{text.name}: only some modes use the index 0, and all were read as starting there; give an index base "
-            f"of 0 to confirm that, or of {each} to start the other modes at 1"
-        )
-        warnings.warn(message, AmbiguousFileWarning, stacklevel=4)
-    return Entries(indices, values, shape)
+        choices = f"index_base=0 if all start at 0, or index_base={each} if the others start at 1"
+        raise text.ambiguity(None, f"only some modes use the index 0; pass {choices}")
+    return Entries(indices, values, zero_based(table, indices, names, bases, header.shape))
+
+
+def parse(text: Text, request: Request) -> Entries:
+    """A file's entries."""
+    return read_entries(text, request, _read_header(text))
 
 
 def serialize(entries: Entries) -> Iterator[bytes]:

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsa.io.contents import Entries, Request, zero_based
+from sparsa.io.contents import Entries, Request, first_mirrored, with_mirror_images, zero_based
 from sparsa.io.formatting import format_rows
 from sparsa.io.table import Column, Table, line_blocks
 from sparsa.io.text import Line, Text, counted, quoted
-from sparsa.runtime.settings import require_memory
 
 # Blank lines and other comments may come before the banner.
 BANNER = re.compile(rb"(?:[^\S\n]*+(?:[#%][^\n]*+)?\n)*?([^\S\n]*+%*+[ \t]*+MatrixMarket\b([^\n]*+))", re.IGNORECASE)
@@ -46,12 +45,12 @@ class _Header(NamedTuple):
 
 
 def _read_banner(text: Text) -> tuple[Line, list[str]]:
-    match = BANNER.match(text.data)
+    match = BANNER.match(text.head())
     if match is None:
         example = "%%MatrixMarket matrix coordinate real general"
         raise text.error(next(text.lines(), None), f"a Matrix Market file starts with a banner such as '{example}'")
     line = Line(*match.span(1), "")
-    words = re.split(rb"[#%]", match[2])[0].decode(errors="replace").lower().split()
+    words = re.split(rb"[#%]", match[2])[0].decode().lower().split()
     if len(words) != len(_CHOICES):
         raise text.error(line, f"the banner needs 4 words ({', '.join(_CHOICES)}), and has {len(words)}")
     for word, (role, choices) in zip(words, _CHOICES.items()):
@@ -119,26 +118,9 @@ def _mirrored(values: NDArray[Any], symmetry: str) -> NDArray[Any]:
     return -values if symmetry == "skew-symmetric" else values.conj() if symmetry == "hermitian" else values
 
 
-def _check_symmetry(table: Table, symmetry: str, rows: NDArray[Any], columns: NDArray[Any], values: Any) -> None:
-    faults = []
-    if symmetry == "skew-symmetric":
-        faults.append(((rows == columns) & (values != 0), "the diagonal of a skew-symmetric matrix must be zero"))
-        if values.dtype == np.int64:
-            faults.append((values == np.iinfo(np.int64).min, "the negative of this value does not fit in int64"))
-    elif symmetry == "hermitian" and values is not None:
-        faults.append(((rows == columns) & (abs(values.imag) > 0), "the diagonal of a hermitian matrix must be real"))
-    for wrong, cause in faults:
-        if wrong.any():
-            raise table.error(int(wrong.argmax()), cause)
-    above = rows < columns
-    if above.any() and (rows > columns).any():
-        # Either triangle will do, but a pair given in both could be meant once or twice.
-        low, high = np.minimum(rows, columns), np.maximum(rows, columns)
-        order = np.lexsort((low, high))
-        both = (np.diff(low[order]) == 0) & (np.diff(high[order]) == 0) & np.diff(above[order])
-        if both.any():
-            cause = f"a {symmetry} file lists one triangle, but this entry's mirror image is listed too"
-            raise table.error(int(order[1:][both].min()), f"{cause}; if it lists both, write 'general' in the banner")
+def _check_negation(table: Table, symmetry: str, values: Any) -> None:
+    if symmetry == "skew-symmetric" and values.dtype == np.int64 and (wrong := values == np.iinfo(np.int64).min).any():
+        raise table.error(int(wrong.argmax()), "the negative of this value does not fit in int64")
 
 
 def _dense(table: Table, header: _Header, values: NDArray[Any]) -> NDArray[Any]:
@@ -147,7 +129,7 @@ def _dense(table: Table, header: _Header, values: NDArray[Any]) -> NDArray[Any]:
             raise table.text.error(header.size_line, "this shape is too large for an array")
         return np.ascontiguousarray(values.reshape(header.shape, order="F"))
     columns, rows = np.triu_indices(header.shape[0], int(header.symmetry == "skew-symmetric"))
-    _check_symmetry(table, header.symmetry, rows, columns, values)
+    _check_negation(table, header.symmetry, values)
     array = np.zeros(header.shape, values.dtype)
     array[columns, rows] = _mirrored(values, header.symmetry)
     array[rows, columns] = values
@@ -161,11 +143,11 @@ def _sparse(table: Table, header: _Header, indices: list[NDArray[Any]], values: 
     rows, columns = indices
     if values is None and header.symmetry == "skew-symmetric":
         values = np.ones(len(rows))
-    _check_symmetry(table, header.symmetry, rows, columns, values)
-    off = rows != columns
-    if values is not None:
-        values = np.concatenate([values, _mirrored(values[off], header.symmetry)])
-    return Entries([np.concatenate([rows, columns[off]]), np.concatenate([columns, rows[off]])], values, header.shape)
+    _check_negation(table, header.symmetry, values)
+    if (row := first_mirrored(rows, columns)) is not None:
+        cause = f"a {header.symmetry} file lists one triangle, but this entry's mirror image is listed too"
+        raise table.error(row, f"{cause}; if it lists both, write 'general' in the banner")
+    return with_mirror_images(Entries(indices, values, header.shape), lambda off: _mirrored(off, header.symmetry))
 
 
 def parse(text: Text, request: Request) -> Entries | NDArray[Any]:
@@ -173,30 +155,27 @@ def parse(text: Text, request: Request) -> Entries | NDArray[Any]:
     header = _read_header(text)
     names = [] if header.layout == "array" else ["row", "column"] if len(header.shape) == 2 else ["index"]
     columns = [Column(name, "integer") for name in names] + _FIELDS[header.field]
-    promised = counted(header.entries, "entry", "entries")
-    require_memory(f"{text.place(header.size_line.start)}: the {promised} promised", 8 * len(columns) * header.entries)
-    table = Table(text, min(header.size_line.end + 1, len(text.data)), columns)
-    arrays = _read_with_scipy(table, header) or table.read()
-    found = len(arrays[0])
-    if found < header.entries:
-        raise text.error(header.size_line, f"the header promises {promised}, and the file ends after {found}")
-    if found > header.entries:
-        raise table.error(header.entries, f"the header promises {promised}, and the file holds {found}")
+    table = Table(text, header.size_line.end + 1, columns)
+    arrays = table.read_promised(header.size_line, header.entries, lambda: _read_with_scipy(table, header))
     values = None if header.field == "pattern" else arrays[len(names)]
     if header.field == "complex":
         values = np.column_stack(arrays[-2:]).view(np.complex128)[:, 0]
+    is_vector = header.shape[1:] == (1,) and text.declared_shape(header.size_line.start) == header.shape[:1]
     if header.layout == "array" and values is not None:
-        return _dense(table, header, values)
-    return _sparse(table, header, arrays[: len(names)], values)
+        array = _dense(table, header, values)
+        return array[:, 0] if is_vector else array
+    entries = _sparse(table, header, arrays[: len(names)], values)
+    return Entries(entries.coordinates[:1], entries.values, header.shape[:1]) if is_vector else entries
 
 
 def serialize(contents: Entries | NDArray[Any]) -> Iterator[bytes]:
-    """The text of a matrix or vector."""
-    sizes = list(contents.shape)
-    kind = "matrix" if len(sizes) == 2 else "vector"
+    """The text of a matrix. A vector becomes one column and a shape comment, since SciPy refuses `vector` files."""
+    is_vector = len(contents.shape) == 1
+    sizes = [*contents.shape, 1][:2]
     if isinstance(contents, Entries):
         layout, values = "coordinate", contents.values
         columns = [np.add(index, 1, dtype=np.int64) for index in contents.coordinates]
+        columns += [np.ones(len(columns[0]), np.int8)] if is_vector else []
         sizes.append(len(columns[0]))
     else:
         layout, values, columns = "array", contents.ravel(order="F"), []
@@ -208,5 +187,8 @@ def serialize(contents: Entries | NDArray[Any]) -> Iterator[bytes]:
         field, columns = "integer" if values.dtype.kind in "biu" else "real", [*columns, values]
         if values.dtype == np.uint64 and values.max(initial=0) >= 2**63:
             field = "unsigned-integer"
-    yield f"%%MatrixMarket {kind} {layout} {field} general\n{' '.join(map(str, sizes))}\n".encode()
+    yield f"%%MatrixMarket matrix {layout} {field} general\n".encode()
+    if is_vector:
+        yield f"% shape: {sizes[0]}\n".encode()
+    yield f"{' '.join(map(str, sizes))}\n".encode()
     yield from format_rows(columns)

@@ -1,22 +1,29 @@
-"""NumPy archives: those of `scipy.sparse.save_npz`, and those with an array of edges. Nothing is unpickled."""
+"""NumPy archives of a SciPy matrix, of `adj_*` arrays or of edges. Nothing is unpickled."""
 
+import contextlib
 import io
 import math
+import re
+from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sparsa.errors import CoordinateError, SparsaError, SparsaValueError
-from sparsa.io.contents import Entries
+from sparsa.io.contents import Entries, Request, chosen_key
+from sparsa.io.memory import require_room
 from sparsa.io.text import quoted
-from sparsa.runtime.settings import require_memory
 from sparsa.storage.checks import LARGEST_SIZE
 
 MAGIC = b"PK\x03\x04", b"PK\x05\x06"
 _KINDS = {"iu": "integers", "biufc": "numbers", "SU": "text"}
 _WEIGHTS = "weights", "edge_weights", "edge_weight"
 _PER_NODE = "node_features", "node_labels"
+_EDGES = "edges", "edge_index"
+# Graph benchmarks keep several matrices in an archive, as in "adj_indptr" or "attr_matrix.indptr".
+_PREFIXED = re.compile(r"((.+)[_.])(?:indptr|row)")
+_COPIES = 2  # an array is held beside the tensor made of it
 
 
 def array_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
@@ -33,7 +40,8 @@ class _Archive:
     def __init__(self, name: str, data: bytes) -> None:
         import zipfile
 
-        self.name = name
+        self.name, self._held = name, 0
+        self._sizes: dict[str, int] = {}  # the bytes of each array that is to be read
         try:
             self._zip = zipfile.ZipFile(io.BytesIO(data))
         except Exception as error:  # what damage raises in `zipfile` is not documented, and of many classes
@@ -44,24 +52,38 @@ class _Archive:
     def error(self, cause: str) -> SparsaValueError:
         return SparsaValueError(f"{self.name}: {cause}")
 
-    def array(self, key: str, kinds: str, rank: int | None = None) -> NDArray[Any]:
+    @contextlib.contextmanager
+    def _open(self, key: str) -> Iterator[IO[bytes]]:
         if key not in self.keys:
             raise self.error(f"the archive has no array {key!r}")
         try:
             with self._zip.open(f"{key}.npy") as member:
-                shape, dtype = array_header(member)
-                if dtype.kind not in kinds:
-                    found = "pickled objects, which are never loaded" if dtype.hasobject else dtype
-                    raise self.error(f"the array {key!r} must hold {_KINDS[kinds]}, not {found}")
-                if rank is not None and len(shape) != rank:
-                    raise self.error(f"the array {key!r} must have rank {rank}, not the shape {shape}")
-                require_memory(f"{self.name}: the array {key!r} of shape {shape}", math.prod(shape) * dtype.itemsize)
-                member.seek(0)
-                array = np.lib.format.read_array(member, allow_pickle=False)
-        except SparsaError:
+                yield member
+        except (SparsaError, MemoryError):
             raise
         except Exception as error:
             raise self.error(f"the array {key!r} is cut off or damaged ({error})") from None
+
+    def shape(self, key: str, kinds: str | None = None, rank: int | None = None) -> tuple[int, ...]:
+        """An array's shape, without unpacking it. With `kinds`, the array is to be read, and must fit in memory."""
+        with self._open(key) as member:
+            shape, dtype = array_header(member)
+        if kinds is not None and dtype.kind not in kinds:
+            found = "pickled objects, which are never loaded" if dtype.hasobject else dtype
+            raise self.error(f"the array {key!r} must hold {_KINDS[kinds]}, not {found}")
+        if rank is not None and len(shape) != rank:
+            raise self.error(f"the array {key!r} must have rank {rank}, not the shape {shape}")
+        if kinds is not None:
+            self._sizes[key] = math.prod(shape) * dtype.itemsize
+            what = f"{self.name}: reading the array {key!r} of shape {shape}"
+            require_room(what, _COPIES * sum(self._sizes.values()), held=self._held)
+        return shape
+
+    def array(self, key: str, kinds: str, rank: int | None = None) -> NDArray[Any]:
+        self.shape(key, kinds, rank)
+        with self._open(key) as member:
+            array = np.lib.format.read_array(member, allow_pickle=False)
+        self._held += array.nbytes
         return array.astype(array.dtype.newbyteorder("="), copy=False)
 
     def indices(self, key: str, rank: int, least: int, end: int) -> NDArray[Any]:
@@ -73,76 +95,105 @@ class _Archive:
         return array if array.dtype == np.int32 else array.astype(np.int64, copy=False)
 
 
+def _node_count(archive: _Archive) -> int | None:
+    if "num_nodes" in archive.keys and archive.shape("num_nodes") == ():
+        return int(archive.indices("num_nodes", 0, 0, LARGEST_SIZE))
+    return next(((*archive.shape(key), 1)[0] for key in _PER_NODE if key in archive.keys), None)
+
+
 def _edges(archive: _Archive, key: str) -> Entries:
-    size = next((len(np.atleast_1d(archive.array(k, "biufc"))) for k in _PER_NODE if k in archive.keys), None)
-    edges = archive.indices(key, 2, 0, LARGEST_SIZE if size is None else size)
+    shape = archive.shape(key, "iu", 2)
     # Two rows of three could as well be two weighted edges.
-    if key == "edges" and (edges.shape[1] == 2 or edges.shape == (2, 3)):
-        edges = edges.T
-    if len(edges) != 2:
-        raise archive.error(f"the array {key!r} must have the shape {'(n, 2)' if key == 'edges' else '(2, n)'}")
-    weights = next((archive.array(k, "biufc", 1) for k in _WEIGHTS if k in archive.keys), None)
-    if weights is not None and len(weights) != edges.shape[1]:
-        raise archive.error(f"there are {edges.shape[1]} edges and {len(weights)} weights")
+    is_tall = key != "edge_index" and (shape[1] == 2 or shape == (2, 3))
+    ends, count = shape[::-1] if is_tall else shape
+    if ends != 2:
+        raise archive.error(f"the array {key!r} must have the shape {'(2, n)' if key == 'edge_index' else '(n, 2)'}")
+    weights = next((weights for weights in _WEIGHTS if weights in archive.keys), None)
+    if weights is not None and (length := archive.shape(weights, "biufc", 1)[0]) != count:
+        raise archive.error(f"there are {count} edges and {length} weights")
+    size = _node_count(archive)
+    edges = archive.indices(key, 2, 0, LARGEST_SIZE if size is None else size)
     size = int(edges.max(initial=-1)) + 1 if size is None else size
-    return Entries(list(edges), weights, (size, size))
+    values = None if weights is None else archive.array(weights, "biufc")
+    return Entries(list(edges.T if is_tall else edges), values, (size, size))
 
 
-def _coordinates(archive: _Archive, shape: tuple[int, ...]) -> Entries:
-    if "coords" in archive.keys:
-        coordinates = list(archive.indices("coords", 2, 0, max(shape)))
+def _coordinates(archive: _Archive, prefix: str, shape: tuple[int, ...]) -> Entries:
+    [count] = archive.shape(f"{prefix}data", "biufc", 1)
+    mismatch = archive.error(f"the coordinates do not match {count} values in the shape {shape}")
+    if (key := f"{prefix}coords") in archive.keys:
+        if archive.shape(key, "iu", 2) != (len(shape), count):
+            raise mismatch
+        coordinates = list(archive.indices(key, 2, 0, max(shape)))
     else:
-        coordinates = [archive.indices(key, 1, 0, size) for key, size in zip(("row", "col"), (1, *shape)[-2:])]
-        coordinates = coordinates[-len(shape) :]
-    values = archive.array("data", "biufc", 1)
-    if len(coordinates) != len(shape) or any(len(index) != len(values) for index in coordinates):
-        raise archive.error(f"the coordinates do not match {len(values)} values in the shape {shape}")
-    return Entries(coordinates, values, shape)
+        keys = [f"{prefix}row", f"{prefix}col"][-len(shape) :]
+        if [archive.shape(key, "iu", 1) for key in keys] != [(count,)] * len(shape):
+            raise mismatch
+        coordinates = [archive.indices(key, 1, 0, size) for key, size in zip(keys, shape)]
+    return Entries(coordinates, archive.array(f"{prefix}data", "biufc"), shape)
 
 
-def _compressed(archive: _Archive, format: str, shape: tuple[int, ...]) -> tuple[NDArray[Any], ...]:
-    values = archive.array("data", "biufc", 3 if format == "bsr" else 1)
+def _compressed(archive: _Archive, prefix: str, format: str, shape: tuple[int, ...]) -> tuple[NDArray[Any], ...]:
+    data, indices, indptr = (prefix + key for key in ("data", "indices", "indptr"))
+    count, *block = archive.shape(data, "biufc", 3 if format == "bsr" else 1)
     outer, inner = (1, *shape)[-2:][:: -1 if format == "csc" else 1]
-    if format == "bsr":
-        if 0 in values.shape[1:] or outer % values.shape[1] or inner % values.shape[2]:
-            raise archive.error(f"blocks of the shape {values.shape[1:]} do not tile the shape {shape}")
-        outer, inner = outer // values.shape[1], inner // values.shape[2]
-    indices = archive.indices("indices", 1, 0, inner)
-    pointers = archive.indices("indptr", 1, 0, len(indices) + 1)
-    if len(values) != len(indices):
-        raise archive.error(f"there are {len(indices)} indices and {len(values)} values")
-    if len(pointers) != outer + 1 or pointers[0] != 0 or (pointers[1:] < pointers[:-1]).any():
-        raise archive.error(f"indptr must be {outer + 1} numbers that start at 0 and never decrease")
-    return values, indices, pointers
+    if block:
+        if 0 in block or outer % block[0] or inner % block[1]:
+            raise archive.error(f"blocks of the shape {tuple(block)} do not tile the shape {shape}")
+        outer, inner = outer // block[0], inner // block[1]
+    if (length := archive.shape(indices, "iu", 1)[0]) != count:
+        raise archive.error(f"there are {length} indices and {count} values")
+    bad_pointers = archive.error(f"{indptr} must be {outer + 1} numbers that start at 0 and never decrease")
+    if archive.shape(indptr, "iu", 1) != (outer + 1,):
+        raise bad_pointers
+    pointers = archive.indices(indptr, 1, 0, count + 1)
+    if pointers[0] != 0 or (pointers[1:] < pointers[:-1]).any():
+        raise bad_pointers
+    return archive.array(data, "biufc"), archive.indices(indices, 1, 0, inner), pointers
 
 
-def parse(name: str, data: bytes) -> tuple[Any, str | None]:
-    """A SciPy array or `Entries`, and for the latter the format that they were saved in, if any."""
-    archive = _Archive(name, data)
-    if "format" not in archive.keys:
-        if key := next((key for key in ("edges", "edge_index") if key in archive.keys), None):
-            return _edges(archive, key), None
-        found = ", ".join(map(quoted, archive.keys[:10])) or "no arrays"
-        raise archive.error(f"expected a SciPy sparse matrix or an 'edges' array; the archive holds {found}")
-    format = archive.array("format", "SU", 0).tobytes().replace(b"\0", b"").decode(errors="replace")
+def _matrix(archive: _Archive, prefix: str) -> tuple[Any, str | None]:
+    """The matrix whose arrays have SciPy's names after a prefix."""
+    if (key := f"{prefix}format") in archive.keys:
+        format = archive.array(key, "SU", 0).tobytes().replace(b"\0", b"").decode(errors="replace")
+    else:
+        format = "csr" if f"{prefix}indptr" in archive.keys else "coo"
     if format not in ("csr", "csc", "bsr", "dia", "coo"):
         raise archive.error(f"the format {quoted(format)} is not one of csr, csc, bsr, dia, coo")
-    shape = tuple(archive.indices("shape", 1, 0, LARGEST_SIZE + 1).tolist())
-    if len(shape) not in {"coo": range(1, 33), "csr": (1, 2)}.get(format, (2,)):
-        raise archive.error(f"a {format} array cannot have the shape {shape}")
+    [rank] = archive.shape(f"{prefix}shape", "iu", 1)
+    if rank not in {"coo": range(1, 33), "csr": (1, 2)}.get(format, (2,)):
+        raise archive.error(f"a {format} array cannot have a shape of rank {rank}")
+    shape = tuple(archive.indices(f"{prefix}shape", 1, 0, LARGEST_SIZE + 1).tolist())
     if format == "coo":
-        return _coordinates(archive, shape), format
+        return _coordinates(archive, prefix, shape), format
     arrays: tuple[NDArray[Any], ...]
     if format == "dia":
-        arrays = archive.array("data", "biufc", 2), archive.indices("offsets", 1, -LARGEST_SIZE, LARGEST_SIZE)
+        offsets = archive.indices(f"{prefix}offsets", 1, -LARGEST_SIZE, LARGEST_SIZE)
+        arrays = archive.array(f"{prefix}data", "biufc", 2), offsets
     else:
-        arrays = _compressed(archive, format, shape)
+        arrays = _compressed(archive, prefix, format, shape)
     import scipy.sparse
 
     try:
         return getattr(scipy.sparse, f"{format}_array")(arrays, shape=shape), None
     except (ValueError, OverflowError) as error:
         raise archive.error(f"this is not a valid {format} array: {error}") from None
+
+
+def parse(name: str, data: bytes, request: Request) -> tuple[Any, str | None]:
+    """A SciPy array or `Entries`, and for the latter the format that they were saved in, if any."""
+    archive = _Archive(name, data)
+    if "format" in archive.keys and request.key is None:
+        return _matrix(archive, "")
+    matches = filter(None, map(_PREFIXED.fullmatch, archive.keys))
+    prefixes = {match[2]: match[1] for match in matches if f"{match[1]}shape" in archive.keys}
+    keys = [*prefixes, *(key for key in archive.keys if key in (*_EDGES, request.key))]
+    if not keys:
+        found = ", ".join(map(quoted, archive.keys[:10])) or "no arrays"
+        raise archive.error(f"expected a SciPy sparse matrix, 'adj_*' arrays or 'edges'; the archive holds {found}")
+    graphs = [key for key in keys if key in _EDGES or key.startswith("adj")]
+    key = chosen_key(name, request, keys, graphs)
+    return _matrix(archive, prefixes[key]) if key in prefixes else (_edges(archive, key), None)
 
 
 def save(stream: IO[bytes], contents: Any) -> None:

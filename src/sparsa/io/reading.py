@@ -1,27 +1,48 @@
 """From a file to a tensor."""
 
+import contextlib
+import io
+import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from sparsa.errors import SparsaError, SparsaValueError
+from sparsa.errors import SparsaError, SparsaTypeError, SparsaValueError
 from sparsa.formats.format import AnyFormat
 from sparsa.frontend.constructors import asarray, from_coo, optional_dtype
 from sparsa.frontend.tensor import Tensor
-from sparsa.io import edge_list, frostt, matrix_market, npz, smtx
+from sparsa.io import frostt, matlab, matrix_market, npz, smtx, tensor_toolbox
 from sparsa.io.contents import Entries, Request, checked_cast, has_values
-from sparsa.io.kinds import FileKind, FilePath, file_name, kind_of
-from sparsa.io.streams import read_bytes, split_name
+from sparsa.io.edges import edge_list, networkx
+from sparsa.io.errors import LabelledRowsError
+from sparsa.io.kinds import EXTENSIONS, KIND_NAMES, NOT_EDGE_LISTS, FileKind, FilePath, file_name, named_kind
+from sparsa.io.libsvm.reading import read_libsvm
+from sparsa.io.memory import naming_memory_errors, require_room
+from sparsa.io.streams import open_unpacked, read_whole, split_name, stored_size
 from sparsa.io.text import Text
 
-_PARSERS = {
+_TEXT_PARSERS = {
     FileKind.MATRIX_MARKET: matrix_market.parse,
     FileKind.FROSTT: frostt.parse,
+    FileKind.TENSOR_TOOLBOX: tensor_toolbox.parse,
     FileKind.SMTX: smtx.parse,
     FileKind.EDGE_LIST: edge_list.parse,
+    FileKind.ADJACENCY_LIST: networkx.parse_adjacency,
 }
+_BINARY_PARSERS = {FileKind.NPZ: npz.parse, FileKind.MATLAB: matlab.parse}
+_OPTIONS = {
+    FileKind.FROSTT: ["index_base"],
+    FileKind.TENSOR_TOOLBOX: ["index_base"],
+    FileKind.EDGE_LIST: ["index_base", "columns", "header"],
+    FileKind.ADJACENCY_LIST: ["index_base"],
+    FileKind.NPZ: ["key"],
+    FileKind.MATLAB: ["key"],
+    FileKind.LIBSVM: ["index_base", "header", "bare_ids"],
+}
+_LIBSVM_LINE = re.compile(r"(?:[-+.\d][^\s:]*+\s++)?(?:qid:\S++\s++)?(?:\d++:[-+.\d][-+.:\deE]*+\s*+)++")
 # Past both of these, CSR's row pointers would take hundreds of megabytes and dwarf the entries.
 _HYPERSPARSE_ROWS = 1 << 26
 _HYPERSPARSE_ROWS_PER_ENTRY = 16
@@ -32,29 +53,71 @@ def read(
     format: AnyFormat | str | None = None,
     dtype: DTypeLike | None = None,
     *,
+    kind: str | None = None,
+    columns: Sequence[int | str] | None = None,
+    header: bool | None = None,
     index_base: int | Sequence[int] | None = None,
+    key: str | None = None,
+    bare_ids: bool = False,
 ) -> Tensor:
-    """Reads a `.mtx`, `.tns`, `.smtx` or `.npz` file or an edge list, plain or compressed.
+    """Reads a matrix or tensor from a file, plain or compressed.
 
-    `format` defaults to the one saved in a `.npz` file, to `dense` for a Matrix Market array, to `csr` for
-    other matrices (`dcsr` if their rows vastly outnumber their entries), and to `csf` at other ranks.
+    A file that could mean two things raises `sparsa.io.AmbiguousFileError`, which names the option that settles it.
 
-    `dtype` defaults to the file's own. A file with no values gives a tensor with none, unless `dtype` is
-    given. A value that `dtype` cannot hold, rounding aside, is an error.
+    Parameters
+    ----------
+    path
+        A `.mtx`, `.tns`, `.smtx`, `.npz`, `.mat` or `.adjlist` file, an edge list, or the features of a LIBSVM file.
+    format
+        By default the one saved in a `.npz` or `.mat` file, `dense` for an array, `csr` for other matrices (`dcsr` if
+        their rows vastly outnumber their entries), and `csf` at other ranks.
+    dtype
+        By default the file's own. A file with no values gives a tensor with none, unless `dtype` is given. A value
+        that `dtype` cannot hold, rounding aside, is an error.
+    kind
+        Overrules the extension: `"mtx"`, `"tns"`, `"smtx"`, `"npz"`, `"mat"`, `"edges"`, `"adjlist"` or `"libsvm"`.
+    columns
+        An edge list's source, target and perhaps weight, each by its name in the header or its number from 0.
+    header
+        Whether the first line of an edge list or a LIBSVM file holds names or counts, and not data.
+    index_base
+        The first index, 0 or 1: one for all dimensions, or one for each. By default a graph's nodes start at 0, and
+        a `.tns` file at 1 unless every mode holds a 0.
+    key
+        Which matrix of a `.mat` or `.npz` file to read.
+    bare_ids
+        As for `read_libsvm`.
 
-    `index_base` is the first index, 0 or 1, of a `.tns` file or an edge list: one for all dimensions, or one
-    for each. By default an edge list starts at 0, and a `.tns` file at 1 unless it holds a 0.
+    Returns
+    -------
+    Tensor
     """
-    name = file_name(path)
-    request = Request(optional_dtype(dtype), _checked_bases(index_base))
-    contents, saved_format = _parse(name, request)
-    contents, narrow = _widened(contents)
-    wanted = narrow if request.dtype is None else request.dtype
-    try:
-        tensor = _assemble(contents, saved_format if format is None else format)
-        return tensor if wanted is None else _cast(tensor, wanted)
-    except SparsaError as error:
-        raise type(error)(f"{name}: {error}") from None
+    name, given = file_name(path), None if kind is None else named_kind(kind)
+    if header is not None and not isinstance(header, bool | np.bool_):  # to pandas, header=0 means that there is one
+        raise SparsaTypeError(f"header must be True, False or None, not {header!r}")
+    options = _checked_columns(columns), None if header is None else bool(header), key, bool(bare_ids) or None
+    request = Request(optional_dtype(dtype), _checked_bases(index_base), *options)
+    with naming_memory_errors(name):
+        contents, saved_format = _parse(name, given, request)
+        contents, narrow = _widened(contents)
+        wanted = narrow if request.dtype is None else request.dtype
+        try:
+            tensor = _assemble(contents, saved_format if format is None else format)
+            return tensor if wanted is None else _cast(tensor, wanted)
+        except SparsaError as error:
+            raise type(error)(f"{name}: {error}") from None
+
+
+def _checked_columns(columns: Any) -> tuple[int | str, ...] | None:
+    if columns is None:
+        return None
+    wanted = f"columns must be the source, the target and perhaps the weight, by name or number from 0, not {columns!r}"
+    chosen = columns.tolist() if isinstance(columns, np.ndarray) else columns
+    if not isinstance(chosen, list | tuple | range) or not all(isinstance(c, str | int | np.integer) for c in chosen):
+        raise SparsaTypeError(wanted)
+    if len(chosen) not in (2, 3) or any(not isinstance(column, str) and column < 0 for column in chosen):
+        raise SparsaValueError(wanted)
+    return tuple(column if isinstance(column, str) else int(column) for column in chosen)
 
 
 def _checked_bases(index_base: int | Sequence[int] | None) -> tuple[int, ...] | None:
@@ -66,25 +129,75 @@ def _checked_bases(index_base: int | Sequence[int] | None) -> tuple[int, ...] | 
     return tuple(map(int, bases))
 
 
-def _parse(name: str, request: Request) -> tuple[Any, str | None]:
-    """A file's contents, and the format that it names. What the file says it is overrules its extension."""
-    data, extension = read_bytes(name), split_name(name)[0]
-    if extension == ".npz" or data.startswith(npz.MAGIC):
-        _refuse_base(name, FileKind.NPZ, request)
-        return npz.parse(name, data)
-    text = Text(name, data)
-    del data
-    if matrix_market.BANNER.match(text.data):
-        kind = FileKind.MATRIX_MARKET
-    else:
-        kind = kind_of(name, extension) if extension else FileKind.EDGE_LIST
-    _refuse_base(name, kind, request)
-    return _PARSERS[kind](text, request), None
+def _parse(name: str, given: FileKind | None, request: Request) -> tuple[Any, str | None]:
+    """A file's contents, and the format that it names."""
+    extension = split_name(name)[0]
+    kind = given or EXTENSIONS.get(extension)
+    if kind is FileKind.LIBSVM:
+        return _libsvm_features(name, _checked_options(name, kind, request)), None
+    require_room(f"{name}: reading it", 2 * (stored_size(name) or 0))
+    with open_unpacked(name) as stream:
+        kind = given or _binary_kind(stream) or kind
+        if kind in _BINARY_PARSERS:
+            return _BINARY_PARSERS[kind](name, read_whole(name, stream), _checked_options(name, kind, request))
+        with contextlib.closing(Text(name, stream)) as text:
+            kind = _text_kind(text, extension, given)
+            try:
+                return _TEXT_PARSERS[kind](text, _checked_options(name, kind, request)), None
+            except SparsaValueError as error:
+                if given or extension in EXTENSIONS or kind is not FileKind.EDGE_LIST:
+                    raise
+                doubt = f'it was taken for an edge list; for another kind ({KIND_NAMES}), pass one as in kind="tns"'
+                raise type(error)(f"{error}; {doubt}") from None
 
 
-def _refuse_base(name: str, kind: FileKind, request: Request) -> None:
-    if request.index_base is not None and kind not in (FileKind.FROSTT, FileKind.EDGE_LIST):
-        raise SparsaValueError(f"{name}: an index base is for .tns files and edge lists; {kind.value} fixes its own")
+def _binary_kind(stream: io.BufferedReader) -> FileKind | None:
+    start = stream.peek(32)
+    return FileKind.NPZ if start.startswith(npz.MAGIC) else FileKind.MATLAB if start.startswith(matlab.MAGIC) else None
+
+
+def _text_kind(text: Text, extension: str, given: FileKind | None) -> FileKind:
+    """What a file says it is overrules its extension. Text under an unknown extension is an edge list."""
+    if given in (None, FileKind.FROSTT, FileKind.TENSOR_TOOLBOX):
+        if tensor_toolbox.has_banner(text):
+            return FileKind.TENSOR_TOOLBOX
+        if given is not None:
+            return FileKind.FROSTT
+    if given is not None:
+        return given
+    if matrix_market.BANNER.match(head := text.head()):
+        return FileKind.MATRIX_MARKET
+    if networkx.ADJACENCY_BANNER.match(head):
+        return FileKind.ADJACENCY_LIST
+    if extension in NOT_EDGE_LISTS:
+        cause = f"{extension} names a format that is not read, unlike {', '.join(EXTENSIONS)}"
+        raise text.ambiguity(None, f'{cause}; if this is an edge list all the same, pass kind="edges"')
+    kind = EXTENSIONS.get(extension, FileKind.EDGE_LIST)
+    for line in itertools.islice(text.lines(), 10 if kind is FileKind.EDGE_LIST else 0):
+        if _LIBSVM_LINE.fullmatch(line.content):
+            advice = 'read_libsvm gives its rows and labels; for the rows alone, pass kind="libsvm"'
+            raise LabelledRowsError(
+                f"{text.place(line.start)}: this holds id:value pairs, as a LIBSVM file does; {advice}"
+            )
+    return kind
+
+
+def _checked_options(name: str, kind: FileKind, request: Request) -> Request:
+    for option, value in request._asdict().items():
+        if value is not None and option not in ("dtype", *_OPTIONS.get(kind, ())):
+            raise SparsaValueError(f"{name}: {option}= does not apply to {kind.value}")
+    return request
+
+
+def _libsvm_features(name: str, request: Request) -> Any:
+    return read_libsvm(
+        name,
+        zero_based="auto" if request.index_base is None else request.bases(name, 2, default=1)[1] == 0,
+        multilabel=True,
+        dtype=np.float64 if request.dtype is None else request.dtype,
+        header="auto" if request.header is None else request.header,
+        bare_ids=bool(request.bare_ids),
+    )[0]
 
 
 def _widened(contents: Any) -> tuple[Any, np.dtype[Any] | None]:

@@ -14,6 +14,7 @@ from sparsa.errors import CoordinateError, SparsaTypeError, SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.frontend.constructors import optional_dtype
 from sparsa.io.contents import checked_cast
+from sparsa.io.memory import require_room
 from sparsa.io.npz import array_header
 from sparsa.io.prefetch import prefetched
 from sparsa.io.rows import BAGS, Rows, index_dtype, sort_rows
@@ -22,6 +23,7 @@ from sparsa.io.streams import read_pieces
 from sparsa.io.text import counted
 
 BLOCK_BYTES = 1 << 19
+_COPIES_OF_A_RECORD = 4
 _NPY_MAGIC = b"\x93NUMPY"
 _EXAMPLE = '[("label", "<f4"), ("ids", "<i4", 300)]'
 
@@ -98,9 +100,12 @@ def _blocks(name: str, pieces: Iterator[bytes], layout: np.dtype[Any] | None) ->
         layout, first = found, first[start:]
     if layout is None:
         raise SparsaValueError(f"{name}: this is not a .npy file, so it needs a record, such as {_EXAMPLE}")
+    require_room(f"{name}: reading one of its records", _COPIES_OF_A_RECORD * layout.itemsize)
     for piece in itertools.chain([first], pieces):
         held += piece
         if whole := len(held) // layout.itemsize:
+            if promised is not None and count + whole > promised:
+                raise SparsaValueError(f"{name}: the header promises {counted(promised, 'record')}, and more follow")
             yield count, np.frombuffer(held, layout, whole)
             count, held = count + whole, held[whole * layout.itemsize :]
     if held:

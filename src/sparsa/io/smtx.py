@@ -32,11 +32,13 @@ def _integers(text: Text, line: Line | None, count: int, singular: str, plural: 
 
 def parse(text: Text, request: Request) -> Entries:
     """A file's pattern."""
-    header, second, third, extra = itertools.islice(itertools.chain(text.lines(), itertools.repeat(None)), 4)
+    lines = itertools.chain(text.lines(), itertools.repeat(None))
+    header = next(lines)
     if header is None or len(words := header.content.replace(",", " ").split()) != 3:
         raise text.error(header, "a .smtx file starts with three sizes: rows, columns, entries")
     rows, columns, count = text.sizes(header, words)
-    require_memory(f"{text.place(header.start)}: the rows and entries promised", 8 * rows + 16 * count)
+    text.read_promised(header, f"{counted(rows, 'row')} and {counted(count, 'entry', 'entries')}", rows + 1 + count)
+    second, third, extra = itertools.islice(lines, 3)
     pointers = _integers(text, second, rows + 1, "row pointer", "row pointers")
     if pointers[0] != 0 or pointers[-1] != count:
         raise text.error(second, f"row pointers must run from 0 to {count}, not from {pointers[0]} to {pointers[-1]}")

@@ -12,7 +12,7 @@ from typing import IO, Any, cast
 
 from sparsa.errors import SparsaValueError
 from sparsa.io.errors import FileError, file_error
-from sparsa.runtime.settings import require_memory
+from sparsa.io.memory import require_room
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bzip2", ".xz": "xz"}
 _MAGIC = {"gzip": rb"\x1f\x8b", "bzip2": rb"BZh[1-9]", "xz": rb"\xfd7zXZ\x00"}
@@ -62,8 +62,9 @@ def _stream_error(name: str, compression: str | None, error: Exception) -> Excep
     return SparsaValueError(f"{name}: the {compression} stream is damaged ({error})")
 
 
-def read_pieces(name: str, size: int) -> Generator[bytes, None, None]:
-    """A file's contents, `size` bytes at a time, unpacked if its first bytes say that it is compressed."""
+@contextlib.contextmanager
+def open_unpacked(name: str) -> Iterator[io.BufferedReader]:
+    """A stream of a file's contents, unpacked if its first bytes say that it is compressed."""
     compression = None
     failures: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error)
     try:
@@ -77,16 +78,23 @@ def read_pieces(name: str, size: int) -> Generator[bytes, None, None]:
                         import lzma
 
                         failures += (lzma.LZMAError,)
-                    stream = stack.enter_context(_codec(layer, stream, writing=False))
-            piece = stream.read(max(size, _SIGNATURE_BYTES))
-            is_tar = piece[257:263] in (b"ustar\0", b"ustar ")
+                    # Without a buffer of its own, `peek` would stop at the end of a compressed block.
+                    stream = stack.enter_context(io.BufferedReader(_codec(layer, stream, writing=False)))  # type: ignore[type-var]
+            is_tar = stream.peek(_SIGNATURE_BYTES)[257:263] in (b"ustar\0", b"ustar ")
             if archive := "tar" if is_tar else _UNSUPPORTED.get(split_name(name)[0]):
                 raise SparsaValueError(f"{name}: this is a {archive} archive; unpack it, and read the file inside")
-            while piece:
-                yield piece
-                piece = stream.read(size)
+            yield stream
     except failures as error:
         raise _stream_error(name, compression, error) from None
+
+
+def read_pieces(name: str, size: int) -> Generator[bytes, None, None]:
+    """A file's unpacked contents, `size` bytes at a time after a first piece that holds any header."""
+    with open_unpacked(name) as stream:
+        piece = stream.read(max(size, _SIGNATURE_BYTES))
+        while piece:
+            yield piece
+            piece = stream.read(size)
 
 
 def stored_size(name: str) -> int | None:
@@ -100,14 +108,12 @@ def stored_size(name: str) -> int | None:
     return status.st_size if stat.S_ISREG(status.st_mode) else None
 
 
-def read_bytes(name: str) -> bytes:
-    """A file's whole contents, unpacked."""
-    require_memory(f"{name}: reading it", _COPIES * (stored_size(name) or 0))
+def read_whole(name: str, stream: IO[bytes]) -> bytes:
+    """All that is left of a stream, unless that outgrows memory."""
     output = io.BytesIO()
-    with contextlib.closing(read_pieces(name, _BLOCK_BYTES)) as pieces:
-        for piece in pieces:
-            require_memory(f"{name}: unpacking and reading it", _COPIES * (output.tell() + len(piece)))
-            output.write(piece)
+    while piece := stream.read(_BLOCK_BYTES):
+        output.write(piece)
+        require_room(f"{name}: unpacking and reading it", _COPIES * output.tell(), held=output.tell())
     return output.getvalue()
 
 

@@ -10,8 +10,9 @@ import itertools
 import os
 import re
 import threading
+import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, NamedTuple
@@ -20,10 +21,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from sparsa.errors import SparsaValueError
-from sparsa.io.text import COMMENT_MARK, Text, counted, quoted, uncommented
+from sparsa.io.text import COMMENT_MARK, Line, Text, counted, quoted, uncommented
 
 # A "number" column is int64 if all of it is written as integers, and otherwise float64.
 Kind = Literal["integer", "unsigned", "real", "number", "ignored"]
+Columns = list[NDArray[Any]]
 DTYPES: dict[Kind, str] = {"integer": "i8", "unsigned": "u8", "real": "f8", "number": "i8", "ignored": "S1"}
 
 _BLOCK_BYTES = 1 << 20
@@ -53,6 +55,7 @@ class Dialect(NamedTuple):
     delimiter: str | None = None
     has_quotes: bool = False
     has_decimal_comma: bool = False
+    rewrite: Callable[[bytes], bytes] | None = None  # turns a block's lines into rows of cells, one for one
 
 
 PLAIN = Dialect()
@@ -63,11 +66,11 @@ def is_number(word: str) -> bool:
     return _NUMBER.fullmatch(word) is not None
 
 
-def line_blocks(data: bytes, start: int) -> Iterator[tuple[int, bytes]]:
+def line_blocks(data: bytearray, start: int) -> Iterator[tuple[int, bytes]]:
     """Cuts the bytes from `start` on into blocks of whole lines, each with its offset."""
     while start < len(data):
         end = data.find(b"\n", start + _BLOCK_BYTES) + 1 or len(data)
-        yield start, data[start:end]
+        yield start, bytes(data[start:end])
         start = end
 
 
@@ -82,14 +85,20 @@ def load_strictly(lines: Iterable[Any], dtype: DTypeLike, delimiter: str | None 
     return None
 
 
+def _hint(word: str) -> str:
+    """What may keep a cell that looks like a number from being one."""
+    if odd := [letter for letter in word if not letter.isascii() and not letter.isalpha()]:
+        return f"; it holds the character U+{ord(odd[0]):04X} {unicodedata.name(odd[0], '')}".rstrip()
+    return "; write numbers with a decimal point and no separators" if re.fullmatch(r"[-+\d,._' ]+", word) else ""
+
+
 def parse_cell(word: str, column: Column) -> int | float:
     """One cell's value, exactly. The `ValueError` says what is wrong with it."""
     if not word:
         raise ValueError(f"the {column.name} is missing")
     if not is_number(word):
-        hint = "; write numbers with a decimal point and no separators" if re.fullmatch(r"[-+\d,._' ]+", word) else ""
         wanted = "a whole number" if column.kind in ("integer", "unsigned") else "a number"
-        raise ValueError(f"the {column.name} {quoted(word)} is not {wanted}{hint}")
+        raise ValueError(f"the {column.name} {quoted(word)} is not {wanted}{_hint(word)}")
     plain = word.lower().replace("d", "e")
     if column.kind == "real":
         return float(plain)
@@ -117,8 +126,9 @@ class Table:
     columns: Sequence[Column]
     dialect: Dialect = PLAIN
 
-    def read(self) -> list[NDArray[Any]]:
+    def read(self) -> Columns:
         """One array for each column."""
+        self.text.read_rest()
         dtypes = [DTYPES[column.kind] for column in self.columns]
         parts = [[np.empty(0, dtype) for dtype in dtypes]]
         for offset, block in line_blocks(self.text.data, self.start):
@@ -127,6 +137,17 @@ class Table:
             dtypes = [np.promote_types(dtype, array.dtype).str for dtype, array in zip(dtypes, arrays)]
             parts.append(arrays)
         return [np.concatenate(column) for column in zip(*parts)]
+
+    def read_promised(self, header: Line, count: int, fast: Callable[[], Columns | None] = lambda: None) -> Columns:
+        """As `read`, where a header gives the number of rows. `fast` is tried first, and may decline with None."""
+        promise = counted(count, "entry", "entries")
+        self.text.read_promised(header, promise, count * len(self.columns))
+        arrays = fast() or self.read()
+        if (found := len(arrays[0])) < count:
+            raise self.text.error(header, f"the header promises {promise}, and the file ends after {found}")
+        if found > count:
+            raise self.error(count, f"the header promises {promise}, and the file holds {found}")
+        return arrays
 
     def error(self, row: int, cause: str, kind: type[SparsaValueError] = SparsaValueError) -> SparsaValueError:
         """An error about the line that holds a row."""
@@ -140,6 +161,8 @@ class Table:
 
     def _uncommented(self, offset: int, block: bytes) -> bytes:
         """A block without its comments and quotes. This and `_tidied` keep every line in its place."""
+        if self.dialect.rewrite is not None:
+            block = self.dialect.rewrite(block)
         if self.dialect.has_quotes and b'"' in block:
             block = self._unquoted(offset, _COMMENT_LINE.sub(b"", block) if b"#" in block or b"%" in block else block)
         block = uncommented(block)
@@ -162,7 +185,7 @@ class Table:
         padding = b" \t" + self.dialect.delimiter.encode()
         return b"\n".join(map(bytes.rstrip, block.split(b"\n"), itertools.repeat(padding)))
 
-    def _load(self, block: bytes, dtypes: Sequence[str]) -> list[NDArray[Any]] | None:
+    def _load(self, block: bytes, dtypes: Sequence[str]) -> Columns | None:
         row = np.dtype([(str(number), dtype) for number, dtype in enumerate(dtypes)])
         if not block or block.isspace():
             return [np.empty(0, dtype) for dtype in dtypes]
@@ -171,7 +194,7 @@ class Table:
         rows = load_strictly(io.BytesIO(block), row, self.dialect.delimiter)
         return None if rows is None else [rows[str(number)] for number in range(len(dtypes))]
 
-    def _load_untidy(self, block: bytes, dtypes: Sequence[str]) -> list[NDArray[Any]] | None:
+    def _load_untidy(self, block: bytes, dtypes: Sequence[str]) -> Columns | None:
         block = self._tidied(block).translate(_FORTRAN_EXPONENTS)
         widened = ["f8" if column.kind == "number" else dtype for column, dtype in zip(self.columns, dtypes)]
         if arrays := self._load(block, dtypes) or self._load(block, widened):
@@ -190,10 +213,10 @@ class Table:
                 arrays[number] = array.astype(dtypes[number])
         return arrays
 
-    def _parse(self, offset: int, block: bytes) -> list[NDArray[Any]]:
+    def _parse(self, offset: int, block: bytes) -> Columns:
         values: list[list[int | float]] = [[] for _ in self.columns]
         revealed = str.maketrans(_HIDDEN.decode(), _SPECIAL.decode())
-        for number, line in enumerate(block.decode(errors="replace").split("\n")):
+        for number, line in enumerate(block.decode().split("\n")):
             cells = [cell.translate(revealed).strip() for cell in line.split(self.dialect.delimiter)]
             if not any(cells):
                 continue
@@ -215,5 +238,7 @@ class Table:
         return [np.array(parsed, dtype) for parsed, dtype in zip(values, dtypes)]
 
     def _lacks_only_ignored(self, count: int) -> bool:
-        missing = self.columns[count:]
-        return bool(self.dialect.delimiter and missing) and all(column.kind == "ignored" for column in missing)
+        is_ignored = [column.kind == "ignored" for column in self.columns]
+        # With no delimiter, an empty cell shifts those after it. That is harmless only if none of them is read.
+        first = count if self.dialect.delimiter else min(count, [*is_ignored, True].index(True))
+        return count < len(is_ignored) and all(is_ignored[first:])

@@ -1,27 +1,22 @@
-"""A text file's contents in one encoding, and errors that point at its lines."""
+"""A text file's contents as UTF-8, and errors that point at its lines."""
 
-import codecs
-import itertools
+import io
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from sparsa.errors import SparsaValueError
-from sparsa.runtime.settings import require_memory
+from sparsa.io.errors import AmbiguousFileError
+from sparsa.io.memory import require_room
 from sparsa.storage.checks import LARGEST_SIZE
 
-_END_OF_FILE = b"\x1a"  # the mark of DOS programs
-_BYTES_TO_PARSE_A_BYTE = 16
-# UTF-32 comes first because its little-endian mark starts with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_TYPOGRAPHY = {"\ufeff": "", "\u200b": "", "\u00a0": " ", "\u2212": "-", "\u201c": '"', "\u201d": '"'}
+_PIECE_LETTERS = 1 << 20
+_BYTES_TO_PARSE_A_BYTE = 16  # of one line, whose words become Python objects
+_BYTES_TO_PARSE_A_LINE = 32  # two int64 columns, in blocks and then joined
+_BYTES_OF_A_LONG_NUMBER = 32
 # A spreadsheet's error value is a bad cell. Taken for a comment, it would silently drop its row.
 ERROR_VALUES = b"N/A", b"DIV/0!", b"REF!", b"VALUE!", b"NAME?", b"NUM!", b"NULL!"
 COMMENT_MARK = rb"[#%](?!" + b"|".join(map(re.escape, ERROR_VALUES)) + b")"
@@ -55,57 +50,34 @@ def uncommented(lines: bytes) -> bytes:
     return _COMMENT.sub(b"", lines) if b"#" in lines or b"%" in lines else lines
 
 
-def _encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows by the zero byte beside each ASCII character.
-    if re.match(rb"(?:[^\0]\0){3}", data):
-        return "utf-16-le"
-    return "utf-16-be" if re.match(rb"(?:\0[^\0]){3}", data) else None
+def decoded(stream: io.BufferedReader, size: int) -> Generator[bytes, None, None]:
+    """A stream of UTF-8, UTF-16 or UTF-32 text as UTF-8 with `\\n` line ends, `size` characters at a time."""
+    with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace") as text:
+        while piece := text.read(size):
+            yield piece.encode()
 
 
-def _as_utf8(name: str, pieces: Iterator[bytes]) -> Iterator[bytes]:
-    piece = next(pieces, b"")
-    if (encoding := _encoding(piece)) is None:
-        yield piece
-        yield from pieces
-        return
-    try:
-        for text in codecs.iterdecode(itertools.chain([piece], pieces), encoding):
-            yield text.encode()
-    except UnicodeError as error:
-        raise SparsaValueError(f"{name}: its text is damaged or cut off ({error})") from None
-
-
-def _plain(data: bytes) -> bytes:
-    if b"\r" in data:
-        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    if not data.isascii():
-        for typeset, plain in _TYPOGRAPHY.items():
-            data = data.replace(typeset.encode(), plain.encode())
-    return data
+def _check_long_line(name: str, length: int, last_piece: bytes) -> None:
+    if b"\0" * 64 in last_piece:
+        raise SparsaValueError(f"{name}: this is not a text file")
+    require_room(f"{name}: reading one of its lines", _BYTES_TO_PARSE_A_BYTE * length)
 
 
 def whole_lines(name: str, pieces: Iterator[bytes], padding: bytes) -> Iterator[bytes]:
-    """Cuts a stream into runs of whole lines, as `Text` would hold them. Each ends in `\\n` and then `padding`."""
-    held: list[bytes | memoryview] = []
-    for piece in _as_utf8(name, pieces):
-        # A last `\r` may be half of a line end.
-        if cut := piece.rfind(b"\n") + 1 or piece.rstrip(b"\r").rfind(b"\r") + 1:
-            end = b"" if piece[cut - 1] == ord("\n") else b"\n"
-            yield _plain(b"".join([*held, memoryview(piece)[:cut], end, padding]))
+    """Cuts decoded text into runs of whole lines. Each ends in `\\n` and then `padding`."""
+    held: list[bytes] = []
+    for piece in pieces:
+        if cut := piece.rfind(b"\n") + 1:
+            yield b"".join([*held, memoryview(piece)[:cut], padding])
             held = [piece[cut:]]
         else:
             held.append(piece)
-            if len(held) > 2 and b"\0" * 64 in piece:
-                raise SparsaValueError(f"{name}: this is not a text file")
-            require_memory(f"{name}: reading one of its lines", _BYTES_TO_PARSE_A_BYTE * len(held) * len(piece))
-    if last := b"".join(held).removesuffix(_END_OF_FILE):
-        yield _plain(last + b"\n" + padding)
+            _check_long_line(name, len(held) * len(piece), piece)
+    if last := b"".join(held):
+        yield last + b"\n" + padding
 
 
-def place(name: str, data: bytes, offset: int, first_line: int = 1) -> str:
+def place(name: str, data: bytes | bytearray, offset: int, first_line: int = 1) -> str:
     """Names a file, and gives the number and text of the line at `offset`."""
     start = data.rfind(b"\n", 0, offset) + 1
     content = data[start : start + 1000].partition(b"\n")[0].decode(errors="replace")
@@ -114,16 +86,70 @@ def place(name: str, data: bytes, offset: int, first_line: int = 1) -> str:
 
 
 class Text:
-    """A file as UTF-8 bytes with `\\n` line ends. Comments may hold any bytes, since nothing decodes them."""
+    """A file as UTF-8 bytes with `\\n` line ends.
 
-    def __init__(self, name: str, data: bytes) -> None:
-        self.name = name
-        self.data = _plain(b"".join(_as_utf8(name, iter([data])))).removesuffix(_END_OF_FILE)
+    `data` grows on demand, so that a header is checked before the rest is unpacked: `lines` reads as far as it is
+    asked to, and `read_rest` to the end.
+    """
+
+    def __init__(self, name: str, stream: io.BufferedReader) -> None:
+        self.name, self.data = name, bytearray()
+        self._pieces = decoded(stream, _PIECE_LETTERS)
+        self._lines = 0
+        self._lines_end = 0  # the offset past the last line that is known to be whole
+
+    def close(self) -> None:
+        self._pieces.close()
+
+    def _read_piece(self) -> bytes:
+        """Appends the next piece to `data`, and returns it. It is empty at the end of the file."""
+        piece = next(self._pieces, b"")
+        self.data += piece
+        if not piece:
+            self._lines_end = len(self.data)
+        elif cut := piece.rfind(b"\n") + 1:
+            self._lines_end = len(self.data) - len(piece) + cut
+            self._lines += int(np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n")))
+        else:
+            _check_long_line(self.name, len(self.data) - self._lines_end, piece)
+        need = 2 * len(self.data) + _BYTES_TO_PARSE_A_LINE * self._lines
+        require_room(f"{self.name}: unpacking and reading its first {self._lines:,} lines", need, held=len(self.data))
+        return piece
 
     def lines(self, start: int = 0) -> Iterator[Line]:
         """The lines with content, from the offset `start` on. For headers: tables are read in bulk."""
-        for match in _CONTENT.finditer(self.data, start):
-            yield Line(match.start(), match.end(), uncommented(match[1]).decode(errors="replace").strip())
+        while True:
+            end = self._lines_end
+            if match := _CONTENT.search(self.data, start, end):
+                start = match.end()
+                yield Line(match.start(), start, uncommented(match[1]).decode().strip())
+            elif self._read_piece() or self._lines_end > end:
+                start = max(start, end)
+            else:
+                return
+
+    def head(self) -> bytes:
+        """The comments and blank lines at the top, and the first line with content."""
+        first = next(self.lines(), None)
+        return bytes(self.data[: None if first is None else first.end])
+
+    def read_rest(self) -> None:
+        """Reads to the end of the file."""
+        while self._read_piece():
+            pass
+
+    def read_promised(self, header: Line, promise: str, numbers: int) -> None:
+        """As `read_rest`, where a header promises so many numbers. It stops soon after the file proves to hold more."""
+        require_room(f"{self.place(header.start)}: the {promise} promised", 8 * numbers)
+        words = 0
+        while piece := self._read_piece():
+            # Counting words is slow, so it starts only where the promised ones would have ended.
+            if (start := len(self.data) - len(piece)) > header.end + _BYTES_OF_A_LONG_NUMBER * numbers:
+                line_start = self.data.rfind(b"\n", 0, start) + 1
+                is_in_comment = any(self.data.find(mark, line_start, start) >= 0 for mark in b"#%")
+                words += len(uncommented(b"#" * is_in_comment + piece).split()) - 1  # a word may span two pieces
+                if words > numbers:
+                    raise self.error(header, f"the header promises {promise}, and the file holds many more")
 
     def place(self, offset: int, lines_after: int = 0) -> str:
         """Names the file and a line: the one at `offset`, or one further down."""
@@ -135,6 +161,10 @@ class Text:
     def error(self, line: Line | None, cause: str) -> SparsaValueError:
         """An error about one line, or about the whole file."""
         return SparsaValueError(f"{self.name if line is None else self.place(line.start)}: {cause}")
+
+    def ambiguity(self, line: Line | None, cause: str) -> AmbiguousFileError:
+        """As `error`, for a file that could mean two things. `cause` names the option that settles it."""
+        return AmbiguousFileError(*self.error(line, cause).args)
 
     def sizes(self, line: Line, words: list[str]) -> list[int]:
         """The words of a header line as counts."""

@@ -10,9 +10,10 @@ from sparsa.errors import SparsaValueError
 from sparsa.formats.format import is_dense
 from sparsa.frontend.constructors import detached
 from sparsa.frontend.tensor import Tensor
-from sparsa.io import edge_list, frostt, matrix_market, npz, smtx
+from sparsa.io import frostt, matrix_market, npz, smtx
 from sparsa.io.contents import Entries, has_values
-from sparsa.io.kinds import FileKind, FilePath, file_name, kind_of
+from sparsa.io.edges import edge_list
+from sparsa.io.kinds import FileKind, FilePath, file_name, kind_to_write
 from sparsa.io.streams import open_atomic, split_name
 
 _RANKS = {
@@ -33,7 +34,7 @@ def write(path: FilePath, x: Any) -> None:
     """
     name = file_name(path)
     extension, compression = split_name(name)
-    kind = kind_of(name, extension)
+    kind = kind_to_write(name, extension)
     tensor = detached(x)
     _check_fit(name, kind, tensor)
     with open_atomic(name, compression) as stream:

@@ -9,10 +9,12 @@ from typing import IO, Any
 
 import numpy as np
 
+from sparsa.cli.inputs import Reading
 from sparsa.errors import SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.io.errors import file_error
 from sparsa.io.libsvm.blocks import Block, Request, read_blocks
+from sparsa.io.libsvm.header import Choice
 from sparsa.io.rows import Rows, cut_batches, index_dtype, sort_rows
 from sparsa.io.shards import seeded
 from sparsa.runtime.settings import thread_count
@@ -23,10 +25,11 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 def read_rows(
-    names: Iterable[str], hash_bits: int | None, inspect: Callable[[Block], object]
+    names: Iterable[str], reading: Reading, hash_bits: int | None, inspect: Callable[[Block], object]
 ) -> Generator[Rows, None, None]:
     """The rows of some files, with NaN for a missing label. Ids stay as written, so no index base is guessed."""
-    request = Request(np.dtype(np.float32), "optional")
+    header: Choice = "auto" if reading.header is None else reading.header
+    request = Request(np.dtype(np.float32), "optional", header=header, bare_ids=reading.bare_ids)
     for name in names:
         with contextlib.closing(read_blocks(name, request, thread_count())) as blocks:
             for block in blocks:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from sparsa.cli.inputs import Reading
 from sparsa.cli.learning.classes import Census, Classes
 from sparsa.cli.learning.examples import Examples, read_rows
 from sparsa.cli.learning.model import Model
@@ -16,7 +17,9 @@ _MOST_COLUMNS = 2**36
 Advance = Callable[[int], object]  # is told of each number of rows that has been read
 
 
-def read_training_set(examples: Examples, names: Sequence[str], settings: Settings, advance: Advance) -> Classes:
+def read_training_set(
+    examples: Examples, names: Sequence[str], reading: Reading, settings: Settings, advance: Advance
+) -> Classes:
     census = Census(settings.positive)
 
     def inspect(block: Block) -> None:
@@ -26,19 +29,19 @@ def read_training_set(examples: Examples, names: Sequence[str], settings: Settin
             raise SparsaValueError(f"{place}: a table cannot reach the id {block.greatest}; use --hash-bits")
         advance(len(block.rows))
 
-    examples.fill(read_rows(names, settings.hash_bits, inspect))
+    examples.fill(read_rows(names, reading, settings.hash_bits, inspect))
     return census.classes()
 
 
 def read_test_set(
-    examples: Examples, names: Sequence[str], settings: Settings, classes: Classes, advance: Advance
+    examples: Examples, names: Sequence[str], reading: Reading, settings: Settings, classes: Classes, advance: Advance
 ) -> None:
     def inspect(block: Block) -> None:
         if stranger := classes.stranger(block):
             raise SparsaValueError(stranger)
         advance(len(block.rows))
 
-    examples.fill(read_rows(names, settings.hash_bits, inspect))
+    examples.fill(read_rows(names, reading, settings.hash_bits, inspect))
     if names and not examples.rows:
         raise SparsaValueError("the test files hold no examples")
 

@@ -14,14 +14,16 @@ import numpy as np
 from sparsa.errors import SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.io.contents import checked_cast
+from sparsa.io.errors import AmbiguousFileError
 from sparsa.io.libsvm.header import Choice, Header, split_header
-from sparsa.io.libsvm.lines import NO_FIELD, NO_QUERY
+from sparsa.io.libsvm.lines import NO_FIELD, NO_QUERY, parse_line
 from sparsa.io.libsvm.tokenizer import Tokenizer, Tokens
+from sparsa.io.memory import naming_memory_errors
 from sparsa.io.prefetch import mapped
 from sparsa.io.rows import Rows, index_dtype, sort_rows
 from sparsa.io.scanner import PADDING, count_lines
-from sparsa.io.streams import read_pieces
-from sparsa.io.text import counted, place, whole_lines
+from sparsa.io.streams import open_unpacked
+from sparsa.io.text import counted, decoded, place, whole_lines
 
 BLOCK_BYTES = 1 << 19
 _MOST_THREADS = 6  # about as many as the one thread that reads the file can feed
@@ -39,6 +41,7 @@ class Request:
     queries: bool = False
     fields: bool = False
     header: Choice = "auto"
+    bare_ids: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,23 @@ def _numbered(texts: Iterator[bytes]) -> Iterator[tuple[bytes, int]]:
         line += count_lines(np.frombuffer(text, np.uint8))
 
 
+def _check_bare_ids(text: bytes, request: Request, place_of: Callable[[int], str]) -> None:
+    """Refuses ids with no value unless they are expected. A table, a row's weight or a cut-off line looks the same."""
+    if request.labels == "many" and (found := _TABBED_LABELS.search(text)):
+        cause = "numbers with tabs between them could be labels or ids; put commas between labels"
+        raise SparsaValueError(f"{place_of(found.start())}: {cause}")
+    if not request.bare_ids:
+        line = next(line for line in re.finditer(rb".+", text) if (example := parse_line(line[0])) and example.bare)
+        cause = "a number here is not id:value, so this may be a table, a row's weight or a line that was cut off"
+        raise AmbiguousFileError(f"{place_of(line.start())}: {cause}; if an id alone means 1, pass bare_ids=True")
+
+
+def _miscount(header: Header, request: Request, found: int | str) -> SparsaValueError:
+    doubt = "; if this line is a row, pass bare_ids=True and header=False" if request.header == "auto" else ""
+    promise = f"the header promises {counted(header.rows, 'row')}, and the file holds {found}"
+    return SparsaValueError(f"{header.place}: {promise}{doubt}")
+
+
 def read_blocks(name: str, request: Request, threads: int = 1) -> Generator[Block, None, None]:
     """The blocks of one file. There is at least one, which may have no rows."""
     own, rows = threading.local(), 0
@@ -121,19 +141,18 @@ def read_blocks(name: str, request: Request, threads: int = 1) -> Generator[Bloc
             own.tokenizer = Tokenizer(request.fields)
         place_of = functools.partial(place, name, numbered[0], first_line=numbered[1])
         tokens = own.tokenizer.read(numbered[0], place_of)
-        if request.labels == "many" and tokens.bare and (found := _TABBED_LABELS.search(numbered[0])):
-            cause = "numbers with tabs between them could be labels or ids; put commas between labels"
-            raise SparsaValueError(f"{place_of(found.start())}: {cause}")
+        if tokens.bare:
+            _check_bare_ids(numbered[0], request, place_of)
         return _block(tokens, request, header, place_of)
 
-    with contextlib.closing(read_pieces(name, BLOCK_BYTES)) as pieces:
-        header, texts = split_header(name, whole_lines(name, pieces, PADDING), request.header)
+    with naming_memory_errors(name), open_unpacked(name) as stream:
+        texts = whole_lines(name, decoded(stream, BLOCK_BYTES), PADDING)
+        header, texts = split_header(name, texts, request.header, request.bare_ids)
         with contextlib.closing(mapped(parse, _numbered(texts), min(threads, _MOST_THREADS))) as blocks:
             for block in blocks:
                 rows += len(block.rows)
+                if header is not None and rows > header.rows:
+                    raise _miscount(header, request, "more")
                 yield block
-    if header is not None and rows != header.rows:
-        may_choose = request.header == "auto" and request.labels != "optional"  # the commands have no such option
-        doubt = "; if this line is a row, pass header=False" if may_choose else ""
-        promise = f"the header promises {counted(header.rows, 'row')}, and the file holds {rows}"
-        raise SparsaValueError(f"{header.place}: {promise}{doubt}")
+    if header is not None and rows < header.rows:
+        raise _miscount(header, request, rows)

@@ -1,4 +1,4 @@
-"""Count headers. `3185 500 983` may be one, or a label and two ids with no values."""
+"""Count headers. `3185 500 983` is one, unless bare ids let it be a label and two features."""
 
 import itertools
 import re
@@ -6,58 +6,64 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from sparsa.errors import SparsaValueError
+from sparsa.io.errors import AmbiguousFileError
 from sparsa.io.libsvm.tokenizer import Tokenizer
+from sparsa.io.memory import require_room
 from sparsa.io.scanner import PADDING
 from sparsa.io.text import place
 
 Choice = bool | Literal["auto"]
 _SAMPLE_BYTES = 1 << 14
+_BYTES_TO_TOKENIZE_A_BYTE = 40
 _CONTENT = re.compile(rb"^[ \t]*+[^\s#][^\n]*+\n", re.MULTILINE)
-_COUNTS = re.compile(rb"\s*+(\d{1,18})[ \t]++(\d{1,18})(?:[ \t]++(\d{1,18}))?[ \t]*+(?:#.*)?\n")
+_COUNTS = re.compile(rb"\s*+(\d{1,18})[ \t]++(\d{1,18})(?:[ \t]++\d{1,18})?[ \t]*+(?:#.*)?\n")
 
 
 class Header(NamedTuple):
     rows: int
     features: int
-    labels: int | None
     place: str
 
 
-def _describes(header: Header, sample: bytes, is_whole: bool) -> bool:
-    """Whether the counts are a header, to judge by the lines that follow."""
+def _could_describe(header: Header, sample: bytes, is_whole: bool) -> bool:
+    """Whether the lines that follow agree with the counts. A first number of 0 or 1 is taken for a label."""
     try:
         tokens = Tokenizer().read(sample + PADDING, str)
     except SparsaValueError:
         return False  # reading the file will say where
     rows = len(tokens.starts)
-    if len(tokens.ids) and not tokens.bare:
-        return header.rows > 1 or (is_whole and rows == header.rows)
-    if header.labels is None or not 0 < rows <= header.rows or (is_whole and rows != header.rows):
+    if header.rows <= 1 or tokens.ids.max(initial=0) > header.features:
         return False
-    greatest_label = tokens.labels.max(initial=0)
-    return bool(header.rows - 1 > greatest_label <= header.labels and tokens.ids.max(initial=0) <= header.features)
+    # Above lines whose features all have values, counts that promise too many rows may head a file that was cut off.
+    may_be_cut = len(tokens.ids) > 0 and not tokens.bare
+    return rows == header.rows or (rows < header.rows and (may_be_cut or not is_whole))
 
 
-def split_header(name: str, texts: Iterator[bytes], choice: Choice) -> tuple[Header | None, Iterator[bytes]]:
+def split_header(
+    name: str, texts: Iterator[bytes], choice: Choice, bare_ids: bool
+) -> tuple[Header | None, Iterator[bytes]]:
     """A file's header, and its runs of lines with a blank line in the header's place."""
     if choice is False:
         return None, texts
-    head, line = b"", None
+    head, line = bytearray(), None
     for text in texts:
-        head += text.removesuffix(PADDING)
-        line = line or _CONTENT.search(head, len(head) + len(PADDING) - len(text))
+        head += memoryview(text)[: -len(PADDING)]
+        line = _CONTENT.search(head, line.start() if line else len(head) + len(PADDING) - len(text))
         if line and (len(head) > line.end() + _SAMPLE_BYTES or not _COUNTS.fullmatch(line[0])):
             break
+        require_room(f"{name}: reading the comments at its top", _BYTES_TO_TOKENIZE_A_BYTE * len(head))
     header = None
     if line and (counts := _COUNTS.fullmatch(line[0])):
-        labels = None if counts[3] is None else int(counts[3])
-        header = Header(int(counts[1]), int(counts[2]), labels, place(name, head, line.start()))
+        header = Header(int(counts[1]), int(counts[2]), place(name, head, line.start()))
         end = head.find(b"\n", line.end() + _SAMPLE_BYTES) + 1
-        if choice is True or _describes(header, b"\n" + head[line.end() : end or None], is_whole=not end):
-            head = head[: line.start()] + head[line.end() - 1 :]
+        if choice is True or (header.rows and not bare_ids):
+            del head[line.start() : line.end() - 1]
+        elif _could_describe(header, b"\n" + head[line.end() : end or None], is_whole=not end):
+            choices = "header=True if it counts the rows and features, or header=False if it is a row"
+            raise AmbiguousFileError(f"{header.place}: this line could be a header; pass {choices}")
         else:
             header = None
     elif choice is True:
         where = place(name, head, line.start()) if line else name
         raise SparsaValueError(f"{where}: expected a header with the numbers of rows and features, and perhaps labels")
-    return header, itertools.chain([head + PADDING] if head else [], texts)
+    return header, itertools.chain([b"".join([head, PADDING])] if head else [], texts)

@@ -11,6 +11,8 @@ NO_FIELD = -1
 NO_QUERY = -(2**63)
 # Old Windows programs print infinity and NaN as "1.#INF" and "1.#QNAN", which are not 1 and a comment.
 _COMMENT = re.compile(rb"(?=#)(?!(?<=\.)#[IQSJ])" + COMMENT_MARK)
+# Fortran pads a value, as in "3: .50", and LIBSVM's own reader skips the spaces.
+_GAP_AFTER_COLON = re.compile(rb":[ \t]++(?=[^\s:]++(?!:))")
 _LABEL, _VALUE, _QUERY = Column("label", "real"), Column("value", "real"), Column("qid", "integer")
 
 
@@ -58,6 +60,7 @@ def _feature(token: str) -> tuple[int, int, float] | None:
 def parse_line(line: bytes) -> Example | None:
     """None if the line is blank or a comment. The `ValueError` says what is wrong with it."""
     content = re.sub(rb",\s+", b",", _COMMENT.split(line, 1)[0])  # labels may be written as "1, 2"
+    content = _GAP_AFTER_COLON.sub(b":", content)
     tokens = [word.decode(errors="replace") for word in content.split()]
     if not tokens:
         return None
@@ -69,4 +72,4 @@ def parse_line(line: bytes) -> Example | None:
     query = int(parse_cell(tokens.pop(0)[4:], _QUERY)) if tokens and tokens[0].startswith("qid:") else NO_QUERY
     features = [feature for token in tokens if (feature := _feature(token))]
     fields, ids, values = map(list, zip(*features)) if features else ([], [], [])
-    return Example(labels, query, fields, ids, values, sum(":" not in token for token in tokens))
+    return Example(labels, query, fields, ids, values, sum(":" not in token and token != "-1" for token in tokens))

@@ -10,15 +10,17 @@ from numpy.typing import DTypeLike
 from sparsa.errors import SparsaValueError
 from sparsa.formats.format import Format
 from sparsa.frontend.constructors import optional_dtype
+from sparsa.io.errors import AmbiguousFileError
 from sparsa.io.kinds import FilePath, file_name
 from sparsa.io.libsvm.blocks import Request, read_blocks
 from sparsa.io.libsvm.header import Choice
 from sparsa.io.libsvm.numbering import Numbering
+from sparsa.io.memory import naming_memory_errors, require_room
 from sparsa.io.prefetch import Producer, prefetched
 from sparsa.io.rows import BAGS, CSR, Rows
 from sparsa.io.shards import Batches, FilePaths, Stream, checked_count
 from sparsa.io.streams import stored_size
-from sparsa.runtime.settings import require_memory, thread_count
+from sparsa.runtime.settings import thread_count
 
 
 def read_libsvm(
@@ -31,6 +33,7 @@ def read_libsvm(
     query_id: bool = False,
     fields: bool = False,
     header: Choice = "auto",
+    bare_ids: bool = False,
 ) -> tuple[Any, ...]:
     """Reads a LIBSVM, SVMlight or libffm file, plain or compressed, as `(X, y)`.
 
@@ -39,12 +42,13 @@ def read_libsvm(
 
     `n_features` defaults to that of a count header, or else the least that holds every id. With `zero_based="auto"`,
     ids start at 0 if any id is 0, and at 1 if any is `n_features`; otherwise at 1, or at 0 under a count header.
-    `header` says whether the first line holds the numbers of rows, features and labels.
+    `header` says whether the first line holds the numbers of rows, features and labels. With `bare_ids`, an id that
+    has no value means 1; without it, such an id is an error.
 
     `query_id` adds an array of each row's qid to the result. `fields` adds one of each entry's libffm field, in the
     order of `X.values`; a row's repeated ids then stay apart, in a non-unique level.
     """
-    name, request = file_name(path), _request(dtype, multilabel, query_id, fields, header)
+    name, request = file_name(path), _request(dtype, multilabel, query_id, fields, header, bare_ids)
     numbering = Numbering(None if n_features is None else checked_count(n_features, "n_features", 0), _base(zero_based))
     runs, greatest, size = [], -1, 0
     with contextlib.closing(read_blocks(name, request, thread_count())) as blocks:
@@ -52,10 +56,11 @@ def read_libsvm(
             numbering.observe(block)
             runs.append(block.rows)
             greatest, size = max(greatest, block.greatest), size + block.rows.nbytes
-            require_memory(f"{name}: reading it", 2 * size, "use stream_libsvm")
+            require_room(f"{name}: reading it", 2 * size, "use stream_libsvm", held=size)
     base = numbering.customary_base()
     columns = max(0, greatest + 1 - base) if numbering.columns is None else numbering.columns
-    return _from_zero(Rows.joined(runs), base).as_batch(columns, _format(request))
+    with naming_memory_errors(name):
+        return _from_zero(Rows.joined(runs), base).as_batch(columns, _format(request))
 
 
 def stream_libsvm(
@@ -72,6 +77,7 @@ def stream_libsvm(
     query_id: bool = False,
     fields: bool = False,
     header: Choice = "auto",
+    bare_ids: bool = False,
 ) -> Batches:
     """Yields one pass over some files, in batches such as `read_libsvm` gives. Only the last may be short.
 
@@ -85,7 +91,7 @@ def stream_libsvm(
     If there is neither, one file is read as `read_libsvm` would, and several are refused as ambiguous.
     """
     stream = Stream.checked(paths, batch_size, n_features, shuffle_buffer, seed, skip)
-    request = _request(dtype, multilabel, query_id, fields, header)
+    request = _request(dtype, multilabel, query_id, fields, header, bare_ids)
     numbering = Numbering(stream.columns, _base(zero_based))
     if numbering.base is None and (pipe := next((name for name in stream.names if stored_size(name) is None), None)):
         raise SparsaValueError(f"{pipe}: a pipe cannot be read twice to find its index base; pass zero_based")
@@ -113,7 +119,7 @@ def _find_base(names: list[str], request: Request, numbering: Numbering, produce
                     return
                 has_ids |= block.greatest >= 0
     if has_ids and len(set(names)) > 1 and not numbering.has_header:
-        raise SparsaValueError(
+        raise AmbiguousFileError(
             f"the index base of {names[0]} and the other shards is ambiguous: none holds the id 0, nor the id "
             f"{numbering.columns} that is n_features; pass zero_based=False if their ids start at 1, or else True"
         )
@@ -143,8 +149,9 @@ def _base(zero_based: Any) -> int | None:
     return None if choice == "auto" else int(not choice)
 
 
-def _request(dtype: DTypeLike, multilabel: bool, query_id: bool, fields: bool, header: Any) -> Request:
+def _request(dtype: DTypeLike, multilabel: bool, query_id: bool, fields: bool, header: Any, bare_ids: bool) -> Request:
     checked = optional_dtype("float32" if dtype is None else dtype)
     assert checked is not None
+    choice = "auto" if header is None else _checked_choice(header, "header")
     labels: Any = "many" if multilabel else "one"
-    return Request(checked, labels, bool(query_id), bool(fields), _checked_choice(header, "header"))
+    return Request(checked, labels, bool(query_id), bool(fields), choice, bool(bare_ids))

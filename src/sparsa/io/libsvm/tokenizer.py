@@ -77,7 +77,6 @@ def _read_feature(scanner: Scanner, bare: Symbol) -> tuple[Expression, Expressio
             scanner.advance(select(has_zero, 3, 2))
             with builder.when(has_zero):
                 scanner.fail_if(not_equal(scanner.real_number(), 0.0))
-            builder.assign(bare, bare + as_index(~has_zero))
             builder.leave()
         builder.assign(id, scanner.whole_number())
         with builder.when(~scanner.take(":")):

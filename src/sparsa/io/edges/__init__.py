@@ -1,0 +1,1 @@
+"""Graphs as text: edge lists as programs and spreadsheets save them, and adjacency lists."""
