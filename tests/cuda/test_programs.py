@@ -108,3 +108,10 @@ def test_ptxas_accepts_a_step_without_spills(name, read, target, tmp_path):
     opt = optimizer(name, [sa.Parameter(np.ones((ROWS, 64), np.float32))])
     step = opt.minimize(loss_of(read), max_norm=1.0 if name == "sgd" else None)
     assert ".entry update" in assembled(step, READS[read][0](np.random.default_rng(0)).arguments, target, tmp_path)
+
+
+def test_a_long_row_is_summed_accurately(mock):
+    terms = 20_000
+    row = to_gpu(sa.from_csr([0, terms], np.arange(terms), np.full(terms, 0.1, np.float32), shape=(1, terms)))
+    for total in sa.sum(row), row @ to_gpu(np.ones((terms, 4), np.float32)):
+        np.testing.assert_allclose(to_numpy(total), 2000, rtol=2e-6)

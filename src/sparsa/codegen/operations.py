@@ -89,6 +89,10 @@ def _unpredictable_select(writer: Writer, type: Type, *operands: Register) -> Re
     return writer.compute(type, f"select {', '.join(map(str, operands))}, !unpredictable !{{}}")
 
 
+def _rarely(writer: Writer, type: Type, condition: Register) -> Register:
+    return condition if type.lanes > 1 else writer.call(type, "llvm.expect.i1", condition, constant(BOOL, False))
+
+
 def _splat(writer: Writer, type: Type, value: Register) -> Register:
     return writer.shuffle(type, value, value, list(range(width(value.type))) * type.lanes)
 
@@ -162,6 +166,8 @@ OPERATIONS: dict[str, Emit] = {
     **{f"library_{name}": partial(_library, name) for name in LIBRARY_FUNCTIONS},
     "select": _select,
     "unpredictable_select": _unpredictable_select,
+    "rarely": _rarely,
+    "assume": lambda writer, type, condition: writer.call(type, "llvm.assume", condition),
     "cast": lambda writer, type, value: emit_cast(writer, value, type),
     "reinterpret": lambda writer, type, value: writer.compute(type, f"bitcast {value} to {type_name(type)}"),
     "real": lambda writer, type, value: take_part(writer, value, 0),

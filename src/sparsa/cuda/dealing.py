@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sparsa.cuda.plans import DevicePlan, Team, temporary_size
 from sparsa.loop import device
 from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import TRUE, ZERO, Expression, all_of, as_index, cast, equal, known, offset
+from sparsa.loop.expressions import ONE, TRUE, ZERO, Expression, all_of, as_index, cast, equal, known, offset
 from sparsa.loop.types import UINT32, arithmetic_type, type_of
 from sparsa.lower.counting import Iteration
 from sparsa.lower.frame import Frame
@@ -66,9 +66,12 @@ class DealtSweep(Sweep):
         vars(self).update(vars(like))
         self.deals, self.in_runs = deals, ()
 
-    def count(self, move: Move, values: Range, point: Point, iteration: Iteration) -> None:
+    def sharers(self, move: Move) -> Expression:
+        return self.deals[move.loop.name].units if move.is_marked and move.loop.name in self.deals else ONE
+
+    def iterate(self, move: Move, values: Range, point: Point, iteration: Iteration) -> None:
         if not move.is_marked or move.loop.name not in self.deals:
-            super().count(move, values, point, iteration)
+            super().iterate(move, values, point, iteration)
             return
         unit, units, turn = self.deals[move.loop.name]
         origin, step = values.low if values.window is None else values.origin, known(units)

@@ -11,6 +11,7 @@ from sparsa.cuda.sorting import sort
 from sparsa.formats.levels import LevelView
 from sparsa.graph.table_nodes import RowSums
 from sparsa.loop import device
+from sparsa.loop.compensated import double_precision
 from sparsa.loop.expressions import (
     NULL,
     ONE,
@@ -173,11 +174,12 @@ class Gradients:
         """`row` is at the entry that opens it."""
         builder = self.entries.builder
         first = builder.let(ceiling_divide(row.place, self.chunk), "first")
-        total = self._sum(row, first * self.chunk, at)
+        element, wide = self.columns.element, double_precision(self.columns.element)  # there may be many chunks
+        total = builder.variable(cast(self._sum(row, first * self.chunk, at), wide), "total")
         with builder.loop(first, self._chunks, name="chunk") as number:
             builder.leave(not_equal(self.entries.ids[number * self.chunk], row.id))
-            builder.assign(total, total + self.sums[number * self.columns.width + at.flat])
-        return builder.let(total, "gradient")
+            builder.assign(total, total + cast(self.sums[number * self.columns.width + at.flat], wide))
+        return builder.let(cast(total, element), "gradient")
 
 
 def sum_rows(frame: DeviceFrame, node: RowSums) -> None:

@@ -243,6 +243,8 @@ _PURE: dict[str, Callable[..., Any]] = {
     "round": np.rint,
     "select": np.where,
     "unpredictable_select": np.where,
+    "rarely": lambda condition: condition,
+    "assume": lambda condition: None,
     "any": lambda value: value.any(axis=1, keepdims=True),
     "least_lane": lambda value: value.min(axis=1, keepdims=True),
     "greatest_lane": lambda value: value.max(axis=1, keepdims=True),

@@ -9,6 +9,7 @@ from sparsa.cuda.frame import ELEMENT_THREADS, DeviceFrame
 from sparsa.cuda.plans import Chunks, DevicePlan, Team
 from sparsa.cuda.reduce import DeviceAccumulator, across_lanes
 from sparsa.loop import device
+from sparsa.loop.compensated import double_precision
 from sparsa.loop.expressions import (
     ONE,
     Constant,
@@ -21,7 +22,7 @@ from sparsa.loop.expressions import (
     minimum,
     offset,
 )
-from sparsa.loop.types import arithmetic_type, type_of
+from sparsa.loop.types import Type, arithmetic_type, type_of
 from sparsa.lower.cursors import Cursors
 from sparsa.lower.point import Point
 from sparsa.lower.ranges import Ranges
@@ -41,6 +42,11 @@ def fill(frame: DeviceFrame, stage: Stage) -> None:
 def _identity(stage: Stage) -> Expression:
     element = type_of(stage.target.dtype)
     return cast(Constant(arithmetic_type(element), stage.reduction.identity.value if stage.reduction else 0), element)
+
+
+def _carried_type(reduction: Reduce, data: Expression) -> Type:
+    """For the totals of partial results, of which a sum may have any number."""
+    return double_precision(data.type.element) if reduction.is_sum else data.type.element
 
 
 def write(frame: DeviceFrame, plans: Sequence[DevicePlan]) -> None:
@@ -68,20 +74,22 @@ def _write_copies(frame: DeviceFrame, plan: DevicePlan, reduction: Reduce, block
     builder, stage = frame.builder, plan.plan.stage
     data, size = frame.buffers[stage.target.operand].data, frame.slots(stage.target.operand)
     blocks = minimum(blocks, minimum(_MOST_COPIES, 1 + as_index(_MOST_COPIED_ELEMENTS) // maximum(size, 1)))
-    copies = frame.allocate(data.type.element, [blocks, size], "copies")
-    frame.fill(copies, blocks * size, _identity(stage))
+    element = _carried_type(reduction, data)
+    identity, copies = Constant(element, reduction.identity.value), frame.allocate(element, [blocks, size], "copies")
+    frame.fill(copies, blocks * size, identity)
     with frame.launch("kernel", blocks, plan.team.threads):
         _Writer(frame, plan, Units(builder, plan.team)).run_all(offset(copies, device.BLOCK * size))
     team = Team(ELEMENT_THREADS // device.WARP, device.WARP)
     with frame.launch("combine", ceiling_divide(size, team.groups), team.threads):
         units = Units(builder, team)
         with builder.loop(device.BLOCK * team.groups + units.group, size, device.BLOCKS * team.groups) as place:
-            part = builder.variable(_identity(stage), "part")
+            part = builder.variable(identity, "part")
             with builder.loop(units.lane, blocks, team.lanes, "copy") as copy:
                 builder.assign(part, combine(builder, reduction, part, copies[copy * size + place]))
             total = across_lanes(builder, reduction, part, team.lanes)
             with builder.when(equal(units.lane, 0)):
-                builder.store(data, place, combine(builder, reduction, data[place], total))
+                total = combine(builder, reduction, cast(data[place], element), total)
+                builder.store(data, place, cast(total, data.type.element))
     frame.release(copies)
 
 
@@ -106,10 +114,11 @@ def _write_chunks(frame: DeviceFrame, plan: DevicePlan, chunks: Chunks, reductio
         with builder.when(slot < last):
             with builder.when(equal(start_of(slot) // size + 1, chunk)):
                 element = builder.let(cursors.coordinate(chunks.rows, slot, Point()) * width + column, "element")
-                total = builder.variable(data[element], "total")
+                total = builder.variable(cast(data[element], _carried_type(reduction, data)), "total")
                 with builder.loop(chunk, ceiling_divide(start_of(slot + 1), size), name="later") as later:
-                    builder.assign(total, combine(builder, reduction, total, carries[later * width + column]))
-                builder.store(data, element, total)
+                    carry = cast(carries[later * width + column], total.type)
+                    builder.assign(total, combine(builder, reduction, total, carry))
+                builder.store(data, element, cast(total, data.type.element))
     frame.release(carries)
 
 

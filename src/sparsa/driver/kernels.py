@@ -7,16 +7,19 @@ from sparsa.codegen.target import Target
 from sparsa.formats.format import Composite, parts_of
 from sparsa.graph.nodes import Compute, Convert, Host, Native, Node, Require, Scan, View, writes_in_place
 from sparsa.graph.printer import format_node
+from sparsa.graph.views import everywhere
 from sparsa.lower.exports import Callback
 from sparsa.lower.program import Alias, Custom, Kernel, Launch, Result
 from sparsa.lower.repeat import Repeat
 from sparsa.lower.require import RangeCheck
-from sparsa.notation.expressions import Access, Index, Operand, accesses, sparse_accesses, substitute
+from sparsa.notation.expressions import Access, Index, Operand, accesses, cast, sparse_accesses, substitute
 from sparsa.notation.presence import masked, presence
+from sparsa.notation.promotion import double_dtype
 from sparsa.schedule.defaults import default_schedule, flat_schedule
 from sparsa.schedule.nest import Loop, Stage
 from sparsa.schedule.schedule import apply_schedule
 from sparsa.schedule.space import Space, level_coordinates, make_axis, part_format
+from sparsa.schedule.summation import scatters_single_values
 
 
 def initial_stage(node: Compute, part: int = 0) -> Stage:
@@ -80,7 +83,9 @@ def _scheduled(
             stages = [initial_stage(node, part) for part in range(len(node.orders))]
             schedules = tuple(default_schedule(s, target) if node.schedule is None else node.schedule for s in stages)
             plans = tuple(map(apply_schedule, schedules, stages))
-            if any(plan.scatters for plan in plans) and has_finish(stages[0]):
+            if any(map(scatters_single_values, plans)) and (widened := in_double_precision(node, stages[0])):
+                yield from _scheduled(widened, target)
+            elif any(plan.scatters for plan in plans) and has_finish(stages[0]):
                 yield from _scheduled(separate_finish(node, stages[0]), target)
             else:
                 flat = flat_schedule(stages[0], target) if node.schedule is None else None
@@ -106,6 +111,23 @@ def separate_finish(node: Compute, stage: Stage) -> list[Compute]:
     # A mask may mention a summed index. The total has the same pattern, and does not.
     finish = substitute(finish, {a: total for a in sparse_accesses(finish) if not set(a.indices) <= set(indices)})
     return [first, Compute(node.target, finish, indices, orders, node.source)]
+
+
+def in_double_precision(node: Compute, stage: Stage) -> list[Compute] | None:
+    """The sum into a wider result, and then the pass that rounds it. None if there is no wider type."""
+    reduction = stage.reduction
+    if reduction is None or (wide := double_dtype(reduction.dtype)) == reduction.dtype:
+        return None
+    widened = replace(reduction, body=cast(reduction.body, wide))
+    if not node.target.is_scatter:
+        node = replace(node, value=substitute(node.value, {reduction: cast(widened, reduction.dtype)}))
+        return separate_finish(node, initial_stage(node))
+    total, indices = replace(node.result, dtype=wide), everywhere(node.result)
+    order, rounded = level_coordinates(Access(total, indices), indices), cast(Access(total, indices), node.result.dtype)
+    return [
+        replace(node, target=Access(total, node.target.subscripts), value=widened),
+        Compute(Access(node.result, indices), rounded, indices, (tuple(order),)),
+    ]
 
 
 def row_dimension(operand: Operand) -> int | None:

@@ -32,7 +32,7 @@ from sparsa.notation.expressions import (
 )
 from sparsa.notation.functions import FUNCTIONS
 from sparsa.notation.presence import ALWAYS, masked, presence
-from sparsa.notation.promotion import accumulator_dtype, mean_dtype, sum_dtype
+from sparsa.notation.promotion import accumulator_dtype, double_dtype, mean_dtype, sum_dtype
 from sparsa.notation.sizes import constant_size
 from sparsa.storage.checks import checked_integer
 from sparsa.storage.structure import checked_axis
@@ -164,7 +164,7 @@ def _cumsum(trace: Trace, axis: int, x: Traced) -> Traced:
     indices = indices_for(x.sizes)
     along, element = indices[checked_axis(axis, x.ndim)], x.at(indices).expression
     dtype = sum_dtype(element.dtype)
-    wide, dense = accumulator_dtype(dtype), dense_format(range(x.ndim))
+    wide, dense = double_dtype(dtype), dense_format(range(x.ndim))  # a running sum cannot be cut into blocks
     if x.has_pattern:
         element = Access(trace.define(indices, typed(element), format=dense).operand, indices)
     sums = trace.define(indices, typed(apply("add", Previous(wide, along), cast(element, wide))))

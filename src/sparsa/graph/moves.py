@@ -15,6 +15,7 @@ from sparsa.graph.loops import rewrite_bodies
 from sparsa.graph.nodes import Compute, Convert, Graph, Host, Native, Node
 from sparsa.graph.printer import format_name
 from sparsa.graph.views import densified, pattern_of
+from sparsa.loop.compensated import double_precision
 from sparsa.loop.expressions import TRUE, Constant, Expression, Load, as_index, cast, select
 from sparsa.loop.types import BOOL, arithmetic_type, type_of
 from sparsa.lower.frame import Buffer, Frame
@@ -71,7 +72,8 @@ class Move(Native):
 
     def value_at(self, frame: Frame, place: Expression) -> Expression:
         builder, stored, old = frame.builder, type_of(self.result.dtype), frame.buffers[self.source].values
-        wide, (sources, *runs) = arithmetic_type(stored), (frame.buffers[table].data for table in self.tables)
+        sources, *runs = (frame.buffers[table].data for table in self.tables)
+        wide = double_precision(stored) if runs else arithmetic_type(stored)
 
         def element(slot: Expression, is_stored: Expression) -> Expression:
             return (

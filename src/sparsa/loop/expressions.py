@@ -298,6 +298,11 @@ def all_of(conditions: Iterable[Expression]) -> Expression:
     return result
 
 
+def rarely(condition: Expression) -> Expression:
+    """The same condition, with a hint that the code under it should yield registers and layout to the rest."""
+    return condition if isinstance(condition, Constant) else Operation(condition.type, "rarely", (condition,))
+
+
 def product(factors: Iterable[Value]) -> Expression:
     result: Expression = ONE
     for factor in factors:

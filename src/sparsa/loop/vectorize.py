@@ -25,7 +25,20 @@ from sparsa.loop.expressions import (
     select,
     splat,
 )
-from sparsa.loop.statements import Assign, Block, For, If, Lanes, Let, Local, Module, Statement, Store, rewrite
+from sparsa.loop.statements import (
+    Assign,
+    Block,
+    Evaluate,
+    For,
+    If,
+    Lanes,
+    Let,
+    Local,
+    Module,
+    Statement,
+    Store,
+    rewrite,
+)
 from sparsa.loop.types import BOOL, INDEX, INT32
 
 
@@ -102,6 +115,8 @@ class _Vectorizer:
             case Local(symbol, count):
                 self.private.add(symbol)
                 return (Local(symbol, count * self.width),)
+            case Evaluate(Operation(_, "assume")):
+                return ()
             case Store():
                 return (self.store(statement, mask),)
             case If(condition, body, otherwise):

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sparsa.formats.levels import Compressed
+from sparsa.loop.compensated import double_precision
 from sparsa.loop.expressions import (
     FALSE,
     TRUE,
@@ -249,7 +250,8 @@ class Filling(Counting):
         super().__init__(frame, plan, layout, ledger)
         self.sweep.enter = Temporaries(frame, plan)
         self._data, self._views = room.data, room.parts[0].levels
-        self._element = arithmetic_type(type_of(plan.stage.target.dtype))
+        element = arithmetic_type(type_of(plan.stage.target.dtype))
+        self._element = double_precision(element) if plan.stage.reduction else element  # a sum may be of any length
 
     def _first(self, depth: int) -> Expression:
         return self.ledger.read(self.task, self.ledger.starts[depth])
@@ -288,6 +290,7 @@ class Filling(Counting):
 
         def add_term(add: Add, inside: Point) -> None:
             term = Evaluator(self.frame, self.sweep.cursors, inside).value(self.stage.term)
+            term = builder.let(cast(term, workspace.totals.type.element), "term")
             add(inside.values[self.axis], lambda total: combine(builder, reduction, total, term) if reduction else term)
 
         def append(coordinate: Expression, total: Expression) -> None:

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import TRUE, ZERO, Constant, Expression, Load, as_index, known, product
+from sparsa.loop.expressions import ONE, TRUE, ZERO, Constant, Expression, Load, as_index, known, product
 from sparsa.loop.folds import fold_lanes
 from sparsa.loop.statements import Store
 from sparsa.loop.types import BOOL, arithmetic_type, type_of
-from sparsa.lower.counting import Shape, count
+from sparsa.lower.counting import Iteration, Shape, count
 from sparsa.lower.dots import Dots
 from sparsa.lower.frame import Frame
-from sparsa.lower.point import Point
+from sparsa.lower.long_sums import Blocks, Rows, Totals, row_counts
+from sparsa.lower.point import Body, Point
 from sparsa.lower.ranges import Range
 from sparsa.lower.sweep import Sweep
 from sparsa.lower.temporaries import Temporaries
 from sparsa.lower.transposing import run_copy
 from sparsa.lower.values import Evaluator
 from sparsa.notation.expressions import Reduce, accesses, substitute
+from sparsa.schedule.legality import merges
+from sparsa.schedule.moves import Move
 from sparsa.schedule.nest import WHOLLY
 from sparsa.schedule.plan import Plan
 from sparsa.schedule.strides import is_strided
+from sparsa.schedule.summation import InnerCut, Lengths, inner_cut, scattered_tile, sum_lengths, summed_moves
 
 _MOST_STORES_IN_LINE = 64
 
@@ -106,10 +110,8 @@ class Accumulator:
             start = replace(self._as_if_full(point), way=None)
             if dots:
                 self.sweep.run(self.moves[:-2], start, lambda inside: dots.add(inside, totals, excesses, place_of))
-            elif self._reads_across():
-                run_copy(self.sweep, self.moves, start, add, ())
             else:
-                self.sweep.run(self.moves, start, add)
+                self._add_terms(totals, start, add)
             if rows := self._rows_to_fold_together():
                 folded, (move,) = self._fold_together(totals, rows), plan.tile
                 self.writer.run(
@@ -123,6 +125,88 @@ class Accumulator:
                 replace(point, temporaries={}),
                 lambda inside: run_copy(self.writer, plan.tile, inside, hand_over, [plan.stage.target]),
             )
+
+    def _add_terms(self, totals: Expression, point: Point, add: Body) -> None:
+        plan, sweep, moves, lengths = self.plan, self.sweep, self.moves, sum_lengths(self.plan)
+
+        def run(start: int, inside: Point) -> None:
+            if self._reads_across():
+                run_copy(sweep, moves[start:], inside, add, ())
+            else:
+                sweep.run(moves[start:], inside, add)
+
+        if lengths and (along := scattered_tile(plan)) is not None and not plan.stage.is_bound:
+            split = len(self.layout) - sum(move.span is not None for move in along)
+            rows, width = (product(extent for _, extent in part) for part in (self.layout[:split], self.layout[split:]))
+            with row_counts(
+                self.frame, lengths, Rows([rows * self.copies], [0], width), ONE, lambda _: totals
+            ) as counts_of:
+                counts = counts_of(ZERO)
+
+                def add_row(inside: Point) -> None:
+                    run(len(moves) - len(along), inside)
+                    counts.note([inside.copy % self.copies * rows + inside.offset_in(self.layout[:split])])
+
+                sweep.run(moves[: len(moves) - len(along)], point, add_row)
+        elif lengths and (cut := inner_cut(plan, lengths, self._totals_of)):
+            first = moves.index(summed_moves(plan)[0])
+
+            def run_blocks(inside: Point) -> None:
+                with self._in_blocks(self._totals_within(totals, first, inside), cut, lengths):
+                    run(first, inside)
+
+            sweep.run(moves[:first], point, run_blocks)
+        else:
+            run(0, point)
+
+    def _totals_of(self, move: Move) -> int:
+        """How many totals take turns at the iterations of a summed loop."""
+        own = self.partial.ways if move is self.moves[-1] else self.copies if move.unroll == self.copies else 1
+        return own * (known(self.sweep.sharers(move)) or 1)
+
+    def _totals_within(self, totals: Expression, first: int, point: Point) -> Totals:
+        """Those that the moves from `first` on add to."""
+        known_already = sum(move.span is not None for move in self.moves[:first])
+        extents = [extent for _, extent in self.layout[known_already:]]
+        size, whole = product([*extents, self.row]), product([*(extent for _, extent in self.layout), self.row])
+        start = point.offset_in(self.layout[:known_already]) * size
+
+        def each(visit: Callable[[Expression, Expression], object]) -> None:
+            for copy in range(self.copies):
+                self._each_place(
+                    [ONE, *extents],
+                    lambda place: visit(copy * whole + start + place, copy * size + place),  # noqa: B023
+                )
+
+        lanes = self.frame.target.lanes(self.type.size) if self.innermost.lanes > 1 else 1
+        return Totals(self.frame, totals, self.copies * size, each, lanes)
+
+    @contextmanager
+    def _in_blocks(self, totals: Totals, cut: InnerCut, lengths: Lengths) -> Iterator[None]:
+        sweep, stage, move = self.sweep, self.plan.stage, cut.move
+        summed = frozenset().union(*(move.axes for move in summed_moves(self.plan)))
+        is_dense = not any(track.is_sparse for track in sweep.cursors.tracks)
+        terms = product(sweep.ranges.extent(axis, None) for axis in stage.space.axes if axis in summed)
+        blocks, enter = Blocks(totals, cut, lengths, terms if is_dense else None), sweep.enter
+        spread = self._totals_of(move) // (known(sweep.sharers(move)) or 1) * sweep.sharers(move)
+
+        def count_blocks(values: Range, point: Point, iteration: Iteration) -> None:
+            is_walk = bool(self.plan.walked_by(move))
+            blocks.count(
+                values, sweep.shape(move), spread, is_walk, lambda block: sweep.iterate(move, block, point, iteration)
+            )
+
+        def enter_merge(entered: Move, point: Point, body: Body) -> None:
+            assert enter and blocks.shared
+            if entered is move:
+                blocks.shared.make_room(cut.additions)
+            enter(entered, point, body)
+
+        is_merge = merges(stage, move, stage.formula)
+        with blocks.second_level(blocks.terms) if cut.is_nested or is_merge else nullcontext() as blocks.shared:
+            sweep.counted_by, sweep.enter = ({}, enter_merge) if is_merge else ({move: count_blocks}, enter)
+            yield
+            sweep.counted_by, sweep.enter = {}, enter
 
     def _rows_to_fold_together(self) -> int | None:
         """Several dot products side by side end as one vector, and are written as one."""
@@ -147,21 +231,24 @@ class Accumulator:
         return point.knowing(*(condition for condition in conditions if not isinstance(condition, Constant)))
 
     def _clear(self, totals: Expression, extents: Sequence[Expression]) -> None:
-        """Stores have the shapes of the later updates, or LLVM would not keep the elements in registers."""
+        self._each_place(extents, lambda place: self.builder.store(totals, place, self.identity))
+
+    def _each_place(self, extents: Sequence[Expression], visit: Callable[[Expression], object]) -> None:
+        """In the shapes of the updates, or LLVM would not keep the elements in registers."""
         builder, lanes = self.builder, self.innermost.lanes
-        along_tile = lanes > 1 and self.partial.lanes == 1 and bool(self.layout)
+        along_tile = lanes > 1 and self.partial.lanes == 1 and len(extents) > 1
         rows, width = (product(extents[:-1]), extents[-1]) if along_tile else (product(extents), as_index(self.row))
 
-        def clear(values: Range, shape: Shape) -> None:
-            count(builder, values, shape, Point(), lambda place, _: builder.store(totals, place, self.identity))
+        def run(values: Range, shape: Shape) -> None:
+            count(builder, values, shape, Point(), lambda place, _: visit(place))
 
         row_count, row_width = known(rows), known(width)
         if row_count is None or row_width is None or row_count * row_width > _MOST_STORES_IN_LINE * lanes:
-            clear(Range((ZERO,), (rows * width,)), Shape(self.frame.target.lanes(self.type.size)))
+            run(Range((ZERO,), (rows * width,)), Shape(self.frame.target.lanes(self.type.size)))
             return
         for row in range(row_count):
             start = as_index(row * row_width)
-            clear(Range((start,), (start + row_width,), start, row_width), Shape(lanes, WHOLLY))
+            run(Range((start,), (start + row_width,), start, row_width), Shape(lanes, WHOLLY))
 
     def _total(self, first: Load) -> Expression:
         """Folds a row of partial results."""

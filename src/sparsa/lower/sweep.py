@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from sparsa.loop.expressions import TRUE, ZERO, Expression, Sum, Symbol, all_of, as_index, maximum
+from sparsa.loop.expressions import ONE, TRUE, ZERO, Expression, Sum, Symbol, all_of, as_index, maximum
 from sparsa.loop.types import INDEX, arithmetic_type, type_of
 from sparsa.lower.counting import Iteration, Shape, count
 from sparsa.lower.cursors import Constraint, Cursors
@@ -29,6 +30,8 @@ _MOST_EXITS = 8
 
 # Runs a loop's body at a point, having set up whatever the schedule attaches to that loop.
 Enter = Callable[[Move, Point, Body], None]
+# Emits a counted loop in some other way than `Sweep.iterate` alone would.
+Count = Callable[[Range, Point, Iteration], None]
 
 
 class Sweep:
@@ -51,6 +54,7 @@ class Sweep:
         self.frame, self.builder, self.stage, self.formula = frame, frame.builder, stage, formula
         self.cursors, self.ranges = Cursors(frame, stage.space, walked), Ranges(frame, stage)
         self.enter, self.at_least_once, self.in_runs = enter, at_least_once, in_runs
+        self.counted_by: dict[Move, Count] = {}
 
     def run(self, moves: Sequence[Move], point: Point, body: Body) -> None:
         def onward(inside: Point) -> None:
@@ -96,6 +100,13 @@ class Sweep:
         return is_walk and not stage.is_bound and not any(loop.vectorized for loop in outer)
 
     def count(self, move: Move, values: Range, point: Point, iteration: Iteration) -> None:
+        self.counted_by.get(move, functools.partial(self.iterate, move))(values, point, iteration)
+
+    def sharers(self, move: Move) -> Expression:
+        """How many threads of a device take turns at a loop."""
+        return ONE
+
+    def iterate(self, move: Move, values: Range, point: Point, iteration: Iteration) -> None:
         """Every counted loop comes through here, so that a device can deal its iterations out."""
         if lengths := move.vectorized and point.lengths.get(move.loop.variable):
             values = replace(values, filled=lengths[0], window=lengths[1])

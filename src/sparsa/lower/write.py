@@ -8,6 +8,7 @@ from collections.abc import Callable
 from sparsa.loop.arithmetic import is_nan
 from sparsa.loop.expressions import (
     FALSE,
+    ONE,
     TRUE,
     ZERO,
     Constant,
@@ -19,15 +20,18 @@ from sparsa.loop.expressions import (
     imaginary,
     not_equal,
     offset,
+    product,
     real,
     select,
 )
 from sparsa.loop.types import INDEX, arithmetic_type, type_of
+from sparsa.lower.counting import Iteration
 from sparsa.lower.frame import Frame
 from sparsa.lower.gathers import by_gathering
+from sparsa.lower.long_sums import RowCounts, Rows, in_rounds, row_counts
 from sparsa.lower.picked import by_prefetching
-from sparsa.lower.point import Point
-from sparsa.lower.ranges import Ranges
+from sparsa.lower.point import Body, Point
+from sparsa.lower.ranges import Range, Ranges
 from sparsa.lower.reduce import Accumulator, combine
 from sparsa.lower.slot_tables import with_slot_table
 from sparsa.lower.streaming import in_bands, streams
@@ -39,8 +43,10 @@ from sparsa.lower.values import Evaluator
 from sparsa.notation.expressions import Reduce
 from sparsa.runtime.failures import BROKEN_BOUND, PADDING_SHOWED
 from sparsa.schedule.legality import carried_axes
+from sparsa.schedule.moves import Move
 from sparsa.schedule.plan import Plan
 from sparsa.schedule.space import level_coordinates
+from sparsa.schedule.summation import outer_cut, repeats_often, scattered_rows, scatters_single_values, sum_lengths
 
 
 def check_bounds(frame: Frame, plan: Plan) -> None:
@@ -101,14 +107,35 @@ class Writer:
         self.frame, self.builder, self.plan, self.stage = frame, frame.builder, plan, stage
         formula = stage.coverage if stage.reduction and (plan.panels or not plan.scatters) else stage.formula
         self.sweep = Sweep(frame, stage, stage.walked, formula, Temporaries(frame, plan), plan.rounds, plan.runs)
+        self.lengths = sum_lengths(plan) if stage.reduction and not stage.is_bound and repeats_often(plan) else None
+        self.cut = outer_cut(plan) if self.lengths else None
+        is_counted = self.lengths and plan.scatters and not self.cut and not scatters_single_values(plan)
+        self.rows = scattered_rows(plan) if is_counted else None
+        self.counts: RowCounts | None = None  # of the task at hand
 
     def run(self, tasks: Expression, data_of: Callable[[Expression], Expression]) -> None:
+        frame, operand = self.frame, self.stage.target.operand
+        if not (self.lengths and self.rows):
+            self._run_tasks(tasks, data_of, lambda _: None)
+            return
+        extents = [frame.shape(operand)[dimension] for dimension in operand.order]
+        rows = Rows(extents[: -self.rows.dimensions], self.rows.order, product(extents[-self.rows.dimensions :]))
+        with row_counts(frame, self.lengths, rows, tasks if self.plan.privatised else ONE, data_of) as counts_of:
+            self._run_tasks(tasks, data_of, lambda task: counts_of(task if self.plan.privatised else ZERO))
+
+    def _run_tasks(
+        self,
+        tasks: Expression,
+        data_of: Callable[[Expression], Expression],
+        counts_of: Callable[[Expression], RowCounts | None],
+    ) -> None:
         moves, sweep = self.plan.moves, self.sweep
         place = next((number for number, move in enumerate(moves) if move.opens_tasks), None)
 
         def rest(start: int, point: Point, task: Expression) -> None:
             with with_slot_table(sweep.cursors, self.plan, point) as inside:
-                data = self.builder.let(data_of(task), self.stage.target.operand.name)
+                self.counts, name = counts_of(task), self.stage.target.operand.name
+                data = self.counts.data if self.counts else self.builder.let(data_of(task), name)
                 in_bands(sweep, self.plan, inside, data, functools.partial(self.run_from, start))
 
         if place is None:
@@ -116,6 +143,7 @@ class Writer:
         elif self.plan.ranged:
             in_ranges(sweep, self.plan, tasks, lambda point, task: rest(0, point, task))
         else:
+            self._flush_between_rounds(data_of(ZERO))
             sweep.run(
                 moves[:place],
                 Point(),
@@ -144,8 +172,33 @@ class Writer:
         if stage.reduction is None and not carried_axes(stage) and not self.spills:
             by_prefetching(self.frame, self.plan, copy, self.streamed)
         else:
-            loops = functools.partial(self.sweep.run, moves, point, compute)
+            self._flush_between_rounds(data)
+            loops = functools.partial(self._run_loops, start, point, compute)
             by_prefetching(self.frame, self.plan, lambda _: by_gathering(self.frame, self.plan, loops))
+
+    def _flush_between_rounds(self, data: Expression) -> None:
+        def count_rounds(move: Move, values: Range, point: Point, iteration: Iteration) -> None:
+            with in_rounds(self.frame, self.plan, move, data, values) as start_round:
+                self.sweep.iterate(move, values, point, lambda v, p: (start_round(v, p), iteration(v, p)))
+
+        self.sweep.counted_by = {self.cut: functools.partial(count_rounds, self.cut)} if self.cut else {}
+
+    def _run_loops(self, start: int, point: Point, compute: Body) -> None:
+        moves, target, counts, rows = self.plan.moves[: self.plan.inner], self.stage.target, self.counts, self.rows
+        if not (counts and rows):
+            self.sweep.run(moves[start:], point, compute)
+            return
+
+        def add_row(inside: Point) -> None:
+            evaluator, picking = (
+                Evaluator(self.frame, self.sweep.cursors, inside),
+                target.operand.order[: -rows.dimensions],
+            )
+            row = [self.builder.let(evaluator.subscript(target.subscripts[dimension])) for dimension in picking]
+            self.sweep.run(moves[rows.start :], inside, compute)
+            counts.note(row)
+
+        self.sweep.run(moves[start : rows.start], point, add_row)
 
     def _compute(self, point: Point, data: Expression) -> None:
         reduction = self.stage.reduction
@@ -177,7 +230,7 @@ class Writer:
                 lambda: builder.store(data, place, value, spills=self.spills),
             )
         elif self.plan.scatters:
-            value, panels = builder.let(total, "total"), self.plan.panels
+            value, panels = builder.let(cast(total, data.type.element), "total"), self.plan.panels
             builder.branch(
                 equal(point.values[panels.variable], 0) if panels else FALSE,
                 lambda: builder.store(data, place, value),

@@ -46,6 +46,10 @@ def accumulator_dtype(dtype: DType) -> DType:
     return _FLOAT32 if dtype == _FLOAT16 or is_bfloat16(dtype) else dtype
 
 
+def double_dtype(dtype: DType) -> DType:
+    return np.dtype(np.complex128 if dtype.kind == "c" else np.float64) if is_inexact(dtype) else dtype
+
+
 def can_store(result: DType, out: DType) -> bool:
     """Whether a result may be written to an array of this dtype. It is never narrowed."""
     return promote(result, out) == out.newbyteorder("=")

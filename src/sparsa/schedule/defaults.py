@@ -147,7 +147,10 @@ def _plain_order(traits: Traits, vector: Axis | None) -> Schedule:
     if vector is None and not traits.held:
         order = others
     else:
-        outer = [axis for axis in others if axis in traits.free and not traits.tracks]
+        # A small block within a row that is scattered to, such as a few heads, is added while that row is at hand.
+        picking = next((n for n, a in enumerate(others) if a not in (*traits.free, *traits.reducing)), len(others))
+        within = [axis for axis in others[picking:] if axis in traits.blocks]
+        outer = [axis for axis in others if axis in traits.free and axis not in within and not traits.tracks]
         order = [*outer, *traits.held, *(axis for axis in others if axis not in outer), *([vector] if vector else [])]
     schedule = Schedule() if order == traits.axes else Schedule().reorder(*names(order))
     innermost, rows, shared = order[-1], order[0].name, _shared_axis(traits, order)

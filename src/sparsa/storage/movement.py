@@ -7,8 +7,9 @@ import numpy as np
 
 from sparsa.formats.levels import Array
 from sparsa.loop.builder import Builder
+from sparsa.loop.compensated import double_precision
 from sparsa.loop.expressions import as_index, cast, minimum, select
-from sparsa.loop.types import arithmetic_type
+from sparsa.loop.types import is_bfloat16
 from sparsa.runtime import routine
 from sparsa.runtime.routine import Routine
 from sparsa.runtime.settings import require_memory
@@ -64,7 +65,7 @@ def _run_lengths(runs: Array, total: int, dtype: Any) -> Array:
 @Routine
 def _add_runs(builder: Builder, values: routine.Array, runs: routine.Array, sums: routine.Array) -> None:
     stored = sums.data.type.element
-    wide = arithmetic_type(stored)
+    wide = double_precision(stored)
     with builder.loop(0, runs.length) as run:
         start, following = builder.let(as_index(runs.data[run])), minimum(run + 1, runs.length - 1)
         total = builder.variable(cast(values.data[start], wide), "total")
@@ -74,11 +75,12 @@ def _add_runs(builder: Builder, values: routine.Array, runs: routine.Array, sums
 
 
 def _sum_runs(values: Array, runs: Array) -> Array:
-    """16-bit floats accumulate in float32."""
+    """Floats accumulate in double precision, since a run may be of any length."""
     if values.ndim == 1 and len(runs) >= FEWEST_FOR_NATIVE and suits_kernels(values):
         _add_runs(values, runs, result := np.empty(len(runs), values.dtype))
         return result
-    is_half = values.itemsize == 2 and values.dtype.kind not in "iu"
+    is_inexact = values.dtype.kind in "fc" or is_bfloat16(values.dtype)
+    wide = (np.complex128 if values.dtype.kind == "c" else np.float64) if is_inexact else values.dtype.type
     with np.errstate(all="ignore"):  # as in kernels, an overflow or inf - inf is a value and not a warning
-        sums: Array = np.add.reduceat(values, runs, axis=0, dtype=np.float32 if is_half else values.dtype.type)
+        sums: Array = np.add.reduceat(values, runs, axis=0, dtype=wide)
         return sums.astype(values.dtype, copy=False)
