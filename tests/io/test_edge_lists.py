@@ -55,6 +55,7 @@ def entries_of(tensor):
         "Sales\n\ncustomer,shop,amount\n0,1,0.5\n2,0,-2\n",
         "# shape: 3 3\n# weight source target\n0.5 0 1\n-2 2 0\n",
         "# my small graph\n0 1 0.5\n2 0 -2\n",
+        "# data from Paris\n0 1 0.5\n2 0 -2\n",
         "3 2\n0 1 0.5\n2 0 -2\n",
         # numpy.savetxt
         "# target source weight\n1.000000000000000000e+00 0.000000000000000000e+00 5.0e-01\n0.0e+00 2.0e+00 -2.0e+00\n",
@@ -129,6 +130,9 @@ def test_unweighted_edges_store_no_values(load, text):
         ("user,item,start,end\n1,2,5,6\n", {"columns": ("user", "item")}, {(1, 2): 1}),
         ("# amount customer shop\n5 1 2\n", {"columns": ("customer", "shop", "amount")}, {(1, 2): 5}),
         ("# customer shop year\n1 2 5\n", {"columns": (0, 1)}, {(1, 2): 1}),
+        ("# id customer shop\n5 1 2\n", {"columns": (1, 2)}, {(1, 2): 1}),
+        ("# customer shop label\n1 2 5\n", {"columns": (0, 1)}, {(1, 2): 1}),
+        ("# client,server,port\n1,2,80\n", {"columns": ("client", "server")}, {(1, 2): 1}),
         ("from to\n1 2 5\n2 3 7\n", {"columns": (1, 2)}, {(2, 5): 1, (3, 7): 1}),
         ("0 1 {'capacity': 3}\n1 2 {}\n", {"columns": (0, 1, "capacity")}, {(0, 1): 3, (1, 2): 1}),
     ],

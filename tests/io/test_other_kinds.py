@@ -46,6 +46,14 @@ def test_a_header_gives_a_tensor_its_shape(load, name, header):
     assert tensor.to_numpy().tolist() == [[[0, 0, 0], [2.5, 0, 0]], [[0, 0, 0], [0, -1, 0]]]
 
 
+def test_a_first_entry_that_could_be_the_sizes(load, refusal):
+    entries = "1 1 0.5\n2 1 4\n"
+    assert "header=True" in refusal("a.tns", "2 3 2\n" + entries, AmbiguousFileError)
+    assert load("a.tns", "2 3 2\n" + entries, header=False).to_numpy().tolist() == [[0.5, 0, 0], [4, 0, 2]]
+    for header in "2 3 2\n", "2 3\n", "# shape: 2 3\ni j value\n":
+        assert load("a.tns", header + entries, header=True).to_numpy().tolist() == [[0.5, 0, 0], [4, 0, 0]]
+
+
 def test_tensor_toolbox(load):
     assert load("a.tns", "tensor\n2\n2 3\n1\n2\n3\n4\n5\n6.5\n").to_numpy().tolist() == [[1, 3, 5], [2, 4, 6.5]]
     assert load("a.tns", "sptensor\n2\n2 3\n0").shape == (2, 3)

@@ -1,10 +1,11 @@
 """FROSTT's `.tns` files: on each line an entry's indices, then its value."""
 
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sparsa.io.contents import Entries, Request, shape_comment, zero_based
 from sparsa.io.formatting import format_rows
@@ -22,8 +23,11 @@ class Header(NamedTuple):
     promise: tuple[Line, int] | None = None
 
 
-def _read_header(text: Text) -> Header:
-    """A shape comment, or a line with the rank and perhaps the number of entries, and then a line of sizes."""
+def _read_header(text: Text, request: Request) -> Header:
+    """A shape comment, or a line with the rank and perhaps the number of entries, and then a line of sizes.
+
+    With `header=True`, the first line holds names, or the sizes and perhaps the number of entries.
+    """
     lines = list(itertools.islice(text.lines(), 3))
     words = [line.content.split() for line in lines]
     widths = [len(line) for line in words]
@@ -32,7 +36,21 @@ def _read_header(text: Text) -> Header:
         count = (lines[0], text.sizes(lines[0], words[0])[1]) if widths[0] == 2 else None
         return Header(lines[2].start, tuple(text.sizes(lines[1], words[1])), count)
     start = lines[0].start if lines else len(text.data)
-    return Header(start, text.declared_shape(start))
+    if not (request.header and lines):
+        return Header(start, text.declared_shape(start))
+    if not words[0][0].isdecimal():
+        return Header(lines[0].end + 1, text.declared_shape(start))
+    sizes = text.sizes(lines[0], words[0])
+    if widths[1:2] == widths[:1]:
+        return Header(lines[1].start, tuple(sizes[:-1]), (lines[0], sizes[-1]))
+    return Header(lines[0].end + 1, tuple(sizes))
+
+
+def _could_be_sizes(line: Line, indices: Sequence[NDArray[Any]]) -> bool:
+    """Whether the first entry could be the shape of the others, and their number."""
+    words = line.content.split()
+    is_count = len(indices[0]) > 2 and words[-1] == str(len(indices[0]) - 1)
+    return is_count and all(word.isdecimal() for word in words) and all(index[0] == index.max() for index in indices)
 
 
 def read_entries(text: Text, request: Request, header: Header) -> Entries:
@@ -51,6 +69,9 @@ def read_entries(text: Text, request: Request, header: Header) -> Entries:
     columns = [*(Column(name, "integer") for name in names), Column("value", request.number_kind)]
     table = Table(text, header.start, columns)
     *indices, values = table.read() if header.promise is None else table.read_promised(*header.promise)
+    if request.header is None and header.shape is None and first is not None and _could_be_sizes(first, indices):
+        choices = "header=True if it holds the sizes and the number of entries, or header=False if it is an entry"
+        raise text.ambiguity(first, f"this line could be a header; pass {choices}")
     has_zero = [bool((index == 0).any()) for index in indices]
     bases = request.bases(text.name, rank, default=int(not any(has_zero)))
     if request.index_base is None and any(has_zero) and not all(has_zero):
@@ -62,7 +83,7 @@ def read_entries(text: Text, request: Request, header: Header) -> Entries:
 
 def parse(text: Text, request: Request) -> Entries:
     """A file's entries."""
-    return read_entries(text, request, _read_header(text))
+    return read_entries(text, request, _read_header(text, request))
 
 
 def serialize(entries: Entries) -> Iterator[bytes]:

@@ -34,7 +34,7 @@ _TEXT_PARSERS = {
 }
 _BINARY_PARSERS = {FileKind.NPZ: npz.parse, FileKind.MATLAB: matlab.parse}
 _OPTIONS = {
-    FileKind.FROSTT: ["index_base"],
+    FileKind.FROSTT: ["index_base", "header"],
     FileKind.TENSOR_TOOLBOX: ["index_base"],
     FileKind.EDGE_LIST: ["index_base", "columns", "header"],
     FileKind.ADJACENCY_LIST: ["index_base"],
@@ -79,7 +79,7 @@ def read(
     columns
         An edge list's source, target and perhaps weight, each by its name in the header or its number from 0.
     header
-        Whether the first line of an edge list or a LIBSVM file holds names or counts, and not data.
+        Whether the first line of an edge list, a `.tns` file or a LIBSVM file holds names or counts, and not data.
     index_base
         The first index, 0 or 1: one for all dimensions, or one for each. By default a graph's nodes start at 0, and
         a `.tns` file at 1 unless every mode holds a 0.

@@ -15,7 +15,7 @@ from sparsa.storage.checks import LARGEST_SIZE
 
 _PIECE_LETTERS = 1 << 20
 _BYTES_TO_PARSE_A_BYTE = 16  # of one line, whose words become Python objects
-_BYTES_TO_PARSE_A_LINE = 32  # two int64 columns, in blocks and then joined
+_BYTES_TO_PARSE_A_LINE = 48  # two int64 columns, and the copies that joining and sorting them take
 _BYTES_OF_A_LONG_NUMBER = 32
 # A spreadsheet's error value is a bad cell. Taken for a comment, it would silently drop its row.
 ERROR_VALUES = b"N/A", b"DIV/0!", b"REF!", b"VALUE!", b"NAME?", b"NUM!", b"NULL!"

@@ -18,6 +18,7 @@ _FILLER = re.compile(r'[\s,;|"]*|"?sep=.?"?|"' + COMMENT_MARK.decode() + ".*")
 _FIRST_SEPARATOR = re.compile(r'(?:"[^"]*"|[^\s,;|]*)\s*([,;|])?')
 _COMMENT_LINE = re.compile(rb"^[ \t]*+[#%]++[ ]*+(?:[A-Za-z]++:[ \t]++)?([^\n]*)", re.MULTILINE)
 _LEADING_MARK = re.compile(rb'(?<![^\s,;|"])' + COMMENT_MARK)
+_LIST_OF_NAMES = re.compile(r"[^\W\d]\w*+(?:[,;|\t][^\W\d]\w*+)++")  # unlike prose, it has no spaces
 _COUNTS = re.compile(r"\d{1,18}(?:[\s,;|]+\d{1,18}){0,2}")
 
 
@@ -120,8 +121,7 @@ def _header_number(text: Text, lines: Sequence[Line], request: Request) -> int |
 
 def _refuse_other_meaning(text: Text, line: Line, words: Sequence[str], request: Request) -> None:
     """Refuses three columns under words that may be a header, if they would not make the third column the weight."""
-    found = [roles.role(word) for word in words]
-    if request.columns is None and ("time" in found or {"weight", "measure"} & set(found[:1])):
+    if request.columns is None and roles.contradict_position(words):
         choices = "columns=(0, 1, 2) for a source, a target and a weight, or the numbers of the right ones"
         raise text.ambiguity(line, f"this may name the columns, but not the nodes; pass {choices}")
 
@@ -154,7 +154,8 @@ def _named_in_comment(text: Text, row: Line, request: Request) -> Header | None:
     """The header that `numpy.savetxt` and SNAP put in a comment. Most comments are not one."""
     comments = comments_as_wide(text, row)
     for header in comments:
-        if _is_surely_header(header.names, request) or roles.are_placeholders(header.names):
+        is_listed = _LIST_OF_NAMES.fullmatch(header.line.content.strip())
+        if is_listed or _is_surely_header(header.names, request) or roles.are_placeholders(header.names):
             return header
     if comments and _width(row) == 3:
         _refuse_other_meaning(text, *comments[0], request)

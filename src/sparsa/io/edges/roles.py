@@ -69,6 +69,13 @@ def are_placeholders(names: Sequence[str]) -> bool:
     return bool(_PLACEHOLDERS.fullmatch(",".join(_word(name) for name in names if role(name) != "row name")))
 
 
+def contradict_position(words: Sequence[str]) -> bool:
+    """Whether some words, if they name three columns, say that those are not a source, a target and a weight."""
+    found = [None if _word(word) == "data" else role(word) for word in words]  # "data" is common in prose
+    has_label = any(_word(word) in ("label", "class") for word in words)
+    return has_label or "time" in found or found[0] not in (None, "source") or found[-1] in ("target", "description")
+
+
 def _either(names: Sequence[str], numbers: Sequence[int]) -> str:
     return " or ".join(quoted(names[number]) for number in numbers[:8])
 
