@@ -16,7 +16,7 @@ from drawing_formats import check_invariants, draw_format
 import sparsa as sa
 from sparsa.driver.kernels import initial_stage
 from sparsa.frontend.compute import _compute, _prepare
-from sparsa.frontend.dispatch import trace_call
+from sparsa.frontend.program import trace_call
 from sparsa.notation.expressions import Apply, accesses, subexpressions
 from sparsa.notation.printer import show
 from sparsa.schedule.schedule import apply_schedule

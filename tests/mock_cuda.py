@@ -104,6 +104,9 @@ class Driver:
         self.uploads.append(size)
         return self.queue(stream, lambda: self.write(address, ctypes.string_at(source, size)))
 
+    def cuMemcpyDtoDAsync(self, target, source, size, stream):
+        return self.queue(stream, lambda: self.write(target, self.bytes_at(source, size)[0].tobytes()))
+
     def cuMemsetD8Async(self, address, byte, size, stream):
         return self.queue(stream, lambda: self.write(address, bytes([byte]) * size))
 

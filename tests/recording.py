@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from sparsa.formats.parser import as_format
-from sparsa.frontend.dispatch import forget_programs
+from sparsa.frontend.program import forget_programs
 from sparsa.graph.layouts import convertible
 from sparsa.records.log import append_records, log_path
 from sparsa.records.record import Choice, Option, Record, processor_name

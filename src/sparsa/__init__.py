@@ -3,6 +3,7 @@
 from sparsa import io, nn, optim
 from sparsa.errors import ConvergenceError, ScheduleError, SparsaError
 from sparsa.formats.format import Composite, Format
+from sparsa.frontend import methods as _methods  # noqa: F401  (it gives tensors their methods)
 from sparsa.frontend.compute import compute, explain
 from sparsa.frontend.constructors import asarray, constant, from_coo, from_csr, from_padded
 from sparsa.frontend.creation import arange, dropout, full, ones, zeros

@@ -37,6 +37,10 @@ class ScheduleError(SparsaValueError):
     """A schedule step cannot be applied without changing the result."""
 
 
+class StaleOperandError(SparsaError, RuntimeError):
+    """An operand that a backward pass needs was changed in place after the forward pass."""
+
+
 class MissingExtraError(SparsaError, ImportError):
     """An optional package is not installed. The message gives the command that installs it."""
 

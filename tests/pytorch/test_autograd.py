@@ -115,10 +115,10 @@ def test_a_tracked_tensor_shares_its_values_and_can_leave_the_graph(tmp_path):
     for converted in matrix.asformat("ell"), matrix.astype("float32"), matrix.copy(), copy.copy(matrix):
         assert_close(torch.autograd.grad(converted.values.sum(), values)[0], torch.ones_like(values))
     sa.write(tmp_path / "a.mtx", matrix)
-    for plain in sa.constant(matrix), pickle.loads(pickle.dumps(matrix)), sa.read(tmp_path / "a.mtx"):
-        assert type(plain) is sa.Tensor and np.allclose(plain.values, values.detach().numpy())
+    for plain in sa.constant(matrix), pickle.loads(pickle.dumps(matrix.detach())), sa.read(tmp_path / "a.mtx"):
+        assert not plain.requires_grad and np.allclose(plain.values, values.detach().numpy())
     with torch.no_grad():
-        assert type(matrix * 2) is sa.Tensor and not (matrix @ leaf(6)).requires_grad
+        assert not (matrix * 2).requires_grad and not (matrix @ leaf(6)).requires_grad
 
 
 @pytest.mark.parametrize("is_first_recorded", [True, False])
@@ -136,8 +136,6 @@ def test_captured_tensors_get_gradients(is_first_recorded):
 
 def test_what_cannot_have_a_right_gradient_is_refused():
     x = leaf(6)
-    with pytest.raises(TypeError, match="pass that tensor as an argument"):
-        sa.jit(lambda y: y * (x * 2))(np.ones(6))
     y = sa.tanh(changed := x * 1)
     changed += 1
     with pytest.raises(RuntimeError, match="inplace"):

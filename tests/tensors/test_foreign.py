@@ -23,7 +23,9 @@ def test_scipy_round_trip_keeps_the_format(kind, flavour):
     source = getattr(sp, f"{kind}_{flavour}")(DENSE, **({"blocksize": (2, 3)} if kind == "bsr" else {}))
     tensor, kept = sa.asarray(source), {"lil": "csr", "dok": "csr"}.get(kind, kind)
     assert tensor.format == {"bsr": "bsr(2,3)"}.get(kept, kept) and tensor.nnz == source.nnz
-    assert kept != kind or np.shares_memory(tensor._slot_values(), source.data)
+    if kept == kind:
+        assert not np.shares_memory(tensor._slot_values(), source.data)
+        assert np.shares_memory(sa.asarray(source, copy=False)._slot_values(), source.data)
     check_invariants(tensor)
     back = tensor.to_scipy()
     assert back.format == kept

@@ -1,7 +1,7 @@
 import pytest
 from recording import clear_log
 
-from sparsa.frontend.dispatch import forget_programs
+from sparsa.frontend.program import forget_programs
 from sparsa.records import log
 
 

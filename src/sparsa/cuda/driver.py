@@ -117,6 +117,10 @@ class Device:
             self.call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, DEFAULT_STREAM)
         self.wait(DEFAULT_STREAM)
 
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        if size:
+            self.call("cuMemcpyDtoDAsync", target, source, size, stream)
+
     def zeros(self, size: int) -> Memory:
         """They are written on the default stream."""
         memory = Memory(self, size)

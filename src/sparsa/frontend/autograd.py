@@ -1,195 +1,196 @@
-"""Calls on PyTorch tensors: they pass in and out without a copy, and PyTorch records a generated backward pass.
+"""The bridge to PyTorch's autograd. Its tensors pass in and out without a copy, and each call is one node there.
 
-Only the operands are kept for that pass. It traces the operator again and differentiates it, so it computes again
-just those intermediate values that it needs. It is itself such a call, which gives higher derivatives.
+The node knows every operand: the arguments and the captures, whether they are PyTorch tensors or hold one. It keeps
+those that the backward pass reads, and that pass raises if one of them has been changed in place.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from sparsa.errors import SparsaTypeError
+from sparsa.errors import SparsaTypeError, StaleOperandError
 from sparsa.frontend import foreign, trees
-from sparsa.frontend.arithmetic import OPERATORS
-from sparsa.frontend.constructors import asarray
-from sparsa.frontend.dispatch import Operator, Programs, call, named
-from sparsa.frontend.entries import slots_of, with_slots
-from sparsa.frontend.gradients import in_form_of, watched
-from sparsa.frontend.jit import run_traced
+from sparsa.frontend.backward import Backward
+from sparsa.frontend.dynamo import shielded
+from sparsa.frontend.holders import Holder
 from sparsa.frontend.operands import normalised
+from sparsa.frontend.program import Program, named
 from sparsa.frontend.tensor import Tensor
-from sparsa.frontend.traced import Traced, TracedTensor
-from sparsa.frontend.tracing import Trace
-from sparsa.frontend.tracked import TrackedTensor, tracked
-from sparsa.graph.autodiff import backpropagate
-from sparsa.graph.nodes import writes_in_place
+from sparsa.frontend.torch_values import TorchValues
 from sparsa.notation.promotion import is_inexact
+from sparsa.storage.checksums import checksum
 from sparsa.storage.pattern import Pattern
+from sparsa.storage.values import copy_with_strides, is_constant_array
 
 _ndarray = np.ndarray
 
 
-def call_on_torch(
-    operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], programs: Programs
-) -> Any:
-    """As `call`, when some argument is a PyTorch tensor or a tracked one."""
-    torch, plain, requires_grad = foreign.torch(), [], False
+def from_torch(value: Any, name: str) -> tuple[Any, Any]:
+    """An operand on the same memory, outside PyTorch; and the tensor that stands for it in autograd, if any does."""
+    if foreign.is_sparse_torch(value):
+        value = normalised(value, name)
+    if type(value) is Tensor and type(value._values) is TorchValues:
+        pattern, slots = value._pattern, value._tracked_slots()
+        if slots is None:
+            return Tensor._of(pattern, value._values.read(pattern)), None
+        if not pattern.is_array:
+            return _on_slots(pattern, slots), slots
+        value = value.to_torch(copy=False)
+    return (normalised(value, name), value) if foreign.is_torch(value) else (value, None)
+
+
+def _on_slots(pattern: Pattern | None, tensor: Any) -> Any:
+    if pattern is None:
+        return normalised(tensor, "an operand")
+    return Tensor._of(pattern, np.require(foreign.from_dense_torch(tensor), requirements=("C", "A")))
+
+
+def arguments_from_torch(arguments: Sequence[Any], names: Sequence[str]) -> tuple[list[Any], list[Any] | None]:
+    """`from_torch` of each. There are no tensors if the results are not to go to PyTorch."""
+    kind, plain, tensors, is_for_torch = foreign.torch().Tensor, [], [], False
+    require_eager_mode()
+    for number, argument in enumerate(arguments):
+        tensor = None
+        if isinstance(argument, kind):
+            is_for_torch = True
+            try:
+                argument, tensor = (argument.detach() if argument.requires_grad else argument).numpy(), argument
+            except (TypeError, RuntimeError):  # sparse, bfloat16, lazily conjugated, or on another device
+                argument, tensor = from_torch(argument, named(arguments, names)[number][0])
+        elif type(argument) is Tensor and type(argument._values) is TorchValues:
+            is_for_torch = is_for_torch or argument.requires_grad
+            argument, tensor = from_torch(argument, "a tensor")
+        plain.append(argument)
+        tensors.append(tensor)
+    return plain, tensors if is_for_torch else None
+
+
+def require_eager_mode() -> None:
     if recorder := foreign.recorder():
         raise SparsaTypeError(f"{recorder} cannot follow Sparsa's operators; backward() and torch.compile can")
-    for number, argument in enumerate(arguments):
-        if isinstance(argument, torch.Tensor):
-            if argument.requires_grad:
-                requires_grad, argument = True, argument.detach()
-            try:
-                argument = argument.numpy()
-            except (TypeError, RuntimeError):  # sparse, bfloat16, lazily conjugated, or on another device
-                argument = normalised(argument, named(arguments, names)[number][0])
-        elif type(argument) is TrackedTensor:
-            requires_grad, argument = True, argument.detach()
-        plain.append(argument)
-    captures, result = programs.captures, None
-    if not (captures and (operator, static) in captures):
-        result = call(operator, static, plain, names, programs)  # which may be the first to find some
-    if captures and (captured := captures.get((operator, static))):
-        return call(captured, static, [*arguments, *captured.tensors], names, programs)
-    if requires_grad and torch.is_grad_enabled():
-        return _record(operator, static, arguments, names, programs, result)
-    if type(result) is _ndarray:
-        return foreign.to_dense_torch(result)
-    return result if type(result) is Tensor else trees.tree_map(_as_torch, result)
 
 
-def _as_torch(leaf: Any) -> Any:
-    return foreign.to_dense_torch(leaf) if type(leaf) is _ndarray else leaf
+def to_torch(
+    program: Program, values: Sequence[Any], originals: Sequence[Any], tensors: Any, outputs: Sequence[Any]
+) -> list[Any]:
+    """A call's outputs, with the dense ones as PyTorch's, and recorded if an operand requires a gradient."""
+    if foreign.torch().is_grad_enabled():
+        wanted = tuple([n for n, tensor in enumerate(tensors) if tensor is not None and tensor.requires_grad])
+        if wanted:
+            parameters = [*program.outside.parameters, *(value for value in originals if isinstance(value, Holder))]
+            outputs = _record(program, values, tensors, wanted, parameters, outputs)
+    return [foreign.to_dense_torch(output) if type(output) is _ndarray else output for output in outputs]
 
 
-class _Step(NamedTuple):
-    """A recorded call. PyTorch keeps the tensors among its operands, and checks that they have not changed."""
+def _memory_of(value: Any) -> Any:
+    return value._values.read(value._pattern) if type(value) is Tensor else value
 
-    operator: Operator
-    static: tuple[Any, ...]
-    programs: Programs
-    names: Sequence[str]
-    arguments: list[Any]  # for a tensor that PyTorch keeps: its pattern, or None if it is dense
-    places: list[int]  # of those tensors
-    outputs: list[tuple[int, Pattern | None]]  # each float result's place among the leaves, and its pattern
 
-    def backward(self, saved: Sequence[Any], needed: Sequence[bool], cotangents: Sequence[Any]) -> list[Any]:
-        arguments, seeded = list(self.arguments), []
-        for place, tensor in zip(self.places, saved):
-            arguments[place] = tensor if arguments[place] is None else tracked(arguments[place], tensor)
-        for (place, pattern), cotangent in zip(self.outputs, cotangents):
+class _Node:
+    """What a recorded call leaves for its backward pass. PyTorch keeps and checks the `saved` tensors."""
+
+    def __init__(self, backward: Backward, values: list[Any], wanted: tuple[int, ...]) -> None:
+        self.backward, self.values, self.wanted = backward, values, wanted
+        self.unread: dict[int, tuple[int, ...]] = {}
+        self.saved: list[tuple[int, Pattern | None]] = []
+        self.outputs: dict[int, Pattern | None] = {}
+        self.checksums: list[tuple[int, bytes]] = []
+        self.versions: list[tuple[Holder, int]] = []
+
+    def _require_unchanged(self) -> None:
+        changed = [f"the {parameter!r}" for parameter, version in self.versions if parameter._version != version]
+        for number, contents in self.checksums:
+            if checksum(_memory_of(value := self.values[number])) != contents:
+                changed.append(f"the {'tensor' if type(value) is Tensor else 'array'} of shape {value.shape}")
+        if changed:
+            raise StaleOperandError(
+                f"{changed[0]} is needed for a gradient, and has been modified by an inplace operation or an "
+                "optimizer's step since the forward pass; call backward() first, or give the operator a copy"
+            )
+
+    def gradients(self, saved: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+        require_eager_mode()
+        self._require_unchanged()
+        values, tensors, cotangents = list(self.values), [None] * len(self.values), {}
+        for (number, pattern), tensor in zip(self.saved, saved):
+            values[number], tensors[number] = _on_slots(pattern, tensor), tensor
+        for (number, pattern), cotangent in zip(self.outputs.items(), given):
             if cotangent is not None:
-                seeded.append(place)
-                dense = cotangent.to_dense().contiguous()
-                arguments.append(dense if pattern is None else tracked(pattern, dense))
-        wanted = tuple([place for place, is_needed in zip(self.places, needed) if is_needed])
-        static = self.operator, self.static, wanted, tuple(seeded)
-        found = iter(call(_pull_back, static, arguments, self.names, self.programs) if seeded else ())
-        return [_flat(next(found, None)) if is_needed else None for is_needed in needed]
+                tensors.append(dense := cotangent.to_dense().contiguous())
+                cotangents[number] = _on_slots(pattern, dense)
+        if not cotangents:
+            return [None] * len(self.wanted)
+        program, operands, outputs = shielded(self.backward.run)(values, self.unread, self.wanted, cotangents)
+        outputs = to_torch(program, operands, [parameter for parameter, _ in self.versions], tensors, outputs)
+        return [_slot_tensor(gradient) for gradient in trees.unflatten(program.shape, iter(outputs))]
 
 
-def _flat(value: Any) -> Any:
+def _slot_tensor(value: Any) -> Any:
     """What stands for a value in PyTorch's graph."""
-    if type(value) is TrackedTensor:
-        return value._source
-    return _as_torch(value._slot_values() if isinstance(value, Tensor) else value)
+    if type(value) is not Tensor:
+        return foreign.to_dense_torch(value) if type(value) is _ndarray else value
+    values = value._values
+    return values.slot_tensor() if type(values) is TorchValues else foreign.to_dense_torch(_memory_of(value))
 
 
 @functools.cache
 def _function() -> Any:
-    def forward(context: Any, step: _Step, results: list[Any], *operands: Any) -> tuple[Any, ...]:
-        context.step = step
-        context.save_for_backward(*operands)
+    def forward(context: Any, node: _Node, saved: list[Any], outputs: list[Any], *inputs: Any) -> tuple[Any, ...]:
+        context.node = node
+        context.save_for_backward(*saved)
         context.set_materialize_grads(False)
-        return tuple(results)
+        return tuple(outputs)
 
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
-        return None, None, *context.step.backward(context.saved_tensors, context.needs_input_grad[2:], cotangents)
+        return None, None, None, *context.node.gradients(context.saved_tensors, cotangents)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type("Sparsa", (foreign.torch().autograd.Function,), methods)
 
 
 def _record(
-    operator: Operator,
-    static: tuple[Any, ...],
-    arguments: Sequence[Any],
-    names: Sequence[str],
-    programs: Programs,
-    result: Any,
-) -> Any:
-    """Attaches a result that has been computed to PyTorch's graph."""
-    step, operands = _Step(operator, static, programs, names, list(arguments), [], []), []
-    for place, argument in enumerate(arguments):
-        if foreign.is_sparse_torch(argument):
-            argument = step.arguments[place] = asarray(argument)
-        if type(argument) is TrackedTensor:
-            argument = argument._as_operand()
-        if type(argument) is TrackedTensor or foreign.is_torch(argument):
-            step.arguments[place] = argument._pattern if type(argument) is TrackedTensor else None
-            step.places.append(place)
-            operands.append(_flat(argument))
-    leaves: list[Any] = []
-    shape = trees.flatten(result, leaves)
-    for place, leaf in enumerate(leaves):
-        if is_inexact(leaf.dtype) and (type(leaf) is _ndarray or leaf._slot_values() is not None):
-            step.outputs.append((place, None if type(leaf) is _ndarray else leaf._pattern))
-    if step.outputs:
-        recorded = _function().apply(step, [_flat(leaves[place]) for place, _ in step.outputs], *operands)
-        for (place, pattern), values in zip(step.outputs, recorded):
-            leaves[place] = values if pattern is None else tracked(pattern, values)
-    return trees.unflatten(shape, map(_as_torch, leaves))
-
-
-def _pull_back(
-    trace: Trace,
-    operator: Operator,
-    static: tuple[Any, ...],
-    wanted: Sequence[int],
-    seeded: Sequence[int],
-    *traced: Traced,
-) -> list[TracedTensor | None]:
-    """The gradients of the arguments at `wanted`, from the cotangents of the results at `seeded`, which come last."""
-    graph, arguments, cotangents = trace.graph, list(traced[: -len(seeded)]), traced[-len(seeded) :]
-    inputs = [watched(trace, arguments[place]) for place in wanted]
-    for place, copy in zip(wanted, inputs):
-        arguments[place] = copy
-    start, leaves = len(graph.nodes), list[Any]()
-    trees.flatten(operator(trace, *static, *arguments), leaves)
-    if any(map(writes_in_place, graph.nodes[start:])):
-        raise SparsaTypeError("an optimizer's step has no gradient; pass it the detach() of each PyTorch tensor")
-    seeds = {}
-    for place, given in zip(seeded, cotangents):
-        result, seed = watched(trace, leaves[place]), trace.tensor_of(given)
-        if result.is_sparse and seed.operand.structure is not result.operand.structure:
-            seed = with_slots(result, slots_of(seed))
-        for size, other in zip(result.sizes, seed.sizes):
-            size.join(other)
-        seeds[result.operand] = seed.operand
-    operands = [copy.operand for copy in inputs]
-    return [
-        TracedTensor(trace, in_form_of(trace, found, operand)) if found else None
-        for found, operand in zip(backpropagate(graph, start, seeds, operands), operands)
+    program: Program,
+    given: Sequence[Any],
+    tensors: Sequence[Any],
+    wanted: tuple[int, ...],
+    parameters: Sequence[Holder],
+    outputs: Sequence[Any],
+) -> Sequence[Any]:
+    """Attaches outputs that have been computed to PyTorch's graph."""
+    floats = {n: o for n, o in enumerate(outputs) if is_inexact(o.dtype) and _memory_of(o) is not None}
+    if not floats:
+        return outputs
+    if program.backward is None:
+        program.backward = Backward(program.source)
+    values: list[Any] = [
+        normalised(value, "") if type(value) is Tensor and value._pattern.is_array else value for value in given
     ]
-
-
-def replay(function: Callable[..., Any], operands: Sequence[Any], *options: Any) -> Any:
-    """`function(*operands, *options)` as a traced call, for operators that otherwise only move values in Python."""
-    options = tuple(tuple(option) if type(option) is list else option for option in options)
-    try:
-        hash(options)
-    except TypeError:
-        return run_traced(lambda *traced: function(*traced, *options), *operands)
-    return call(_replayed, (function, options), operands)
-
-
-def _replayed(trace: Trace, function: Callable[..., Any], options: Sequence[Any], *operands: Traced) -> Any:
-    return function(*operands, *options)
-
-
-OPERATORS["call_on_torch"] = call_on_torch
+    node, saved, tensors = _Node(program.backward, values, wanted), [], [*tensors, *[None] * len(values)]
+    for number in node.backward.unread(values, wanted, floats):
+        node.unread[number], values[number] = values[number].shape, 0
+    owners = {id(array): parameter for parameter in parameters for array in (parameter._weights, *parameter._arrays)}
+    for number, (value, tensor) in enumerate(zip(values, tensors)):
+        if number in node.unread:
+            continue
+        is_overwritten = number in program.outside.written  # by this very call, once it is recorded
+        if tensor is not None:
+            tensors[number] = foreign.clone_with_strides(tensor) if is_overwritten else tensor
+            saved.append(tensors[number])
+            node.saved.append((number, value._pattern if type(value) is Tensor else None))
+            values[number] = None
+        elif id(value) in owners:
+            node.versions.append((owners[id(value)], owners[id(value)]._version))
+        elif is_overwritten:
+            values[number] = value.copy() if type(value) is Tensor else copy_with_strides(value)
+        elif type(memory := _memory_of(value)) is _ndarray and not is_constant_array(memory):
+            node.checksums.append((number, checksum(memory)))
+    node.outputs = {number: output._pattern if type(output) is Tensor else None for number, output in floats.items()}
+    recorded = _function().apply(node, saved, [*map(_slot_tensor, floats.values())], *[tensors[n] for n in wanted])
+    results = list(outputs)
+    for (number, pattern), tensor in zip(node.outputs.items(), recorded):
+        results[number] = tensor if pattern is None else Tensor._sharing(pattern, TorchValues(tensor))
+    return results

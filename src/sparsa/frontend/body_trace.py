@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from sparsa.frontend.traced import Traced
+from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.tracing import Trace
 
 
@@ -14,9 +14,15 @@ class BodyTrace(Trace):
         super().__init__(outer.graph.nested())
         self.outer = outer
 
+    @property
+    def root(self) -> Trace:
+        return self.outer.root
+
     def lift(self, value: Any, name: str = "constant") -> Traced:
         if isinstance(value, Traced) and value.trace is self:
             return value
         borrowed = copy.copy(self.outer.lift(value, name))
         borrowed.trace = self
+        if isinstance(borrowed, TracedTensor):
+            borrowed.alias, borrowed.views, borrowed.owner = None, [], "a value from outside the loop"
         return borrowed

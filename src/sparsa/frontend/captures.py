@@ -1,51 +1,134 @@
-"""PyTorch tensors that a traced function uses without being given them. Those that need gradients become arguments."""
+"""Captures: the arrays and numbers that a traced function uses without being given them.
+
+They become further arguments of its program, which are fetched again for each call.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sparsa.errors import SparsaTypeError
-from sparsa.frontend import foreign
-from sparsa.frontend.traced import Traced
-from sparsa.frontend.tracing import Trace
-from sparsa.frontend.tracked import TrackedTensor, wants_gradient
+import numpy as np
+
+from sparsa.frontend import foreign, foresight
+from sparsa.frontend.guards import contents_of
+from sparsa.frontend.operands import normalised
+from sparsa.frontend.tensor import Tensor
+from sparsa.frontend.torch_values import TorchValues, is_learned
+from sparsa.frontend.traced import at_users_line
+from sparsa.storage.checksums import checksum
+from sparsa.storage.values import Values, copy_with_strides, is_constant_array
+
+_MOST_COPIED_BYTES = 1 << 26
 
 
-class Captured:
-    """An operator that takes the captured tensors after the arguments of the one that it wraps."""
+class Capture:
+    """One that is held by reference, and that kernels read in place."""
 
-    def __init__(self, operator: Callable[..., Any], tensors: Sequence[Any]) -> None:
-        self._operator, self.tensors = operator, tensors
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
-    def __call__(self, trace: Trace, *arguments: Traced) -> Any:
-        count = len(self.tensors)
-        for tensor, traced in zip(self.tensors, arguments[-count:]):
-            trace.stand_ins[id(tensor)] = tensor, traced
-        result = self._operator(trace, *arguments[:-count])
-        if any(wants_gradient(tensor) for tensor in _trainable(trace) if not any(tensor is t for t in self.tensors)):
-            raise SparsaTypeError(
-                "the function uses a tensor that requires a gradient, and is another one each time that it is traced; "
-                "pass that tensor as an argument, or compute it with Sparsa's operators"
+    def fetch(self, flat: Sequence[Any], made: Sequence[Any]) -> Any:
+        """`flat` are the arguments before it, and `made` the tape's tensors. None if the program does not apply."""
+        return self.value
+
+
+class TensorCapture(Capture):
+    def fetch(self, flat: Sequence[Any], made: Sequence[Any]) -> Any:
+        if type((tensor := self.value)._values) is TorchValues:  # `*=` has given it a gradient
+            return None
+        return normalised(tensor, "a captured tensor") if tensor._pattern.is_array else tensor
+
+
+class ConvertedCapture(Capture):
+    """One that kernels cannot read in place. A SciPy matrix is converted again only if it has changed."""
+
+    def __init__(self, source: Any, value: Any) -> None:
+        super().__init__(value)
+        self._source, self._contents = source, contents_of(source) if foreign.is_scipy(source) else None
+
+    def fetch(self, flat: Sequence[Any], made: Sequence[Any]) -> Any:
+        if self._contents is None:
+            return normalised(self._source, "a captured array")
+        if (contents := contents_of(self._source)) != self._contents:
+            self.value, self._contents = normalised(self._source, "a captured matrix"), contents
+        return self.value
+
+
+class TorchCapture(Capture):
+    """A PyTorch tensor, or a tensor whose values are one. `reference` says if the tape makes that."""
+
+    def __init__(self, value: Any, reference: Callable[[Any], Any]) -> None:
+        self._pattern = value._pattern if isinstance(value, Tensor) else None
+        self._movement: Any
+        source, self._movement = value._values.source if isinstance(value, Tensor) else (value, None)
+        self._type = source.dtype, source.ndim  # the entry cannot check those of a number
+        super().__init__(reference(source))
+
+    @property
+    def is_learned(self) -> bool:
+        return not foreign.is_torch(self.value) or is_learned(self.value)
+
+    def fetch(self, flat: Sequence[Any], made: Sequence[Any]) -> Any:
+        source = made[self.value.number] if hasattr(type(self.value), "number") else self.value
+        if (source.dtype, source.ndim) != self._type:
+            return None
+        return source if self._pattern is None else Tensor._sharing(self._pattern, TorchValues(source, self._movement))
+
+
+class NumberCapture(Capture):
+    """A number that Python works out from the call's arguments."""
+
+    def __init__(self, forecast: foresight.Forecast, example: Any) -> None:
+        super().__init__(example)
+        self._forecast = forecast
+
+    def fetch(self, flat: Sequence[Any], made: Sequence[Any]) -> Any:
+        try:
+            number = self._forecast(flat)
+        except foresight.MISFITS:  # tracing again raises it at the user's line
+            return None
+        return number if type(number) is type(self.value) else None
+
+
+def _array_of(plain: Any) -> Any:
+    return plain._values.read(plain._pattern) if isinstance(plain, Tensor) else plain
+
+
+class Snapshot:
+    """A captured value as it was when an operator got it, in case the function goes on to change it in place."""
+
+    def __init__(self, source: Any, plain: Any) -> None:
+        self._source, array = source, _array_of(plain)
+        self._is_kept = array is None or array.nbytes <= _MOST_COPIED_BYTES
+        # Reading a whole file just for this would cost more than the job.
+        self._is_skipped = is_constant_array(array) or (not self._is_kept and isinstance(source, np.memmap))
+        self._contents = None if self._is_skipped else self._present()
+        self._copy = self._copied(plain, array) if self._is_kept and not self._is_skipped else None
+
+    def _present(self) -> Any:
+        source = self._source
+        return contents_of(source) if foreign.is_scipy(source) else checksum(_array_of(normalised(source, "")))
+
+    def _copied(self, plain: Any, array: Any) -> Any:
+        source = self._source
+        if foreign.is_torch(source) and source.requires_grad:
+            return source.clone() if foreign.is_sparse_torch(source) else foreign.clone_with_strides(source)
+        if isinstance(source, Tensor) and source.requires_grad:
+            return source.copy()
+        if isinstance(plain, Tensor):
+            copy = Tensor._sharing(plain._pattern, Values(None if array is None else array.copy()))
+            copy._values.adopts = plain._values.adopts
+            return copy
+        return copy_with_strides(plain) if isinstance(plain, np.ndarray) else plain
+
+    def old_value(self) -> Any:
+        """None unless it has been changed."""
+        if self._is_skipped or self._present() == self._contents:
+            return None
+        if not self._is_kept:
+            raise at_users_line(
+                f"an array of over {_MOST_COPIED_BYTES >> 20} MiB was changed in place after a traced operator got it. "
+                "Give the operator a copy, or write w = w * x in place of w *= x."
             )
-        return result
-
-
-def _trainable(trace: Trace) -> list[Any]:
-    """A frozen parameter counts, since it may be thawed."""
-    return [
-        value
-        for value, _ in trace.stand_ins.values()
-        if type(value) is TrackedTensor
-        or (foreign.is_torch(value) and (value.requires_grad or isinstance(value, foreign.torch().nn.Parameter)))
-    ]
-
-
-def find_captured(operator: Callable[..., Any], static: tuple[Any, ...], trace: Trace) -> Captured | None:
-    """Once the operator has been traced. One that is wrapped already, or is derived from one, has had its turn."""
-    tensors = _trainable(trace)
-    return Captured(operator, tensors) if tensors and not _is_wrapped((operator, static)) else None
-
-
-def _is_wrapped(part: Any) -> bool:
-    return any(map(_is_wrapped, part)) if type(part) is tuple else type(part) is Captured
+        return self._copy

@@ -1,5 +1,6 @@
 """Tensors from other arrays, and from index arrays."""
 
+import contextlib
 from typing import Any, Literal
 
 import numpy as np
@@ -8,8 +9,9 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import AnyFormat, Format, keeps_repeats
 from sparsa.formats.levels import Array
 from sparsa.formats.parser import as_format
-from sparsa.frontend import foreign, tracked
+from sparsa.frontend import foreign
 from sparsa.frontend.tensor import Tensor, frozen
+from sparsa.frontend.torch_values import following, is_learned, untaped
 from sparsa.notation.promotion import is_inexact
 from sparsa.runtime.settings import require_memory
 from sparsa.storage.checks import checked_indices, checked_shape, integer_array
@@ -26,13 +28,15 @@ Duplicates = Literal["sum", "keep"]
 _MULTIGRAPH, _ELL = Format("(i, j) -> (i: dense, j: compressed(nonunique))"), Format("ell")
 
 
-def asarray(obj: Any, format: str | AnyFormat | None = None, dtype: Any = None) -> Tensor:
+def asarray(obj: Any, format: str | AnyFormat | None = None, dtype: Any = None, *, copy: bool | None = None) -> Tensor:
     """A tensor from a SciPy, NumPy or PyTorch array, nested lists, or another tensor.
 
     Without `format`, the source's own is kept: a NumPy array gives a `dense` tensor. Going from a dense
     source to a sparse format drops its zeros. Repeated entries of a SciPy or PyTorch array are summed.
-    Indices are checked and copied. Values are shared, unless they have to be sorted, merged or cast. Gradients
-    flow back to a PyTorch tensor that requires them.
+    Gradients flow back to a PyTorch tensor that requires them.
+
+    Indices are checked and copied. Values are shared, unless they have to be sorted, merged or cast, or `copy` is
+    True. Those of a SciPy matrix, which SciPy rearranges in place, are shared only if `copy` is False.
     """
     if isinstance(format, type | np.dtype) or (isinstance(format, str) and format in np.sctypeDict):
         raise (SparsaValueError if isinstance(format, str) else SparsaTypeError)(
@@ -42,22 +46,44 @@ def asarray(obj: Any, format: str | AnyFormat | None = None, dtype: Any = None) 
     if isinstance(obj, Tensor):
         tensor = obj if dtype is None else obj.astype(dtype, copy=False)
     elif foreign.is_scipy(obj):
-        tensor = _sharing(*foreign.from_scipy(obj, dtype))
+        pattern, values = foreign.from_scipy(obj, dtype)
+        is_shared = obj.format not in ("lil", "dok") and values is not None and np.may_share_memory(values, obj.data)
+        tensor = _sharing(pattern, np.array(values) if is_shared and copy is None else values)
     elif foreign.is_sparse_torch(obj):
-        tensor = _sharing(*foreign.from_sparse_torch(obj, dtype))
+        tensor = _from_sparse_torch(obj, dtype)
+    elif foreign.is_torch(obj) and (is_learned(obj) or (obj.is_contiguous() and dtype is None)):
+        tensor = _following(
+            Movement(dense_pattern(tuple(obj.shape))), foreign.value_array(obj, "the array", dtype), obj
+        )
     else:
         array = foreign.value_array(obj, "the array", dtype)
         if not array.flags.c_contiguous:
             require_memory(f"a copy of an array of shape {array.shape}", array.nbytes)
         tensor = _sharing(dense_pattern(array.shape), array.reshape(-1))
-    if foreign.wants_gradient(obj) and is_inexact(tensor.dtype):
-        tensor = tracked.from_torch(obj, tensor)
-    return tensor if format is None else tensor.asformat(format)
+    converted = tensor if format is None else tensor.asformat(format)
+    return converted.copy() if copy else converted
+
+
+def _from_sparse_torch(source: Any, dtype: np.dtype[Any] | None) -> Tensor:
+    if not (is_learned(source) and is_inexact(dtype or checked_dtype(foreign.numpy_dtype(source.dtype)))):
+        return _sharing(*foreign.from_sparse_torch(source, dtype))
+    listed = source.detach().coalesce() if source.is_sparse else source.detach()
+    numbers = np.arange(listed.values().numel()).reshape(listed.values().shape)
+    pattern, order = foreign.from_sparse_torch(listed, None, numbers)
+    assert order is not None
+    if pattern.slots != numbers.size:
+        raise foreign.repeated_indices()
+    movement = Movement(pattern, None if np.array_equal(order, numbers.reshape(-1)) else order)
+    return Tensor._sharing(pattern, following(_in_dtype(source, dtype), movement))
+
+
+def _in_dtype(source: Any, dtype: np.dtype[Any] | None) -> Any:
+    return source if dtype is None else source.to(getattr(foreign.torch(), dtype.name))
 
 
 def detached(obj: Any) -> Tensor:
-    """As `asarray`, but outside PyTorch's graph."""
-    return asarray(obj.detach() if foreign.is_torch(obj) or isinstance(obj, tracked.TrackedTensor) else obj)
+    """As `asarray`, but outside PyTorch's graph, and sharing even a SciPy matrix's values."""
+    return asarray(obj.detach() if getattr(obj, "requires_grad", False) else obj, copy=False)
 
 
 def constant(x: Any) -> Tensor:
@@ -163,7 +189,8 @@ def _integers(source: Any, name: str, ndim: int) -> Array:
 def _values(values: Any, shape: tuple[int, ...], beside: str, dtype: np.dtype[Any] | None) -> Array | None:
     if values is None:
         return None if dtype is None else np.ones(shape, dtype)
-    array = foreign.value_array(values, "values", dtype)
+    with untaped() if is_learned(values) else contextlib.nullcontext():  # those are followed, and not read
+        array = foreign.value_array(values.detach() if isinstance(values, Tensor) else values, "values", dtype)
     if array.shape != shape:
         raise SparsaValueError(f"values has shape {array.shape}, and {beside} needs {shape}")
     return array
@@ -179,9 +206,12 @@ def _sharing(pattern: Pattern, slot_values: Array | None) -> Tensor:
 
 def _following(movement: Movement, values: Array | None, source: Any) -> Tensor:
     """`source` is what the caller gave as the values."""
-    if values is not None and foreign.wants_gradient(source) and is_inexact(values.dtype):
-        source = source.to(getattr(foreign.torch(), values.dtype.name))
-        return tracked.following(movement, source if source.ndim == 1 else source.reshape(-1))
+    if isinstance(source, Tensor) and source.requires_grad:
+        source = source.to_torch(copy=False)
+    if values is not None and foreign.is_torch(source):
+        is_shared = movement.sources is movement.runs is movement.targets is None and source.is_contiguous()
+        if is_shared or (is_learned(source) and is_inexact(values.dtype)):
+            return Tensor._sharing(movement.pattern, following(_in_dtype(source, values.dtype), movement))
     tensor = _sharing(movement.pattern, moved := movement.apply(values))
     tensor._values.adopts = values is None and moved is not None
     return tensor

@@ -8,13 +8,15 @@ import numpy as np
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import dense_format
 from sparsa.frontend import foreign
-from sparsa.frontend.dispatch import Operator, call, named
+from sparsa.frontend.assignment import mark_changed
+from sparsa.frontend.dispatch import call
 from sparsa.frontend.holders import Holder
 from sparsa.frontend.operands import normalised
+from sparsa.frontend.program import Operator, named
 from sparsa.frontend.tensor import Tensor
+from sparsa.frontend.torch_values import TorchValues
 from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.tracing import CURRENT, Trace
-from sparsa.frontend.tracked import TrackedTensor, wants_gradient
 from sparsa.graph.define import define
 from sparsa.graph.nodes import Compute
 from sparsa.graph.views import everywhere
@@ -29,11 +31,11 @@ def call_into(
     if CURRENT.get():
         raise SparsaTypeError("out= cannot be used in a traced function; return the result instead")
     for name, argument in named(arguments, names):
-        if type(argument) is not np.ndarray and wants_gradient(argument):
+        if getattr(argument, "requires_grad", False) and foreign.torch().is_grad_enabled():
             raise SparsaTypeError(f"{name} requires a gradient, which cannot pass through out=; pass its detach()")
-    if type(out) is TrackedTensor:
+    if isinstance(out, Tensor) and out.requires_grad:
         raise SparsaTypeError("out cannot be a tensor that requires a gradient")
-    if isinstance(out, Tensor) and (out._values.is_constant or out._values.slots is None):
+    if isinstance(out, Tensor) and (out._values.is_constant or not out._values.has_values):
         raise SparsaValueError("out is read-only: it is a constant, or stores no values")
     if isinstance(out, Tensor) and not out._pattern.is_array:
         return _assign_values(out, call(operator, static, arguments, names))
@@ -48,8 +50,7 @@ def call_into(
         raise SparsaValueError("out is read-only")
     if type(array) is not np.ndarray:
         array = foreign.value_array(array, "out")
-    if foreign.is_torch(out):  # so that a backward pass notices, if it has kept this tensor
-        foreign.torch().autograd.graph.increment_version(out)
+    mark_changed(_kept_by_torch(out, array))
     labelled = named(arguments, names)
     plain = [v if type(v) is np.ndarray or isinstance(v, Holder) else normalised(v, name) for name, v in labelled]
     memories = [a._slot_values() if type(a) is Tensor else a._weights if isinstance(a, Holder) else a for a in plain]
@@ -61,6 +62,12 @@ def call_into(
     _require_fit(result.shape, result.dtype, array.shape, array.dtype)
     array[...] = result.to_numpy() if isinstance(result, Tensor) else result
     return out
+
+
+def _kept_by_torch(out: Any, array: Any) -> Any:
+    if isinstance(out, Tensor) and type(out._values) is TorchValues:
+        return out._values.source[0]
+    return out if foreign.is_torch(out) else array
 
 
 def _require_fit(shape: tuple[int, ...], dtype: DType, out_shape: tuple[int, ...], out_dtype: DType) -> None:
@@ -92,5 +99,6 @@ def _assign_values(out: Tensor, result: Any) -> Tensor:
         raise SparsaValueError("out must have the result's format and pattern, since a tensor's pattern never changes")
     if not (values := out.values).flags.writeable:
         raise SparsaValueError("out is read-only")
+    mark_changed(_kept_by_torch(out, values))
     values[...] = result.values
     return out

@@ -14,7 +14,7 @@ import numpy as np
 from sparsa.codegen.nvptx import VECTOR_BYTES, device_target
 from sparsa.cuda.arrays import Session, open_session
 from sparsa.cuda.choices import Choose, recorded_schedule
-from sparsa.cuda.dlpack import View, packed_strides
+from sparsa.cuda.dlpack import packed_strides
 from sparsa.cuda.driver import open_device
 from sparsa.cuda.executable import DeviceExecutable, Placed
 from sparsa.cuda.explanation import DeviceExplanation
@@ -26,17 +26,19 @@ from sparsa.driver.planner import Call
 from sparsa.driver.widths import specialise_widths
 from sparsa.errors import CompilerError, SparsaValueError
 from sparsa.formats.format import dense_format
-from sparsa.frontend import trees
-from sparsa.frontend.device_tensor import DeviceTensor, device_name
-from sparsa.frontend.devices import gpu_of
-from sparsa.frontend.dispatch import Operator, Programs, named
-from sparsa.frontend.holders import Holder, spread
+from sparsa.frontend import foreign, trees
+from sparsa.frontend.assignment import assign
+from sparsa.frontend.captures import Capture, TorchCapture
+from sparsa.frontend.device_values import DeviceValues, array_under, view_of
+from sparsa.frontend.devices import device_name, gpu_of
+from sparsa.frontend.guards import Guard, Observer
+from sparsa.frontend.holders import spread
 from sparsa.frontend.operands import NUMBER_TYPES, normalised
+from sparsa.frontend.program import Operator, Outside, Programs, TracedCall, named
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.tracing import Trace
 from sparsa.graph.nodes import Graph
-from sparsa.graph.views import set_outputs
 from sparsa.notation.expressions import Operand, Strides
 from sparsa.notation.sizes import Size
 from sparsa.runtime.counters import COUNTERS
@@ -53,9 +55,9 @@ class DeviceTrace(Trace):
 
     is_on_cpu = False
 
-    def __init__(self, session: Session | None) -> None:
+    def __init__(self, session: Session | None, observer: Observer) -> None:
         self._arguments: list[Any] = []
-        super().__init__(Graph(example_arguments=self._arguments))
+        super().__init__(Graph(example_arguments=self._arguments), observer)
         self.session = session
         self.unaligned: list[Operand] = []
 
@@ -70,10 +72,10 @@ class DeviceTrace(Trace):
             return super().argument(name, normalised(value, name))
         session = self.session or open_session(open_device(ordinal), [_data(value)])
         with nullcontext() if self.session else session:
-            view = _view(value, name, session)
-        if isinstance(value, DeviceTensor) and not value._pattern.is_array:
+            view = view_of(value, name, session)
+        if isinstance(value, Tensor) and not value._pattern.is_array:
             stand_in = Tensor._of(value._pattern, None if view is None else np.empty(0, view.dtype))
-            stand_in._values.adopts = value._adopts
+            stand_in._values.adopts = value._values.adopts
             traced = super().argument(name, stand_in)
             self._arguments[-1] = Stored(value._pattern, view)  # type: ignore[arg-type]
         else:
@@ -88,20 +90,26 @@ class DeviceTrace(Trace):
         self.unaligned += [self.graph.inputs[-1][1]] * bool(view and view.address % VECTOR_BYTES)
         return traced
 
-    def lift(self, value: Any, name: str = "constant") -> Traced:
-        if id(value) not in self.stand_ins and not isinstance(value, Traced | Holder) and gpu_of(value) is not None:
-            self.stand_ins[id(value)] = value, self.argument(name, value)
-            self.captured.append(value)
-        return super().lift(value, name)
+    def _capture(self, value: Any, name: str) -> None:
+        if gpu_of(value) is None:
+            super()._capture(value, name)
+        elif foreign.is_torch(value):
+            self._add_capture(value, self.argument(name, value), TorchCapture(value, self._reference))
+        else:
+            self._add_capture(value, self.argument(name, value), Capture(value))
 
 
 class _DeviceProgram(NamedTuple):
     executable: DeviceExecutable
-    captured: Sequence[Any]
+    outside: Outside
     captured_key: Hashable
     shape: trees.Shape
     adopting: Sequence[bool]
     tasks: frozenset[str]
+
+    @property
+    def guard(self) -> Guard | None:
+        return self.outside.guard
 
 
 def _is_number(value: object) -> bool:
@@ -114,7 +122,7 @@ def _data(value: Any) -> Any:
     """The array of a library's that holds its values."""
     if isinstance(value, WritableArray):
         return value.source
-    return value._data if isinstance(value, DeviceTensor) else value
+    return array_under(value)
 
 
 def _require_device(name: str, value: object, session: Session) -> None:
@@ -123,12 +131,6 @@ def _require_device(name: str, value: object, session: Session) -> None:
             f"{name} is on {device_name(value)}, and another operand is on {session.device.name}. Nothing is moved "
             f'implicitly: move it with to("{session.device.name}"), of a Tensor, a Parameter or its own library'
         )
-
-
-def _view(value: Any, name: str, session: Session) -> View | None:
-    if isinstance(value, DeviceTensor):
-        return None if value._data is None else value._view(session, name)
-    return session.view(value, name)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -163,13 +165,13 @@ def _flatten(
                 key.append(HostWords)
                 continue
             _require_device(name, value, session)
-        view = _view(value, name, session)
+        view = view_of(value, name, session)
         key.append(view and (view.dtype, view.address % VECTOR_BYTES == 0))
-        if isinstance(value, DeviceTensor) and not value._pattern.is_array:
+        if isinstance(value, Tensor) and not value._pattern.is_array:
             flat += value._pattern, view
             key += (
                 value._pattern.sized_format,
-                value._adopts,
+                value._values.adopts,
                 patterns.setdefault(value._pattern.identity, len(patterns)),
             )
         else:
@@ -185,19 +187,13 @@ def trace_for_device(
     labelled: Sequence[tuple[str, Any]],
     session: Session | None,
     remember: bool = True,
-) -> tuple[DeviceTrace, trees.Shape, list[Any]]:
-    leaves: list[Any] = []
-    trace = DeviceTrace(session)
-    with trace.active():
-        traced = [trace.argument(name, value) for name, value in labelled]
-        shape = trees.flatten(operator(trace, *static, *traced), leaves)
-        set_outputs(trace.graph, [trace.tensor_of(leaf).operand for leaf in leaves])
-        trace.catch_up_tables(trace.graph.outputs)
+    observer: Observer | None = None,
+) -> tuple[DeviceTrace, TracedCall]:
+    trace = DeviceTrace(session, observer or Observer((operator, static)))
+    traced = TracedCall(trace, operator, static, labelled)
     optimise(trace.graph)
     specialise_widths(trace.graph, remember)
-    trace.graph.example_arguments = None  # a program must not keep its first call alive
-    trace.graph.examples.clear()
-    return trace, shape, leaves
+    return trace, traced
 
 
 class DeviceCall:
@@ -216,18 +212,26 @@ class DeviceCall:
         """Gives what programs are specialised on."""
         return _flatten(self.labelled, self._ordinals, self.session, self._flat, self._patterns)
 
-    def with_captured(self, captured: Sequence[Any]) -> tuple[list[Any], Hashable]:
-        if not captured:
-            return self._flat, ()
-        flat = list(self._flat)
-        return flat, _flatten(named(captured, ()), map(gpu_of, captured), self.session, flat, dict(self._patterns))
+    def with_captured(self, captures: Sequence[Capture], made: Sequence[Any]) -> tuple[list[Any], Hashable] | None:
+        """All the flat arguments, and what programs are specialised on among the captures."""
+        flat, patterns, key = list(self._flat), dict(self._patterns), []
+        for capture in captures:
+            if (value := capture.fetch(flat, made)) is None:
+                return None
+            key.append(_flatten([("a captured array", value)], [gpu_of(value)], self.session, flat, patterns))
+        return flat, tuple(key)
 
-    def situations(self, trace: DeviceTrace) -> Call:
-        flat = self.with_captured(trace.captured)[0]
-        return Call(trace.graph, flat, [flat[place] for place, operand in trace.graph.inputs if operand.structure])
+    def traced_arguments(self, traced: TracedCall) -> tuple[list[Any], Hashable]:
+        found = self.with_captured(traced.trace.captures, traced.made)
+        assert found is not None
+        return found
 
-    def recorded(self, trace: DeviceTrace) -> Choose:
-        return functools.partial(recorded_schedule, self.situations(trace), self.device.processor)
+    def situations(self, traced: TracedCall) -> Call:
+        graph, flat = traced.trace.graph, self.traced_arguments(traced)[0]
+        return Call(graph, flat, [flat[place] for place, operand in graph.inputs if operand.structure])
+
+    def recorded(self, traced: TracedCall) -> Choose:
+        return functools.partial(recorded_schedule, self.situations(traced), self.device.processor)
 
 
 def call_on_device(
@@ -237,47 +241,53 @@ def call_on_device(
     call = DeviceCall(arguments, names)
     session = call.session
 
-    def attempt(program: _DeviceProgram) -> tuple[Any] | None:
-        flat, key = call.with_captured(program.captured)
-        if key != program.captured_key or (results := program.executable.run(flat, session)) is None:
+    def attempt(program: _DeviceProgram, made: Sequence[Any] | None) -> tuple[Any] | None:
+        found = None if made is None else call.with_captured(program.outside.captures, made)
+        if not found or found[1] != program.captured_key:
+            return None
+        if (results := program.executable.run(found[0], session)) is None:
             return None
         is_foreign, outputs = any(map(session.owns, arguments)), program.executable.program.graph.outputs
-        leaves = (_wrapped(session, *found, is_foreign) for found in zip(results, outputs, program.adopting))
-        return (trees.unflatten(program.shape, leaves),)
+        leaves = [_wrapped(session, *parts, is_foreign) for parts in zip(results, outputs, program.adopting)]
+        for number, value in zip(program.outside.written[::-1], leaves[::-1]):
+            assign(arguments[number], value)
+        return (trees.unflatten(program.shape, iter(leaves)),)
 
     with session:
-        known: list[Any] = programs.setdefault((operator, static, call.device, call.read()), [])
-        for program in known:
-            if result := attempt(program):
+        key = operator, static, call.device, call.read()
+        for program in programs.get(key, ()):
+            if (not program.guard or program.guard.holds()) and (
+                result := attempt(program, program.outside.replayed())
+            ):
                 return result[0]
-        trace, shape, leaves = trace_for_device(operator, static, call.labelled, session)
-        lowered = Program(trace.graph, call.device.target, trace.unaligned, call.recorded(trace))
+        observer = programs.observer(key, (operator, static))
+        trace, traced = trace_for_device(operator, static, call.labelled, session, observer=observer)
+        lowered = Program(trace.graph, call.device.target, trace.unaligned, call.recorded(traced))
         COUNTERS["tuned_hits"] += lowered.tuned
         COUNTERS["tuned_misses"] += len(lowered.tasks) - lowered.tuned
         if level := debug_level():
             print(debug_text(DeviceExplanation(lowered), level), file=sys.stderr)
         program = _DeviceProgram(
             DeviceExecutable(lowered, call.device),
-            trace.captured,
-            call.with_captured(trace.captured)[1],
-            shape,
-            [getattr(leaf, "kind", 0) is None for leaf in leaves],
+            Outside.of(traced),
+            call.traced_arguments(traced)[1],
+            traced.shape,
+            traced.adopting,
             frozenset(task.key for task in lowered.tasks),
         )
-        if (result := attempt(program)) is None:
+        if (result := attempt(program, traced.made)) is None:
             raise CompilerError("a program refused the arguments that it was compiled for")
-        known.append(program)
+        programs.add(key, program)
         return result[0]
 
 
 def _wrapped(session: Session, result: Any, output: Operand, adopts: bool, is_foreign: bool) -> Any:
     if isinstance(result, Placed):
-        return DeviceTensor.on(session.device, *result, output.dtype, adopts and result.values is not None)
-    return (
-        result
-        if is_foreign
-        else DeviceTensor.on(session.device, _dense_pattern(tuple(result.shape)), result, output.dtype)
-    )
+        values = DeviceValues(session.device, result.values, output.dtype, adopts and result.values is not None)
+        return Tensor._sharing(result.pattern, values)
+    if is_foreign:
+        return result
+    return Tensor._sharing(_dense_pattern(tuple(result.shape)), DeviceValues(session.device, result, output.dtype))
 
 
 def explain_for_device(
@@ -290,8 +300,8 @@ def explain_for_device(
         call = DeviceCall(arguments, names)
         with call.session:
             call.read()
-            trace = trace_for_device(operator, static, labelled, call.session, remember=False)[0]
-            program = Program(trace.graph, call.device.target, trace.unaligned, call.recorded(trace))
+            trace, traced = trace_for_device(operator, static, labelled, call.session, remember=False)
+            program = Program(trace.graph, call.device.target, trace.unaligned, call.recorded(traced))
     else:
         chosen, trace = device_target(target), trace_for_device(operator, static, labelled, None, remember=False)[0]
         program = Program(trace.graph, chosen, trace.unaligned)

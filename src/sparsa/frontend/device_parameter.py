@@ -14,10 +14,13 @@ from sparsa.cuda.writable import HostWords, WritableArray
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign
-from sparsa.frontend.device_tensor import DeviceTensor, downloaded, indexed, parse_device
+from sparsa.frontend.device_values import array_under, parse_device, view_of
 from sparsa.frontend.devices import gpu_of
 from sparsa.frontend.indexing import expanded_key
+from sparsa.frontend.jit import run_traced
 from sparsa.frontend.parameters import Parameter, require_float, starts_with_rows
+from sparsa.frontend.selecting import getitem
+from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.tracing import CURRENT
 from sparsa.lower.tables import Layout
 from sparsa.runtime.settings import require_memory
@@ -76,7 +79,7 @@ class DeviceParameter(Parameter):
         return self[...]
 
     def __getitem__(self, key: Any) -> Any:
-        return super().__getitem__(key) if CURRENT.get() else indexed(self, key)
+        return getitem(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if not CURRENT.get():
@@ -105,14 +108,27 @@ class DeviceParameter(Parameter):
         return f"Parameter(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
 
 
+def downloaded(value: Any) -> Any:
+    """A copy on the CPU of any library's array that is on a GPU, and anything else as it is."""
+    if (ordinal := gpu_of(value)) is None:
+        return value
+    packed = run_traced(lambda array: array, value)
+    if isinstance(packed, Tensor):
+        return packed.to("cpu")
+    session = open_session(open_device(ordinal), [packed])
+    with session:
+        return session.download(session.view(packed, "the array"))
+
+
 def _shared(array: Any) -> WritableArray:
-    is_tensor, device = isinstance(array, DeviceTensor), open_device(gpu_of(array) or 0)
+    is_tensor, device = isinstance(array, Tensor), open_device(gpu_of(array) or 0)
     if isinstance(array, Parameter) or (is_tensor and not array._pattern.is_array):
         raise SparsaTypeError(f"a Parameter is made from a dense array, not from {array!r}")
-    source = array._data if is_tensor else array.detach() if foreign.is_torch(array) else array
+    source = array.detach() if foreign.is_torch(array) else array_under(array)
     session = open_session(device, [source])
     with session:
-        view = array._view(session, "a parameter") if is_tensor else session.view(source, "a parameter")
+        view = view_of(array if is_tensor else source, "a parameter", session)
+    assert view is not None
     strides = packed_strides(view.shape)
     if 0 not in view.shape and any(size > 1 and a != b for size, a, b in zip(view.shape, view.strides, strides)):
         raise SparsaValueError("on a GPU, a Parameter shares its array, which must be contiguous and row-major")

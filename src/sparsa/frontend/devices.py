@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.frontend.holders import Holder
+from sparsa.frontend.tensor import Tensor
 
 _CUDA_TYPES = 2, 13  # DLPack's kDLCUDA and kDLCUDAManaged
 _CPU_ONLY: set[type] = {np.ndarray}
@@ -13,6 +14,8 @@ _CPU_ONLY: set[type] = {np.ndarray}
 
 def gpu_of(value: Any) -> int | None:
     """The number of the NVIDIA GPU that an array, a tensor or a parameter is on, if it is on one."""
+    if type(value) is Tensor:
+        return value._values.gpu
     if isinstance(value, Holder):
         return None if type(value._weights) is np.ndarray else gpu_of(value._weights)
     if not hasattr(type(value), "__dlpack_device__"):
@@ -29,3 +32,7 @@ def any_on_gpu(values: Iterable[Any]) -> bool:
         if type(value) not in _CPU_ONLY and getattr(value, "is_cuda", True) and gpu_of(value) is not None:
             return True
     return False
+
+
+def device_name(value: object) -> str:
+    return "cpu" if (ordinal := gpu_of(value)) is None else f"cuda:{ordinal}"

@@ -2,16 +2,19 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from sparsa.errors import SparsaTypeError
-from sparsa.frontend.arithmetic import OPERATORS, Arithmetic
+from sparsa.frontend import foreign
+from sparsa.frontend.arithmetic import Arithmetic
 from sparsa.frontend.devices import any_on_gpu
 from sparsa.frontend.dispatch import call
+from sparsa.frontend.holders import Holder
 from sparsa.frontend.operands import normalised
+from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.terms import apply_terms, keeps_pattern
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.traced_numbers import decide
@@ -31,6 +34,7 @@ class Element(Arithmetic):
     """Stands for one element inside `on`: a function of others, or with no function, an element of its operand."""
 
     __slots__ = ("function", "operands")
+    __array_ufunc__ = None  # makes NumPy defer to the reflected operators
 
     def __init__(self, function: str | None, operands: tuple[Any, ...]) -> None:
         self.function, self.operands = function, operands
@@ -60,6 +64,13 @@ def _number(value: Any) -> Any:
     return value if isinstance(value, int | float | complex) else None
 
 
+def _zeros_among(operands: Sequence[Any]) -> tuple[bool, ...] | None:
+    """Which terms are the number zero, if one is and the other is sparse. So Python's `sum` keeps the pattern."""
+    are_zero = tuple([_number(o[()] if type(o) is np.ndarray and not o.ndim else o) == 0 for o in operands])
+    is_sparse = any(isinstance(o, Tensor) or foreign.is_scipy(o) or foreign.is_sparse_torch(o) for o in operands)
+    return are_zero if is_sparse and any(are_zero) else None
+
+
 def _public(function: Function) -> Callable[..., Any]:
     name = function.name
     required = {1: ["x"], 2: ["x", "y"]}.get(function.arity - len(function.defaults), ["x", "y", "z"])
@@ -67,7 +78,7 @@ def _public(function: Function) -> Callable[..., Any]:
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [inspect.Parameter(label, kind) for label in required]
     signature = inspect.Signature([*parameters, *(inspect.Parameter(n, kind, default=d) for n, d in function.defaults)])
-    names = tuple(signature.parameters)
+    names, is_sum = tuple(signature.parameters), name in ("add", "subtract")
 
     def operator(*operands: Any, **keywords: Any) -> Any:
         if keywords or len(operands) != function.arity:
@@ -78,18 +89,21 @@ def _public(function: Function) -> Callable[..., Any]:
             bound.apply_defaults()
             operands = bound.args
         if name == "power" and type(operands[1]) is int and operands[1] == 2:
-            return OPERATORS["square"](operands[0])
+            return ELEMENTWISE["square"](operands[0])
         if name == "clip" and any(limit is None for limit in operands[1:]):
             value, low, high = operands
-            value = OPERATORS["positive"](value) if low is None else OPERATORS["maximum"](value, low)
-            return value if high is None else OPERATORS["minimum"](value, high)
+            value = ELEMENTWISE["positive"](value) if low is None else ELEMENTWISE["maximum"](value, low)
+            return value if high is None else ELEMENTWISE["minimum"](value, high)
         if Element in map(type, operands):
             return Element(name, operands)
         if name not in _DEPENDS_ON_NUMBERS:
-            return call(_elementwise, (name, None), operands, names)
+            keeps = None
+            if is_sum and not (getattr(operands[0], "ndim", 0) and getattr(operands[1], "ndim", 0)):
+                keeps = _zeros_among(operands)
+            return call(_elementwise, (name, keeps), operands, names)
         if CURRENT.get() or any_on_gpu(operands):
             return call(_elementwise, (name, _UNDECIDED), operands, names)
-        plain = [o if isinstance(o, Traced) else normalised(o, label) for o, label in zip(operands, names)]
+        plain = [o if isinstance(o, Traced | Holder) else normalised(o, label) for o, label in zip(operands, names)]
         keeps = None
         if any(isinstance(operand, Arithmetic) for operand in plain):
             dtype = promote(*(operand.dtype for operand in plain if hasattr(operand, "dtype")))
@@ -103,4 +117,3 @@ def _public(function: Function) -> Callable[..., Any]:
 
 
 ELEMENTWISE = {name: _public(function) for name, function in FUNCTIONS.items()}
-OPERATORS.update(ELEMENTWISE)

@@ -10,13 +10,11 @@ from sparsa.errors import SparsaValueError
 from sparsa.formats.format import dense_format, parts_of
 from sparsa.formats.levels import Array
 from sparsa.formats.parser import as_format
-from sparsa.frontend import foreign
-from sparsa.frontend.arithmetic import OPERATORS
 from sparsa.frontend.body_trace import BodyTrace
-from sparsa.frontend.dispatch import add_value, call
+from sparsa.frontend.operands import add_value
 from sparsa.frontend.terms import typed
 from sparsa.frontend.traced import Traced, TracedTensor
-from sparsa.frontend.traced_numbers import TracedSize, derived_size
+from sparsa.frontend.traced_numbers import derived_size
 from sparsa.frontend.tracing import Trace
 from sparsa.graph.conversion import convert
 from sparsa.graph.indirect import scatter
@@ -27,7 +25,6 @@ from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, array_oper
 from sparsa.notation.presence import deciding_depth, pattern_root
 from sparsa.notation.sizes import Size, constant_size
 from sparsa.storage.pattern import Pattern, Stored
-from sparsa.storage.values import checked_dtype
 
 _UNKNOWN = 1_000_003  # stands for the count of a pattern that is built inside a loop's body
 
@@ -64,6 +61,11 @@ def _example_pattern(trace: Trace, operand: Operand) -> Pattern | None:
     return made[0].pattern
 
 
+def position_count(pattern: Pattern) -> int:
+    """The positions at the last level that decides which entries are stored."""
+    return sum(part.levels[deciding_depth(own) - 1].size for part, own in zip(pattern.parts, parts_of(pattern.format)))
+
+
 def _slot_count(trace: Trace, operand: Operand) -> Size:
     structure, graph, (format, *_) = operand.structure, trace.graph, parts_of(operand.format)
     assert structure is not None
@@ -71,9 +73,7 @@ def _slot_count(trace: Trace, operand: Operand) -> Size:
         raise SparsaValueError(f"{operand.name} has a dense format; use asformat('dense') and reshape instead")
     if (key := ("positions", structure)) not in graph.known:
         example = graph.examples.get(structure) or _example_pattern(trace, operand)
-        depths = [deciding_depth(part) - 1 for part in parts_of(operand.format)]
-        count = example and Size(sum(part.levels[depth].size for part, depth in zip(example.parts, depths)))
-        graph.known[key] = count or _unknown_size(trace)
+        graph.known[key] = Size(position_count(example)) if example else _unknown_size(trace)
         graph.size_rules.append(SizeRule(graph.known[key], "positions", structure))
         graph.measured.append(pattern_root(Access(operand, everywhere(operand))).operand)
     size: Size = graph.known[key]
@@ -129,11 +129,11 @@ def _entry_slots(trace: Trace, x: TracedTensor) -> Operand:
     return slots
 
 
-def _entry_count(trace: Trace, x: TracedTensor) -> Size:
+def entry_count(trace: Trace, x: TracedTensor) -> Size:
     return _entry_slots(trace, x).shape[0] if _may_be_padded(x.operand) else _slot_count(trace, x.operand)
 
 
-def _values(trace: Trace, x: TracedTensor) -> Traced:
+def values_of(trace: Trace, x: TracedTensor) -> Traced:
     if not x.has_pattern:
         return x.reshape(-1)  # type: ignore[no-any-return]
     if not _may_be_padded(x.operand):
@@ -142,10 +142,10 @@ def _values(trace: Trace, x: TracedTensor) -> Traced:
     return trace.define(indices, slots_of(x).at([Access(slots, indices)]))
 
 
-def _with_values(trace: Trace, x: TracedTensor, values: Traced) -> Traced:
+def with_entry_values(trace: Trace, x: TracedTensor, values: Traced) -> Traced:
     if not x.has_pattern:
         return values.reshape(x.shape)  # type: ignore[no-any-return]
-    count = _entry_count(trace, x)
+    count = entry_count(trace, x)
     if values.example_shape != (count.example,):
         is_known = x.operand.structure in trace.graph.examples
         stored = f"{count.example} entries" if is_known else "a pattern that the loop builds; build it outside"
@@ -160,20 +160,20 @@ def _with_values(trace: Trace, x: TracedTensor, values: Traced) -> Traced:
     return with_slots(x, TracedTensor(trace, spread))
 
 
-def _pattern(trace: Trace, x: TracedTensor) -> Traced:
+def ones_on(trace: Trace, x: TracedTensor) -> Traced:
     if not x.has_pattern:  # a dense tensor may be traced as a plain array, and stores every element
         return trace.dense_pattern(x.sizes)
     lender = pattern_root(Access(x.operand, everywhere(x.operand))).operand
     return TracedTensor(trace, on_pattern(trace.graph, lender, x.operand, has_values=False), None)
 
 
-def _coords(trace: Trace, x: TracedTensor) -> Traced:
-    coords = _from_pattern(trace, x, "coords", (constant_size(x.ndim), _entry_count(trace, x)))
+def coords_of(trace: Trace, x: TracedTensor) -> Traced:
+    coords = _from_pattern(trace, x, "coords", (constant_size(x.ndim), entry_count(trace, x)))
     # The cached array is never handed out: as an output this is a copy, and otherwise it is fused away.
     return trace.define(indices := everywhere(coords), typed(Access(coords, indices)))
 
 
-def _asformat(trace: Trace, format: Any, x: TracedTensor) -> Traced:
+def converted(trace: Trace, format: Any, x: TracedTensor) -> Traced:
     wanted, indices = as_format(format, x.ndim), indices_for(x.sizes)
     if wanted == dense_format(range(x.ndim)):
         return trace.define(indices, x.at(indices), format=wanted)
@@ -187,17 +187,6 @@ def _asformat(trace: Trace, format: Any, x: TracedTensor) -> Traced:
     return TracedTensor(trace, convert(trace.graph, x.operand, wanted), x.kind)
 
 
-def _astype(trace: Trace, dtype: Any, x: Traced) -> Traced:
+def with_dtype(trace: Trace, dtype: Any, x: Traced) -> Traced:
     indices = indices_for(x.sizes)
     return trace.define(indices, typed(cast(x.at(indices).expression, dtype)))
-
-
-OPERATORS.update(
-    values=lambda x: call(_values, (), (x,)),
-    with_values=lambda x, values: call(_with_values, (), (x, values)),
-    pattern=lambda x: call(_pattern, (), (x,)),
-    coords=lambda x: call(_coords, (), (x,)),
-    nnz=lambda x: call(lambda trace, x: TracedSize(trace, _entry_count(trace, x), is_shape=False), (), (x,)),
-    asformat=lambda x, format: call(_asformat, (format,), (x,)),
-    astype=lambda x, dtype: call(_astype, (checked_dtype(foreign.numpy_dtype(dtype)),), (x,)),
-)

@@ -23,7 +23,7 @@ from sparsa.storage.packing import pack
 from sparsa.storage.pattern import Part, Pattern, frozen_part
 from sparsa.storage.rows import pack_rows
 from sparsa.storage.structure import default_format
-from sparsa.storage.values import checked_dtype, suits_kernels
+from sparsa.storage.values import checked_dtype, memory_owner, suits_kernels
 
 Stored = tuple[Pattern, Array | None]  # a pattern, and one value a slot; on the way in they may be strided
 CSR, CSC, DIA = Format("csr"), Format("csc"), Format("dia")
@@ -104,6 +104,18 @@ def to_dense_torch(array: Array) -> Any:
     return torch().from_numpy(array.view(np.int16)).view(torch().bfloat16)
 
 
+def clone_with_strides(tensor: Any) -> Any:
+    """A copy that autograd records, and that the programs compiled for the PyTorch tensor's layout also take."""
+    if 0 in tensor.stride():
+        return tensor[tuple(slice(None if step else 1) for step in tensor.stride())].clone().expand(tensor.shape)
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def tensor_under(array: Any) -> Any:
+    """The PyTorch tensor whose memory a NumPy array views, if there is one."""
+    return owner if is_torch(owner := memory_owner(array)) else None
+
+
 def value_array(source: Any, name: str, dtype: Any = None) -> Array:
     """A plain array of a type that tensors store. It shares the source's memory unless it is cast."""
     if type(source) is not np.ndarray:
@@ -112,6 +124,10 @@ def value_array(source: Any, name: str, dtype: Any = None) -> Array:
         source = from_dense_torch(source)
         try:
             source = np.asarray(source)
+        except RuntimeError as error:  # PyTorch's, for a tensor in a list
+            raise SparsaTypeError(
+                f"{name} holds tensors that require a gradient; join them with torch.stack"
+            ) from error
         except ValueError:
             raise SparsaValueError(f"{name} has rows of different lengths") from None
     array: Array = source
@@ -205,10 +221,10 @@ def repeated_indices() -> SparsaValueError:
 
 
 def from_sparse_torch(source: Any, dtype: Any, stand_ins: Array | None = None) -> Stored:
-    """`stand_ins` take the place of the values of a compressed layout."""
+    """`stand_ins` take the place of its values."""
     source, shape, layout = source.detach(), tuple(source.shape), str(source.layout).removeprefix("torch.sparse_")
     if layout == "coo":
-        values = value_array(source._values(), "the PyTorch tensor", dtype)
+        values = value_array(source._values(), "the PyTorch tensor", dtype) if stand_ins is None else stand_ins
         return _from_coordinates(
             from_dense_torch(source._indices()), values, shape, as_format("coo", source.sparse_dim())
         )

@@ -19,6 +19,9 @@ from sparsa.storage.handle import SHAPE
 # Gives the number from a call's flat arguments, or from None for the call that is being traced.
 Forecast = Callable[[Sequence[Any] | None], Any]
 
+# What a forecast raises on arguments of other kinds than the traced ones. The entry would decline those too.
+MISFITS = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
+
 SIZE_OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -37,7 +40,7 @@ def argument(place: int, example: Any) -> Forecast:
     return lambda flat: example if flat is None else flat[place]
 
 
-def _combined(function: Callable[..., Any], parts: Sequence[Forecast | None]) -> Forecast | None:
+def combined(function: Callable[..., Any], parts: Sequence[Forecast | None]) -> Forecast | None:
     known = [part for part in parts if part]
     return (lambda flat: function(*(part(flat) for part in known))) if len(known) == len(parts) else None
 
@@ -48,21 +51,21 @@ def forecast(graphs: Sequence[Graph], expression: Expression) -> Forecast | None
         case Number(dtype, value):
             return fixed(dtype.type(value))
         case Extent(size):
-            return _forecast_size(graphs[0], size)
+            return forecast_size(graphs[0], size)
         case Cast(dtype, inner):
-            return _combined(lambda value: np.asarray(value).astype(dtype)[()], [forecast(graphs, inner)])
+            return combined(lambda value: np.asarray(value).astype(dtype)[()], [forecast(graphs, inner)])
         case Apply(_, function, operands) if hasattr(np, function.name):
-            return _combined(getattr(np, function.name), [forecast(graphs, operand) for operand in operands])
+            return combined(getattr(np, function.name), [forecast(graphs, operand) for operand in operands])
         case Access(operand, ()) if operand.by_value:
             place = next(place for place, given in graphs[0].inputs if given is operand)
-            return _combined(operand.dtype.type, [argument(place, graphs[0].example_numbers[place])])
+            return combined(operand.dtype.type, [argument(place, graphs[0].example_numbers[place])])
         case Access(operand, ()):
             makers = (node for graph in graphs for node in graph.nodes if operand in node.results)
             return forecast(graphs, maker.value) if isinstance(maker := next(makers, None), Compute) else None
     return None
 
 
-def _forecast_size(graph: Graph, size: Size) -> Forecast | None:
+def forecast_size(graph: Graph, size: Size) -> Forecast | None:
     if size.constant is not None:
         return fixed(size.constant)
     for place, given in graph.size_arguments:
@@ -74,9 +77,15 @@ def _forecast_size(graph: Graph, size: Size) -> Forecast | None:
                 return _dimension(place, axis, operand.structure is not None, size.example)
     for ruled, operation, operands in graph.size_rules:
         if ruled is size and isinstance(operands, tuple):
-            return _combined(SIZE_OPERATIONS[operation], [_forecast_size(graph, side) for side in operands])
+            return combined(SIZE_OPERATIONS[operation], [forecast_size(graph, side) for side in operands])
     return None
 
 
-def _dimension(place: int, axis: int, is_handle: bool, example: int) -> Forecast:
-    return lambda flat: example if flat is None else flat[place][SHAPE + axis] if is_handle else flat[place].shape[axis]
+def _dimension(place: int, axis: int, has_pattern: bool, example: int) -> Forecast:
+    def dimension(flat: Sequence[Any] | None) -> int:
+        if flat is None:
+            return example
+        is_handle = has_pattern and type(flat[place]) is np.ndarray  # a GPU's program takes the pattern itself
+        return int(flat[place][SHAPE + axis] if is_handle else flat[place].shape[axis])
+
+    return dimension

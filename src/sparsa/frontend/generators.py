@@ -1,5 +1,6 @@
 """Identity, banded and random tensors, as in `scipy.sparse`."""
 
+import contextvars
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +14,11 @@ from sparsa.formats.parser import as_format
 from sparsa.frontend import foreign
 from sparsa.frontend.constructors import from_coo, optional_dtype
 from sparsa.frontend.tensor import Tensor
+from sparsa.frontend.torch_values import following, is_learned, untaped
+from sparsa.notation.promotion import is_inexact, promote
 from sparsa.runtime.settings import require_memory
 from sparsa.storage.checks import LARGEST_SIZE, checked_integer, checked_shape, integer_array
+from sparsa.storage.movement import Movement
 
 
 def _diagonal(shape: tuple[int, ...], offset: int) -> tuple[int, int, int]:
@@ -49,6 +53,9 @@ def diags(
     if len(set(numbers)) != len(numbers):
         raise SparsaValueError(f"offsets {numbers} has a repeat")
     dtype = optional_dtype(dtype)
+    diagonals = [d.to_torch(copy=False) if isinstance(d, Tensor) and d.requires_grad else d for d in diagonals]
+    if any(map(is_learned, diagonals)) and (dtype is None or is_inexact(dtype)):
+        return _learned_diagonals(diagonals, numbers, shape, format, dtype)
     given = [np.atleast_1d(foreign.value_array(d, f"diagonals[{n}]", dtype)) for n, d in enumerate(diagonals)]
     if shape is None and not given:
         raise SparsaValueError("with no diagonals, shape must be given")
@@ -68,6 +75,28 @@ def diags(
             )
         data[number, column : column + length] = diagonal[:length]
     return Tensor._of(*foreign.from_diagonals(numbers, data, sizes)).asformat(format or "dia")
+
+
+def _learned_diagonals(
+    diagonals: list[Any], offsets: list[int], shape: Any, format: str | AnyFormat | None, dtype: np.dtype[Any] | None
+) -> Tensor:
+    """The same matrix, made of the elements' numbers, tells where each value comes from. Zero stands for none."""
+    torch = foreign.torch()
+    with untaped():
+        arrays = [np.atleast_1d(foreign.value_array(d, f"diagonals[{n}]")) for n, d in enumerate(diagonals)]
+    starts = np.cumsum([1, *(array.size for array in arrays)])
+    elements = [np.arange(array.size).reshape(array.shape) + start for array, start in zip(arrays, starts)]
+    numbered = contextvars.Context().run(diags, elements, offsets, shape, format)  # not to be traced
+    numbers = numbered._slot_values()
+    assert numbers is not None
+    targets = np.flatnonzero(numbers)
+    # As in PyTorch, a Python number takes the type of the tensors.
+    kinds = [type(d) if type(d) in (int, float, complex) else array.dtype for d, array in zip(diagonals, arrays)]
+    own = getattr(torch, (dtype or promote(*kinds)).name)
+    pieces = [(d if foreign.is_torch(d) else foreign.to_dense_torch(a)).to(own) for d, a in zip(diagonals, arrays)]
+    source = pieces[0] if len(pieces) == 1 else torch.cat([piece.reshape(-1) for piece in pieces])
+    movement = Movement(numbered._pattern, numbers[targets] - 1, targets=targets)
+    return Tensor._sharing(numbered._pattern, following(source, movement))
 
 
 def random(

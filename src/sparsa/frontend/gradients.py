@@ -6,19 +6,17 @@ from typing import Any
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.frontend import trees
+from sparsa.frontend.cotangents import in_form_of
 from sparsa.frontend.jit import numbers_of, run_traced
 from sparsa.frontend.nesting import nested
 from sparsa.frontend.traced import TracedTensor
 from sparsa.frontend.tracing import CURRENT, Trace
 from sparsa.graph.autodiff import backpropagate
-from sparsa.graph.conversion import convert
 from sparsa.graph.define import define
 from sparsa.graph.picking import pick_first
-from sparsa.graph.printer import public_format
 from sparsa.graph.row_gradients import RowTerm, row_sparse_gradient
-from sparsa.graph.views import copy, densified, everywhere
-from sparsa.notation.expressions import Access, Number, Operand
-from sparsa.notation.presence import masked, presence
+from sparsa.graph.views import copy
+from sparsa.notation.expressions import Number, Operand
 from sparsa.notation.promotion import is_inexact
 
 
@@ -100,8 +98,10 @@ def _differentiate(
             )
         return inputs[-1]
 
-    for number in dict.fromkeys(number % len(given) for number in numbers):
-        given[number] = trees.tree_map(functools.partial(watch, number), given[number])
+    points: dict[int, Any] = dict.fromkeys(number % len(given) for number in numbers)
+    for number in points:
+        points[number] = trees.tree_map(functools.partial(watch, number), given[number])
+        given[number] = trees.tree_map(TracedTensor.fork, points[number])  # which `f` may change in place
     start, trace.watching = len(trace.graph.nodes), watching | copies
     try:
         returned = f(*given)
@@ -119,7 +119,7 @@ def _differentiate(
             return TracedTensor(trace, row_sparse_gradient(trace.graph, leaf.operand, tables[leaf.operand]))
         return TracedTensor(trace, in_form_of(trace, found[leaf.operand], leaf.operand))
 
-    return returned, tuple(trees.tree_map(gradient_of, given[number]) for number in numbers)
+    return returned, tuple(trees.tree_map(gradient_of, points[number % len(given)]) for number in numbers)
 
 
 def scalar_loss(trace: Trace, returned: Any, has_aux: bool) -> TracedTensor:
@@ -134,17 +134,6 @@ def scalar_loss(trace: Trace, returned: Any, has_aux: bool) -> TracedTensor:
             f"the function must return a real scalar, not {loss.dtype} of shape {loss.example_shape}; use sa.sum"
         )
     return loss
-
-
-def in_form_of(trace: Trace, cotangent: Operand | None, primal: Operand) -> Operand:
-    """A cotangent as users get it: dense for an array, and on the pattern of a tensor."""
-    graph, indices = trace.graph, everywhere(primal)
-    if cotangent is None:
-        return define(graph, indices, masked(presence(Access(primal, indices)), Number(primal.dtype, 0)))
-    if primal.is_sparse:
-        return cotangent
-    dense = densified(graph, cotangent)
-    return dense if primal.structure is None else convert(graph, dense, public_format(primal))
 
 
 def stop_gradient(x: Any) -> Any:

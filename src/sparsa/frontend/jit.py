@@ -12,8 +12,9 @@ import numpy as np
 from sparsa.driver.explanation import Explanation
 from sparsa.errors import SparsaTypeError
 from sparsa.frontend import trees
-from sparsa.frontend.dispatch import Programs, TracedCall, call, explain_call, trace_call
+from sparsa.frontend.dispatch import call, explain_call
 from sparsa.frontend.nesting import nested
+from sparsa.frontend.program import Programs, TracedCall, trace_call
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.tracing import CURRENT, Trace

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from sparsa.frontend.cotangents import in_form_of
 from sparsa.frontend.entries import slots_of, with_slots
-from sparsa.frontend.gradients import in_form_of
 from sparsa.frontend.traced import TracedTensor
 from sparsa.frontend.tracing import Trace
 from sparsa.graph.autodiff import backpropagate

@@ -10,6 +10,7 @@ from sparsa.formats.levels import Array
 from sparsa.frontend import foreign
 from sparsa.frontend.constructors import asarray
 from sparsa.frontend.tensor import Tensor
+from sparsa.storage.pattern import Pattern, Stored
 from sparsa.storage.values import checked_dtype
 
 NUMBER_TYPES = frozenset({bool, int, float, complex})
@@ -20,9 +21,9 @@ def normalised(value: Any, name: str) -> Tensor | Array | np.generic | bool | in
     if type(value) in NUMBER_TYPES:
         return value  # type: ignore[no-any-return]
     if foreign.is_scipy(value) or foreign.is_sparse_torch(value):
-        return asarray(value)
+        return asarray(value, copy=False)
     if isinstance(value, Tensor):
-        if not value._pattern.is_array or value._values.slots is None:  # an array would have a dtype of its own
+        if not value._pattern.is_array or not value._values.has_values:  # an array would have a dtype of its own
             return value
         value = value._as_array()
     try:
@@ -37,3 +38,15 @@ def normalised(value: Any, name: str) -> Tensor | Array | np.generic | bool | in
     if not (array.dtype.isnative and array.flags.aligned) or any(stride % array.itemsize for stride in array.strides):
         array = np.array(array, checked_dtype(array.dtype))
     return array if array.ndim else array[()]
+
+
+def add_value(value: Any, flat: list[Any], patterns: list[Pattern]) -> None:
+    """Appends a normalised operand as an entry takes it."""
+    if isinstance(value, Tensor):
+        patterns.append(value._pattern)
+        flat += value._pattern.handle, value._values.read(value._pattern)
+    elif isinstance(value, Stored):
+        patterns.append(value.pattern)
+        flat += value.pattern.handle, value.values
+    else:
+        flat.append(value.item() if isinstance(value, np.generic) else value)

@@ -14,12 +14,15 @@ import numpy as np
 from sparsa.errors import SparsaError, SparsaIndexError, SparsaTypeError, SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign
-from sparsa.frontend.arithmetic import OPERATORS, is_asked_by_scipy
 from sparsa.frontend.devices import gpu_of
 from sparsa.frontend.dispatch import call
+from sparsa.frontend.elementwise import ELEMENTWISE
 from sparsa.frontend.holders import Holder
 from sparsa.frontend.indexing import expanded_key
 from sparsa.frontend.lookups import take
+from sparsa.frontend.methods import OPERATORS
+from sparsa.frontend.scipy_operands import answer_to_scipy
+from sparsa.frontend.selecting import getitem
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import TracedTensor, misuse
 from sparsa.frontend.tracing import CURRENT, Trace
@@ -261,7 +264,7 @@ class Parameter(Holder):
         """The elements in one dimension."""
         return self.reshape(-1)
 
-    def astype(self, dtype: Any) -> Any:
+    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
         """The elements cast to another type."""
         with _checked_by_numpy(self.shape):
             return self._whole().astype(dtype)
@@ -269,7 +272,7 @@ class Parameter(Holder):
     def __getitem__(self, key: Any) -> Any:
         """A copy, for which only the rows named are read. As in a lookup, a negative id in an array is an error."""
         if trace := CURRENT.get():
-            return OPERATORS["getitem"](trace.lift(self), key)
+            return getitem(trace.lift(self), key)
         with _checked_by_numpy(self.shape):
             return self._picked(key)
 
@@ -372,20 +375,20 @@ class Parameter(Holder):
         return float(self._whole().item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if is_asked_by_scipy():
-            return np.array(None)
+        if (answer := answer_to_scipy()) is not None:
+            return answer
         if CURRENT.get():
             raise misuse("this gives NumPy a parameter", "Use Sparsa's operators, so that later calls see its changes.")
         if copy is False:
             raise SparsaValueError("a parameter is always copied, since its own array may be out of date")
         return np.asarray(self.to_numpy(), dtype)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
         """An array's own `@` comes here too, so NumPy gets a copy only for what Sparsa has no operator for."""
         if trace := CURRENT.get():
             return trace.lift(self).__array_ufunc__(ufunc, method, *operands, **keywords)
-        if method == "__call__" and not keywords and ufunc.__name__ in OPERATORS:
-            return OPERATORS[ufunc.__name__](*operands)
+        if method == "__call__" and not keywords and (own := (ELEMENTWISE | OPERATORS).get(ufunc.__name__)):
+            return own(*operands)
         if any(isinstance(written, Parameter) for written in (*keywords.get("out", ()), *operands[: method == "at"])):
             raise SparsaTypeError("NumPy cannot write into a parameter; assign to it, as in p[:] = values")
         return getattr(ufunc, method)(*(o.to_numpy() if isinstance(o, Parameter) else o for o in operands), **keywords)

@@ -9,7 +9,6 @@ import numpy as np
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import AnyFormat, Composite, Format
 from sparsa.formats.parser import as_format
-from sparsa.frontend.arithmetic import OPERATORS
 from sparsa.frontend.destinations import call_into
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.terms import Term, kinds_of, typed
@@ -43,9 +42,6 @@ def einsum(
 def matmul(a: Any, b: Any, out: Any = None) -> Any:
     """The matrix product, as in NumPy, for any mix of formats. It is sparse only if both operands are."""
     return call(_matmul, (), (a, b), "ab") if out is None else call_into(out, _matmul, (), (a, b), "ab")
-
-
-OPERATORS["matmul"] = matmul
 
 
 def checked_format(format: object) -> str | None:

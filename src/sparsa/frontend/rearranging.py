@@ -10,19 +10,15 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import is_dense
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign, indexing
-from sparsa.frontend.arithmetic import OPERATORS
-from sparsa.frontend.autograd import replay
 from sparsa.frontend.constructors import asarray
-from sparsa.frontend.devices import gpu_of
-from sparsa.frontend.holders import Holder
+from sparsa.frontend.in_place import as_view
+from sparsa.frontend.placement import as_program, needs_program
 from sparsa.frontend.repatterning import repattern
 from sparsa.frontend.tensor import Tensor
-from sparsa.frontend.terms import literal
-from sparsa.frontend.traced import Traced
+from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.traced_numbers import TracedSize, derived_size
 from sparsa.frontend.tracing import CURRENT, Trace
-from sparsa.frontend.tracked import wants_gradient
-from sparsa.graph.views import indices_for
+from sparsa.graph.views import is_packed
 from sparsa.notation.sizes import constant_size
 from sparsa.storage import structure
 from sparsa.storage.checks import checked_integer
@@ -35,21 +31,27 @@ def _operand(x: Any) -> Tensor | Array:
     return asarray(x) if foreign.is_scipy(x) or foreign.is_sparse_torch(x) else foreign.value_array(x, "the array")
 
 
-def _is_replayed(x: Any) -> bool:
-    """Whether NumPy cannot do the work: PyTorch wants a gradient, or the values are on a GPU."""
-    return wants_gradient(x) or gpu_of(x) is not None
-
-
 def _dense_result(array: Array, *operands: Any) -> Any:
     return foreign.to_dense_torch(array) if any(map(foreign.is_torch, operands)) else array
 
 
+def relabelled(x: Tensor, axes: Any) -> Tensor:
+    """A tensor's transpose, which is the same values under another pattern."""
+    return Tensor._sharing(x._pattern.transposed(structure.checked_axes(axes, x.ndim)), x._values)
+
+
 def transpose(x: Any, axes: Any = None) -> Any:
     """The dimensions in the order `axes`, by default reversed. Nothing is copied."""
-    if (trace := CURRENT.get()) and isinstance(x, Traced | Holder):
-        return indexing.transpose(trace, trace.lift(x), axes)
-    if _is_replayed(x):
-        return replay(transpose, [x], axes)
+    if isinstance(x, Tensor) and not is_dense(x.format):
+        return relabelled(x, axes)
+    if (trace := CURRENT.get()) and needs_program(x):
+        order = structure.checked_axes(axes, (x := trace.lift(x)).ndim)
+        back, trace.root.is_row_major = np.argsort(order).tolist(), False
+        return as_view(
+            x, lambda x: indexing.transpose(trace, x, order), lambda _, y: indexing.transpose(trace, y, back)
+        )
+    if needs_program(x):
+        return as_program(transpose, [x], axes)
     operand = _operand(x)
     result = operand.transpose(structure.checked_axes(axes, operand.ndim))
     return result if isinstance(result, Tensor) else _dense_result(result, x)
@@ -58,16 +60,35 @@ def transpose(x: Any, axes: Any = None) -> Any:
 def reshape(x: Any, shape: Any) -> Any:
     """The same elements in another shape, in C order. One size may be -1."""
     if trace := CURRENT.get():
-        if not (x := trace.lift(x)).is_sparse:
-            return indexing.reshape(trace, x, shape)
-        sizes = indexing.resolved_sizes(trace, x, shape)
-        numbers = [TracedSize(trace, size) for size in sizes]
-        return repattern(trace, "reshape", lambda tensor, *new: tensor.reshape(*map(int, new)), [x], sizes, numbers)
-    if _is_replayed(x):
-        return replay(reshape, [x], shape)
+        is_fixed = isinstance(x, Tensor) and not needs_program(x) and not any(map(_is_traced, _sizes_in(shape)))
+        if not is_fixed:
+            return _reshape_traced(trace, trace.lift(x), shape)
+    elif needs_program(x):
+        return as_program(reshape, [x], shape)
     operand = _operand(x)
-    result = operand.reshape(structure.resolved_shape(shape, operand.shape))
-    return result if isinstance(result, Tensor) else _dense_result(result, x)
+    sizes = structure.resolved_shape(shape, operand.shape)
+    if isinstance(operand, Tensor):
+        return operand._moved(structure.reshape(operand._pattern, sizes))
+    return _dense_result(operand.reshape(sizes), x)
+
+
+def _sizes_in(shape: Any) -> Iterable[Any]:
+    return shape if isinstance(shape, tuple | list) else (shape,)
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, Traced)
+
+
+def _reshape_traced(trace: Trace, x: Traced, shape: Any) -> Any:
+    if not x.is_sparse:
+        # NumPy shares the memory of a row-major array, and copies most others.
+        is_shared = isinstance(x, TracedTensor) and is_packed(x.operand) and trace.root.is_row_major and not x.alias
+        write = (lambda base, new: indexing.reshape(trace, new, base.shape)) if is_shared else None
+        return as_view(x, lambda array: indexing.reshape(trace, array, shape), write)
+    sizes = indexing.resolved_sizes(trace, x, shape)
+    numbers = [TracedSize(trace, size) for size in sizes]
+    return repattern(trace, "reshape", lambda tensor, *new: tensor.reshape(*map(int, new)), [x], sizes, numbers)
 
 
 def tril(x: Any, k: Any = 0) -> Any:
@@ -82,8 +103,8 @@ def triu(x: Any, k: Any = 0) -> Any:
 
 def _triangle(x: Any, k: Any, lower: bool) -> Any:
     trace = CURRENT.get()
-    if not trace and _is_replayed(x):
-        return replay(_triangle, [x], k, lower)
+    if not trace and needs_program(x):
+        return as_program(_triangle, [x], k, lower)
     operand = trace.lift(x) if trace else _operand(x)
     if operand.ndim < 2:
         raise SparsaValueError(f"a triangle needs at least 2 dimensions, and the shape is {operand.shape}")
@@ -135,8 +156,8 @@ def _join_each(*arguments: Any) -> Any:
 
 def _join(arrays: list[Any], axis: Any, new_axis: bool) -> Any:
     trace = CURRENT.get()
-    if not trace and any(map(_is_replayed, arrays)):
-        return replay(_join_each, arrays, axis, new_axis)
+    if not trace and any(map(needs_program, arrays)):
+        return as_program(_join_each, arrays, axis, new_axis)
     operands: list[Any] = [trace.lift(array) if trace else _operand(array) for array in arrays]
     shapes = [operand.example_shape if trace else operand.shape for operand in operands]
     first = shapes[0]
@@ -174,36 +195,3 @@ def _join_traced(trace: Trace, pieces: list[Traced], axis: int, new_axis: bool) 
     else:
         sizes[axis] = functools.reduce(functools.partial(derived_size, trace, "add"), (p.sizes[axis] for p in pieces))
     return repattern(trace, "join", lambda *tensors: _join(list(tensors), axis, new_axis), pieces, sizes)
-
-
-def _is_mark(part: Any) -> bool:
-    """Whether this part of a key has no value."""
-    return part is None or part is Ellipsis
-
-
-def _getitem(x: Traced, key: Any) -> Traced:
-    trace = CURRENT.get() or Trace()
-    x, items = trace.lift(x), indexing.expanded_key(key, x.ndim)
-    if not x.is_sparse or all(_is_mark(item) or (isinstance(item, slice) and item == slice(None)) for item in items):
-        return indexing.getitem(trace, x, key)
-    # The same key on a dense stand-in, which is never computed, gives the shape and checks the ids.
-    indices = indices_for(x.sizes)
-    sizes = indexing.getitem(trace, trace.define(indices, literal(0)), key).sizes
-    parts = [
-        part for item in items for part in ((item.start, item.stop, item.step) if isinstance(item, slice) else (item,))
-    ]
-    arguments = [trace.lift(part) for part in parts if not _is_mark(part)]
-
-    def select(tensor: Tensor, *values: Array) -> Any:
-        given = iter(value if value.ndim else value.item() for value in values)
-        filled = iter([part if _is_mark(part) else next(given) for part in parts])
-        key = tuple(
-            slice(*(next(filled) for _ in range(3))) if isinstance(item, slice) else next(filled) for item in items
-        )
-        return tensor[key if sizes else (*key, None)]
-
-    result = repattern(trace, "select", select, [x], sizes or [constant_size(1)], arguments)
-    return result if sizes else result.sum()
-
-
-OPERATORS.update(transpose=transpose, reshape=reshape, getitem=_getitem)

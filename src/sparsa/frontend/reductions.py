@@ -7,8 +7,9 @@ import numpy as np
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import dense_format
-from sparsa.frontend.arithmetic import OPERATORS
+from sparsa.frontend.constructors import optional_dtype
 from sparsa.frontend.dispatch import call
+from sparsa.frontend.entries import with_dtype
 from sparsa.frontend.rearranging import reshape
 from sparsa.frontend.terms import typed
 from sparsa.frontend.traced import Traced
@@ -40,29 +41,33 @@ from sparsa.storage.structure import checked_axis
 Axes = tuple[int, ...] | None
 
 
-def sum(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+def sum(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False, *, dtype: Any = None) -> Any:
     """The sum over an axis, several, or all. Absent entries add nothing, so `stored` makes no difference."""
-    return call(_reduce, ("sum", _axes(axis), bool(keepdims), False), (x,), "x")
+    return _reduced("sum", x, axis, keepdims, stored, dtype)
 
 
-def mean(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+def mean(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False, *, dtype: Any = None) -> Any:
     """The mean over an axis, several, or all. With `stored`, that of the stored entries, or zero if there are none."""
-    return call(_reduce, ("mean", _axes(axis), bool(keepdims), bool(stored)), (x,), "x")
+    return _reduced("mean", x, axis, keepdims, stored, dtype)
 
 
 def max(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
     """The maximum, where absent entries count as zero. With `stored` they do not, and an empty row gives zero."""
-    return call(_reduce, ("maximum", _axes(axis), bool(keepdims), bool(stored)), (x,), "x")
+    return _reduced("maximum", x, axis, keepdims, stored)
 
 
 def min(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
     """The minimum, where absent entries count as zero. With `stored` they do not, and an empty row gives zero."""
-    return call(_reduce, ("minimum", _axes(axis), bool(keepdims), bool(stored)), (x,), "x")
+    return _reduced("minimum", x, axis, keepdims, stored)
 
 
 def norm(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     """The Euclidean norm over an axis, several, or all (for a matrix, the Frobenius norm)."""
-    return call(_reduce, ("norm", _axes(axis), bool(keepdims), False), (x,), "x")
+    if type(keepdims) is int:
+        raise SparsaTypeError(
+            f"keepdims must be True or False, not {keepdims}; unlike NumPy's, this norm takes no order"
+        )
+    return _reduced("norm", x, axis, keepdims, False)
 
 
 def softmax(x: Any, axis: Any = -1) -> Any:
@@ -82,7 +87,23 @@ def cumsum(x: Any, axis: Any = None) -> Any:
     return call(_cumsum, (checked_integer(axis, "axis"),), (x,), "x")
 
 
-OPERATORS.update(sum=sum, mean=mean, max=max, min=min)
+def _flag(value: Any, name: str) -> bool:
+    """In NumPy this place holds a dtype or `out`, which must not pass for True."""
+    if value is None or isinstance(value, bool | np.bool_) or (type(value) is int and value in (0, 1)):
+        return bool(value)
+    raise SparsaTypeError(f"{name} must be True or False, not {value!r}; NumPy's other arguments go by name, as dtype=")
+
+
+def _reduced(kind: str, x: Any, axis: Any, keepdims: Any, stored: Any, dtype: Any = None) -> Any:
+    keepdims = keepdims if type(keepdims) is bool else _flag(keepdims, "keepdims")
+    stored = (stored if type(stored) is bool else _flag(stored, "stored")) and kind != "sum"
+    if dtype is None:
+        return call(_reduce, (kind, _axes(axis), keepdims, stored), (x,), "x")
+    return call(_reduce_in, (optional_dtype(dtype), kind, _axes(axis), keepdims, stored), (x,), "x")
+
+
+def _reduce_in(trace: Trace, dtype: Any, kind: str, axes: Axes, keepdims: bool, stored: bool, x: Traced) -> Traced:
+    return with_dtype(trace, dtype, _reduce(trace, kind, axes, keepdims, stored, with_dtype(trace, dtype, x)))
 
 
 def _axes(axis: Any) -> Axes:

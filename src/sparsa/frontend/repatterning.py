@@ -12,23 +12,20 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from sparsa.formats.format import AnyFormat, is_plain, may_repeat, parts_of, stores_only_entries
-from sparsa.frontend import functions, indexing
-from sparsa.frontend.arithmetic import OPERATORS
+from sparsa.frontend import indexing
 from sparsa.frontend.entries import slots_of, with_slots
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.traced_numbers import TracedLiteral
-from sparsa.frontend.tracing import CURRENT, Trace
+from sparsa.frontend.tracing import Trace
 from sparsa.graph.conversion import MOST_DENSE_ROWS, decide_widths
 from sparsa.graph.nodes import Host
 from sparsa.graph.printer import public_format
 from sparsa.graph.views import densified, everywhere, pattern_of
 from sparsa.notation.expressions import INDEX_DTYPE, Access, Operand, Structure
 from sparsa.notation.sizes import Size
-from sparsa.storage import selection
 from sparsa.storage.convert import dense_pattern
 from sparsa.storage.pattern import Pattern, Stored
-from sparsa.storage.selection import Selection
 from sparsa.storage.structure import default_format
 
 
@@ -103,25 +100,3 @@ def repattern(
     places = slots_of(TracedTensor(trace, numbers)).operand
     moved = trace.define(indices := everywhere(places), values.at([Access(places, indices)]))
     return with_slots(TracedTensor(trace, numbers), moved)
-
-
-def _select_by_mask(tensor: Tensor, parse: Callable[[], Selection]) -> Any:
-    """A captured tensor at a captured mask. The values are read at each call, and a changed mask traces again."""
-    trace = CURRENT.get()
-    assert trace is not None
-    chosen = parse()
-    movement = selection.select(tensor._pattern, chosen)
-    numbers = movement.apply(np.arange(1, tensor._pattern.slots + 1))  # which leaves zero in padding
-    assert numbers is not None
-
-    def is_unchanged(flat: Sequence[Any]) -> bool:
-        picks = zip(parse().picks, chosen.picks)
-        return all(isinstance(new, range) or np.array_equal(new, old) for new, old in picks)
-
-    trace.graph.conditions.append(is_unchanged)
-    slots = slots_of(trace.tensor_of(tensor))[np.maximum(numbers - 1, 0)]
-    values = functions.where(numbers > 0, slots, tensor.dtype.type(0))
-    return with_slots(trace.tensor_of(Tensor._of(movement.pattern, None)), values)
-
-
-OPERATORS["select_by_mask"] = _select_by_mask

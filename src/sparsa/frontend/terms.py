@@ -86,7 +86,7 @@ def keeps_pattern(name: str, numbers: Sequence[Scalar | None], dtype: DType) -> 
     function = FUNCTIONS[name]
     if name == "where":
         return tuple(number == 0 for number in numbers) if 0 in numbers[1:] else None
-    if name in ("add", "subtract") or function.absence in ("any", "first") or all(n is None for n in numbers):
+    if function.absence in ("any", "first") or all(n is None for n in numbers):
         return None
     with np.errstate(all="ignore"):
         rounded = [
@@ -112,6 +112,8 @@ def apply_terms(name: str, terms: Sequence[Term], keeps: tuple[bool, ...] | None
     function = FUNCTIONS[name]
     if name in _PYTHON_OPERATORS and all(term.literal is not None and isinstance(term.kind, type) for term in terms):
         return literal(_fold(name, [term.literal for term in terms]))
+    if name == "power" and terms[1].literal is not None and isinstance(terms[1].kind, type):
+        terms = [terms[0], literal(terms[1].literal)]  # a known exponent gets cheaper code
     kinds = kinds_of(terms) if name != "where" else [*kinds_of(terms[:1]), *kinds_of(terms[1:])]
     taken, result = function.signature(*kinds)
     if (

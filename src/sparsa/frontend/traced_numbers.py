@@ -1,32 +1,28 @@
-"""Traced numbers: arguments passed by value, literals, and the integers that sizes are made of."""
+"""Traced numbers: arguments passed by value, literals, sizes, and what Python's arithmetic makes of them."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import dense_format
 from sparsa.frontend import foresight
-from sparsa.frontend.arithmetic import OPERATORS
+from sparsa.frontend.foresight import Forecast
 from sparsa.frontend.terms import Scalar, Term, literal, require_fits
 from sparsa.frontend.traced import Traced
 from sparsa.graph.nodes import SizeRule
-from sparsa.notation.expressions import INDEX_DTYPE, Access, DType, Expression, Extent, Operand, apply, cast
-from sparsa.notation.promotion import Kind, is_inexact, promote
+from sparsa.notation.expressions import Access, DType, Expression, Extent, Operand, cast
+from sparsa.notation.promotion import Kind, promote
 from sparsa.notation.sizes import Size, constant_size
 
-if TYPE_CHECKING:
-    from sparsa.frontend.tracing import Trace
-
 T = TypeVar("T")
-Origin = tuple[str, "TracedNumber", "TracedNumber"]  # an operation on two Python integers
 
 
-def derived_size(trace: Trace, operation: str, left: Size | int, right: Size | int) -> Size:
+def derived_size(trace: Any, operation: str, left: Size | int, right: Size | int) -> Size:
     """A size that the entry computes from two others. A divisor must be positive."""
     first, second = (constant_size(side) if isinstance(side, int) else side for side in (left, right))
     example = foresight.SIZE_OPERATIONS[operation](first.example, second.example)
@@ -42,21 +38,19 @@ def derived_size(trace: Trace, operation: str, left: Size | int, right: Size | i
     return size
 
 
-def _lies_within(trace: Trace, size: Size, low: int, high: int) -> bool:
-    if size.constant is not None:
-        return low <= size.constant <= high
-    return trace.graph.is_at_most(size, high) and not trace.graph.is_at_most(size, low - 1)
-
-
 class TracedNumber(Traced):
-    """A number whose value in the traced call is known. Arithmetic on integers among these can give sizes."""
+    """A number whose value in the traced call is known.
 
-    __slots__ = ("example",)
+    Python may look at one that `is_static`, which comes from shapes and literals alone. The program is then
+    specialised on what it saw.
+    """
+
+    __slots__ = ("example", "is_static")
     kind: Kind
 
-    def __init__(self, trace: Trace, name: str, kind: Kind, example: Scalar) -> None:
+    def __init__(self, trace: Any, name: str, kind: Kind, example: Scalar, is_static: bool) -> None:
         super().__init__(trace, name, (), kind)
-        self.example = example
+        self.example, self.is_static = example, is_static
 
     @property
     def dtype(self) -> DType:
@@ -70,6 +64,19 @@ class TracedNumber(Traced):
         """This integer, as the entry holds it."""
         raise NotImplementedError
 
+    def forecast(self) -> Forecast | None:
+        """None if only the program can tell it, as it can the entry count of a pattern that it builds."""
+        raise NotImplementedError
+
+    def specialise(self) -> None:
+        """Makes later calls in which it has another value trace again."""
+
+    def look(self) -> Any:
+        if not self.is_static:
+            self._as_number()
+        self.specialise()
+        return self.example
+
     def as_size(self, what: str) -> Size:
         if not self.is_integer:
             error = SparsaValueError if type(self.example) is int else SparsaTypeError
@@ -79,75 +86,53 @@ class TracedNumber(Traced):
             raise SparsaValueError(f"{what} must be an integer that is not negative, not {self.example}")
         return size
 
-    def _combine(self, operation: str, left: Any, right: Any) -> Any:
-        from sparsa.frontend.tracing import CURRENT  # tracing imports this module
+    def item(self) -> Any:
+        return self.look()
 
-        trace = CURRENT.get() or self.trace
-        if not all(isinstance(side, TracedNumber | int | np.integer) for side in (left, right)):
-            return OPERATORS[operation](left, right)
-        first, second = trace.lift(left), trace.lift(right)
-        if not all(
-            isinstance(s, TracedSize) or (isinstance(s, TracedNumber) and s.is_integer) for s in (first, second)
-        ):
-            return OPERATORS[operation](left, right)
-        assert isinstance(first, TracedNumber) and isinstance(second, TracedNumber)
-        if not np.can_cast(dtype := promote(first.kind, second.kind), INDEX_DTYPE):
-            return OPERATORS[operation](left, right)
-        if operation in ("floor_divide", "remainder") and trace.graph.is_at_most(second.symbol(), 0):
-            return OPERATORS[operation](left, right)
-        if operation == "remainder":
-            return first - first // second * second
-        kind = int if first.kind is int and second.kind is int else dtype
-        is_shape = all(isinstance(side, TracedLiteral) or getattr(side, "is_shape", False) for side in (first, second))
-        size = derived_size(trace, operation, first.symbol(), second.symbol())
-        if dtype != INDEX_DTYPE and not _lies_within(trace, size, np.iinfo(dtype).min, np.iinfo(dtype).max):
-            return OPERATORS[operation](left, right)  # which wraps, as NumPy does
-        return TracedSize(trace, size, kind, is_shape, (operation, first, second) if kind is int else None)
+    def __index__(self) -> int:
+        return operator.index(self.look())
 
-    def __add__(self, other: Any) -> Any:
-        return self._combine("add", self, other)
+    def __int__(self) -> int:
+        return int(self.look())
 
-    def __radd__(self, other: Any) -> Any:
-        return self._combine("add", other, self)
+    def __float__(self) -> float:
+        return float(self.look())
 
-    def __sub__(self, other: Any) -> Any:
-        return self._combine("subtract", self, other)
+    def __complex__(self) -> complex:
+        return complex(self.look())
 
-    def __rsub__(self, other: Any) -> Any:
-        return self._combine("subtract", other, self)
+    def __hash__(self) -> int:
+        return hash(self.look())
 
-    def __mul__(self, other: Any) -> Any:
-        return self._combine("multiply", self, other)
+    def __bool__(self) -> bool:
+        return bool(self != 0) if self.is_static else super().__bool__()
 
-    def __rmul__(self, other: Any) -> Any:
-        return self._combine("multiply", other, self)
+    def __format__(self, specification: str) -> str:
+        return format(self.look(), specification) if self.is_static else repr(self)
 
-    def __floordiv__(self, other: Any) -> Any:
-        return self._combine("floor_divide", self, other)
+    def __str__(self) -> str:
+        return format(self)
 
-    def __rfloordiv__(self, other: Any) -> Any:
-        return self._combine("floor_divide", other, self)
-
-    def __rmod__(self, other: Any) -> Any:
-        return self._combine("remainder", other, self)
-
-    def __mod__(self, other: Any) -> Any:
-        return self._combine("remainder", self, other)
-
-    def __neg__(self) -> Any:
-        return self._combine("subtract", 0, self) if self.is_integer else OPERATORS["negative"](self)
+    def __repr__(self) -> str:
+        return repr(self.example) if self.is_static else super().__repr__()
 
 
 class TracedArgument(TracedNumber):
     """It is passed by value, and converted on the way in to each type that it is used as."""
 
-    __slots__ = ("_graph", "_operands", "place")
+    __slots__ = ("_operands", "_place")
 
-    def __init__(self, trace: Trace, name: str, place: int, kind: Kind, example: Scalar) -> None:
-        super().__init__(trace, name, kind, example)
-        self.place = place
-        self._graph = trace.graph  # its stand-in in a loop's body has another trace
+    def __init__(self, trace: Any, name: str, place: int | None, kind: Kind, example: Scalar) -> None:
+        super().__init__(trace, name, kind, example, False)
+        self._place = [place]  # these are shared with its stand-in in a loop's body
         self._operands: dict[DType, Operand] = {}
+
+    @property
+    def place(self) -> int:
+        """Among the flat arguments. One that the caller does not pass gets its place when it is first used."""
+        if (place := self._place[0]) is None:
+            place = self._place[0] = self.trace.root.capture_number(self.forecast(), self.example)
+        return place
 
     def at(self, subscripts: Sequence[Expression]) -> Term:
         return Term(self.kind, self._as_type)
@@ -159,25 +144,98 @@ class TracedArgument(TracedNumber):
             return cast(self._as_type(np.dtype(np.float64)), dtype)
         require_fits(self.example, dtype)
         if dtype not in self._operands:
+            graph = self.trace.root.graph
             self._operands[dtype] = Operand(self.name, dtype, (), dense_format(()), by_value=True)
-            self._graph.inputs.append((self.place, self._operands[dtype]))
-            self._graph.example_numbers[self.place] = self.example
+            graph.inputs.append((self.place, self._operands[dtype]))
+            graph.example_numbers[self.place] = self.example
         return Access(self._operands[dtype], ())
 
     def symbol(self) -> Size:
-        if self.place not in dict(self._graph.size_arguments):
+        arguments: list[tuple[int, Size]] = self.trace.root.graph.size_arguments
+        if self.place not in dict(arguments):
             assert isinstance(self.example, int)
-            self._graph.size_arguments.append((self.place, Size(self.example)))
-        return dict(self._graph.size_arguments)[self.place]
+            arguments.append((self.place, Size(self.example)))
+        return dict(arguments)[self.place]
+
+    def forecast(self) -> Forecast | None:
+        return foresight.argument(self.place, self.example)
 
 
-def _forecast(trace: Trace, number: Any) -> foresight.Forecast:
-    if not isinstance(number, Traced) or isinstance(number, TracedLiteral):
-        return foresight.fixed(getattr(number, "example", number))
-    if isinstance(number, TracedArgument):
-        return foresight.argument(number.place, number.example)
+class TracedFormula(TracedArgument):
+    """A function of other Python numbers. Python computes it before each call, unless `native` code agrees exactly."""
+
+    __slots__ = ("_forecast", "_native", "_parts")
+
+    def __init__(
+        self, trace: Any, example: Scalar, parts: Sequence[TracedNumber], forecast: Forecast, native: Term | None
+    ) -> None:
+        super().__init__(trace, "number", None, type(example), example)
+        self._parts, self._forecast, self._native = parts, forecast, native
+        self.is_static = all(part.is_static for part in parts)
+
+    def at(self, subscripts: Sequence[Expression]) -> Term:
+        return self._native or super().at(subscripts)
+
+    def forecast(self) -> Forecast:
+        return self._forecast
+
+    def specialise(self) -> None:
+        parts, self._parts = self._parts, ()
+        for part in parts:
+            part.specialise()
+
+
+class TracedLiteral(TracedNumber):
+    """A number that the function wrote or read from outside. It is compiled in, unless it is likely to change."""
+
+    __slots__ = ()
+
+    def __init__(self, trace: Any, kind: Kind, example: Scalar) -> None:
+        super().__init__(trace, "number", kind, example, True)
+
+    def at(self, subscripts: Sequence[Expression]) -> Term:
+        passed = self.trace.root.passed_literal(self.kind, self.example)
+        return Term(self.kind, (literal(self.example) if passed is None else passed.at(())).as_type, self.example)
+
+    def symbol(self) -> Size:
+        return constant_size(self.__index__())
+
+    def forecast(self) -> Forecast:
+        return foresight.fixed(self.example)
+
+    def __bool__(self) -> bool:
+        return bool(self.example)
+
+
+class TracedSize(TracedNumber):
+    """An integer that the entry computes, from shapes and integer arguments."""
+
+    __slots__ = ("_size",)
+
+    def __init__(self, trace: Any, size: Size, kind: Kind = int, is_static: bool = True) -> None:
+        super().__init__(trace, "size", kind, size.example, is_static)
+        self._size = size
+
+    def at(self, subscripts: Sequence[Expression]) -> Term:
+        return Term(self.kind, lambda dtype: cast(Extent(self._size), dtype))
+
+    def symbol(self) -> Size:
+        return self._size
+
+    def forecast(self) -> Forecast | None:
+        return foresight.forecast_size(self.trace.root.graph, self._size)
+
+    def specialise(self) -> None:
+        self._size.pin()
+
+
+def _forecast(trace: Any, number: Any) -> Forecast:
+    if not isinstance(number, Traced):
+        return foresight.fixed(number)
+    if isinstance(number, TracedNumber):
+        return number.forecast() or foresight.fixed(None)
     graphs = [trace.graph]
-    while trace := getattr(trace, "outer", None):  # type: ignore[assignment]
+    while trace := getattr(trace, "outer", None):
         graphs.insert(0, trace.graph)
     found = None if number.ndim else foresight.forecast(graphs, number.at(()).expression)
 
@@ -188,7 +246,7 @@ def _forecast(trace: Trace, number: Any) -> foresight.Forecast:
     return as_python if found else foresight.fixed(None)
 
 
-def decide(trace: Trace, question: Callable[..., T], *numbers: Any) -> T:
+def decide(trace: Any, question: Callable[..., T], *numbers: Any) -> T:
     """Answers for the traced call's numbers, and makes later calls that get another answer trace again.
 
     A traced value that depends on the contents of an array is given to the question as None.
@@ -200,13 +258,7 @@ def decide(trace: Trace, question: Callable[..., T], *numbers: Any) -> T:
     def holds(flat: Sequence[Any]) -> bool:
         try:
             return question(*[forecast(flat) for forecast in forecasts]) == answer
-        except (
-            ArithmeticError,
-            AttributeError,
-            IndexError,
-            TypeError,
-            ValueError,
-        ):  # the entry would decline these too
+        except foresight.MISFITS:
             return False
 
     if any(
@@ -214,104 +266,3 @@ def decide(trace: Trace, question: Callable[..., T], *numbers: Any) -> T:
     ):
         trace.graph.conditions.append(holds)
     return answer
-
-
-class TracedLiteral(TracedNumber):
-    """A number written in the function, which is compiled in."""
-
-    __slots__ = ()
-
-    def __init__(self, trace: Trace, kind: Kind, example: Scalar) -> None:
-        super().__init__(trace, "number", kind, example)
-
-    def at(self, subscripts: Sequence[Expression]) -> Term:
-        return Term(self.kind, literal(self.example).as_type, self.example)
-
-    def symbol(self) -> Size:
-        return constant_size(self.__index__())
-
-    def __index__(self) -> int:
-        return operator.index(self.example)  # type: ignore[arg-type]
-
-    def __float__(self) -> float:  # type: ignore[override]
-        return float(self.example)  # type: ignore[arg-type]
-
-    def __bool__(self) -> bool:
-        return bool(self.example)
-
-
-class TracedSize(TracedNumber):
-    """If it comes from shapes alone, Python may look at it: the program is then specialised on what it saw."""
-
-    __slots__ = ("_origin", "_size", "is_shape")
-
-    def __init__(
-        self, trace: Trace, size: Size, kind: Kind = int, is_shape: bool = True, origin: Origin | None = None
-    ) -> None:
-        super().__init__(trace, "size", kind, size.example)
-        self._size, self.is_shape, self._origin = size, is_shape, origin
-
-    def at(self, subscripts: Sequence[Expression]) -> Term:
-        return Term(self.kind, self._as_type)
-
-    def _as_type(self, dtype: DType) -> Expression:
-        """Python's integers never wrap. So one that may pass 64 bits is worked out in floats, if a float is wanted."""
-        if self._origin and is_inexact(dtype) and self._may_wrap():
-            operation, *sides = self._origin
-            return cast(apply(operation, *(side.at(()).as_type(np.dtype(np.float64)) for side in sides)), dtype)
-        return cast(Extent(self._size), dtype)
-
-    def _may_wrap(self) -> bool:
-        if self._origin is None:
-            return False
-        operation, first, second = self._origin
-        if any(isinstance(side, TracedSize) and side._may_wrap() for side in (first, second)):
-            return True
-        most = 2**31 if operation == "multiply" else 2**61
-        return not all(_lies_within(self.trace, side.symbol(), -most, most) for side in (first, second))
-
-    def symbol(self) -> Size:
-        return self._size
-
-    def __index__(self) -> int:
-        return self._size.pin() if self.is_shape else self._as_number()
-
-    def __float__(self) -> float:  # type: ignore[override]
-        return float(self.__index__())
-
-    def __bool__(self) -> bool:
-        return bool(self != 0) if self.is_shape else super().__bool__()
-
-    def _compare(self, name: str, other: Any) -> Any:
-        if not self.is_shape or not (isinstance(other, int | np.integer) or getattr(other, "is_shape", False)):
-            return NotImplemented if other is None or isinstance(other, str) else OPERATORS[name](self, other)
-        gap, graph = (self - other).symbol(), self.trace.graph
-        is_less, is_at_most = graph.is_at_most(gap, -1), graph.is_at_most(gap, 0)
-        outcomes = {"less": is_less, "less_equal": is_at_most, "greater": not is_at_most, "greater_equal": not is_less}
-        return outcomes.get(name, (is_less != is_at_most) == (name == "equal"))
-
-    def __eq__(self, other: object) -> Any:
-        return self._compare("equal", other)
-
-    def __ne__(self, other: object) -> Any:
-        return self._compare("not_equal", other)
-
-    def __lt__(self, other: Any) -> Any:
-        return self._compare("less", other)
-
-    def __le__(self, other: Any) -> Any:
-        return self._compare("less_equal", other)
-
-    def __gt__(self, other: Any) -> Any:
-        return self._compare("greater", other)
-
-    def __ge__(self, other: Any) -> Any:
-        return self._compare("greater_equal", other)
-
-    __hash__ = object.__hash__
-
-    def __repr__(self) -> str:
-        return f"Size({self.example})"
-
-
-OPERATORS["size_of"] = TracedSize

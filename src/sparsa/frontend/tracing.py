@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextvars
 import math
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,16 @@ import numpy as np
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.format import AnyFormat, dense_format
 from sparsa.formats.levels import Array
+from sparsa.frontend import foreign
 from sparsa.frontend.arithmetic import CURRENT_TRACE
+from sparsa.frontend.captures import Capture, ConvertedCapture, NumberCapture, Snapshot, TensorCapture, TorchCapture
+from sparsa.frontend.foresight import Forecast
+from sparsa.frontend.guards import Guard, Observer
 from sparsa.frontend.holders import Holder
-from sparsa.frontend.operands import normalised
+from sparsa.frontend.operands import NUMBER_TYPES, normalised
 from sparsa.frontend.tensor import Tensor
-from sparsa.frontend.terms import Term, typed
+from sparsa.frontend.terms import Scalar, Term, typed
+from sparsa.frontend.torch_values import TorchValues
 from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.traced_numbers import TracedArgument, TracedLiteral
 from sparsa.graph.define import define
@@ -26,6 +32,7 @@ from sparsa.graph.table_reads import catch_up_reads
 from sparsa.graph.views import indices_for
 from sparsa.lower.tables import TICKS, Layout, Table
 from sparsa.notation.expressions import Index, Number, Operand, Strides, Structure
+from sparsa.notation.promotion import Kind
 from sparsa.notation.sizes import Size
 from sparsa.schedule.schedule import Schedule
 
@@ -40,32 +47,87 @@ class TracedTable(NamedTuple):
     value: TracedTensor
 
 
-class Trace:
-    """`captured` are the arrays and tensors that the function used without being given them.
+class _Lifted(NamedTuple):
+    source: Any  # it is held, so that its id stays its own
+    traced: Traced
+    number: int | None = None  # among the captures
+    snapshot: Snapshot | None = None
 
-    They become further arguments, held by reference.
-    """
+
+class Trace:
+    """Records one run of a function. With an `observer`, it also finds what the function depends on outside."""
 
     is_on_cpu = True
 
-    def __init__(self, graph: Graph | None = None) -> None:
-        self.graph = graph or Graph()
-        self.captured: list[Any] = []
-        self.stand_ins: dict[int, tuple[Any, Traced]] = {}  # by id; the object is held so that its id stays its own
+    def __init__(self, graph: Graph | None = None, observer: Observer | None = None) -> None:
+        self.graph, self.observer = graph or Graph(), observer
+        self.captures: list[Capture] = []
+        self.parameters: list[Holder] = []  # the captured ones
+        self.tape: Any = None
         self.watching: dict[Operand, TracedTensor] = {}  # the copies that gradients are being taken with respect to
-        self._structures: dict[object, Structure] = {}
+        self.structures: dict[object, Structure] = {}  # by the identity of a pattern
+        self.is_row_major = True  # whether NumPy would surely have laid out every value so far in that order
+        self._is_repeatable = True
+        self._lifted: dict[int, _Lifted] = {}
+        self._named_numbers: set[Any] = set()
+        self._passed: dict[Any, TracedArgument] = {}
         self._tables: list[TracedTable] = []
         self._given_tables: list[tuple[int, Array, TracedTensor]] = []  # an argument's place, weights and stand-in
         self._examples: dict[Operand, tuple[int, Array]] = {}
+        if observer and observer.references.has_users_code and "torch" in sys.modules:
+            from sparsa.frontend.torch_tape import Tape  # which imports PyTorch
+
+            self.tape = Tape()
+
+    @property
+    def root(self) -> Trace:
+        """The trace of the whole program, if this is that of a loop's body."""
+        return self
 
     @contextmanager
     def active(self) -> Iterator[Trace]:
         token = CURRENT.set(self)
         try:
-            yield self
+            with self.tape or nullcontext():
+                yield self
         finally:
             CURRENT.reset(token)
             self._examples, self._given_tables = {}, []  # a program must not keep its first call alive
+
+    def untaped(self) -> AbstractContextManager[Any]:
+        """For Sparsa's own look at a PyTorch tensor, which each call takes anew."""
+        return self.root.tape.paused() if self.root.tape else nullcontext()
+
+    def finish(self) -> Guard | None:
+        """Once the function has returned. Gives the guard of its program."""
+        for key in list(self._lifted):
+            self._freeze_if_changed(key)
+        self._lifted.clear()
+        if self.observer is None:
+            return None
+        is_taped = bool(self.tape and self.tape.operations)
+        settings = [sys.modules["torch"].is_grad_enabled] if is_taped else []
+        return self.observer.guard(self._is_repeatable and (not is_taped or self.tape.is_repeatable), settings)
+
+    def note_read(self, tensor: Tensor) -> None:
+        """Python is computing with a tensor's values, so the program holds only while they stay."""
+        if observer := self.root.observer:
+            observer.note_read(tensor)
+
+    def passed_literal(self, kind: Kind, number: Scalar) -> TracedArgument | None:
+        """A literal that is likely to change is passed by value, so that its next value needs no compiling."""
+        if self.observer is None or not self.observer.may_change(number, number in self._named_numbers):
+            return None
+        if (key := (kind, type(number), number)) not in self._passed:
+            self._passed[key] = TracedArgument(self, "number", self.capture_number(None, number), kind, number)
+        return self._passed[key]
+
+    def capture_number(self, forecast: Forecast | None, example: Scalar) -> int:
+        """Gives its place among the flat arguments. Without a forecast, it stays as it is."""
+        assert self.graph.example_arguments is not None
+        self.graph.example_arguments.append(example)
+        self.captures.append(NumberCapture(forecast, example) if forecast else Capture(example))
+        return self._take_places(1)
 
     def _take_places(self, count: int) -> int:
         self.graph.argument_count += count
@@ -84,9 +146,9 @@ class Trace:
         if self.graph.example_arguments is not None:
             self.graph.example_arguments.append(value.item() if isinstance(value, np.generic) else value)
         if isinstance(value, Tensor):
-            pattern, values = value._pattern, value._slot_values()
+            pattern, values = value._pattern, value._values.read(value._pattern)
             density = min(0.5, max(pattern.slots, 1) / max(math.prod(pattern.shape), 1))
-            structure = self._structures.setdefault(pattern.identity, Structure(density))
+            structure = self.structures.setdefault(pattern.identity, Structure(density))
             self.graph.examples.setdefault(structure, pattern)
             shape = tuple(map(Size, pattern.shape))
             operand = Operand(name, value.dtype, shape, pattern.sized_format, structure, values is not None)
@@ -96,6 +158,7 @@ class Trace:
             return TracedTensor(self, operand, None if values is None or value._values.adopts else value.dtype)
         if isinstance(value, np.ndarray):
             order, strides = _layout(value)
+            self.is_row_major &= order == sorted(order)
             operand = Operand(name, value.dtype, tuple(map(Size, value.shape)), dense_format(order), strides=strides)
             self._examples[operand] = self.graph.argument_count, value
             return TracedTensor(self, self.add_input(operand))
@@ -111,25 +174,60 @@ class Trace:
             if self.is_on_cpu:
                 normalised(value._weights, name)  # raises if it is on a GPU
             return self._lift_parameter(value, name)
-        if id(value) in self.stand_ins:
-            return self.stand_ins[id(value)][1]
         if isinstance(value, TracedLiteral):
             return TracedLiteral(self, value.kind, value.example)
         if isinstance(value, Traced):
             raise SparsaTypeError("a traced value was kept after its function returned; return it instead")
-        if isinstance(plain := normalised(value, name), Tensor | np.ndarray):
-            lifted = self.argument(name, plain)
-        elif isinstance(value, np.ndarray):  # 0-d, and it may be updated in place
-            lifted = self.argument(name, plain := value if type(value) is np.ndarray else np.asarray(plain))
-        elif isinstance(plain, np.generic):
-            return TracedLiteral(self, plain.dtype, plain.item())
+        if type(value) in NUMBER_TYPES or isinstance(value, np.generic):
+            return self._literal(value, name)
+        with self.untaped():
+            self._freeze_if_changed(id(value))
+            if id(value) not in self._lifted:
+                self._capture(value, name)
+            if self.observer and (isinstance(value, np.ndarray | Tensor) or foreign.is_scipy(value)):
+                self.observer.note_operand(value)
+        return self._lifted[id(value)].traced
+
+    def _literal(self, number: Any, name: str) -> Traced:
+        plain = normalised(number, name)
+        kind, example = (plain.dtype, plain.item()) if isinstance(plain, np.generic) else (type(plain), plain)
+        if self.observer and id(number) in self.observer.references.floats:
+            self._named_numbers.add(example)
+        return TracedLiteral(self, kind, example)  # type: ignore[arg-type]
+
+    def _capture(self, value: Any, name: str) -> None:
+        plain = normalised(value, name)
+        if _is_torch_valued(value):
+            capture: Capture = TorchCapture(value, self._reference)
+        elif isinstance(value, Tensor):
+            capture = Capture(plain) if value._values.is_constant else TensorCapture(value)
+        elif isinstance(value, list | tuple | range) or (type(value) is np.ndarray and plain is value):
+            capture = Capture(plain)
         else:
-            return TracedLiteral(self, type(plain), plain)
+            capture = ConvertedCapture(value, plain)
         if isinstance(plain, Tensor) and (values := plain._values).adopts:
             self.graph.conditions.append(lambda flat: values.adopts)
-        self.captured.append(plain)
-        self.stand_ins[id(value)] = value, lifted
-        return lifted
+        self._add_capture(value, self.argument(name, plain), capture, Snapshot(value, plain))
+
+    def _reference(self, tensor: Any) -> Any:
+        return self.tape.reference(tensor) if self.tape else tensor
+
+    def _add_capture(self, source: Any, traced: Traced, capture: Capture, snapshot: Snapshot | None = None) -> None:
+        if isinstance(traced, TracedTensor):
+            traced.owner = "a value that the function did not get as an argument"
+        self._lifted[id(source)] = _Lifted(source, traced, len(self.captures), snapshot)
+        self.captures.append(capture)
+
+    def _freeze_if_changed(self, key: int) -> None:
+        """If the function has changed an array in place, the operators that got it before keep its old value."""
+        lifted = self._lifted.get(key)
+        if lifted is None or lifted.snapshot is None or lifted.number is None:
+            return
+        if (old := lifted.snapshot.old_value()) is not None:
+            is_torch = isinstance(self.captures[lifted.number], TorchCapture)
+            self.captures[lifted.number] = TorchCapture(old, lambda t: t) if _is_torch_valued(old) else Capture(old)
+            self._is_repeatable &= not (is_torch or (self.observer and self.observer.is_outside(lifted.source)))
+            del self._lifted[key]
 
     def add_table(self, weights: Traced, layout: Layout, arrays: Iterator[Traced], is_scalar: bool) -> TracedTable:
         """Takes the arrays that the layout names from `arrays`."""
@@ -144,12 +242,13 @@ class Trace:
 
         table = Table(weights.operand, layout, tuple(own.values()), has_rested)
         self._tables.append(TracedTable(table, weights.reshape(()) if is_scalar else weights))
+        weights.owner = self._tables[-1].value.owner = "a parameter"
         self._given_tables.append((*self._examples[weights.operand], self._tables[-1].value))
         return self._tables[-1]
 
     def _lift_parameter(self, parameter: Holder, name: str) -> Traced:
         """A parameter is one value, whether the function is given it or holds it, as a layer does."""
-        if id(parameter) not in self.stand_ins:
+        if id(parameter) not in self._lifted:
             weights, arrays, conditions = parameter._weights, parameter._arrays, self.graph.conditions
             places = [place for place, *_ in self._given_tables]
             same = [example is weights for _, example, _ in self._given_tables]
@@ -161,10 +260,11 @@ class Trace:
                 names = [f"{name}.{part}" for part in parameter._layout.names]
                 traced = map(self.argument, [name, *names], [weights, *arrays])
                 value = self.add_table(next(traced), parameter._layout, traced, parameter._is_scalar).value
-                self.captured += weights, *arrays
+                self.captures += map(Capture, (weights, *arrays))
+                self.parameters.append(parameter)
                 self._given_tables.pop()
-            self.stand_ins[id(parameter)] = parameter, value
-        value = self.tensor_of(self.stand_ins[id(parameter)][1])
+            self._lifted[id(parameter)] = _Lifted(parameter, value)
+        value = self.tensor_of(self._lifted[id(parameter)].traced)
         while value.operand in self.watching:
             value = self.watching[value.operand]
         return value
@@ -201,6 +301,10 @@ class Trace:
         """As `lift`, but a number becomes a 0-d tensor."""
         traced = self.lift(value)
         return traced if isinstance(traced, TracedTensor) else self.define((), traced.at(()))
+
+
+def _is_torch_valued(value: Any) -> bool:
+    return foreign.is_torch(value) or (isinstance(value, Tensor) and type(value._values) is TorchValues)
 
 
 def _layout(array: Array) -> tuple[list[int], Strides]:

@@ -14,11 +14,12 @@ from sparsa.formats.format import is_dense
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign, functions, reductions
 from sparsa.frontend.constructors import asarray, constant, detached, from_coo
-from sparsa.frontend.dispatch import TracedCall, call
+from sparsa.frontend.dispatch import call
 from sparsa.frontend.elementwise import ELEMENTWISE
 from sparsa.frontend.jit import Jitted
 from sparsa.frontend.parameters import Parameter
 from sparsa.frontend.products import einsum
+from sparsa.frontend.program import TracedCall
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.terms import typed
 from sparsa.frontend.traced import Traced

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.parser import as_format
 from sparsa.frontend import trees
-from sparsa.frontend.gradients import in_form_of, scalar_loss
+from sparsa.frontend.cotangents import in_form_of
+from sparsa.frontend.gradients import scalar_loss
 from sparsa.frontend.indexing import as_array
 from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.tracing import Trace, TracedTable
@@ -78,7 +79,8 @@ def from_gradients(trace: Trace, members: Sequence[Member], numbers: Sequence[in
 
 
 def _checked_gradient(number: int, member: Member, traced: TracedTable, gradient: Traced) -> Operand:
-    trace, (table, value) = gradient.trace, traced
+    trace: Trace = gradient.trace
+    table, value = traced
     if gradient.example_shape != value.example_shape:
         raise SparsaValueError(
             f"gradient {number} has shape {gradient.example_shape}, and its parameter has {value.example_shape}"

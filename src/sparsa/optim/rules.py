@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.frontend.traced import Traced
+from sparsa.frontend import trees
+from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.traced_numbers import TracedArgument
 from sparsa.frontend.tracing import Trace
 from sparsa.graph.nodes import Compute
@@ -106,18 +107,20 @@ def _trace(label: str, update: Callable[..., Any], variables: list[Variable], op
             for name, value in options.items()
         }
         state = {variable.name: array for variable, array in zip(variables[1:], arrays[1:])}
-        returned = update(arrays[0], arrays[-1], dict(state), SimpleNamespace(**given), numbers["step"])
+        weight, gradient, pieces = trees.tree_map(TracedTensor.fork, (arrays[0], arrays[-1], state))
+        returned = update(weight, gradient, pieces, SimpleNamespace(**given), numbers["step"])
         if not (isinstance(returned, tuple | list) and len(returned) == 2 and isinstance(returned[1], Mapping)):
             raise SparsaTypeError(f"{label}.update must return a pair: the new weights, and a dict of the new state")
         if stray := next((name for name in returned[1] if name not in state), None):
             raise SparsaValueError(f"{label}.update returns the state {stray!r}, which initial_state does not have")
-        results = [trace.lift(value) for value in (returned[0], *{**state, **returned[1]}.values())]
+        changed = {name: pieces[name] for name in state if name in pieces}  # in place
+        results = [trace.lift(value) for value in (returned[0], *{**state, **changed, **returned[1]}.values())]
         scalars = {name: symbol(name, FLOAT64) for name in ("step", "row.width", *names[1:])}
-        gradient = symbol("gradient", dtype)
-        leaves = dict(zip(arrays, [*(variable.symbol for variable in variables), gradient]))
+        slope = symbol("gradient", dtype)
+        leaves = dict(zip(arrays, [*(variable.symbol for variable in variables), slope]))
         reader = _Reader(label, trace, leaves, scalars, *arrays[0].sizes)
         values = tuple(map(reader.formula, variables, results))
-    return Rule(label, tuple(variables), gradient, tuple(scalars.values()), values)
+    return Rule(label, tuple(variables), slope, tuple(scalars.values()), values)
 
 
 class _Reader:

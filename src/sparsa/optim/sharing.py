@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from sparsa.formats.levels import Array
-from sparsa.frontend.dispatch import add_value
+from sparsa.frontend.operands import add_value
 from sparsa.graph.nodes import Graph
 from sparsa.lower.tables import Table
 from sparsa.notation.expressions import Operand

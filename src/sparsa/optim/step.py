@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from sparsa.driver.explanation import Explanation
 from sparsa.frontend import trees
-from sparsa.frontend.dispatch import Operator, Programs, TracedCall, call, explain_call, trace_call
+from sparsa.frontend.dispatch import call, explain_call
 from sparsa.frontend.jit import Jitted
+from sparsa.frontend.program import Operator, Programs, TracedCall, trace_call
 from sparsa.optim.programs import Member, from_loss
 from sparsa.optim.state import State
 

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from sparsa.errors import SparsaTypeError
 from sparsa.formats.levels import Array
 from sparsa.loop.types import NUMPY_DTYPES, bfloat16_dtype, is_bfloat16
 from sparsa.storage.pattern import Pattern
 
+_FLOAT64 = np.dtype(np.float64)
 _STORED = frozenset(NUMPY_DTYPES)
 _CONSTANT_ARRAYS: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 _WEIGHTS: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
@@ -59,15 +61,34 @@ def aligned_empty(count: int, dtype: np.dtype[Any]) -> Array:
     return room[start : start + count * dtype.itemsize].view(dtype)
 
 
+def memory_owner(array: Array) -> object:
+    """The object that an array and all its views have in common."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray) and owner.base is not None:
+        owner = owner.base
+    return owner
+
+
+def copy_with_strides(array: Array) -> Array:
+    """A copy that the programs compiled for the array's layout also take."""
+    if array.flags.c_contiguous or array.flags.f_contiguous:
+        return array.copy("K")
+    low, high = byte_bounds(array)
+    copy = np.ndarray(array.shape, array.dtype, np.empty(high - low, np.uint8), array.ctypes.data - low, array.strides)
+    copy[...] = array
+    return copy
+
+
 class Values:
-    """The values of a tensor, shared with its transposes.
+    """The values of a tensor, shared with its transposes. Subclasses keep them in PyTorch or on a GPU.
 
     Mostly `slots` is all there is, and users get that very array. Where the pattern has padding, the user's
     array is strided, or a change must be noticed, the user holds `entries` instead and may change it at any
     time, so each use copies it to the slots. That ends when nobody else can reach it.
     """
 
-    __slots__ = ("adopts", "arrays", "entries", "is_constant", "slots")
+    __slots__ = ("adopts", "arrays", "entries", "is_constant", "slots", "source")
+    source: Any  # in a subclass, the other library's array
 
     def __init__(self, slots: Array | None, entries: Array | None = None, is_constant: bool = False) -> None:
         self.slots, self.entries, self.is_constant = slots, entries, is_constant
@@ -75,6 +96,28 @@ class Values:
         if is_constant and slots is not None:
             self.arrays: dict[Pattern, Array] = {}
             _CONSTANT_ARRAYS[id(slots)] = slots
+
+    @property
+    def has_values(self) -> bool:
+        """False for all ones."""
+        return self.slots is not None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return _FLOAT64 if self.slots is None else self.slots.dtype
+
+    @property
+    def gpu(self) -> int | None:
+        """The number of the GPU that they are on."""
+        return None
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    def read(self, pattern: Pattern) -> Array | None:
+        """What kernels read: a plain, aligned, contiguous, native array of one value a slot. None for all ones."""
+        return self.slots if self.entries is None else self.refreshed(pattern)
 
     def constant_array(self, pattern: Pattern, make: Callable[[], Array]) -> Array:
         """A dense constant as an array. It is the same object every time, so work on it can be found again."""
@@ -107,7 +150,7 @@ class Values:
                 self.entries = None
         return slots
 
-    def lend(self, pattern: Pattern) -> Array:
+    def lend(self, pattern: Pattern) -> Any:
         """One value per entry. Changes to it are seen, unless the tensor is constant or has no values."""
         if (entries := self.entries) is not None:
             return entries

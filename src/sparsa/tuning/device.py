@@ -18,8 +18,8 @@ from sparsa.cuda.rules import varied_schedules
 from sparsa.driver.kernels import initial_stage
 from sparsa.errors import CompilerError
 from sparsa.frontend.device_calls import DeviceCall, trace_for_device
-from sparsa.frontend.dispatch import Operator, forget_programs
 from sparsa.frontend.holders import spread
+from sparsa.frontend.program import Operator, forget_programs
 from sparsa.graph.printer import format_node
 from sparsa.graph.tasks import Task, letter
 from sparsa.graph.views import store_views
@@ -67,8 +67,8 @@ def tune_on_device(
 
 class _Tuning:
     def __init__(self, operator: Operator, static: tuple[Any, ...], call: DeviceCall) -> None:
-        self.call, self.trace = call, trace_for_device(operator, static, call.labelled, call.session)[0]
-        self.flat = call.with_captured(self.trace.captured)[0]
+        self.call, (self.trace, self.traced) = call, trace_for_device(operator, static, call.labelled, call.session)
+        self.flat = call.traced_arguments(self.traced)[0]
         self.graph = without_updates(self.trace.graph)
         store_views(self.graph)
         self.default = self.best = self._compile({})
@@ -139,7 +139,7 @@ class _Tuning:
 
     def save(self) -> None:
         """A task that gained nothing is recorded too, so that an older record no longer counts."""
-        situations, records = self.call.situations(self.trace), []
+        situations, records = self.call.situations(self.traced), []
         for task in (task for task in self.tasks if self.counts[task.key, "tried"]):
             before, after = self.times.get(task.key, (0, 0))
             options = Option(Choice(), before), *[Option(self._choice(task), after)] * (task.key in self.times)

@@ -11,7 +11,7 @@ import numpy as np
 from sparsa.driver.compile import link
 from sparsa.driver.executable import Result
 from sparsa.errors import CompilerError
-from sparsa.frontend.dispatch import add_value
+from sparsa.frontend.operands import add_value
 from sparsa.graph.nodes import Compute, Convert, Graph, Node, Require, Scan, View, writes_in_place
 from sparsa.graph.views import store_views
 from sparsa.notation.expressions import Extent, Operand, subexpressions

@@ -12,8 +12,8 @@ from sparsa.errors import SparsaTypeError
 from sparsa.formats.format import AnyFormat, transposed
 from sparsa.frontend import trees
 from sparsa.frontend.devices import any_on_gpu
-from sparsa.frontend.dispatch import TracedCall
 from sparsa.frontend.jit import Jitted, _on_trees
+from sparsa.frontend.program import TracedCall
 from sparsa.frontend.tracing import CURRENT
 from sparsa.graph.printer import format_node
 from sparsa.graph.tasks import Task, letter

@@ -16,7 +16,7 @@ import numpy as np
 from sparsa.driver.adaptive import Variant
 from sparsa.driver.planner import Call, Planner
 from sparsa.errors import CompilerError, SparsaTypeError, SparsaValueError
-from sparsa.frontend.dispatch import TracedCall, forget_programs
+from sparsa.frontend.program import TracedCall, forget_programs
 from sparsa.graph.printer import format_node
 from sparsa.graph.tasks import Task
 from sparsa.notation.expressions import Operand
