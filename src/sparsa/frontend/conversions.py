@@ -57,7 +57,7 @@ def copy(x: Any) -> Any:
     if isinstance(x, Traced):
         return x.fork() if isinstance(x, TracedTensor) else x
     if isinstance(x, Holder) or (x._values.gpu is not None and x._values.has_values):
-        return astype(x, x.dtype)
+        return x.astype(x.dtype)
     if (slots := x._tracked_slots()) is not None:
         return Tensor._sharing(x._pattern, TorchValues(slots.clone()))
     if x._values.gpu is not None:

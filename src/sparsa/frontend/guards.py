@@ -6,6 +6,7 @@ import operator
 import pickle
 import random
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,32 +57,43 @@ def contents_of(value: Any) -> tuple[Any, ...]:
 class Guard:
     """Called before each run of a program. `dependencies` are the arrays that Python computed with while tracing."""
 
-    __slots__ = ("_bindings", "_containers", "_dependencies", "is_broken")
+    __slots__ = ("_arrays", "_bindings", "_containers", "_dependencies", "is_broken")
 
     def __init__(self, bindings: Sequence[Binding], containers: Sequence[Any], dependencies: Sequence[Any]) -> None:
-        self._bindings = [(read, key, read(key, MISSING)) for read, key, _ in bindings]
+        found = [(read, key, read(key, MISSING)) for read, key, _ in bindings]
+        self._bindings = [(read, key, value) for read, key, value in found if not _is_array(value)]
+        # A function may name an array that it does not use, so the guard keeps none alive.
+        self._arrays = [(read, key, weakref.ref(value)) for read, key, value in found if _is_array(value)]
         self._containers = [(container, _items(container)) for container in containers]
-        self._dependencies = [(array, contents_of(array)) for array in dependencies]
+        self._dependencies = [(weakref.ref(array), contents_of(array)) for array in dependencies]
         self.is_broken = False  # for good
 
     def holds(self) -> bool:
         for read, key, value in self._bindings:
             if read(key, MISSING) is not value and not _is_same(read(key, MISSING), value):
                 return False
+        for read, key, reference in self._arrays:
+            if (array := reference()) is None or read(key, MISSING) is not array:
+                return False
         for container, items in self._containers:
             if not _are_same(_items(container), items):
                 return False
-        for array, contents in self._dependencies:
-            self.is_broken = self.is_broken or contents_of(array) != contents
+        for reference, contents in self._dependencies:
+            self.is_broken = self.is_broken or (array := reference()) is None or contents_of(array) != contents
         return not self.is_broken
 
     def may_hold_again(self) -> bool:
-        """A switch, such as a module's mode, comes back. An old array does not, and must not be kept alive."""
+        """A switch, such as a module's mode, comes back. An old array does not, and its program keeps it alive."""
         changed = [value for read, key, value in self._bindings if read(key, MISSING) is not value]
+        changed += [reference for read, key, reference in self._arrays if read(key, MISSING) is not reference()]
         for container, items in self._containers:
             present = set(map(id, _items(container)))
             changed += [item for item in items if id(item) not in present]
         return not self.is_broken and all(value is MISSING or isinstance(value, SCALARS) for value in changed)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | Tensor) or foreign.is_torch(value) or foreign.is_scipy(value)
 
 
 def _random_states(generators: Sequence[Any]) -> list[Any]:

@@ -252,6 +252,8 @@ class Tensor(Arithmetic):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """Within one copy, what shared its values still does: a transpose, or a module's parameter."""
         values = self._values
+        if values.gpu is not None:
+            return self.copy()
         if id(values) not in memo:
             if type(values) is TorchValues:
                 memo[id(values)] = TorchValues(copy.deepcopy(values.source[0], memo), values.source[1])
