@@ -89,9 +89,9 @@ def test_an_option_of_another_kind(refusal):
         assert f"{option}= does not apply" in refusal("a.mtx", FILES["a.mtx"], **{option: value})
 
 
-@pytest.mark.parametrize("way", ["crlf", "comments", "utf-16", "no final newline"])
+@pytest.mark.parametrize("way", ["crlf", "cr", "comments", "utf-8 mark", "utf-16", "no final newline"])
 def test_where_a_piece_ends_does_not_matter(load, monkeypatch, way):
-    monkeypatch.setattr(text_module, "_PIECE_LETTERS", 3)
+    monkeypatch.setattr(text_module, "_PIECE_BYTES", 3)
     for name, text in FILES.items():
         assert load(name, WAYS[way](text)).to_numpy().tolist() == [[0, 1], [0, 1]], name
     assert load("a.mtx", FILES["a.mtx"] + "% a b c d e f g h i j k\n" * 50).nnz == 2

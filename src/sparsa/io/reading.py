@@ -1,6 +1,5 @@
 """From a file to a tensor."""
 
-import contextlib
 import io
 import itertools
 import re
@@ -140,15 +139,15 @@ def _parse(name: str, given: FileKind | None, request: Request) -> tuple[Any, st
         kind = given or _binary_kind(stream) or kind
         if kind in _BINARY_PARSERS:
             return _BINARY_PARSERS[kind](name, read_whole(name, stream), _checked_options(name, kind, request))
-        with contextlib.closing(Text(name, stream)) as text:
-            kind = _text_kind(text, extension, given)
-            try:
-                return _TEXT_PARSERS[kind](text, _checked_options(name, kind, request)), None
-            except SparsaValueError as error:
-                if given or extension in EXTENSIONS or kind is not FileKind.EDGE_LIST:
-                    raise
-                doubt = f'it was taken for an edge list; for another kind ({KIND_NAMES}), pass one as in kind="tns"'
-                raise type(error)(f"{error}; {doubt}") from None
+        text = Text(name, stream)
+        kind = _text_kind(text, extension, given)
+        try:
+            return _TEXT_PARSERS[kind](text, _checked_options(name, kind, request)), None
+        except SparsaValueError as error:
+            if given or extension in EXTENSIONS or kind is not FileKind.EDGE_LIST:
+                raise
+            doubt = f'it was taken for an edge list; for another kind ({KIND_NAMES}), pass one as in kind="tns"'
+            raise type(error)(f"{error}; {doubt}") from None
 
 
 def _binary_kind(stream: io.BufferedReader) -> FileKind | None:

@@ -1,9 +1,10 @@
 """A text file's contents as UTF-8, and errors that point at its lines."""
 
+import codecs
 import io
 import json
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from sparsa.io.errors import AmbiguousFileError
 from sparsa.io.memory import require_room
 from sparsa.storage.checks import LARGEST_SIZE
 
-_PIECE_LETTERS = 1 << 20
+_PIECE_BYTES = 1 << 20
 _BYTES_TO_PARSE_A_BYTE = 16  # of one line, whose words become Python objects
 _BYTES_TO_PARSE_A_LINE = 48  # two int64 columns, and the copies that joining and sorting them take
 _BYTES_OF_A_LONG_NUMBER = 32
@@ -50,11 +51,17 @@ def uncommented(lines: bytes) -> bytes:
     return _COMMENT.sub(b"", lines) if b"#" in lines or b"%" in lines else lines
 
 
-def decoded(stream: io.BufferedReader, size: int) -> Generator[bytes, None, None]:
-    """A stream of UTF-8, UTF-16 or UTF-32 text as UTF-8 with `\\n` line ends, `size` characters at a time."""
-    with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace") as text:
-        while piece := text.read(size):
-            yield piece.encode()
+def decoded(stream: io.BufferedReader, size: int) -> Iterator[bytes]:
+    """A stream of UTF-8, UTF-16 or UTF-32 text as UTF-8 with `\\n` line ends, read `size` bytes at a time."""
+    encoding = json.detect_encoding(stream.peek(4))
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
+    while piece := stream.read(size):
+        # Decoding would leave such a piece as it is, and add a tenth to the time of reading LIBSVM text.
+        is_plain = encoding == "utf-8" and piece.isascii() and b"\r" not in piece and decoder.getstate() == (b"", 0)
+        if piece := piece if is_plain else decoder.decode(piece).encode():
+            yield piece
+    if piece := decoder.decode(b"", final=True).encode():
+        yield piece
 
 
 def _check_long_line(name: str, length: int, last_piece: bytes) -> None:
@@ -94,12 +101,9 @@ class Text:
 
     def __init__(self, name: str, stream: io.BufferedReader) -> None:
         self.name, self.data = name, bytearray()
-        self._pieces = decoded(stream, _PIECE_LETTERS)
+        self._pieces = decoded(stream, _PIECE_BYTES)
         self._lines = 0
         self._lines_end = 0  # the offset past the last line that is known to be whole
-
-    def close(self) -> None:
-        self._pieces.close()
 
     def _read_piece(self) -> bytes:
         """Appends the next piece to `data`, and returns it. It is empty at the end of the file."""
