@@ -251,6 +251,25 @@ def test_a_sparse_parameter_is_followed_from_step_to_step():
             weight *= 2
 
 
+def test_no_grad_inside_a_traced_function_is_not_ignored():
+    @sa.jit
+    def function(x):
+        with torch.no_grad():
+            scale = sa.sum(x)
+        return x * scale
+
+    with torch.no_grad():
+        assert function(ones()).tolist() == [2, 2]
+    with pytest.raises(TypeError, match="stop_gradient"):
+        function(ones()).sum().backward()
+
+
+def test_stop_gradient_outside_a_trace():
+    x = ones()
+    stopped, matrix = sa.stop_gradient((x, sa.eye(2).with_values(x)))
+    assert torch.autograd.grad(sa.sum(matrix @ (stopped * x)), x)[0].tolist() == [1, 1]
+
+
 def test_numpy_does_not_drop_a_gradient_silently():
     with pytest.raises(TypeError, match="detach"):
         np.asarray(sa.asarray(ones()))

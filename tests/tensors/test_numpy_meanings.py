@@ -29,6 +29,9 @@ def test_in_place_reaches_the_shared_array_and_gives_a_pattern_values():
     tensor += 0
     ones = tensor.pattern
     ones *= 3
+    scalar = same = sa.asarray(2.0)
+    scalar *= 4
+    assert same.item() == 8
     assert values.tolist() == [1, 4] and ones.values.tolist() == [3, 3] and tensor.pattern.values.tolist() == [1, 1]
 
 

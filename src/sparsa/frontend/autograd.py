@@ -15,7 +15,6 @@ import numpy as np
 from sparsa.errors import SparsaTypeError, StaleOperandError
 from sparsa.frontend import foreign, trees
 from sparsa.frontend.backward import Backward
-from sparsa.frontend.dynamo import shielded
 from sparsa.frontend.holders import Holder
 from sparsa.frontend.operands import normalised
 from sparsa.frontend.program import Program, named
@@ -124,7 +123,7 @@ class _Node:
                 cotangents[number] = _on_slots(pattern, dense)
         if not cotangents:
             return [None] * len(self.wanted)
-        program, operands, outputs = shielded(self.backward.run)(values, self.unread, self.wanted, cotangents)
+        program, operands, outputs = self.backward.run(values, self.unread, self.wanted, cotangents)
         outputs = to_torch(program, operands, [parameter for parameter, _ in self.versions], tensors, outputs)
         return [_slot_tensor(gradient) for gradient in trees.unflatten(program.shape, iter(outputs))]
 

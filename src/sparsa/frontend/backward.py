@@ -14,6 +14,7 @@ from typing import Any
 from sparsa.errors import CompilerError, SparsaError, SparsaTypeError
 from sparsa.frontend import foresight
 from sparsa.frontend.cotangents import in_form_of
+from sparsa.frontend.dynamo import shielded
 from sparsa.frontend.entries import position_count, slots_of, with_slots
 from sparsa.frontend.operands import add_value
 from sparsa.frontend.program import Program, Programs, TracedCall, named
@@ -34,7 +35,7 @@ Shapes = Mapping[int, tuple[int, ...]]  # of the dense operands whose values a b
 class Backward:
     """Operands are numbered as the forward program takes them: its arguments, and then its captures."""
 
-    def __init__(self, source: Graph | None) -> None:
+    def __init__(self, source: Graph | str) -> None:
         self._source, self._programs = source, Programs()
         self._unread: dict[tuple[int, ...], list[int]] = {}
 
@@ -42,7 +43,7 @@ class Backward:
         """The dense operands whose values these gradients do not depend on. Those need not be kept."""
         if wanted not in self._unread:
             try:
-                graph = self._trace(values, {}, wanted, outputs).trace.graph
+                graph = shielded(self._trace)(values, {}, wanted, outputs).trace.graph
             except SparsaError:  # it matters only if there is a backward pass, which raises it again
                 self._unread[wanted] = []
             else:
@@ -63,7 +64,7 @@ class Backward:
         for program in self._programs.get(key := (wanted, tuple(cotangents)), ()):
             if (gradients := program.run(flat, patterns)) is not None:
                 return program, operands, gradients
-        program = Program(self._trace(values, unread, wanted, cotangents))
+        program = shielded(lambda: Program(self._trace(values, unread, wanted, cotangents)))()
         if (gradients := program.run(flat, patterns)) is None:
             raise CompilerError("a backward pass refused the operands that it was compiled for")
         self._programs.add(key, program)
@@ -72,8 +73,8 @@ class Backward:
     def _trace(
         self, values: Sequence[Any], unread: Shapes, wanted: tuple[int, ...], cotangents: Mapping[int, Any]
     ) -> TracedCall:
-        if self._source is None:
-            raise SparsaTypeError("an optimizer's step has no gradient; pass it the detach() of each PyTorch tensor")
+        if isinstance(self._source, str):
+            raise SparsaTypeError(self._source)
         graph, sizes = with_own_sizes(self._source)
         # The forward call held the conditions, and brought the rows that it read up to date.
         graph.conditions, graph.nodes = [], [node for node in graph.nodes if not writes_in_place(node)]

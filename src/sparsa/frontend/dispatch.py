@@ -98,18 +98,19 @@ def call(
     plain = _normalised(arguments, names)
     if any(type(old) is _ndarray and new is not old for old, new in zip(arguments, plain)):
         return call(operator, static, _keeping_constants(arguments, plain), names, programs, given or (arguments, None))
-    traced = shielded(_trace)(operator, static, plain, names, programs, key)
-    program = shielded(Program)(traced)
-    if (outcome := _run(program, flat, patterns, arguments, given, traced.made)) is None:
+    program, made = shielded(_compile)(operator, static, plain, names, programs, key)
+    if (outcome := _run(program, flat, patterns, arguments, given, made)) is None:
         raise CompilerError("a program refused the arguments that it was compiled for")
     programs.add(key, program)
     return outcome[0]
 
 
-def _trace(
+def _compile(
     operator: Operator, static: tuple[Any, ...], plain: list[Any], names: Sequence[str], programs: Programs, key: Any
-) -> Any:
-    return trace_call(operator, static, plain, names, programs.observer(key, (operator, static)))
+) -> tuple[Program, Sequence[Any]]:
+    """The program, and the tensors that PyTorch made while it was traced."""
+    traced = trace_call(operator, static, plain, names, programs.observer(key, (operator, static)))
+    return Program(traced), traced.made
 
 
 def _run(

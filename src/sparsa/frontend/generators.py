@@ -95,8 +95,10 @@ def _learned_diagonals(
     own = getattr(torch, (dtype or promote(*kinds)).name)
     pieces = [(d if foreign.is_torch(d) else foreign.to_dense_torch(a)).to(own) for d, a in zip(diagonals, arrays)]
     source = pieces[0] if len(pieces) == 1 else torch.cat([piece.reshape(-1) for piece in pieces])
-    movement = Movement(numbered._pattern, numbers[targets] - 1, targets=targets)
-    return Tensor._sharing(numbered._pattern, following(source, movement))
+    is_in_order = np.array_equal(numbers, np.arange(1, starts[-1]))
+    pattern = numbered._pattern
+    movement = Movement(pattern) if is_in_order else Movement(pattern, numbers[targets] - 1, targets=targets)
+    return Tensor._sharing(pattern, following(source, movement))
 
 
 def random(

@@ -140,7 +140,7 @@ def stop_gradient(x: Any) -> Any:
     """The same values, or tree of them, through which no gradient flows."""
     trace = CURRENT.get()
     if trace is None:
-        return x
+        return trees.tree_map(lambda leaf: leaf.detach() if getattr(leaf, "requires_grad", False) else leaf, x)
 
     def stopped(leaf: Any) -> TracedTensor:
         tensor = trace.tensor_of(leaf)

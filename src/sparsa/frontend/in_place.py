@@ -25,6 +25,7 @@ from sparsa.graph.views import densified, everywhere
 from sparsa.notation.expressions import Access, DType, cast
 from sparsa.notation.presence import masked
 from sparsa.notation.promotion import is_inexact
+from sparsa.storage.convert import dense_pattern
 
 Operation = Callable[[Any, Any], Any]
 
@@ -47,15 +48,14 @@ def apply_in_place(operation: Operation, symbol: str, x: Any, y: Any) -> Any:
     if isinstance(x, Tensor) and symbol in "+-" and type(y) in (int, float) and y == 0:
         return x
     if trace is None or not (isinstance(x, Traced) or isinstance(y, Traced)):
-        contextvars.Context().run(call, _update, (operation, symbol), (x, y), ("x", "y"))
+        target = x if x.ndim else Tensor._sharing(dense_pattern((1,)), x._values)  # a scalar is passed by value
+        contextvars.Context().run(call, _update, (operation, symbol), (target, y), ("x", "y"))
     else:
         _update(trace, operation, symbol, trace.tensor_of(x), y)
     return x
 
 
 def _update(trace: Trace, operation: Operation, symbol: str, x: Any, y: Any) -> None:
-    if not isinstance(x, TracedTensor):
-        raise SparsaTypeError(f"a tensor of no dimensions is passed by value; write x = x {symbol} y")
     overwrite(x, _in_form_of(trace, x, trace.tensor_of(operation(x, y)), symbol), symbol)
 
 

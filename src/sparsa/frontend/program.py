@@ -42,7 +42,7 @@ class TracedCall:
     """A finished trace of `operator(trace, *static, *arguments)`.
 
     The graph's outputs are the leaves of what it returned, and then the new values of the arguments at `written`,
-    which it changed in place. `source` is that graph before any pass, or None if it is an optimizer's step.
+    which it changed in place. `source` is that graph before any pass, or else why it has no backward pass.
     """
 
     @within_the_stack()
@@ -64,7 +64,11 @@ class TracedCall:
         self.made = trace.tape.close() if trace.tape else []
         self.values, graph.example_arguments = graph.example_arguments or [], None
         graph.examples.clear()  # a program must not keep its first call alive
-        self.source = None if is_step else graph.fork()
+        self.source: Graph | str = graph.fork()
+        if is_step:
+            self.source = "an optimizer's step has no gradient; pass it the detach() of each PyTorch tensor"
+        elif trace.has_no_grad_block:
+            self.source = "the backward pass cannot follow torch.no_grad() in a traced function; use sa.stop_gradient"
         self.flat, self.patterns = list[Any](), list[Pattern]()
         for value in self.values if trace.is_on_cpu else ():
             add_value(value, self.flat, self.patterns)

@@ -151,8 +151,8 @@ class References:
 
     def _is_users(self, module_name: str | None) -> bool:
         package = str(module_name).partition(".")[0]
-        module = vars(sys.modules.get(str(module_name), sys))
-        if package in _LIBRARIES and not (package in sys.stdlib_module_names and module is vars(sys)):
+        module = _table_of(sys.modules.get(str(module_name)))
+        if package in _LIBRARIES:
             return False
         if package == (self._package or package) or not str(module.get("__file__")).startswith(_INSTALLED):
             return True

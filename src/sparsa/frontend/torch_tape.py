@@ -58,6 +58,7 @@ class Tape(TorchFunctionMode):
         self.operations: list[_Operation] = []
         self.made: list[Any] = []
         self.is_repeatable = True
+        self.grad_mode: bool | None = None  # as the function last set it
         self._numbers: dict[int, int] = {}
         self._is_paused = False
 
@@ -81,7 +82,9 @@ class Tape(TorchFunctionMode):
         versions = [(t, t._version) for t in outside if isinstance(t, torch.Tensor) and not t.is_inference()]
         has_gradients, start = torch.is_grad_enabled(), len(self.made)
         result = func(*args, **(kwargs or {}))
-        if result is not NotImplemented and func is not torch._C._set_grad_enabled:
+        if func is torch._C._set_grad_enabled:
+            self.grad_mode = torch.is_grad_enabled()
+        elif result is not NotImplemented:
             self.operations.append(_Operation(func, arguments, keywords, has_gradients, _outcome(result, self.made)))
             known = {id(tensor) for tensor in outside}  # such as what `contiguous()` gives back
             self._numbers.update((id(t), n) for n, t in enumerate(self.made[start:], start) if id(t) not in known)

@@ -67,6 +67,7 @@ class Trace:
         self.watching: dict[Operand, TracedTensor] = {}  # the copies that gradients are being taken with respect to
         self.structures: dict[object, Structure] = {}  # by the identity of a pattern
         self.is_row_major = True  # whether NumPy would surely have laid out every value so far in that order
+        self.has_no_grad_block = False  # with operators in it
         self._is_repeatable = True
         self._lifted: dict[int, _Lifted] = {}
         self._named_numbers: set[Any] = set()
@@ -105,7 +106,7 @@ class Trace:
         self._lifted.clear()
         if self.observer is None:
             return None
-        is_taped = bool(self.tape and self.tape.operations)
+        is_taped = bool(self.tape and (self.tape.operations or self.tape.grad_mode is not None))
         settings = [sys.modules["torch"].is_grad_enabled] if is_taped else []
         return self.observer.guard(self._is_repeatable and (not is_taped or self.tape.is_repeatable), settings)
 
@@ -289,6 +290,7 @@ class Trace:
     ) -> TracedTensor:
         if len(indices) > MAXIMUM_RESULT_RANK:
             raise SparsaValueError(f"a result has at most {MAXIMUM_RESULT_RANK} dimensions, not {len(indices)}")
+        self.root.has_no_grad_block |= bool(self.root.tape and self.root.tape.grad_mode is False)
         result = define(self.graph, indices, value.expression, name=name, format=format, schedule=schedule)
         is_weak = isinstance(value.kind, type) and not indices
         return TracedTensor(self, result, value.kind if is_weak or value.kind is None else result.dtype)
