@@ -234,3 +234,14 @@ def test_bad_input_gets_a_clear_error(call, error, message):
     with pytest.raises(error, match=message) as raised:
         call(sa.Parameter(WEIGHT).to("cuda"))
     assert isinstance(raised.value, sa.SparsaError)
+
+
+def test_operators_in_place_and_an_array_that_is_whole_once_its_optimizer_is_gone():
+    table = sa.Parameter(shared := to_gpu(WEIGHT))
+    step = sa.optim.SGD([table], 0.5, weight_decay=1).minimize(lambda table, ids: 0 * sa.sum(table[ids]))
+    step(to_gpu(np.array([0])))
+    table *= 3
+    table -= to_gpu(WEIGHT)
+    step(to_gpu(np.array([0])))
+    del step
+    np.testing.assert_allclose(to_numpy(shared), WEIGHT / 4, rtol=1e-5)

@@ -1,3 +1,4 @@
+import collections
 import pickle
 import resource
 
@@ -9,12 +10,14 @@ from training.references import reference, row_sparse
 
 import sparsa as sa
 
+OPTIMIZERS = collections.deque(maxlen=4)  # one that is dropped brings its rows up to date
+
 
 def behind():
     """A parameter whose rows have all halved twice, which its own array does not show yet; and its true values."""
     start = np.arange(1.0, 13).reshape(4, 3)
     table = sa.Parameter(start.copy())
-    optimizer = sa.optim.SGD([table], 0.5, weight_decay=1)
+    OPTIMIZERS.append(optimizer := sa.optim.SGD([table], 0.5, weight_decay=1))
     for _ in range(2):
         optimizer.step([row_sparse(np.zeros((4, 3)), [0])])
     return table, start / 4

@@ -20,6 +20,7 @@ from sparsa.frontend.indexing import expanded_key
 from sparsa.frontend.jit import run_traced
 from sparsa.frontend.parameters import Parameter, require_float, starts_with_rows
 from sparsa.frontend.selecting import getitem
+from sparsa.frontend.shared_memory import count_holders, shared_memory
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.tracing import CURRENT
 from sparsa.lower.tables import Layout
@@ -33,10 +34,15 @@ class DeviceParameter(Parameter):
     _weights: Any  # a `WritableArray`
 
     def __init__(self, array: Any) -> None:
+        holders = count_holders(array)
         weights = array if isinstance(array, WritableArray) else _shared(array)
         require_float(weights.dtype)
         rows: Any = weights.reshape(weights.shape or (1,))
         self._start(array, rows, not weights.shape)
+        if not isinstance(array, WritableArray):
+            del weights  # whose references to the array would count as this parameter's
+            own = count_holders(array) - holders
+            self._shared = shared_memory(self, array, own)
 
     @property
     def device(self) -> str:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import math
 import numbers
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -23,6 +25,7 @@ from sparsa.frontend.lookups import take
 from sparsa.frontend.methods import OPERATORS
 from sparsa.frontend.scipy_operands import answer_to_scipy
 from sparsa.frontend.selecting import getitem
+from sparsa.frontend.shared_memory import PrivateMemory, SharedMemory, count_holders, shared_memory
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import TracedTensor, misuse
 from sparsa.frontend.tracing import CURRENT, Trace
@@ -38,6 +41,8 @@ from sparsa.storage.pages import Pages
 from sparsa.storage.values import checked_dtype
 
 _BLOCK_ELEMENTS = 1 << 22
+_LARGE_TABLE = 1 << 22  # elements; past this, a pass over the table takes far longer than a batch
+_PASSES_BEFORE_WARNING = 20
 
 
 @contextlib.contextmanager
@@ -54,6 +59,17 @@ def _checked_by_numpy(shape: tuple[int, ...]) -> Iterator[None]:
         raise kind(f"a parameter of shape {shape}: {error}") from None
 
 
+def half_loaded() -> SparsaValueError:
+    return SparsaValueError("a load was cut short, and left part of the old state and part of the new; load again")
+
+
+class _HalfLoadedArrays(list[Array]):
+    """Every program that reads a parameter spreads out its arrays, so this one place refuses them all."""
+
+    def __iter__(self) -> NoReturn:
+        raise half_loaded()
+
+
 def _in_place(name: str) -> Callable[[Parameter, Any], Parameter]:
     return lambda self, other: self._apply_in_place(name, other)
 
@@ -61,10 +77,12 @@ def _in_place(name: str) -> Callable[[Parameter, Any], Parameter]:
 class Parameter(Holder):
     """A trainable array, which shares the memory of `array`. Use it wherever an array is taken.
 
-    Every read through it is up to date. `array` itself is only after the optimizer's `flush()`.
+    Every read through it is up to date. A NumPy `array` is read-only while rows lag in it, which they do from an
+    exact row-sparse step until the optimizer is flushed or dropped.
     """
 
-    __slots__ = ("__weakref__", "_draw", "_optimizers", "_pages", "_source", "_trainer")
+    __slots__ = ("__weakref__", "_draw", "_is_half_loaded", "_optimizers", "_pages", "_passes", "_shared", "_trainer")
+    _shared: SharedMemory
 
     def __new__(cls, array: Any = None, *others: Any, **keywords: Any) -> Parameter:
         if cls is Parameter and gpu_of(array) is not None:
@@ -76,6 +94,7 @@ class Parameter(Holder):
     def __init__(self, array: Any) -> None:
         if isinstance(array, Parameter) or foreign.is_scipy(array) or foreign.is_sparse_torch(array):
             raise SparsaTypeError(f"a Parameter is made from a dense array, not from a {type(array).__name__}")
+        holders = count_holders(array)
         weights = foreign.value_array(array.detach() if foreign.is_torch(array) else array, "a parameter")
         require_float(weights.dtype)
         is_overlapped = any(stride == 0 and size > 1 for stride, size in zip(weights.strides, weights.shape))
@@ -85,9 +104,14 @@ class Parameter(Holder):
                 "a Parameter shares its array, which must be aligned, in native byte order and not broadcast; copy it"
             )
         self._start(array, weights.reshape(1) if not weights.ndim else weights.view(), not weights.ndim)
+        if isinstance(array, np.ndarray) or weights.base is not None:  # or it is a copy, as of a list
+            own = count_holders(array) - holders
+            self._shared = shared_memory(self, array, own)
 
     def _start(self, source: Any, weights: Array, is_scalar: bool) -> None:
-        self._source, self._weights, self._is_scalar = source, weights, is_scalar
+        self._weights, self._is_scalar, self._is_half_loaded = weights, is_scalar, False
+        self._shared = PrivateMemory()
+        self._passes = 0  # steps in a row that have had to catch up every row
         self._changes, self._torch_tensor = 0, _torch_tensor_under(source)
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pages: Pages | None = None  # if the memory is its own
@@ -100,7 +124,7 @@ class Parameter(Holder):
         sizes = checked_shape(shape if np.iterable(shape) else (shape,))
         pages = Pages(sizes or (1,), require_float(checked_dtype(foreign.numpy_dtype(dtype))))
         parameter = cls(pages.array.reshape(sizes))
-        parameter._pages = pages
+        parameter._pages, parameter._shared = pages, PrivateMemory()
         return parameter
 
     @classmethod
@@ -129,11 +153,20 @@ class Parameter(Holder):
     def _attach(self, trainer: Any, layout: Layout, arrays: Sequence[Array]) -> None:
         """Reads need an optimizer's arrays only if its rule moves the rows that rest."""
         draw = [] if self._draw is None else [self._draw]
-        # The only call comes first, so that Ctrl-C cannot land between these three.
+        # A new object even if it is empty, since programs that captured this parameter tell by its identity.
+        own = (_HalfLoadedArrays if self._is_half_loaded else list)([*draw, *(arrays if layout.rest else ())])
+        # The last call comes first, so that Ctrl-C cannot land between these three.
         self._layout = (layout if layout.rest else Layout())._replace(draws=bool(draw))
         self._trainer = trainer if layout.rest else None
-        # A new object even if it is empty, since programs that captured this parameter tell by its identity.
-        self._arrays = [*draw, *(arrays if layout.rest else ())]
+        self._arrays = own
+
+    def _set_half_loaded(self, is_half_loaded: bool) -> None:
+        own = (_HalfLoadedArrays if is_half_loaded else list)(self._arrays[:])
+        self._is_half_loaded, self._arrays = is_half_loaded, own
+
+    def _require_loaded(self) -> None:
+        if self._is_half_loaded:
+            raise half_loaded()
 
     def _placed(self, array: Array) -> Array:
         """The array where the weights are."""
@@ -150,18 +183,41 @@ class Parameter(Holder):
 
     @property
     def _is_behind(self) -> bool:
-        if self._layout.rest is None:
-            return False
-        clock = self._arrays[self._layout.names.index("clock")]
-        return bool(clock[SETTLED] < clock[TICKS])
+        trainer = self._trainer
+        return trainer is not None and trainer.clock.item(SETTLED) < trainer.clock.item(TICKS)
+
+    @property
+    def _lags(self) -> bool:
+        """Whether memory that is shared differs from the values."""
+        return not self._shared.is_private and (self._is_behind or self._draw is not None)
+
+    def _protect_shared_memory(self) -> None:
+        """After a step or a load, which may have left rows behind."""
+        if not self._lags:
+            self._shared.unlock()
+        elif not self._shared.is_exposed():
+            self._passes = 0
+            self._shared.lock()
+        else:
+            self._settle()
+            self._passes += 1
+            if self._passes == _PASSES_BEFORE_WARNING and self.size > _LARGE_TABLE:
+                warnings.warn(
+                    f"each step updates all of a table of shape {self.shape}, since something else holds its memory, "
+                    "such as the tensor it was made from, a view or a state_dict; for steps that cost only their "
+                    "batch, delete that or keep a copy",
+                    stacklevel=2,
+                )
 
     def _settle(self, draws: bool = False) -> None:
         """Catches up every row. Those that are yet to be drawn stay so, unless it `draws` or the array is shared."""
-        draws = self._draw is not None and (draws or self._pages is None)
-        if self._is_behind or draws:
-            call(_settle, (self._layout, draws), (self._weights, *self._arrays))
-        if draws:  # so that a zero that is written into the array stays one
-            self._draw, self._layout, self._arrays = None, self._layout._replace(draws=False), self._arrays[1:]
+        if not self._is_half_loaded:
+            draws = self._draw is not None and (draws or self._pages is None)
+            if self._is_behind or draws:  # in a context of its own, or it would join a trace that is under way
+                contextvars.Context().run(call, _settle, (self._layout, draws), (self._weights, *self._arrays))
+            if draws and self._draw is not None:  # so that a zero that is written into the array stays one
+                self._draw, self._layout, self._arrays = None, self._layout._replace(draws=False), self._arrays[1:]
+        self._shared.unlock()
 
     def _read(self, rows: Array, layout: Layout, arrays: Sequence[Array], numbers: tuple[int, ...]) -> list[Array]:
         """Some of the layout's variables for these rows, which must be in range."""
@@ -236,6 +292,7 @@ class Parameter(Holder):
         return result.reshape(self.shape)
 
     def _copy_into(self, result: Array) -> None:
+        self._require_loaded()
         for start, stop in self._blocks():
             if self._is_behind or self._layout.draws:
                 (result[start:stop],) = self._read(np.arange(start, stop), self._layout, self._arrays, (0,))
@@ -277,6 +334,7 @@ class Parameter(Holder):
             return self._picked(key)
 
     def _picked(self, key: Any) -> Any:
+        self._require_loaded()
         items = expanded_key(key, self.ndim)
         if self._is_scalar or not starts_with_rows(items):
             return self.to_numpy()[key]
@@ -293,6 +351,7 @@ class Parameter(Holder):
             raise misuse("this assigns into a traced value", "Assign to a parameter outside the traced function.")
         if (value := foreign.value_array(value, "the value")).dtype.kind == "c":
             raise SparsaTypeError(f"a parameter holds real floats, not {value.dtype}")
+        self._require_loaded()
         self._mark_changed()
         with _checked_by_numpy(self.shape):
             self._assign(key, value)
@@ -331,6 +390,7 @@ class Parameter(Holder):
     def _apply_number(self, ufunc: np.ufunc, number: Any) -> None:
         """It needs no copy of the table, and scaling leaves the rows that were never used without memory."""
         self._require_writeable()
+        self._require_loaded()
         with np.errstate(all="ignore"):
             of_zero, of_one = ufunc(np.array([0.0, 1.0]), number)
         scales = ufunc in (np.multiply, np.divide) and of_zero == 0 and math.isfinite(of_one)

@@ -19,6 +19,7 @@ import sparsa as sa
 from sparsa.errors import SparsaValueError
 from sparsa.keras import rules
 from sparsa.keras.layers import is_table
+from sparsa.optim.finishing import to_the_end
 from sparsa.torch.rows import coalesced
 from sparsa.torch.stepping import Stepper
 from sparsa.torch.tables import link_of
@@ -121,14 +122,19 @@ class _RowSparse(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def load_own_variables(self, store: Any) -> None:
         keys = list(store.keys())
-        super().load_own_variables({key: store[key] for key in keys if not key.startswith(_PREFIX)})
+        others = {key: np.asarray(store[key]) for key in keys if not key.startswith(_PREFIX)}
         steppers = {}
         for number, variable in enumerate(self._tables.variables):
             prefix = f"{_PREFIX}{number}."
             if state := {key.removeprefix(prefix): np.asarray(store[key]) for key in keys if key.startswith(prefix)}:
                 rows, steppers[number] = state.pop("rows"), self._new_stepper(variable)
                 steppers[number].set_state(state, rows)
-        self._tables.steppers = steppers
+
+        def replace() -> None:
+            super(_RowSparse, self).load_own_variables(others)
+            self._tables.steppers = steppers
+
+        to_the_end(replace)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "lazy": self.lazy}

@@ -15,6 +15,8 @@ def _decayed(weight: Any, options: Any) -> Any:
 
 
 class SGD(sa.optim.Optimizer):
+    _optional_state = ("momentum",)
+
     def initial_state(self, options: Any) -> Mapping[str, Any]:
         return {"momentum": 0} if options.momentum else {}
 
@@ -36,6 +38,8 @@ class Adagrad(sa.optim.Optimizer):
 
 
 class RMSprop(sa.optim.Optimizer):
+    _optional_state = ("momentum",)
+
     def initial_state(self, options: Any) -> Mapping[str, Any]:
         names = ["velocity", *["momentum"] * bool(options.momentum), *["average_gradient"] * options.centered]
         return dict.fromkeys(names, 0)

@@ -25,6 +25,9 @@ def _penalised(weight: Any, gradient: Any, options: Any) -> Any:
 class SGD(Optimizer):
     """Stochastic gradient descent, with PyTorch's momentum, dampening, Nesterov's form and weight decay."""
 
+    _optional_state = ("momentum_buffer",)
+    _counts_from_state = True  # the step that first fills the buffer is not dampened
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -39,12 +42,13 @@ class SGD(Optimizer):
         state_folder: Path | None = None,
     ) -> None:
         options = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "dampening": dampening}
+        # As in PyTorch, only here: a schedule may later take the momentum through zero.
+        if nesterov and (not momentum or dampening):
+            raise SparsaValueError("nesterov=True needs a momentum, and no dampening")
         super().__init__(params, {**options, "nesterov": nesterov, "maximize": maximize}, lazy, state_folder)
 
     def check_options(self, options: Any) -> None:
         require_at_least(0, options, "momentum", "weight_decay", "dampening")
-        if options.nesterov and (not options.momentum or options.dampening):
-            raise SparsaValueError("nesterov=True needs a momentum, and no dampening")
 
     def initial_state(self, options: Any) -> Mapping[str, Any]:
         return {"momentum_buffer": 0} if options.momentum else {}
@@ -108,6 +112,8 @@ class RowWiseAdagrad(Adagrad):
 
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015), as in PyTorch. Its `weight_decay` is added to the gradient."""
+
+    _optional_state = ("max_exp_avg_sq",)
 
     def __init__(
         self,

@@ -120,6 +120,7 @@ def _write_state(archive: zipfile.ZipFile, folder: str, state: State) -> dict[st
         "state": _pieces(state),
         "has_stamps": state.rest is not None,
         **{name: int(state.clock[word]) for name, word in (("steps", STEPS), ("ticks", TICKS), ("settled", SETTLED))},
+        "earlier_steps": state.earlier_steps,
         "blocks": blocks,
     }
 
@@ -210,14 +211,13 @@ class Checkpoint:
                 self._require_same(f"the dtype of parameter {number}", saved["dtype"], parameter.dtype.name)
             return [dict(group["options"]) for group in manifest["groups"]]
 
-    def initial_states(self) -> list[dict[str, Any]]:
-        """What each group's state began as, which its options no longer say if they were changed since."""
+    def initial_states(self) -> list[list[dict[str, Any]]]:
+        """By group, what each parameter's state began as, which the options no longer say if they were changed."""
         with self.blamed():
             found, first = [], 0
             for group in self._manifest["groups"]:
-                pieces = self._manifest["parameters"][first]["state"] if group["parameters"] else {}
-                numbers = {name: float(piece["initial"]) for name, piece in pieces.items()}
-                found.append({name: PerRow(n) if pieces[name]["per_row"] else n for name, n in numbers.items()})
+                saved = self._manifest["parameters"][first : first + group["parameters"]]
+                found.append([{name: _initial(piece) for name, piece in own["state"].items()} for own in saved])
                 first += group["parameters"]
             return found
 
@@ -251,6 +251,7 @@ class Checkpoint:
                 names = [scalar.operand.name for scalar in state.rule.scalars] if state.rest else []
                 logs = [self._array(f"{number}/log/{name}", _FLOAT64, ticks) for name in names]
                 state.clock[[STEPS, TICKS, SETTLED]] = steps, ticks, _count(saved["settled"], ticks)
+                state.earlier_steps = _count(saved.get("earlier_steps", 0), 2**62)
                 if state.rest:
                     state.reserve(ticks)
                     state.log = np.array(logs)
@@ -275,6 +276,10 @@ class Checkpoint:
                         state.store(piece, rows, values)
                     if stamps is not None:
                         state.set_stamps(rows, stamps)
+
+
+def _initial(piece: Mapping[str, Any]) -> Any:
+    return PerRow(float(piece["initial"])) if piece["per_row"] else float(piece["initial"])
 
 
 def _count(value: Any, most: int) -> int:

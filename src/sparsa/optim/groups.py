@@ -24,10 +24,6 @@ class Group:
         self.seen: list[Any] = []
         self.states: list[State] = []
 
-    def make_current(self) -> None:
-        for state in self.states:
-            state.make_current()
-
     def may_have_changed(self) -> bool:
         values = self.public.values()
         return len(values) != len(self.seen) or any(

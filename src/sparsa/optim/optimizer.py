@@ -7,28 +7,28 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign
-from sparsa.frontend.dispatch import call
-from sparsa.frontend.parameters import Parameter
+from sparsa.frontend.parameters import Parameter, half_loaded
 from sparsa.frontend.tracing import CURRENT
 from sparsa.io.errors import file_error
 from sparsa.io.kinds import file_name
 from sparsa.lower.tables import STEPS
 from sparsa.notation.promotion import accumulator_dtype
 from sparsa.optim import checkpoints
+from sparsa.optim.finishing import Debts, to_the_end
 from sparsa.optim.gradients import checked_limit
 from sparsa.optim.groups import Group, check_parameters
 from sparsa.optim.options import is_variable, numbers_of, plain_option, require_at_least
 from sparsa.optim.programs import from_gradients
-from sparsa.optim.rules import PerRow, derive
+from sparsa.optim.rules import Derivation, PerRow, derive
 from sparsa.optim.state import State
-from sparsa.optim.step import Step, step_arguments
+from sparsa.optim.step import Step, step_arguments, take_step
 from sparsa.runtime.forking import lock_held_across_forks
 from sparsa.storage.checks import checked_integer
 
@@ -43,6 +43,9 @@ class Optimizer:
     lives in memory-mapped files there, which vanish with the optimizer.
     """
 
+    _optional_state: ClassVar[tuple[str, ...]] = ()  # pieces that start as zero, and are kept while their option is off
+    _counts_from_state: ClassVar[bool] = False  # whether `update` gets step 1 at the first step that has state
+
     def __init__(
         self, params: Iterable[Any], defaults: Mapping[str, Any], lazy: bool = False, state_folder: Path | None = None
     ) -> None:
@@ -54,6 +57,8 @@ class Optimizer:
         self._folder = None if state_folder is None else _checked_folder(state_folder)
         self._groups: list[Group] = []
         self._lock = lock_held_across_forks()
+        self._is_half_loaded = False
+        Debts(self, self._groups, self._lock)
         if not (listed := list(params)):
             raise SparsaValueError("an optimizer needs at least one parameter")
         for group in listed if all(isinstance(item, Mapping) for item in listed) else [{"params": listed}]:
@@ -127,16 +132,33 @@ class Optimizer:
         return options
 
     def _new_states(
-        self, parameters: Sequence[Parameter], options: Mapping[str, Any], began: Mapping[str, Any]
+        self, parameters: Sequence[Parameter], options: Mapping[str, Any], existing: Sequence[Mapping[str, Any]]
     ) -> list[State]:
-        """A piece that exists keeps the number that it `began` as, which its untouched rows still stand for."""
-        initial = dict(self.initial_state(SimpleNamespace(**options)))
-        for name in initial.keys() & began.keys():
-            if isinstance(initial[name], PerRow) == isinstance(began[name], PerRow):
-                initial[name] = began[name]
-        dtypes = [accumulator_dtype(parameter.dtype) for parameter in parameters]
-        rules = {dtype: derive(type(self).__name__, self.update, initial, options, dtype) for dtype in set(dtypes)}
-        return [State(p, rules[dtype], options["lazy"], self._folder) for p, dtype in zip(parameters, dtypes)]
+        """Each parameter's `existing` pieces keep the number that they began as, which untouched rows stand for."""
+        needed, states = self.initial_state(SimpleNamespace(**options)), []
+        rules: dict[Any, Derivation] = {}
+        for parameter, began in zip(parameters, existing):
+            initial, dtype = dict(needed), accumulator_dtype(parameter.dtype)
+            for name, value in began.items():
+                is_alike = name in needed and isinstance(needed[name], PerRow) == isinstance(value, PerRow)
+                if is_alike or (name in self._optional_state and name not in needed):
+                    initial[name] = value
+            if (key := (dtype, repr(initial))) not in rules:
+                rules[key] = derive(type(self).__name__, self.update, initial, options, dtype)
+            states.append(State(parameter, rules[key], options["lazy"], self._folder))
+        return states
+
+    def _carried_over(self, old: Sequence[State], options: Mapping[str, Any], added: Sequence[str] = ()) -> list[State]:
+        """The same state under the rule for these options. An optional piece that no step has filled is dropped."""
+        existing = [
+            {name: value for name, value in s.initial.items() if s.clock[STEPS] or name not in self._optional_state}
+            | dict.fromkeys(added, 0.0)
+            for s in old
+        ]
+        states = self._new_states([state.parameter for state in old], options, existing)
+        for new, state in zip(states, old):
+            new.take_over(state, functools.partial(self._mended, options), self._counts_from_state)
+        return states
 
     def _refresh(self, group: Group, states: list[State] | None = None) -> None:
         """Takes in the group's options. If they call for another rule, the state moves over to it."""
@@ -146,10 +168,10 @@ class Optimizer:
         options = self._checked(group.public)
         numbers = numbers_of(options)
         structure = [... if is_variable(name, value) else value for name, value in numbers.items()]
-        if states is None and structure != group.structure:
-            states = self._new_states(group.parameters, options, group.states[0].initial if group.states else {})
-            for new, old in zip(states, group.states):
-                new.take_over(old, functools.partial(self._mended, options))
+        if states is None and group.structure is None:
+            states = self._new_states(group.parameters, options, [{}] * len(group.parameters))
+        elif states is None and structure != group.structure:
+            states = self._carried_over(group.states, options)
         # Until the end, the group counts as changed, so that a refresh that is cut short is done again.
         group.states, group.structure, group.seen = group.states if states is None else states, structure, []
         for state in group.states:
@@ -163,7 +185,12 @@ class Optimizer:
     def _states(self) -> list[State]:
         if CURRENT.get():
             raise SparsaTypeError("an optimizer cannot be used in a traced function; minimize compiles a whole step")
+        if self._is_half_loaded:
+            raise half_loaded()
         for group in self._groups:
+            for parameter in group.parameters:
+                if parameter._is_half_loaded:
+                    raise half_loaded()
             if group.may_have_changed():
                 self._refresh(group)
         return [state for group in self._groups for state in group.states]
@@ -177,12 +204,10 @@ class Optimizer:
             if len(grads) != len(states):
                 raise SparsaValueError(f"there are {len(states)} parameters, and {len(grads)} gradients were given")
             numbers = tuple([number for number, gradient in enumerate(grads) if gradient is not None])
-            members, arguments = step_arguments([states[number] for number in numbers])
+            members, arguments = step_arguments(stepped := [states[number] for number in numbers])
             arguments += [g._whole() if isinstance(g, Parameter) else g for g in grads if g is not None]
-            for number in numbers:
-                states[number].parameter._mark_changed()
             if numbers:
-                call(from_gradients, (members, numbers), arguments)
+                take_step(stepped, from_gradients, (members, numbers), arguments)
 
     def minimize(self, loss: Callable[..., Any], has_aux: bool = False, max_norm: float | None = None) -> Step:
         """Gives `step(*batch)`, which runs `loss(*params, *batch)`, its gradient and the update as one program.
@@ -195,12 +220,12 @@ class Optimizer:
         return Step(self, loss, bool(has_aux), None if max_norm is None else checked_limit("max_norm", max_norm))
 
     def flush(self) -> None:
-        """Brings every row up to date, so that the arrays that the parameters share can be read directly."""
+        """Brings every row up to date, so that the arrays that the parameters share can be read and written."""
         with self._lock:
             for parameter in self.params:
+                parameter._require_loaded()
                 parameter._settle()
-                if isinstance(parameter._source, np.memmap):
-                    parameter._source.flush()
+                parameter._shared.write_back()
 
     def _state_of(self, parameter: Parameter) -> State:
         state = next((state for state in self._states() if state.parameter is parameter), None)
@@ -219,7 +244,7 @@ class Optimizer:
             pieces = {
                 piece.name: a.reshape(()) if parameter._is_scalar else a for piece, a in zip(state.pieces, arrays)
             }
-            return {"step": int(state.clock[STEPS]), **pieces}
+            return {"step": state.steps, **pieces}
 
     def set_state(self, parameter: Parameter, state: Mapping[str, Any], rows: Any = None) -> None:
         """Replaces the pieces of a parameter's state that are given, in the form that `get_state` gives."""
@@ -228,31 +253,39 @@ class Optimizer:
         with self._lock:
             own = self._state_of(parameter)
             ids = parameter._rows(slice(None) if rows is None else rows).reshape(-1)
-            names, arrays = [piece.name for piece in own.pieces], {}
+            group = next(group for group in self._groups if own in group.states)
+            added = [name for name in self._optional_state if name in state and name not in own.initial]
+            are_per_row = {piece.name: piece.per_row for piece in own.pieces} | dict.fromkeys(added, False)
+            names, arrays = list(are_per_row), {}
             for name in (name for name in state if name != "step"):
                 if name not in names:
                     raise SparsaValueError(f"there is no state called {name!r}; there is {', '.join(['step', *names])}")
-                array, per_row = (
-                    foreign.value_array(state[name], name, own.rule.dtype),
-                    own.pieces[names.index(name)].per_row,
-                )
+                array, per_row = foreign.value_array(state[name], name, own.rule.dtype), are_per_row[name]
                 shape = () if parameter._is_scalar else (len(ids), *(() if per_row else parameter.shape[1:]))
                 if array.shape != shape:
                     raise SparsaValueError(f"{name} has shape {array.shape}, and must have {shape}")
-                arrays[names.index(name)] = array.reshape(len(ids), 1 if per_row else own.width)
-            steps = foreign.from_dense_torch(state.get("step", own.clock[STEPS]))
+                arrays[name] = array.reshape(len(ids), 1 if per_row else own.width)
+            steps = foreign.from_dense_torch(state.get("step", own.steps))
             steps = (
                 int(steps) if np.ndim(steps) == 0 and np.asarray(steps).dtype.kind == "f" and steps % 1 == 0 else steps
             )
             if not 0 <= (steps := checked_integer(steps, "step")) < 2**62:
                 raise SparsaValueError(f"step must be a count, not {steps}")
             parameter._catch_up(ids)
-            own.clock[STEPS] = steps
-            for number, array in arrays.items():
-                own.store(number, ids, array)
-            if arrays:
-                options = next(group.options for group in self._groups if own in group.states)
-                own.mend(ids, functools.partial(self._mended, options))
+            new = self._carried_over([own], group.options, added)[0] if added else own
+            states = [new if other is own else other for other in group.states]
+
+            def replace() -> None:
+                if added:
+                    self._refresh(group, states)
+                if arrays or "step" in state:
+                    new.clock[STEPS], new.earlier_steps = steps, 0
+                for name, array in arrays.items():
+                    new.store([*new.initial].index(name), ids, array)
+                if arrays:
+                    new.mend(ids, functools.partial(self._mended, group.options))
+
+            to_the_end(replace)
 
     def save(self, path: Path, metadata: Mapping[str, Any] | None = None) -> None:
         """Writes the parameters, the options and all state to one file, which appears whole or not at all.
@@ -266,7 +299,13 @@ class Optimizer:
             checkpoints.write(path, type(self).__name__, groups, {} if metadata is None else metadata)
 
     def load(self, path: Path) -> dict[str, Any]:
-        """Restores what `save` wrote, and gives its metadata. A file that does not fit changes nothing."""
+        """Restores what `save` wrote, and gives its metadata. A file that does not fit changes nothing.
+
+        If it is cut short once it has begun to change them, the optimizer and its parameters refuse all use until a
+        `load` completes.
+        """
+        if CURRENT.get():
+            raise SparsaTypeError("an optimizer cannot load in a traced function")
         with self._lock, checkpoints.Checkpoint.open(path) as checkpoint:
             parameters = [group.parameters for group in self._groups]
             saved = checkpoint.options_for(type(self).__name__, parameters)
@@ -275,17 +314,26 @@ class Optimizer:
             states = list(map(self._new_states, parameters, options, checkpoint.initial_states()))
             metadata, flat = checkpoint.metadata(), list(itertools.chain(*states))
             checkpoint.verify(flat)
-            for group in self._groups:  # or another optimizer would later apply what it owes to the loaded rows
-                group.make_current()
+            own_states = {id(state) for group in self._groups for state in group.states}
+            for parameter in self.params:  # or another optimizer would later apply what it owes to the loaded rows
+                trainer = parameter._trainer
+                if not (trainer is None or id(trainer) in own_states or parameter._is_half_loaded):
+                    trainer.release()
+            self._is_half_loaded = True
+            for parameter in self.params:
+                parameter._set_half_loaded(True)
             for group, own in zip(self._groups, options):
                 group.public.update(own)
                 group.states = []  # so that the old state and the new are never in memory together
             checkpoint.restore(flat)
-            for group, own_states in zip(self._groups, states):
-                self._refresh(group, own_states)
+            for group, restored in zip(self._groups, states):
+                self._refresh(group, restored)
             for parameter in self.params:
+                parameter._set_half_loaded(False)
                 if parameter._draw is not None and parameter.device != "cpu":
                     parameter._settle()
+                parameter._protect_shared_memory()
+            self._is_half_loaded = False
             return metadata
 
     def __reduce__(self) -> Any:

@@ -13,6 +13,8 @@ from sparsa.frontend import foreign
 
 def plain_option(name: str, value: Any) -> Any:
     """A float, a tuple of floats, a bool, a string or None."""
+    if type(value) is bool and name != "lr":
+        return value
     if type(value) is not float:
         value = foreign.from_dense_torch(value)
         value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value

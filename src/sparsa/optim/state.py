@@ -14,6 +14,7 @@ from sparsa.io.errors import file_error
 from sparsa.lower.history import BLOCK
 from sparsa.lower.tables import CLOCK_WORDS, SCALE, SETTLED, STEPS, TICKS, UNDRAWN, WINDOW, Layout
 from sparsa.notation.rules import Variable
+from sparsa.optim.programs import Member
 from sparsa.optim.rules import Derivation, PerRow
 from sparsa.runtime.settings import require_memory
 from sparsa.storage.pages import Pages
@@ -41,6 +42,7 @@ class State:
         self._names, self._factors = self.rule.options, dict[int, float]()
         self._frozen: dict[Any, float] = {}
         self._history: dict[str, Array] = {}
+        self.earlier_steps = 0  # those before the rule's own count began
         self._calls = 0
         self._stale = True  # whether the parameter has yet to be given the present arrays
         if self.rest:
@@ -50,6 +52,10 @@ class State:
     @property
     def pieces(self) -> tuple[Variable, ...]:
         return self.rule.variables[1:]
+
+    @property
+    def steps(self) -> int:
+        return self.earlier_steps + int(self.clock[STEPS])
 
     @property
     def initial(self) -> dict[str, Any]:
@@ -154,10 +160,11 @@ class State:
             **history,
         }
         kept = [own[name] for name in layout.names if name != "draw"]
-        if self.rest or parameter._trainer is not None:
+        member = Member(layout, parameter._is_scalar, self.obstacle)
+        if self.rest or parameter._layout.rest:
             parameter._attach(self, layout, kept)
         self.layout, self._history, self.arrays = layout, history, [*parameter._arrays[: layout.draws], *kept]
-        self._seen, self._stale = parameter._arrays, False
+        self.member, self._seen, self._stale = member, parameter._arrays, False
 
     def make_current(self) -> None:
         if self._stale or self._seen is not self.parameter._arrays:
@@ -213,10 +220,11 @@ class State:
             elif len(rows := np.unique(np.concatenate([np.zeros(0, np.int64), *found]))):
                 yield rows
 
-    def take_over(self, old: State, mender: Mender) -> None:
+    def take_over(self, old: State, mender: Mender, counts_from_state: bool) -> None:
         """Carries on from the state of another rule, with the pieces that they have in common."""
         old.release()
-        self.clock[STEPS] = old.clock[STEPS]
+        self.clock[STEPS] = 0 if counts_from_state and self.pieces and not old.pieces else old.clock[STEPS]
+        self.earlier_steps = old.steps - int(self.clock[STEPS])
         theirs = {(piece.name, piece.per_row): number for number, piece in enumerate(old.pieces)}
         for rows in old.used_rows(with_weights=False):
             for number, piece in enumerate(self.pieces):

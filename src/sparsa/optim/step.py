@@ -23,7 +23,19 @@ def step_arguments(states: Sequence[State]) -> tuple[tuple[Member, ...], list[An
         state.prepare()
         arguments.append(state.parameter._weights)
         arguments += state.arrays
-    return tuple([Member(state.layout, state.parameter._is_scalar, state.obstacle) for state in states]), arguments
+    return tuple([state.member for state in states]), arguments
+
+
+def take_step(states: Sequence[State], *arguments: Any) -> Any:
+    """`call`, for a program that changes the parameters of these states."""
+    for state in states:
+        state.parameter._mark_changed()
+    try:
+        return call(*arguments)
+    finally:
+        for state in states:
+            if state.rest:
+                state.parameter._protect_shared_memory()
 
 
 class Step:
@@ -36,9 +48,9 @@ class Step:
         self._names: tuple[Sequence[Member], list[str]] = (), []
 
     def _as_call(
-        self, batch: Sequence[Any], keywords: dict[str, Any]
+        self, states: Sequence[State], batch: Sequence[Any], keywords: dict[str, Any]
     ) -> tuple[Operator, tuple[Any, ...], list[Any], Sequence[str]]:
-        members, arguments = step_arguments(self._optimizer._states())
+        members, arguments = step_arguments(states)
         if self._max_norm is not None:
             arguments.append(self._max_norm)
         if members != self._names[0]:
@@ -55,16 +67,14 @@ class Step:
 
     def __call__(self, *batch: Any, **keywords: Any) -> Any:
         with self._optimizer._lock:
-            for group in self._optimizer._groups:
-                for parameter in group.parameters:
-                    parameter._mark_changed()
-            return call(*self._as_call(batch, keywords), self._programs)
+            states = self._optimizer._states()
+            return take_step(states, *self._as_call(states, batch, keywords), self._programs)
 
     def _trace(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedCall:
         with self._optimizer._lock:
-            return trace_call(*self._as_call(arguments, keywords))
+            return trace_call(*self._as_call(self._optimizer._states(), arguments, keywords))
 
     def explain(self, *batch: Any, target: str | None = None, **keywords: Any) -> Explanation:
         """The kernels that this batch gets, and their code. It takes no step."""
         with self._optimizer._lock:
-            return explain_call(*self._as_call(batch, keywords), target)
+            return explain_call(*self._as_call(self._optimizer._states(), batch, keywords), target)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar
 
@@ -11,7 +13,8 @@ import torch
 
 import sparsa as sa
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.frontend.foreign import to_dense_torch
+from sparsa.frontend.foreign import to_dense_torch, value_array
+from sparsa.optim.finishing import to_the_end
 from sparsa.torch.stepping import Rule, Stepper
 from sparsa.torch.tables import link_of, uncompiled
 
@@ -19,12 +22,19 @@ __all__ = ["FTRL", "SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RowWiseAdagr
 
 
 class _States(MutableMapping[torch.Tensor, dict[str, Any]]):
-    """`optimizer.state`, which makes an up-to-date copy of a parameter's state when it is asked for."""
+    """`optimizer.state`, which lends out an up-to-date copy of a parameter's state until the next step."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
 
     def __getitem__(self, parameter: torch.Tensor) -> dict[str, Any]:
+        if (lent := self._optimizer._lent) is None:
+            return self._copied(parameter)
+        if parameter not in lent:
+            lent[parameter] = (state := self._copied(parameter)), _checksums(state)
+        return lent[parameter][0]
+
+    def _copied(self, parameter: torch.Tensor) -> dict[str, Any]:
         if parameter not in self:  # as in PyTorch, before its first step
             return {}
         pieces = self._optimizer._steppers[parameter].get_state()
@@ -36,14 +46,19 @@ class _States(MutableMapping[torch.Tensor, dict[str, Any]]):
     def __setitem__(self, parameter: torch.Tensor, state: Mapping[str, Any]) -> None:
         optimizer = self._optimizer
         loaded = optimizer._loaded(optimizer.param_groups, {parameter: state})
-        del self[parameter]
-        optimizer._steppers.update(loaded)
+
+        def replace() -> None:
+            del self[parameter]
+            optimizer._steppers.update(loaded)
+
+        to_the_end(replace)
 
     def __delitem__(self, parameter: torch.Tensor) -> None:
+        (self._optimizer._lent or {}).pop(parameter, None)
         self._optimizer._steppers.pop(parameter, None)
 
     def clear(self) -> None:
-        self._optimizer._steppers.clear()
+        self._optimizer.state = {}
 
     def __contains__(self, parameter: object) -> bool:
         return parameter in self._optimizer._steppers
@@ -55,6 +70,12 @@ class _States(MutableMapping[torch.Tensor, dict[str, Any]]):
         return len(self._optimizer._steppers)
 
 
+def _checksums(state: Mapping[str, Any]) -> dict[str, int]:
+    """They tell whether a copy was changed, as a tensor's version would not after a write to its `data`."""
+    arrays = {name: np.ascontiguousarray(value_array(piece, name)) for name, piece in _given(state).items()}
+    return {name: zlib.crc32(array.reshape(-1).view(np.uint8).data) for name, array in arrays.items()}
+
+
 class Optimizer(torch.optim.Optimizer):
     """A PyTorch optimizer that follows `rule`, a subclass of `sa.optim.Optimizer`, and takes its options.
 
@@ -64,6 +85,8 @@ class Optimizer(torch.optim.Optimizer):
     rule: ClassVar[type[sa.optim.Optimizer]]
     _shows_step: ClassVar[bool] = True
     _needs: ClassVar[tuple[str, ...]] = ()  # options by which a `state_dict` is known to be for this rule
+    _steppers: dict[torch.Tensor, Stepper]
+    _lent: dict[torch.Tensor, tuple[dict[str, Any], dict[str, int]]] | None  # copies of state, and their checksums
 
     def __init__(self, params: Any, *arguments: Any, foreach: Any = None, fused: Any = None, **options: Any) -> None:
         if not hasattr(self, "rule"):
@@ -81,12 +104,36 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def state(self) -> Any:
-        """Copies of each parameter's state. Assigning or deleting a parameter's, or the whole, takes effect."""
+        """Each parameter's state, up to date. What is changed in it before the next step takes effect."""
         return _States(self)
 
     @state.setter
     def state(self, states: Mapping[torch.Tensor, Mapping[str, Any]]) -> None:
-        self._steppers = self._loaded(self.param_groups, states) if states else {}
+        self._steppers, self._lent = self._loaded(self.param_groups, states) if states else {}, {}
+
+    def _apply_edits(self) -> None:
+        """Takes in what was changed in the copies that `state` has lent out."""
+        lent = self._lent or {}
+        for parameter, (state, checksums) in list(lent.items()):
+            if (now := _checksums(state)) != checksums:
+                self.state[parameter] = state
+                lent[parameter] = state, now
+
+    @contextlib.contextmanager
+    def _giving_copies(self) -> Iterator[None]:
+        """What `state` gives in the block is the caller's own: another optimizer may load it and step on it."""
+        self._apply_edits()
+        lent = self._lent
+        try:
+            self._lent = None
+            yield
+        finally:
+            self._lent = lent
+
+    def state_dict(self) -> dict[str, Any]:
+        """PyTorch's, with up-to-date copies of the state."""
+        with self._giving_copies():
+            return super().state_dict()
 
     def _loaded(self, groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Any]) -> dict[torch.Tensor, Stepper]:
         steppers = {}
@@ -107,8 +154,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """Schedulers keep their own keys in a group, and change a rate that is a tensor in place."""
-        options = {name: group[name] for name in self._checker.defaults}
-        return {name: value.item() if isinstance(value, torch.Tensor) else value for name, value in options.items()}
+        return {name: _plain(group[name]) for name in self._checker.defaults}
 
     def _check(self, options: Mapping[str, Any]) -> None:
         self._checker._checked(options)
@@ -128,7 +174,8 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def _step(self) -> None:
-        steps = []
+        self._apply_edits()
+        self._lent, steps = {}, []
         for group in self.param_groups:
             self._check(options := self._options(group))
             for parameter in group["params"]:
@@ -142,13 +189,14 @@ class Optimizer(torch.optim.Optimizer):
             stepper.step(gradient, options)
 
     def flush(self) -> None:
-        """Brings every row up to date. Only a view of a table that was taken before the last step needs it."""
+        """Brings every row up to date, for a reader that goes past PyTorch, as to the array behind `from_numpy`."""
         for stepper in self._steppers.values():
             stepper.optimizer.flush()
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"defaults": self.defaults, "param_groups": self.param_groups, "_arguments": self._arguments}
-        return {**own, "state": dict(self.state)}
+        with self._giving_copies():
+            return {**own, "state": dict(self.state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too. Nothing changes unless all of the state fits."""
@@ -157,19 +205,34 @@ class Optimizer(torch.optim.Optimizer):
             self._checker = self._make_rule([{"params": [sa.Parameter(np.zeros(1))]}])
         own = self.param_groups or state["param_groups"]
         groups = [{**self.defaults, "lazy": old["lazy"], **new} for old, new in zip(own, state["param_groups"])]
-        self._steppers = self._loaded(groups, state["state"])
-        super().__setstate__({"param_groups": groups})
+        unrounded = getattr(self, "_unrounded", {})
+        steppers = self._loaded(groups, {p: unrounded.get(p, pieces) for p, pieces in state["state"].items()})
+        super().__setstate__({"param_groups": groups, "_steppers": steppers, "_lent": {}})  # all in one update
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own `state_dict`, or that of the PyTorch optimizer of the same name."""
         groups = state_dict["param_groups"]
         if missing := next((n for n in self._needs for group in groups if n not in group), None):
             raise SparsaValueError(f"the state_dict is not for {type(self).__name__}: it has no option {missing!r}")
-        super().load_state_dict(state_dict)
-        for saved, group in zip(groups, self.param_groups):  # PyTorch rounds the state to its parameter's dtype
-            for key, parameter in zip(saved["params"], group["params"]):
-                if parameter.element_size() < 4 and parameter in self._steppers:
-                    self._steppers[parameter].set_state(_given(state_dict["state"].get(key, {})))
+        try:
+            self._unrounded = {  # PyTorch rounds the state to its parameter's dtype
+                parameter: state_dict["state"][key]
+                for saved, group in zip(groups, self.param_groups)
+                for key, parameter in zip(saved["params"], group["params"])
+                if parameter.element_size() < 4 and key in state_dict["state"]
+            }
+            super().load_state_dict(state_dict)
+        finally:
+            self._unrounded = {}
+
+
+def _plain(option: Any) -> Any:
+    """A tuple of floats stays the same object, by which a step knows that it has not changed."""
+    if type(option) in (float, bool, int):
+        return option
+    if isinstance(option, tuple | list) and any(type(item) is not float for item in option):
+        return tuple(map(_plain, option))
+    return option.item() if isinstance(option, torch.Tensor) else option
 
 
 def _given(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -198,6 +261,11 @@ class Adagrad(Optimizer):
     """`torch.optim.Adagrad`."""
 
     rule, _needs = sa.optim.Adagrad, ("lr_decay",)
+
+    def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """PyTorch starts every sum from the constructor's value, whatever a group says."""
+        name = "initial_accumulator_value"
+        return super()._options({**group, name: self._checker.defaults[name]})
 
 
 class RowWiseAdagrad(Optimizer):

@@ -27,8 +27,6 @@ class Stepper:
         return {**options, "lazy": options["lazy"] or not self._is_sparse}
 
     def _start(self, options: Mapping[str, Any]) -> None:
-        if self._link.trainer is not None:
-            self._link.trainer.flush()
         self.parameter = self._link.bind(self._tensor)
         self.optimizer = self._rule([{"params": [self.parameter], **self._own(options)}])
 
@@ -40,11 +38,8 @@ class Stepper:
             self._start(options)
             self.set_state(state)
         options = self._own(options)
-        if self._link.trainer is not self.optimizer:
-            if self._link.trainer is not None:
-                self._link.trainer.flush()
-            if not options["lazy"]:
-                let_rows_lag(self._tensor, self.optimizer)
+        if not options["lazy"]:
+            let_rows_lag(self._tensor)
         self.optimizer.param_groups[0].update(options)
         self.optimizer.step([to_row_sparse(gradient) if is_sparse else from_dense_torch(gradient)])
 
