@@ -1,5 +1,6 @@
 """What each of two ranks does for test_distributed.py, which also runs `train` as one process to compare."""
 
+import contextlib
 import datetime
 import os
 import sys
@@ -12,6 +13,7 @@ from torch import nn
 import sparsa as sa
 import sparsa.torch as st
 from sparsa.torch import distributed as sd
+from sparsa.torch.tables import raw
 
 ROWS, BATCH = 1001, 6
 
@@ -66,6 +68,25 @@ def train(model, optimizer, steps, rank=0, size=1):
         optimizer.step()
 
 
+def normalised(wrap, rank, layers=nn, optim=torch.optim, **options):
+    """What a model with BatchNorm gives and holds on this rank, through every kind of forward pass."""
+    torch.manual_seed(0)
+    model = nn.Sequential(layers.Embedding(20, 3, **options), nn.BatchNorm1d(3), nn.Linear(3, 1)).double()
+    wrapped, optimizer = wrap(model), optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.1)
+    torch.manual_seed(1 + rank)
+    seen = []
+    for step in range(4):
+        optimizer.zero_grad()
+        with wrapped.no_sync() if step == 1 else contextlib.nullcontext():
+            (wrapped(torch.randint(10, (4,))) * wrapped(torch.randint(10, (4,)))).mean().backward()
+        if step != 1:
+            optimizer.step()
+        seen += [buffer.clone() for buffer in model.buffers()]
+    lags = not torch.equal(raw(model[0].weight).clone(), model[0].weight)
+    with torch.no_grad():
+        return [*seen, wrapped.eval()(torch.arange(20))], lags
+
+
 def error_of(call):
     try:
         call()
@@ -95,6 +116,9 @@ def main(folder, rank):
         sizes.clear()
         train(wrapped, optimizer, range(6), rank, 2)
         found[kind, "traffic"], found[kind] = max(sizes), model.weights()
+    theirs = nn.parallel.DistributedDataParallel
+    found["buffers"] = normalised(sd.DataParallel, rank, st, st.optim), normalised(theirs, rank)
+    found["under DDP"] = normalised(theirs, rank, st, st.optim, sparse=True)
     found["rows"], found["drawn"] = len(model.words.weight), sd.ShardedEmbedding(7, 2, seed=5).full_weight()
     sd.save(folder / "two", wrapped, optimizer, {"steps": 6})
 

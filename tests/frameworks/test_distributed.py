@@ -10,6 +10,7 @@ import pytest
 import torch
 from frameworks import ranks
 from torch.testing import assert_close
+from training.interrupting import each_interruption
 
 import sparsa as sa
 from sparsa.torch import distributed as sd
@@ -44,6 +45,11 @@ def test_two_ranks(tmp_path, subtests):
             assert_trained(first[kind], 6)
             assert_close(first[kind], second[kind], rtol=0, atol=0)
             assert first[kind, "traffic"] <= 2 * 12 * 3 * 8
+    with subtests.test("buffers go as in DistributedDataParallel, and rows lag under both"):
+        for found in first, second:
+            ours, (expected, _) = found["buffers"]
+            assert_close([ours, found["under DDP"]], [(expected, True)] * 2)
+        assert_close(first["buffers"][0][0][-1], second["buffers"][0][0][-1], rtol=0, atol=0)
     with subtests.test("each rank holds half of a table that starts the same at any world size"):
         assert (first["rows"], second["rows"]) == (501, 500)
         assert_close(first["drawn"], sd.ShardedEmbedding(7, 2, seed=5).weight.detach(), rtol=0, atol=0)
@@ -89,6 +95,30 @@ def test_a_rank_that_fails_late_leaves_what_the_first_may_have_committed(tmp_pat
     with pytest.raises(sd.RankError):
         sd.save(tmp_path, torch.nn.Linear(2, 2))
     assert len(list(tmp_path.glob("*/1.pt"))) == 1
+
+
+def test_an_interrupted_load_leaves_the_old_state_or_the_new_or_a_refusal(tmp_path):
+    def contents():
+        return [*model.weight.tolist(), *model.bias.tolist(), optimizer.param_groups[0]["lr"]]
+
+    model = torch.nn.Linear(1, 1)
+    optimizer, wholes, refusals = torch.optim.SGD(model.parameters()), [], 0
+    for rate, name in enumerate(["new", "old"]):
+        model.reset_parameters()
+        optimizer.param_groups[0]["lr"] = rate
+        sd.save(tmp_path / name, model, optimizer)
+        wholes.append(contents())
+    files = "distributed/checkpoints.py", "modules/module.py"
+    for _ in each_interruption(lambda: sd.load(tmp_path / "new", model, optimizer), *files, every=3):
+        assert contents() in wholes
+        if refusal := ranks.error_of(optimizer.step):
+            assert "load again" in refusal == ranks.error_of(lambda: sd.save(tmp_path / "old", model))
+            refusals += 1
+        sd.load(tmp_path / "old", model, optimizer)
+    assert refusals
+    with pytest.raises(ValueError, match="size of optimizer's group"):
+        sd.load(tmp_path / "old", model, torch.optim.SGD([model.bias]))
+    sd.save(tmp_path / "old", model, optimizer)
 
 
 def test_a_bad_checkpoint_changes_nothing(tmp_path):

@@ -14,6 +14,7 @@ import os
 import re
 import shutil
 import uuid
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,14 +23,26 @@ from typing import Any
 import torch
 
 from sparsa.errors import SparsaError, SparsaTypeError, SparsaValueError
+from sparsa.frontend.parameters import half_loaded
 from sparsa.io.errors import file_error
 from sparsa.io.streams import open_atomic
+from sparsa.optim.finishing import to_the_end
 from sparsa.torch.distributed.collectives import World
 from sparsa.torch.distributed.replicas import DataParallel
 from sparsa.torch.distributed.shards import Shard
 
 _KIND, _VERSION, _MANIFEST = "sparsa sharded checkpoint", 1, "checkpoint.json"
 _SAVE = re.compile(r"shards-[0-9a-f]{32}")
+
+
+# The models and optimizers of a load that this rank has not seen all the others finish.
+_HALF_LOADED: weakref.WeakSet[Any] = weakref.WeakSet()
+_WATCHED: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers that look in that before each step
+
+
+def _require_loaded(part: Any, *_: Any) -> None:
+    if part in _HALF_LOADED:
+        raise half_loaded()
 
 
 class _Parts:
@@ -40,6 +53,7 @@ class _Parts:
             raise SparsaTypeError("a checkpoint is of a torch.nn.Module, and a torch.optim.Optimizer or None")
         self.model = model.module if isinstance(model, DataParallel) else model
         self.optimizer, self.world = optimizer, World(group)
+        self.objects = {self.model} if optimizer is None else {self.model, optimizer}
         modules = self.model.named_modules(remove_duplicate=False)
         self.tables = {f"{name}.weight".lstrip("."): part for name, part in modules if isinstance(part, Shard)}
         for name, table in self.tables.items():
@@ -128,6 +142,8 @@ def save(
     own = shards / f"{world.rank}.pt"
 
     def write() -> int:
+        for part in parts.objects:
+            _require_loaded(part)
         _require_loadable(metadata)
         with _named("write", own):
             shards.mkdir(parents=True, exist_ok=True)
@@ -205,7 +221,8 @@ def load(
 ) -> Any:
     """Restores what `save` wrote, at any world size, and gives its metadata. Every rank calls it together.
 
-    A checkpoint that is damaged or is for another model changes nothing.
+    A checkpoint that is damaged or is for another model changes nothing. After a load that is cut short later than
+    that, the ranks may differ, so `save` and the optimizer's `step` are refused until a load completes.
     """
     parts, folder = _Parts(model, optimizer, group), _folder(path)
     world, manifest = parts.world, parts.world.together(lambda: _read_manifest(folder / _MANIFEST))
@@ -238,9 +255,22 @@ def load(
                         pieces[name] = piece.clone()  # PyTorch's optimizers would go on using the mapped file
         return shares[0]
 
+    def restore() -> None:
+        if optimizer is not None:
+            try:
+                optimizer.load_state_dict(saved["optimizer"])
+            except ValueError:  # the state does not fit, and has changed nothing
+                _HALF_LOADED.difference_update(were_whole)
+                raise
+        parts.model.load_state_dict(saved["model"])
+
     world.together(verify)
-    saved = world.together(read)
-    if optimizer is not None:
-        world.together(lambda: optimizer.load_state_dict(saved["optimizer"]))
-    world.together(lambda: parts.model.load_state_dict(saved["model"]))
+    saved, were_whole = world.together(read), parts.objects - set(_HALF_LOADED)
+    if optimizer is not None and optimizer not in _WATCHED:
+        optimizer.register_step_pre_hook(_require_loaded)
+        _WATCHED.add(optimizer)
+    _HALF_LOADED.update(parts.objects)
+    world.together(lambda: None)  # no rank changes anything until all of them would refuse to go on without the rest
+    world.together(lambda: to_the_end(restore))
+    _HALF_LOADED.difference_update(parts.objects)
     return saved["metadata"]

@@ -14,6 +14,7 @@ from sparsa.errors import SparsaTypeError
 from sparsa.torch.distributed.collectives import World
 from sparsa.torch.distributed.shards import Shard
 from sparsa.torch.rows import add_by_id, as_rows, coalesced, to_sparse_rows
+from sparsa.torch.tables import uncompiled
 
 _ABSENT, _DENSE, _SPARSE = range(3)
 
@@ -21,16 +22,18 @@ _ABSENT, _DENSE, _SPARSE = range(3)
 class DataParallel(torch.nn.Module):
     """As PyTorch's `DistributedDataParallel`: each backward pass ends with the gradients averaged over the ranks.
 
-    The parameters and buffers start as rank 0's, except for those of sharded tables. An embedding's gradient, and
+    The parameters and buffers start as rank 0's, except for those of sharded tables. With `broadcast_buffers`, the
+    buffers become rank 0's again before each forward pass that follows one of training. An embedding's gradient, and
     any other that is sparse, travels as its non-zero rows. A parameter may go unused on some ranks, or on all.
     """
 
-    def __init__(self, module: torch.nn.Module, group: Any = None) -> None:
+    def __init__(self, module: torch.nn.Module, group: Any = None, *, broadcast_buffers: bool = True) -> None:
         if not isinstance(module, torch.nn.Module):
             raise SparsaTypeError(f"DataParallel wraps a torch.nn.Module, not a {type(module).__name__}")
         super().__init__()
         self.module, self._world = module, World(group)
         self._is_syncing, self._queued_for = True, -1
+        self.broadcast_buffers, self._may_buffers_differ = broadcast_buffers, True
         sharded = {id(part.weight) for part in module.modules() if isinstance(part, Shard)}
         tables = (part for part in module.modules() if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag))
         self._tables = {id(table.weight) for table in tables}
@@ -47,7 +50,25 @@ class DataParallel(torch.nn.Module):
                 parameter.requires_grad_(was_trained)
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.module(*arguments, **keywords)
+        if self.broadcast_buffers and self._may_buffers_differ:
+            uncompiled(DataParallel._copy_buffers)(self)
+        result = self.module(*arguments, **keywords)
+        self._may_buffers_differ = torch.is_grad_enabled() and self._is_syncing
+        return result
+
+    def _copy_buffers(self) -> None:
+        """Through `data`, which leaves their versions alone: an earlier forward pass may yet need its backward one."""
+        if self._world.size == 1:
+            return
+        by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
+        for buffer in self.module.buffers():
+            if buffer.layout == torch.strided:
+                by_dtype.setdefault(buffer.dtype, []).append(buffer.data)
+        for buffers in by_dtype.values():
+            self._world.copy_from_first(flat := torch.cat([buffer.reshape(-1) for buffer in buffers]))
+            if self._world.rank:
+                for buffer, part in zip(buffers, flat.split([buffer.numel() for buffer in buffers])):  # type: ignore[no-untyped-call]
+                    buffer.copy_(part.view(buffer.shape))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
