@@ -2,6 +2,7 @@ import tomllib
 from pathlib import Path
 from pkgutil import resolve_name
 
+import drawing_torch_programs
 import pytest
 import torch
 import torch.nn.functional as F
@@ -110,6 +111,26 @@ CHAINS = {
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_matches_pytorch(name):
     check(CHAINS[name], floats(5, 3))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_drawn_programs_on_small_integers(seed):
+    drawing_torch_programs.check_draw(seed)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ["torch.zeros_like(a).scatter_reduce_(0, j[:, None].expand(-1, 4), b[i], 'amax', include_self=False)"],
+        ["a.index_reduce(0, j, b[i], 'amin', include_self=True)"],
+        ["F.embedding_bag(i, a, offsets, mode='max', padding_idx=1)"],
+        ["a[i]", "a.clamp(b, c) + a.clamp(-1, 1) + F.elu(a) + F.softplus(a, 2, 2)"],
+        ["a[i].log()", "torch.where(b > 0, a.abs() + a.relu() + a.clamp(min=0) + torch.maximum(a, c), c)"],
+    ],
+    ids=["a tie with the ignored value", "a tie with the included value", "bags", "kinks", "NaN on the way"],
+)
+def test_gradients_at_ties_and_kinks_are_pytorchs(parts):
+    drawing_torch_programs.check(parts, range(20), order=2 if "F.elu" in parts[-1] else 1)
 
 
 def test_types_promote_as_in_pytorch():

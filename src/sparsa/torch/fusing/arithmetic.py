@@ -9,8 +9,13 @@ from typing import Any
 import torch
 
 import sparsa as sa
+from sparsa.notation.promotion import is_inexact
 from sparsa.torch.fusing.rules import Role, rule
 from sparsa.torch.fusing.values import Value, common_dtype, in_single, is_literal, promoted
+from sparsa.torch.maxima import with_gradient_of
+
+# Before, `clamp` gives its input all of the gradient at a bound. Since, none at a number, and half at a tensor.
+_CLAMP_SHARES_TIES = torch.__version__ >= "2.14"  # a version, which compares by its numbers
 
 
 def _unary(function: Callable[..., Any], to_float: bool) -> Callable[..., Any]:
@@ -21,21 +26,40 @@ def _binary(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda input, other: function(*promoted(input, other))
 
 
-_TO_FLOAT = "exp expm1 log log1p log2 log10 sqrt rsqrt reciprocal sin cos tan tanh sigmoid silu erf"
+def _absolute(x: Any) -> Any:
+    """The slope is zero at NaN."""
+    return with_gradient_of(sa.abs(x), x * ((x > 0).astype(x.dtype) - (x < 0))) if is_inexact(x.dtype) else sa.abs(x)
+
+
+def _choosing(choose: Callable[..., Any], loses: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    """Equal operands each get half of the gradient. If either is NaN, each gets all of it."""
+
+    def share(own: Any, other: Any) -> Any:
+        return sa.where(loses(own, other), 0, sa.where(own == other, own * 0.5, own))
+
+    def chosen(a: Any, b: Any) -> Any:
+        return with_gradient_of(choose(a, b), share(a, b) + share(b, a)) if is_inexact(a.dtype) else choose(a, b)
+
+    return chosen
+
+
+_maximum, _minimum = _choosing(sa.maximum, sa.less), _choosing(sa.minimum, sa.greater)
+
+_TO_FLOAT = "exp expm1 log log1p log2 log10 sqrt rsqrt reciprocal sin cos tan tanh sigmoid erf"
 for _name in _TO_FLOAT.split():
     rule(Role.ARITHMETIC, _name)(_unary(getattr(sa, _name), to_float=True))
 for _names, _function in {
-    "abs": sa.abs,
+    "abs": _absolute,
     "neg negative": sa.negative,
     "square": sa.square,
-    "relu": sa.relu,
+    "relu": lambda x: sa.where(x <= 0, 0, x),  # NaN passes a gradient on
     "logical_not": sa.logical_not,
     "invert bitwise_not": sa.invert,
 }.items():
     rule(Role.ARITHMETIC, *_names.split())(_unary(_function, to_float=False))
-for _names, _function in {
-    "maximum": sa.maximum,
-    "minimum": sa.minimum,
+for _names, _operator in {
+    "maximum": _maximum,
+    "minimum": _minimum,
     "eq": sa.equal,
     "ne": sa.not_equal,
     "lt": sa.less,
@@ -47,7 +71,7 @@ for _names, _function in {
     "logical_and": sa.logical_and,
     "logical_or": sa.logical_or,
 }.items():
-    rule(Role.ARITHMETIC, *_names.split())(_binary(_function))
+    rule(Role.ARITHMETIC, *_names.split())(_binary(_operator))
 rule(Role.ARITHMETIC, "mul", "multiply")(in_single(_binary(sa.multiply)))
 
 
@@ -104,16 +128,24 @@ def _leaky_relu(input: Value, negative_slope: float = 0.01, inplace: bool = Fals
 
 @rule(Role.ARITHMETIC)
 @in_single
+def _silu(input: Value, inplace: bool = False) -> Any:
+    return input.array * sa.sigmoid(input.array)  # which is NaN at minus infinity
+
+
+@rule(Role.ARITHMETIC)
+@in_single
 def _elu(input: Value, alpha: float = 1.0, inplace: bool = False) -> Any:
     x = input.array
-    return sa.where(x > 0, x, alpha * sa.expm1(sa.where(x > 0, 0, x)))
+    return sa.where(x < 0, alpha * sa.expm1(sa.where(x < 0, x, 0)), sa.leaky_relu(x, alpha))  # straight at zero
 
 
 @rule(Role.ARITHMETIC)
 @in_single
 def _softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Any:
     x = input.array
-    return sa.where(x * beta > threshold, x, sa.softplus(x * beta) / beta)
+    smooth = sa.softplus(x * beta) / beta
+    tangent = with_gradient_of(smooth, x * sa.stop_gradient(sa.sigmoid(x * beta)))  # straight at the threshold
+    return sa.where(x * beta > threshold, x, sa.where(x * beta == threshold, tangent, smooth))
 
 
 @rule(Role.ARITHMETIC)
@@ -128,9 +160,39 @@ def _gelu(input: Value, approximate: str = "none") -> Any:
 @rule(Role.ARITHMETIC, "clamp", "clip", "clamp_min")
 def _clamp(input: Value, min: Any = None, max: Any = None) -> Any:
     x, *limits = promoted(input, *(limit for limit in (min, max) if limit is not None))
-    if min is not None:
-        x = sa.where((x < limits[0]) | sa.isnan(limits[0]), limits[0], x)
-    return x if max is None else sa.where((x > limits[-1]) | sa.isnan(limits[-1]), limits[-1], x)
+    low, high = None if min is None else limits[0], None if max is None else limits[-1]
+    clamped = x if low is None else sa.maximum(x, low)
+    clamped = clamped if high is None else sa.minimum(clamped, high)
+    if not is_inexact(x.dtype):
+        return clamped
+    has_tensors = isinstance(min, Value) or isinstance(max, Value)
+    surrogate = _sharing_ties(x, low, high) if has_tensors and _CLAMP_SHARES_TIES else _by_pieces(x, low, high)
+    return with_gradient_of(clamped, surrogate)
+
+
+def _by_pieces(x: Any, low: Any, high: Any) -> Any:
+    """The operand of a clamp that gets the gradient. Where there is a NaN, none does."""
+    is_within = sa.less if _CLAMP_SHARES_TIES else sa.less_equal
+    if high is None:
+        return sa.where(is_within(low, x), x, sa.where(x < low, low, 0))
+    if low is None:
+        return sa.where(is_within(x, high), x, sa.where(x > high, high, 0))
+    outside = sa.where((x > high) | (high < low), high, sa.where((x < low) & (low < high), low, 0))
+    return sa.where(is_within(low, x) & is_within(x, high), x, outside)
+
+
+def _sharing_ties(x: Any, low: Any, high: Any) -> Any:
+    if low is None or high is None:
+        return _maximum(x, low) if high is None else _minimum(x, high)
+    at_low, at_high = (x == low) & (low < high), (x == high) & (low < high)
+
+    def share(operand: Any, has_all: Any, has_half: Any) -> Any:
+        return sa.where(has_half, operand * 0.5, sa.where(has_all, operand, 0))
+
+    bounds = share(low, (x < low) & (low <= high), at_low) + share(
+        high, (high < low) | (x > high) & (low <= high), at_high
+    )
+    return share(x, ~((x < low) | (x > high)), at_low | at_high) + bounds
 
 
 @rule(Role.ARITHMETIC)

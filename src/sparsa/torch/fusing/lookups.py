@@ -10,6 +10,7 @@ import torch
 import sparsa as sa
 from sparsa.torch.fusing.rules import Role, rule
 from sparsa.torch.fusing.values import UnsupportedError, Value, promoted
+from sparsa.torch.maxima import find_winners, pick_winners, with_gradient_of
 
 _SINGLE_INDEX = "an index with no dimensions gives a view"
 
@@ -60,7 +61,11 @@ def _embedding_bag(
     if offsets and not include_last_offset:
         bounds = sa.concatenate([bounds, sa.full((1,), input.shape[0], offsets.dtype)])
     weights, padding = per_sample_weights and per_sample_weights.array, _padding(weight, padding_idx)
-    return sa.embedding_bag(weight.array, _ids(input), bounds, mode=mode, weights=weights, padding_id=padding)
+    pooled = sa.embedding_bag(weight.array, _ids(input), bounds, mode=mode, weights=weights, padding_id=padding)
+    if mode != "max":
+        return pooled
+    bags = weight.array, weights, input.array, bounds, padding
+    return with_gradient_of(pooled, pick_winners(find_winners(pooled, *bags), *bags))
 
 
 def _ids(index: Value) -> Any:
@@ -136,20 +141,27 @@ def _fold(input: Value, dim: int, axes: list[int], ids: Any, source: Any, reduce
         counted = _summed(like, kept.index(dim), [*map(kept.index, axes)], ids, ones)
         return counted[tuple(slice(None) if axis in kept else None for axis in range(input.ndim))]
 
-    if reduce in ("sum", "mean"):
-        folded = _summed(input, dim, axes, ids, source)
-        folded = folded + input.array if include_self and not input.is_zero else folded
-        if reduce == "mean":
-            folded = folded / sa.maximum(counts() + int(include_self), 1).astype(folded.dtype)
-    elif axes == [dim] == [0]:
-        sign = sa.positive if reduce == "amax" else sa.negative
-        if include_self:  # as one more member of each segment, so that it has its share in a tie
-            source = sa.concatenate([source, input.array])
-            ids = sa.concatenate([ids, sa.arange(input.shape[0], dtype=ids.dtype)])
-        folded = sign(sa.segment_max(sign(source), ids, input.shape[0]))
-    else:
-        raise UnsupportedError(f"{reduce} of anything but whole rows")
+    if reduce in ("amax", "amin"):
+        if not axes == [dim] == [0]:
+            raise UnsupportedError(f"{reduce} of anything but whole rows")
+        return _extreme(input.array, ids, source, counts() == 0, reduce, include_self)
+    folded = _summed(input, dim, axes, ids, source)
+    folded = folded + input.array if include_self and not input.is_zero else folded
+    if reduce == "mean":
+        folded = folded / sa.maximum(counts() + int(include_self), 1).astype(folded.dtype)
     return folded if include_self or input.is_zero else sa.where(counts() > 0, folded, input.array)
+
+
+def _extreme(own: Any, ids: Any, source: Any, is_empty: Any, reduce: str, include_self: bool) -> Any:
+    """Ties share the gradient. PyTorch counts the `own` value among them even if it is not included."""
+    sign, better = (sa.positive, sa.maximum) if reduce == "amax" else (sa.negative, sa.minimum)
+    count = own.shape[0]
+    best = sign(sa.segment_max(sign(source), ids, count))
+    best = sa.where(is_empty, own, better(best, own) if include_self else best)
+    wins, keeps = (source == sa.take(best, ids)).astype(own.dtype), (own == best).astype(own.dtype)
+    kept = own * keeps if include_self else sa.where(is_empty, own * keeps, 0)
+    ties = sa.segment_sum(wins, ids, count) + keeps
+    return with_gradient_of(best, (sa.segment_sum(source * wins, ids, count) + kept) / ties)
 
 
 def _reduction_objection(input: Any, reduce: str, **_: Any) -> str | None:
