@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.function import once_differentiable
 
 import sparsa as sa
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.frontend import foreign
 from sparsa.frontend.foreign import from_dense_torch, to_dense_torch
+from sparsa.torch.maxima import find_winners, pick_winners
 from sparsa.torch.rows import add_by_id, to_sparse_rows
 from sparsa.torch.tables import raw, readable
 
@@ -22,17 +23,48 @@ def _pooled(table: Any, weights: Any, ids: Any, offsets: Any, padding: Any, mode
     return sa.embedding_bag(table, ids, offsets, mode=mode, weights=weights, padding_id=padding)
 
 
-def _pulled(table: Any, weights: Any, ids: Any, offsets: Any, padding: Any, mode: str, cotangent: Any) -> Any:
-    return sa.sum(_pooled(table, weights, ids, offsets, padding, mode) * cotangent)
+def _pulled(
+    table: Any, weights: Any, ids: Any, offsets: Any, winners: Any, padding: Any, mode: str, cotangent: Any
+) -> Any:
+    bags = table, weights, ids, offsets, padding
+    return sa.sum((pick_winners(winners, *bags) if mode == "max" else _pooled(*bags, mode)) * cotangent)
 
 
 _table_gradient = sa.jit(sa.grad(_pulled, 0, sparse=True))
 _weights_gradient = sa.jit(sa.grad(_pulled, 1))
+_rows_gradient = sa.jit(sa.grad(lambda table, ids, cotangent: sa.sum(table[ids] * cotangent), sparse=True))
+_find_winners = sa.jit(find_winners)
 
 
-def _in_layout(rows: sa.Tensor, is_sparse: bool) -> torch.Tensor:
+def _operand(tensor: Any) -> Any:
+    """With `create_graph`, a backward pass is recorded too, so Sparsa's operators must get the tensor itself."""
+    return tensor if torch.is_grad_enabled() else from_dense_torch(tensor)
+
+
+def _stand_in(shape: Sequence[int], like: torch.Tensor) -> Any:
+    """For a table whose gradient does not depend on its values."""
+    return np.broadcast_to(from_dense_torch(like.new_zeros(shape[1:])), shape)
+
+
+def _in_layout(rows: Any, is_sparse: bool) -> Any:
+    if getattr(rows, "requires_grad", False):
+        return _Gradient.apply(rows.values, rows.detach(), is_sparse)  # type: ignore[no-untyped-call]
     gradient = to_sparse_rows(rows)
     return gradient if is_sparse else gradient.to_dense()
+
+
+class _Gradient(torch.autograd.Function):
+    """A table's gradient, as a function of the values of its rows. PyTorch's sparse tensors would drop derivatives."""
+
+    @staticmethod
+    def forward(context: Any, values: torch.Tensor, rows: sa.Tensor, is_sparse: bool) -> Any:
+        gradient = to_sparse_rows(rows)
+        context.ids, context.shape = gradient._indices()[0].clone(), values.shape
+        return gradient if is_sparse else gradient.to_dense()
+
+    @staticmethod
+    def backward(context: Any, cotangent: torch.Tensor) -> Any:
+        return look_up(cotangent.to_dense(), context.ids, None, False).reshape(context.shape), None, None
 
 
 class _LookUp(torch.autograd.Function):
@@ -43,13 +75,16 @@ class _LookUp(torch.autograd.Function):
         return to_dense_torch(sa.take(readable(table), ids.reshape(-1).numpy()).reshape(*ids.shape, table.shape[1]))
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, cotangent: torch.Tensor) -> Any:
         (shape, padding, is_sparse), ids = context.settings, context.saved_tensors[0].reshape(-1)
         cotangent = cotangent.reshape(len(ids), shape[1])
         if padding is not None:
             ids, cotangent = ids[kept := ids.long() != padding], cotangent[kept]
-        return _in_layout(add_by_id(ids, cotangent.contiguous(), shape), is_sparse), None, None, None
+        if torch.is_grad_enabled():
+            rows = _rows_gradient(_stand_in(shape, cotangent), ids, cotangent.contiguous())
+        else:
+            rows = add_by_id(ids, cotangent.contiguous(), shape)
+        return _in_layout(rows, is_sparse), None, None, None
 
 
 class _Pool(torch.autograd.Function):
@@ -63,24 +98,40 @@ class _Pool(torch.autograd.Function):
         padding: Any,
         mode: str,
         is_sparse: bool,
+        is_recorded: bool,
     ) -> Any:
-        reads_values = mode == "max" or context.needs_input_grad[1]  # only then must the table stay as it is
-        context.save_for_backward(weights, ids, offsets, table if reads_values else None)
-        context.settings = raw(table), padding, mode, is_sparse
-        weights, ids, offsets = map(from_dense_torch, (weights, ids, offsets))
-        return to_dense_torch(_pooled(readable(table), weights, ids, offsets, padding, mode))
+        # Only the weights' gradient reads the table's values, so only then must they stay as they are.
+        context.save_for_backward(weights, ids, offsets, table if context.needs_input_grad[1] else None)
+        bags, values = (
+            (from_dense_torch(weights), from_dense_torch(ids), from_dense_torch(offsets), padding),
+            raw(table),
+        )
+        pooled = _pooled(readable(table), *bags, mode)  # which brings these rows of `values` up to date
+        winners = _find_winners(pooled, from_dense_torch(values), *bags) if mode == "max" and is_recorded else None
+        context.settings = values, winners, padding, mode, is_sparse
+        return to_dense_torch(pooled)
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, cotangent: torch.Tensor) -> Any:
-        table, padding, mode, is_sparse = context.settings  # the forward pass brought these rows up to date
-        arrays = map(from_dense_torch, (table, *context.saved_tensors[:3]))
-        arguments = *arrays, padding, mode, from_dense_torch(cotangent.contiguous())
-        return (
-            _in_layout(_table_gradient(*arguments), is_sparse) if context.needs_input_grad[0] else None,
-            to_dense_torch(_weights_gradient(*arguments)) if context.needs_input_grad[1] else None,
-            *[None] * 5,
-        )
+        (values, winners, padding, mode, is_sparse), saved = context.settings, context.saved_tensors
+        weights, ids, offsets, cotangent = map(_operand, (*saved[:3], cotangent.contiguous()))
+        rows, gradients = from_dense_torch(values), list[Any]([None] * 8)
+        if context.needs_input_grad[0]:
+            found = _table_gradient(rows, weights, ids, offsets, winners, padding, mode, cotangent)
+            gradients[0] = _in_layout(found, is_sparse)
+        if context.needs_input_grad[1]:
+            if torch.is_grad_enabled():
+                rows, ids, padding = _picked_rows(saved[3], ids, padding, is_sparse)
+            found = _weights_gradient(rows, weights, ids, offsets, winners, padding, mode, cotangent)
+            gradients[1] = found if torch.is_grad_enabled() else to_dense_torch(found)
+        return tuple(gradients)
+
+
+def _picked_rows(table: torch.Tensor, ids: torch.Tensor, padding: Any, is_sparse: bool) -> tuple[Any, Any, int]:
+    """A smaller table, ids and padding for the same bags, through which the table's gradient keeps its layout."""
+    is_kept = torch.ones_like(ids, dtype=torch.bool) if padding is None else ids.long() != padding
+    places = torch.where(is_kept, is_kept.reshape(-1).cumsum(0).reshape(ids.shape), 0)
+    return torch.nn.functional.pad(look_up(table, ids[is_kept], None, is_sparse), (0, 0, 1, 0)), places, 0
 
 
 def look_up(table: torch.Tensor, ids: torch.Tensor, padding: int | None, is_sparse: bool) -> torch.Tensor:
@@ -92,9 +143,10 @@ def look_up(table: torch.Tensor, ids: torch.Tensor, padding: int | None, is_spar
 def pool(
     table: torch.Tensor, ids: Any, offsets: Any, weights: Any, padding: int | None, mode: str, is_sparse: bool
 ) -> torch.Tensor:
-    """As `sa.embedding_bag`."""
+    """As `sa.embedding_bag`, except that the first of tied maxima gets all of the gradient."""
     weights = None if weights is None else weights.to(table.dtype)
-    bags: torch.Tensor = _Pool.apply(table, weights, ids, offsets, padding, mode, is_sparse)  # type: ignore[no-untyped-call]
+    is_recorded = foreign.wants_gradient(table) or foreign.wants_gradient(weights)
+    bags: torch.Tensor = _Pool.apply(table, weights, ids, offsets, padding, mode, is_sparse, is_recorded)  # type: ignore[no-untyped-call]
     return bags
 
 
@@ -131,7 +183,8 @@ def bags_of(batch: Any, rows: int) -> tuple[torch.Tensor, torch.Tensor, torch.Te
 
 
 def checked_ids(ids: Any, name: str = "the ids") -> torch.Tensor:
-    ids = ids if isinstance(ids, torch.Tensor) else to_dense_torch(foreign.value_array(ids, name))
+    """An array is copied, since autograd would not notice a change to it before the backward pass."""
+    ids = ids if isinstance(ids, torch.Tensor) else to_dense_torch(foreign.value_array(ids, name).copy())
     if ids.layout != torch.strided or ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise SparsaTypeError(f"{name} must be dense integers, not {ids.dtype} of {ids.layout}")
     checked: torch.Tensor = ids
