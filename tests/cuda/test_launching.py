@@ -287,7 +287,7 @@ def test_an_old_gpu_or_none_is_refused(mock, monkeypatch):
     with pytest.raises(RuntimeError, match="found no GPU"):
         A.to("cuda")
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    with pytest.raises(ImportError, match=r"sparsa\[cuda\]"):
+    with pytest.raises(ImportError, match=r'clone.*pip install "\.\[cuda\]"'):
         A.to("cuda")
 
 

@@ -33,7 +33,9 @@ def _bindings() -> Any:
     try:
         api = importlib.import_module("cuda.bindings.driver")
     except ImportError:
-        raise MissingExtraError("running on a GPU needs cuda-bindings: pip install 'sparsa[cuda]'") from None
+        raise MissingExtraError(
+            'running on a GPU needs cuda-bindings; in a clone of Sparsa, run: pip install ".[cuda]"'
+        ) from None
     try:
         (status,) = api.cuInit(0)
     except (RuntimeError, OSError) as error:
