@@ -1,7 +1,9 @@
 import copy
+import os
 import pickle
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 
 import sparsa as sa
-from sparsa.torch import Embedding, linear, optimize, report
+from sparsa.torch import Embedding, linear, optim, optimize, report, writes
 
 IDS = torch.tensor([[1, 0, 4], [2, 2, 9]])
 
@@ -92,6 +94,156 @@ def test_changed_weights_are_never_stale():
     fast.load_state_dict(fresh.state_dict(), assign=True)
     assert_close(fast(IDS), fresh(IDS))
     assert_close(fast.double()(IDS), fresh.double()(IDS))
+
+
+@pytest.fixture
+def quick_packing(monkeypatch):
+    """Copies in place of packed layers go stale just the same, and need no planning."""
+    monkeypatch.setattr(sa.nn, "Linear", lambda *tensors, quantize: lambda x: nn.functional.linear(x, *tensors))
+
+
+def pruned_model():
+    model = nn.Sequential(nn.Embedding(10, 32), nn.Linear(32, 32), nn.BatchNorm1d(3)).eval()
+    model[1].weight.data *= torch.rand(32, 32) < 0.1
+    return model
+
+
+def train(model, optimizer):
+    for ids in IDS, 9 - IDS, IDS[:1]:
+        optimizer.zero_grad()
+        model.train()(ids).pow(3).mean().backward()
+        optimizer.step()
+    model.eval()
+
+
+def assert_follows(fast, model):
+    """The copy goes first, since a call of the model could bring something up to date."""
+    assert_close(fast(IDS), model(IDS), rtol=1e-4, atol=1e-4)
+
+
+class Scaled(nn.Module):
+    factor = 2.0
+
+    def forward(self, weight):
+        return weight * self.factor
+
+
+CHANGES = {
+    "fused optimizer": lambda m: train(m, torch.optim.AdamW(m.parameters(), 0.1, fused=True)),
+    "data": lambda m: [p.data.neg_() for p in m.parameters()],
+    "a zero": lambda m: m[1].weight.data.view(-1)[m[1].weight.abs().argmin()].fill_(5),
+    "numpy": lambda m: [np.negative(array := p.detach().numpy(), out=array) for p in m.parameters()],
+    "new data": lambda m: [setattr(p, "data", p.flip(0)) for p in m.parameters()],
+    "a view as data": lambda m: setattr(m[1].weight, "data", m[1].weight.data.T),
+    "rebinding": lambda m: [setattr(layer, "weight", nn.Parameter(layer.weight * 2)) for layer in m],
+    "no bias": lambda m: setattr(m[1], "bias", None),
+    "a buffer": lambda m: setattr(m[2], "running_mean", torch.ones(3)),
+    "assign": lambda m: m.load_state_dict(pruned_model().state_dict(), assign=True),
+    "cast": lambda m: m.double(),
+    "shared memory": lambda m: m.share_memory(),
+    "prune": lambda m: [prune.random_unstructured(layer, "weight", 0.5) for layer in m],
+    "parametrize": lambda m: [parametrize.register_parametrization(layer, "weight", Scaled()) for layer in m],
+    "spectral norm": lambda m: nn.utils.spectral_norm(m[1]),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_copy_follows_the_models_weights(name, quick_packing):
+    model = pruned_model()
+    copies = [optimize(model, IDS, seconds=0) for _ in range(2)]
+    assert actions(copies[0])["1"] == "sparse"
+    for change in CHANGES[name], CHANGES["data"], CHANGES["fused optimizer"]:
+        change(model)
+        for fast in copies:
+            with torch.inference_mode():
+                assert_follows(fast, model)
+
+
+@pytest.mark.parametrize("kind", [prune.L1Unstructured, Scaled])
+def test_computed_weights_are_followed_until_they_are_made_permanent(kind, quick_packing):
+    model = pruned_model()
+    for layer in model[:2]:
+        if kind is Scaled:
+            parametrize.register_parametrization(layer, "weight", Scaled())
+        else:
+            kind.apply(layer, "weight", 0.5)
+    fast = optimize(model, IDS, seconds=0)
+    train(model, torch.optim.SGD(model.parameters(), 0.1, fused=True))
+    assert_follows(fast, model)
+    if kind is Scaled:
+        model[1].parametrizations.weight[0].factor = 3.0
+    else:
+        model[1].weight_mask.data[0] = 0
+    assert_follows(fast, model)
+    for layer in model[:2]:
+        (parametrize.remove_parametrizations if kind is Scaled else prune.remove)(layer, "weight")
+    CHANGES["data"](model)
+    assert_follows(fast, model)
+
+
+def test_sparsas_optimizers_are_followed(quick_packing):
+    model = pruned_model()
+    model[0] = Embedding(10, 32)
+    fast, optimizer = optimize(model, IDS, seconds=0), optim.AdamW(model.parameters(), 0.1)
+    for _ in range(2):
+        train(model, optimizer)
+        assert_close(fast[0](torch.arange(10)), model[0](torch.arange(10)))
+        assert_follows(fast, model)
+    model = pruned_model()
+    fast, optimizer = optimize(model, IDS, seconds=0), sa.optim.SGD([sa.Parameter(model[1].weight.detach())], 0.1)
+    for _ in range(2):
+        before = fast(IDS)
+        optimizer.step([np.ones((32, 32), np.float32)])
+        assert_follows(fast, model)
+        assert not torch.allclose(before, fast(IDS))
+
+
+@pytest.mark.parametrize("owner", ["torch", "numpy"])
+def test_an_array_that_was_kept_may_be_written_at_any_time(owner, quick_packing):
+    model = pruned_model()
+    array = model[1].weight.detach().numpy()
+    if owner == "numpy":
+        model[1].weight.data = torch.from_numpy(array := array.copy())
+    fast = optimize(model, IDS, seconds=0)
+    assert "rereads" in str(report(fast))
+    for rows in array, array[3:5], array[-1, -1:]:
+        rows[:] = np.where(rows, -rows, 0 if rows is array else 1)
+        assert_follows(fast, model)
+
+
+def test_unchanged_weights_are_not_read_again(tmp_path, monkeypatch, quick_packing):
+    model, tied = pruned_model(), nn.Sequential(nn.Embedding(10, 32), nn.Linear(32, 10))
+    tied[1].weight = tied[0].weight
+    torch.save(model.state_dict(), tmp_path / "weights")
+    if os.path.exists("/proc/self/maps"):
+        model.load_state_dict(torch.load(tmp_path / "weights", mmap=True), assign=True)
+    others = tied.state_dict(), tied(IDS)
+    copies = optimize(model, IDS, seconds=0), optimize(model, IDS, seconds=0), optimize(tied, IDS, "int8", seconds=0)
+    packed = copies[0][1]._packed
+    model[1].weight.detach().numpy().sum()
+    for _ in range(2):
+        for form in *copies, model:
+            form(IDS)
+        monkeypatch.setattr(writes, "_checksum", None)
+    assert copies[0][1]._packed is packed and others
+    monkeypatch.undo()
+    CHANGES["data"](model)
+    assert_follows(copies[0], model)
+
+
+def test_a_compiled_copy_follows_too():
+    model = pruned_model()
+    fast = torch.compile(optimize(model, IDS, seconds=0), backend="eager")
+    for change in "fused optimizer", "rebinding":
+        CHANGES[change](model)
+        assert_follows(fast, model)
+
+
+def test_the_model_keeps_its_weights_when_the_copy_gets_others(quick_packing):
+    model = pruned_model()
+    expected, fast = model(IDS), optimize(model, IDS, seconds=0)
+    prune.identity(fast.double()[1], "weight")
+    assert_close((fast(IDS), model(IDS)), (expected.double(), expected))
 
 
 def test_int8_and_layers_that_stay(monkeypatch):
@@ -182,6 +334,68 @@ def test_a_change_after_optimizing_takes_effect(change):
         torch.manual_seed(0)
         outputs.append(form(IDS))
     assert_close(outputs[:2], outputs[2:] * 2)
+
+
+SCALE, SETTINGS, SHIFT = 2.0, {"nested": [SimpleNamespace(power=1)]}, torch.ones(4)
+
+
+def scaled(x):
+    return x * SCALE
+
+
+def surrounded():
+    """A model whose forward reads all kinds of things, and a function that rebinds its closure."""
+    offset, array = 0.0, np.ones(1)
+
+    class Surrounded(Chain):
+        gain = 1.0
+
+        def forward(self, ids):
+            x = scaled(self.embedding(ids)) ** SETTINGS["nested"][0].power + SHIFT.exp() + offset + float(array[0])
+            x = x * self.gain * self.config.inner.scale * self.plain.item() * int(os.environ.get("TEST_GAIN", "1"))
+            return x + torch.ones(1, dtype=next(self.parameters()).dtype) / 3 + sum(p.sum() for p in self.parameters())
+
+    def rebind():
+        nonlocal offset
+        offset = 1.0
+
+    model = Surrounded()
+    model.config, model.plain = SimpleNamespace(inner=SimpleNamespace(scale=1.0)), torch.ones(())
+    return model, rebind, array
+
+
+def test_whatever_forward_reads_may_change(monkeypatch):
+    model, rebind, array = surrounded()
+    monkeypatch.setitem(globals(), "SHIFT", torch.ones(4))
+    for change in [
+        lambda: monkeypatch.setitem(globals(), "SCALE", 3.0),
+        lambda: monkeypatch.setattr(SETTINGS["nested"][0], "power", 2),
+        lambda: SHIFT.data.zero_(),
+        rebind,
+        lambda: array.fill(4),
+        lambda: setattr(type(model), "gain", 2.0),
+        lambda: [setattr(form.config.inner, "scale", 5.0) for form in (model, fast)],  # noqa: B023
+        lambda: model.plain.fill_(0.5),
+        lambda: monkeypatch.setenv("TEST_GAIN", "2"),
+        lambda: model.embedding.weight.data.neg_(),
+        lambda: model.double(),
+    ]:
+        fast, before = optimize(model, IDS), model(IDS)
+        assert actions(fast)["Surrounded"] == "fused" and fast.forward.__self__._snapshot.is_current()
+        change()
+        assert_close(fast(IDS), model(IDS), rtol=1e-12 if before.dtype != model(IDS).dtype else 1e-5, atol=1e-5)
+        assert not torch.equal(before, model(IDS))
+
+
+def test_a_forward_that_changes_its_surroundings_is_kept():
+    calls = []
+
+    class Logging(Chain):
+        def forward(self, ids):
+            calls.append(1)
+            return self.embedding(ids) * 2
+
+    assert actions(optimize(Logging(), IDS)) == {"Logging": "kept", "embedding": "fused"}
 
 
 def test_a_copy_is_fused_too(monkeypatch):

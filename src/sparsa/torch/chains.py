@@ -6,11 +6,12 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sparsa.frontend.foreign import recorder
 from sparsa.torch.fusing.nodes import AUGMENTED
@@ -18,11 +19,12 @@ from sparsa.torch.fusing.partition import Fusion, fuse
 from sparsa.torch.fusing.regions import Place
 from sparsa.torch.fusing.values import UnsupportedError
 from sparsa.torch.linear import CompiledLinear
-from sparsa.torch.snapshots import Snapshot, unchanged
+from sparsa.torch.snapshots import Snapshot, recorded_code, unchanged
 from sparsa.torch.watching import Call, assert_same, copied
 
 _Tensor = torch.Tensor
 _FACTORIES = "zeros ones full empty arange eye linspace rand randn randint randperm tensor"
+_QUERIES = "__get__", "__len__", "size", "dim", "ndimension", "numel", "is_floating_point"
 _ELEMENTWISE = (
     nn.Identity,
     nn.Dropout,
@@ -106,16 +108,34 @@ class _Tracer(fx.Tracer):
         return _has_hooks(m) or "forward" in vars(m) or not (m in self._with_lookups or type(m) in _ELEMENTWISE)
 
 
-class _Factories(TorchFunctionMode):
-    """FX would make these tensors once, while tracing, and every call would then share them."""
+class _Deferring(TorchFunctionMode):
+    """Records the calls that have no stand-in among their operands, which FX would make only once, while tracing.
+
+    Questions about a tensor's shape or type are answered, and `inspected` has the ids of those tensors.
+    """
 
     def __init__(self, tracer: fx.Tracer) -> None:
-        self._tracer, self._functions = tracer, [getattr(torch, name) for name in _FACTORIES.split()]
+        self._tracer, self._factories = tracer, [getattr(torch, name) for name in _FACTORIES.split()]
+        self.inspected: dict[int, torch.Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self._functions:
-            return self._tracer.create_proxy("call_function", func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
+        tracer, kwargs = self._tracer, kwargs or {}
+        if func in self._factories:
+            return tracer.create_proxy("call_function", func, args, kwargs)
+        leaves = tree_leaves((args, kwargs))
+        if any(isinstance(leaf, fx.Proxy) for leaf in leaves) or not any(isinstance(leaf, _Tensor) for leaf in leaves):
+            return func(*args, **kwargs)
+        if func is _Tensor.is_set_to:  # as a followed weight is checked when it is read
+            return func(*args, **kwargs)
+        if func.__name__ in _QUERIES:
+            if isinstance(answer := func(*args, **kwargs), _Tensor):  # a view, such as `weight.T`
+                return tracer.create_proxy("call_function", getattr, (args[0], func.__self__.__name__), {})
+            self.inspected[id(args[0])] = args[0]
+            return answer
+        args, kwargs = tree_map_only(
+            _Tensor, lambda t: tracer.proxy(cast(fx.Node, tracer.create_arg(t))), (args, kwargs)
+        )
+        return fx.Proxy.__torch_function__(func, types, args, kwargs)
 
 
 @contextlib.contextmanager
@@ -150,8 +170,9 @@ class FusedForward:
 
     def _compile(self, tensors: list[Any], label: str) -> None:
         caller, tracer = _Caller(self._module, self._outline, len(tensors)), _Tracer(self._with_lookups)
-        with unchanged(self._module), _Factories(tracer), _spread_sizes():
+        with unchanged(self._module), _Deferring(tracer) as deferring, _spread_sizes(), recorded_code() as code:
             graph = tracer.trace(caller)
+        self._reads = code, deferring.inspected
         interpreter = fx.Interpreter(caller, garbage_collect_values=False, graph=graph)
         interpreter.run(copied(tensors))
         for node in graph.nodes:  # FX's code for `a += 1` would also change other names for a number
@@ -164,10 +185,13 @@ class FusedForward:
         # The code runs on the caller, and not on FX's copy of the modules, so that it sees what is assigned to them.
         self._run: Callable[..., Any] = type(fx.GraphModule(caller, self.fusion.graph)).forward.__get__(caller)
         ours, theirs = copied(tensors), copied(tensors)
-        assert_same((self._run(ours), ours), (caller(theirs), theirs))
+        outcome, snapshot = (self._run(ours), ours), Snapshot(self._module, self.called, *self._reads)
+        assert_same(outcome, (caller(theirs), theirs))
+        if not snapshot.is_current():
+            raise UnsupportedError("it changes something that it reads")
 
     def remember(self) -> None:
-        self._snapshot = Snapshot(self._module, self.called)
+        self._snapshot = Snapshot(self._module, self.called, *self._reads)
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         if self._snapshot and self._snapshot.is_current():
@@ -192,7 +216,7 @@ class FusedForward:
 
     def __getstate__(self) -> Mapping[str, Any]:
         """A copy traces its own module, after its first call."""
-        own = {name: value for name, value in vars(self).items() if name not in ("_run", "fusion", "called")}
+        own = {name: value for name, value in vars(self).items() if name not in ("_run", "_reads", "fusion", "called")}
         return own | {"_snapshot": None, "_is_copy": True}
 
 

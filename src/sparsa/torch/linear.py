@@ -12,45 +12,63 @@ from typing import Any
 import torch
 
 import sparsa as sa
+from sparsa.frontend.dynamo import shielded
 from sparsa.frontend.foreign import recorder
 from sparsa.torch.fusing.nodes import tensor_objection
 from sparsa.torch.reporting import Decision
+from sparsa.torch.writes import Stamp
 
 _LEAST_PRUNED = 0.3  # below this, skipping zeros never repays reading their positions
 _LEAST_GAIN = 1.03
 _ROUNDS, _ROUND_SECONDS = 7, 0.004
+_REREAD = "; NumPy or another process can write to its weight, so a packed form rereads that at each call"
 
 
-def _stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), 0 if tensor.is_inference() else tensor._version
+class _Packed:
+    """The layer made from a weight and a bias; None if there can be none."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, quantize: str | None) -> None:
+        tensors = [weight] if bias is None else [weight, bias]
+        self.stamps, self.layer = list[Stamp](), None
+        if not any(tensor_objection(t) or not t.is_floating_point() or t.dtype != weight.dtype for t in tensors):
+            self.stamps = [Stamp(tensor) for tensor in tensors]
+            # It gets clones, since to make an array of a tensor counts as a write.
+            bias = None if bias is None else bias.detach().clone()
+            self.layer = sa.nn.Linear(weight.detach().clone(), bias, quantize=quantize)
+
+    def is_current(self, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+        stamps = self.stamps
+        if len(stamps) != (1 if bias is None else 2):
+            return False
+        return stamps[0].is_current(weight) and (bias is None or stamps[1].is_current(bias))
 
 
 class CompiledLinear(torch.nn.Linear):
     """A `Linear` that computes from a packed copy of its parameters, which is made again if they change."""
 
     quantize: str | None
-    _packed: tuple[Any, ...] = (None, None)  # the stamps of the parameters, and the layer made from them
+    _packed: _Packed | None = None
 
-    def _layer(self) -> sa.nn.Linear:
-        tensors = self._parameters["weight"], self._parameters["bias"]
-        stamps = [None if tensor is None else _stamp(tensor) for tensor in tensors]
-        if stamps != self._packed[0]:
-            weight, bias = (None if tensor is None else tensor.detach() for tensor in tensors)
-            # They are held so that no later tensor can have the same address.
-            self._packed = stamps, sa.nn.Linear(weight, bias, quantize=self.quantize), weight, bias
-        layer: sa.nn.Linear = self._packed[1]
-        return layer
+    def _pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> _Packed:
+        if (packed := self._packed) is not None and packed.is_current(weight, bias):
+            return packed
+        renewed: _Packed = shielded(lambda: _Packed(weight, bias, self.quantize))()
+        self._packed = renewed
+        return renewed
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight = self._parameters["weight"]
-        assert weight is not None
+        weight, bias = self._parameters.get("weight"), self._parameters.get("bias")
+        if weight is None or "bias" not in self._parameters:  # a hook computes it
+            return super().forward(input)
         is_trained = torch.is_grad_enabled() and (
-            input.requires_grad or any(p.requires_grad for p in self.parameters())
+            input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
         )
         is_usual = input.dtype == weight.dtype and weight.is_cpu and not torch.is_autocast_enabled("cpu")
         if is_trained or not is_usual or recorder() or tensor_objection(input) or input.shape[-1:] != weight.shape[1:]:
             return super().forward(input)
-        result: torch.Tensor = self._layer()(input)
+        if (layer := self._pack(weight, bias).layer) is None:
+            return super().forward(input)
+        result: torch.Tensor = layer(input)
         return result.to(input.dtype).contiguous()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -114,8 +132,8 @@ def _fastest(layer: torch.nn.Linear, x: torch.Tensor, quantize: str | None, seco
     rivals: dict[str, torch.nn.Linear] = {"kept": layer}
     for action, setting in forms.items():
         rival = rivals[action] = _twin(layer, setting)
-        if seconds:
-            sa.tune(rival._layer(), x, seconds=seconds / len(forms), progress=False)
+        if seconds and (packed := rival._pack(layer.weight, layer.bias).layer):
+            sa.tune(packed, x, seconds=seconds / len(forms), progress=False)
     times = dict(zip(rivals, _race([functools.partial(rival.forward, x) for rival in rivals.values()])))
     best = min(times, key=lambda action: times[action] / (_LEAST_GAIN if action == "kept" else 1))
     figures = (f"{'PyTorch' if action == 'kept' else action} {taken * 1e6:,.1f} us" for action, taken in times.items())
@@ -156,7 +174,8 @@ def convert_layers(
                     _convert(layer, quantize if action == "int8" else None)
                     layer.forward(examples[layer])
                 source = "" if layer is first else f", as measured on {first_name}"
-                decisions[name] = Decision(name, action, f"{_zeros(layer):.0%} zeros; {figures}{source}")
+                note = _REREAD if Stamp(layer.weight).reads_values else ""
+                decisions[name] = Decision(name, action, f"{_zeros(layer):.0%} zeros; {figures}{source}{note}")
             except sa.SparsaError as error:
                 _restore(layer)
                 decisions[name], figures = Decision(name, "kept", str(error)), str(error) if layer is first else figures

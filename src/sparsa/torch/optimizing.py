@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize, prune
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.torch.chains import FusedForward
 from sparsa.torch.embeddings import Embedding
+from sparsa.torch.following import following_copy
 from sparsa.torch.fusing.values import UnsupportedError
 from sparsa.torch.linear import CompiledLinear, convert_layers
 from sparsa.torch.reporting import ATTRIBUTE, Decision
@@ -25,7 +24,7 @@ def optimize(model: nn.Module, example_inputs: Any, quantize: str | None = None,
 
     `example_inputs` is a tensor, a tuple of arguments or a dict of keywords. Later inputs may have other sizes.
     With `quantize="int8"`, each `Linear` may also run in 8 bits. Tuning takes about so many `seconds` in all, and 0
-    uses what earlier tuning has found. The copy shares the model's weights; `report(copy)` tells what was done.
+    uses what earlier tuning has found. The copy follows the model's weights; `report(copy)` tells what was done.
     """
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise SparsaTypeError(f"optimize takes a torch.nn.Module that is written in Python, not {type(model).__name__}")
@@ -35,7 +34,7 @@ def optimize(model: nn.Module, example_inputs: Any, quantize: str | None = None,
         raise SparsaValueError(f"seconds must be a finite number that is not negative, not {seconds!r}")
     call = _as_call(example_inputs)
     with torch.inference_mode(False), torch.no_grad():
-        result = _frozen_copy(model)
+        result = _plain_copy(model)
         watch = Watch(result, call)
         names = {module: name or type(result).__name__ for name, module in result.named_modules()}
         layers = {name: module for module, name in names.items() if _is_linear(module)}
@@ -71,34 +70,13 @@ def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or type(module).__name__ == "Linear"  # PyTorch's quantized ones too
 
 
-def _frozen_copy(model: nn.Module) -> nn.Module:
-    """New modules on the same memory. What pruning or a parametrization computes becomes a plain parameter."""
-    shared: dict[int, Any] = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
-    for module in model.modules():
-        others = (*module.buffers(recurse=False), *vars(module).values())
-        shared |= {id(t): t.detach() for t in others if isinstance(t, torch.Tensor) and id(t) not in shared}
-    try:
-        result = copy.deepcopy(model, shared).eval()
-    except (TypeError, RuntimeError) as error:
-        raise SparsaTypeError(f"optimize works on a copy of the model, which cannot be copied: {error}") from error
-    for module in list(result.modules()):
+def _plain_copy(model: nn.Module) -> nn.Module:
+    result = following_copy(model)
+    for module in result.modules():
         if _fused_forward(module):
             del module.forward
         if type(module) is Embedding:  # it differs only in training, and PyTorch's can be traced
             module.__class__ = nn.Embedding  # type: ignore[assignment]
-        for hook in list(module._forward_pre_hooks.values()):
-            if isinstance(hook, prune.BasePruningMethod):
-                # The removal masks this parameter itself, which a module that is not pruned may be tied to.
-                original = f"{hook._tensor_name}_orig"
-                setattr(module, original, nn.Parameter(getattr(module, original), requires_grad=False))
-                prune.remove(module, hook._tensor_name)  # type: ignore[no-untyped-call]
-        if isinstance(module, nn.Linear) and parametrize.is_parametrized(module):
-            # PyTorch's own removal would change the class, which the model shares.
-            values = {name: getattr(module, name) for name in module.parametrizations}  # type: ignore[union-attr]
-            module.__class__ = parametrize.type_before_parametrizations(module)
-            del module.parametrizations
-            for name, value in values.items():
-                module.register_parameter(name, nn.Parameter(value, requires_grad=False))
     return result
 
 

@@ -15,6 +15,7 @@ from sparsa.torch.fusing.nodes import Examples, is_in_place, name_of, tensor_obj
 from sparsa.torch.fusing.rules import Role, Rule
 from sparsa.torch.fusing.values import UnsupportedError, Value
 from sparsa.torch.reporting import Decision
+from sparsa.torch.writes import Alias
 
 Place = tuple[dict[str, Any], str]  # where a module keeps a parameter or a buffer
 _Tensor, _from_numpy = torch.Tensor, torch.from_numpy
@@ -51,8 +52,8 @@ class Region:
         self._are_detached = [self.is_trained and not examples[node].requires_grad for node in outputs]
         self.program = sa.jit(self._translate)
         self._call = self.program.__call__  # Python calls a method sooner than an object
-        # With each place, its tensor, the address, and an array on that, which keeps the address from being reused.
-        self._places: list[list[Any]] = [[*place, None, None, None] for place in places]
+        # With each place, an alias of its tensor and an array on that.
+        self._places: list[list[Any]] = [[*place, None, None] for place in places]
         self._refused: set[tuple[Any, ...]] = set()
         names = [name_of(node) for node, rule in rules.items() if rule.role in (Role.LOOKUP, Role.ARITHMETIC)]
         self.decision = Decision(label or names[0], "fused", f"one call for {', '.join(names)}")
@@ -85,9 +86,9 @@ class Region:
                 for x in inputs:
                     arrays.append(x.numpy() if type(x) is _Tensor else self._other(x))
                 for place in self._places:
-                    owner, name, held, address, array = place
-                    if (tensor := owner[name]) is not held or tensor.data_ptr() != address or tensor.requires_grad:
-                        place[2:] = tensor, tensor.data_ptr(), (array := self._other(tensor))
+                    owner, name, alias, array = place
+                    if (tensor := owner[name]).requires_grad or not (alias and alias.matches(tensor)):
+                        place[2:] = alias, array = self._borrow(tensor)
                     arrays.append(array)
             except (RuntimeError, TypeError):  # NumPy cannot stand for a tensor that needs a gradient, or for bfloat16
                 return self._on_tensors(self._all(inputs))
@@ -105,6 +106,14 @@ class Region:
         if not isinstance(value, _Tensor | int | float):
             raise UnsupportedError(f"an operand is a {type(value).__name__}")
         return value.numpy() if isinstance(value, _Tensor) else value
+
+    @staticmethod
+    def _borrow(tensor: torch.Tensor) -> tuple[Alias, Any]:
+        if objection := tensor_objection(tensor):
+            raise UnsupportedError(objection)
+        if tensor.requires_grad:
+            raise RuntimeError("an array cannot have a gradient")
+        return (alias := Alias(tensor)), alias.array()
 
     def _all(self, inputs: Sequence[Any]) -> list[Any]:
         return [*inputs, *(owner[name] for owner, name, *_ in self._places)]
