@@ -209,7 +209,7 @@ def _widened(contents: Any) -> tuple[Any, np.dtype[Any] | None]:
 
 def _assemble(contents: Any, format: AnyFormat | str | None) -> Tensor:
     if not isinstance(contents, Entries):
-        return asarray(contents, format=format)
+        return asarray(contents, format=format, copy=False)
     coordinates, values, shape = contents
     enough_rows = max(_HYPERSPARSE_ROWS, _HYPERSPARSE_ROWS_PER_ENTRY * len(coordinates[0]))
     if format is None and len(shape) == 2 and shape[0] > enough_rows:
