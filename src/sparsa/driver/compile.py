@@ -17,6 +17,7 @@ from sparsa.driver.widths import specialise_widths
 from sparsa.graph.choices import apply_choices
 from sparsa.graph.constants import split_off_constants
 from sparsa.graph.fusion import fuse
+from sparsa.graph.hypersparse import avoid_dense_temporaries
 from sparsa.graph.loops import rewrite_bodies
 from sparsa.graph.moves import split_conversions
 from sparsa.graph.nodes import Graph
@@ -66,6 +67,7 @@ def link(graph: Graph) -> Executable:
 
 def compile_graph(graph: Graph, specialises: bool = True) -> Executable:
     """With no regard to constants or tuning."""
+    avoid_dense_temporaries(graph)
     optimise(graph)
     if specialises:
         specialise_widths(graph)
@@ -74,6 +76,7 @@ def compile_graph(graph: Graph, specialises: bool = True) -> Executable:
 
 def start_planning(graph: Graph, flat: Sequence[Any], target: Target, remember: bool = True) -> Planner:
     """`flat` are the arguments that the graph was traced with."""
+    avoid_dense_temporaries(graph)
     optimise(graph)
     values = {operand: flat[place + bool(operand.structure)] for place, operand in graph.inputs}
     constants = [operand for operand, value in values.items() if is_constant_array(value)]
