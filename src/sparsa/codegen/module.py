@@ -22,7 +22,18 @@ from sparsa.loop.types import INDEX
 
 def emit_module(module: Module, target: Target) -> str:
     declarations: dict[str, str] = {}
-    definitions = {function.name: FunctionEmitter(target, declarations).emit(function) for function in module.functions}
+    definitions: dict[str, str] = {}
+    first_with: dict[str, str] = {}  # the layers of a long program have the same kernels, which LLVM need see only once
+    for function in module.functions:
+        text = FunctionEmitter(target, declarations).emit(function)
+        twin = (
+            function.name
+            if function.exported
+            else first_with.setdefault(text.replace(f"@{function.name}(", "(", 1), function.name)
+        )
+        definitions[function.name] = (
+            text if twin == function.name else f"@{function.name} = internal alias i8, ptr @{twin}"
+        )
     for name, size in module.data:
         definitions[name] = f"@{name} = global [{size} x i8] zeroinitializer, align 128"
     definitions[ZEROS] = f"@{ZEROS} = private constant [16 x i8] zeroinitializer, align 16"

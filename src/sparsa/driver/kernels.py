@@ -1,6 +1,6 @@
 """Turns a run of nodes into scheduled kernels, and groups those that share a row loop."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from sparsa.codegen.target import Target
@@ -20,6 +20,8 @@ from sparsa.schedule.nest import Loop, Stage
 from sparsa.schedule.schedule import apply_schedule
 from sparsa.schedule.space import Space, level_coordinates, make_axis, part_format
 from sparsa.schedule.summation import scatters_single_values
+
+_MOST_FUSED = 32  # stages in one kernel; the blocks of more would not stay in the cache together
 
 
 def initial_stage(node: Compute, part: int = 0) -> Stage:
@@ -41,7 +43,7 @@ def plan_launches(nodes: Sequence[Node], outputs: Collection[Operand], target: T
     for step in _scheduled(nodes, target):
         made = {result.operand for result in group}
         waits = made & step.reads or (isinstance(step, Custom | Repeat) and step.is_ordered)
-        if isinstance(step, Result) and group and _joins(group, step):
+        if isinstance(step, Result) and 0 < len(group) < _MOST_FUSED and _joins(group, step):
             group.append(step)
         elif not waits and not (isinstance(step, Result) and _row_index(step) and not _is_open(group)):
             launches.append(Kernel((step,)) if isinstance(step, Result) else step)  # it can run before the group
@@ -51,7 +53,8 @@ def plan_launches(nodes: Sequence[Node], outputs: Collection[Operand], target: T
             group = [step] if isinstance(step, Result) and not step.plans[0].assembly else []
             launches += [] if group else [Kernel((step,)) if isinstance(step, Result) else step]
     launches += [Kernel(tuple(group))] * bool(group)
-    return [_finished(launch, launches, outputs) if isinstance(launch, Kernel) else launch for launch in launches]
+    last = {operand: launch for launch in launches for operand in launch.reads} | dict.fromkeys(outputs)
+    return [_finished(launch, last) if isinstance(launch, Kernel) else launch for launch in launches]
 
 
 def _is_open(group: Sequence[Result]) -> bool:
@@ -164,13 +167,12 @@ def _joins(group: Sequence[Result], result: Result) -> bool:
     return is_aligned and (bool(reads) or shares_pattern)
 
 
-def _finished(kernel: Kernel, launches: Sequence[Launch], outputs: Collection[Operand]) -> Kernel:
+def _finished(kernel: Kernel, last_readers: Mapping[Operand, Launch | None]) -> Kernel:
     if len(kernel.results) == 1:
         return Kernel((kernel.results[0].alone or kernel.results[0],))
-    needed = set(outputs).union(*(launch.reads for launch in launches if launch is not kernel))
 
     def has_row_runs(operand: Operand) -> bool:
         return all(level.is_contiguous for level in part_format(operand, 0).levels)
 
-    private = (result.operand for result in kernel.results if result.operand not in needed)
+    private = (result.operand for result in kernel.results if last_readers.get(result.operand, kernel) is kernel)
     return replace(kernel, private=tuple(filter(has_row_runs, private)))

@@ -44,6 +44,8 @@ from sparsa.notation.internal_functions import WINDOW
 from sparsa.notation.presence import ALWAYS, both, masked, presence
 from sparsa.notation.promotion import is_inexact
 
+_MOST_ADDED = 32  # cotangents in one expression, whose depth the passes' recursion must bear
+
 
 def backpropagate(
     graph: Graph,
@@ -80,11 +82,11 @@ class _Backward:
             return None
         if operand.dtype.kind == "c":
             raise SparsaTypeError("gradients do not pass through complex values; use real and imaginary parts")
-        if len(parts) > 1:
+        while len(parts) > 1:
             indices = everywhere(operand)
-            value = _added([Access(part, indices) for part in parts])
+            value = _added([Access(part, indices) for part in parts[:_MOST_ADDED]])
             stays_sparse = operand.is_sparse or pattern_source(presence(value), indices)
-            parts[:] = [define(self.graph, indices, value, format=None if stays_sparse else _dense(indices))]
+            parts[:_MOST_ADDED] = [define(self.graph, indices, value, format=None if stays_sparse else _dense(indices))]
         return parts[0]
 
     def add(self, operand: Operand, part: Operand) -> None:

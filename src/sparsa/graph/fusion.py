@@ -7,6 +7,9 @@ have schedules.
 
 from __future__ import annotations
 
+import bisect
+import collections
+from collections.abc import Sequence
 from dataclasses import replace
 
 from sparsa.graph.masking import with_mask
@@ -21,6 +24,7 @@ from sparsa.notation.expressions import (
     Operand,
     Previous,
     accesses,
+    children,
     evaluated,
     free_indices,
     map_children,
@@ -34,6 +38,7 @@ from sparsa.notation.presence import ALWAYS, both, deciding_indices, footprint, 
 from sparsa.notation.simplification import simplified
 
 _LARGEST_EXPRESSION = 250  # nodes
+_DEEPEST_EXPRESSION = 64  # the passes recurse, with several of Python's frames for each level
 _MOST_REPEATED_OPERATIONS = 4
 _CHEAP = frozenset(
     {"add", "subtract", "multiply", "divide", "floor_divide", "remainder", "negative", "positive", "square", "abs"}
@@ -43,15 +48,29 @@ _CHEAP = frozenset(
 
 
 def fuse(graph: Graph) -> None:
+    readers = collections.defaultdict[Operand, list[int]](list)  # fusion adds readers only to earlier results
+    for place, node in enumerate(graph.nodes):
+        for operand in dict.fromkeys(node.operands):
+            readers[operand].append(place)
+    barriers = [*(place for place, node in enumerate(graph.nodes) if writes_in_place(node)), len(graph.nodes)]
     for place, producer in enumerate(graph.nodes):
         if isinstance(producer, Compute) and producer.schedule is None:
             producer = graph.nodes[place] = replace(producer, value=simplified(producer.value))
             if _can_move(producer):
-                _offer(graph, producer, place)
+                _offer(graph, producer, readers[producer.result], barriers[bisect.bisect(barriers, place)])
             elif producer.assembles:
                 graph.nodes[place] = with_mask(graph, producer) or producer
     graph.drop_dead_nodes()
     graph.nodes = [_with_distinct_names(node) if isinstance(node, Compute) else node for node in graph.nodes]
+
+
+def is_manageable(expression: Expression, largest: int = _LARGEST_EXPRESSION) -> bool:
+    level = [expression]
+    for _ in range(_DEEPEST_EXPRESSION):
+        largest -= len(level)
+        if largest < 0 or not (level := [child for part in level for child in children(part)]):
+            return largest >= 0
+    return False
 
 
 def _with_distinct_names(node: Compute) -> Compute:
@@ -71,10 +90,9 @@ def _can_move(node: Compute) -> bool:
     return is_plain and node.schedule is None and not (node.assembles or has_order or has_others)
 
 
-def _offer(graph: Graph, producer: Compute, place: int) -> None:
-    readers = [n for n, node in enumerate(graph.nodes) if n > place and producer.result in node.operands]
+def _offer(graph: Graph, producer: Compute, places: Sequence[int], barrier: int) -> None:
+    readers = [place for place in places if producer.result in graph.nodes[place].operands]
     is_only_use = len(readers) == 1 and producer.result not in graph.outputs
-    barrier = next((n for n, node in enumerate(graph.nodes) if n > place and writes_in_place(node)), len(graph.nodes))
     for number in (reader for reader in readers if reader <= barrier):
         consumer = graph.nodes[number]
         if not outer_reductions(producer.value):
@@ -103,7 +121,7 @@ def _inline(producer: Compute, consumer: Node, is_only_use: bool) -> Node | None
     if not _is_worth_inlining(producer, consumer.indices, uses, is_only_use):
         return None
     value, *subscripts = (simplified(_with_value(producer, expression)) for expression in read)
-    if sum(1 for _ in subexpressions(value)) > _LARGEST_EXPRESSION:
+    if not all(map(is_manageable, (value, *subscripts))):
         return None
     if isinstance(consumer, Require):
         return replace(consumer, subscript=value)
@@ -190,5 +208,5 @@ def _finish(producer: Compute, consumer: Compute) -> Compute | None:
     )
     scratch = Graph()
     value, orders = arrange(scratch, Problem(indices, consumer.indices, value, formula, consumer.source))
-    is_small = sum(1 for _ in subexpressions(value)) <= _LARGEST_EXPRESSION
+    is_small = is_manageable(value)
     return replace(consumer, value=value, indices=indices, orders=orders) if is_small and not scratch.nodes else None

@@ -6,7 +6,6 @@ elementwise work on them moves into its readers, which need it only at their own
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ import numpy as np
 from sparsa.formats.format import parts_of
 from sparsa.graph.conversion import MOST_DENSE_ROWS, without_repeats
 from sparsa.graph.define import store
+from sparsa.graph.fusion import is_manageable
 from sparsa.graph.nodes import Compute, Graph, Node, Scan, View
 from sparsa.graph.ordering import Problem, arrange
 from sparsa.graph.reductions import count_all, count_present
@@ -98,6 +98,10 @@ def _is_scatter(node: Node) -> bool:
     return Access(node.result, tuple(subscripts)).is_scatter
 
 
+def _is_recurrence(node: Compute) -> bool:
+    return any(isinstance(part, Previous) for part in subexpressions(node.value))
+
+
 class _Rewriter:
     def __init__(self, graph: Graph, long: set[Size]) -> None:
         self.graph, self.long = graph, long
@@ -109,9 +113,7 @@ class _Rewriter:
             self.graph.nodes.append(node)
         elif isinstance(node, View) and node.source in self.formulas and is_gone:
             self._add_view(node)
-        elif not isinstance(node, Compute) or node.schedule is not None:
-            raise _NeedsDenseError
-        elif any(isinstance(part, Previous) for part in subexpressions(node.value)):
+        elif not isinstance(node, Compute) or node.schedule is not None or _is_recurrence(node):
             raise _NeedsDenseError
         elif is_gone:
             value, own = (
@@ -146,7 +148,7 @@ class _Rewriter:
             return map_children(expression, self._inlined)
         indices, formula = self.formulas[expression.operand]
         formula = substitute(formula, dict(zip(indices, map(self._inlined, expression.subscripts))))
-        is_large = any(itertools.islice(subexpressions(formula), _LARGEST_EXPRESSION, None))
+        is_large = not is_manageable(formula, _LARGEST_EXPRESSION)
         if is_large or any(not isinstance(s, Index) for a in sparse_accesses(formula) for s in a.subscripts):
             raise _NeedsDenseError
         return masked(ALWAYS, formula)

@@ -160,6 +160,7 @@ class _Program:
 
     def _run(self, launches: Sequence[Launch], outputs: Sequence[Operand]) -> None:
         frame, outside = self.frame, list(self.frame.owned)
+        last = {operand: number for number, launch in enumerate(launches) for operand in launch.reads}
         for number, launch in enumerate(launches):
             if isinstance(launch, Kernel):
                 _launch(frame, launch, self.interface.destinations)
@@ -174,7 +175,7 @@ class _Program:
             else:
                 launch.lower(frame)
             self.sizes.derive()
-            release_unread(frame, set(outputs).union(*(later.reads for later in launches[number + 1 :])), outside)
+            release_unread(frame, {*outputs, *(operand for operand in last if last[operand] > number)}, outside)
 
     def _repeat(self, loop: Repeat) -> None:
         frame, launches = self.frame, loop.launches
@@ -202,9 +203,10 @@ def _temporaries(frame: Frame, launches: Sequence[Launch]) -> Iterator[Temporary
 def release_unread(frame: Frame, needed: set[Operand], outside: Sequence[Expression]) -> None:
     """Gives buffers back as soon as they are dead, so that the next kernel gets them while they are warm."""
     live = {id(array) for operand in needed if operand in frame.buffers for array in frame.buffers[operand].arrays}
-    dead = {id(array) for buffer in frame.buffers.values() for array in buffer.arrays} - live - set(map(id, outside))
-    for buffer in [buffer for buffer in frame.owned if id(buffer) in dead]:
-        frame.release(buffer)
+    live.update(map(id, outside))
+    for owned in [owned for owned in frame.owned if id(owned) not in live]:
+        if any(array is owned for buffer in reversed(frame.buffers.values()) for array in buffer.arrays):
+            frame.release(owned)
 
 
 def alias(frame: Frame, step: Alias) -> None:

@@ -21,6 +21,7 @@ class Size:
         """The one size that stands for all that were joined with this one."""
         size = self
         while size._joined is not None:
+            size._joined = size._joined._joined or size._joined  # or a long program would make a long chain
             size = size._joined
         return size
 
