@@ -59,3 +59,8 @@ def test_a_rate_of_one_has_a_gradient_of_zero():
     gradient, x = sa.jit(sa.grad(lambda x, rate: sa.sum(sa.dropout(x, rate, 0)))), array(5)
     assert_matches(gradient(x, 0.0), np.ones(5))
     assert_matches(gradient(x, 1.0), np.zeros(5))
+
+
+def test_a_computed_rate_of_one_has_a_zero_gradient():
+    gradient = sa.jit(sa.grad(lambda x, rates: sa.sum(sa.dropout(x, sa.sum(rates), 7))))(ONES, np.array([0.5, 0.5]))
+    assert not gradient.any()

@@ -134,3 +134,22 @@ def test_permuted_rows_are_not_fused_with_plain_ones():
 
     y = a @ x + scale.sum(axis=1, keepdims=True)
     assert_matches(sa.jit(stages)(tensor, x, scale)[0], y * y.sum(axis=1, keepdims=True))
+
+
+def test_a_flat_program_of_a_thousand_operators():
+    """A chain of stages that share their rows, and then one that is inlined."""
+
+    def f(x, xp=sa):
+        for _ in range(350):
+            x = x * x * 0.001 + x * 0.5
+        for _ in range(200):
+            x = xp.abs(-x)
+        return x
+
+    x = np.full((300, 2), 499.0)
+    np.testing.assert_allclose(sa.jit(f)(x), f(x, np))
+
+
+def test_the_gradient_of_a_value_with_hundreds_of_readers():
+    gradient = sa.jit(sa.grad(lambda x: sa.sum(sum(x * float(k) for k in range(400)))))(np.ones(5))
+    assert gradient.tolist() == [sum(range(400))] * 5

@@ -105,9 +105,9 @@ def dropout(x: Any, rate: Any, seed: Any) -> Any:
     return call(_dropout, (), (x, rate, seed), ("x", "rate", "seed"))
 
 
-def _judge_rate(rate: float | None) -> tuple[bool, bool]:
-    """Whether it is in range, and whether it is one. None is a rate that the program computes."""
-    return rate is None or 0 <= rate <= 1, rate == 1
+def _judge_rate(rate: float | None) -> bool:
+    """Whether it is in range. None is a rate that the program computes."""
+    return rate is None or 0 <= rate <= 1
 
 
 def _dropout(trace: Trace, x: Traced, rate: Traced, seed: Traced) -> Traced:
@@ -115,17 +115,16 @@ def _dropout(trace: Trace, x: Traced, rate: Traced, seed: Traced) -> Traced:
         raise SparsaTypeError(
             f"rate must be one number and seed one integer, not {seed.dtype} of shape {seed.example_shape}"
         )
-    is_valid, drops_all = (False, False) if rate.dtype.kind == "c" else decide(trace, _judge_rate, rate)
-    if not is_valid:
+    if rate.dtype.kind == "c" or not decide(trace, _judge_rate, rate):
         raise SparsaValueError(f"rate must be a number from 0 to 1, not {getattr(rate, 'example', rate)!r}")
     indices = indices_for(x.sizes)
     element = x.at(indices).expression
     dtype, chance = mean_dtype(element.dtype), typed(cast(rate.at(()).expression, _FLOAT64))
     threshold = cast(apply_terms("multiply", [chance, literal(2.0**24)]).expression, np.dtype(np.uint32))
     word = apply("right_shift", random_word(seed.at(()).expression, *indices), Number(np.dtype(np.uint32), 8))
-    scale = cast(apply_terms("reciprocal", [apply_terms("subtract", [literal(1), chance])]).expression, dtype)
-    if drops_all:  # an infinite scale would turn the gradient's zeros into NaN
-        scale = Number(dtype, 0)
+    share, one = apply_terms("subtract", [literal(1), chance]).expression, Number(_FLOAT64, 1)
+    # Where nothing is kept, an infinite scale would turn the gradient's zeros into NaN.
+    scale = cast(apply("reciprocal", apply("where", apply("equal", share, Number(_FLOAT64, 0)), one, share)), dtype)
     kept = apply(
         "where",
         apply("greater_equal", word, threshold),

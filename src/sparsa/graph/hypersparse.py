@@ -84,9 +84,9 @@ def _long_sizes(graph: Graph) -> set[Size]:
         tuple(size.root for size in operand.shape if size.root in compressed - spanned) for operand in temporaries
     )
     long = set[Size]()
-    for sizes in filter(None, dict.fromkeys(shapes)):
-        if not all(graph.is_at_most(size, round(MOST_DENSE_ROWS ** (1 / len(sizes)))) for size in sizes):
-            long.update(sizes)
+    for shape in dict.fromkeys(shapes):
+        if not all(graph.is_at_most(size, round(MOST_DENSE_ROWS ** (1 / len(shape)))) for size in shape):
+            long.update(shape)
     return long
 
 

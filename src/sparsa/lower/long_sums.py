@@ -92,9 +92,9 @@ class SecondLevel:
             builder.store(memory, 2 * pitch + number, totals.data[place])
             builder.store(totals.data, place, 0)
 
-        if totals.lanes > 1 and known(pitch - totals.size) != 0:
-            with builder.lanes(totals.lanes) as lane:  # what lies past the last total could be a slow subnormal
-                builder.store(memory, 3 * pitch - totals.lanes + lane, 0)
+        # What lies past the last total could be a slow subnormal.
+        with builder.when(pitch > totals.size), builder.lanes(totals.lanes) as lane:
+            builder.store(memory, 3 * pitch - totals.lanes + lane, 0)
         totals.each(take)
         with builder.loop(0, pitch, totals.lanes) as first, builder.lanes(totals.lanes) as lane:
             large, error = (select(self.is_used, memory[start + first + lane], 0) for start in (ZERO, pitch))
