@@ -12,11 +12,11 @@ import sys
 import types
 
 import numpy as np
+from simulated_memory import Pointer, Region
+from simulator import simulate
 
 import sparsa as sa
 from sparsa.cuda import dlpack, driver, executable
-from sparsa.cuda.shadow import Pointer, Region
-from sparsa.cuda.simulator import simulate
 from sparsa.loop.types import dtype_of
 
 Result = enum.IntEnum(

@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from sparsa.formats.parser import as_format
+from sparsa.formats.format import as_format
 from sparsa.frontend.program import forget_programs
 from sparsa.graph.layouts import convertible
 from sparsa.records.log import append_records, log_path

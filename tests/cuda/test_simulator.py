@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from simulated_memory import DeviceFault
+from simulator import simulate
 
-from sparsa.cuda.shadow import DeviceFault
-from sparsa.cuda.simulator import simulate
 from sparsa.loop import device
 from sparsa.loop.builder import Builder
 from sparsa.loop.device import BLOCK, THREAD

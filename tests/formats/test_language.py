@@ -6,8 +6,7 @@ import pytest
 from drawing_formats import draw_format
 
 import sparsa as sa
-from sparsa.formats.format import is_dense, is_plain, may_repeat, parts_of, sized_for, transposed
-from sparsa.formats.parser import as_format
+from sparsa.formats.format import as_format, is_dense, is_plain, may_repeat, parts_of, sized_for, transposed
 
 NAMED = {
     "csr": "(i, j) -> (i: dense, j: compressed)",

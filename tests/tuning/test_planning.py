@@ -10,7 +10,7 @@ from samples import array, assert_matches, csr, sparse
 
 import sparsa as sa
 from sparsa.driver import adaptive
-from sparsa.formats.parser import as_format
+from sparsa.formats.format import as_format
 from sparsa.records.record import Choice, Option
 
 TURNED = sa.Format("(i, j) -> (j: dense, i: dense)")

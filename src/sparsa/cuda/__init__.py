@@ -1,1 +1,1 @@
-"""NVIDIA GPUs as a target of the same pipeline: schedules, lowering, launching, and a simulator for tests."""
+"""NVIDIA GPUs as a target of the same pipeline: schedules, lowering and launching."""

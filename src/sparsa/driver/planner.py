@@ -10,7 +10,7 @@ from sparsa.codegen.target import Target
 from sparsa.driver.candidates import Candidates
 from sparsa.driver.kernels import initial_stage
 from sparsa.errors import SparsaError
-from sparsa.formats.validation import shape_fault
+from sparsa.formats.format import shape_fault
 from sparsa.graph.choices import Rewriter
 from sparsa.graph.constants import derived_constants
 from sparsa.graph.layouts import adds_zeros, convertible, is_affordable, row_dimension

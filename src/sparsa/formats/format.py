@@ -6,24 +6,12 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
-from sparsa.errors import SparsaValueError
+from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.coordinates import Base, Coordinate
-from sparsa.formats.levels import Compressed, Dense, Level, Singleton
+from sparsa.formats.levels import Compressed, Dense, Level
+from sparsa.formats.names import FAMILIES, FIXED_NAMES, family_levels
+from sparsa.formats.parser import Sum, describe
 from sparsa.formats.rules import Rule
-
-# The names that hold at any rank: the first level, and each later one.
-FAMILIES: dict[str, tuple[Level, Level]] = {
-    "dense": (Dense(), Dense()),
-    "row_sparse": (Compressed(), Dense()),
-    "csf": (Compressed(), Compressed()),
-    "coo": (Compressed(nonunique=True), Singleton()),
-}
-
-
-def _parsed(spec: object) -> Any:
-    from sparsa.formats.parser import parse_format  # the parser builds this module's classes
-
-    return parse_format(spec)
 
 
 class _Layout:
@@ -49,16 +37,14 @@ class _Layout:
     @property
     def name(self) -> str | None:
         """The shorthand, such as "csr" or "bsr(4,2)", if there is one."""
-        from sparsa.formats.parser import name_of
-
-        return name_of(self)
+        return _name_of(self)
 
     def __eq__(self, other: object) -> bool:
         if self is other:
             return True
         if isinstance(other, str):
             try:
-                other = _parsed(other)
+                other = parse_format(other)
             except SparsaValueError:
                 return False
         if not isinstance(other, _Layout):
@@ -93,7 +79,7 @@ class Format(_Layout):
     _family: str | None
 
     def __new__(cls, spec: str | AnyFormat) -> Any:
-        return _parsed(spec)
+        return parse_format(spec)
 
     @property
     def ndim(self) -> int:
@@ -126,7 +112,7 @@ class Composite(_Layout):
 
     def __new__(cls, parts: str | Composite | Sequence[str | Format], rule: str | Rule | None = None) -> Composite:
         text = parts if isinstance(parts, str | _Layout) else " + ".join(map(str, parts))
-        composite = _parsed(text if rule is None else f"{text} by {rule}")
+        composite = parse_format(text if rule is None else f"{text} by {rule}")
         if not isinstance(composite, Composite):
             raise SparsaValueError(f"{str(text)!r} is one format; a composite has several parts and a rule")
         return composite
@@ -143,9 +129,49 @@ class Composite(_Layout):
 AnyFormat = Format | Composite
 
 
-def _family_levels(family: str, ndim: int) -> tuple[Level, ...]:
-    first, later = FAMILIES[family]
-    return (first, *[later] * (ndim - 1))[:ndim]
+def parse_format(spec: object) -> AnyFormat:
+    """A format from itself, its text or its name. The result may have no rank yet."""
+    if isinstance(spec, Format | Composite):
+        return spec
+    if not isinstance(spec, str):
+        raise SparsaTypeError(f"a format is a Format, a Composite, or its text or name, not {type(spec).__name__}")
+    return _parse(spec)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(text: str) -> AnyFormat:
+    if isinstance(description := describe(text), Sum):
+        return make_composite((make_format(*part) for part in description.parts), description.rule)
+    return family_format(description) if isinstance(description, str) else make_format(*description)
+
+
+def as_format(spec: object, ndim: int) -> AnyFormat:
+    """The concrete format that a `Format`, a `Composite`, text or a name gives to a tensor of this rank."""
+    if family := family_of(format := parse_format(spec)):
+        return _instance(family, ndim)
+    if format.ndim != ndim:
+        raise SparsaValueError(
+            f"the format {format.name or format} has {format.ndim} dimensions, and the tensor has {ndim}; "
+            f"{', '.join(FAMILIES)} fit any number"
+        )
+    return format
+
+
+@functools.cache
+def _instance(family: str, ndim: int) -> Format:
+    return at_rank(family_format(family), ndim)
+
+
+def _name_of(format: object) -> str | None:
+    if isinstance(format, Format) and (family := family_of(format)):
+        return family
+    candidates = [*FIXED_NAMES, "dense", "csf", "coo", "row_sparse"]
+    if isinstance(format, Composite):
+        candidates += (f"{name}({','.join(map(str, format.rule.numbers))})" for name in ("hyb", "bucketed"))
+    elif isinstance(format, Format) and len(format.coordinates) > 2:
+        rows, columns = (coordinate.divisor for coordinate in format.coordinates[:2])
+        candidates += f"bsr({rows},{columns})", f"nc{rows}n{columns}c", f"panels({rows})"
+    return next((name for name in candidates if format == name), None)
 
 
 def _belongs(format: _Layout, family: _Layout) -> bool:
@@ -169,7 +195,7 @@ def family_format(family: str) -> Format:
 
 def at_rank(format: Format, ndim: int) -> Format:
     """A family's instance. Any other format is returned as it is."""
-    return plain_format(range(ndim), _family_levels(format._family, ndim)) if format._family else format
+    return plain_format(range(ndim), family_levels(format._family, ndim)) if format._family else format
 
 
 @functools.lru_cache(maxsize=4096)
@@ -178,7 +204,7 @@ def _interned(coordinates: tuple[Coordinate, ...], levels: tuple[Level, ...]) ->
     key = coordinates, levels
     in_order = coordinates == tuple(Coordinate(Base(dimension)) for dimension in range(len(levels)))
     # An instance of a family equals the family, so they must hash alike.
-    in_family = in_order and any(levels == _family_levels(family, len(levels)) for family in FAMILIES)
+    in_family = in_order and any(levels == family_levels(family, len(levels)) for family in FAMILIES)
     code = hash(levels[0] if levels else Dense()) if in_family else hash(key)
     format: Format = Format._create(coordinates=coordinates, levels=levels, _family=None, _key=key, _hash=code)
     return format
@@ -266,3 +292,20 @@ def sized_for(format: AnyFormat, shape: Sequence[int]) -> AnyFormat:
     if sum(shape) < 2**31:  # then so is every extent
         return _sized_for_small(format)
     return with_levels(format, lambda coordinate, level: level.sized_for(coordinate.extent(shape)))
+
+
+def shape_fault(format: AnyFormat, shape: Sequence[int]) -> str | None:
+    """Why a format's coordinates cannot count up to a shape, if they cannot."""
+    for part in parts_of(format):
+        for depth, (coordinate, level) in enumerate(zip(part.coordinates, part.levels)):
+            if not coordinate.is_plain and coordinate.base.extent(shape) > 2**62:
+                return f"the arithmetic of level {depth} would overflow 64 bits"
+            extent = coordinate.extent(shape)
+            if level.index and extent > (limit := 2 ** (level.index - (level.index_dtype.kind == "i"))):
+                return f"level {depth} has {extent} coordinates, and index={level.index} holds {limit}"
+    return None
+
+
+def require_shape(format: AnyFormat, shape: Sequence[int]) -> None:
+    if fault := shape_fault(format, shape):
+        raise SparsaValueError(f"the format {format} cannot hold the shape {tuple(shape)}: {fault}")

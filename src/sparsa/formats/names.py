@@ -2,8 +2,15 @@
 
 import re
 
-from sparsa.formats.format import FAMILIES
+from sparsa.formats.levels import Compressed, Dense, Level, Singleton
 
+# The names that hold at any rank: the first level, and each later one.
+FAMILIES: dict[str, tuple[Level, Level]] = {
+    "dense": (Dense(), Dense()),
+    "row_sparse": (Compressed(), Dense()),
+    "csf": (Compressed(), Compressed()),
+    "coo": (Compressed(nonunique=True), Singleton()),
+}
 FIXED_NAMES = {
     "csr": "(i, j) -> (i: dense, j: compressed)",
     "csc": "(i, j) -> (j: dense, i: compressed)",
@@ -22,6 +29,11 @@ SPELLINGS = [
     "panels(rows)",
     "nc16n4c",
 ]
+
+
+def family_levels(family: str, ndim: int) -> tuple[Level, ...]:
+    first, later = FAMILIES[family]
+    return (first, *[later] * (ndim - 1))[:ndim]
 
 
 def expand(name: str, numbers: list[int]) -> str | None:

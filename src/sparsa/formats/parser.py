@@ -8,26 +8,14 @@ atom   = variable | "permuted" "(" variable ["," "window" "=" number] ")" | "(" 
 
 import dataclasses
 import difflib
-import functools
 import re
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
-from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.errors import SparsaValueError
 from sparsa.formats.coordinates import Base, Coordinate
-from sparsa.formats.format import (
-    FAMILIES,
-    AnyFormat,
-    Composite,
-    Format,
-    at_rank,
-    family_format,
-    family_of,
-    make_composite,
-    make_format,
-)
 from sparsa.formats.levels import INDEX_DTYPES, LEVEL_KINDS, Level
-from sparsa.formats.names import FIXED_NAMES, SPELLINGS, expand
+from sparsa.formats.names import FAMILIES, SPELLINGS, expand, family_levels
 from sparsa.formats.rules import RULES, Rule
 from sparsa.formats.validation import format_faults, part_fault
 
@@ -37,52 +25,29 @@ _LARGEST_NUMBER = 2**31 - 1
 _DEEPEST_NESTING = 16
 
 
-def parse_format(spec: object) -> AnyFormat:
-    """A format from itself, its text or its name. The result may have no rank yet."""
-    if isinstance(spec, Format | Composite):
-        return spec
-    if not isinstance(spec, str):
-        raise SparsaTypeError(f"a format is a Format, a Composite, or its text or name, not {type(spec).__name__}")
-    return _parse(spec)
+class Map(NamedTuple):
+    """What makes one format: a level for each coordinate."""
+
+    coordinates: tuple[Coordinate, ...]
+    levels: tuple[Level, ...]
+
+    @property
+    def ndim(self) -> int:
+        return len({coordinate.base for coordinate in self.coordinates})
 
 
-def as_format(spec: object, ndim: int) -> AnyFormat:
-    """The concrete format that a `Format`, a `Composite`, text or a name gives to a tensor of this rank."""
-    return _concrete(parse_format(spec), ndim)
+class Sum(NamedTuple):
+    """What makes a composite."""
+
+    parts: tuple[Map, ...]
+    rule: Rule
 
 
-@functools.lru_cache(maxsize=1024)
-def _parse(text: str) -> AnyFormat:
+Description = Map | Sum | str  # a string is the name of a family, which has no rank yet
+
+
+def describe(text: str) -> Description:
     return _Parser(text).format()
-
-
-def _concrete(format: AnyFormat, ndim: int) -> AnyFormat:
-    if isinstance(format, Format) and family_of(format):
-        return _instance(str(format), ndim)
-    if format.ndim != ndim:
-        raise SparsaValueError(
-            f"the format {format.name or format} has {format.ndim} dimensions, and the tensor has {ndim}; "
-            f"{', '.join(FAMILIES)} fit any number"
-        )
-    return format
-
-
-@functools.cache
-def _instance(family: str, ndim: int) -> Format:
-    return at_rank(family_format(family), ndim)
-
-
-def name_of(format: object) -> str | None:
-    """The shorthand for a format, if it has one."""
-    if isinstance(format, Format) and (family := family_of(format)):
-        return family
-    candidates = [*FIXED_NAMES, "dense", "csf", "coo", "row_sparse"]
-    if isinstance(format, Composite):
-        candidates += (f"{name}({','.join(map(str, format.rule.numbers))})" for name in ("hyb", "bucketed"))
-    elif isinstance(format, Format) and len(format.coordinates) > 2:
-        rows, columns = (coordinate.divisor for coordinate in format.coordinates[:2])
-        candidates += f"bsr({rows},{columns})", f"nc{rows}n{columns}c", f"panels({rows})"
-    return next((name for name in candidates if format == name), None)
 
 
 class _Parser:
@@ -133,7 +98,7 @@ class _Parser:
                 self.unexpected("',' or ')'")
         return items
 
-    def format(self) -> AnyFormat:
+    def format(self) -> Description:
         parts = [(self.place, self.part())]
         while self.accept("+"):
             parts.append((self.place, self.part()))
@@ -144,23 +109,25 @@ class _Parser:
             self.unexpected("the end")
         return format
 
-    def composite(self, written: list[tuple[int, AnyFormat]]) -> Composite:
-        ndim = next((part.ndim for _, part in written if not family_of(part)), 2)
+    def composite(self, written: list[tuple[int, Description]]) -> Sum:
+        ndim = next((part.ndim for _, part in written if isinstance(part, Map)), 2)
         parts = []
         for place, part in written:
-            if isinstance(part, Composite):
+            if isinstance(part, Sum):
                 self.fail("a part cannot be a composite itself", place)
-            parts.append(at_rank(part, ndim))
-            if parts[-1].ndim != ndim:
+            if isinstance(part, str):
+                part = Map(tuple(Coordinate(Base(axis)) for axis in range(ndim)), family_levels(part, ndim))
+            if part.ndim != ndim:
                 self.fail(f"this part has {part.ndim} dimensions, and an earlier one has {ndim}", place)
-            if fault := part_fault(parts[-1]):
+            if fault := part_fault(part.levels):
                 self.fail(fault, place)
+            parts.append(part)
         place, rule = self.place, self.rule()
         if complaint := rule.complaint(len(parts)):
             self.fail(complaint, place)
         if rule.axis >= ndim:
             self.fail(f"the parts have {ndim} dimensions, so there is no axis {rule.axis}", place)
-        return make_composite(parts, rule)
+        return Sum(tuple(parts), rule)
 
     def rule(self) -> Rule:
         if self.next not in RULES:
@@ -178,22 +145,22 @@ class _Parser:
             self.bracketed(argument)
         return kind(tuple(numbers), axes[-1])
 
-    def part(self) -> AnyFormat:
+    def part(self) -> Description:
         if self.next == "(":
             return self.map()
         place, name = self.place, self.word("a format's name, or a map such as (i, j) -> (i: dense, j: compressed)")
         name = name.lower()
         numbers = self.bracketed(lambda: self.number(int(name in ("bsr", "panels")))) if self.next == "(" else []
         if name in FAMILIES and not numbers:
-            return family_format(name)
+            return name
         if text := expand(name, numbers):
-            return _parse(text)
+            return describe(text)
         spellings = {spelling.partition("(")[0]: spelling for spelling in SPELLINGS}
         close = difflib.get_close_matches(name, spellings, 1)
         hint = f"did you mean {spellings[close[0]]}? " if close else ""
         self.fail(f"unknown name; {hint}The names are {', '.join(SPELLINGS)}", place)
 
-    def map(self) -> Format:
+    def map(self) -> Map:
         self.variables = []
         self.bracketed(self.declare)
         self.expect("->")
@@ -206,7 +173,7 @@ class _Parser:
                 self.fail("a remainder by 1 is always zero, so there is nothing to store", place)
         for depth, cause in format_faults(self.variables, coordinates, levels):
             self.fail(cause, None if depth is None else places[depth])
-        return make_format(coordinates, levels)
+        return Map(coordinates, levels)
 
     def declare(self) -> None:
         if self.next in self.variables:

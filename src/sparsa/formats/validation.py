@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from sparsa.errors import SparsaValueError
 from sparsa.formats.coordinates import Base, Coordinate, solve_indices
-from sparsa.formats.format import AnyFormat, Format, parts_of
 from sparsa.formats.levels import Compressed, Grouped, Level
 
 _MOST = Grouped.MOST_MEMBERS
@@ -60,26 +58,9 @@ def _digit_faults(names: Sequence[str], base: Base, coordinates: Sequence[Coordi
         yield digits[-1][1], f"no level stores {Coordinate(base, covered).text(names)}"
 
 
-def part_fault(part: Format) -> str | None:
+def part_fault(levels: Sequence[Level]) -> str | None:
     """Why a format cannot be part of a composite: stored zeros would overlap the other parts' entries."""
-    sparse = [level.stores_coordinates for level in part.levels]
+    sparse = [level.stores_coordinates for level in levels]
     if any(sparse) and sparse == sorted(sparse):
         return None
     return "parts must not overlap, so each needs a sparse level, and no dense level under one"
-
-
-def shape_fault(format: AnyFormat, shape: Sequence[int]) -> str | None:
-    """Why a format's coordinates cannot count up to a shape, if they cannot."""
-    for part in parts_of(format):
-        for depth, (coordinate, level) in enumerate(zip(part.coordinates, part.levels)):
-            if not coordinate.is_plain and coordinate.base.extent(shape) > 2**62:
-                return f"the arithmetic of level {depth} would overflow 64 bits"
-            extent = coordinate.extent(shape)
-            if level.index and extent > (limit := 2 ** (level.index - (level.index_dtype.kind == "i"))):
-                return f"level {depth} has {extent} coordinates, and index={level.index} holds {limit}"
-    return None
-
-
-def require_shape(format: AnyFormat, shape: Sequence[int]) -> None:
-    if fault := shape_fault(format, shape):
-        raise SparsaValueError(f"the format {format} cannot hold the shape {tuple(shape)}: {fault}")

@@ -10,8 +10,7 @@ import numpy as np
 
 from sparsa.driver.explanation import Explanation
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.formats.format import AnyFormat
-from sparsa.formats.parser import as_format
+from sparsa.formats.format import AnyFormat, as_format
 from sparsa.frontend.destinations import call_into
 from sparsa.frontend.dispatch import call, explain_call
 from sparsa.frontend.indexing import as_array

@@ -6,9 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.formats.format import AnyFormat, Format, keeps_repeats
+from sparsa.formats.format import AnyFormat, Format, as_format, keeps_repeats
 from sparsa.formats.levels import Array
-from sparsa.formats.parser import as_format
 from sparsa.frontend import foreign
 from sparsa.frontend.tensor import Tensor, frozen
 from sparsa.frontend.torch_values import following, is_learned, untaped

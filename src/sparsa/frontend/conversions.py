@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import ScheduleError, SparsaValueError
-from sparsa.formats.format import dense_format, is_dense, may_repeat
-from sparsa.formats.parser import as_format
+from sparsa.formats.format import as_format, dense_format, is_dense, may_repeat
 from sparsa.frontend import entries, foreign, functions, reductions
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.holders import Holder
@@ -47,7 +46,7 @@ def astype(x: Any, dtype: Any, copy: bool = True) -> Any:
     has_dtype = x._values.has_values if isinstance(x, Tensor) else isinstance(getattr(x, "kind", None), np.dtype)
     if not copy and has_dtype and dtype == x.dtype:
         return x
-    if needs_program(x):
+    if not isinstance(x, Tensor) or needs_program(x):
         return call(entries.with_dtype, (dtype,), (x,))
     values = x._slot_values()
     return Tensor._of(x._pattern, np.ones(x._pattern.slots, dtype) if values is None else values.astype(dtype))
@@ -69,12 +68,12 @@ def copy(x: Any) -> Any:
 
 
 def with_values(x: Any, values: Any) -> Any:
-    if isinstance(x, Traced) or isinstance(values, Traced | Holder):
+    if not isinstance(x, Tensor) or isinstance(values, Traced | Holder):
         like = x.fork() if isinstance(x, TracedTensor) else x
         return as_view(values, lambda v: call(entries.with_entry_values, (), (like, v)), lambda _, new: new.values)
     pattern = x._pattern
     if x._values.gpu is not None:
-        return Tensor._sharing(pattern, x._values.replaced(pattern, values))
+        return Tensor._sharing(pattern, x._values.replaced(pattern, values))  # type: ignore[attr-defined]
     if isinstance(values, Tensor) and values.requires_grad and is_dense(values.format):
         values = values.to_torch(copy=False)
     with untaped():

@@ -32,9 +32,8 @@ from sparsa.frontend.captures import Capture, TorchCapture
 from sparsa.frontend.device_values import DeviceValues, array_under, view_of
 from sparsa.frontend.devices import device_name, gpu_of
 from sparsa.frontend.guards import Guard, Observer
-from sparsa.frontend.holders import spread
 from sparsa.frontend.operands import NUMBER_TYPES, normalised
-from sparsa.frontend.program import Operator, Outside, Programs, TracedCall, named
+from sparsa.frontend.program import Operator, Outside, Programs, TracedCall, named, spread
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.tracing import Trace

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -15,7 +14,7 @@ from sparsa.cuda.driver import Device, open_device
 from sparsa.cuda.residence import words_of
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.formats.levels import Array
-from sparsa.frontend.devices import device_name, gpu_of
+from sparsa.frontend.devices import device_name, gpu_of, parse_device
 from sparsa.frontend.tensor import Tensor, array_order
 from sparsa.storage.convert import dense_pattern
 from sparsa.storage.pattern import Pattern
@@ -151,13 +150,6 @@ def view_of(value: Any, name: str, session: Session) -> dlpack.View | None:
     if type(value) is Tensor and isinstance(values := value._values, DeviceValues):
         return values.view(value._pattern, session, name) if values.has_values else None
     return session.view(value, name)
-
-
-def parse_device(device: Any, usual: int = 0) -> int | None:
-    """A GPU's number, or None for the CPU. It may be PyTorch's `device`."""
-    if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]{1,9}))?", str(device))):
-        raise SparsaValueError(f'a device is "cpu", "cuda" or "cuda:N", not {device!r}')
-    return None if match[0] == "cpu" else int(match[1] or usual)
 
 
 def to_device(tensor: Tensor, name: Any) -> Tensor:

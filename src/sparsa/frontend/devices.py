@@ -1,10 +1,12 @@
 """Tells which operands are on a GPU. Calls on the CPU pass through here, so it imports nothing for GPUs."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from sparsa.errors import SparsaValueError
 from sparsa.frontend.holders import Holder
 from sparsa.frontend.tensor import Tensor
 
@@ -36,3 +38,10 @@ def any_on_gpu(values: Iterable[Any]) -> bool:
 
 def device_name(value: object) -> str:
     return "cpu" if (ordinal := gpu_of(value)) is None else f"cuda:{ordinal}"
+
+
+def parse_device(device: Any, usual: int = 0) -> int | None:
+    """A GPU's number, or None for the CPU. It may be PyTorch's `device`."""
+    if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]{1,9}))?", str(device))):
+        raise SparsaValueError(f'a device is "cpu", "cuda" or "cuda:N", not {device!r}')
+    return None if match[0] == "cpu" else int(match[1] or usual)

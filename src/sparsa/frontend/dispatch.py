@@ -17,9 +17,9 @@ from sparsa.frontend.assignment import assign, require_apart
 from sparsa.frontend.captures import TorchCapture
 from sparsa.frontend.devices import any_on_gpu
 from sparsa.frontend.dynamo import shielded
-from sparsa.frontend.holders import Holder, spread
+from sparsa.frontend.holders import Holder
 from sparsa.frontend.operands import NUMBER_TYPES, add_value, normalised
-from sparsa.frontend.program import Operator, Program, Programs, named, trace_call
+from sparsa.frontend.program import Operator, Program, Programs, named, spread, trace_call
 from sparsa.frontend.tensor import Tensor
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.tracing import CURRENT, Trace

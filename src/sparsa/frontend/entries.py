@@ -7,9 +7,8 @@ import numpy as np
 
 from sparsa.driver.compile import compile_graph
 from sparsa.errors import SparsaValueError
-from sparsa.formats.format import dense_format, parts_of
+from sparsa.formats.format import as_format, dense_format, parts_of
 from sparsa.formats.levels import Array
-from sparsa.formats.parser import as_format
 from sparsa.frontend.body_trace import BodyTrace
 from sparsa.frontend.operands import add_value
 from sparsa.frontend.terms import typed

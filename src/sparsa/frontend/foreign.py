@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import MissingExtraError, SparsaTypeError, SparsaValueError
-from sparsa.formats.format import AnyFormat, Format, is_dense, may_repeat, parts_of, with_levels
+from sparsa.formats.format import AnyFormat, Format, as_format, is_dense, may_repeat, parts_of, with_levels
 from sparsa.formats.levels import Array, Compressed, Level, LevelArrays
-from sparsa.formats.parser import as_format
 from sparsa.loop.types import bfloat16_dtype, is_bfloat16
 from sparsa.runtime.settings import require_memory
 from sparsa.runtime.support import share_threads_with

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import SparsaValueError
-from sparsa.formats.format import AnyFormat
+from sparsa.formats.format import AnyFormat, as_format
 from sparsa.formats.levels import Array
-from sparsa.formats.parser import as_format
 from sparsa.frontend import foreign
 from sparsa.frontend.constructors import from_coo, optional_dtype
 from sparsa.frontend.tensor import Tensor

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign
 from sparsa.frontend.arithmetic import Arithmetic
 from sparsa.lower.tables import Layout
-
-if TYPE_CHECKING:
-    from sparsa.frontend.traced import Traced
-    from sparsa.frontend.tracing import Trace
 
 
 class Holder(Arithmetic):
@@ -36,32 +31,3 @@ class Holder(Arithmetic):
         self._changes += 1
         if self._torch_tensor is not None:
             foreign.torch().autograd.graph.increment_version(self._torch_tensor)
-
-
-def spread(
-    operator: Any, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]
-) -> tuple[Any, tuple[Any, ...], Sequence[Any], Sequence[str]]:
-    """The same call on plain arrays: each parameter's weights in its place, and its other arrays at the end."""
-    held = [(place, argument) for place, argument in enumerate(arguments) if isinstance(argument, Holder)]
-    if not held:
-        return operator, static, arguments, names
-    plain = list(arguments)
-    for place, holder in held:
-        plain[place] = holder._weights
-        plain += holder._arrays
-    layouts = tuple([(place, holder._layout, holder._is_scalar) for place, holder in held])
-    return _on_tables, (operator, static, len(arguments), layouts), plain, names
-
-
-def _on_tables(
-    trace: Trace,
-    operator: Any,
-    static: tuple[Any, ...],
-    count: int,
-    layouts: Sequence[tuple[int, Layout, bool]],
-    *traced: Traced,
-) -> Any:
-    arguments, arrays = list(traced[:count]), iter(traced[count:])
-    for place, layout, is_scalar in layouts:
-        arguments[place] = trace.add_table(arguments[place], layout, arrays, is_scalar).value
-    return operator(trace, *static, *arguments)

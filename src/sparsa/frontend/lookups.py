@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.formats.parser import as_format
+from sparsa.formats.format import as_format
 from sparsa.frontend import functions
 from sparsa.frontend.creation import arange
 from sparsa.frontend.dispatch import call

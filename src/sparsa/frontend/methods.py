@@ -13,6 +13,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.frontend import conversions, entries, products, rearranging, reductions, selecting
 from sparsa.frontend.arithmetic import Arithmetic
 from sparsa.frontend.constructors import asarray
+from sparsa.frontend.devices import parse_device
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.elementwise import ELEMENTWISE
 from sparsa.frontend.in_place import apply_in_place, as_view
@@ -269,7 +270,7 @@ class _Methods:
 class _TensorMethods:
     def to(self: Any, device: Any) -> Tensor:
         """The tensor on "cpu", "cuda" or "cuda:N", or itself if it is there. A pattern goes to each GPU only once."""
-        if device == "cpu" == self.device:
+        if parse_device(device) is None and self.device == "cpu":
             return self  # type: ignore[no-any-return]
         from sparsa.frontend.device_values import to_device  # which `import sparsa` should not wait for
 

@@ -16,10 +16,11 @@ import numpy as np
 from sparsa.errors import SparsaError, SparsaIndexError, SparsaTypeError, SparsaValueError
 from sparsa.formats.levels import Array
 from sparsa.frontend import foreign
-from sparsa.frontend.devices import gpu_of
+from sparsa.frontend.devices import gpu_of, parse_device
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.elementwise import ELEMENTWISE
 from sparsa.frontend.holders import Holder
+from sparsa.frontend.host_memory import HostMemory
 from sparsa.frontend.indexing import expanded_key
 from sparsa.frontend.lookups import take
 from sparsa.frontend.methods import OPERATORS
@@ -81,30 +82,29 @@ class Parameter(Holder):
     exact row-sparse step until the optimizer is flushed or dropped.
     """
 
-    __slots__ = ("__weakref__", "_draw", "_is_half_loaded", "_optimizers", "_pages", "_passes", "_shared", "_trainer")
+    __slots__ = (
+        "__weakref__",
+        "_draw",
+        "_is_half_loaded",
+        "_memory",
+        "_optimizers",
+        "_pages",
+        "_passes",
+        "_shared",
+        "_trainer",
+    )
     _shared: SharedMemory
 
-    def __new__(cls, array: Any = None, *others: Any, **keywords: Any) -> Parameter:
-        if cls is Parameter and gpu_of(array) is not None:
-            from sparsa.frontend.device_parameter import DeviceParameter  # which `import sparsa` should not wait for
-
-            cls = DeviceParameter
-        return super().__new__(cls)
-
     def __init__(self, array: Any) -> None:
-        if isinstance(array, Parameter) or foreign.is_scipy(array) or foreign.is_sparse_torch(array):
-            raise SparsaTypeError(f"a Parameter is made from a dense array, not from a {type(array).__name__}")
-        holders = count_holders(array)
-        weights = foreign.value_array(array.detach() if foreign.is_torch(array) else array, "a parameter")
+        holders, self._memory = count_holders(array), _memory_on(gpu_of(array))
+        weights = self._memory.shared_weights(array)
         require_float(weights.dtype)
-        is_overlapped = any(stride == 0 and size > 1 for stride, size in zip(weights.strides, weights.shape))
-        is_aligned = weights.flags.aligned and not any(stride % weights.itemsize for stride in weights.strides)
-        if (is_overlapped and weights.size) or not (is_aligned and weights.dtype.isnative):
-            raise SparsaValueError(
-                "a Parameter shares its array, which must be aligned, in native byte order and not broadcast; copy it"
-            )
-        self._start(array, weights.reshape(1) if not weights.ndim else weights.view(), not weights.ndim)
-        if isinstance(array, np.ndarray) or weights.base is not None:  # or it is a copy, as of a list
+        self._start(array, weights.reshape(weights.shape or (1,)), not weights.shape)
+        if self.device == "cpu":
+            is_shared = isinstance(array, np.ndarray) or weights.base is not None  # or it is a copy, as of a list
+        else:
+            is_shared, weights = weights is not array, None  # whose references would count as this parameter's
+        if is_shared:
             own = count_holders(array) - holders
             self._shared = shared_memory(self, array, own)
 
@@ -144,7 +144,7 @@ class Parameter(Holder):
         return parameter
 
     def _set_draw(self, seed: int | None, std: float = 0.0, scale: float = 1.0) -> None:
-        words = self._words(np.zeros(DRAW_WORDS, np.int64))
+        words = self._memory.words(np.zeros(DRAW_WORDS, np.int64))
         words.view(np.uint64)[SEED] = (seed or 0) % 2**64
         words.view(np.float64)[[STD, SCALE]] = std, scale
         self._draw = None if seed is None else words
@@ -167,19 +167,6 @@ class Parameter(Holder):
     def _require_loaded(self) -> None:
         if self._is_half_loaded:
             raise half_loaded()
-
-    def _placed(self, array: Array) -> Array:
-        """The array where the weights are."""
-        return array
-
-    def _words(self, array: Array) -> Array:
-        """The array, as one that programs on the weights take and that stays in Python's memory."""
-        return array
-
-    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any], folder: str | None) -> tuple[Array, Pages | None]:
-        """A large array where the weights are."""
-        pages = Pages(shape, dtype, folder)
-        return pages.array, pages
 
     @property
     def _is_behind(self) -> bool:
@@ -218,10 +205,12 @@ class Parameter(Holder):
             if draws and self._draw is not None:  # so that a zero that is written into the array stays one
                 self._draw, self._layout, self._arrays = None, self._layout._replace(draws=False), self._arrays[1:]
         self._shared.unlock()
+        self._memory.wait()
 
     def _read(self, rows: Array, layout: Layout, arrays: Sequence[Array], numbers: tuple[int, ...]) -> list[Array]:
         """Some of the layout's variables for these rows, which must be in range."""
-        return list(call(_read, (layout, numbers), (rows, self._weights, *arrays)))
+        found = call(_read, (layout, numbers), (self._memory.placed(rows), self._weights, *arrays))
+        return [*map(self._memory.fetched, found)]
 
     def _blocks(self) -> Iterator[tuple[int, int]]:
         rows = len(self._weights)
@@ -234,8 +223,8 @@ class Parameter(Holder):
             self._pages.clear()
             return
         for start, stop in self._blocks():
-            if (block := self._weights[start:stop]).view(f"i{block.itemsize}").any():
-                block[...] = 0
+            if self.device != "cpu" or (block := self._weights[start:stop]).view(f"i{block.itemsize}").any():
+                self._weights[start:stop] = 0
 
     def _rows(self, item: Any) -> Array:
         """The rows that the first item of a key names, in the shape that it gives them."""
@@ -275,18 +264,25 @@ class Parameter(Holder):
     @property
     def device(self) -> str:
         """Where the weights are: "cpu", or a GPU such as "cuda:0"."""
-        return "cpu"
+        return self._memory.name
 
     def to(self, device: Any) -> Parameter:
         """A new parameter with these weights on "cpu", "cuda" or "cuda:N", or this one if it is there."""
-        from sparsa.frontend.device_parameter import moved
-
-        return moved(self, device)
+        if (ordinal := parse_device(device, gpu_of(self) or 0)) == gpu_of(self):
+            return self
+        if ordinal is None:
+            require_memory(f"a copy of {self!r}", self.size * self.dtype.itemsize, "copy some of its rows instead")
+        shape = self._weights.shape
+        weights = np.empty(shape, self.dtype) if ordinal is None else _memory_on(ordinal).zeros(shape, self.dtype)[0]
+        self._copy_into(weights)
+        return Parameter(weights.reshape(self.shape))
 
     def to_numpy(self) -> Array:
         """An up-to-date copy."""
         if trace := CURRENT.get():
             return trace.lift(self)  # type: ignore[return-value]
+        if self.device != "cpu":
+            return np.asarray(self._weights)  # which raises
         require_memory(f"a copy of a parameter of shape {self.shape}", self._weights.nbytes, "index it by rows instead")
         self._copy_into(result := np.empty(self._weights.shape, self.dtype))
         return result.reshape(self.shape)
@@ -300,36 +296,12 @@ class Parameter(Holder):
                 result[start:stop] = self._weights[start:stop]
 
     def _whole(self) -> Any:
-        return trace.lift(self) if (trace := CURRENT.get()) else self.to_numpy()
-
-    @property
-    def T(self) -> Any:
-        """The dimensions reversed."""
-        return self._whole().T
-
-    def transpose(self, *axes: Any) -> Any:
-        """The dimensions in another order."""
-        with _checked_by_numpy(self.shape):
-            return self._whole().transpose(*axes)
-
-    def reshape(self, *shape: Any) -> Any:
-        """The same elements in another shape."""
-        with _checked_by_numpy(self.shape):
-            return self._whole().reshape(*shape)
-
-    def ravel(self) -> Any:
-        """The elements in one dimension."""
-        return self.reshape(-1)
-
-    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
-        """The elements cast to another type."""
-        with _checked_by_numpy(self.shape):
-            return self._whole().astype(dtype)
+        return self.to_numpy() if self.device == "cpu" else self[...]
 
     def __getitem__(self, key: Any) -> Any:
         """A copy, for which only the rows named are read. As in a lookup, a negative id in an array is an error."""
-        if trace := CURRENT.get():
-            return getitem(trace.lift(self), key)
+        if CURRENT.get() or self.device != "cpu":
+            return getitem(self, key)
         with _checked_by_numpy(self.shape):
             return self._picked(key)
 
@@ -349,7 +321,8 @@ class Parameter(Holder):
         """Assigns as NumPy does. The optimizer's state for those rows stays as it is."""
         if CURRENT.get():
             raise misuse("this assigns into a traced value", "Assign to a parameter outside the traced function.")
-        if (value := foreign.value_array(value, "the value")).dtype.kind == "c":
+        key = tuple(map(self._memory.fetched, key if isinstance(key, tuple) else (key,)))
+        if (value := foreign.value_array(self._memory.fetched(value), "the value")).dtype.kind == "c":
             raise SparsaTypeError(f"a parameter holds real floats, not {value.dtype}")
         self._require_loaded()
         self._mark_changed()
@@ -361,6 +334,9 @@ class Parameter(Holder):
             raise SparsaValueError("the parameter's array is read-only")
 
     def _assign(self, key: Any, value: Array) -> None:
+        if self.device != "cpu":
+            self._assign_through_copy(key, value)
+            return
         self._require_writeable()
         items = [0] if self._is_scalar else expanded_key(key, self.ndim)
         rows = self._rows(items[0] if starts_with_rows(items) else slice(None)).reshape(-1)
@@ -369,6 +345,22 @@ class Parameter(Holder):
         if self._draw is not None:  # no bit set would mean that the row is yet to be drawn
             first = self._weights.T[(0,) * (self._weights.ndim - 1)]
             first[rows[first[rows] == 0]] = -0.0
+
+    def _assign_through_copy(self, key: Any, value: Any) -> None:
+        """NumPy cannot index a GPU's memory, so the rows come to the CPU and go back."""
+        items = [None] if self._is_scalar else expanded_key(key, self.ndim)
+        rows = self._rows(items[0] if starts_with_rows(items) else slice(None))
+        if not starts_with_rows(items):
+            shape = self.shape
+        elif isinstance(items[0], slice):
+            shape, key = (len(rows), *self.shape[1:]), (slice(None), *items[1:])
+        else:
+            given, (rows, places) = rows.shape, np.unique(rows, return_inverse=True)
+            shape, key = (len(rows), *self.shape[1:]), (places.reshape(given), *items[1:])
+        self._catch_up(rows)
+        block = self._weights[rows]
+        block.reshape(shape)[key] = value
+        self._weights[rows] = block
 
     __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "subtract", "multiply", "divide"))
     __ifloordiv__, __imod__, __ipow__, __imatmul__ = map(_in_place, ("floor_divide", "remainder", "power", "matmul"))
@@ -414,20 +406,12 @@ class Parameter(Holder):
 
     def _catch_up(self, rows: Array) -> None:
         if self._is_behind or self._layout.draws:
-            call(_touch, (), (self, rows))
-
-    def __len__(self) -> int:
-        if self._is_scalar:
-            raise SparsaTypeError("a 0-dimensional parameter has no length")
-        return len(self._weights)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[row] for row in range(len(self)))
+            call(_touch, (), (self, self._memory.placed(rows)))
 
     def __bool__(self) -> bool:
         if self.size != 1:
             raise SparsaValueError(f"the truth value of a parameter of shape {self.shape} is ambiguous")
-        return bool(self._whole())
+        return bool(float(self))
 
     def __float__(self) -> float:
         if self.size != 1:
@@ -457,14 +441,22 @@ class Parameter(Holder):
         return Parameter, (self.to_numpy(),)
 
     def __repr__(self) -> str:
-        return f"Parameter(shape={self.shape}, dtype={self.dtype})"
+        device = "" if self.device == "cpu" else f", device={self.device!r}"
+        return f"Parameter(shape={self.shape}, dtype={self.dtype}{device})"
+
+
+def _memory_on(ordinal: int | None) -> HostMemory:
+    if ordinal is None:
+        return HostMemory()
+    from sparsa.frontend.device_memory import DeviceMemory  # which `import sparsa` should not wait for
+
+    return DeviceMemory.of(ordinal)
 
 
 def _torch_tensor_under(source: Any) -> Any:
     """An alias that shares the version counter of the tensor that `source` is or views, if there is one."""
-    while isinstance(source, np.ndarray):
-        source = source.base
-    return source.detach() if foreign.is_torch(source) and not source.is_inference() else None
+    tensor = foreign.tensor_under(source)
+    return None if tensor is None or tensor.is_inference() else tensor.detach()
 
 
 def require_float(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.formats.format import AnyFormat, Composite, Format
-from sparsa.formats.parser import as_format
+from sparsa.formats.format import AnyFormat, Composite, Format, as_format
 from sparsa.frontend.destinations import call_into
 from sparsa.frontend.dispatch import call
 from sparsa.frontend.terms import Term, kinds_of, typed

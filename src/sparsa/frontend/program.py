@@ -17,15 +17,16 @@ from sparsa.driver.planner import Planner
 from sparsa.frontend import trees
 from sparsa.frontend.captures import Capture
 from sparsa.frontend.guards import Guard, Observer
-from sparsa.frontend.holders import spread
+from sparsa.frontend.holders import Holder
 from sparsa.frontend.nesting import within_the_stack
 from sparsa.frontend.operands import NUMBER_TYPES, add_value, normalised
 from sparsa.frontend.tensor import Tensor
-from sparsa.frontend.traced import TracedTensor
+from sparsa.frontend.traced import Traced, TracedTensor
 from sparsa.frontend.tracing import Trace
 from sparsa.graph.constants import derived_constants
 from sparsa.graph.nodes import Graph, writes_in_place
 from sparsa.graph.views import set_outputs
+from sparsa.lower.tables import Layout
 from sparsa.runtime.counters import COUNTERS
 from sparsa.storage.pattern import Pattern, Stored
 
@@ -36,6 +37,35 @@ _MOST_SET_ASIDE = 8  # programs for other values of a function's outside variabl
 
 def named(arguments: Sequence[Any], names: Sequence[str]) -> list[tuple[str, Any]]:
     return [(names[n] if n < len(names) else f"operand{n}", argument) for n, argument in enumerate(arguments)]
+
+
+def spread(
+    operator: Any, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]
+) -> tuple[Any, tuple[Any, ...], Sequence[Any], Sequence[str]]:
+    """The same call on plain arrays: each parameter's weights in its place, and its other arrays at the end."""
+    held = [(place, argument) for place, argument in enumerate(arguments) if isinstance(argument, Holder)]
+    if not held:
+        return operator, static, arguments, names
+    plain = list(arguments)
+    for place, holder in held:
+        plain[place] = holder._weights
+        plain += holder._arrays
+    layouts = tuple([(place, holder._layout, holder._is_scalar) for place, holder in held])
+    return _on_tables, (operator, static, len(arguments), layouts), plain, names
+
+
+def _on_tables(
+    trace: Trace,
+    operator: Any,
+    static: tuple[Any, ...],
+    count: int,
+    layouts: Sequence[tuple[int, Layout, bool]],
+    *traced: Traced,
+) -> Any:
+    arguments, arrays = list(traced[:count]), iter(traced[count:])
+    for place, layout, is_scalar in layouts:
+        arguments[place] = trace.add_table(arguments[place], layout, arrays, is_scalar).value
+    return operator(trace, *static, *arguments)
 
 
 class TracedCall:

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparsa.formats.format import AnyFormat, Composite, dense_format, is_dense, may_repeat, sized_for
-from sparsa.formats.parser import as_format
+from sparsa.formats.format import AnyFormat, Composite, as_format, dense_format, is_dense, may_repeat, sized_for
 from sparsa.graph import results
 from sparsa.graph.contraction import flatten, hoist, order_contraction
 from sparsa.graph.conversion import convert, decide_widths

@@ -16,15 +16,15 @@ from sparsa.formats.format import (
     extended,
     is_dense,
     may_repeat,
+    parse_format,
     parts_of,
     plain_format,
+    shape_fault,
     sized_for,
     stores_only_entries,
     transposed,
 )
 from sparsa.formats.levels import Compressed, Dense
-from sparsa.formats.parser import parse_format
-from sparsa.formats.validation import shape_fault
 from sparsa.graph.nodes import Compute
 from sparsa.graph.tasks import Task
 from sparsa.notation.expressions import Access, Cast, Index, Operand, accesses, evaluated, factors_of, outer_reductions

@@ -10,8 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from sparsa.errors import SparsaTypeError
-from sparsa.formats.format import dense_format
-from sparsa.formats.parser import as_format
+from sparsa.formats.format import as_format, dense_format
 from sparsa.graph.conversion import decide_widths
 from sparsa.graph.define import define
 from sparsa.graph.nodes import Compute, Convert, Graph, View

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparsa.formats.format import compressed_format
+from sparsa.formats.format import as_format, compressed_format
 from sparsa.formats.levels import Array
-from sparsa.formats.parser import as_format
 from sparsa.graph.conversion import decide_widths
 from sparsa.graph.define import define
 from sparsa.graph.nodes import Graph, Host

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparsa.formats.parser import as_format
+from sparsa.formats.format import as_format
 from sparsa.graph.define import define
 from sparsa.graph.nodes import Compute, Graph, Node, Require
 from sparsa.graph.picking import find_pick, is_walkable, pick_first, reads_of

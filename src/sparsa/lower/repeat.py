@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from sparsa.loop.expressions import (
     Constant,
@@ -30,9 +30,6 @@ from sparsa.notation.sizes import Size
 from sparsa.runtime.entry import Entry
 from sparsa.runtime.failures import UNEVEN_STACK, is_null
 
-if TYPE_CHECKING:
-    from sparsa.lower.program import Launch
-
 _SMALL_STEP = 4096  # elements; reading the clock after each such step would show
 _SMALL_STEPS_BETWEEN_SIGNALS = 64
 _MANY = 1 << 30  # counts are capped at this, so that their product cannot overflow
@@ -54,7 +51,7 @@ class Repeat:
     """The `outputs` of a step are the next carries, then what is stacked. `results` are in the same order."""
 
     text: str
-    launches: Sequence[Launch]
+    launches: Sequence[Any]  # of any kind that a program has, loops among them
     carries: Sequence[Link]
     slices: Sequence[Link]
     borrowed: Sequence[Operand]

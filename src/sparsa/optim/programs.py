@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.formats.parser import as_format
+from sparsa.formats.format import as_format
 from sparsa.frontend import trees
 from sparsa.frontend.cotangents import in_form_of
 from sparsa.frontend.gradients import scalar_loss

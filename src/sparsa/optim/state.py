@@ -34,11 +34,11 @@ class State:
         self.width = math.prod(parameter._weights.shape[1:])
         *self._starts, pitch = Layout(False, self.rule, self.rest).state_columns(self.width)
         try:
-            self.rows, self.pages = parameter._zeros((len(parameter._weights), pitch), self.rule.dtype, folder)
+            self.rows, self.pages = parameter._memory.zeros((len(parameter._weights), pitch), self.rule.dtype, folder)
         except OSError as error:
             raise file_error("keep the optimizer's state in", folder or "", error) from None
-        self.clock = parameter._words(np.zeros(CLOCK_WORDS, np.int64))
-        self._options = parameter._words(np.zeros(len(self.rule.options)))
+        self.clock = parameter._memory.words(np.zeros(CLOCK_WORDS, np.int64))
+        self._options = parameter._memory.words(np.zeros(len(self.rule.options)))
         self._names, self._factors = self.rule.options, dict[int, float]()
         self._frozen: dict[Any, float] = {}
         self._history: dict[str, Array] = {}
@@ -46,7 +46,7 @@ class State:
         self._calls = 0
         self._stale = True  # whether the parameter has yet to be given the present arrays
         if self.rest:
-            self._history["powers"] = parameter._placed(np.zeros((0, _LEAST_CAPACITY), self.rule.dtype))
+            self._history["powers"] = parameter._memory.placed(np.zeros((0, _LEAST_CAPACITY), self.rule.dtype))
             self.reserve(0)
 
     @property
@@ -90,7 +90,7 @@ class State:
             grown = np.zeros(shape, self.rule.dtype if name == "coefficients" else np.float64)
             if (old := self._history.get(name)) is not None:
                 grown[:, : old.shape[1]] = old[:]
-            history[name] = self.parameter._placed(grown)
+            history[name] = self.parameter._memory.placed(grown)
         return history
 
     def set_options(self, numbers: Mapping[str, Any]) -> None:
@@ -108,7 +108,7 @@ class State:
         window = self.rest.window(factors)
         powers = np.zeros((len(factors), max(window, _LEAST_CAPACITY) + _SKEW), self.rule.dtype)
         powers[:, :window] = np.array([*factors.values()])[:, None] ** np.arange(window)
-        self._history["powers"], self._stale = self.parameter._placed(powers), True
+        self._history["powers"], self._stale = self.parameter._memory.placed(powers), True
         self.clock[WINDOW], self._frozen, self._factors = window, frozen, factors  # last, in case of Ctrl-C
 
     def release(self) -> None:
@@ -204,7 +204,8 @@ class State:
             self.store(numbers[name], rows, values)
 
     def stamps(self, rows: Array | slice) -> Array:
-        return self.rows[rows, -1:].view(self.stamp_dtype)[:, 0]
+        stamps: Array = self.rows[rows, -1:].view(self.stamp_dtype)[:, 0]
+        return stamps
 
     def set_stamps(self, rows: Array | slice, stamps: Array) -> None:
         self.rows[rows, -1:] = stamps.view(self.rule.dtype)[:, None]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from sparsa.driver.explanation import Explanation
 from sparsa.frontend import trees
@@ -12,9 +12,6 @@ from sparsa.frontend.jit import Jitted
 from sparsa.frontend.program import Operator, Programs, TracedCall, trace_call
 from sparsa.optim.programs import Member, from_loss
 from sparsa.optim.state import State
-
-if TYPE_CHECKING:
-    from sparsa.optim.optimizer import Optimizer
 
 
 def step_arguments(states: Sequence[State]) -> tuple[tuple[Member, ...], list[Any]]:
@@ -38,10 +35,18 @@ def take_step(states: Sequence[State], *arguments: Any) -> Any:
                 state.parameter._protect_shared_memory()
 
 
+class Stepper(Protocol):
+    """What a step needs of its optimizer."""
+
+    _lock: Any
+
+    def _states(self) -> list[State]: ...
+
+
 class Step:
     """One compiled step of training. Call it with a batch."""
 
-    def __init__(self, optimizer: Optimizer, loss: Callable[..., Any], has_aux: bool, max_norm: float | None) -> None:
+    def __init__(self, optimizer: Stepper, loss: Callable[..., Any], has_aux: bool, max_norm: float | None) -> None:
         self._optimizer, self._loss, self._has_aux, self._max_norm = optimizer, loss, has_aux, max_norm
         self._programs = Programs()
         self._labels = Jitted(loss, ())._names

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from sparsa.codegen.target import Target
 from sparsa.errors import SparsaError
-from sparsa.formats.format import AnyFormat
-from sparsa.formats.parser import parse_format
+from sparsa.formats.format import AnyFormat, parse_format
 from sparsa.schedule.schedule import Schedule
 
 VERSION = 1

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 from sparsa.formats.format import Composite
 from sparsa.notation.expressions import Access, Expression, Reduce, accesses, outer_reductions
 from sparsa.notation.presence import ALWAYS, Presence, both, presence
 from sparsa.schedule.provenance import Provenance, Variable
 from sparsa.schedule.space import Space, Track
-
-if TYPE_CHECKING:
-    from sparsa.schedule.intrinsics import DotProduct
 
 WHOLLY = 0  # as an unrolling factor
 GPU_AXES = "block", "warp", "thread"  # from the outermost in
@@ -37,7 +34,7 @@ class Loop:
     # Computed at the top of each iteration, for all the loops inside, into temporaries.
     temporaries: tuple[Expression, ...] = ()
     accumulates: bool = False  # whether the result is summed in a temporary, and written once an iteration
-    intrinsic: DotProduct | None = None  # that runs this loop and the one inside it
+    intrinsic: Any = None  # the `DotProduct` that runs this loop and the one inside it
     binding: str | None = None  # the GPU axis that its iterations are dealt out along, or MATRIX_PRODUCT
 
     @property

@@ -7,15 +7,13 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from sparsa.errors import ScheduleError, SparsaTypeError
 from sparsa.schedule.nest import Stage
 
-if TYPE_CHECKING:
-    from sparsa.schedule.schedule import Schedule
-
 P = ParamSpec("P")
+S = TypeVar("S")
 REWRITES: dict[str, Callable[..., Stage]] = {}
 _LARGEST_NUMBER = 2**31
 
@@ -48,7 +46,13 @@ def _checked(name: str, parameter: inspect.Parameter, value: Any) -> str | int:
     return int(value)
 
 
-def step(rewrite: Callable[Concatenate[Stage, P], Stage]) -> Callable[P, Schedule]:
+class _Method(Protocol[P]):
+    """Called on a schedule, it gives a schedule."""
+
+    def __get__(self, schedule: S, owner: type | None = None) -> Callable[P, S]: ...
+
+
+def step(rewrite: Callable[Concatenate[Stage, P], Stage]) -> _Method[P]:
     """A parameter that is annotated `str` takes a name, and any other a positive integer."""
     name, whole = rewrite.__name__, inspect.signature(rewrite)
     first, *parameters = whole.parameters.values()
@@ -56,7 +60,7 @@ def step(rewrite: Callable[Concatenate[Stage, P], Stage]) -> Callable[P, Schedul
     REWRITES[name] = rewrite
 
     @functools.wraps(rewrite)
-    def record(self: Schedule, *arguments: Any, **keywords: Any) -> Schedule:
+    def record(self: Any, *arguments: Any, **keywords: Any) -> Any:
         try:
             bound = signature.bind(*arguments, **keywords).arguments
         except TypeError as error:
@@ -72,4 +76,4 @@ def step(rewrite: Callable[Concatenate[Stage, P], Stage]) -> Callable[P, Schedul
 
     receiver = first.replace(name="self", annotation=first.empty)
     record.__signature__ = whole.replace(parameters=[receiver, *parameters], return_annotation="Schedule")  # type: ignore[attr-defined]
-    return record  # type: ignore[return-value]
+    return record

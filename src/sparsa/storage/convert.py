@@ -4,9 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.formats.format import AnyFormat, dense_format, is_dense, is_plain, may_repeat, parts_of, sized_for
+from sparsa.formats.format import (
+    AnyFormat,
+    dense_format,
+    is_dense,
+    is_plain,
+    may_repeat,
+    parts_of,
+    require_shape,
+    sized_for,
+)
 from sparsa.formats.levels import Array, LevelArrays
-from sparsa.formats.validation import require_shape
 from sparsa.runtime.settings import require_memory
 from sparsa.storage.entries import Entries
 from sparsa.storage.movement import Movement

@@ -4,9 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparsa.formats.format import AnyFormat, Composite, Format, is_dense, keeps_repeats, parts_of, sized_for
+from sparsa.formats.format import (
+    AnyFormat,
+    Composite,
+    Format,
+    is_dense,
+    keeps_repeats,
+    parts_of,
+    require_shape,
+    sized_for,
+)
 from sparsa.formats.levels import Array, Packing
-from sparsa.formats.validation import require_shape
 from sparsa.runtime.settings import require_memory
 from sparsa.storage.entries import Entries
 from sparsa.storage.movement import Movement

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsa.errors import SparsaValueError
-from sparsa.formats.format import AnyFormat, extended, is_dense, is_plain, parts_of, sized_for, transposed
+from sparsa.formats.format import AnyFormat, as_format, extended, is_dense, is_plain, parts_of, sized_for, transposed
 from sparsa.formats.levels import Array, LevelArrays
-from sparsa.formats.parser import as_format
 from sparsa.storage.checks import check_part, checked_shape
 from sparsa.storage.entries import Entries, is_unpadded, unpack
 from sparsa.storage.handle import write_handle

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
-from sparsa.formats.format import Format, is_plain, may_repeat
+from sparsa.formats.format import Format, as_format, is_plain, may_repeat
 from sparsa.formats.levels import Array, Compressed, Dense, LevelArrays, ranges
-from sparsa.formats.parser import as_format
 from sparsa.runtime.settings import require_memory
 from sparsa.storage.convert import convert
 from sparsa.storage.entries import Entries, unpack

@@ -11,16 +11,16 @@ from sparsa.errors import SparsaIndexError, SparsaValueError
 from sparsa.formats.format import (
     AnyFormat,
     Composite,
+    as_format,
     is_plain,
     keeps_repeats,
     may_repeat,
     parts_of,
     plain_format,
+    shape_fault,
     stores_only_entries,
 )
 from sparsa.formats.levels import Array, Compressed, Dense, Level
-from sparsa.formats.parser import as_format
-from sparsa.formats.validation import shape_fault
 from sparsa.storage.checks import LARGEST_SIZE, checked_integer, checked_shape
 from sparsa.storage.entries import Entries
 from sparsa.storage.movement import Movement

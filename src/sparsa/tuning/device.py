@@ -18,8 +18,7 @@ from sparsa.cuda.rules import varied_schedules
 from sparsa.driver.kernels import initial_stage
 from sparsa.errors import CompilerError
 from sparsa.frontend.device_calls import DeviceCall, trace_for_device
-from sparsa.frontend.holders import spread
-from sparsa.frontend.program import Operator, forget_programs
+from sparsa.frontend.program import Operator, forget_programs, spread
 from sparsa.graph.printer import format_node
 from sparsa.graph.tasks import Task, letter
 from sparsa.graph.views import store_views

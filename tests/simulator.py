@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from simulated_memory import Array, Clocks, DeviceFault, Pointer, Region
 
-from sparsa.cuda.shadow import Array, Clocks, DeviceFault, Pointer, Region
 from sparsa.loop import expressions, statements
 from sparsa.loop.device import WARP, written_pointers
 from sparsa.loop.expressions import Expression, Symbol
