@@ -149,6 +149,9 @@ def test_bad_input():
         sk.batches([[1, 2], [3]], [0, 1])
     with pytest.raises(sa.SparsaError, match="seed"):
         sk.batches(X, y, shuffle=True, seed="a")
+    if int(keras.ops.convert_to_tensor(large := np.array([[2**32 + 1]]))) != 2**32 + 1:  # as newer releases wrap it
+        with pytest.raises(sa.SparsaError, match="32 bits"):
+            sk.batches(large)
     rounding = keras.Sequential([keras.Input((2,)), sk.EmbeddingBag(10, 2)])
     for call, message in [
         (lambda: rounding(np.array([[1, 2]])), 'dtype="int64"'),
@@ -158,7 +161,6 @@ def test_bad_input():
         (lambda: sk.SparseDense(0), "units"),
         (lambda: sk.batches(X, y[:5]), "y has 5 rows, and X has 30"),
         (lambda: sk.batches(X, y, 0), "batch_size"),
-        (lambda: sk.batches(np.array([[2**32 + 1]])), "32 bits"),
         (lambda: sk.Adam(use_ema=True), "use_ema"),
     ]:
         with pytest.raises(sa.SparsaError, match=message):

@@ -161,6 +161,17 @@ def test_an_operand_may_change_before_the_backward_pass():
     check(function, floats(5, 3))
 
 
+def test_an_operand_that_no_gradient_reads_may_change_outside_the_graph():
+    torch.compiler.reset()
+    gradients = []
+    for form in torch.compile(by_index_add, backend=BACKEND), by_index_add:
+        x = floats(5, 3)
+        result = form(x, floats(7).detach(), SOURCES, TARGETS)
+        x.detach().zero_()
+        gradients += torch.autograd.grad(result.square().sum(), x)
+    assert_close(*gradients)
+
+
 def test_transforms_get_pytorchs_operators():
     check(lambda x: torch.func.grad(lambda y: y[SOURCES].sin().sum())(x), floats(5, 3).detach())
 

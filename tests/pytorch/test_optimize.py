@@ -189,6 +189,10 @@ def test_sparsas_optimizers_are_followed(quick_packing):
         train(model, optimizer)
         assert_close(fast[0](torch.arange(10)), model[0](torch.arange(10)))
         assert_follows(fast, model)
+    later = optimize(model, IDS, seconds=0)
+    assert actions(later) == actions(fast)
+    for form in fast, later:
+        assert_follows(form, model.double())
     model = pruned_model()
     fast, optimizer = optimize(model, IDS, seconds=0), sa.optim.SGD([sa.Parameter(model[1].weight.detach())], 0.1)
     for _ in range(2):

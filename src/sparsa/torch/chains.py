@@ -140,13 +140,16 @@ class _Deferring(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _spread_sizes() -> Iterator[None]:
-    """PyTorch would take a stand-in for the whole shape in `torch.zeros(x.size(0), 4)`."""
+    """PyTorch refuses a stand-in for a size in `torch.zeros(x.size(0), 4)`, before any mode sees the call."""
 
-    def gathering(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *sizes, **keywords: function(*((sizes,) if len(sizes) > 1 else sizes), **keywords)
+    def call(function: Callable[..., Any], *sizes: Any, **keywords: Any) -> Any:
+        proxy = next((size for size in tree_leaves(sizes) if isinstance(size, fx.Proxy)), None)
+        if proxy is None:
+            return function(*sizes, **keywords)
+        return proxy.tracer.create_proxy("call_function", function, sizes, keywords)
 
     originals = {name: getattr(torch, name) for name in ("zeros", "ones", "empty")}
-    vars(torch).update({name: gathering(function) for name, function in originals.items()})
+    vars(torch).update({name: functools.partial(call, function) for name, function in originals.items()})
     try:
         yield
     finally:

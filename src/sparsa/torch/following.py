@@ -131,7 +131,7 @@ class _Stored:
     def is_current(self) -> bool:
         if self._table.get(self._name, self) is not self.tensor:
             return False
-        try:  # like any other use, this brings a table that `sparsa.torch.optim` trains up to date
+        try:
             return self.alias is None or self.alias.held.is_set_to(self.tensor)
         except RuntimeError:  # it has moved to another device
             return False

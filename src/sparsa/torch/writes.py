@@ -17,12 +17,14 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-import sparsa as sa
+from sparsa.frontend.shared_memory import count_holders
+from sparsa.storage.checksums import checksum
+from sparsa.torch.tables import Table
 
 _C: Any = torch._C
 _is_marked, _address_of = _C._is_cow_tensor, _C._data_address
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__, Table.__torch_dispatch__
 _MAPPINGS = Path("/proc/self/maps")
-_MULTIPLIERS = np.random.default_rng(0).integers(2**32, size=1024, dtype=np.uint32) | 1
 _LOCK = threading.RLock()  # PyTorch does not guard a storage against being marked from two threads
 
 
@@ -72,7 +74,7 @@ class Alias:
 
 def is_dense(tensor: Any) -> bool:
     """Whether it is a tensor with plain memory, of which there can be an `Alias`."""
-    if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ not in _PLAIN_DISPATCH:
         return False
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
@@ -108,7 +110,7 @@ class Stamp(Alias):
         storage = self.held.untyped_storage()
         known = {id(t): t for alias in self.memory.aliases for t in alias.tensors if is_dense(t)}
         tensors = [tensor for tensor in known.values() if tensor.untyped_storage() is storage]
-        return tensors if _C._storage_Use_Count(storage._cdata) == len(tensors) + 1 else None
+        return tensors if count_holders(self.held) == len(tensors) + 1 else None  # the storage's object counts too
 
     def _mark(self) -> int | None:
         """Gives the epoch, or None if a write could leave the mark."""
@@ -148,14 +150,5 @@ def _is_private_mapping(address: int) -> bool:
     return False
 
 
-@sa.jit
-def _weighted_sums(words: Any, multipliers: Any) -> Any:
-    return sa.sum(words.astype(np.uint64) * multipliers.astype(np.uint64), axis=1)
-
-
 def _checksum(tensor: torch.Tensor) -> bytes:
-    """A sum of each page's words, times random odd numbers. It misses a change once in about 2**31."""
-    octets = Alias(tensor.cpu().contiguous().view(-1).view(torch.uint8)).array()
-    whole = len(octets) - len(octets) % _MULTIPLIERS.nbytes
-    words = octets[:whole].view(np.uint32).reshape(-1, len(_MULTIPLIERS))
-    return bytes(_weighted_sums(words, _MULTIPLIERS) if whole else b"") + bytes(octets[whole:])
+    return checksum(Alias(tensor.cpu().contiguous().view(-1).view(torch.uint8)).array())
