@@ -68,6 +68,13 @@ def test_second_derivatives_in_a_table_and_its_weights(mode, padding):
     assert_close(derivatives(output, inputs), derivatives(pooled(*inputs, mode, padding), inputs))
 
 
+@pytest.mark.parametrize("ids", [IDS[:0], IDS[:2]], ids=["none", "only padding"])
+def test_higher_derivatives_with_no_row_in_use(ids):
+    table, bag = layer(st.Embedding, padding_idx=1), layer(st.EmbeddingBag, padding_idx=1)
+    for output, weight in (table(ids), table.weight), (bag(ids, OFFSETS[:1]), bag.weight):
+        assert not any(gradient.any() for gradient in derivatives(output, weight)[1:])
+
+
 @pytest.mark.parametrize("padding", [None, 1])
 @pytest.mark.parametrize("arguments", [(IDS, OFFSETS), (IDS.reshape(2, 4),), (IDS[:0], OFFSETS[:2])])
 def test_the_first_of_tied_maxima_gets_the_gradient(padding, arguments):

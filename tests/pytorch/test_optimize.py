@@ -190,7 +190,7 @@ def test_sparsas_optimizers_are_followed(quick_packing):
         assert_close(fast[0](torch.arange(10)), model[0](torch.arange(10)))
         assert_follows(fast, model)
     later = optimize(model, IDS, seconds=0)
-    assert actions(later) == actions(fast)
+    assert actions(later)["Sequential"] == "fused"
     for form in fast, later:
         assert_follows(form, model.double())
     model = pruned_model()

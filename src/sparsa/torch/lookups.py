@@ -13,7 +13,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.frontend import foreign
 from sparsa.frontend.foreign import from_dense_torch, to_dense_torch
 from sparsa.torch.maxima import find_winners, pick_winners
-from sparsa.torch.rows import add_by_id, to_sparse_rows
+from sparsa.torch.rows import add_by_id, sparse_rows, to_sparse_rows
 from sparsa.torch.tables import raw, readable
 
 _ROWS, _BAGS = sa.Format("csr"), sa.Format("(i, j) -> (i: dense, j: compressed(nonunique))")
@@ -32,39 +32,30 @@ def _pulled(
 
 _table_gradient = sa.jit(sa.grad(_pulled, 0, sparse=True))
 _weights_gradient = sa.jit(sa.grad(_pulled, 1))
-_rows_gradient = sa.jit(sa.grad(lambda table, ids, cotangent: sa.sum(table[ids] * cotangent), sparse=True))
+_dense_gradient = sa.jit(sa.grad(_pulled, 0))
 _find_winners = sa.jit(find_winners)
 
 
-def _operand(tensor: Any) -> Any:
-    """With `create_graph`, a backward pass is recorded too, so Sparsa's operators must get the tensor itself."""
-    return tensor if torch.is_grad_enabled() else from_dense_torch(tensor)
-
-
-def _stand_in(shape: Sequence[int], like: torch.Tensor) -> Any:
-    """For a table whose gradient does not depend on its values."""
-    return np.broadcast_to(from_dense_torch(like.new_zeros(shape[1:])), shape)
-
-
-def _in_layout(rows: Any, is_sparse: bool) -> Any:
-    if getattr(rows, "requires_grad", False):
-        return _Gradient.apply(rows.values, rows.detach(), is_sparse)  # type: ignore[no-untyped-call]
+def _in_layout(rows: sa.Tensor, is_sparse: bool) -> torch.Tensor:
     gradient = to_sparse_rows(rows)
     return gradient if is_sparse else gradient.to_dense()
 
 
-class _Gradient(torch.autograd.Function):
-    """A table's gradient, as a function of the values of its rows. PyTorch's sparse tensors would drop derivatives."""
+class _Spread(torch.autograd.Function):
+    """A table's gradient from its distinct rows. PyTorch's own sparse tensors would drop higher derivatives."""
 
     @staticmethod
-    def forward(context: Any, values: torch.Tensor, rows: sa.Tensor, is_sparse: bool) -> Any:
-        gradient = to_sparse_rows(rows)
-        context.ids, context.shape = gradient._indices()[0].clone(), values.shape
+    def forward(context: Any, values: torch.Tensor, ids: torch.Tensor, shape: Sequence[int], is_sparse: bool) -> Any:
+        context.save_for_backward(ids)
+        gradient = sparse_rows(ids.to(torch.int64, copy=True), values.clone(), shape)
         return gradient if is_sparse else gradient.to_dense()
 
     @staticmethod
     def backward(context: Any, cotangent: torch.Tensor) -> Any:
-        return look_up(cotangent.to_dense(), context.ids, None, False).reshape(context.shape), None, None
+        return look_up(cotangent.to_dense(), context.saved_tensors[0], None, False), None, None, None
+
+
+_spread: Any = _Spread.apply
 
 
 class _LookUp(torch.autograd.Function):
@@ -80,11 +71,11 @@ class _LookUp(torch.autograd.Function):
         cotangent = cotangent.reshape(len(ids), shape[1])
         if padding is not None:
             ids, cotangent = ids[kept := ids.long() != padding], cotangent[kept]
-        if torch.is_grad_enabled():
-            rows = _rows_gradient(_stand_in(shape, cotangent), ids, cotangent.contiguous())
-        else:
-            rows = add_by_id(ids, cotangent.contiguous(), shape)
-        return _in_layout(rows, is_sparse), None, None, None
+        if torch.is_grad_enabled():  # with `create_graph`
+            distinct, places = ids.unique(return_inverse=True)
+            rows = sa.segment_sum(cotangent, places, len(distinct))
+            return _spread(rows, distinct, shape, is_sparse), None, None, None
+        return _in_layout(add_by_id(ids, cotangent.contiguous(), shape), is_sparse), None, None, None
 
 
 class _Pool(torch.autograd.Function):
@@ -113,25 +104,34 @@ class _Pool(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, cotangent: torch.Tensor) -> Any:
-        (values, winners, padding, mode, is_sparse), saved = context.settings, context.saved_tensors
-        weights, ids, offsets, cotangent = map(_operand, (*saved[:3], cotangent.contiguous()))
-        rows, gradients = from_dense_torch(values), list[Any]([None] * 8)
-        if context.needs_input_grad[0]:
-            found = _table_gradient(rows, weights, ids, offsets, winners, padding, mode, cotangent)
-            gradients[0] = _in_layout(found, is_sparse)
-        if context.needs_input_grad[1]:
-            if torch.is_grad_enabled():
-                rows, ids, padding = _picked_rows(saved[3], ids, padding, is_sparse)
-            found = _weights_gradient(rows, weights, ids, offsets, winners, padding, mode, cotangent)
-            gradients[1] = found if torch.is_grad_enabled() else to_dense_torch(found)
-        return tuple(gradients)
+        if torch.is_grad_enabled():  # with `create_graph`
+            return *_recorded_gradients(context, cotangent), *[None] * 6
+        table, winners, padding, mode, is_sparse = context.settings
+        arrays = map(from_dense_torch, (table, *context.saved_tensors[:3]))
+        arguments = *arrays, winners, padding, mode, from_dense_torch(cotangent.contiguous())
+        return (
+            _in_layout(_table_gradient(*arguments), is_sparse) if context.needs_input_grad[0] else None,
+            to_dense_torch(_weights_gradient(*arguments)) if context.needs_input_grad[1] else None,
+            *[None] * 6,
+        )
 
 
-def _picked_rows(table: torch.Tensor, ids: torch.Tensor, padding: Any, is_sparse: bool) -> tuple[Any, Any, int]:
-    """A smaller table, ids and padding for the same bags, through which the table's gradient keeps its layout."""
+def _recorded_gradients(context: Any, cotangent: torch.Tensor) -> tuple[Any, Any]:
+    """They are taken on a table of a padding row and the rows in use, so the table's derivatives keep their layout."""
+    (values, winners, padding, mode, is_sparse), (weights, ids, offsets, table) = (
+        context.settings,
+        context.saved_tensors,
+    )
     is_kept = torch.ones_like(ids, dtype=torch.bool) if padding is None else ids.long() != padding
-    places = torch.where(is_kept, is_kept.reshape(-1).cumsum(0).reshape(ids.shape), 0)
-    return torch.nn.functional.pad(look_up(table, ids[is_kept], None, is_sparse), (0, 0, 1, 0)), places, 0
+    distinct, inverse = ids[is_kept].unique(return_inverse=True)
+    places = torch.zeros_like(ids, dtype=torch.int64).masked_scatter(is_kept, inverse + 1)
+    rows = look_up(values if table is None else table, distinct, None, is_sparse)
+    arguments = torch.nn.functional.pad(rows, (0, 0, 1, 0)), weights, places, offsets, winners, 0, mode, cotangent
+    wants_table, wants_weights = context.needs_input_grad[:2]
+    return (
+        _spread(_dense_gradient(*arguments)[1:], distinct, values.shape, is_sparse) if wants_table else None,
+        _weights_gradient(*arguments) if wants_weights else None,
+    )
 
 
 def look_up(table: torch.Tensor, ids: torch.Tensor, padding: int | None, is_sparse: bool) -> torch.Tensor:
