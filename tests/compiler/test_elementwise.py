@@ -122,3 +122,14 @@ def test_constants_in_index_notation_combine_as_in_python(constant):
 def test_a_computed_constant_power_keeps_the_pattern():
     tensor = csr([[4, 0, 9]])
     assert_same_pattern(sa.compute("Y[i,j] = A[i,j] ** (1 / 2)", A=tensor), tensor)
+
+
+@pytest.mark.parametrize(
+    ("name", "number"), [("arctan2", 1.0), ("arctan2", -1.0), ("hypot", 0.0), ("logical_or", False)]
+)
+def test_a_number_keeps_the_same_pattern_eagerly_and_under_jit(name, number):
+    a, function = np.array([[1.0, 0], [0, -2]]), getattr(sa, name)
+    A, expected = sa.asarray(a, "csr"), getattr(np, name)(a, number)
+    for result in function(A, number), sa.jit(lambda A: function(A, number))(A):
+        assert isinstance(result, sa.Tensor) == (expected[0, 1] == 0)
+        assert_matches(result, expected)

@@ -24,7 +24,8 @@ from sparsa.notation.promotion import promote
 
 # The functions for which a number decides whether the pattern is kept, as in `A > 0.5` and `A ** 2`.
 _DEPENDS_ON_NUMBERS = frozenset(
-    {"where", "power", "maximum", "minimum", "clip"}
+    {"where", "power", "maximum", "minimum", "clip", "arctan2", "hypot"}
+    | {"logical_or", "logical_xor", "bitwise_or", "bitwise_xor"}
     | {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 )
 _UNDECIDED: tuple[bool, ...] = ()  # under a trace, where the numbers may be arguments
