@@ -54,6 +54,13 @@ def test_a_long_float32_sum_is_accurate(name):
     assert_accurate(SUMS[name]())
 
 
+@pytest.mark.parametrize("width", [1, 11])
+def test_the_gradient_of_a_popular_row_is_accurate(width):
+    table = sa.Parameter(np.zeros((50, width), np.float32))
+    sa.optim.SGD([table], lr=1).minimize(lambda table, ids: sa.sum(table[ids] * -TERM))(ZEROS)
+    assert_accurate(np.asarray(table)[0])
+
+
 @pytest.mark.parametrize("terms", [0, 1, 63, 64, 65, 128, 129, 257, 1000, 2049, 5000])
 def test_every_term_counts_once_around_the_ends_of_blocks(terms):
     """Integers add exactly, so a term that was lost or taken twice shows."""

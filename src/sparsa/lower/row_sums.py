@@ -13,7 +13,7 @@ from sparsa.lower.grouping import Buckets, Lookahead, Row, bit_length, each_dist
 from sparsa.lower.picks import Contribution
 from sparsa.lower.ranges import Range
 from sparsa.lower.tables import Columns
-from sparsa.lower.updating import entry_fetcher, sum_gradient
+from sparsa.lower.updating import entry_fetcher, gradient_summer
 from sparsa.notation.expressions import Operand
 from sparsa.schedule.space import part_format
 from sparsa.storage.handle import PartView
@@ -52,10 +52,10 @@ def sum_rows(frame: Frame, result: Operand, buckets: Buckets, parts: Sequence[Co
         _rank(frame, frame.buffers[buckets.ids].data, entries, count, shape[0], ranks, coordinates)
 
     def in_task(stack: ExitStack) -> Callable[[Row], None]:
-        total = columns.scratch(stack, "gradient")
+        sum_row = gradient_summer(columns, parts, stack)
 
         def body(row: Row) -> None:
-            sum_gradient(columns, parts, row, total)
+            total = sum_row(row)
             first = builder.let(as_index(ranks[row.place]) * columns.width, "first")
             columns.each(lambda at: builder.store(values, first + at.flat, cast(total[at.flat], element)))
 

@@ -10,11 +10,13 @@ from sparsa.loop.types import INT64
 from sparsa.lower.frame import Frame
 from sparsa.lower.grouping import Buckets, Row, Visit
 from sparsa.lower.history import History
+from sparsa.lower.long_sums import SecondLevel, Totals
 from sparsa.lower.picks import Contribution, Walk, evaluator
 from sparsa.lower.reduce import combine
 from sparsa.lower.tables import STEPS, TICKS, Column, Columns, Rows, Table, TableView, each_row, fold_parts
 from sparsa.notation import expressions as notation
 from sparsa.notation.expressions import Reduce, outer_reductions, subexpressions
+from sparsa.schedule.summation import BLOCK
 
 _CYCLES_PER_ROW = 16
 
@@ -34,16 +36,26 @@ def entry_fetcher(frame: Frame, parts: Sequence[Contribution]) -> Visit:
     return lambda number, run, slot: Walk(frame, parts[number].pick).fetch(parts[number], run, slot)
 
 
-def sum_gradient(columns: Columns, parts: Sequence[Contribution], row: Row, total: Expression) -> None:
-    """`parts` has the contribution of each pick."""
-    builder = columns.builder
+def gradient_summer(columns: Columns, parts: Sequence[Contribution], stack: ExitStack) -> Callable[[Row], Expression]:
+    """For one task: a function that sums a row's gradient into an array. `parts` has the contribution of each pick."""
+    frame, builder, total = columns.frame, columns.builder, columns.scratch(stack, "gradient")
+    memory = stack.enter_context(SecondLevel.memory_for(frame, columns.element, columns.width, columns.lanes))
+    totals = Totals(frame, total, columns.width, lambda f: columns.each(lambda at: f(at.flat, at.flat)), columns.lanes)
 
-    def add(number: int, run: Expression, slot: Expression) -> None:
-        term = entry_term(columns.frame, parts[number], row, run, slot)
-        columns.each(lambda at: builder.store(total, at.flat, total[at.flat] + cast(term(at), columns.element)))
+    def sum_row(row: Row) -> Expression:
+        level = SecondLevel(totals, memory, BLOCK)
 
-    columns.each(lambda at: builder.store(total, at.flat, 0))
-    row.entries(add)
+        def add(number: int, run: Expression, slot: Expression) -> None:
+            level.make_room(1)
+            term = entry_term(frame, parts[number], row, run, slot)
+            columns.each(lambda at: builder.store(total, at.flat, total[at.flat] + cast(term(at), columns.element)))
+
+        columns.each(lambda at: builder.store(total, at.flat, 0))
+        row.entries(add)
+        level.finish()
+        return total
+
+    return sum_row
 
 
 def update(frame: Frame, table: Table, rows: Rows, parts: Sequence[Contribution]) -> None:
@@ -71,10 +83,10 @@ class Stepper:
         def in_task(stack: ExitStack) -> Callable[[Row], None]:
             if is_direct:
                 return lambda row: self.step(row, entry_term(self.frame, self.parts[0], row, ZERO, row.place))
-            total = view.columns.scratch(stack, "gradient")
+            sum_row = gradient_summer(view.columns, self.parts, stack)
 
             def body(row: Row) -> None:
-                sum_gradient(view.columns, self.parts, row, total)
+                total = sum_row(row)
                 self.step(row, lambda at: total[at.flat])
 
             return body
