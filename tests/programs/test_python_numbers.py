@@ -78,3 +78,15 @@ def test_the_size_of_a_hypersparse_tensor_does_not_wrap():
 def test_an_argument_is_no_key(look):
     with pytest.raises(TypeError, match="static_argnums"):
         sa.jit(lambda x, k: x * look(k))(X, 2)
+
+
+def test_a_long_chain_of_numbers():
+    def function(x, n, step):
+        time, rate = 0.0, step
+        for _ in range(350):
+            n, time, rate = n + 1, time + step, (rate + rate) ** 0.5
+        return x * 2 ** -(n - 350) + time + rate
+
+    jitted = sa.jit(function)
+    for arguments in (1, 0.25), (2, 0.5):
+        np.testing.assert_array_equal(jitted(X, *arguments), function(X, *arguments))

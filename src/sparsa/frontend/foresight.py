@@ -5,6 +5,7 @@ Whether `A > 2 * t` is sparse depends on such a number, so the guard of each cal
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,9 +41,33 @@ def argument(place: int, example: Any) -> Forecast:
     return lambda flat: example if flat is None else flat[place]
 
 
+class _Combined:
+    """A function of other forecasts. A loop can chain thousands, so each is evaluated once, without recursion."""
+
+    def __init__(self, function: Callable[..., Any], parts: Sequence[Forecast]) -> None:
+        self.function, self.parts = function, parts
+
+    @functools.cached_property
+    def _order(self) -> list[Forecast]:
+        done: dict[Forecast, None] = {}
+        pending: list[Forecast] = list(self.parts)
+        while pending:
+            if missing := [part for part in getattr(pending[-1], "parts", ()) if part not in done]:
+                pending += missing
+            else:
+                done[pending.pop()] = None
+        return list(done)
+
+    def __call__(self, flat: Sequence[Any] | None) -> Any:
+        known: dict[Forecast, Any] = {}
+        for step in self._order:
+            known[step] = step.function(*map(known.get, step.parts)) if type(step) is _Combined else step(flat)
+        return self.function(*map(known.get, self.parts))
+
+
 def combined(function: Callable[..., Any], parts: Sequence[Forecast | None]) -> Forecast | None:
     known = [part for part in parts if part]
-    return (lambda flat: function(*(part(flat) for part in known))) if len(known) == len(parts) else None
+    return _Combined(function, known) if len(known) == len(parts) else None
 
 
 def forecast(graphs: Sequence[Graph], expression: Expression) -> Forecast | None:
@@ -66,19 +91,19 @@ def forecast(graphs: Sequence[Graph], expression: Expression) -> Forecast | None
 
 
 def forecast_size(graph: Graph, size: Size) -> Forecast | None:
-    if size.constant is not None:
-        return fixed(size.constant)
-    for place, given in graph.size_arguments:
-        if given.root is size.root:
-            return argument(place, size.example)
+    known: dict[Size, Forecast | None] = {}
     for place, operand in graph.inputs:
         for axis, given in enumerate(operand.shape):
-            if given.root is size.root:
-                return _dimension(place, axis, operand.structure is not None, size.example)
-    for ruled, operation, operands in graph.size_rules:
-        if ruled is size and isinstance(operands, tuple):
-            return combined(SIZE_OPERATIONS[operation], [forecast_size(graph, side) for side in operands])
-    return None
+            known.setdefault(given.root, _dimension(place, axis, operand.structure is not None, given.example))
+    known |= {given.root: argument(place, given.example) for place, given in graph.size_arguments}
+
+    def of(size: Size) -> Forecast | None:
+        return known.get(size.root) if size.constant is None else fixed(size.constant)
+
+    for ruled, operation, operands in graph.size_rules if of(size) is None else ():
+        if isinstance(operands, tuple) and known.get(ruled.root) is None:
+            known[ruled.root] = combined(SIZE_OPERATIONS[operation], [*map(of, operands)])
+    return of(size)
 
 
 def _dimension(place: int, axis: int, has_pattern: bool, example: int) -> Forecast:

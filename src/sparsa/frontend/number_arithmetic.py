@@ -12,7 +12,7 @@ from sparsa.frontend.operands import NUMBER_TYPES
 from sparsa.frontend.terms import Term, apply_terms, typed
 from sparsa.frontend.traced_numbers import TracedFormula, TracedLiteral, TracedNumber, TracedSize, derived_size
 from sparsa.frontend.tracing import CURRENT, Trace
-from sparsa.notation.expressions import INDEX_DTYPE, cast
+from sparsa.notation.expressions import INDEX_DTYPE
 from sparsa.notation.promotion import promote
 from sparsa.notation.sizes import Size
 
@@ -93,8 +93,5 @@ def _native(trace: Trace, name: str, numbers: Sequence[TracedNumber], kind: type
     if name == "divide" and not isinstance(divisor := numbers[1], TracedLiteral):
         if not (divisor.is_integer and _lies_within(trace, divisor.symbol(), 1, 2**53)):
             return None
-
-    def as_type(dtype: np.dtype[Any]) -> Any:
-        return cast(apply_terms(name, [typed(n.at(()).as_type(_FLOAT64)) for n in numbers]).expression, dtype)
-
-    return Term(float, as_type)
+    terms = [typed(number.at(()).as_type(_FLOAT64)) for number in numbers]
+    return Term(float, trace.define((), apply_terms(name, terms)).at(()).as_type)

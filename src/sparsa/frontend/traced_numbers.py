@@ -180,9 +180,13 @@ class TracedFormula(TracedArgument):
         return self._forecast
 
     def specialise(self) -> None:
-        parts, self._parts = self._parts, ()
-        for part in parts:
-            part.specialise()
+        pending: list[TracedNumber] = [self]
+        while pending:
+            if isinstance(part := pending.pop(), TracedFormula):
+                pending += part._parts
+                part._parts = ()
+            else:
+                part.specialise()
 
 
 class TracedLiteral(TracedNumber):
