@@ -69,6 +69,14 @@ def test_message_passing_is_one_kernel(function, dynamic, monkeypatch):
     assert len(region.program.explain(*inputs).kernels) == 1
 
 
+def test_ties_are_counted_only_in_the_backward_pass(monkeypatch):
+    calls, original = [], Region._on_tensors
+    monkeypatch.setattr(Region, "_on_tensors", lambda *given: calls.append(given) or original(*given))
+    check(reduced("amax", False), floats(5, 3))
+    ((region, inputs),) = calls
+    assert "surrogate" not in str(region.program.explain(*inputs))
+
+
 def test_other_sizes_compile_no_kernel():
     torch.compiler.reset()
     compiled = torch.compile(by_index_add, backend=BACKEND, dynamic=True)

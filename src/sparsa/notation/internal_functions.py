@@ -48,6 +48,16 @@ WINDOW = Function(
     "A place, clamped to an extent. Whoever reads by it discards what is read from a place that had to move.",
 )
 
+SURROGATE = Function(
+    "surrogate",
+    2,
+    "never",
+    lambda value, surrogate: ((value, value), value),
+    lambda builder, value, surrogate: value,
+    "The first operand's values, with the second's gradient.",
+    derivative=lambda g, y, value, surrogate: (None, g),
+)
+
 
 def unclamped(subscript: Expression) -> Expression:
     """What a subscript is, wherever it matters."""

@@ -1,6 +1,7 @@
-"""Removes what differentiation and inlining leave behind: repeated masks, and factors of one."""
+"""Removes what differentiation and inlining leave behind: repeated masks, surrogates and factors of one."""
 
 from sparsa.notation.expressions import Apply, Expression, Number, On, Reduce, map_children
+from sparsa.notation.internal_functions import SURROGATE
 from sparsa.notation.presence import ALWAYS, Presence, presence, rooted
 
 
@@ -12,6 +13,8 @@ def simplified(expression: Expression, within: Presence = ALWAYS) -> Expression:
             value = simplified(value, formula)
             is_repeat = formula == within != ALWAYS and rooted(presence(value)) in (ALWAYS, formula)
             return value if is_repeat else On(mask, value)
+        case Apply(_, function, (value, _)) if function is SURROGATE:
+            return simplified(value, within)
         case Reduce():  # the masks in its body say which terms there are
             return map_children(expression, simplified)
     expression = map_children(expression, lambda child: simplified(child, within))

@@ -12,17 +12,7 @@ from sparsa.frontend.terms import typed
 from sparsa.frontend.traced import Traced
 from sparsa.frontend.tracing import Trace, broadcast
 from sparsa.notation.expressions import Apply
-from sparsa.notation.functions import Function
-
-SURROGATE = Function(
-    "surrogate",
-    2,
-    "never",
-    lambda value, surrogate: ((value, value), value),
-    lambda builder, value, surrogate: value,
-    "The first operand's values, with the second's gradient.",
-    derivative=lambda g, y, value, surrogate: (None, g),
-)
+from sparsa.notation.internal_functions import SURROGATE
 
 
 def with_gradient_of(value: Any, surrogate: Any) -> Any:
