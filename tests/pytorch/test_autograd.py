@@ -204,3 +204,10 @@ def test_indexing_repeats_keeps_the_gradient(format):
         assert_close(dense(ours), expected)
         found, wanted = (torch.autograd.grad((x**2).sum(), values, retain_graph=True) for x in (dense(ours), expected))
         assert_close(found, wanted)
+
+
+def test_a_row_sparse_gradient_has_a_gradient():
+    scales = torch.ones(3, 2, requires_grad=True)
+    gradient = sa.jit(sa.grad(lambda table, ids, scales: sa.sum(table[ids] * scales), sparse=True))
+    gradient(torch.zeros(4, 2), torch.tensor([0, 2, 2]), scales).values.square().sum().backward()
+    assert scales.grad.tolist() == [[2, 2], [4, 4], [4, 4]]

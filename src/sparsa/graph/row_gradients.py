@@ -115,14 +115,15 @@ def row_sparse_gradient(graph: Graph, table: Operand, terms: Sequence[RowTerm]) 
     format = decide_widths(graph, as_format("row_sparse", len(table.shape)), table.shape)
     result = Operand(graph.fresh_name(), table.dtype, table.shape, format, Structure())
     buckets, parts = grouped(graph, table, contributions(graph, table, terms))
-
-    def expand(graph: Graph) -> Operand:
-        indices = everywhere(table)
-        sums: list[Expression] = [Access(_ordinary_sum(graph, table, term), indices) for term in terms]
-        return define(graph, indices, functools.reduce(functools.partial(apply, "add"), sums))
-
-    graph.nodes.append(RowSums(result, buckets, parts, expand))
+    # A closure would keep the operands of this graph in a copy of it.
+    graph.nodes.append(RowSums(result, buckets, parts, functools.partial(_expanded, table, terms)))
     return result
+
+
+def _expanded(table: Operand, terms: Sequence[RowTerm], graph: Graph) -> Operand:
+    indices = everywhere(table)
+    sums: list[Expression] = [Access(_ordinary_sum(graph, table, term), indices) for term in terms]
+    return define(graph, indices, functools.reduce(functools.partial(apply, "add"), sums))
 
 
 def expand_row_sums(graph: Graph, start: int) -> None:
