@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from sparsa.lower import picked, realign, streaming
-from sparsa.runtime import threads
+from sparsa.backends.cpu.runtime import threads
+from sparsa.compiler.lower import prefetch_policy, realign
+from sparsa.compiler.lower.output import streaming
 
 # Small inputs must take the paths that large ones do: several uneven tasks, prefetching, streaming and realigning.
 os.environ.setdefault("SPARSA_NUM_THREADS", "3")
 threads.GRAIN = 1
-picked.ALWAYS_PREFETCH = True
+prefetch_policy.ALWAYS_PREFETCH = True
 streaming.SHARED_CACHE_BYTES = realign.LARGE_BYTES = 0
 
 # Two workers share two cores, so PyTorch's idle threads must not spin. Compiling makes many objects and few cycles.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from sparsa.formats.format import may_repeat, parts_of
-from sparsa.formats.levels import Compressed, Dense, Fixed, Grouped
+from sparsa.compiler.formats.format import may_repeat, parts_of
+from sparsa.compiler.formats.levels import Compressed, Dense, Fixed, Grouped
 
 NAMES = {
     None: ["dense", "csf", "coo", "row_sparse"],

@@ -13,7 +13,7 @@ from drawing_formats import check_invariants, draw_format
 from recording import plan_with, try_alone
 
 import sparsa as sa
-from sparsa.formats.format import is_dense
+from sparsa.compiler.formats.format import is_dense
 
 FORMATS = ["csr"] * 8 + [
     "csc",

@@ -15,8 +15,8 @@ import pytest
 from drawing_programs import Program, pick
 
 import sparsa as sa
-from sparsa.cuda.plans import plan_device
-from sparsa.schedule.schedule import apply_steps
+from sparsa.backends.cuda.gpu_plan import plan_device
+from sparsa.compiler.schedule.schedule import apply_steps
 
 
 class DeviceProgram(Program):

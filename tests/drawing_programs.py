@@ -14,12 +14,12 @@ import numpy as np
 from drawing_formats import check_invariants, draw_format
 
 import sparsa as sa
-from sparsa.driver.kernels import initial_stage
-from sparsa.frontend.compute import _compute, _prepare
-from sparsa.frontend.program import trace_call
-from sparsa.notation.expressions import Apply, accesses, subexpressions
-from sparsa.notation.printer import show
-from sparsa.schedule.schedule import apply_schedule
+from sparsa.compiler.notation.expressions import Apply, accesses, subexpressions
+from sparsa.compiler.notation.notation_printer import show
+from sparsa.compiler.row_fusion import initial_stage
+from sparsa.compiler.schedule.schedule import apply_schedule
+from sparsa.dispatch.programs import trace_call
+from sparsa.ops.index_notation import _compute, _prepare
 
 INDICES = "ijkl"
 DTYPES = (

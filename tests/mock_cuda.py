@@ -16,8 +16,8 @@ from simulated_memory import Pointer, Region
 from simulator import simulate
 
 import sparsa as sa
-from sparsa.cuda import dlpack, driver, executable
-from sparsa.loop.types import dtype_of
+from sparsa.backends.cuda import dlpack, driver, executable
+from sparsa.compiler.loop.types import dtype_of
 
 Result = enum.IntEnum(
     "Result",

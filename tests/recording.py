@@ -2,14 +2,14 @@
 
 from contextlib import contextmanager
 
-from sparsa.formats.format import as_format
-from sparsa.frontend.program import forget_programs
-from sparsa.graph.layouts import convertible
-from sparsa.records.log import append_records, log_path
-from sparsa.records.record import Choice, Option, Record, processor_name
-from sparsa.tuning.isolation import operand_values, without_updates
-from sparsa.tuning.listing import trace_for_tuning
-from sparsa.tuning.trials import Trials
+from sparsa.autotune.isolation import operand_values, without_updates
+from sparsa.autotune.listing import trace_for_tuning
+from sparsa.autotune.trials import Trials
+from sparsa.compiler.formats.format import as_format
+from sparsa.compiler.graph.format_candidates import convertible
+from sparsa.compiler.records.log import append_records, log_path
+from sparsa.compiler.records.record import Choice, Option, Record, processor_name
+from sparsa.dispatch.programs import forget_programs
 
 
 def try_alone(function, arguments, choose):

@@ -6,11 +6,11 @@ import re
 from pathlib import Path
 
 import sparsa as sa
-from sparsa.driver.explanation import Explanation, KernelExplanation
-from sparsa.frontend.jit import Jitted
+from sparsa.autotune.listing import Candidate, TuningTask
+from sparsa.autotune.report import Report, TaskReport
+from sparsa.compiler.explanation import Explanation, KernelExplanation
 from sparsa.optim.step import Step
-from sparsa.tuning.listing import Candidate, TuningTask
-from sparsa.tuning.report import Report, TaskReport
+from sparsa.transforms.jit import Jitted
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 # Each package, and the extra that it needs.
@@ -29,14 +29,14 @@ RETURNED = {
     "sa.tasks(...)[n]": TuningTask,
     "task.candidates()[n]": Candidate,
 }
-# Sections of the top package, by the module that defines a name.
+# Sections of the top package, each with its classes and the files that define its functions.
 TOPICS = {
-    "Tensors and formats": "tensor format constructors generators",
-    "Operators": "compute products reductions rearranging sampling lookups creation solving",
-    "Elementwise functions": "sparsa",
-    "Programs, schedules and tuning": "jit gradients loops parameters schedule listing program counters",
-    "Files": "reading records writing",
-    "Errors": "errors",
+    "Tensors and formats": "Tensor Composite Format constructors generators",
+    "Operators": "index_notation products reductions structural sampling lookups creation solve",
+    "Elementwise functions": "elementwise",
+    "Programs, schedules and tuning": "jit grad scan Parameter Schedule listing tuner counters",
+    "Files": "reading reader records writing",
+    "Errors": "ConvergenceError ScheduleError SparsaError",
 }
 INTRODUCTION = """# Reference
 
@@ -98,10 +98,14 @@ def _rows(named):
         yield from (_row(f"{name}.{own}", member) for own, member in members(value).items())
 
 
+def _origin(value):
+    return value.__name__ if inspect.isclass(value) else Path(inspect.unwrap(value).__code__.co_filename).stem
+
+
 def write():
     top, text = exports("sparsa"), INTRODUCTION
     for title, modules in TOPICS.items():
-        names = [name for m in modules.split() for name in top if top[name].__module__.rpartition(".")[2] == m]
+        names = [name for m in modules.split() for name in top if _origin(top[name]) == m]
         text += _table(f"`sparsa`: {title.lower()}", _rows({name: top.pop(name) for name in names}))
     assert not top, f"{list(top)} are in no topic"
     rows = []

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 from simulated_memory import Array, Clocks, DeviceFault, Pointer, Region
 
-from sparsa.loop import expressions, statements
-from sparsa.loop.device import WARP, written_pointers
-from sparsa.loop.expressions import Expression, Symbol
-from sparsa.loop.statements import Block, Function
-from sparsa.loop.types import Type, dtype_of
+from sparsa.compiler.loop import loop_expressions as expressions
+from sparsa.compiler.loop import statements
+from sparsa.compiler.loop.device import WARP, written_pointers
+from sparsa.compiler.loop.loop_expressions import Expression, Symbol
+from sparsa.compiler.loop.statements import Block, Function
+from sparsa.compiler.loop.types import Type, dtype_of
 
 
 def simulate(kernel: Function, blocks: int, arguments: Sequence[Any]) -> None:

@@ -1,13 +1,26 @@
 """Sparsa, a sparse tensor compiler for deep learning."""
 
 from sparsa import io, nn, optim
+from sparsa import old_pickles as _old_pickles
+from sparsa.array.constructors import asarray, constant, from_coo, from_csr, from_padded
+from sparsa.array.generators import diags, eye, random
+from sparsa.array.tensor import Tensor
+from sparsa.autotune import tasks, tune
+from sparsa.backends.cpu.runtime.counters import stats
+from sparsa.compiler.formats.format import Composite, Format
+from sparsa.compiler.schedule.schedule import Schedule
 from sparsa.errors import ConvergenceError, ScheduleError, SparsaError
-from sparsa.formats.format import Composite, Format
-from sparsa.frontend import methods as _methods  # noqa: F401  (it gives tensors their methods)
-from sparsa.frontend.compute import compute, explain
-from sparsa.frontend.constructors import asarray, constant, from_coo, from_csr, from_padded
-from sparsa.frontend.creation import arange, dropout, full, ones, zeros
-from sparsa.frontend.functions import (
+from sparsa.io import read, read_libsvm, stream_libsvm, stream_records, write
+from sparsa.ops import methods as _methods  # noqa: F401  (it gives tensors their methods)
+from sparsa.ops.creation import arange, dropout, full, ones, zeros
+from sparsa.ops.index_notation import compute, explain
+from sparsa.ops.linalg.solve import solve
+from sparsa.ops.lookups import embedding_bag, segment_max, segment_mean, segment_sum, take, upsample
+from sparsa.ops.products import einsum, matmul
+from sparsa.ops.reductions import cumsum, log_softmax, max, mean, min, norm, softmax, sum
+from sparsa.ops.sampling import on
+from sparsa.ops.structural import concatenate, reshape, stack, transpose, tril, triu
+from sparsa.ops.ufuncs import (
     abs,
     add,
     angle,
@@ -83,22 +96,10 @@ from sparsa.frontend.functions import (
     trunc,
     where,
 )
-from sparsa.frontend.generators import diags, eye, random
-from sparsa.frontend.gradients import grad, stop_gradient, value_and_grad
-from sparsa.frontend.jit import jit
-from sparsa.frontend.lookups import embedding_bag, segment_max, segment_mean, segment_sum, take, upsample
-from sparsa.frontend.loops import scan
-from sparsa.frontend.parameters import Parameter
-from sparsa.frontend.products import einsum, matmul
-from sparsa.frontend.rearranging import concatenate, reshape, stack, transpose, tril, triu
-from sparsa.frontend.reductions import cumsum, log_softmax, max, mean, min, norm, softmax, sum
-from sparsa.frontend.sampling import on
-from sparsa.frontend.solving import solve
-from sparsa.frontend.tensor import Tensor
-from sparsa.io import read, read_libsvm, stream_libsvm, stream_records, write
-from sparsa.runtime.counters import stats
-from sparsa.schedule.schedule import Schedule
-from sparsa.tuning import tasks, tune
+from sparsa.optim.parameter import Parameter
+from sparsa.transforms.grad import grad, stop_gradient, value_and_grad
+from sparsa.transforms.jit import jit
+from sparsa.transforms.scan import scan
 
 __version__ = "0.1.0"
 
@@ -241,3 +242,8 @@ __all__ = [
     "write",
     "zeros",
 ]
+
+_PUBLIC = {name: value for name in __all__ if callable(value := globals()[name])}
+for _value in _PUBLIC.values():
+    _value.__module__ = __name__  # so that a pickle names it here, wherever a later release defines it
+_old_pickles.register(_PUBLIC)

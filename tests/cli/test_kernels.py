@@ -6,8 +6,8 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import pytest
 
-from sparsa.cli import bench, products
-from sparsa.schedule.schedule import Schedule
+from sparsa.cli import bench, product_timing
+from sparsa.compiler.schedule.schedule import Schedule
 
 PRODUCT = "Y[i,k] = A[i,j] * X[j,k]"
 
@@ -72,11 +72,11 @@ def test_explain_errors(failure, arguments, part):
 
 
 def test_bench_on_a_generated_graph(run, monkeypatch):
-    graph = products.power_law_graph(2000, 20_000)
-    monkeypatch.setattr(products, "power_law_graph", lambda: graph)
+    graph = product_timing.power_law_graph(2000, 20_000)
+    monkeypatch.setattr(product_timing, "power_law_graph", lambda: graph)
     status, out, err = run("bench", "--seconds", "0.05")
     assert (status, err) == (0, "")
-    assert len(re.findall(r"s +(?:SciPy|NumPy) .*s +[\d.]+x +(?:yes|no) +(?:yes|no)\n", out)) == products.COUNT
+    assert len(re.findall(r"s +(?:SciPy|NumPy) .*s +[\d.]+x +(?:yes|no) +(?:yes|no)\n", out)) == product_timing.COUNT
     assert re.search(r"A @ X, width 64 .*x +yes", out)
     assert "All 5 answers are right" in out
 
@@ -104,13 +104,13 @@ def test_bench_refuses_what_it_cannot_time(failure):
 
 
 def test_bench_fails_on_a_wrong_answer(failure, monkeypatch):
-    einsum = products.sparsa.einsum
+    einsum = product_timing.sparsa.einsum
 
     def slightly_wrong(*arguments):
         result = einsum(*arguments)
         return result.with_values(result.values + 0.1)
 
-    monkeypatch.setattr(products.sparsa, "einsum", slightly_wrong)
+    monkeypatch.setattr(product_timing.sparsa, "einsum", slightly_wrong)
     assert "wrong answer for sampled" in failure("bench", "a.mtx", "--seconds", "0")
 
 

@@ -5,7 +5,7 @@ import pytest
 from samples import misaligned
 
 import sparsa as sa
-from sparsa.driver import widths
+from sparsa.compiler.graph.passes import specialization
 
 RNG = np.random.default_rng(0)
 
@@ -20,7 +20,7 @@ def assert_close(found, expected):
 
 @pytest.fixture(autouse=True)
 def every_width_is_new(monkeypatch):
-    monkeypatch.setattr(widths, "_SEEN", {})
+    monkeypatch.setattr(specialization, "_SEEN", {})
 
 
 @pytest.mark.parametrize("width", [2, 3, 4, 7])
@@ -54,7 +54,7 @@ def test_coordinates_and_other_layouts_keep_their_loops():
 
 
 def test_one_generic_kernel_serves_every_width(monkeypatch):
-    monkeypatch.setattr(widths, "_HANDFUL", 0)
+    monkeypatch.setattr(specialization, "_HANDFUL", 0)
     a, product = sa.random(23, 17, density=0.3, dtype="float32", rng=0), sa.jit(lambda a, x: sa.relu(a @ x))
     product(a, normal(17, 5))
     before = sa.stats()["compiles"]

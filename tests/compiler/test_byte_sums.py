@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sparsa as sa
-from sparsa.driver import widths
+from sparsa.compiler.graph.passes import specialization
 
 RNG = np.random.default_rng(0)
 
@@ -15,7 +15,7 @@ def distance(u, v):
 
 @pytest.mark.parametrize("shape", [(4,), (8,), (16,), (32,), (64,), (2, 8), (2, 16), (3, 16)])
 def test_a_sum_of_one_vector_of_bytes(shape, monkeypatch):
-    monkeypatch.setattr(widths, "_SEEN", {})
+    monkeypatch.setattr(specialization, "_SEEN", {})
     u, v = RNG.integers(0, 256, (2, 5, *shape), np.uint8)
     s, wide, rest = v.view(np.int8), u.astype(int), "hd"[-len(shape) :]
 

@@ -107,7 +107,7 @@ def test_drawn_programs_match_numpy_when_blocks_are_tiny(tmp_path):
     """So that small inputs flush. The cache does not know of the change, so it is private."""
     script = """
         from drawing_programs import run_draw
-        from sparsa.schedule import summation
+        from sparsa.compiler.schedule import summation
 
         summation.BLOCK = summation.DOUBLE_BLOCK = summation.ROUNDS = 2
         summation.LONGEST_SHORT_PRODUCT = 4

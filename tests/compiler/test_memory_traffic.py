@@ -5,7 +5,8 @@ import pytest
 from samples import array, assert_matches, misaligned, sparse
 
 import sparsa as sa
-from sparsa.lower import picked, realign, streaming
+from sparsa.compiler.lower import prefetch_policy, realign
+from sparsa.compiler.lower.output import streaming
 
 
 @pytest.mark.parametrize(("dtype", "shape"), [("f4", (17,)), ("f4", (5, 20)), ("f2", (33,)), ("c16", (301,))])
@@ -27,7 +28,7 @@ def test_bands_reach_a_destination_wherever_it_starts(offset):
 
 def test_a_small_operand_is_realigned_and_not_prefetched(monkeypatch):
     monkeypatch.setattr(realign, "LARGE_BYTES", 1 << 20)
-    monkeypatch.setattr(picked, "ALWAYS_PREFETCH", False)
+    monkeypatch.setattr(prefetch_policy, "ALWAYS_PREFETCH", False)
     (matrix, values), dense = sparse(200, 7, dtype="f4"), misaligned(array(7, 16, dtype="f4"), 12)
     assert_matches(sa.jit(lambda cached, rows: cached @ rows)(matrix, dense), values @ dense)
 
@@ -61,7 +62,7 @@ def test_the_first_panel_of_columns_overwrites_the_result(columns, fold):
 
 @pytest.mark.parametrize("shared_cache", [0, 1 << 20])
 def test_short_rows_are_looked_up_without_prefetching_whether_streamed_or_not(monkeypatch, shared_cache):
-    monkeypatch.setattr(picked, "ALWAYS_PREFETCH", False)
+    monkeypatch.setattr(prefetch_policy, "ALWAYS_PREFETCH", False)
     monkeypatch.setattr(streaming, "SHARED_CACHE_BYTES", shared_cache)
     width = 16 if shared_cache else 32  # or both would find one kernel in the cache
     table, ids = array(7, width, dtype="f4"), np.arange(60).reshape(3, 20) % 7

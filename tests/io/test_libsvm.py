@@ -9,10 +9,10 @@ import pytest
 from drawing_libsvm import check, draw_number, expected
 
 import sparsa as sa
-from sparsa.codegen.machine import find_target, to_object
+from sparsa.backends.cpu.runtime.entry import build_entry
+from sparsa.backends.llvm.machine import find_target, to_object
 from sparsa.io import read_libsvm
 from sparsa.io.libsvm import blocks, tokenizer
-from sparsa.runtime.entry import build_entry
 
 TEXT = "1 1:2.5 4:-1\n-1\n+1 2:3e-1\n"
 BARE = {"bare_ids": True}

@@ -14,7 +14,7 @@ import pytest
 import scipy.io
 
 import sparsa as sa
-from sparsa.runtime import settings
+from sparsa.backends.cpu.runtime import settings
 
 BANNER = b"%%MatrixMarket matrix coordinate real general\n"
 

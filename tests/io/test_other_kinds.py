@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_array_equal
 
-from sparsa.frontend.constructors import asarray
+from sparsa.array.constructors import asarray
 from sparsa.io import AmbiguousFileError, read, table
 from sparsa.io.contents import has_values
 

@@ -17,11 +17,11 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_array_equal
 
+from sparsa.array.constructors import asarray
+from sparsa.backends.cpu.runtime import settings
 from sparsa.errors import SparsaError
-from sparsa.frontend.constructors import asarray
 from sparsa.io import matrix_market, read
 from sparsa.io import text as text_module
-from sparsa.runtime import settings
 
 FILES = {
     "a.mtx": "%%MatrixMarket matrix coordinate real general\n2 2 2\n1 2 1.0e0\n2 2 1\n",

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import sparsa as sa
-from sparsa.io import prefetch, read_libsvm, records, stream_libsvm, stream_records, streams
+from sparsa.io import read_ahead, read_libsvm, records, stream_libsvm, stream_records, streams
 from sparsa.io.libsvm import blocks
 
 RECORD = np.dtype([("label", "<f4"), ("ids", "<i4", 4)])
@@ -26,7 +26,7 @@ def small_blocks(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 300)
     monkeypatch.setattr(records, "BLOCK_BYTES", 50)
-    monkeypatch.setattr(prefetch, "_GROUP_ITEMS", 3)
+    monkeypatch.setattr(read_ahead, "_GROUP_ITEMS", 3)
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def left_behind(monkeypatch):
 
     def left_behind():
         assert files
-        threads = [thread for thread in threading.enumerate() if thread.name.startswith(prefetch.THREAD_NAME)]
+        threads = [thread for thread in threading.enumerate() if thread.name.startswith(read_ahead.THREAD_NAME)]
         return threads + [file for file in files if not file.closed]
 
     return left_behind

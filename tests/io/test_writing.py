@@ -9,8 +9,8 @@ import scipy.io
 import scipy.sparse
 from numpy.testing import assert_array_equal
 
+from sparsa.array.constructors import asarray, from_coo
 from sparsa.errors import SparsaError
-from sparsa.frontend.constructors import asarray, from_coo
 from sparsa.io import formatting, read, streams, write
 from sparsa.io.contents import has_values
 

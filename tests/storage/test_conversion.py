@@ -10,8 +10,8 @@ from drawing_formats import check_invariants, draw_format
 from value_types import DTYPES
 
 import sparsa as sa
-from sparsa.formats.format import as_format, is_dense, keeps_repeats, stores_only_entries
-from sparsa.storage.convert import convert_cached
+from sparsa.compiler.formats.format import as_format, is_dense, keeps_repeats, stores_only_entries
+from sparsa.storage.conversion import convert_cached
 from sparsa.storage.sorting import sorting_order
 
 HUGE = 10**12

@@ -15,9 +15,9 @@ import numpy as np
 from samples import array, assert_matches, sparse
 
 import sparsa as sa
-from sparsa.records.log import append_records, read_log
-from sparsa.records.record import Choice, Option, Record, Situation
-from sparsa.runtime import cache
+from sparsa.backends.cpu.runtime import disk_cache
+from sparsa.compiler.records.log import append_records, read_log
+from sparsa.compiler.records.record import Choice, Option, Record, Situation
 
 _RANDOM = random.Random(0)
 
@@ -194,8 +194,8 @@ def forked_reading(rounds):
 def killed_caching(rounds):
     codes = [bytes([number]) * 300_000 for number in range(3)]
     for _ in range(rounds):
-        _kill(lambda number: cache.store("key", codes[number % 3]))
-        assert cache.load("key") in codes
+        _kill(lambda number: disk_cache.store("key", codes[number % 3]))
+        assert disk_cache.load("key") in codes
 
 
 def killed_logging(rounds):

@@ -7,7 +7,7 @@ import numpy as np
 from drawing_programs import pick
 
 import sparsa as sa
-from sparsa.driver import widths
+from sparsa.compiler.graph.passes import specialization
 
 WIDTHS = [1, 2, 3, 4, 7, 8, 15, 16, 17, 32, 33, 48, 64, 65, 100, 128, 129, 300]
 COUNTS = [1, 2, 3, 7, 16, 31, 64, 130, 257]
@@ -17,7 +17,7 @@ def _begin(seed):
     """A process gives only its first few widths kernels of their own, so most draws start afresh."""
     rng = np.random.default_rng(seed)
     if seed % 4:
-        widths._SEEN.clear()
+        specialization._SEEN.clear()
     return rng
 
 

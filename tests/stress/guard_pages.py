@@ -11,12 +11,24 @@ import sys
 
 import numpy as np
 
-from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import NULL, Global, Symbol, call, cast, equal, maximum, minimum, not_equal, select, typed
-from sparsa.loop.types import ADDRESS, FLOAT64, INDEX, INT32, UINT8, VOID
-from sparsa.runtime import memory
-from sparsa.runtime.linker import define_symbol, load_library
-from sparsa.runtime.support import ensure_support
+from sparsa.backends.cpu.runtime import allocator
+from sparsa.backends.cpu.runtime.linker import define_symbol, load_library
+from sparsa.backends.cpu.runtime.support import ensure_support
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.loop_expressions import (
+    NULL,
+    Global,
+    Symbol,
+    call,
+    cast,
+    equal,
+    maximum,
+    minimum,
+    not_equal,
+    select,
+    typed,
+)
+from sparsa.compiler.loop.types import ADDRESS, FLOAT64, INDEX, INT32, UINT8, VOID
 from sparsa.storage import pages, values
 
 PAGE, POISON, MOST_POISONED = mmap.PAGESIZE, 0xFF, 1 << 24
@@ -73,7 +85,7 @@ def _build():
         return builder.let(call("take", ADDRESS, size, typed(alignment, INDEX)))
 
     with builder.function("guard_allocate", [wanted], ADDRESS, exported=True):
-        with builder.when(wanted > cast(memory.LIMIT, FLOAT64)):
+        with builder.when(wanted > cast(allocator.LIMIT, FLOAT64)):
             builder.finish(NULL)
         builder.finish(take(cast(wanted, INDEX), 64))
     with builder.function("guard_release_capsule", [address], exported=True):
@@ -121,9 +133,9 @@ class Guards:
         with open(__file__) as source:
             library = load_library(source.read(), _build)
         self._state = (ctypes.c_int64 * 2).from_address(library.address("guard_state"))
-        define_symbol(memory.ALLOCATE, library.address("guard_allocate"))
-        define_symbol(memory.RELEASE, library.address("guard_release"))
-        define_symbol(memory.RELEASE_CAPSULE, library.address("guard_release_capsule"))
+        define_symbol(allocator.ALLOCATE, library.address("guard_allocate"))
+        define_symbol(allocator.RELEASE, library.address("guard_release"))
+        define_symbol(allocator.RELEASE_CAPSULE, library.address("guard_release_capsule"))
         _replace_numpys_allocator(library)
         # These two would leave room after an array, where a stray read would go unseen.
         pages._SMALLEST_MAPPED = sys.maxsize

@@ -11,13 +11,13 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from sparsa import __version__
+from sparsa.backends.cpu.runtime.settings import debug_level
+from sparsa.cli.flags import CacheAction, View
 from sparsa.cli.inputs import Reading, with_flags
-from sparsa.cli.learning.settings import EPOCHS, LEARNING_RATES, Kind, Output, Rule, Settings
-from sparsa.cli.options import CacheAction, View
+from sparsa.cli.learning.model_settings import EPOCHS, LEARNING_RATES, Kind, Output, Rule, Settings
 from sparsa.cli.terminal import report
 from sparsa.errors import CompilerError, SparsaError
 from sparsa.io.kinds import KIND_NAMES
-from sparsa.runtime.settings import debug_level
 
 application = typer.Typer(
     name="sparsa", add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from sparsa.cli import products
+from sparsa.autotune.report import describe_time
+from sparsa.backends.cpu.runtime.settings import require_memory, thread_count
+from sparsa.backends.llvm.machine import host_target
+from sparsa.cli import product_timing
 from sparsa.cli.inputs import Reading
 from sparsa.cli.terminal import describe_shape, open_console, print_facts
-from sparsa.codegen.machine import host_target
+from sparsa.compiler.formats.format import is_dense
 from sparsa.errors import SparsaError, SparsaValueError
-from sparsa.formats.format import is_dense
-from sparsa.runtime.settings import require_memory, thread_count
-from sparsa.tuning.report import describe_time
 
 _ROUNDS = 7
 _LINE = "{:<19} {:>9} {:>15} {:>9}  {:<11} {}"
@@ -36,7 +36,7 @@ def _load(file: str, reading: Reading) -> tuple[Any, str]:
     if tensor.ndim != 2:
         raise SparsaValueError(f"{file}: the benchmark needs a matrix, and this tensor has rank {tensor.ndim}")
     # An operand and a result in float32, and in float64 the exact answer, its error bound and their temporaries.
-    need = sum(tensor.shape) * products.WIDTHS[-1] * 24
+    need = sum(tensor.shape) * product_timing.WIDTHS[-1] * 24
     require_memory(f"{file}: the dense operands for a {describe_shape(tensor.shape)} matrix", need)
     if is_dense(tensor.format):
         tensor = tensor.asformat("csr")
@@ -76,7 +76,7 @@ def median_times(calls: Sequence[Callable[[], Any]], seconds: float) -> list[flo
 def run_bench(file: str | None, seconds: float, reading: Reading) -> None:
     """Prints a line for each product as it is measured, and then a summary."""
     console, threads = open_console(), thread_count()
-    matrix, remark = (products.power_law_graph(), "") if file is None else _load(file, reading)
+    matrix, remark = (product_timing.power_law_graph(), "") if file is None else _load(file, reading)
     facts = [
         ("Matrix", file or "a generated power-law graph"),
         ("Size", f"{describe_shape(matrix.shape)}, {matrix.nnz:,} entries, float32, csr{remark}"),
@@ -87,7 +87,7 @@ def run_bench(file: str | None, seconds: float, reading: Reading) -> None:
     heading = _LINE.format("Product", "Sparsa", "Peer", "Speed-up", "Vectorized", "Threaded")
     console.print(f"\n{heading}", style="bold", soft_wrap=True)
     speed_ups, wrong = [], []
-    for product in products.products(matrix):
+    for product in product_timing.products(matrix):
         if not product.is_right(product.ours()):
             wrong.append(product.name)
             console.print(f"{product.name:<19} WRONG ANSWER", style="bold red")
@@ -95,7 +95,7 @@ def run_bench(file: str | None, seconds: float, reading: Reading) -> None:
         kernels = product.explanation().kernels
         is_vectorized = any(kernel.is_vectorized for kernel in kernels)
         is_threaded = threads > 1 and any(kernel.is_parallel for kernel in kernels)
-        ours, peer = median_times([product.ours, product.peer], seconds / products.COUNT)
+        ours, peer = median_times([product.ours, product.peer], seconds / product_timing.COUNT)
         speed_ups.append(peer / ours)
         times = describe_time(ours), f"{product.peer_name} {describe_time(peer):>7}", f"{peer / ours:.2f}x"
         marks = ("yes" if mark else "no" for mark in (is_vectorized, is_threaded))

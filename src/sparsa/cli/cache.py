@@ -1,13 +1,13 @@
 """`sparsa cache`: lists and clears the compiled kernels and the tuning log."""
 
+from sparsa.autotune.listing import Candidate
+from sparsa.autotune.report import describe_time
+from sparsa.backends.cpu.runtime import disk_cache
+from sparsa.backends.cpu.runtime.settings import cache_folder, describe_bytes
 from sparsa.cli.terminal import open_console, print_facts, printable
-from sparsa.graph.tasks import letter
-from sparsa.records.log import log_path, read_log
-from sparsa.records.record import Record
-from sparsa.runtime import cache
-from sparsa.runtime.settings import cache_folder, describe_bytes
-from sparsa.tuning.listing import Candidate
-from sparsa.tuning.report import describe_time
+from sparsa.compiler.graph.tasks import letter
+from sparsa.compiler.records.log import log_path, read_log
+from sparsa.compiler.records.record import Record
 
 
 def _describe(record: Record) -> str:
@@ -20,7 +20,7 @@ def _describe(record: Record) -> str:
 
 
 def list_cache() -> None:
-    console, kernels, log = open_console(), cache.entries(), read_log(warns=False)
+    console, kernels, log = open_console(), disk_cache.entries(), read_log(warns=False)
     records = [record for records in log.by_task.values() for record in records]
     skipped = "".join(f"; {count:,} {kind}" for kind, count in log.skipped.items())
     facts = [
@@ -36,7 +36,7 @@ def list_cache() -> None:
 def clear_cache(kernels: bool, records: bool) -> None:
     removed = []
     if kernels:
-        for path in (files := cache.entries()):
+        for path in (files := disk_cache.entries()):
             path.unlink(missing_ok=True)
         removed.append(f"{len(files):,} kernels")
     if records:

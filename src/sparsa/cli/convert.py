@@ -1,9 +1,9 @@
 """`sparsa convert`."""
 
+from sparsa.cli.flags import bad_option
 from sparsa.cli.inputs import Reading
-from sparsa.cli.options import bad_option
 from sparsa.cli.terminal import describe_shape, printable
-from sparsa.formats.format import is_dense
+from sparsa.compiler.formats.format import is_dense
 from sparsa.io import write
 from sparsa.io.contents import has_values
 from sparsa.io.kinds import file_name, kind_to_write

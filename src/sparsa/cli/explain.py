@@ -8,16 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.cli.options import View, bad_option, parse_assignments
+from sparsa.array.constructors import from_coo
+from sparsa.backends.cpu.runtime.settings import require_memory
+from sparsa.cli.flags import View, bad_option, parse_assignments
 from sparsa.cli.terminal import describe_shape, printable
+from sparsa.compiler.notation.notation_parser import (
+    Assignment,
+    Element,
+    nodes,
+    operands_of,
+    parse_assignment,
+    subscript_names,
+)
+from sparsa.compiler.schedule.schedule import Schedule
 from sparsa.errors import SparsaError
-from sparsa.frontend.compute import explain
-from sparsa.frontend.constructors import from_coo
 from sparsa.io.streams import open_unpacked
 from sparsa.io.text import Text
-from sparsa.notation.parser import Assignment, Element, nodes, operands_of, parse_assignment, subscript_names
-from sparsa.runtime.settings import require_memory
-from sparsa.schedule.schedule import Schedule
+from sparsa.ops.index_notation import explain
 from sparsa.storage.checks import LARGEST_SIZE
 from sparsa.storage.values import checked_dtype
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsa.array.tensor import Tensor
+from sparsa.backends.cpu.runtime.settings import describe_bytes
 from sparsa.cli import spy
 from sparsa.cli.inputs import Reading
 from sparsa.cli.terminal import describe_shape, open_console, print_facts, printable
-from sparsa.formats.format import is_dense
-from sparsa.frontend.tensor import Tensor
+from sparsa.compiler.formats.format import is_dense
 from sparsa.io.contents import has_values
-from sparsa.runtime.settings import describe_bytes
 from sparsa.storage.statistics import index_bytes, row_lengths
 
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from sparsa.cli.options import bad_option
-from sparsa.frontend.tensor import Tensor
+from sparsa.array.tensor import Tensor
+from sparsa.cli.flags import bad_option
 from sparsa.io import read
-from sparsa.io.errors import LabelledRowsError
+from sparsa.io.file_errors import LabelledRowsError
 from sparsa.io.kinds import file_name
 from sparsa.io.streams import stored_size
 

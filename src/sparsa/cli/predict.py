@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from sparsa.cli.flags import refuse_overwriting
 from sparsa.cli.inputs import Reading
 from sparsa.cli.learning.classes import Classes, label_text
 from sparsa.cli.learning.examples import read_rows
 from sparsa.cli.learning.metrics import Quality, Tally
 from sparsa.cli.learning.model_file import load_model, read_description
-from sparsa.cli.learning.settings import Output
-from sparsa.cli.options import refuse_overwriting
+from sparsa.cli.learning.model_settings import Output
 from sparsa.cli.progress import metered
-from sparsa.formats.levels import Array
+from sparsa.compiler.formats.levels import Array
+from sparsa.io.file_shards import shard_names
 from sparsa.io.kinds import file_name
 from sparsa.io.libsvm.blocks import Block
-from sparsa.io.shards import shard_names
 from sparsa.io.streams import open_atomic, split_name
 
 

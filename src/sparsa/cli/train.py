@@ -15,21 +15,21 @@ from typing import Any
 
 import typer
 
+from sparsa.cli.flags import bad_option, refuse_overwriting
 from sparsa.cli.inputs import Reading
 from sparsa.cli.learning import run
 from sparsa.cli.learning.classes import label_text
 from sparsa.cli.learning.examples import Examples
 from sparsa.cli.learning.model import Model
 from sparsa.cli.learning.model_file import Description, Position, load_model, read_description, save_model
-from sparsa.cli.learning.settings import EPOCHS, LEARNING_RATES, PENALTIES, Kind, Rule, Settings
-from sparsa.cli.options import bad_option, refuse_overwriting
+from sparsa.cli.learning.model_settings import EPOCHS, LEARNING_RATES, PENALTIES, Kind, Rule, Settings
 from sparsa.cli.predict import describe_quality
 from sparsa.cli.progress import metered
 from sparsa.cli.terminal import printable
 from sparsa.errors import SparsaError, SparsaValueError
-from sparsa.io.errors import file_error
+from sparsa.io.file_errors import file_error
+from sparsa.io.file_shards import shard_names
 from sparsa.io.kinds import file_name
-from sparsa.io.shards import shard_names
 from sparsa.io.streams import stored_size
 
 

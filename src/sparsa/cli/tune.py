@@ -4,22 +4,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparsa.cli import products
+from sparsa.array.constructors import asarray, constant, optional_dtype
+from sparsa.autotune import tune
+from sparsa.autotune.report import is_interactive
+from sparsa.backends.cpu.runtime.settings import require_memory
+from sparsa.cli import product_timing
 from sparsa.cli.inputs import Reading
 from sparsa.cli.terminal import describe_shape, open_console, print_facts
+from sparsa.compiler.formats.format import is_dense
+from sparsa.compiler.records.log import log_path
 from sparsa.errors import SparsaValueError
-from sparsa.formats.format import is_dense
-from sparsa.frontend.constructors import asarray, constant, optional_dtype
-from sparsa.records.log import log_path
-from sparsa.runtime.settings import require_memory
-from sparsa.tuning import tune
-from sparsa.tuning.report import is_interactive
 
 
 def run_tune(file: str | None, widths: Sequence[int], dtype: str, seconds: float, reading: Reading) -> None:
     """Prints a report for each width as it is tuned. A width of one stands for a vector."""
     wanted = optional_dtype(dtype)
-    matrix = asarray(products.power_law_graph(), dtype=wanted) if file is None else reading.read_any(file, wanted)
+    matrix = asarray(product_timing.power_law_graph(), dtype=wanted) if file is None else reading.read_any(file, wanted)
     if matrix.ndim != 2:
         raise SparsaValueError(f"{file}: tuning from the shell needs a matrix, and this tensor has rank {matrix.ndim}")
     name = file or "a generated power-law graph"

@@ -1,7 +1,7 @@
 """Reading and writing files: matrices, tensors, archives, edge lists and training examples."""
 
-from sparsa.io.errors import AmbiguousFileError, FileError
-from sparsa.io.libsvm.reading import read_libsvm, stream_libsvm
+from sparsa.io.file_errors import AmbiguousFileError, FileError
+from sparsa.io.libsvm.reader import read_libsvm, stream_libsvm
 from sparsa.io.reading import read
 from sparsa.io.records import stream_records
 from sparsa.io.writing import write

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsa.array.tensor import Tensor
 from sparsa.errors import CoordinateError, SparsaValueError
-from sparsa.frontend.tensor import Tensor
-from sparsa.io.errors import AmbiguousFileError
+from sparsa.io.file_errors import AmbiguousFileError
 from sparsa.io.table import Kind, Table
 from sparsa.io.text import counted, quoted
 from sparsa.storage.checks import LARGEST_SIZE

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from sparsa.backends.cpu.runtime.settings import describe_bytes, require_memory
 from sparsa.errors import SparsaError, SparsaMemoryError
-from sparsa.runtime.settings import describe_bytes, require_memory
 
 _NEGLIGIBLE_BYTES = 1 << 24
 

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from sparsa.array.constructors import asarray, from_coo, optional_dtype
+from sparsa.array.tensor import Tensor
+from sparsa.compiler.formats.format import AnyFormat
 from sparsa.errors import SparsaError, SparsaTypeError, SparsaValueError
-from sparsa.formats.format import AnyFormat
-from sparsa.frontend.constructors import asarray, from_coo, optional_dtype
-from sparsa.frontend.tensor import Tensor
 from sparsa.io import frostt, matlab, matrix_market, npz, smtx, tensor_toolbox
 from sparsa.io.contents import Entries, Request, checked_cast, has_values
 from sparsa.io.edges import edge_list, networkx
-from sparsa.io.errors import LabelledRowsError
+from sparsa.io.file_errors import LabelledRowsError
 from sparsa.io.kinds import EXTENSIONS, KIND_NAMES, NOT_EDGE_LISTS, FileKind, FilePath, file_name, named_kind
-from sparsa.io.libsvm.reading import read_libsvm
+from sparsa.io.libsvm.reader import read_libsvm
 from sparsa.io.memory import naming_memory_errors, require_room
 from sparsa.io.streams import open_unpacked, read_whole, split_name, stored_size
 from sparsa.io.text import Text

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from sparsa.array.constructors import optional_dtype
+from sparsa.compiler.formats.levels import Array
 from sparsa.errors import CoordinateError, SparsaTypeError, SparsaValueError
-from sparsa.formats.levels import Array
-from sparsa.frontend.constructors import optional_dtype
 from sparsa.io.contents import checked_cast
+from sparsa.io.file_shards import Batches, FilePaths, Stream
 from sparsa.io.memory import require_room
 from sparsa.io.npz import array_header
-from sparsa.io.prefetch import prefetched
-from sparsa.io.rows import BAGS, Rows, index_dtype, sort_rows
-from sparsa.io.shards import Batches, FilePaths, Stream
+from sparsa.io.read_ahead import prefetched
+from sparsa.io.row_buffers import BAGS, Rows, index_dtype, sort_rows
 from sparsa.io.streams import read_pieces
 from sparsa.io.text import counted
 

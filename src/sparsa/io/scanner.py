@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import (
+from sparsa.backends.cpu.runtime import routine
+from sparsa.backends.cpu.runtime.routine import Routine
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.loop_expressions import (
     FALSE,
     TRUE,
     Constant,
@@ -29,9 +31,7 @@ from sparsa.loop.expressions import (
     select,
     unary,
 )
-from sparsa.loop.types import FLOAT64, UINT8, UINT32, UINT64, Type
-from sparsa.runtime import routine
-from sparsa.runtime.routine import Routine
+from sparsa.compiler.loop.types import FLOAT64, UINT8, UINT32, UINT64, Type
 
 _VECTOR_BYTES = 32
 PADDING = b" " * _VECTOR_BYTES  # must follow the text's last newline, since words and vectors are read whole

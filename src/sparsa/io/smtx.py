@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.errors import CoordinateError
 from sparsa.io.contents import Entries, Request
 from sparsa.io.formatting import format_rows
 from sparsa.io.table import Column, load_strictly, parse_cell
 from sparsa.io.text import Line, Text, counted
-from sparsa.runtime.settings import require_memory
 
 
 def _integers(text: Text, line: Line | None, count: int, singular: str, plural: str) -> NDArray[Any]:

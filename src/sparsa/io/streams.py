@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator
 from typing import IO, Any, cast
 
 from sparsa.errors import SparsaValueError
-from sparsa.io.errors import FileError, file_error
+from sparsa.io.file_errors import FileError, file_error
 from sparsa.io.memory import require_room
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bzip2", ".xz": "xz"}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsa.errors import SparsaValueError
-from sparsa.io.errors import AmbiguousFileError
+from sparsa.io.file_errors import AmbiguousFileError
 from sparsa.io.memory import require_room
 from sparsa.storage.checks import LARGEST_SIZE
 

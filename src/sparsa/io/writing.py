@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsa.array.constructors import detached
+from sparsa.array.tensor import Tensor
+from sparsa.compiler.formats.format import is_dense
 from sparsa.errors import SparsaValueError
-from sparsa.formats.format import is_dense
-from sparsa.frontend.constructors import detached
-from sparsa.frontend.tensor import Tensor
 from sparsa.io import frostt, matrix_market, npz, smtx
 from sparsa.io.contents import Entries, has_values
 from sparsa.io.edges import edge_list

@@ -1,6 +1,6 @@
 """Sparsa inside Keras 3, on its PyTorch backend."""
 
-from sparsa.keras import backend  # noqa: F401  # first, since Keras fixes its backend when it is imported
+from sparsa.keras import keras_backend  # noqa: F401  # first, since Keras fixes its backend when it is imported
 from sparsa.keras.batching import batches
 from sparsa.keras.layers import EmbeddingBag, SparseDense
 from sparsa.keras.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 import sparsa as sa
+from sparsa.array import interop
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.frontend import foreign
 from sparsa.storage.checks import checked_integer
-from sparsa.torch.lookups import as_bags, is_sparse_batch
+from sparsa.torch.lookup_autograd import as_bags, is_sparse_batch
 
 
 def _by_rows(source: Any, name: str) -> Any:
@@ -24,7 +24,7 @@ def _by_rows(source: Any, name: str) -> Any:
         if len(source.shape) != 2:
             raise SparsaValueError(f"{name} must be a matrix if it is sparse, and has shape {tuple(source.shape)}")
         return as_bags(source)
-    source = foreign.from_dense_torch(source)
+    source = interop.from_dense_torch(source)
     try:
         array = np.asarray(source)
     except ValueError:
@@ -41,7 +41,7 @@ def _by_rows(source: Any, name: str) -> Any:
 def _as_tensor(rows: Any) -> Any:
     if isinstance(rows, np.ndarray):
         return rows
-    arrays = map(foreign.to_dense_torch, (rows.indptr, rows.indices, rows.data))
+    arrays = map(interop.to_dense_torch, (rows.indptr, rows.indices, rows.data))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse .*")  # that the layout is in beta
         return torch.sparse_csr_tensor(*arrays, rows.shape, check_invariants=False)  # type: ignore[call-arg]
@@ -50,7 +50,7 @@ def _as_tensor(rows: Any) -> Any:
 def as_input(source: Any) -> Any:
     """What a layer is called with directly, as a PyTorch tensor."""
     rows = _as_tensor(_by_rows(source, "the input"))
-    return foreign.to_dense_torch(rows) if isinstance(rows, np.ndarray) else rows
+    return interop.to_dense_torch(rows) if isinstance(rows, np.ndarray) else rows
 
 
 def _map(function: Any, arrays: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.keras.batching import as_input
 from sparsa.storage.checks import checked_integer
-from sparsa.torch.lookups import bags_of, checked_ids, is_sparse_batch, pool
+from sparsa.torch.lookup_autograd import bags_of, checked_ids, is_sparse_batch, pool
 from sparsa.torch.tables import is_supported, uncompiled, wants_rows
 
 _PADDING = -1

@@ -17,7 +17,7 @@ import torch
 
 import sparsa as sa
 from sparsa.errors import SparsaValueError
-from sparsa.keras import rules
+from sparsa.keras import keras_rules
 from sparsa.keras.layers import is_table
 from sparsa.optim.finishing import to_the_end
 from sparsa.torch.rows import coalesced
@@ -160,28 +160,28 @@ _registered = keras.saving.register_keras_serializable(package="sparsa")
 class SGD(_RowSparse, keras.optimizers.SGD):  # type: ignore[misc]
     """`keras.optimizers.SGD`. With `lazy=True`, a table's rows outside the batch stand still."""
 
-    _rule, _rule_options = rules.SGD, ("momentum", "nesterov")
+    _rule, _rule_options = keras_rules.SGD, ("momentum", "nesterov")
 
 
 @_registered
 class Adagrad(_RowSparse, keras.optimizers.Adagrad):  # type: ignore[misc]
     """`keras.optimizers.Adagrad`. With `lazy=True`, a table's rows outside the batch stand still."""
 
-    _rule, _rule_options = rules.Adagrad, ("initial_accumulator_value", "epsilon")
+    _rule, _rule_options = keras_rules.Adagrad, ("initial_accumulator_value", "epsilon")
 
 
 @_registered
 class RMSprop(_RowSparse, keras.optimizers.RMSprop):  # type: ignore[misc]
     """`keras.optimizers.RMSprop`. With `lazy=True`, a table's rows outside the batch stand still."""
 
-    _rule, _rule_options = rules.RMSprop, ("rho", "momentum", "epsilon", "centered")
+    _rule, _rule_options = keras_rules.RMSprop, ("rho", "momentum", "epsilon", "centered")
 
 
 @_registered
 class Adam(_RowSparse, keras.optimizers.Adam):  # type: ignore[misc]
     """`keras.optimizers.Adam`. With `lazy=True`, a table's rows outside the batch stand still."""
 
-    _rule, _rule_options = rules.Adam, ("beta_1", "beta_2", "epsilon", "amsgrad")
+    _rule, _rule_options = keras_rules.Adam, ("beta_1", "beta_2", "epsilon", "amsgrad")
 
 
 @_registered

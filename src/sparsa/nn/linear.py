@@ -8,27 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.driver.explanation import Explanation
+from sparsa.array import interop
+from sparsa.array.constructors import asarray, constant, detached, from_coo
+from sparsa.array.tensor import Tensor
+from sparsa.compiler.explanation import Explanation
+from sparsa.compiler.formats.format import is_dense
+from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.graph.views import indices_for
+from sparsa.compiler.notation.expressions import Apply
+from sparsa.compiler.notation.internal_functions import QUANTIZING
+from sparsa.compiler.notation.promotion import accumulator_dtype, is_inexact, promote
+from sparsa.dispatch.dispatcher import call
+from sparsa.dispatch.programs import TracedCall
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.formats.format import is_dense
-from sparsa.formats.levels import Array
-from sparsa.frontend import foreign, functions, reductions
-from sparsa.frontend.constructors import asarray, constant, detached, from_coo
-from sparsa.frontend.dispatch import call
-from sparsa.frontend.elementwise import ELEMENTWISE
-from sparsa.frontend.jit import Jitted
-from sparsa.frontend.parameters import Parameter
-from sparsa.frontend.products import einsum
-from sparsa.frontend.program import TracedCall
-from sparsa.frontend.tensor import Tensor
-from sparsa.frontend.terms import typed
-from sparsa.frontend.traced import Traced
-from sparsa.frontend.tracing import Trace
-from sparsa.graph.views import indices_for
-from sparsa.notation.expressions import Apply
-from sparsa.notation.internal_functions import QUANTIZING
-from sparsa.notation.promotion import accumulator_dtype, is_inexact, promote
+from sparsa.ops import reductions, ufuncs
+from sparsa.ops.elementwise import ELEMENTWISE
+from sparsa.ops.products import einsum
+from sparsa.optim.parameter import Parameter
 from sparsa.storage.values import mark_as_weights
+from sparsa.tracing.terms import typed
+from sparsa.tracing.trace import Trace
+from sparsa.tracing.tracer import Tracer
+from sparsa.transforms.jit import Jitted
 
 _ACTIVATIONS = "relu", "leaky_relu", "gelu", "silu", "sigmoid", "softplus", "tanh"
 
@@ -80,17 +81,17 @@ class Linear:
     def _quantized_product(self, x: Any) -> Any:
         """The range of each row includes zero, so that zero is exact. A row that is not finite gives NaN."""
         x = x.asformat("dense").astype(accumulator_dtype(x.dtype))
-        low = functions.minimum(reductions.min(x, axis=1, stored=True), 0)
-        high = functions.maximum(reductions.max(x, axis=1, stored=True), 0)
-        step = functions.maximum(high / 255 - low / 255, np.finfo(x.dtype).tiny)
-        zero = functions.rint(-low / step)
-        levels = functions.clip(functions.rint(x / step[:, None]) + zero[:, None], 0, 255).astype(np.uint8)
+        low = ufuncs.minimum(reductions.min(x, axis=1, stored=True), 0)
+        high = ufuncs.maximum(reductions.max(x, axis=1, stored=True), 0)
+        step = ufuncs.maximum(high / 255 - low / 255, np.finfo(x.dtype).tiny)
+        zero = ufuncs.rint(-low / step)
+        levels = ufuncs.clip(ufuncs.rint(x / step[:, None]) + zero[:, None], 0, 255).astype(np.uint8)
         totals = einsum("ic,nc->in", levels, self._weight) - zero.astype(np.int32)[:, None] * self._sums
         return totals.astype(x.dtype) * call(_without_gradient, (), [step + (step - step)])[:, None] * self._scales
 
     def _rows(self, x: Any) -> Any:
         if not hasattr(x, "shape"):
-            x = foreign.value_array(x, "x")
+            x = interop.value_array(x, "x")
         if not len(x.shape) or x.shape[-1] != self.in_features:
             raise SparsaValueError(f"the layer takes inputs of shape (..., {self.in_features}), not {tuple(x.shape)}")
         return x if len(x.shape) == 2 else x.reshape(math.prod(x.shape[:-1]), self.in_features)
@@ -118,7 +119,7 @@ class Linear:
         return f"Linear({self.in_features} -> {self.out_features}, {self._weight.dtype}, {1 - density:.0%} pruned)"
 
 
-def _without_gradient(trace: Trace, x: Traced) -> Traced:
+def _without_gradient(trace: Trace, x: Tracer) -> Tracer:
     element = x.at(indices := indices_for(x.sizes)).expression
     return trace.define(indices, typed(Apply(element.dtype, QUANTIZING, (element,))))
 
@@ -136,7 +137,7 @@ def _checked_weight(weight: Any) -> Tensor:
 
 def _checked_bias(bias: Any, count: int, dtype: np.dtype[Any]) -> Array:
     """It takes the weights' dtype, unless that would narrow its own floats."""
-    array = foreign.value_array(bias.to_numpy() if hasattr(bias, "to_numpy") else bias, "bias")
+    array = interop.value_array(bias.to_numpy() if hasattr(bias, "to_numpy") else bias, "bias")
     if array.dtype.kind == "c":
         raise SparsaTypeError(f"bias must be real, not {array.dtype}")
     has_type = hasattr(bias, "dtype") and is_inexact(array.dtype)
@@ -166,11 +167,11 @@ def _without_zeros(matrix: Tensor) -> Tensor:
 def _quantized(matrix: Tensor) -> tuple[Tensor, Array, Array]:
     """The weights as int8, and each output's scale and sum."""
     matrix = matrix.astype(np.promote_types(accumulator_dtype(matrix.dtype), np.float32), copy=False)
-    largest = reductions.max(functions.abs(matrix), axis=1, stored=True)
+    largest = reductions.max(ufuncs.abs(matrix), axis=1, stored=True)
     if not np.isfinite(largest).all():
         raise SparsaValueError(f"the weights of output {np.argmin(np.isfinite(largest))} are not finite")
     scales = np.maximum(largest / 127, np.finfo(np.float32).tiny).astype(np.float32)
-    levels = asarray(functions.rint(matrix / scales[:, None])).astype(np.int8)
-    if 255 * reductions.sum(functions.abs(levels), axis=1).max(initial=0) >= 2**31:
+    levels = asarray(ufuncs.rint(matrix / scales[:, None])).astype(np.int8)
+    if 255 * reductions.sum(ufuncs.abs(levels), axis=1).max(initial=0) >= 2**31:
         raise SparsaValueError(f"with {matrix.shape[1]} inputs, a sum of int8 products could overflow 32 bits")
     return levels, scales, reductions.sum(levels, axis=1).astype(np.int32)

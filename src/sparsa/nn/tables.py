@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from sparsa.array import interop
+from sparsa.compiler.graph.indirect import checked_subscript
+from sparsa.compiler.graph.views import indices_for
+from sparsa.compiler.notation.expressions import INDEX_DTYPE, Apply, Number, apply, cast
+from sparsa.compiler.notation.internal_functions import PADDED
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.frontend import foreign, functions, reductions
-from sparsa.frontend.gradients import stop_gradient
-from sparsa.frontend.jit import jit
-from sparsa.frontend.lookups import embedding_bag, take
-from sparsa.frontend.parameters import Parameter
-from sparsa.frontend.products import einsum
-from sparsa.frontend.terms import typed
-from sparsa.graph.indirect import checked_subscript
-from sparsa.graph.views import indices_for
-from sparsa.notation.expressions import INDEX_DTYPE, Apply, Number, apply, cast
-from sparsa.notation.internal_functions import PADDED
+from sparsa.ops import reductions, ufuncs
+from sparsa.ops.lookups import embedding_bag, take
+from sparsa.ops.products import einsum
+from sparsa.optim.parameter import Parameter
 from sparsa.storage.checks import checked_integer
+from sparsa.tracing.terms import typed
+from sparsa.transforms.grad import stop_gradient
+from sparsa.transforms.jit import jit
 
 _PADDING = -1
 _SEEDS = itertools.count()
@@ -75,7 +76,7 @@ def _pool(table: Any, ids: Any, offsets: Any, weights: Any, mode: str) -> Any:
         return total
     # A batch of bare ids holds a two where an id came twice.
     counts = reductions.sum(ids if ids.kind is None else ids.pattern, axis=1, keepdims=True).to_numpy()
-    return total / functions.maximum(counts, 1).astype(total.dtype)
+    return total / ufuncs.maximum(counts, 1).astype(total.dtype)
 
 
 @jit
@@ -215,4 +216,4 @@ class SparseInputLinear(_Layer):
 
 def _as_operand(value: Any) -> Any:
     """`jit` would take a list for many arguments."""
-    return foreign.value_array(value, "the batch") if isinstance(value, list | tuple) else value
+    return interop.value_array(value, "the batch") if isinstance(value, list | tuple) else value

@@ -4,7 +4,7 @@ from sparsa.optim.builtin import FTRL, SGD, Adagrad, Adam, AdamW, RowWiseAdagrad
 from sparsa.optim.checkpoints import read_metadata
 from sparsa.optim.gradients import accumulate, clip_by_norm, clip_by_value, global_norm
 from sparsa.optim.optimizer import Optimizer
-from sparsa.optim.rules import PerRow
+from sparsa.optim.rule_tracing import PerRow
 
 __all__ = [
     "FTRL",

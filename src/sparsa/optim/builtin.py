@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import SparsaValueError
-from sparsa.frontend.functions import abs, maximum, sign, sqrt, where
-from sparsa.frontend.reductions import mean
+from sparsa.ops.reductions import mean
+from sparsa.ops.ufuncs import abs, maximum, sign, sqrt, where
+from sparsa.optim.hyperparameters import require_at_least
 from sparsa.optim.optimizer import Optimizer, Path
-from sparsa.optim.options import require_at_least
-from sparsa.optim.rules import PerRow
+from sparsa.optim.rule_tracing import PerRow
 
 State = dict[str, Any]
 

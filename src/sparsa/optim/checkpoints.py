@@ -19,14 +19,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.lower.training.table_layout import SCALE, SEED, SETTLED, STD, STEPS, TICKS, UNDRAWN
 from sparsa.errors import SparsaError, SparsaTypeError, SparsaValueError
-from sparsa.formats.levels import Array
-from sparsa.frontend.parameters import Parameter
-from sparsa.io.errors import file_error
+from sparsa.io.file_errors import file_error
 from sparsa.io.kinds import file_name
 from sparsa.io.streams import open_atomic
-from sparsa.lower.tables import SCALE, SEED, SETTLED, STD, STEPS, TICKS, UNDRAWN
-from sparsa.optim.rules import PerRow
+from sparsa.optim.parameter import Parameter
+from sparsa.optim.rule_tracing import PerRow
 from sparsa.optim.state import State
 
 _KIND, _VERSION, _MANIFEST = "sparsa checkpoint", 1, "manifest.json"

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 
-from sparsa.codegen.guard import LLVM_LOCK
+from sparsa.backends.llvm.llvm_lock import LLVM_LOCK
 from sparsa.optim.groups import Group
 from sparsa.optim.state import State
 

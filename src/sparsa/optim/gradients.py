@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from sparsa.compiler.formats.format import may_repeat
+from sparsa.compiler.notation.promotion import accumulator_dtype, is_inexact
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.formats.format import may_repeat
-from sparsa.frontend import functions, reductions
-from sparsa.frontend.creation import full
-from sparsa.frontend.jit import jit
-from sparsa.frontend.sampling import on
-from sparsa.frontend.traced import Traced
-from sparsa.notation.promotion import accumulator_dtype, is_inexact
-from sparsa.optim.options import plain_option
+from sparsa.ops import reductions, ufuncs
+from sparsa.ops.creation import full
+from sparsa.ops.sampling import on
+from sparsa.optim.hyperparameters import plain_option
+from sparsa.tracing.tracer import Tracer
+from sparsa.transforms.jit import jit
 
 
 def _listed(gradients: Any) -> list[Any]:
@@ -23,7 +23,7 @@ def _listed(gradients: Any) -> list[Any]:
 
 
 def checked_limit(name: str, limit: Any) -> Any:
-    if isinstance(limit, Traced):
+    if isinstance(limit, Tracer):
         return limit
     limit = limit.tolist() if isinstance(limit, np.ndarray | np.generic) else limit
     limit = limit if isinstance(limit, float) and limit == np.inf else plain_option(name, limit)
@@ -43,16 +43,16 @@ def _as_stepped(gradient: Any) -> Any:
 @jit
 def _norm(gradients: list[Any]) -> Any:
     squares = [  # in float64, since the gradients that most need clipping are those whose squares overflow
-        reductions.sum(functions.square(_as_stepped(gradient).astype(np.float64)))
+        reductions.sum(ufuncs.square(_as_stepped(gradient).astype(np.float64)))
         for gradient in gradients
         if gradient is not None
     ]
-    return functions.sqrt(sum(squares, full((), 0.0)))
+    return ufuncs.sqrt(sum(squares, full((), 0.0)))
 
 
 @jit
 def _scaled_to(gradients: list[Any], max_norm: Any) -> list[Any]:
-    scale = functions.minimum(max_norm / (_norm(gradients) + 1e-6), 1.0)
+    scale = ufuncs.minimum(max_norm / (_norm(gradients) + 1e-6), 1.0)
 
     def scaled(gradient: Any) -> Any:
         return (gradient * scale.astype(accumulator_dtype(gradient.dtype))).astype(gradient.dtype)
@@ -64,8 +64,8 @@ def _scaled_to(gradients: list[Any], max_norm: Any) -> list[Any]:
 def _clamped(gradients: list[Any], limit: Any) -> list[Any]:
     def clamped(gradient: Any) -> Any:
         if gradient.is_sparse:
-            return on(gradient, lambda value: functions.clip(value, -limit, limit), gradient)
-        return functions.clip(gradient, -limit, limit)
+            return on(gradient, lambda value: ufuncs.clip(value, -limit, limit), gradient)
+        return ufuncs.clip(gradient, -limit, limit)
 
     return [None if gradient is None else clamped(_as_stepped(gradient)) for gradient in gradients]
 
@@ -94,7 +94,7 @@ def accumulate(total: Sequence[Any] | None, gradients: Sequence[Any], scale: Any
 
     def added(old: Any, new: Any) -> Any:
         if old is None:  # never `new` itself, whose memory the caller may use again
-            return functions.multiply(new, 1 if scale is None else scale)
-        return functions.add(old, new if scale is None else functions.multiply(new, scale))
+            return ufuncs.multiply(new, 1 if scale is None else scale)
+        return ufuncs.add(old, new if scale is None else ufuncs.multiply(new, scale))
 
     return [old if new is None else added(old, new) for old, new in zip(total, gradients)]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.frontend.parameters import Parameter
+from sparsa.optim.parameter import Parameter
 from sparsa.optim.sharing import shares_memory
 from sparsa.optim.state import State
 

@@ -11,26 +11,26 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from sparsa.array import interop
+from sparsa.backends.cpu.runtime.forking import lock_held_across_forks
+from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.lower.training.table_layout import STEPS
+from sparsa.compiler.notation.promotion import accumulator_dtype
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.formats.levels import Array
-from sparsa.frontend import foreign
-from sparsa.frontend.parameters import Parameter, half_loaded
-from sparsa.frontend.tracing import CURRENT
-from sparsa.io.errors import file_error
+from sparsa.io.file_errors import file_error
 from sparsa.io.kinds import file_name
-from sparsa.lower.tables import STEPS
-from sparsa.notation.promotion import accumulator_dtype
 from sparsa.optim import checkpoints
 from sparsa.optim.finishing import Debts, to_the_end
 from sparsa.optim.gradients import checked_limit
 from sparsa.optim.groups import Group, check_parameters
-from sparsa.optim.options import is_variable, numbers_of, plain_option, require_at_least
-from sparsa.optim.programs import from_gradients
-from sparsa.optim.rules import Derivation, PerRow, derive
+from sparsa.optim.hyperparameters import is_variable, numbers_of, plain_option, require_at_least
+from sparsa.optim.parameter import Parameter, half_loaded
+from sparsa.optim.rule_tracing import Derivation, PerRow, derive
 from sparsa.optim.state import State
 from sparsa.optim.step import Step, step_arguments, take_step
-from sparsa.runtime.forking import lock_held_across_forks
+from sparsa.optim.step_programs import from_gradients
 from sparsa.storage.checks import checked_integer
+from sparsa.tracing.trace import CURRENT
 
 Path = str | os.PathLike[str]
 
@@ -260,12 +260,12 @@ class Optimizer:
             for name in (name for name in state if name != "step"):
                 if name not in names:
                     raise SparsaValueError(f"there is no state called {name!r}; there is {', '.join(['step', *names])}")
-                array, per_row = foreign.value_array(state[name], name, own.rule.dtype), are_per_row[name]
+                array, per_row = interop.value_array(state[name], name, own.rule.dtype), are_per_row[name]
                 shape = () if parameter._is_scalar else (len(ids), *(() if per_row else parameter.shape[1:]))
                 if array.shape != shape:
                     raise SparsaValueError(f"{name} has shape {array.shape}, and must have {shape}")
                 arrays[name] = array.reshape(len(ids), 1 if per_row else own.width)
-            steps = foreign.from_dense_torch(state.get("step", own.steps))
+            steps = interop.from_dense_torch(state.get("step", own.steps))
             steps = (
                 int(steps) if np.ndim(steps) == 0 and np.asarray(steps).dtype.kind == "f" and steps % 1 == 0 else steps
             )

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from sparsa.formats.levels import Array
-from sparsa.frontend.operands import add_value
-from sparsa.graph.nodes import Graph
-from sparsa.lower.tables import Table
-from sparsa.notation.expressions import Operand
-from sparsa.notation.promotion import is_inexact
+from sparsa.array.operands import add_value
+from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.graph.nodes import Graph
+from sparsa.compiler.lower.training.table_layout import Table
+from sparsa.compiler.notation.expressions import Operand
+from sparsa.compiler.notation.promotion import is_inexact
 
 _MOST_PAIRS = 256  # beyond which sorting by address is quicker than comparing each pair
 

@@ -8,15 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.formats.levels import Array
-from sparsa.frontend.parameters import Parameter
-from sparsa.io.errors import file_error
-from sparsa.lower.history import BLOCK
-from sparsa.lower.tables import CLOCK_WORDS, SCALE, SETTLED, STEPS, TICKS, UNDRAWN, WINDOW, Layout
-from sparsa.notation.rules import Variable
-from sparsa.optim.programs import Member
-from sparsa.optim.rules import Derivation, PerRow
-from sparsa.runtime.settings import require_memory
+from sparsa.backends.cpu.runtime.settings import require_memory
+from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.lower.training.history import BLOCK
+from sparsa.compiler.lower.training.table_layout import (
+    CLOCK_WORDS,
+    SCALE,
+    SETTLED,
+    STEPS,
+    TICKS,
+    UNDRAWN,
+    WINDOW,
+    Layout,
+)
+from sparsa.compiler.notation.update_rules import Variable
+from sparsa.io.file_errors import file_error
+from sparsa.optim.parameter import Parameter
+from sparsa.optim.rule_tracing import Derivation, PerRow
+from sparsa.optim.step_programs import Member
 from sparsa.storage.pages import Pages
 
 # No program specialises on a length this long; and rows of this length do not share cache sets.

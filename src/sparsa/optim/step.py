@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from sparsa.driver.explanation import Explanation
-from sparsa.frontend import trees
-from sparsa.frontend.dispatch import call, explain_call
-from sparsa.frontend.jit import Jitted
-from sparsa.frontend.program import Operator, Programs, TracedCall, trace_call
-from sparsa.optim.programs import Member, from_loss
+from sparsa.compiler.explanation import Explanation
+from sparsa.dispatch.dispatcher import call, explain_call
+from sparsa.dispatch.programs import Operator, Programs, TracedCall, trace_call
 from sparsa.optim.state import State
+from sparsa.optim.step_programs import Member, from_loss
+from sparsa.tracing import pytrees
+from sparsa.transforms.jit import Jitted
 
 
 def step_arguments(states: Sequence[State]) -> tuple[tuple[Member, ...], list[Any]]:
@@ -53,14 +53,14 @@ class Step:
         self._names: tuple[Sequence[Member], list[str]] = (), []
 
     def _as_call(
-        self, states: Sequence[State], batch: Sequence[Any], keywords: dict[str, Any]
+        self, batch: Sequence[Any], keywords: dict[str, Any], states: Sequence[State] | None = None
     ) -> tuple[Operator, tuple[Any, ...], list[Any], Sequence[str]]:
-        members, arguments = step_arguments(states)
+        members, arguments = step_arguments(self._optimizer._states() if states is None else states)
         if self._max_norm is not None:
             arguments.append(self._max_norm)
         if members != self._names[0]:
             self._names = members, self._named(members)
-        shape = trees.flatten((batch, keywords), arguments)
+        shape = pytrees.flatten((batch, keywords), arguments)
         static = self._loss, members, shape, self._has_aux, self._max_norm is not None
         return from_loss, static, arguments, self._names[1]
 
@@ -73,13 +73,13 @@ class Step:
     def __call__(self, *batch: Any, **keywords: Any) -> Any:
         with self._optimizer._lock:
             states = self._optimizer._states()
-            return take_step(states, *self._as_call(states, batch, keywords), self._programs)
+            return take_step(states, *self._as_call(batch, keywords, states), self._programs)
 
     def _trace(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedCall:
         with self._optimizer._lock:
-            return trace_call(*self._as_call(self._optimizer._states(), arguments, keywords))
+            return trace_call(*self._as_call(arguments, keywords))
 
     def explain(self, *batch: Any, target: str | None = None, **keywords: Any) -> Explanation:
         """The kernels that this batch gets, and their code. It takes no step."""
         with self._optimizer._lock:
-            return explain_call(*self._as_call(self._optimizer._states(), batch, keywords), target)
+            return explain_call(*self._as_call(batch, keywords), target)

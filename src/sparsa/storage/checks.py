@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from sparsa.compiler.formats.format import Format, stores_only_entries
+from sparsa.compiler.formats.levels import Array, LevelArrays
 from sparsa.errors import CoordinateError, SparsaTypeError, SparsaValueError
-from sparsa.formats.format import Format, stores_only_entries
-from sparsa.formats.levels import Array, LevelArrays
 from sparsa.storage.entries import unpack
 from sparsa.storage.handle import Orders
 
@@ -117,7 +117,7 @@ def check_part(format: Format, shape: Sequence[int], levels: Sequence[LevelArray
             if not level.is_single:
                 owners = np.repeat(np.arange(np.size(counts)), counts)
                 tied = owners[:-1] == owners[1:]
-                require(level.has_blanks or len(digits) == size, f"level {depth} has entries under a blank")
+                require(level.has_padding or len(digits) == size, f"level {depth} has entries under a blank")
             is_sorted = not (tied & (digits[:-1] > digits[1:])).any()
             require(is_sorted or not level.is_sorted, f"level {depth} is not sorted")
             tied = tied & (digits[:-1] == digits[1:])

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from sparsa.formats.levels import Array
-from sparsa.loop.builder import Builder
-from sparsa.runtime import routine
-from sparsa.runtime.routine import Routine
+from sparsa.backends.cpu.runtime import routine
+from sparsa.backends.cpu.runtime.routine import Routine
+from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.loop.builder import Builder
 
 _LANES, _VECTOR = 64, 8  # independent running hashes, which hide the latency of a multiplication
 _MOST_BYTES_KEPT = 4096  # a smaller array is its own checksum

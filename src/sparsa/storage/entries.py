@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsa.formats.coordinates import join_digits, solve_indices
-from sparsa.formats.format import Format
-from sparsa.formats.levels import Array, LevelArrays
-from sparsa.runtime.settings import require_memory
+from sparsa.backends.cpu.runtime.settings import require_memory
+from sparsa.compiler.formats.coordinates import join_digits, solve_indices
+from sparsa.compiler.formats.format import Format
+from sparsa.compiler.formats.levels import Array, LevelArrays
 from sparsa.storage.handle import Orders
 
 
@@ -40,7 +40,7 @@ def overhangs(format: Format, shape: Sequence[int]) -> bool:
 
 def is_unpadded(format: Format, shape: Sequence[int]) -> bool:
     """Whether the format and shape alone show that every slot holds an entry."""
-    if any(level.has_blanks for level in format.levels):
+    if any(level.has_padding for level in format.levels):
         return False
     return not format.levels or format.levels[-1].stores_coordinates or not overhangs(format, shape)
 

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsa.formats.format import AnyFormat, Format, parts_of
-from sparsa.formats.levels import LevelArrays, LevelView
-from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import ONE, Expression, as_index, cast
-from sparsa.loop.types import INDEX, Type, type_of
-from sparsa.runtime.interpreter import data_address
+from sparsa.backends.cpu.runtime.interpreter import data_address
+from sparsa.compiler.formats.format import AnyFormat, Format, parts_of
+from sparsa.compiler.formats.levels import LevelArrays, LevelView
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.loop_expressions import ONE, Expression, as_index, cast
+from sparsa.compiler.loop.types import INDEX, Type, type_of
 
 SIGNATURE, IDENTITY, SHAPE = range(3)
 Orders = Mapping[int, tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]]

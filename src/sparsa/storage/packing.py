@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparsa.formats.format import (
+from sparsa.backends.cpu.runtime.settings import require_memory
+from sparsa.compiler.formats.format import (
     AnyFormat,
     Composite,
     Format,
@@ -14,11 +15,10 @@ from sparsa.formats.format import (
     require_shape,
     sized_for,
 )
-from sparsa.formats.levels import Array, Packing
-from sparsa.runtime.settings import require_memory
+from sparsa.compiler.formats.levels import Array, Packing
 from sparsa.storage.entries import Entries
-from sparsa.storage.movement import Movement
 from sparsa.storage.pattern import Part, Pattern, frozen_part
+from sparsa.storage.permutation import ValuePermutation
 from sparsa.storage.sorting import run_starts, sorting_order
 
 
@@ -30,7 +30,7 @@ def pack(
     sum_repeats: bool = False,
     distinct: bool = False,
     value_bytes: int = 1,
-) -> Movement:
+) -> ValuePermutation:
     """Stores entries whose indices are in range. Repeats are kept if the format can and `sum_repeats` is off.
 
     `distinct` promises that there are none. `value_bytes`, the size of a value, counts toward the memory needed.
@@ -42,7 +42,7 @@ def pack(
     if isinstance(sized, Composite):
         return _pack_composite(entries, shape, format, sized, merge, budget)
     part, order, runs, targets = _pack_part(entries.indices, entries.size, shape, sized, merge, budget)
-    return Movement(Pattern(format, shape, (part,)), _then(entries.slots, order), runs, entries.size, targets)
+    return ValuePermutation(Pattern(format, shape, (part,)), _then(entries.slots, order), runs, entries.size, targets)
 
 
 class _Budget:
@@ -146,7 +146,7 @@ def _group(
 
 def _pack_composite(
     entries: Entries, shape: tuple[int, ...], format: AnyFormat, sized: Composite, merge: bool, budget: _Budget
-) -> Movement:
+) -> ValuePermutation:
     axes = [sized.rule.axis, *(axis for axis in range(len(shape)) if axis != sized.rule.axis)]
     keys, order, runs = _sort([entries.indices[a] for a in axes], [shape[a] for a in axes], entries.size, merge)
     count = len(keys[0])
@@ -163,4 +163,6 @@ def _pack_composite(
         targets[_then(chosen, part_order)] = base + (np.arange(len(chosen)) if positions is None else positions)
         parts.append(part)
         base += part.slots
-    return Movement(Pattern(format, shape, tuple(parts)), _then(entries.slots, order), runs, entries.size, targets)
+    return ValuePermutation(
+        Pattern(format, shape, tuple(parts)), _then(entries.slots, order), runs, entries.size, targets
+    )

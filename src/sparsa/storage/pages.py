@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from sparsa.backends.cpu.runtime.settings import describe_bytes, memory_limit
+from sparsa.compiler.formats.levels import Array, ranges
 from sparsa.errors import SparsaMemoryError
-from sparsa.formats.levels import Array, ranges
-from sparsa.runtime.settings import describe_bytes, memory_limit
 
 _IS_LINUX = sys.platform == "linux"
 _NO_RESERVE, _COLLAPSE = (0x4000, 25) if _IS_LINUX else (0, 0)  # Python does not name them in every version

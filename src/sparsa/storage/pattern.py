@@ -10,9 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparsa.compiler.formats.format import (
+    AnyFormat,
+    as_format,
+    extended,
+    is_dense,
+    is_plain,
+    parts_of,
+    sized_for,
+    transposed,
+)
+from sparsa.compiler.formats.levels import Array, LevelArrays
 from sparsa.errors import SparsaValueError
-from sparsa.formats.format import AnyFormat, as_format, extended, is_dense, is_plain, parts_of, sized_for, transposed
-from sparsa.formats.levels import Array, LevelArrays
 from sparsa.storage.checks import check_part, checked_shape
 from sparsa.storage.entries import Entries, is_unpadded, unpack
 from sparsa.storage.handle import write_handle
@@ -115,9 +124,10 @@ class Pattern:
             result.derived[tuple(numbers[axis] for axis in range(len(axes)))] = weakref.ref(self)
         return result
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def as_data(self) -> tuple[Any, ...]:
+        """What `restored` takes."""
         parts = [([tuple(level) for level in part.levels], dict(part.orders)) for part in self.parts]
-        return _restore, (self.format, self.shape, parts)
+        return self.format, self.shape, parts
 
     def extended(self, sizes: Sequence[int]) -> Pattern:
         """This pattern with more dimensions, each entry becoming a dense block."""
@@ -138,7 +148,7 @@ def frozen_part(levels: Sequence[LevelArrays], orders: Mapping[int, tuple[Array,
     return Part(tuple(levels), orders or {})
 
 
-def _restore(format: AnyFormat, shape: tuple[int, ...], saved: list[tuple[Any, Any]]) -> Pattern:
+def restored(format: AnyFormat, shape: tuple[int, ...], saved: list[tuple[Any, Any]]) -> Pattern:
     """Unpickles. The arrays are copied, since a pickle's buffers may belong to the caller, and checked."""
 
     def owned(array: Array | None) -> Any:

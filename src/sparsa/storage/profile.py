@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparsa.formats.format import Format, parts_of
-from sparsa.formats.levels import Array
+from sparsa.compiler.formats.format import Format, parts_of
+from sparsa.compiler.formats.levels import Array
 from sparsa.storage.pattern import Pattern
 
 _SKETCHED = 512
@@ -94,7 +94,7 @@ class Profile:
     def slots(self, format: Format) -> float:
         """How many values it would store, with padding and blanks."""
         last = format.levels[-1]
-        if not last.has_blanks or not self.count:
+        if not last.has_padding or not self.count:
             return self.level_sizes(format)[-1]
         rows = getattr(last, "slice", None) or len(self.lengths)
         is_sorted = any(coordinate.base.permuted for part in parts_of(format) for coordinate in part.coordinates)

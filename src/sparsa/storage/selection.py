@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparsa.backends.cpu.runtime.settings import require_memory
+from sparsa.compiler.formats.format import Format, as_format, is_plain, may_repeat
+from sparsa.compiler.formats.levels import Array, Compressed, Dense, LevelArrays, ranges
 from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
-from sparsa.formats.format import Format, as_format, is_plain, may_repeat
-from sparsa.formats.levels import Array, Compressed, Dense, LevelArrays, ranges
-from sparsa.runtime.settings import require_memory
-from sparsa.storage.convert import convert
+from sparsa.storage.conversion import convert
 from sparsa.storage.entries import Entries, unpack
-from sparsa.storage.movement import Movement
 from sparsa.storage.pattern import Pattern, frozen_part
+from sparsa.storage.permutation import ValuePermutation
 from sparsa.storage.sorting import run_starts, sorting_order
 from sparsa.storage.structure import keeps_pattern, repack
 
@@ -126,11 +126,11 @@ def parse_key(key: Sequence[Any], shape: tuple[int, ...]) -> Selection:
     return Selection(tuple(aligned), tuple(origins), tuple(sizes))
 
 
-def select(pattern: Pattern, selection: Selection) -> Movement:
+def select(pattern: Pattern, selection: Selection) -> ValuePermutation:
     picks, origins, shape = selection
     only_ranges = origins == tuple(("range", axis) for axis in range(len(picks)))
     if only_ranges and all(pick == range(size) for pick, size in zip(picks, pattern.shape)):
-        return Movement(pattern)
+        return ValuePermutation(pattern)
     if only_ranges and (section := _section(pattern, picks)):
         return section
     entries = _candidates(pattern, picks) if all(shape) else _nothing(len(picks))
@@ -161,7 +161,7 @@ def _nothing(ndim: int) -> Entries:
     return Entries((np.zeros(0, np.int64),) * ndim, None, 0)
 
 
-def _section(pattern: Pattern, picks: Sequence[range | Array]) -> Movement | None:
+def _section(pattern: Pattern, picks: Sequence[range | Array]) -> ValuePermutation | None:
     """A range of the first level, if that is dense and all that is cut. Its values are a view of the old ones."""
     format = pattern.format
     if not (isinstance(format, Format) and is_plain(format) and format.levels[0] == Dense()):
@@ -178,7 +178,7 @@ def _section(pattern: Pattern, picks: Sequence[range | Array]) -> Movement | Non
             return None
         levels.append(cut[0])
         span = cut[1]
-    return Movement(Pattern(format, shape, (frozen_part(levels),)), slice(span.start, span.stop))
+    return ValuePermutation(Pattern(format, shape, (frozen_part(levels),)), slice(span.start, span.stop))
 
 
 def _candidates(pattern: Pattern, picks: Sequence[range | Array]) -> Entries:

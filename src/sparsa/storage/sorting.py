@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparsa.formats.levels import Array
-from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import Expression, as_index
-from sparsa.runtime import routine
-from sparsa.runtime.routine import Routine
+from sparsa.backends.cpu.runtime import routine
+from sparsa.backends.cpu.runtime.routine import Routine
+from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.loop_expressions import Expression, as_index
 
 # Below this many entries NumPy is quick enough, and nothing has to be compiled.
 FEWEST_FOR_NATIVE = 2048

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparsa.formats.levels import Array
+from sparsa.compiler.formats.levels import Array
 from sparsa.storage.pattern import Pattern
 
 

@@ -1,4 +1,4 @@
-"""Operations that move entries about and compute nothing. Each gives a `Movement`."""
+"""Operations that move entries about and compute nothing. Each gives a `ValuePermutation`."""
 
 import itertools
 import math
@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.errors import SparsaIndexError, SparsaValueError
-from sparsa.formats.format import (
+from sparsa.compiler.formats.format import (
     AnyFormat,
     Composite,
     as_format,
@@ -20,12 +19,13 @@ from sparsa.formats.format import (
     shape_fault,
     stores_only_entries,
 )
-from sparsa.formats.levels import Array, Compressed, Dense, Level
+from sparsa.compiler.formats.levels import Array, Compressed, Dense, Level
+from sparsa.errors import SparsaIndexError, SparsaValueError
 from sparsa.storage.checks import LARGEST_SIZE, checked_integer, checked_shape
 from sparsa.storage.entries import Entries
-from sparsa.storage.movement import Movement
 from sparsa.storage.packing import pack
 from sparsa.storage.pattern import Pattern
+from sparsa.storage.permutation import ValuePermutation
 
 # Dense levels are worth their offsets up to this many positions, or this many for each entry.
 _FREE_POSITIONS, _POSITIONS_PER_ENTRY = 1 << 24, 16
@@ -92,7 +92,7 @@ def _suits(format: AnyFormat, source: Pattern, shape: tuple[int, ...], count: in
     return True
 
 
-def repack(entries: Entries, shape: tuple[int, ...], sources: Sequence[Pattern], keep_format: bool) -> Movement:
+def repack(entries: Entries, shape: tuple[int, ...], sources: Sequence[Pattern], keep_format: bool) -> ValuePermutation:
     """Packs entries taken from some patterns: in their common format if asked and if it suits, else in a default."""
     repeats, format = any(_can_have_repeats(source.format) for source in sources), sources[0].format
     common = all(source.format == format for source in sources)
@@ -108,9 +108,9 @@ def keeps_pattern(format: AnyFormat) -> bool:
     return stores_only_entries(format) and (keeps_repeats(format) or not _can_have_repeats(format))
 
 
-def reshape(pattern: Pattern, shape: tuple[int, ...]) -> Movement:
+def reshape(pattern: Pattern, shape: tuple[int, ...]) -> ValuePermutation:
     if shape == pattern.shape:
-        return Movement(pattern)
+        return ValuePermutation(pattern)
     entries = pattern.entries()
     # Past 64 bits, the linear index is held in Python integers.
     linear: Array = np.zeros(entries.size, np.int64 if math.prod(shape) <= LARGEST_SIZE else object)
@@ -124,7 +124,7 @@ def reshape(pattern: Pattern, shape: tuple[int, ...]) -> Movement:
     return repack(entries._replace(indices=tuple(reversed(indices))), shape, [pattern], keep_format)
 
 
-def triangle(pattern: Pattern, diagonal: int, lower: bool) -> Movement:
+def triangle(pattern: Pattern, diagonal: int, lower: bool) -> ValuePermutation:
     """The entries on and below, or on and above, a diagonal of the last two dimensions."""
     entries = pattern.entries()
     offsets = entries.indices[-1] - entries.indices[-2]
@@ -132,7 +132,7 @@ def triangle(pattern: Pattern, diagonal: int, lower: bool) -> Movement:
     return repack(kept, pattern.shape, [pattern], keeps_pattern(pattern.format))
 
 
-def join(patterns: Sequence[Pattern], axis: int, new_axis: bool) -> Movement:
+def join(patterns: Sequence[Pattern], axis: int, new_axis: bool) -> ValuePermutation:
     """Concatenates, or stacks along a new axis. The old slots are those of the patterns, end to end."""
     pieces, slots, start, base = [], [], 0, 0
     sizes = list(patterns[0].shape)

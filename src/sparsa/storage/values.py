@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.loop.types import NUMPY_DTYPES, bfloat16_dtype, is_bfloat16
 from sparsa.errors import SparsaTypeError
-from sparsa.formats.levels import Array
-from sparsa.loop.types import NUMPY_DTYPES, bfloat16_dtype, is_bfloat16
 from sparsa.storage.pattern import Pattern
 
 _FLOAT64 = np.dtype(np.float64)

@@ -13,11 +13,11 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sparsa.frontend.foreign import recorder
-from sparsa.torch.fusing.nodes import AUGMENTED
+from sparsa.array.interop import recorder
+from sparsa.torch.fusing.fx_nodes import AUGMENTED
+from sparsa.torch.fusing.fx_values import UnsupportedError
 from sparsa.torch.fusing.partition import Fusion, fuse
 from sparsa.torch.fusing.regions import Place
-from sparsa.torch.fusing.values import UnsupportedError
 from sparsa.torch.linear import CompiledLinear
 from sparsa.torch.snapshots import Snapshot, recorded_code, unchanged
 from sparsa.torch.watching import Call, assert_same, copied

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from sparsa.frontend.foreign import recorder
-from sparsa.torch.lookups import checked_bags, checked_ids, is_sparse_batch, look_up, pool
+from sparsa.array.interop import recorder
+from sparsa.torch.lookup_autograd import checked_bags, checked_ids, is_sparse_batch, look_up, pool
 from sparsa.torch.tables import is_supported, uncompiled, wants_rows
 
 

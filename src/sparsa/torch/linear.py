@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 import sparsa as sa
-from sparsa.frontend.dynamo import shielded
-from sparsa.frontend.foreign import recorder
-from sparsa.torch.fusing.nodes import tensor_objection
+from sparsa.array.interop import recorder
+from sparsa.dispatch.dynamo import shielded
+from sparsa.torch.fusing.fx_nodes import tensor_objection
 from sparsa.torch.reporting import Decision
 from sparsa.torch.writes import Stamp
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 import sparsa as sa
-from sparsa.frontend.dispatch import call
-from sparsa.frontend.terms import typed
-from sparsa.frontend.traced import Traced
-from sparsa.frontend.tracing import Trace, broadcast
-from sparsa.notation.expressions import Apply
-from sparsa.notation.internal_functions import SURROGATE
+from sparsa.compiler.notation.expressions import Apply
+from sparsa.compiler.notation.internal_functions import SURROGATE
+from sparsa.dispatch.dispatcher import call
+from sparsa.tracing.terms import typed
+from sparsa.tracing.trace import Trace, broadcast
+from sparsa.tracing.tracer import Tracer
 
 
 def with_gradient_of(value: Any, surrogate: Any) -> Any:
@@ -20,7 +20,7 @@ def with_gradient_of(value: Any, surrogate: Any) -> Any:
     return call(_with_gradient_of, (), (value, surrogate))
 
 
-def _with_gradient_of(trace: Trace, value: Traced, surrogate: Traced) -> Traced:
+def _with_gradient_of(trace: Trace, value: Tracer, surrogate: Tracer) -> Tracer:
     indices, terms = broadcast((value, surrogate))
     operands = tuple(term.as_type(value.dtype) for term in terms)
     return trace.define(indices, typed(Apply(value.dtype, SURROGATE, operands)))

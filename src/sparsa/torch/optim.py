@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 import sparsa as sa
+from sparsa.array.interop import to_dense_torch, value_array
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.frontend.foreign import to_dense_torch, value_array
 from sparsa.optim.finishing import to_the_end
 from sparsa.torch.stepping import Rule, Stepper
 from sparsa.torch.tables import link_of, uncompiled

@@ -13,7 +13,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.torch.chains import FusedForward
 from sparsa.torch.embeddings import Embedding
 from sparsa.torch.following import following_copy
-from sparsa.torch.fusing.values import UnsupportedError
+from sparsa.torch.fusing.fx_values import UnsupportedError
 from sparsa.torch.linear import CompiledLinear, convert_layers
 from sparsa.torch.reporting import ATTRIBUTE, Decision
 from sparsa.torch.watching import Call, Watch

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import sparsa as sa
-from sparsa.formats.levels import LevelArrays
-from sparsa.frontend.foreign import from_dense_torch, to_dense_torch
+from sparsa.array.interop import from_dense_torch, to_dense_torch
+from sparsa.compiler.formats.levels import LevelArrays
 from sparsa.storage.pattern import Pattern, frozen_part
 
 _DISTINCT_IDS = sa.Format("(i) -> (i: compressed)")

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from sparsa.torch.fusing.values import UnsupportedError
+from sparsa.torch.fusing.fx_values import UnsupportedError
 
 Code = dict[CodeType, dict[str, Any]]  # the functions that ran, each with its globals
 _TRUSTED = "torch", "sparsa", "numpy"  # their own globals and classes hold no settings of a model

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import sparsa as sa
-from sparsa.frontend.foreign import from_dense_torch
+from sparsa.array.interop import from_dense_torch
 from sparsa.torch.rows import to_row_sparse
 from sparsa.torch.tables import let_rows_lag, link_of
 

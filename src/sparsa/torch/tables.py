@@ -18,9 +18,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 import sparsa as sa
+from sparsa.array.interop import from_dense_torch, recorder
 from sparsa.errors import SparsaTypeError
-from sparsa.frontend.foreign import from_dense_torch, recorder
-from sparsa.frontend.shared_memory import PrivateMemory, SharedMemory
+from sparsa.optim.shared_memory import PrivateMemory, SharedMemory
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from sparsa.torch.fusing.rules import RULES, Role
-from sparsa.torch.fusing.values import UnsupportedError
+from sparsa.torch.fusing.fx_values import UnsupportedError
+from sparsa.torch.fusing.translation import RULES, Role
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparsa.frontend.shared_memory import count_holders
+from sparsa.optim.shared_memory import count_holders
 from sparsa.storage.checksums import checksum
 from sparsa.torch.tables import Table
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sparsa.compiler.formats.levels import Array
 from sparsa.errors import SparsaValueError
-from sparsa.formats.levels import Array
 from sparsa.io.libsvm.blocks import Block
 
 _USUAL_NEGATIVES = -1.0, 0.0

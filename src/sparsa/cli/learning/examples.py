@@ -9,15 +9,15 @@ from typing import IO, Any
 
 import numpy as np
 
+from sparsa.backends.cpu.runtime.settings import thread_count
 from sparsa.cli.inputs import Reading
+from sparsa.compiler.formats.levels import Array
 from sparsa.errors import SparsaValueError
-from sparsa.formats.levels import Array
-from sparsa.io.errors import file_error
+from sparsa.io.file_errors import file_error
+from sparsa.io.file_shards import seeded
 from sparsa.io.libsvm.blocks import Block, Request, read_blocks
 from sparsa.io.libsvm.header import Choice
-from sparsa.io.rows import Rows, cut_batches, index_dtype, sort_rows
-from sparsa.io.shards import seeded
-from sparsa.runtime.settings import thread_count
+from sparsa.io.row_buffers import Rows, cut_batches, index_dtype, sort_rows
 
 # These two decide a run's order and a model's columns, so model files depend on them.
 _CHUNK_ROWS = 1024

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsa.formats.levels import Array
+from sparsa.compiler.formats.levels import Array
 
 _MOST_DISTINCT = 1 << 20
 

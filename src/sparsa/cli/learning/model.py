@@ -9,10 +9,10 @@ import numpy as np
 import sparsa as sa
 from sparsa.cli.learning.classes import Classes
 from sparsa.cli.learning.metrics import Quality, Tally
+from sparsa.cli.learning.model_settings import Kind, Rule, Settings
 from sparsa.cli.learning.scaling import Scaling
-from sparsa.cli.learning.settings import Kind, Rule, Settings
-from sparsa.formats.levels import Array
-from sparsa.io.rows import Rows
+from sparsa.compiler.formats.levels import Array
+from sparsa.io.row_buffers import Rows
 
 _FACTOR_SPREAD = 0.01
 _MOMENTUM = 0.9

@@ -9,8 +9,8 @@ import numpy as np
 import sparsa as sa
 from sparsa.cli.learning.classes import Classes
 from sparsa.cli.learning.model import Model
+from sparsa.cli.learning.model_settings import Kind, Rule, Settings
 from sparsa.cli.learning.scaling import Scaling
-from sparsa.cli.learning.settings import Kind, Rule, Settings
 from sparsa.errors import SparsaValueError
 
 VERSION = 1

@@ -8,8 +8,8 @@ from sparsa.cli.learning.classes import Census, Classes
 from sparsa.cli.learning.examples import Examples, read_rows
 from sparsa.cli.learning.model import Model
 from sparsa.cli.learning.model_file import Position
+from sparsa.cli.learning.model_settings import Settings
 from sparsa.cli.learning.scaling import Scaling
-from sparsa.cli.learning.settings import Settings
 from sparsa.errors import SparsaMemoryError, SparsaValueError
 from sparsa.io.libsvm.blocks import Block
 

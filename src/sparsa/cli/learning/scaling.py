@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from sparsa.cli.learning.examples import Examples
-from sparsa.formats.levels import Array
-from sparsa.io.rows import Rows
+from sparsa.compiler.formats.levels import Array
+from sparsa.io.row_buffers import Rows
 
 _SAMPLED_CHUNKS = 256
 _LARGEST_TABLE = 1 << 24  # past this id, divisors are searched for

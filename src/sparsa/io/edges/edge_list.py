@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sparsa.formats.levels import Array
+from sparsa.compiler.formats.levels import Array
 from sparsa.io.contents import Entries, Request, shape_comment, zero_based
 from sparsa.io.edges import konect, networkx
 from sparsa.io.edges.layout import Layout, find_layout

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from sparsa.compiler.formats.levels import Array
 from sparsa.errors import CoordinateError, SparsaValueError
-from sparsa.formats.levels import Array
 from sparsa.io.contents import Entries, Request
 from sparsa.io.edges import roles
 from sparsa.io.table import Column, line_blocks, load_strictly, parse_cell

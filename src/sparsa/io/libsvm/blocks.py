@@ -11,16 +11,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from sparsa.compiler.formats.levels import Array
 from sparsa.errors import SparsaValueError
-from sparsa.formats.levels import Array
 from sparsa.io.contents import checked_cast
-from sparsa.io.errors import AmbiguousFileError
+from sparsa.io.file_errors import AmbiguousFileError
 from sparsa.io.libsvm.header import Choice, Header, split_header
 from sparsa.io.libsvm.lines import NO_FIELD, NO_QUERY, parse_line
 from sparsa.io.libsvm.tokenizer import Tokenizer, Tokens
 from sparsa.io.memory import naming_memory_errors
-from sparsa.io.prefetch import mapped
-from sparsa.io.rows import Rows, index_dtype, sort_rows
+from sparsa.io.read_ahead import mapped
+from sparsa.io.row_buffers import Rows, index_dtype, sort_rows
 from sparsa.io.scanner import PADDING, count_lines
 from sparsa.io.streams import open_unpacked
 from sparsa.io.text import counted, decoded, place, whole_lines

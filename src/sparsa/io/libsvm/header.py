@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from sparsa.errors import SparsaValueError
-from sparsa.io.errors import AmbiguousFileError
+from sparsa.io.file_errors import AmbiguousFileError
 from sparsa.io.libsvm.tokenizer import Tokenizer
 from sparsa.io.memory import require_room
 from sparsa.io.scanner import PADDING

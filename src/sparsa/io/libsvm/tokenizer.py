@@ -5,16 +5,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparsa.backends.cpu.runtime import routine
+from sparsa.backends.cpu.runtime.routine import Routine
+from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.loop_expressions import (
+    FALSE,
+    Constant,
+    Expression,
+    Symbol,
+    as_index,
+    cast,
+    equal,
+    not_equal,
+    select,
+)
+from sparsa.compiler.loop.types import FLOAT64, INT64
 from sparsa.errors import SparsaValueError
-from sparsa.formats.levels import Array
 from sparsa.io.libsvm.lines import NO_FIELD, NO_QUERY, parse_line
 from sparsa.io.scanner import PADDING, Scanner, powers_of_ten
 from sparsa.io.text import ERROR_VALUES
-from sparsa.loop.builder import Builder
-from sparsa.loop.expressions import FALSE, Constant, Expression, Symbol, as_index, cast, equal, not_equal, select
-from sparsa.loop.types import FLOAT64, INT64
-from sparsa.runtime import routine
-from sparsa.runtime.routine import Routine
 
 _ROWS, _LABELS, _ENTRIES, _BARE, _UNORDERED = _COUNTS = range(5)
 _START, _QUERY, _LABEL_END, _ENTRY_END = _ROW_WORDS = range(4)

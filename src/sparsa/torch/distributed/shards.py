@@ -10,12 +10,12 @@ import torch
 from torch.autograd.function import once_differentiable
 
 import sparsa as sa
+from sparsa.array.interop import to_dense_torch
 from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
-from sparsa.frontend.foreign import to_dense_torch
 from sparsa.storage.checks import checked_integer
 from sparsa.torch.clipping import WORLDS
 from sparsa.torch.distributed.collectives import RankError, World
-from sparsa.torch.lookups import checked_bags, checked_ids, look_up, pool
+from sparsa.torch.lookup_autograd import checked_bags, checked_ids, look_up, pool
 from sparsa.torch.tables import is_supported, uncompiled, wants_rows
 
 _BLOCK_ELEMENTS = 1 << 22

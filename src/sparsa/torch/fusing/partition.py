@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from sparsa.torch.fusing.nodes import Examples, is_in_place, may_have_effects, name_of, overwritten, rule_for
+from sparsa.torch.fusing.fx_nodes import Examples, is_in_place, may_have_effects, name_of, overwritten, rule_for
+from sparsa.torch.fusing.fx_values import UnsupportedError
 from sparsa.torch.fusing.regions import Place, Region
-from sparsa.torch.fusing.rules import Role, Rule
-from sparsa.torch.fusing.values import UnsupportedError
+from sparsa.torch.fusing.translation import Role, Rule
 from sparsa.torch.reporting import Decision
 
 _COMPUTING = Role.LOOKUP, Role.ARITHMETIC

@@ -10,10 +10,10 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 import sparsa as sa
-from sparsa.frontend.foreign import recorder
-from sparsa.torch.fusing.nodes import Examples, is_in_place, name_of, tensor_objection
-from sparsa.torch.fusing.rules import Role, Rule
-from sparsa.torch.fusing.values import UnsupportedError, Value
+from sparsa.array.interop import recorder
+from sparsa.torch.fusing.fx_nodes import Examples, is_in_place, name_of, tensor_objection
+from sparsa.torch.fusing.fx_values import UnsupportedError, Value
+from sparsa.torch.fusing.translation import Role, Rule
 from sparsa.torch.reporting import Decision
 from sparsa.torch.writes import Alias
 

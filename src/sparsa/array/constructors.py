@@ -1,0 +1,218 @@
+"""Tensors from other arrays, and from index arrays."""
+
+import contextlib
+from typing import Any, Literal
+
+import numpy as np
+
+from sparsa.array import interop
+from sparsa.array.tensor import Tensor, frozen
+from sparsa.array.torch_values import following, is_learned, untaped
+from sparsa.backends.cpu.runtime.settings import require_memory
+from sparsa.compiler.formats.format import AnyFormat, Format, as_format, keeps_repeats
+from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.notation.promotion import is_inexact
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.storage.checks import checked_indices, checked_shape, integer_array
+from sparsa.storage.compressed_rows import pack_rows
+from sparsa.storage.conversion import dense_pattern
+from sparsa.storage.entries import Entries
+from sparsa.storage.packing import pack
+from sparsa.storage.pattern import Pattern
+from sparsa.storage.permutation import ValuePermutation
+from sparsa.storage.structure import default_format
+from sparsa.storage.values import Values, checked_dtype, suits_kernels
+
+Duplicates = Literal["sum", "keep"]
+_MULTIGRAPH, _ELL = Format("(i, j) -> (i: dense, j: compressed(nonunique))"), Format("ell")
+
+
+def asarray(obj: Any, format: str | AnyFormat | None = None, dtype: Any = None, *, copy: bool | None = None) -> Tensor:
+    """A tensor from a SciPy, NumPy or PyTorch array, nested lists, or another tensor.
+
+    Without `format`, the source's own is kept: a NumPy array gives a `dense` tensor. Going from a dense
+    source to a sparse format drops its zeros. Repeated entries of a SciPy or PyTorch array are summed.
+    Gradients flow back to a PyTorch tensor that requires them.
+
+    Indices are checked and copied. Values are shared, unless they have to be sorted, merged or cast, or `copy` is
+    True. Those of a SciPy matrix, which SciPy rearranges in place, are shared only if `copy` is False.
+    """
+    if isinstance(format, type | np.dtype) or (isinstance(format, str) and format in np.sctypeDict):
+        raise (SparsaValueError if isinstance(format, str) else SparsaTypeError)(
+            f"asarray's second argument is a format; write dtype={getattr(format, '__name__', format)!r}"
+        )
+    dtype = optional_dtype(dtype)
+    if isinstance(obj, Tensor):
+        tensor = obj if dtype is None else obj.astype(dtype, copy=False)
+    elif interop.is_scipy(obj):
+        pattern, values = interop.from_scipy(obj, dtype)
+        is_shared = obj.format not in ("lil", "dok") and values is not None and np.may_share_memory(values, obj.data)
+        tensor = _sharing(pattern, np.array(values) if is_shared and copy is None else values)
+    elif interop.is_sparse_torch(obj):
+        tensor = _from_sparse_torch(obj, dtype)
+    elif interop.is_torch(obj) and (is_learned(obj) or (obj.is_contiguous() and dtype is None)):
+        tensor = _following(
+            ValuePermutation(dense_pattern(tuple(obj.shape))), interop.value_array(obj, "the array", dtype), obj
+        )
+    else:
+        array = interop.value_array(obj, "the array", dtype)
+        if not array.flags.c_contiguous:
+            require_memory(f"a copy of an array of shape {array.shape}", array.nbytes)
+        tensor = _sharing(dense_pattern(array.shape), array.reshape(-1))
+    converted = tensor if format is None else tensor.asformat(format)
+    return converted.copy() if copy else converted
+
+
+def _from_sparse_torch(source: Any, dtype: np.dtype[Any] | None) -> Tensor:
+    if not (is_learned(source) and is_inexact(dtype or checked_dtype(interop.numpy_dtype(source.dtype)))):
+        return _sharing(*interop.from_sparse_torch(source, dtype))
+    listed = source.detach().coalesce() if source.is_sparse else source.detach()
+    numbers = np.arange(listed.values().numel()).reshape(listed.values().shape)
+    pattern, order = interop.from_sparse_torch(listed, None, numbers)
+    assert order is not None
+    if pattern.slots != numbers.size:
+        raise interop.repeated_indices()
+    permutation = ValuePermutation(pattern, None if np.array_equal(order, numbers.reshape(-1)) else order)
+    return Tensor._sharing(pattern, following(_in_dtype(source, dtype), permutation))
+
+
+def _in_dtype(source: Any, dtype: np.dtype[Any] | None) -> Any:
+    return source if dtype is None else source.to(getattr(interop.torch(), dtype.name))
+
+
+def detached(obj: Any) -> Tensor:
+    """As `asarray`, but outside PyTorch's graph, and sharing even a SciPy matrix's values."""
+    return asarray(obj.detach() if getattr(obj, "requires_grad", False) else obj, copy=False)
+
+
+def constant(x: Any) -> Tensor:
+    """A frozen private copy of anything that `asarray` takes, whose packed forms may be cached.
+
+    A dense array gives a tensor in the `dense` format, which computes as the array would.
+    """
+    tensor = detached(x)
+    return tensor if tensor._values.is_constant else frozen(tensor._pattern, tensor._slot_values())
+
+
+def from_coo(
+    coords: Any,
+    values: Any = None,
+    *,
+    shape: Any,
+    format: str | AnyFormat | None = None,
+    duplicates: Duplicates = "sum",
+    dtype: Any = None,
+) -> Tensor:
+    """A tensor from its entries, in any order. `coords` is ndim x nnz, or one array for each dimension.
+
+    `values=None` means all ones, and stores nothing. The default format is `csr` at rank 2, and otherwise
+    `csf`. Repeated coordinates are summed; with `duplicates="keep"` they stay, in a non-unique level.
+    """
+    sizes, keep, dtype = checked_shape(shape), _keeps(duplicates), optional_dtype(dtype)
+    target = default_format(len(sizes), keep) if format is None else as_format(format, len(sizes))
+    if keep and not keeps_repeats(target):
+        raise SparsaValueError(
+            f'duplicates="keep" needs a format that ends in a non-unique level, and {target.name or target} does '
+            f"not; use coo or {default_format(len(sizes), True)}"
+        )
+    coords = interop.from_dense_torch(coords)
+    coords = coords if isinstance(coords, list | tuple) else np.asarray(coords)
+    if isinstance(coords, np.ndarray) and coords.ndim != 2:
+        raise SparsaValueError(f"coords must have shape (ndim, nnz), not {np.shape(coords)}")
+    if len(coords) != len(sizes) and not (isinstance(coords, list | tuple) and not coords):
+        raise SparsaValueError(
+            f"coords has {len(coords)} rows, and the shape {sizes} has {len(sizes)} dimensions; coords is ndim x nnz"
+        )
+    rows = [_integers(coords[axis] if len(coords) else (), f"coords[{axis}]", 1) for axis in range(len(sizes))]
+    count = len(rows[0]) if rows else np.shape(coords)[-1]
+    for axis, row in enumerate(rows):
+        if len(row) != count:
+            raise SparsaValueError(f"coords[{axis}] has {len(row)} entries, and coords[0] has {count}")
+    indices = tuple(checked_indices(row, f"coords[{axis}]", sizes[axis], axis) for axis, row in enumerate(rows))
+    given = _values(values, (count,), "coords", dtype)
+    value_bytes = 8 if given is None else given.itemsize
+    permutation = pack(Entries(indices, None, count), sizes, target, sum_repeats=not keep, value_bytes=value_bytes)
+    return _following(permutation, given, values)
+
+
+def from_csr(
+    indptr: Any, indices: Any, values: Any = None, *, shape: Any, duplicates: Duplicates = "sum", dtype: Any = None
+) -> Tensor:
+    """A `csr` matrix whose row `i` has the columns `indices[indptr[i]:indptr[i + 1]]`, in any order.
+
+    The index arrays may be of any integer type. `values=None` means all ones, and stores nothing. Repeated
+    columns are summed; with `duplicates="keep"` they stay, in a non-unique level.
+    """
+    sizes, keep = _matrix_shape(shape), _keeps(duplicates)
+    indptr, indices = _integers(indptr, "indptr", 1), _integers(indices, "indices", 1)
+    permutation = pack_rows(
+        indptr, indices, sizes, _MULTIGRAPH if keep else interop.CSR, ("indptr", "indices"), not keep
+    )
+    return _following(permutation, _values(values, indices.shape, "indices", optional_dtype(dtype)), values)
+
+
+def from_padded(indices: Any, values: Any = None, *, shape: Any, dtype: Any = None) -> Tensor:
+    """An `ell` matrix whose row `i` has the columns `indices[i]`, where -1 is a blank, anywhere in the row.
+
+    `values` has the shape of `indices`, or is None for all ones. Repeated columns stay, as in a bag of ids.
+    """
+    sizes, ids = _matrix_shape(shape), _integers(indices, "indices", 2)
+    if len(ids) != sizes[0]:
+        raise SparsaValueError(f"indices has {len(ids)} rows, and the shape {sizes} has {sizes[0]}")
+    columns = checked_indices(ids, "indices", sizes[1], 1, least=-1).ravel()
+    given = _values(values, ids.shape, "indices", optional_dtype(dtype))
+    used = np.flatnonzero(columns >= 0)
+    entries = Entries((used // max(ids.shape[1], 1), columns[used]), None if len(used) == ids.size else used, len(used))
+    return _following(pack(entries, sizes, _ELL), None if given is None else given.reshape(-1), values)
+
+
+def optional_dtype(dtype: Any) -> np.dtype[Any] | None:
+    return None if dtype is None else checked_dtype(interop.numpy_dtype(dtype))
+
+
+def _keeps(duplicates: str) -> bool:
+    if duplicates not in ("sum", "keep"):
+        raise SparsaValueError(f'duplicates must be "sum" or "keep", not {duplicates!r}')
+    return duplicates == "keep"
+
+
+def _matrix_shape(shape: Any) -> tuple[int, ...]:
+    sizes = checked_shape(shape)
+    if len(sizes) != 2:
+        raise SparsaValueError(f"shape must have 2 dimensions, not {sizes}")
+    return sizes
+
+
+def _integers(source: Any, name: str, ndim: int) -> Array:
+    return integer_array(source if type(source) is np.ndarray else interop.from_dense_torch(source), name, ndim)
+
+
+def _values(values: Any, shape: tuple[int, ...], beside: str, dtype: np.dtype[Any] | None) -> Array | None:
+    if values is None:
+        return None if dtype is None else np.ones(shape, dtype)
+    with untaped() if is_learned(values) else contextlib.nullcontext():  # those are followed, and not read
+        array = interop.value_array(values.detach() if isinstance(values, Tensor) else values, "values", dtype)
+    if array.shape != shape:
+        raise SparsaValueError(f"values has shape {array.shape}, and {beside} needs {shape}")
+    return array
+
+
+def _sharing(pattern: Pattern, slot_values: Array | None) -> Tensor:
+    """A tensor of values that may still be the caller's strided or byte-swapped array."""
+    if slot_values is None or suits_kernels(slot_values):
+        return Tensor._of(pattern, slot_values)
+    entries = slot_values if pattern.entry_slots is None else slot_values[pattern.entry_slots]
+    return Tensor._sharing(pattern, Values.of_entries(pattern, entries))
+
+
+def _following(permutation: ValuePermutation, values: Array | None, source: Any) -> Tensor:
+    """`source` is what the caller gave as the values."""
+    if isinstance(source, Tensor) and source.requires_grad:
+        source = source.to_torch(copy=False)
+    if values is not None and interop.is_torch(source):
+        is_shared = permutation.sources is permutation.runs is permutation.targets is None and source.is_contiguous()
+        if is_shared or (is_learned(source) and is_inexact(values.dtype)):
+            return Tensor._sharing(permutation.pattern, following(_in_dtype(source, values.dtype), permutation))
+    tensor = _sharing(permutation.pattern, moved := permutation.apply(values))
+    tensor._values.adopts = values is None and moved is not None
+    return tensor

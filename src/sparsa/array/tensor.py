@@ -1,0 +1,324 @@
+"""The tensor that users hold: a pattern, and values that lie in NumPy, in PyTorch or on a GPU."""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import math
+import weakref
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from sparsa.array import interop
+from sparsa.array.base import CURRENT_TRACE, ArrayBase
+from sparsa.array.scipy_operands import answer_to_scipy
+from sparsa.array.torch_values import TorchValues, is_learned, moved
+from sparsa.compiler.formats.format import AnyFormat, dense_format, is_dense
+from sparsa.compiler.formats.levels import Array
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.storage.conversion import conversion, to_array
+from sparsa.storage.pattern import Pattern, restored
+from sparsa.storage.permutation import ValuePermutation
+from sparsa.storage.values import Values, aligned_empty, checked_dtype
+
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
+
+
+class Tensor(ArrayBase):
+    """A shape, a format, the entries that are stored, and their values.
+
+    Make one with `asarray`, `from_coo`, `from_csr`, `from_padded` or `read`. Its pattern never changes.
+    Its values may be updated in place, through `values` or by `*=` and its kin.
+    """
+
+    __slots__ = ("__weakref__", "_pattern", "_values")
+    __array_ufunc__ = None  # makes NumPy defer to the reflected operators, and not densify
+    _pattern: Pattern
+    _values: Values
+
+    if TYPE_CHECKING:  # of the methods that all share, those that give a tensor here
+
+        @property
+        def T(self) -> Tensor: ...
+        def transpose(self, *axes: Any) -> Tensor: ...
+        def reshape(self, *shape: Any) -> Tensor: ...
+        def asformat(self, format: str | AnyFormat, /) -> Tensor: ...
+        def astype(self, dtype: Any, *, copy: bool = True) -> Tensor: ...
+        def with_values(self, values: Any, /) -> Tensor: ...
+        def copy(self) -> Tensor: ...
+        def to(self, device: Any, /) -> Tensor: ...
+
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        raise SparsaTypeError("make a Tensor with sparsa.asarray, from_coo, from_csr, from_padded or read")
+
+    @staticmethod
+    def _sharing(pattern: Pattern, values: Values) -> Tensor:
+        tensor = object.__new__(Tensor)
+        tensor._pattern, tensor._values = pattern, values
+        return tensor
+
+    @staticmethod
+    def _of(pattern: Pattern, slot_values: Array | None) -> Tensor:
+        """Checks nothing: the values are as `Values.read` promises."""
+        tensor = object.__new__(Tensor)
+        tensor._pattern, tensor._values = pattern, Values(slot_values)
+        return tensor
+
+    def _slot_values(self) -> Array | None:
+        """One value a slot, for work in Python. What is being traced then depends on these very numbers."""
+        slots = self._values.read(self._pattern)
+        if (trace := CURRENT_TRACE.get()) is not None:
+            trace.note_read(self)
+        return slots
+
+    def _as_array(self) -> Array:
+        """The values of a tensor in a plain, dense format: the caller's own array, even if that is strided."""
+        values, pattern = self._values, self._pattern
+        if values.entries is not None:
+            return to_array(pattern, values.entries)
+        if values.is_constant and values.has_values:
+            return values.constant_array(pattern, lambda: to_array(pattern, values.slots))
+        return to_array(pattern, values.read(pattern))
+
+    def _tracked_slots(self) -> Any:
+        """The slots as a PyTorch tensor, if PyTorch expects a gradient of whatever is now computed from them."""
+        values = self._values
+        if type(values) is TorchValues and values.requires_grad and interop.torch().is_grad_enabled():
+            return values.slot_tensor()
+        return None
+
+    def _moved(self, permutation: ValuePermutation) -> Tensor:
+        if permutation.pattern is self._pattern:
+            return self
+        if (slots := self._tracked_slots()) is not None:
+            return Tensor._sharing(permutation.pattern, TorchValues(moved(slots, permutation)))
+        return Tensor._of(permutation.pattern, permutation.apply(self._slot_values()))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each dimension."""
+        return self._pattern.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return len(self._pattern.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, stored or not."""
+        return math.prod(self._pattern.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the values; float64 if none are stored."""
+        return self._values.dtype
+
+    @property
+    def format(self) -> AnyFormat:
+        """How the entries are stored."""
+        return self._pattern.format
+
+    @property
+    def nnz(self) -> int:
+        """The number of stored entries, counting stored zeros and each repeat, but not padding."""
+        return self._pattern.nnz
+
+    @property
+    def device(self) -> str:
+        """Where the values are: "cpu", or a GPU such as "cuda:0"."""
+        return "cpu" if self._values.gpu is None else f"cuda:{self._values.gpu}"
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether its values are a PyTorch tensor that gradients flow back to."""
+        return self._values.requires_grad
+
+    @property
+    def coords(self) -> Array:
+        """The indices of the stored entries, in storage order: a new int64 array of shape (ndim, nnz)."""
+        return self._pattern.entries().stacked()
+
+    @property
+    def values(self) -> Any:
+        """One value for each column of `coords`. Updating it in place changes the tensor.
+
+        It is a NumPy array, which is read-only for a constant and for a tensor that stores no values. If the values
+        require a gradient it is a PyTorch tensor, and on a GPU it is a dense tensor there.
+        """
+        return self._values.lend(self._pattern)
+
+    @values.setter
+    def values(self, values: Any) -> None:
+        # `A.values *= 2` updates the array in place, and then assigns it back.
+        if _address_of(values) is None or _address_of(values) != _address_of(self.values):
+            raise SparsaTypeError("values cannot be replaced: write A.values[:] = v, or use A.with_values(v)")
+
+    @property
+    def pattern(self) -> Tensor:
+        """The same entries, all ones. It stores no values, and takes the other operand's dtype."""
+        ones = Tensor._of(self._pattern, None)
+        return ones if self._values.gpu is None else ones.to(self.device)
+
+    def detach(self) -> Tensor:
+        """The same pattern and memory, outside PyTorch's graph."""
+        if type(self._values) is not TorchValues:
+            return self.__copy__()
+        source, permutation = self._values.source
+        return Tensor._sharing(self._pattern, TorchValues(source.detach(), permutation))
+
+    def item(self) -> Any:
+        """Its one element, as a Python number. On a GPU, this waits for it."""
+        if self.size != 1:
+            raise SparsaValueError(f"item needs a tensor of one element, not one of shape {self.shape}")
+        return self.to("cpu").to_numpy().item()
+
+    def to_numpy(self) -> Array:
+        """A dense array, with zero for each absent entry. That of a `dense` tensor shares its values."""
+        values = self._values
+        is_shared = self._pattern.is_array and values.entries is not None and values.entries.dtype.isnative
+        return to_array(self._pattern, values.entries if is_shared else self._slot_values())
+
+    def to_scipy(self) -> Any:
+        """A copy as a SciPy sparse array: in the same format if SciPy has it, or else as CSR or COO."""
+        return interop.to_scipy(self._pattern, self._slot_values())
+
+    def to_torch(self, *, copy: bool = True) -> Any:
+        """A copy as a PyTorch tensor: in the same layout if PyTorch has it, or else as sparse COO.
+
+        With `copy=False` it shares the values, unless they are padded or constant. Gradients pass through.
+        """
+        pattern, slots = self._pattern, self._tracked_slots()
+        if slots is None:
+            return interop.to_torch(pattern, self._slot_values(), copy)
+        slots = slots.clone() if copy else slots
+        if not is_dense(self.format):
+            return interop.sparse_torch(pattern, slots, coalesces=copy)
+        if not pattern.is_array:
+            return moved(slots, conversion(pattern, dense_format(range(self.ndim)))).reshape(self.shape)
+        order = array_order(pattern)
+        return slots.reshape([self.shape[axis] for axis in order]).permute([*map(order.index, range(self.ndim))])
+
+    def matvec(self, x: Any) -> Any:
+        """`self @ x`. By this and `rmatvec`, SciPy's solvers take a matrix as a linear operator."""
+        return self @ x
+
+    def rmatvec(self, x: Any) -> Any:
+        """The conjugate transpose times `x`."""
+        return (self.T @ x.conj()).conj() if self.dtype.kind == "c" else self.T @ x
+
+    matmat, rmatmat = matvec, rmatvec
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise SparsaTypeError("a tensor's pattern is fixed: update A.values in place, or build a new tensor")
+
+    def __bool__(self) -> bool:
+        if self._values.gpu is not None:
+            raise SparsaTypeError(f"the tensor is on {self.device}; call its item(), which waits for the GPU")
+        if self.size != 1:
+            raise SparsaValueError(f"the truth value of a tensor of shape {self.shape} is ambiguous")
+        return bool(self.item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        is_fixed = self._values.gpu is None and self._tracked_slots() is None
+        if is_dense(self.format) and is_fixed:
+            return np.array(self.to_numpy(), dtype, copy=copy)
+        if (answer := answer_to_scipy(self if is_fixed else None)) is not None:
+            return answer
+        if is_dense(self.format) and self._values.gpu is None:
+            raise SparsaTypeError("NumPy would lose the tensor's gradient; call its detach() or to_torch()")
+        self._slot_values()  # raises if they are on a GPU
+        raise SparsaTypeError("a sparse tensor is never made dense implicitly; call its to_numpy() or to_scipy()")
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (_DLPACK_CPU, 0) if self._values.gpu is None else (_DLPACK_CUDA, self._values.gpu)
+
+    def __dlpack__(self, **options: Any) -> object:
+        if not self._pattern.is_array or self.requires_grad:
+            raise BufferError("only a dense tensor that needs no gradient can be shared through DLPack")
+        if self._values.gpu is None:
+            return self.to_numpy().__dlpack__(**options)
+        return cast(Any, self._values).capsule(self._pattern, **options)
+
+    def __repr__(self) -> str:
+        values = self._values
+        parts = [f"shape={self.shape}", f"nnz={self.nnz}", f"dtype={self.dtype}" if values.has_values else "no values"]
+        parts += [f"format={self.format.name or str(self.format)!r}", *["constant"] * values.is_constant]
+        parts += [f"device={self.device!r}"] * (values.gpu is not None) + ["requires_grad=True"] * values.requires_grad
+        return f"Tensor({', '.join(parts)})"
+
+    def __copy__(self) -> Tensor:
+        return Tensor._sharing(self._pattern, self._values)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """Within one copy, what shared its values still does: a transpose, or a module's parameter."""
+        values = self._values
+        if values.gpu is not None:
+            return self.copy()
+        if id(values) not in memo:
+            if type(values) is TorchValues:
+                memo[id(values)] = TorchValues(copy.deepcopy(values.source[0], memo), values.source[1])
+            else:
+                memo[id(values)] = values if values.is_constant else self.copy()._values
+        return Tensor._sharing(self._pattern, memo[id(values)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copyreg.__newobj__, (Tensor,), self.__getstate__()  # type: ignore[attr-defined]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data, so that a pickle names no private class. One tensor carries a pattern for all that share it."""
+        pattern, values = self._pattern, self._values
+        known = pattern.derived.get("pickled")
+        if (carrier := known and known()) is self:
+            return {"pattern": pattern.as_data()}
+        if carrier is None:
+            pattern.derived["pickled"] = weakref.ref(carrier := Tensor._of(pattern, None))
+        if type(values) is TorchValues and is_learned(values.source[0]):
+            source, moves = values.source
+            steps = moves and (moves.sources, moves.runs, moves.gathered, moves.targets)
+            return {"entries": carrier, "learned": source, "steps": steps}
+        return {"entries": carrier, "values": self._slot_values(), "is_constant": values.is_constant}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._pattern = pattern = state["entries"]._pattern if "entries" in state else restored(*state["pattern"])
+        if "learned" in state:
+            self._values = TorchValues(state["learned"], state["steps"] and ValuePermutation(pattern, *state["steps"]))
+            _checked_slots(pattern, self._values.read(pattern))
+            return
+        slots = _checked_slots(pattern, state.get("values"))
+        self._values = frozen(pattern, slots)._values if state.get("is_constant") else Values(slots)
+
+
+def array_order(pattern: Pattern) -> list[int]:
+    """A plain array's dimensions, from the largest stride to the smallest."""
+    return [coordinate.base.dimension for coordinate in pattern.format.coordinates]  # type: ignore[union-attr]
+
+
+def _address_of(values: Any) -> object:
+    """Equal for two views of the same values."""
+    if isinstance(values, np.ndarray):
+        return values.ctypes.data, values.shape, values.strides
+    if interop.is_torch(values):
+        return values.data_ptr(), values.shape, values.stride()
+    return id(values._values.source) if isinstance(values, Tensor) and values._values.gpu is not None else None
+
+
+def frozen(pattern: Pattern, slot_values: Array | None) -> Tensor:
+    """A constant with its own copy of the values."""
+    if slot_values is not None:
+        own = aligned_empty(len(slot_values), slot_values.dtype)
+        own[:] = slot_values
+        # NumPy refuses to make a view of a read-only array writeable again.
+        for array in own, own.base:
+            cast(Array, array).setflags(write=False)
+        slot_values = own
+    return Tensor._sharing(pattern, Values(slot_values, is_constant=True))
+
+
+def _checked_slots(pattern: Pattern, values: Array | None) -> Array | None:
+    if values is None:
+        return None
+    if values.shape != (pattern.slots,):
+        raise SparsaValueError(f"the pickled tensor is damaged: it has {values.size} values, not {pattern.slots}")
+    return np.require(np.asarray(values), checked_dtype(values.dtype), ("C", "A", "W"))

@@ -1,0 +1,6 @@
+"""Finds the fastest formats and schedules for a program on the user's data, by measuring."""
+
+from sparsa.autotune.listing import tasks
+from sparsa.autotune.tuner import tune
+
+__all__ = ["tasks", "tune"]

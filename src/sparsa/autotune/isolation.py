@@ -1,0 +1,116 @@
+"""Runs pieces of a program by themselves, on the values that they see in a real call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.array.operands import add_value
+from sparsa.backends.cpu.executable import Result
+from sparsa.compiler.graph.nodes import BoundsCheck, Compute, Convert, Graph, Node, Scan, View, writes_in_place
+from sparsa.compiler.graph.views import store_views
+from sparsa.compiler.notation.expressions import Extent, Operand, subexpressions
+from sparsa.compiler.notation.sizes import Size
+from sparsa.compiler.pipeline import link
+from sparsa.errors import CompilerError
+from sparsa.storage.pattern import Pattern, Stored
+
+Values = dict[Operand, Any]
+
+
+def without_updates(graph: Graph) -> Graph:
+    """A fork that changes no argument. What an update would have read is returned instead."""
+    graph, lost = graph.fork(), set[Operand]()
+    made = {node.result for node in graph.nodes if isinstance(node, Compute)}
+    nodes, graph.nodes, graph.destinations = graph.nodes, [], {}
+    for node in nodes:
+        if writes_in_place(node) or not lost.isdisjoint(node.operands):
+            lost.update(node.results)
+            graph.outputs += (operand for operand in node.operands if operand in made)
+        else:
+            graph.nodes.append(node)
+    graph.outputs = [output for output in dict.fromkeys(graph.outputs) if output not in lost]
+    graph.measured = [operand for operand in graph.measured if operand not in lost]
+    return graph
+
+
+def bound(graph: Graph, flat: Sequence[Any], patterns: Sequence[Pattern]) -> Callable[[], Sequence[Result]]:
+    """A call of the compiled graph, which gives its outputs."""
+    store_views(graph)
+    executable = link(graph)
+
+    def run() -> Sequence[Result]:
+        if (results := executable.run(flat, patterns)) is None:
+            raise CompilerError("a piece of a program refused the values that it was made for")
+        return results
+
+    return run
+
+
+def _sizes_of(node: Node) -> Iterator[Size]:
+    yield from (size for result in node.results for size in result.shape)
+    if isinstance(node, Compute | BoundsCheck):
+        sides = (node.value, node.target) if isinstance(node, Compute) else (node.subscript, Extent(node.size))
+        yield from (index.extent for index in node.indices)
+        yield from (part.size for side in sides for part in subexpressions(side) if isinstance(part, Extent))
+
+
+def isolated(
+    nodes: Sequence[Node], outputs: Sequence[Operand], values: Mapping[Operand, Any]
+) -> Callable[[], Sequence[Result]]:
+    """Some nodes as a program of their own, whose arguments are what they read."""
+    graph, flat, patterns = Graph(nodes=list(nodes), outputs=list(outputs)), list[Any](), list[Pattern]()
+    made = {result for node in nodes for result in node.results}
+    for operand in (operand for operand in graph.reads() if operand not in made):
+        graph.inputs.append((len(flat), operand))
+        graph.supplied.append(operand)
+        add_value(values[operand], flat, patterns)
+    given = {size.root for _, operand in graph.inputs for size in operand.shape}
+    for size in dict.fromkeys(size.root for node in nodes for size in _sizes_of(node)):
+        if size.constant is None and size not in given:
+            graph.size_arguments.append((len(flat), size))
+            flat.append(size.example)
+    graph.argument_count = len(flat)
+    return bound(graph, flat, patterns)
+
+
+def operand_values(graph: Graph, flat: Sequence[Any], patterns: Sequence[Pattern]) -> Values:
+    """What each kernel reads; in a loop, at the first step. The graph has no updates, and its ids are good."""
+    remaining = iter(patterns)
+    values: Values = {
+        operand: flat[place] if operand.structure is None else Stored(next(remaining), flat[place + 1])
+        for place, operand in graph.inputs
+    }
+
+    def run_whole(outputs: Sequence[Operand]) -> Sequence[Result]:
+        (fork := graph.fork()).outputs = list(outputs)
+        fork.drop_dead_nodes()
+        return bound(fork, flat, patterns)()
+
+    _evaluate(graph, values, run_whole)
+    return values
+
+
+def _evaluate(graph: Graph, values: Values, run: Callable[[Sequence[Operand]], Sequence[Result]]) -> None:
+    read = (operand for node in graph.nodes if isinstance(node, Compute | Scan) for operand in node.operands)
+    if wanted := [operand for operand in dict.fromkeys(read) if operand not in values]:
+        for operand, value in zip(wanted, run(wanted)):
+            values[operand] = (
+                value if operand.has_values or not isinstance(value, Stored) else value._replace(values=None)
+            )
+    for loop in (node for node in graph.nodes if isinstance(node, Scan) and node.steps.example):
+        # The sizes of a pattern that the body builds are not known out here.
+        if all(
+            isinstance(n, BoundsCheck | View | Convert) or (isinstance(n, Compute) and not n.assembles)
+            for n in loop.body.nodes
+        ):
+            values.update((link.inner, values[link.outer]) for link in loop.carries)
+            values.update((link.inner, np.array(values[link.outer][-loop.reverse])) for link in loop.slices)
+            _evaluate(loop.body, values, functools.partial(_run_nodes, loop.body.nodes, values))
+
+
+def _run_nodes(nodes: Sequence[Node], values: Values, outputs: Sequence[Operand]) -> Sequence[Result]:
+    return isolated(nodes, outputs, values)()

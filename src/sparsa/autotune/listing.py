@@ -1,0 +1,91 @@
+"""`tasks`: a program's tuning tasks and their candidates, for people."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sparsa.array.devices import any_on_gpu
+from sparsa.backends.llvm.machine import find_target, host_target
+from sparsa.compiler.formats.format import AnyFormat, transposed
+from sparsa.compiler.graph.graph_printer import format_node
+from sparsa.compiler.graph.tasks import Task, letter
+from sparsa.compiler.planner import Call, Planner
+from sparsa.compiler.records.record import Choice
+from sparsa.compiler.schedule.schedule import Schedule, with_operand_names
+from sparsa.dispatch.programs import TracedCall
+from sparsa.errors import SparsaTypeError
+from sparsa.tracing import pytrees
+from sparsa.tracing.trace import CURRENT
+from sparsa.transforms.jit import Jitted, _on_trees
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The `formats` of the operands that change theirs, by name, and the `schedule`, or None for the default one."""
+
+    formats: dict[str, AnyFormat]
+    schedule: Schedule | None
+
+    def __repr__(self) -> str:
+        formats = ", ".join(_describe(name, format) for name, format in self.formats.items()) or "formats as given"
+        return f"{formats}; {'the default schedule' if self.schedule is None else self.schedule}"
+
+
+def _describe(name: str, format: AnyFormat) -> str:
+    if format.name is None and format.ndim == 2 and (turned := transposed(format, (1, 0)).name):
+        return f"{name}.T: {turned}"
+    return f"{name}: {format.name or format}"
+
+
+def public_candidate(task: Task, choice: Choice) -> Candidate:
+    names = {letter(number): operand.name for number, operand in enumerate(task.operands)}
+    schedule = None if choice.schedule is None else with_operand_names(choice.schedule, names)
+    return Candidate({task.operands[number].name: format for number, format in choice.layout}, schedule)
+
+
+class TuningTask:
+    """One kernel's computation. `expression` has the names that its candidates use."""
+
+    def __init__(self, task: Task, planner: Planner, call: Call) -> None:
+        self._task, self._planner, self._call = task, planner, call
+        self.expression = format_node(task.node)
+
+    def candidates(self, target: str | None = None) -> list[Candidate]:
+        """Each format that the rules offer, with its default schedule and those that differ from it in one choice.
+
+        The first is what runs untuned. The tuner also combines these changes. `target` is an LLVM CPU name.
+        """
+        listed = self._planner.candidates(self._task, self._call, find_target(target)).listed()
+        return [public_candidate(self._task, candidate.choice) for candidate in listed]
+
+    def __repr__(self) -> str:
+        return f"Task({self.expression})"
+
+
+def gpu_call(f: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Any, Any, Any] | None:
+    """The operator, its static arguments, its operands and their names, if any operand is on a GPU."""
+    leaves: list[Any] = []
+    pytrees.flatten((tuple(arguments), keywords), leaves)
+    if CURRENT.get() or not callable(f) or not any_on_gpu(leaves):
+        return None
+    if hasattr(f, "_as_call"):  # an optimizer's step
+        return f._as_call(arguments, keywords)  # type: ignore[no-any-return]
+    return (_on_trees, *(f if isinstance(f, Jitted) else Jitted(f, ()))._flatten(arguments, keywords))
+
+
+def trace_for_tuning(f: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[TracedCall, Planner, Call]:
+    if CURRENT.get():
+        raise SparsaTypeError("a function is tuned on real data, so tune it before it is called under jit")
+    if not callable(f):
+        raise SparsaTypeError(f"the first argument is the function to tune, not {type(f).__name__}")
+    traced: TracedCall = (f if hasattr(f, "_trace") else Jitted(f, ()))._trace(arguments, keywords)
+    planner = traced.planner(host_target())
+    return traced, planner, Call(planner.graph, traced.flat, traced.patterns)
+
+
+def tasks(f: Any, /, *arguments: Any, **keywords: Any) -> list[TuningTask]:
+    """The tuning tasks of `f` for these arguments: one for each stage that has no schedule of yours. Nothing runs."""
+    _, planner, call = trace_for_tuning(f, arguments, keywords)
+    return [TuningTask(task, planner, call) for task in planner.tasks]

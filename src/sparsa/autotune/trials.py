@@ -1,0 +1,120 @@
+"""Runs one task's candidates on its real operands."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sparsa.autotune.isolation import isolated
+from sparsa.autotune.measuring import Run, agrees, seconds_per_call, stored_values
+from sparsa.backends.cpu.executable import Result
+from sparsa.compiler.formats.format import AnyFormat
+from sparsa.compiler.graph.nodes import Graph
+from sparsa.compiler.graph.passes.apply_choices import Rewriter, is_turn, turning_order
+from sparsa.compiler.graph.tasks import Task
+from sparsa.compiler.notation.expressions import Operand, accesses
+from sparsa.compiler.notation.promotion import is_inexact
+from sparsa.compiler.records.record import Choice
+from sparsa.storage.conversion import convert, dense_pattern
+from sparsa.storage.pattern import Stored
+from sparsa.storage.values import aligned_empty
+
+_MOST_KEPT = 4  # converted operands
+_MOST_RANDOMISED = 1 << 23  # elements of an operand; a table may be far larger than the memory that it takes
+
+
+def _aligned(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """As a program's own temporaries are."""
+    copy = aligned_empty(array.size, array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+class Trials:
+    def __init__(self, task: Task, values: Mapping[Operand, Any]) -> None:
+        self.task, self._values = task, {operand: values[operand] for operand in task.operands[1:]}
+        self._converted: dict[tuple[Operand, AnyFormat], Any] = {}
+        self._conversion_seconds: dict[tuple[int, AnyFormat], float] = {}
+        self.packing_seconds: dict[tuple[int, AnyFormat], float] = {}
+        self.default = self.prepare(Choice())
+        self._expected: Result = self.default()[0]
+        found = stored_values(self._expected)
+        if not found.any() or (is_inexact(found.dtype) and not np.isfinite(found).all()):
+            self._randomise()
+
+    def _randomise(self) -> None:
+        """Zeros would let a wrong kernel pass, and infinities would fail a padded one that is right."""
+        node, random = self.task.node, np.random.default_rng(0)
+        ids = {a.operand for outer in accesses(node.value, node.target) for a in accesses(*outer.subscripts)}
+        for operand, value in self._values.items():
+            old = value.values if isinstance(value, Stored) else value
+            if operand.shape and old is not None and operand not in ids and old.size <= _MOST_RANDOMISED:
+                new = np.empty_like(old)
+                if isinstance(value, Stored) or new.strides == value.strides:
+                    new[...] = random.uniform(0.5, 1 if is_inexact(new.dtype) else 9, new.shape)
+                    self._values[operand] = value._replace(values=new) if isinstance(value, Stored) else new
+        self.default = self.prepare(Choice())
+        self._expected = self.default()[0]
+
+    def prepare(self, choice: Choice) -> Run:
+        """The kernel alone, compiled, on operands that are converted already."""
+        rewriter = Rewriter(Graph())
+        node, values = rewriter.add(self.task, choice), dict(self._values)
+        for number, format in (item for item in choice.layout if item[0]):
+            values[rewriter.forms[self.task.operands[number], format]] = self._in_format(number, format, rewriter)
+        return isolated([node], [node.result], values)
+
+    def _in_format(self, number: int, format: AnyFormat, rewriter: Rewriter) -> Any:
+        operand, start = self.task.operands[number], time.perf_counter()
+        if (found := self._converted.pop((operand, format), None)) is None:
+            value = self._values[operand]
+            if is_turn(operand, format):
+                found = _aligned(value.transpose(turning_order(format)))
+            else:
+                found = self._convert(operand, value, format, rewriter.forms[operand, format].has_values)
+            self.packing_seconds[number, format] = time.perf_counter() - start
+        self._converted[operand, format] = found
+        if len(self._converted) > _MOST_KEPT + len(self._values):
+            del self._converted[next(iter(self._converted))]
+        return found
+
+    def _convert(self, operand: Operand, value: Any, format: AnyFormat, has_values: bool) -> Stored:
+        source = value if isinstance(value, Stored) else Stored(dense_pattern(value.shape), value.reshape(-1))
+        pattern, values = convert(*source, format, operand.dtype)
+        for (other, other_format), twin in self._converted.items():  # which is walked as one with it
+            if operand.structure and (other.structure, other_format) == (operand.structure, format):
+                pattern = twin.pattern
+        if has_values:
+            values = _aligned(np.ones(pattern.slots, operand.dtype) if values is None else values)
+        return Stored(pattern, values)
+
+    def is_right(self, choice: Choice, run: Run) -> bool:
+        (result,) = run()
+        if (format := dict(choice.layout).get(0)) is not None:
+            result = result.transpose(np.argsort(turning_order(format)))
+        is_right = agrees(result, self._expected)
+        # The buffer goes back to the pool, where a kernel that wrote nothing would find the right answer in it.
+        if isinstance(buffer := result.values if isinstance(result, Stored) else result, np.ndarray):
+            buffer[...] = ~buffer if buffer.dtype.kind in "biu" else np.nan
+        return is_right
+
+    def conversion_seconds(self, number: int, format: AnyFormat) -> float:
+        """What one call pays for it, with any work on the pattern done already."""
+        operand = self.task.operands[number]
+        if (number, format) not in self._conversion_seconds:
+            rewriter = Rewriter(Graph())
+            planned = rewriter.add(self.task, Choice(((number, format),)))
+            form, values = rewriter.forms[operand, format], dict(self._values)
+            if number == 0:
+                values[form] = _aligned(stored_values(self._expected).transpose(turning_order(format)))
+            elif isinstance(value := values[operand], Stored):  # a clone, so that what it derives goes with it
+                values[operand] = value._replace(pattern=replace(value.pattern))
+            made = operand if number == 0 else form
+            run = isolated([n for n in rewriter.graph.nodes if n is not planned and made in n.results], [made], values)
+            run()
+            self._conversion_seconds[number, format] = seconds_per_call([run], 3, 0.05)[0]
+        return self._conversion_seconds[number, format]

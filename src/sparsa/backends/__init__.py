@@ -1,0 +1,1 @@
+"""What differs between processors: `cpu/` and `cuda/`, with `llvm/` under both."""

@@ -1,0 +1,130 @@
+"""Aligned, pooled buffers for results and temporaries, as Loop code.
+
+Page faults on a fresh buffer cost more than most kernels that fill it, so large buffers are kept
+for reuse, up to a budget, and ask for huge pages.
+"""
+
+import mmap
+
+from sparsa.backends.cpu.runtime.threads import atomic, wait_until_zero
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.loop_expressions import (
+    NULL,
+    Expression,
+    Global,
+    Symbol,
+    call,
+    cast,
+    equal,
+    maximum,
+    not_equal,
+    select,
+    typed,
+)
+from sparsa.compiler.loop.types import ADDRESS, FLOAT64, INDEX, INT32, VOID
+
+STATE = "sparsa_memory"
+ALLOCATE = "sparsa_allocate"  # (bytes as a float64, which cannot overflow) -> address, or null if refused
+RELEASE = "sparsa_release"  # (address or null)
+RELEASE_CAPSULE = "sparsa_release_capsule"
+RESET = "sparsa_reset_memory"  # (limit, budget)
+
+_ALIGNMENT = 64
+_SMALLEST_POOLED = 1 << 15
+_HUGE_PAGE = 1 << 21
+_SLOTS = 64
+
+_LOCK, _LIMIT, _BUDGET, _KEPT_BYTES, _KEPT_COUNT, _KEPT = range(6)  # kept buffers, oldest first
+STATE_BYTES = 8 * (_KEPT + _SLOTS)
+_BASE, _CAPACITY = -2, -1  # the words before a buffer
+
+_state = Global(INDEX.pointer, STATE)
+LIMIT = _state[_LIMIT]  # the bytes past which an allocation is refused
+
+
+def _header(buffer: Expression) -> Expression:
+    return cast(buffer, INDEX.pointer)
+
+
+def _lock(builder: Builder) -> None:
+    wait_until_zero(builder, atomic("exchange", _state, _LOCK, 1))
+
+
+def _unlock(builder: Builder) -> None:
+    builder.evaluate(atomic("exchange", _state, _LOCK, 0))
+
+
+def _free(builder: Builder, buffer: Expression) -> None:
+    builder.evaluate(call("free", VOID, cast(_header(buffer)[_BASE], ADDRESS)))
+
+
+def _take(builder: Builder, slot: Expression) -> Expression:
+    buffer = builder.let(_state[_KEPT + slot])
+    builder.store(_state, _KEPT_COUNT, _state[_KEPT_COUNT] - 1)
+    builder.store(_state, _KEPT_BYTES, _state[_KEPT_BYTES] - _header(buffer)[_CAPACITY])
+    with builder.loop(slot, _state[_KEPT_COUNT]) as later:
+        builder.store(_state, _KEPT + later, _state[_KEPT + later + 1])
+    return buffer
+
+
+def define_allocator(builder: Builder) -> None:
+    _define_allocate(builder)
+    _define_release(builder)
+    capsule, limit, budget = Symbol(ADDRESS, "capsule"), Symbol(INDEX, "limit"), Symbol(INDEX, "budget")
+    with builder.function(RELEASE_CAPSULE, [capsule], exported=True):
+        builder.evaluate(call(RELEASE, VOID, call("PyCapsule_GetPointer", ADDRESS, capsule, NULL)))
+    with builder.function(RESET, [limit, budget], exported=True):
+        for word, value in (_LOCK, 0), (_KEPT_BYTES, 0), (_KEPT_COUNT, 0):
+            builder.store(_state, word, value)
+        builder.store(_state, _LIMIT, limit)
+        builder.store(_state, _BUDGET, budget)
+
+
+def _define_allocate(builder: Builder) -> None:
+    requested = Symbol(FLOAT64, "requested")
+    with builder.function(ALLOCATE, [requested], ADDRESS, exported=True):
+        with builder.when(requested > cast(_state[_LIMIT], FLOAT64)):
+            builder.finish(NULL)
+        size = builder.let(maximum(cast(requested, INDEX), 1))
+        with builder.when(size >= _SMALLEST_POOLED):
+            _lock(builder)
+            with builder.loop(0, _state[_KEPT_COUNT]) as age:
+                slot = builder.let(_state[_KEPT_COUNT] - 1 - age)  # the newest is likeliest to be in a cache
+                capacity = builder.let(_header(_state[_KEPT + slot])[_CAPACITY])
+                with builder.when((size <= capacity) & (capacity <= size + (size >> 1))):
+                    reused = _take(builder, slot)
+                    _unlock(builder)
+                    builder.finish(cast(reused, ADDRESS))
+            _unlock(builder)
+        huge = builder.let(size >= 2 * _HUGE_PAGE)
+        alignment = builder.let(select(huge, _HUGE_PAGE, _ALIGNMENT))
+        capacity = builder.let((size + alignment - 1) & -alignment)
+        base = builder.let(cast(call("malloc", ADDRESS, capacity + alignment + 16), INDEX))
+        with builder.when(equal(base, 0)):
+            builder.finish(NULL)
+        buffer = builder.let(cast((base + alignment + 15) & -alignment, ADDRESS))
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            with builder.when(huge):
+                builder.evaluate(call("madvise", INT32, buffer, capacity, typed(mmap.MADV_HUGEPAGE, INT32)))
+        builder.store(_header(buffer), _BASE, base)
+        builder.store(_header(buffer), _CAPACITY, capacity)
+        builder.finish(buffer)
+
+
+def _define_release(builder: Builder) -> None:
+    buffer = Symbol(ADDRESS, "buffer")
+    with builder.function(RELEASE, [buffer], exported=True):
+        with builder.when(not_equal(buffer, NULL)):
+            capacity = builder.let(_header(buffer)[_CAPACITY])
+            with builder.when((capacity < _SMALLEST_POOLED) | (capacity > _state[_BUDGET])):
+                _free(builder, buffer)
+                builder.finish()
+            _lock(builder)
+            with builder.repeat(
+                equal(_state[_KEPT_COUNT], _SLOTS) | (_state[_KEPT_BYTES] + capacity > _state[_BUDGET])
+            ):
+                _free(builder, _take(builder, typed(0, INDEX)))
+            builder.store(_state, _KEPT + _state[_KEPT_COUNT], cast(buffer, INDEX))
+            builder.store(_state, _KEPT_COUNT, _state[_KEPT_COUNT] + 1)
+            builder.store(_state, _KEPT_BYTES, _state[_KEPT_BYTES] + capacity)
+            _unlock(builder)

@@ -1,0 +1,62 @@
+"""Native helper routines, such as checks and sorts, written with the Loop builder."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsa.backends.cpu.runtime.entry import Entry, build_entry, load_entry
+from sparsa.backends.cpu.runtime.interpreter import C_CONTIGUOUS
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.loop_expressions import ZERO, Expression, Value, as_index
+from sparsa.compiler.loop.types import INDEX
+from sparsa.errors import CompilerError
+
+
+class Array(NamedTuple):
+    """A routine's view of a contiguous, one-dimensional array."""
+
+    data: Expression
+    length: Expression
+
+
+class Routine:
+    """Decorates `body(builder, *parameters)`, which is compiled once for each combination of dtypes.
+
+    An array argument reaches the body as an `Array`, an integer as an index, and None as None. The
+    call returns the integer that the body returns. Arrays that the body writes must not overlap others.
+    """
+
+    def __init__(self, body: Callable[..., Value | None]) -> None:
+        self._body = body
+        self._entries: dict[tuple[Any, ...], Callable[..., int | None]] = {}
+
+    def __call__(self, *arguments: np.ndarray[Any, Any] | int | None) -> int:
+        kinds = tuple([a.dtype if isinstance(a, np.ndarray) else None if a is None else "int" for a in arguments])
+        # As a dictionary key a dtype is told from None and text by its hash, which `==` alone would not do.
+        entry = self._entries.get(kinds)
+        if entry is None:
+            key = f"{self._body.__module__}.{self._body.__qualname__}{kinds}"
+            entry, _ = load_entry(key, lambda: build_entry(len(kinds), lambda entry: self._build(entry, kinds)))
+            self._entries[kinds] = entry
+        result = entry(*arguments)
+        if result is None:
+            raise CompilerError(f"{self._body.__name__} takes plain, aligned, contiguous, one-dimensional arrays")
+        return result
+
+    def _build(self, entry: Entry, kinds: tuple[Any, ...]) -> None:
+        builder: Builder = entry.builder
+        parameters: list[Array | Expression | None] = []
+        elements: Expression = ZERO
+        for position, kind in enumerate(kinds):
+            if isinstance(kind, np.dtype):
+                array = entry.array(position, kind, 1, C_CONTIGUOUS)
+                parameters.append(Array(array.data, array.shape[0]))
+                elements += array.shape[0]
+            else:
+                parameters.append(None if kind is None else entry.scalar(position, INDEX))
+        result = builder.local(INDEX, 1, "result")
+        with entry.working(elements), builder.kernel("routine"):
+            returned = self._body(builder, *parameters)
+            builder.store(result, 0, as_index(0 if returned is None else returned))
+        entry.finish([entry.integer(result[0])])

@@ -1,0 +1,71 @@
+"""Loads the thread pool and the allocator, once, and keeps them usable after a fork."""
+
+import ctypes
+import functools
+import os
+from dataclasses import replace
+
+from sparsa.backends.cpu.runtime import allocator, forking, interpreter, threads
+from sparsa.backends.cpu.runtime.linker import Library, define_symbol, load_library
+from sparsa.backends.cpu.runtime.openmp import openmp_functions
+from sparsa.backends.cpu.runtime.settings import core_count, memory_limit, requested_threads, thread_count
+from sparsa.backends.llvm.llvm_lock import LLVM_LOCK
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.outline import RUN_TASKS
+from sparsa.compiler.loop.statements import Module
+
+_MOST_POOLED_BYTES = 1 << 30
+_EXPORTS = (
+    RUN_TASKS,
+    threads.COUNT_TASKS,
+    allocator.STATE,
+    allocator.ALLOCATE,
+    allocator.RELEASE,
+    allocator.RELEASE_CAPSULE,
+)
+
+
+def _build() -> Module:
+    builder = Builder()
+    threads.define_pool(builder)
+    allocator.define_allocator(builder)
+    forking.define_handlers(builder)
+    builder.functions = {name: replace(function, glue=True) for name, function in builder.functions.items()}
+    return builder.module([(part.STATE, part.STATE_BYTES) for part in (threads, allocator, forking)])
+
+
+def _call(library: Library, name: str, *words: int) -> None:
+    ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * len(words))(library.address(name))(*words)
+
+
+def _reset(library: Library) -> None:
+    """Forgets the workers and pooled buffers: a forked child has neither the threads nor their locks."""
+    # With more threads than cores, one that spins would keep another from its work.
+    spin = threads.SPIN_NANOSECONDS if thread_count() <= core_count() else 0
+    _call(library, threads.RESET, thread_count(), threads.GRAIN, spin)
+    _call(library, allocator.RESET, memory_limit(), min(_MOST_POOLED_BYTES, memory_limit() // 8))
+
+
+@functools.cache
+def _load() -> Library:
+    interpreter.define_symbols()
+    library = load_library("support", _build)
+    _reset(library)
+    for name in *_EXPORTS, forking.STATE:
+        define_symbol(name, library.address(name))
+    forking.register_handlers(*map(library.address, forking.HANDLERS))
+    os.register_at_fork(after_in_child=lambda: _reset(library))
+    return library
+
+
+def share_threads_with(host: str) -> None:
+    """Runs later jobs on a loaded library's OpenMP team, unless `SPARSA_NUM_THREADS` asks for more than it has."""
+    if functions := openmp_functions(host):
+        with LLVM_LOCK:
+            _call(_load(), threads.JOIN_HOST, *functions, not requested_threads())
+
+
+def ensure_support() -> None:
+    with LLVM_LOCK:
+        _load()
+    interpreter.define_bfloat16_symbol()

@@ -1,0 +1,148 @@
+"""Sweeps whose bound loops are dealt out to blocks, groups and threads, and the temporaries that those share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from sparsa.backends.cuda.gpu_plan import DevicePlan, Team, temporary_size
+from sparsa.compiler.loop import device
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.loop_expressions import (
+    ONE,
+    TRUE,
+    ZERO,
+    Expression,
+    all_of,
+    as_index,
+    cast,
+    equal,
+    known,
+    offset,
+)
+from sparsa.compiler.loop.types import UINT32, arithmetic_type, type_of
+from sparsa.compiler.lower.evaluation import Evaluator
+from sparsa.compiler.lower.frame import Frame
+from sparsa.compiler.lower.iterate.counted_loops import Iteration
+from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
+from sparsa.compiler.lower.iterate.point import Body, Packed, Point
+from sparsa.compiler.lower.iterate.ranges import Range
+from sparsa.compiler.lower.temporaries import Temporaries
+from sparsa.compiler.notation.presence import presence
+from sparsa.compiler.schedule.lowered_loops import LoweredLoop
+from sparsa.compiler.schedule.plan import Temporary
+from sparsa.compiler.schedule.provenance import Variable
+
+_MOST_TURNS_IN_LINE = 4
+
+
+class PartitionIds(NamedTuple):
+    """This is `unit` of so many `units`. `turn` numbers the iterations that it gets."""
+
+    unit: Expression
+    units: Expression
+    turn: Variable
+
+
+def deal(unit: Expression, units: Expression | int) -> PartitionIds:
+    return PartitionIds(unit, as_index(units), Variable("turn"))
+
+
+class Units:
+    """Where a thread stands in its team."""
+
+    def __init__(self, builder: Builder, team: Team) -> None:
+        self.builder, self.team, thread = builder, team, cast(device.THREAD, UINT32)
+        self.lane = builder.let(as_index(thread % team.lanes), "thread") if team.lanes > 1 else ZERO
+        self.group = builder.let(as_index(thread // team.lanes), "warp") if team.groups > 1 else ZERO
+        self.deals = {
+            "block": deal(builder.let(device.BLOCK, "block"), device.BLOCKS),
+            "warp": deal(self.group, team.groups),
+            "thread": deal(self.lane, team.lanes),
+        }
+
+    def synchronise(self, scope: str) -> None:
+        """With the other threads of its "block", or of its "warp"."""
+        if scope == "block" or self.team.lanes > device.WARP:
+            self.builder.evaluate(device.barrier())
+        elif self.team.lanes > 1:
+            self.builder.evaluate(device.group_barrier(self.team.lanes))
+
+
+class ThreadMappedEmitter(LoopEmitter):
+    """`deals` says, by their names, which loops are dealt out."""
+
+    def __init__(self, like: LoopEmitter, deals: Mapping[str, PartitionIds]) -> None:
+        vars(self).update(vars(like))
+        self.deals, self.in_runs = deals, ()
+
+    def sharers(self, move: LoweredLoop) -> Expression:
+        return self.deals[move.loop.name].units if move.is_marked and move.loop.name in self.deals else ONE
+
+    def iterate(self, move: LoweredLoop, values: Range, point: Point, iteration: Iteration) -> None:
+        if not move.is_marked or move.loop.name not in self.deals:
+            super().iterate(move, values, point, iteration)
+            return
+        unit, units, turn = self.deals[move.loop.name]
+        origin, step = values.low if values.window is None else values.origin, known(units)
+        lows = [] if values.window is None else [low for low in values.lows if (low <= origin) != TRUE]
+
+        def visit(value: Expression, number: Expression, highs: Sequence[Expression]) -> None:
+            with self.builder.when(all_of([*(low <= value for low in lows), *(value < high for high in highs)])):
+                iteration(value, replace(point, values={**point.values, turn: number}))
+
+        if values.window is not None and step and values.window <= _MOST_TURNS_IN_LINE * step:
+            for first in range(0, values.window, step):
+                highs = [high for high in values.highs if (origin + first + step <= high) != TRUE]
+                visit(origin + first + unit, as_index(first // step), highs)
+            return
+        with self.builder.loop(unit, values.high - origin, units, move.loop.name) as place:
+            visit(origin + place, place // units, ())
+
+
+@dataclass(frozen=True)
+class SharedTemporaries:
+    """The `enter` of a stage's main sweeps. The threads that will read a temporary fill it together."""
+
+    frame: Frame
+    device: DevicePlan
+    units: Units
+
+    def __call__(self, move: LoweredLoop, point: Point, body: Body) -> None:
+        temporaries, scope = self.device.plan.temporaries.get(move, ()), self.device.scope(move)
+        if scope == "thread" or not temporaries:
+            Temporaries(self.frame, self.device.plan)(move, point, body)
+            return
+        self.units.synchronise(scope)  # others may still be reading the last iteration's
+        for temporary in temporaries:
+            packed = self._fill(temporary, scope, point)
+            point = replace(point, temporaries={**point.temporaries, temporary.expression: packed})
+            self.units.synchronise(scope)
+        body(point)
+
+    def _fill(self, temporary: Temporary, scope: str, point: Point) -> Packed:
+        frame, builder, stage, units = self.frame, self.frame.builder, self.device.plan.stage, self.units
+        element = arithmetic_type(type_of(temporary.expression.dtype))
+        lanes = frame.target.lanes(element.size)
+        size = -(-temporary_size(stage, temporary.moves) // lanes) * lanes
+        data: Expression = builder.local(element, size * (units.team.groups if scope == "warp" else 1), "packed", True)
+        data = offset(data, units.group * size) if scope == "warp" else data
+        everyone = units.deals["thread"] if scope == "warp" else deal(device.THREAD, units.team.threads)
+        loops = [move for move in temporary.moves if move.is_marked]
+        names = [move.loop.name for move in loops if not move.vectorized or len(loops) == 1]
+        deals = dict.fromkeys(names[-1:], everyone)
+        if scope == "block" and len(names) > 1 and units.team.groups > 1:
+            deals = {names[0]: units.deals["warp"], names[-1]: units.deals["thread"]}
+        emitter = ThreadMappedEmitter(
+            LoopEmitter(frame, stage, temporary.walked, presence(temporary.expression)), deals
+        )
+        layout = emitter.ranges.layout(temporary.moves)
+
+        def store(inside: Point) -> None:
+            value = Evaluator(frame, emitter.cursors, inside).value(temporary.expression)
+            builder.store(data, inside.offset_in(layout), cast(value, element))
+
+        with builder.when(TRUE if deals else equal(everyone.unit, 0)):
+            emitter.run(temporary.moves, point, store)
+        return Packed(data, layout)

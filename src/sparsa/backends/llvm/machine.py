@@ -1,0 +1,102 @@
+"""Finds targets, and runs LLVM on Loop modules."""
+
+import functools
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from sparsa.backends.llvm import arm, x86
+from sparsa.backends.llvm.llvm_lock import using_llvm
+from sparsa.backends.llvm.module import emit_module
+from sparsa.backends.llvm.target import Target
+from sparsa.compiler.loop.loop_verifier import verify
+from sparsa.compiler.loop.outline import outline
+from sparsa.compiler.loop.statements import Module
+from sparsa.compiler.loop.vectorize import vectorize
+from sparsa.errors import SparsaValueError
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+_FAMILIES = {"x86_64": x86, "aarch64": arm, "arm64": arm}
+
+
+@functools.cache
+def host_target() -> Target:
+    with using_llvm():
+        triple, features, cpu = llvm.get_process_triple(), llvm.get_host_cpu_features(), llvm.get_host_cpu_name()
+        flattened = features.flatten()
+    family = _FAMILIES.get(triple.split("-")[0])
+    if family is None:
+        raise SparsaValueError(f"Sparsa runs on 64-bit x86 and Arm processors, not on {triple}")
+    enabled = frozenset(name for name, present in features.items() if present)
+    target: Target = family.describe(triple, cpu, flattened, enabled)
+    return target
+
+
+def find_target(cpu: str | None) -> Target:
+    """The host, or a processor by its LLVM name."""
+    if cpu is None:
+        return host_target()
+    for family in x86, arm:
+        if cpu in family.PROCESSORS:
+            target: Target = family.describe(family.TRIPLE, cpu, "", family.PROCESSORS[cpu])
+            return target
+    raise SparsaValueError(f"unknown target {cpu!r}; the targets are {', '.join([*x86.PROCESSORS, *arm.PROCESSORS])}")
+
+
+def create_machine(target: Target) -> Any:
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+shared_machine = functools.cache(create_machine)
+
+
+def _emitted(module: Module, target: Target) -> str:
+    module = outline(vectorize(module))
+    verify(module)
+    return emit_module(module, target)
+
+
+def optimize(text: str, target: Target) -> Any:
+    machine = shared_machine(target)
+    parsed = llvm.parse_assembly(text, llvm.create_context())
+    parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
+    parsed.verify()
+    # Schedules decide what is unrolled and vectorized. LLVM's own guesses cost compile time and undo tiles.
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(parsed, passes)
+    return parsed
+
+
+def to_llvm(module: Module, target: Target) -> str:
+    text = _emitted(module, target)
+    with using_llvm():
+        return str(optimize(text, target))
+
+
+def to_assembly(module: Module, target: Target) -> str:
+    text = _emitted(module, target)
+    with using_llvm():
+        return str(shared_machine(target).emit_assembly(optimize(text, target)))
+
+
+def to_object(module: Module, target: Target) -> bytes:
+    return compile_text(_emitted(module, target), target)
+
+
+def compile_text(text: str, target: Target) -> bytes:
+    """Object code that can be loaded.
+
+    The loader reserves all its memory at once, and aborts the process if that runs out. On x86 it forgets the table
+    entry of each external function that is called. It does reserve a section's alignment beyond the section's size,
+    so one strictly aligned byte makes room for 256 such functions.
+    """
+    room = "\n@sparsa_room = global i8 0, align 2048\n"
+    with using_llvm():
+        return bytes(shared_machine(target).emit_object(optimize(text + room, target)))

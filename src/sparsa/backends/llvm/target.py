@@ -1,0 +1,40 @@
+"""What schedules and code generation need to know about a processor."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    vector_registers: int
+    masked_memory: bool  # whether masked loads and stores are single instructions
+    spin_hint: str  # the LLVM instruction for the body of a busy wait
+    cache_bytes: int  # what a core can count on keeping near it, about the size of its L2
+    dot_features: tuple[str, ...] = ()  # those of its features that `dots.py` can use
+    line_bytes: int = 64
+    splits_slowly: bool = False  # whether an unaligned vector, even from the core's own cache, costs two loads
+    gather_lanes: int = 0  # of the gather that serves rows of any length best; 0 where gathers are slow
+
+    @property
+    def has_only_signed_dots(self) -> bool:
+        """Whether a dot product of bytes is one instruction only if both operands are signed."""
+        return "dotprod" in self.dot_features and "i8mm" not in self.dot_features
+
+    @property
+    def has_byte_dots(self) -> bool:
+        """Whether a dot product of bytes is one instruction."""
+        return not {"avx512vnni", "avxvnni", "dotprod"}.isdisjoint(self.dot_features)
+
+    def gathers_fast(self, dtypes: Iterable[np.dtype[Any]]) -> bool:
+        """Whether each has a gather that beats scalar loads, even when it is masked."""
+        return all(self.gather_lanes and dtype.kind in "iuf" and dtype.itemsize in (4, 8) for dtype in dtypes)
+
+    def lanes(self, element_bytes: int) -> int:
+        return max(1, self.vector_bytes // element_bytes)

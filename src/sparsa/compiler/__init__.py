@@ -1,0 +1,1 @@
+"""From a traced Graph to Loop code. `pipeline.py` lists the passes."""

@@ -1,0 +1,153 @@
+"""Finds which rows of a table an access picks, and moves picks in front of the work that is done row by row."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from sparsa.compiler.formats.format import Format, dense_format, is_plain
+from sparsa.compiler.graph.graph_builder import define
+from sparsa.compiler.graph.nodes import Compute, Graph
+from sparsa.compiler.lower.training.row_lookups import RowLookup
+from sparsa.compiler.notation.expressions import (
+    INDEX_DTYPE,
+    Access,
+    Apply,
+    Expression,
+    Index,
+    Number,
+    On,
+    Operand,
+    Previous,
+    Reduce,
+    accesses,
+    apply,
+    children,
+    free_indices,
+    outer_reductions,
+    sparse_accesses,
+    subexpressions,
+    substitute,
+)
+from sparsa.compiler.notation.internal_functions import PADDED
+from sparsa.compiler.notation.presence import (
+    ALWAYS,
+    Presence,
+    atoms,
+    both,
+    deciding_depth,
+    deciding_indices,
+    masked,
+    pattern_root,
+    presence,
+    requires,
+)
+
+
+def find_lookup(access: Access, formula: Presence) -> RowLookup | None:
+    """How an access that counts only where the formula holds picks rows. None if it may read any."""
+    if not access.subscripts or access.operand.structure is not None:
+        return None
+    id = access.subscripts[0]
+    places = free_indices(id)
+    covering = (a for a in atoms(formula) if requires(formula, a) and places and {*places} <= {*deciding_indices(a)})
+    pattern = next(map(pattern_root, covering), None)
+    if isinstance(id, Index):
+        return RowLookup(id, deciding_indices(pattern), pattern) if pattern else None
+    if not accesses(id):
+        return None
+    is_padded = isinstance(id, Apply) and id.function is PADDED
+    if isinstance(id, Apply) and is_padded:
+        id = apply("where", id.operands[1], Number(INDEX_DTYPE, -1), id.operands[0])
+    sampled = RowLookup(id, deciding_indices(pattern), pattern, is_padded) if pattern else None
+    return sampled if sampled and is_walkable(sampled) else RowLookup(id, tuple(places), None, is_padded)
+
+
+def is_walkable(pick: RowLookup) -> bool:
+    """Whether the entries lie in runs of slots, as they do in every format that batches come in."""
+    if pick.pattern is None:
+        return True
+    format = pick.pattern.operand.format
+    if not (isinstance(format, Format) and is_plain(format) and deciding_depth(format) == len(pick.indices) <= 2):
+        return False
+    return all(level.is_contiguous for level in format.levels)
+
+
+def reads_of(node: Compute) -> Iterator[tuple[Access, Presence]]:
+    """Each access that is evaluated, with the formula for where it counts."""
+
+    def within(expression: Expression, formula: Presence) -> Iterator[tuple[Access, Presence]]:
+        if isinstance(expression, Access):
+            yield expression, formula
+        if isinstance(expression, Reduce):
+            formula = both(formula, presence(expression.body))
+        for child in (expression.value,) if isinstance(expression, On) else children(expression):
+            yield from within(child, formula)
+
+    for expression in node.value, *node.target.subscripts:
+        yield from within(expression, both(node.source or ALWAYS, presence(node.value)))
+
+
+def is_elementwise(node: Compute) -> bool:
+    """Whether its value, at any subscripts, can stand for its result there."""
+    has_order = any(isinstance(part, Previous) for part in subexpressions(node.value))
+    return not (node.target.is_scatter or node.assembles or has_order or outer_reductions(node.value))
+
+
+def value_at(producer: Compute, access: Access) -> Expression:
+    return substitute(producer.value, dict(zip(producer.target.subscripts, access.subscripts)))
+
+
+def hoist_lookups(graph: Graph, tables: Collection[Operand], start: int = 0, stopped: bool = False) -> list[Compute]:
+    """Makes `f(table)[ids]` into `f(table[ids])`, if `f` works row by row. Gives the nodes of each such `f`.
+
+    Only nodes from `start` on are changed. Those that stop a gradient count only if `stopped`.
+    """
+    derived: dict[Operand, Compute] = {}
+    nodes, known = graph.nodes[start:], graph.known
+    del graph.nodes[start:]
+
+    def rewritten(node: Compute) -> Compute:
+        for access, formula in reads_of(node):
+            if access.operand in derived and (pick := find_lookup(access, formula)):
+                value = value_at(derived[access.operand], access)
+                if outer_reductions(value):
+                    if not is_walkable(pick):
+                        continue
+                    value = stored(value, pick)
+                elif node.schedule is not None and not isinstance(value, Access):
+                    continue
+                return rewritten(replace(node, value=substitute(node.value, {access: value})))
+        return node
+
+    def stored(value: Expression, pick: RowLookup) -> Access:
+        indices, first = tuple(dict.fromkeys([*pick.indices, *free_indices(value)])), len(graph.nodes)
+        graph.known = {}  # what it holds may be made later than here
+        if pick.pattern:
+            sampled = {r: replace(r, body=masked(pick.pattern, r.body)) for r in outer_reductions(value)}
+            result = define(graph, indices, masked(pick.pattern, substitute(value, sampled)))
+        else:
+            result = define(graph, indices, value, format=dense_format(range(len(indices))))
+        added = graph.nodes[first:]
+        del graph.nodes[first:]
+        for node in added:
+            node = rewritten(node) if isinstance(node, Compute) else node
+            graph.nodes.append(node)
+        return Access(result, indices)
+
+    for node in nodes:
+        if isinstance(node, Compute):
+            node = rewritten(node)
+            if (node.differentiable or stopped) and _works_by_rows(node, {*tables, *derived}):
+                derived[node.result] = node
+        graph.nodes.append(node)
+    graph.known = known
+    return list(derived.values())
+
+
+def _works_by_rows(node: Compute, tables: Collection[Operand]) -> bool:
+    if node.result.structure or node.target.is_scatter or sparse_accesses(node.value) or not node.target.subscripts:
+        return False
+    rows = {access.subscripts[:1] for access in accesses(node.value) if access.operand in tables}
+    has_order = any(isinstance(part, Previous) for part in subexpressions(node.value))
+    return node.target.subscripts[:1] in rows and not has_order and node.schedule is None

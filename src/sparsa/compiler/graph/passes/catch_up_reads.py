@@ -1,0 +1,95 @@
+"""The hook on a parameter's reads: puts a catch-up of just the rows that are read in front of the readers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sparsa.compiler.formats.format import as_format
+from sparsa.compiler.graph.gather_analysis import find_lookup, hoist_lookups, is_walkable, reads_of
+from sparsa.compiler.graph.graph_builder import define
+from sparsa.compiler.graph.nodes import BoundsCheck, Compute, Graph, Node
+from sparsa.compiler.graph.table_nodes import CatchUp, PartitionIds, RowSums, buckets_for
+from sparsa.compiler.lower.training.row_lookups import RowLookup
+from sparsa.compiler.lower.training.table_layout import Table
+from sparsa.compiler.notation.expressions import Access, Index, Number, Operand, total
+from sparsa.compiler.notation.presence import masked
+
+
+def catch_up_reads(graph: Graph, tables: Sequence[Table], outputs: Sequence[Operand]) -> None:
+    """`outputs` are what is needed of the graph so far, in which nothing may be changed in place yet."""
+    for producer in reversed(hoist_lookups(graph, [table.weight for table in tables], stopped=True)):
+        if producer.result not in outputs and not any(producer.result in node.operands for node in graph.nodes):
+            graph.nodes.remove(producer)
+    reads = {table: _reads(graph.nodes, table.weight, outputs) for table in tables if table.may_lag()}
+    reads = {table: found for table, found in reads.items() if table.may_lag(whole=found is None)}
+    if not reads:
+        graph.known = {key: value for key, value in graph.known.items() if _is_bucket_key(key)}
+        return
+    dependent = {table.weight for table in reads}
+    for node in graph.nodes:
+        if dependent.intersection(node.operands):
+            dependent.update(node.results)
+    picks = [pick for found in reads.values() for _, pick in found or ()]
+    early = _early_nodes(graph.nodes, dependent, {operand for pick in picks for operand in pick.operands})
+    later, graph.nodes = [node for node in graph.nodes if node not in early], early
+    dealt = [node.buckets for node in early if isinstance(node, PartitionIds)]
+    graph.known = {key: value for key, value in graph.known.items() if _is_bucket_key(key) and value in dealt}
+
+    def add(table: Table, picks: Sequence[RowLookup]) -> None:
+        if picks:
+            buckets = buckets_for(graph, [_walkable(graph, pick) for pick in picks], table.weight.shape[0])
+            graph.nodes.append(CatchUp(table, buckets))
+
+    for table, found in reads.items():
+        if found is None:
+            graph.nodes.append(CatchUp(table, None))
+        add(table, [pick for _, pick in found or () if dependent.isdisjoint(pick.operands)])
+    for node in later:
+        for table, found in reads.items():  # ids that are computed from a table have to wait for it
+            add(table, [p for reader, p in found or () if reader is node and not dependent.isdisjoint(p.operands)])
+        graph.nodes.append(node)
+
+
+def _is_bucket_key(key: object) -> bool:
+    return isinstance(key, tuple) and key[0] == "buckets"
+
+
+def _reads(nodes: Sequence[Node], table: Operand, outputs: Sequence[Operand]) -> list[tuple[Node, RowLookup]] | None:
+    """None if the table is read whole. A gradient's sums read no row that its forward pass did not."""
+    found: list[tuple[Node, RowLookup]] = []
+    for node in nodes:
+        if table not in node.operands or isinstance(node, RowSums):
+            continue
+        if not isinstance(node, Compute):
+            return None
+        for access, formula in reads_of(node):
+            if access.operand is table:
+                if (pick := find_lookup(access, formula)) is None:
+                    return None
+                found.append((node, pick))
+    return None if table in outputs else found
+
+
+def _early_nodes(nodes: Sequence[Node], dependent: set[Operand], needed: set[Operand]) -> list[Node]:
+    """What the picks need, and the checks: a bad id is then found before any row is touched."""
+    early = []
+    for node in reversed(nodes):
+        is_wanted = isinstance(node, BoundsCheck | PartitionIds) or needed.intersection(node.results)
+        if is_wanted and dependent.isdisjoint(node.operands):
+            early.append(node)
+        if is_wanted:
+            needed.update(node.operands)
+    return early[::-1]
+
+
+def _walkable(graph: Graph, pick: RowLookup) -> RowLookup:
+    """For a pattern in any other format, the rows that it has entries in are worked out first."""
+    if is_walkable(pick):
+        return pick
+    assert pick.pattern is not None and isinstance(pick.id, Index)
+    others = tuple(index for index in dict.fromkeys(pick.pattern.indices) if index is not pick.id)
+    marks = total(others, masked(pick.pattern, Number(np.dtype(np.float32), 1)))
+    rows = define(graph, [pick.id], marks, format=as_format("row_sparse", 1))
+    return RowLookup(pick.id, (pick.id,), Access(rows, (pick.id,)))

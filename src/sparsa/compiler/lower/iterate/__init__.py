@@ -1,0 +1,1 @@
+"""Loops over storage levels: cursors, counted loops and co-iteration."""

@@ -1,0 +1,360 @@
+"""Emits moves as nested loops: over coordinates, over one level's positions, or as a merge."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from sparsa.compiler.loop.loop_expressions import ONE, TRUE, ZERO, Expression, Sum, Symbol, all_of, as_index, maximum
+from sparsa.compiler.loop.types import INDEX, arithmetic_type, type_of
+from sparsa.compiler.lower.frame import Frame
+from sparsa.compiler.lower.iterate.coiteration import merge, slots_within
+from sparsa.compiler.lower.iterate.counted_loops import Iteration, Shape, count
+from sparsa.compiler.lower.iterate.cursors import Constraint, Cursors
+from sparsa.compiler.lower.iterate.point import Body, Cursor, Interval, Point
+from sparsa.compiler.lower.iterate.position_tables import intersect
+from sparsa.compiler.lower.iterate.ranges import Range, Ranges
+from sparsa.compiler.lower.iterate.repeat_runs import each_run
+from sparsa.compiler.lower.prefetch import prefetch
+from sparsa.compiler.notation.expressions import Access
+from sparsa.compiler.notation.presence import Presence
+from sparsa.compiler.schedule.legality import carried_axes, gathered, is_driven_by, walkers
+from sparsa.compiler.schedule.lowered_loops import LoweredLoop
+from sparsa.compiler.schedule.nest import WHOLLY, Stage
+from sparsa.compiler.schedule.provenance import Axis, Positions
+from sparsa.compiler.schedule.space import LevelIterator, part_format
+
+_MOST_EXITS = 8
+
+# Runs a loop's body at a point, having set up whatever the schedule attaches to that loop.
+Enter = Callable[[LoweredLoop, Point, Body], None]
+# Emits a counted loop in some other way than `LoopEmitter.iterate` alone would.
+Count = Callable[[Range, Point, Iteration], None]
+
+
+class LoopEmitter:
+    """Visits the points where `formula` holds, following the levels of the `walked` accesses.
+
+    A sweep with no `enter` is a side trip, such as writing a tile out: it has no temporaries or prefetches.
+    The `at_least_once` moves run even when their range is empty. Those `in_runs` step over repeats together.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        stage: Stage,
+        walked: Sequence[Access],
+        formula: Presence,
+        enter: Enter | None = None,
+        at_least_once: Sequence[LoweredLoop] = (),
+        in_runs: Sequence[LoweredLoop] = (),
+    ) -> None:
+        self.frame, self.builder, self.stage, self.formula = frame, frame.builder, stage, formula
+        self.cursors, self.ranges = Cursors(frame, stage.space, walked), Ranges(frame, stage)
+        self.enter, self.at_least_once, self.in_runs = enter, at_least_once, in_runs
+        self.counted_by: dict[LoweredLoop, Count] = {}
+
+    def run(self, moves: Sequence[LoweredLoop], point: Point, body: Body) -> None:
+        def onward(inside: Point) -> None:
+            self.run(moves[1:], inside, body)
+
+        condition = self.cursors.holds(self.formula, point)
+        with self.builder.when(condition):
+            point = point if condition == TRUE else self._assuming(condition, point)
+            if not moves:
+                body(point)
+            elif (enter := self.enter) is None:
+                self._move(moves[0], point, onward)
+            else:
+                self._move(moves[0], point, lambda inside: enter(moves[0], inside, onward))
+
+    def _assuming(self, condition: Expression, point: Point) -> Point:
+        reached = [iterator for iterator in self.cursors.iterators if iterator in point.cursors]
+        required = [iterator for iterator in reached if is_driven_by(self.stage.space, self.formula, [iterator])]
+        point = point.with_cursors({iterator: point.cursors[iterator]._replace(present=TRUE) for iterator in required})
+        return point.knowing(condition, self.cursors.holds(self.formula, point))
+
+    def shape(self, move: LoweredLoop) -> Shape:
+        if not move.vectorized:
+            return Shape(1, move.unroll, exits=1 < move.unroll <= _MOST_EXITS and self._may_exit(move))
+        if move.loop.intrinsic:
+            return Shape(move.loop.intrinsic.lanes, WHOLLY)
+        target = self.frame.target
+        lanes = target.lanes(arithmetic_type(type_of(self.stage.term.dtype)).size)
+        widest = max((access.dtype.itemsize for access in self.stage.walked if access.subscripts), default=1)
+        lanes = min(lanes, 2 * target.lanes(widest))
+        dtypes = [access.dtype for access in gathered(self.stage, move.axis)] if move.axis else []
+        if not target.gathers_fast(dtypes):
+            return Shape(lanes, move.unroll, scalar_tail=True)
+        if not dtypes:
+            return Shape(lanes, move.unroll)
+        return Shape(min(lanes, target.gather_lanes), move.unroll, ends_masked=True) if self.frame.gathers else Shape()
+
+    def _may_exit(self, move: LoweredLoop) -> bool:
+        """Whether it walks a sparse level, whose rows differ in length. Lanes and GPU threads would exit apart."""
+        stage = self.stage
+        outer = itertools.takewhile(lambda loop: loop.name != move.loop.name, stage.loops)
+        is_walk = move.axis is not None and bool(walkers(stage.space, self.cursors.iterators, move.axis))
+        return is_walk and not stage.is_bound and not any(loop.vectorized for loop in outer)
+
+    def count(self, move: LoweredLoop, values: Range, point: Point, iteration: Iteration) -> None:
+        self.counted_by.get(move, functools.partial(self.iterate, move))(values, point, iteration)
+
+    def sharers(self, move: LoweredLoop) -> Expression:
+        """How many threads of a device take turns at a loop."""
+        return ONE
+
+    def iterate(self, move: LoweredLoop, values: Range, point: Point, iteration: Iteration) -> None:
+        """Every counted loop comes through here, so that a device can deal its iterations out."""
+        if lengths := move.vectorized and point.lengths.get(move.loop.variable):
+            values = replace(values, filled=lengths[0], window=lengths[1])
+        count(self.builder, values, self.shape(move), point, iteration)
+
+    def with_spans(self, move: LoweredLoop, point: Point) -> Point:
+        """Reads the extents of the position loops that a move's loop was made from."""
+        for relation in self.stage.provenance.positions(move.loop.variable):
+            if relation not in point.spans:
+                first, *deeper = (self.stage.space.chain(relation.access)[depth] for depth in relation.depths)
+                spans = [self.cursors.slots(first, point)]
+                for iterator in deeper:
+                    start, stop = (iterator.level.first_position(self.cursors.view(iterator), end) for end in spans[-1])
+                    spans.append((self.builder.let(start, "start"), self.builder.let(stop, "stop")))
+                point = replace(point, spans={**point.spans, relation: tuple(spans)})
+        return point
+
+    def counted_range(self, move: LoweredLoop, point: Point) -> Range | None:
+        """What a move counts through, if that is a plain range: values, or the positions of one level."""
+        if move.positions:
+            if len(move.positions.depths) > 1:
+                return None
+            return self.ranges.of(move.positions.position, point).shifted(point.spans[move.positions][0][0])
+        if move.axis is None:
+            return self.ranges.of(move.variable, point)
+        if walkers(self.stage.space, self.cursors.iterators, move.axis):
+            return None
+        lows, highs, unknown = [], [], Symbol(INDEX, "unknown")
+        for constraint in self.cursors.solve(move.axis, unknown, point)[1]:
+            if (weight := _weight(constraint, unknown)) in (1, -1):
+                rest = constraint.value - weight * unknown
+                bounds = (-rest, constraint.extent - rest) if weight == 1 else (rest - constraint.extent + 1, rest + 1)
+                lows += [bounds[0]] * (constraint.may_be_negative or weight == -1)
+                highs.append(bounds[1])
+        return self.ranges.of(move.axis, point).within(lows, highs)
+
+    def by_fullness(self, tile: Sequence[LoweredLoop], point: Point, body: Body) -> None:
+        """A full tile and a partial one get separate code, so that the first needs no masks or tests."""
+        conditions: list[Expression] = []
+        for number, move in enumerate(tile):
+            earlier = tile[:number]
+            is_ready = not any(move.axes & other.axes for other in earlier) and not (earlier and move.positions)
+            if is_ready and move.axis and (move.vectorized or move.unroll == WHOLLY):
+                point = self.with_spans(move, point)
+                if (values := self.counted_range(move, point)) and values.window is not None:
+                    conditions += values.fills_window()
+        self.builder.branch(
+            all_of(map(point.simplified, conditions)),
+            lambda: body(point.knowing(*conditions)),
+            lambda: self._by_length(tile, replace(point, ragged=True), body),
+        )
+
+    def _by_length(self, tile: Sequence[LoweredLoop], point: Point, body: Body) -> None:
+        """A wide tile of an axis that may be far narrower gets code for one vector, for two, for four and so on."""
+        move = tile[0] if len(tile) == 1 and self.enter else None
+        is_open = move and move.vectorized and move.axis and move.axis.extent is None and not move.loop.intrinsic
+        values = self.counted_range(move, point) if move and is_open else None
+        if not (move and values and values.window and values.low == values.origin):
+            body(point)
+            return
+        lanes, window, length = self.shape(move).lanes, values.window, values.high - values.origin
+
+        def branch(least: int, most: int) -> None:
+            def run() -> None:
+                body(replace(point, lengths={move.loop.variable: (least, min(most, window))}))
+
+            if most >= window:
+                run()
+            else:
+                self.builder.branch(length <= most, run, lambda: branch(most, 2 * most))
+
+        branch(0, lanes if 4 * lanes <= window <= 16 * lanes else window)
+
+    def at(self, axis: Axis, value: Expression, point: Point) -> Point:
+        """The point with one more axis bound, to a value that is taken to be in range."""
+        indices = self.cursors.solve(axis, value, point)[0]
+        return self.cursors.settle(self.cursors.with_indices(indices, self.ranges.with_value(axis, value, point)))
+
+    def _move(self, move: LoweredLoop, point: Point, body: Body) -> None:
+        point, axis = self.with_spans(move, point), move.axis
+        if move.is_flat:
+            self.count(move, self.ranges.of(move.variable, point), point, lambda v, p: body(self._at_value(v, p)))
+        elif axis is None:
+            values = self.ranges.of(move.variable, point)
+            if move in self.at_least_once:
+                window = None if values.window is None else max(values.window, 1)
+                values = replace(values, highs=(maximum(values.high, values.low + 1),), window=window)
+            self.count(move, values, point, lambda v, p: body(self.ranges.with_value(move.variable, v, p)))
+        elif move.positions:
+            self._walk_positions(move, axis, move.positions, point, body)
+        elif (values_or_none := self.counted_range(move, point)) is not None:
+            self._walk_coordinates(move, axis, values_or_none, point, body)
+        else:
+            self._walk_levels(move, axis, point, body)
+
+    def _at_value(self, place: Expression, point: Point) -> Point:
+        """A packed array's element at this place is also that of its first row, if that ran on past its end."""
+        *outer, last = (axis.coordinate.base.dimension for axis in self.stage.space.axes)
+        point = replace(point, indices={**dict.fromkeys(outer, ZERO), last: place})
+        return point.with_cursors(dict.fromkeys(self.cursors.iterators, Cursor(place)))
+
+    def _walk_coordinates(self, move: LoweredLoop, axis: Axis, values: Range, point: Point, body: Body) -> None:
+        def iteration(value: Expression, inside: Point) -> None:
+            if self.enter:
+                prefetch(
+                    self.frame, self.cursors, self.ranges, move, value, self.ranges.extent(axis, point), None, inside
+                )
+            self._bind(axis, value, inside, body, tightened=True)
+
+        if values.whole and len(self.stage.space.axes) == 1 and axis in carried_axes(self.stage):
+            # With the first step apart, the last element is read without a test, and LLVM keeps it in a register.
+            with self.builder.when(values.high > 0):
+                iteration(ZERO, point)
+            self.count(move, values.within([as_index(1)]), point, lambda v, p: iteration(v, p.knowing(v > 0)))
+        else:
+            self.count(move, values, point, iteration)
+
+    def _walk_levels(self, move: LoweredLoop, axis: Axis, point: Point, body: Body) -> None:
+        cursors, values = self.cursors, self.ranges.of(axis, point)
+        iterators = walkers(self.stage.space, cursors.iterators, axis)
+        if len(iterators) > 1 or not is_driven_by(self.stage.space, self.formula, iterators):
+            self._merge(axis, iterators, values, point, body)
+            return
+        if values.whole and iterators[0] in point.members:
+            members, first = point.members[iterators[0]]
+            for number, member in enumerate(members):
+                body(self.at(axis, as_index(member), point.with_cursors({iterators[0]: Cursor(first + number)})))
+            return
+        if not iterators[0].level.is_sorted:
+            self._walk_groups(move, axis, iterators[0], values, point, body)
+            return
+        start, stop = slots_within(cursors, iterators[0], values, point)
+        self._walk_slots(move, axis, iterators[0], Range((start,), (stop,)), point, body)
+
+    def _merge(self, axis: Axis, iterators: Sequence[LevelIterator], values: Range, point: Point, body: Body) -> None:
+        def iteration(value: Expression, inside: Point) -> None:
+            self._bind(axis, value, inside, body)
+
+        def merge_all() -> None:
+            merge(self.cursors, iterators, self.formula, values, point, iteration)
+
+        is_intersection = all(is_driven_by(self.stage.space, self.formula, [iterator]) for iterator in iterators)
+        if (
+            point.table
+            and {point.table.tabled, point.table.walked} == {*iterators}
+            and is_intersection
+            and values.whole
+        ):
+            intersect(self.cursors, point, iteration, merge_all)
+        else:
+            merge_all()
+
+    def _walk_groups(
+        self, move: LoweredLoop, axis: Axis, iterator: LevelIterator, values: Range, point: Point, body: Body
+    ) -> None:
+        """If the level below is unrolled, each group gets a loop that knows its members. Nothing can be searched."""
+        builder, cursors = self.builder, self.cursors
+        child = next(other for other in cursors.iterators if other.parent is iterator)
+        parent, below = point.cursors[iterator.parent], self.stage.space.axis_at.get(child.coordinate)
+        is_unrolled = any(loop.variable is below and loop.unroll == WHOLLY for loop in self.stage.loops)
+
+        def within_range(inside: Point) -> None:
+            with builder.when((inside.values[axis] >= values.low) & (inside.values[axis] < values.high)):
+                body(inside)
+
+        if not (is_unrolled and values.whole and parent.present == TRUE):
+            start, stop = cursors.slots(iterator, point)
+            self._walk_slots(
+                move, axis, iterator, Range((start,), (stop,)), point, body if values.whole else within_range
+            )
+            return
+        groups = iterator.level.groups(cursors.view(iterator), parent.position, child.coordinate.modulus or 0)
+        start = builder.let(groups[0].start, "start")
+        first = builder.let(child.level.first_position(cursors.view(child), start), "first")
+        for members, _, end in groups:
+            stop = builder.let(end, "stop")
+
+            def knowing_members(inside: Point) -> None:
+                position = first + (inside.cursors[iterator].position - start) * len(members)  # noqa: B023
+                body(replace(inside, members={**inside.members, child: (members, position)}))  # noqa: B023
+
+            self._walk_slots(move, axis, iterator, Range((start,), (stop,)), point, knowing_members)
+            start, first = stop, builder.let(first + (stop - start) * len(members), "first")
+
+    def _walk_slots(
+        self, move: LoweredLoop, axis: Axis, iterator: LevelIterator, slots: Range, point: Point, body: Body
+    ) -> None:
+        cursors, relation = self.cursors, move.positions
+
+        def iteration(slot: Expression, inside: Point, repeats: Expression = ZERO) -> None:
+            if self.enter and iterator.level.is_contiguous:
+                prefetch(self.frame, cursors, self.ranges, move, slot, cursors.view(iterator).size, iterator, inside)
+            if relation and iterator.depth == relation.depths[-1]:
+                inside = self.ranges.with_value(relation.position, slot - inside.spans[relation][-1][0], inside)
+            coordinate = self.builder.let(cursors.coordinate(iterator, slot, inside), axis.name)
+            inside = inside.with_cursors({iterator: Cursor(cursors.position(iterator, slot, inside), TRUE, repeats)})
+            if (
+                iterator.is_sparse
+                and iterator.depth == len(part_format(iterator.operand, self.stage.space.part).levels) - 1
+            ):
+                body(self.at(axis, coordinate, inside))  # a stored entry lies within the shape
+            else:
+                self._bind(axis, coordinate, inside, body)
+
+        if move in self.in_runs:
+            each_run(
+                self.frame, cursors.view(iterator).coordinates, slots, lambda slot, more: iteration(slot, point, more)
+            )
+        else:
+            self.count(move, slots, point, iteration)
+
+    def _walk_positions(self, move: LoweredLoop, axis: Axis, relation: Positions, point: Point, body: Body) -> None:
+        """A run of positions across rows is a search for its first and last rows, and then a row loop."""
+        iterators = [self.stage.space.chain(relation.access)[depth] for depth in relation.depths]
+        level = [iterator.coordinate for iterator in iterators].index(axis.coordinate)
+        if (slots := self.counted_range(move, point)) is not None:
+            self._walk_slots(move, axis, iterators[0], slots, point, body)
+            return
+        if level == 0:
+            point = replace(point, windows={**point.windows, relation: self._windows(relation, iterators, point)})
+        start, stop = self.cursors.slots(iterators[level], point)
+        low, high = point.windows[relation][level]
+        self._walk_slots(move, axis, iterators[level], Range((start, low), (stop, high)), point, body)
+
+    def _windows(self, relation: Positions, iterators: Sequence[LevelIterator], point: Point) -> tuple[Interval, ...]:
+        builder, spans, values = self.builder, point.spans[relation], self.ranges.of(relation.position, point)
+        if values.whole:
+            return spans
+        windows = [(builder.let(spans[-1][0] + values.low, "low"), builder.let(spans[-1][0] + values.high, "high"))]
+        for iterator, span in zip(iterators[:0:-1], spans[-2::-1]):
+            view, level, (low, high) = self.cursors.view(iterator), iterator.level, windows[0]
+            first = builder.first_where(*span, lambda parent: level.first_position(view, parent + 1) > low)  # noqa: B023
+            last = builder.first_where(first, span[1], lambda parent: level.first_position(view, parent) >= high)  # noqa: B023
+            windows.insert(0, (first, last))
+        return tuple(windows)
+
+    def _bind(self, axis: Axis, value: Expression, point: Point, body: Body, tightened: bool = False) -> None:
+        """With `tightened`, the loop's range already meets each constraint that moves in step with the axis."""
+        constraints = self.cursors.solve(axis, value, point)[1]
+        if tightened:
+            unknown = Symbol(INDEX, "unknown")
+            general = self.cursors.solve(axis, unknown, point)[1]
+            constraints = [c for c, other in zip(constraints, general) if _weight(other, unknown) not in (1, -1)]
+        inside = all_of(((c.value >= ZERO) if c.may_be_negative else TRUE) & (c.value < c.extent) for c in constraints)
+        with self.builder.when(inside):
+            body(self.at(axis, value, point))
+
+
+def _weight(constraint: Constraint, unknown: Symbol) -> int:
+    value = constraint.value
+    return 1 if value is unknown else dict(value.terms).get(unknown, 0) if isinstance(value, Sum) else 0

@@ -1,0 +1,198 @@
+"""A task's workspace: it sums one row of a sparse result in any order, and gives it back sorted.
+
+It is indexed by coordinate, unless the dimension is far larger than the operands' entry counts. Then
+it is a hash table, big enough for every coordinate that the operands hold, so it never has to grow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.loop_expressions import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Constant,
+    Expression,
+    Symbol,
+    as_index,
+    cast,
+    equal,
+    maximum,
+    minimum,
+    not_equal,
+    select,
+    unary,
+)
+from sparsa.compiler.loop.types import INDEX, UINT32, UINT64, Type
+from sparsa.compiler.lower.frame import Frame
+
+_ALWAYS_DIRECT = 1 << 16
+_FIBONACCI = Constant(UINT64, 0x9E3779B97F4A7C15)  # 2**64 over the golden ratio: Knuth's multiplicative hash
+_BIT = Constant(UINT64, 1)
+_TERMS_TO_PREDICT = 4  # with this many terms for each coordinate, a branch on whether it is new is mostly right
+
+# Adds a term: takes its coordinate, and a function from the total so far to the new one.
+Add = Callable[[Expression, Callable[[Expression], Expression]], None]
+
+
+@dataclass(frozen=True)
+class Workspace:
+    builder: Builder
+    is_hashed: Expression
+    size: Expression
+    stamp: Symbol  # marks the places used by this row, so that nothing is cleared between rows
+    found: Symbol
+    terms: Symbol  # how many were added to this row
+    stamps: Expression
+    keys: Expression
+    # Only when values are computed:
+    totals: Expression
+    coordinates: Expression
+    bits: Expression  # one for each coordinate
+    words: Expression  # one bit for each word of `bits`
+
+    def count_row(self, loops: Callable[[Callable[[Expression], object]], None]) -> Expression:
+        """How many different coordinates the loops pass to the function that they are given."""
+        self._begin_row()
+        loops(self._note)
+        return self.found
+
+    def sum_row(self, loops: Callable[[Add], None]) -> None:
+        """The loops are emitted for each way to add, which all give the same sums. The row before chooses."""
+        builder = self.builder
+        mostly_repeats = builder.let(self.terms > self.found * _TERMS_TO_PREDICT, "mostly_repeats")
+        hashed, direct = replace(self, is_hashed=TRUE), replace(self, is_hashed=FALSE)
+        self._begin_row()
+        builder.branch(
+            self.is_hashed,
+            lambda: loops(hashed._add),
+            lambda: builder.branch(mostly_repeats, lambda: loops(direct._add), lambda: loops(direct._add_unbranched)),
+        )
+
+    def _begin_row(self) -> None:
+        self.builder.assign(self.stamp, self.stamp + 1)
+        self.builder.assign(self.found, 0)
+        self.builder.assign(self.terms, 0)
+
+    def _place(self, coordinate: Expression) -> Expression:
+        builder = self.builder
+        place = builder.variable(coordinate, "place")
+        with builder.when(self.is_hashed):
+            mixed = cast(cast(coordinate, UINT64) * _FIBONACCI >> 24, INDEX)
+            builder.assign(place, mixed & self.size - 1)
+            with builder.repeat(equal(self.stamps[place], self.stamp)):
+                builder.leave(equal(self.keys[place], coordinate))
+                builder.assign(place, place + 1 & self.size - 1)
+            builder.store(self.keys, place, coordinate)
+        return builder.let(place, "place")
+
+    def _note(self, coordinate: Expression) -> Expression:
+        """Counts a coordinate if it is new to this row, with no branch. Gives its place."""
+        place = self._place(coordinate)
+        self.builder.assign(self.found, self.found + as_index(not_equal(self.stamps[place], self.stamp)))
+        self.builder.store(self.stamps, place, self.stamp)
+        return place
+
+    def _add(self, coordinate: Expression, fold: Callable[[Expression], Expression]) -> None:
+        builder, place = self.builder, self._place(coordinate)
+        with builder.when(not_equal(self.stamps[place], self.stamp)):
+            builder.store(self.stamps, place, self.stamp)
+            builder.store(self.coordinates, self.found, coordinate)
+            builder.assign(self.found, self.found + 1)
+        self._fold_into(place, fold)
+
+    def _add_unbranched(self, coordinate: Expression, fold: Callable[[Expression], Expression]) -> None:
+        self.builder.store(self.coordinates, self.found, coordinate)
+        self._fold_into(self._note(coordinate), fold)
+
+    def _fold_into(self, place: Expression, fold: Callable[[Expression], Expression]) -> None:
+        self.builder.store(self.totals, place, fold(self.totals[place]))
+        self.builder.assign(self.terms, self.terms + 1)
+
+    def drain(self, append: Callable[[Expression, Expression], None]) -> None:
+        """Hands over each coordinate and total in order, and leaves the totals zero."""
+        builder = self.builder
+
+        def take(coordinate: Expression, place: Expression) -> None:
+            append(coordinate, builder.let(self.totals[place], "total"))
+            builder.store(self.totals, place, 0)
+
+        def by_sorting() -> None:
+            self._sort()
+            with builder.loop(0, self.found) as number:
+                coordinate = builder.let(self.coordinates[number], "coordinate")
+                take(coordinate, self._place(coordinate))
+
+        # The bitmap costs a look at each of its upper words, which a short row of a wide matrix cannot repay.
+        is_short = self.is_hashed | (self.found * self.found * 4 < (self.size >> 12) + 8)
+        builder.branch(is_short, by_sorting, lambda: self._scan_bits(lambda coordinate: take(coordinate, coordinate)))
+
+    def _sort(self) -> None:
+        """Shell sort, with Knuth's gaps."""
+        builder, items = self.builder, self.coordinates
+        gap = builder.variable(1, "gap")
+        with builder.repeat(gap * 9 < self.found):
+            builder.assign(gap, gap * 3 + 1)
+        with builder.repeat(gap > 0):
+            with builder.loop(gap, self.found) as number:
+                item, hole = builder.let(items[number], "item"), builder.variable(number, "hole")
+                with builder.repeat(hole >= gap):
+                    builder.leave(items[hole - gap] <= item)
+                    builder.store(items, hole, items[hole - gap])
+                    builder.assign(hole, hole - gap)
+                builder.store(items, hole, item)
+            builder.assign(gap, gap // 3)
+
+    def _scan_bits(self, visit: Callable[[Expression], None]) -> None:
+        builder = self.builder
+        lowest, highest = builder.variable(self.size, "lowest"), builder.variable(-1, "highest")
+        with builder.loop(0, self.found) as number:
+            coordinate = builder.let(self.coordinates[number], "coordinate")
+            for bitmap, bit in (self.bits, coordinate), (self.words, coordinate >> 6):
+                builder.store(bitmap, bit >> 6, bitmap[bit >> 6] | _BIT << cast(bit & 63, UINT64))
+            builder.assign(lowest, minimum(lowest, coordinate))
+            builder.assign(highest, maximum(highest, coordinate))
+        with builder.loop(lowest >> 12, (highest >> 12) + 1) as upper:
+            with self._each_bit(self.words, upper) as word, self._each_bit(self.bits, word) as coordinate:
+                visit(coordinate)
+
+    @contextmanager
+    def _each_bit(self, bitmap: Expression, word: Expression) -> Iterator[Expression]:
+        builder = self.builder
+        left = builder.variable(bitmap[word], "left")
+        builder.store(bitmap, word, 0)
+        with builder.repeat(not_equal(left, 0)):
+            bit = builder.let(word * 64 + cast(unary("trailing_zeros", left), INDEX), "bit")
+            builder.assign(left, left & left - 1)
+            yield bit
+
+
+@contextmanager
+def open_workspace(frame: Frame, extent: Expression, distinct: Expression, element: Type | None) -> Iterator[Workspace]:
+    """`distinct` limits how many coordinates a row can have. Without an `element`, they are only counted."""
+    builder, status = frame.builder, frame.status
+    is_hashed = builder.let((extent > _ALWAYS_DIRECT) & (extent >> 3 > distinct), "is_hashed")
+    size = builder.let(select(is_hashed, as_index(4) << 63 - unary("leading_zeros", distinct + 1), extent), "size")
+    computed = size if element else ZERO
+    mapped = select(is_hashed, 0, computed)
+    arrays = [
+        (UINT32, size, "stamps", True),
+        (INDEX, select(is_hashed, size, 0), "keys", False),
+        (element or INDEX, computed, "totals", True),
+        (INDEX, minimum(computed, distinct) + 1, "coordinates", False),
+        (UINT64, (mapped >> 6) + 1, "bits", True),
+        (UINT64, (mapped >> 12) + 1, "words", True),
+    ]
+    buffers = [status.allocate(type, [length], name) for type, length, name, _ in arrays]
+    with builder.when(status.ok):
+        for buffer, (_, length, _, starts_zero) in zip(buffers, arrays):
+            with builder.loop(0, length if starts_zero else 0) as place:
+                builder.store(buffer, place, 0)
+        stamp, found = builder.variable(Constant(UINT32, 0), "stamp"), builder.variable(0, "found")
+        yield Workspace(builder, is_hashed, size, stamp, found, builder.variable(0, "terms"), *buffers)
+    for buffer in buffers:
+        status.release(buffer)

@@ -1,0 +1,96 @@
+"""Software prefetching of dense operands."""
+
+from dataclasses import replace
+
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.loop_expressions import ZERO, Expression, all_of, as_index, maximum, minimum, offset
+from sparsa.compiler.lower.evaluation import Evaluator
+from sparsa.compiler.lower.frame import Frame
+from sparsa.compiler.lower.iterate.cursors import Cursors
+from sparsa.compiler.lower.iterate.point import Point
+from sparsa.compiler.lower.iterate.ranges import Ranges
+from sparsa.compiler.notation.expressions import Access, Index, accesses, free_indices
+from sparsa.compiler.schedule.lowered_loops import LoweredLoop
+from sparsa.compiler.schedule.provenance import Cut, Variable
+from sparsa.compiler.schedule.space import LevelIterator
+
+_MOST_LINES, _USUAL_ELEMENTS = 16, 32
+
+
+def prefetch(
+    frame: Frame,
+    cursors: Cursors,
+    ranges: Ranges,
+    move: LoweredLoop,
+    now: Expression,
+    end: Expression,
+    iterator: LevelIterator | None,
+    point: Point,
+) -> None:
+    """`now` is the loop's slot on the track, or else its coordinate. The look-ahead stays before `end`."""
+    if not (move.is_last and move.axis) or move.vectorized:
+        return
+    builder = frame.builder
+    for wanted in move.loop.prefetches:
+        access = wanted.access
+        with builder.when(frame.prefetching[wanted]):
+            ahead, start = minimum(now + wanted.distance, end - 1), point
+            if not iterator and (row := _row_of_ids(cursors, access, move, point)) is not None:
+                ahead, start = _in_later_row(builder, now, wanted.distance, end, row, point)
+            value = builder.let(cursors.coordinate(iterator, ahead, point) if iterator else ahead, "ahead")
+            future, elements = _start_of_tile(cursors, ranges, access, start, move, value)
+            if future is None:
+                continue
+            # A prefetch cannot fault, but the look-up of an id can.
+            looked_up = free_indices(*(s for s in access.subscripts if not isinstance(s, Index)))
+            guesses = [(future.indices[cursors.space.indices.index(i)], frame.size(i.extent)) for i in looked_up]
+            with builder.when(all_of((guess >= 0) & (guess < extent) for guess, extent in guesses)):
+                first = builder.let(offset(*Evaluator(frame, cursors, future).place(access)), "line")
+                per_line = max(1, frame.target.line_bytes // access.dtype.itemsize)
+                reach = min(elements, _MOST_LINES * per_line)
+                # NumPy does not align arrays to lines, so the last element may lie on one more.
+                for element in dict.fromkeys([*range(0, reach, per_line), reach - 1]):
+                    builder.prefetch(first, element)
+
+
+def _row_of_ids(cursors: Cursors, access: Access, move: LoweredLoop, point: Point) -> int | None:
+    """If the loop runs along a row of ids: the number of the index that counts those rows."""
+    space = cursors.space
+    for ids in (ids for ids in accesses(*access.subscripts) if len(ids.subscripts) > 1 and not ids.is_scatter):
+        row, place = ids.indices[-2:]
+        if space.axes_of(place) == {move.axis} and row is not place and space.indices.index(row) in point.indices:
+            return space.indices.index(row)
+    return None
+
+
+def _in_later_row(
+    builder: Builder, now: Expression, distance: int, length: Expression, row: int, point: Point
+) -> tuple[Expression, Point]:
+    """Rows of ids are often shorter than the look-ahead. What is divided does not change in the loop."""
+    divisor = builder.let(maximum(length, 1), "length")
+    ahead = builder.let(now + as_index(distance) % divisor, "ahead")
+    wraps = builder.let(as_index(ahead >= length), "wraps")
+    later = builder.let(point.indices[row] + as_index(distance) // divisor + wraps, "later")
+    return ahead - wraps * length, replace(point, indices={**point.indices, row: later})
+
+
+def _start_of_tile(
+    cursors: Cursors, ranges: Ranges, access: Access, point: Point, move: LoweredLoop, value: Expression
+) -> tuple[Point | None, int]:
+    """The point where the inner loops will start to read the access, and how many elements they will read."""
+    space, provenance, elements = cursors.space, ranges.provenance, 1
+    needed = space.axes_of(access)
+    if any(axis.coordinate.base.permuted for axis in needed):
+        return None, 0  # the look-up of a wrong guess could read outside the permutation
+    for axis in space.axes:
+        if axis is move.axis or (axis in needed and axis not in point.values):
+            start = value
+            if axis is not move.axis:
+                start = ZERO
+                inner: Variable = axis
+                while isinstance(cut := provenance.user.get(inner), Cut) and cut.outer in point.values:
+                    start, inner = start + point.values[cut.outer] * ranges.extent(cut.inner, point), cut.inner
+                elements *= point.lengths.get(inner, (0, provenance.limit(inner)))[1] or _USUAL_ELEMENTS
+            indices = cursors.solve(axis, start, point)[0]
+            point = replace(point, values={**point.values, axis: start}, indices={**point.indices, **indices})
+    return point, elements

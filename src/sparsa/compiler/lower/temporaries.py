@@ -1,0 +1,100 @@
+"""Fills the temporaries that `cache` and `precompute` attach to loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from sparsa.backends.cpu.runtime.threads import count_tasks
+from sparsa.compiler.loop.loop_expressions import FALSE, ZERO, Expression, cast, not_equal, product
+from sparsa.compiler.loop.types import Type, arithmetic_type, type_of
+from sparsa.compiler.lower.evaluation import Evaluator
+from sparsa.compiler.lower.frame import Frame
+from sparsa.compiler.lower.iterate.counted_loops import Shape, count
+from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
+from sparsa.compiler.lower.iterate.point import Body, Packed, Point
+from sparsa.compiler.lower.iterate.ranges import Range
+from sparsa.compiler.lower.output.layout_copies import run_copy
+from sparsa.compiler.lower.partitioning import in_tasks
+from sparsa.compiler.notation.expressions import Access, Index
+from sparsa.compiler.notation.presence import presence
+from sparsa.compiler.schedule.lowered_loops import LoweredLoop
+from sparsa.compiler.schedule.plan import Plan, Temporary
+
+
+@dataclass(frozen=True)
+class Temporaries:
+    """The `enter` of a stage's main sweeps."""
+
+    frame: Frame
+    plan: Plan
+
+    def __call__(self, move: LoweredLoop, point: Point, body: Body) -> None:
+        self._fill_all(self.plan.temporaries.get(move, ()), move, point, body)
+
+    def _fill_all(self, pending: Sequence[Temporary], at: LoweredLoop, point: Point, body: Body) -> None:
+        if not pending:
+            body(point)
+            return
+        temporary, frame = pending[0], self.frame
+        emitter = LoopEmitter(frame, self.plan.stage, temporary.walked, presence(temporary.expression))
+        layout = emitter.ranges.layout(temporary.moves)
+        element, extents = self._element(temporary), [extent for _, extent in layout]
+        with frame.scratch(element, extents, "packed") as data:
+
+            def store(inside: Point) -> None:
+                value = Evaluator(frame, emitter.cursors, inside).value(temporary.expression)
+                frame.builder.store(data, inside.offset_in(layout), cast(value, element))
+
+            def fill(start: Point, task: Expression | None = None) -> None:
+                run_copy(emitter, moves, start, store, temporary.walked)
+
+            self._clear_if_overrun(emitter, data, product(extents))
+
+            moves = self._reading_order(temporary)
+            threads_are_idle = any(move.opens_tasks for move in self.plan.moves[self.plan.moves.index(at) + 1 :])
+            if threads_are_idle and moves and moves[0].is_first:
+                work: Expression = product(extents)
+                tasks = frame.builder.let(count_tasks(work, work, 1), "tasks")
+                in_tasks(emitter, moves[0], tasks, point, fill)
+            else:
+                fill(point)
+            filled = replace(point, temporaries={**point.temporaries, temporary.expression: Packed(data, layout)})
+            self._fill_all(pending[1:], at, filled, body)
+
+    def _element(self, temporary: Temporary) -> Type:
+        """A factor that a dot product broadcasts is widened here, once, and not at each use."""
+        stage, dot, lane = self.plan.stage, self.plan.intrinsic, self.plan.moves[-2:][0]
+        if dot and not lane.axes & stage.space.axes_of(temporary.expression):
+            if dtype := (dot.factors(stage) or {}).get(temporary.expression):
+                return type_of(dtype)
+        return arithmetic_type(type_of(temporary.expression.dtype))
+
+    def _clear_if_overrun(self, emitter: LoopEmitter, data: Expression, size: Expression) -> None:
+        """A dot product reads whole runs of terms, and a tile may read whole vectors, even where the last is short."""
+        plan, builder, is_short = self.plan, self.frame.builder, FALSE
+        for move in plan.overrunning, plan.moves[-1] if plan.intrinsic else None:
+            if move and move.axis:
+                length = plan.stage.provenance.limit(move.loop.variable) or 1
+                is_short |= not_equal(emitter.ranges.shape[move.axis.coordinate.base.dimension] % length, 0)
+        with builder.when(is_short):
+            shape = Shape(self.frame.target.lanes(data.type.element.size))
+            count(builder, Range((ZERO,), (size,)), shape, Point(), lambda place, _: builder.store(data, place, 0))
+
+    def _reading_order(self, temporary: Temporary) -> Sequence[LoweredLoop]:
+        """A plain array is read in its own storage order, as far as the vectorized loop allows."""
+        access, space = temporary.expression, self.plan.stage.space
+        moves = temporary.moves
+        is_plain_array = isinstance(access, Access) and len(temporary.walked) == 1 and access.operand.structure is None
+        if not is_plain_array or not all(move.is_first and move.is_last and len(move.axes) == 1 for move in moves):
+            return moves
+        assert isinstance(access, Access)
+        stored = [access.subscripts[dimension] for dimension in access.operand.order]
+        if not all(isinstance(subscript, Index) for subscript in stored):
+            return moves
+
+        def depth(move: LoweredLoop) -> tuple[bool, bool, int]:
+            level = next(n for n, index in enumerate(stored) if move.axes <= space.axes_of(index))
+            return move.vectorized, bool(self.plan.intrinsic) and move is self.plan.moves[-1], level
+
+        return sorted(moves, key=depth)

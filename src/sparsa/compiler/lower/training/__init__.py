@@ -1,0 +1,1 @@
+"""The kernels of a row-sparse step: grouping lookups by row, catching rows up and updating them."""

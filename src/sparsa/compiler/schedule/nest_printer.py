@@ -1,0 +1,88 @@
+"""Nest as text."""
+
+from sparsa.compiler.notation.expressions import Access, Reduce, array_operand, substitute
+from sparsa.compiler.notation.notation_printer import show
+from sparsa.compiler.schedule.lowered_loops import LoweredLoop
+from sparsa.compiler.schedule.nest import WHOLLY
+from sparsa.compiler.schedule.plan import Plan
+
+
+def format_plan(plan: Plan) -> str:
+    stage, lines, depth = plan.stage, [], 0
+    target, reduction = show(stage.target), stage.reduction
+
+    def line(text: str) -> None:
+        lines.append("    " * depth + text)
+
+    if plan.assembly:
+        through = ", through a workspace" if plan.assembly.has_workspace else ""
+        line(f"# {stage.target.operand.name}: a new pattern{through}")
+    elif plan.panels:
+        line(f"# the first {plan.panels.loop.name} overwrites {stage.target.operand.name}")
+    elif plan.needs_fill:
+        line(f"{stage.target.operand.name}[...] = {reduction.identity.value if reduction else 0}")
+    if plan.privatised:
+        unit = "block" if stage.is_bound else "task"
+        line(f"# each {unit} has its own {stage.target.operand.name}; they are combined in order")
+    if plan.ranged:
+        line(f"# each task runs all the loops, for its own range of {plan.ranged.loop.name}")
+    write_depth = None
+    for number, move in enumerate(plan.moves):
+        if reduction and number == plan.inner:
+            line(f"total[{','.join(m.loop.name for m in plan.tile)}] = {reduction.identity.value}".replace("[]", ""))
+            write_depth = depth
+        line(_header(plan, move))
+        depth += 1
+        for prefetch in move.loop.prefetches if move.is_last else ():
+            line(f"prefetch {show(prefetch.access)}, {prefetch.distance} ahead")
+        for temporary in plan.temporaries.get(move, ()):
+            over = ", ".join(dict.fromkeys(inner.loop.name for inner in temporary.moves))
+            line(f"temporary[{over}] = {show(temporary.expression, casts=False)}")
+    if reduction is None:
+        line(f"{target} = {show(stage.value, casts=False)}")
+    elif write_depth is None:
+        line(
+            _fold(target, reduction, show(reduction.body, casts=False))
+            if plan.scatters
+            else f"{target} = {show(stage.value, casts=False)}"
+        )
+    else:
+        line(_fold("total", reduction, show(reduction.body, casts=False)))
+        depth = write_depth
+        finished = substitute(stage.value, {reduction: Access(array_operand("total", reduction.dtype, ()), ())})
+        line(
+            _fold(target, reduction, "total")
+            if plan.scatters or plan.rounds
+            else f"{target} = {show(finished, casts=False)}"
+        )
+    return "\n".join(lines)
+
+
+def _fold(place: str, reduction: Reduce, value: str) -> str:
+    return f"{place} += {value}" if reduction.is_sum else f"{place} = {reduction.function.name}({place}, {value})"
+
+
+def _header(plan: Plan, move: LoweredLoop) -> str:
+    stage = plan.stage
+    found = plan.walked_by(move)
+    limit = stage.provenance.limit(move.span) if move.span else None
+    if move.is_flat:
+        source = "values"
+    elif move.positions:
+        source = f"positions({move.positions.access.operand.name})"
+    elif found:
+        source = f"stored({', '.join(iterator.operand.name for iterator in found)})"
+    else:
+        source = "one" if move.single else f"range({'...' if limit is None else limit})"
+    marks = ["parallel"] * move.opens_tasks + ["vectorized"] * move.vectorized
+    if move.is_marked and move.loop.binding:
+        marks = [move.loop.binding]
+    if move.loop.intrinsic:
+        marks[-1] = f"with the next loop, {move.loop.intrinsic.name}"
+    if move in plan.runs:
+        marks.append("repeats together")
+    if move.unroll != 1:
+        marks.append("unrolled" if move.unroll == WHOLLY else f"unrolled by {move.unroll}")
+    alone = move.is_first and move.is_last
+    name = move.loop.name if alone else f"{move.variable.name} of {move.loop.name}"
+    return f"for {name} in {source}:" + (f"  # {', '.join(marks)}" if marks else "")

@@ -1,1 +1,0 @@
-"""What users call: tensors, constructors and operators."""

@@ -1,0 +1,37 @@
+"""Opens the pickles of release 0.1, which name the private modules that then defined each class and function."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from sparsa.array.tensor import Tensor
+from sparsa.autotune.listing import Candidate
+from sparsa.autotune.report import Report, TaskReport
+from sparsa.compiler.schedule.recording import Step
+from sparsa.storage import pattern
+from sparsa.transforms.jit import Jitted
+
+_OLD_MODULES = {
+    "formats": "format",
+    "frontend": "compute constructors creation generators gradients jit lookups loops parameters products rearranging "
+    "reductions sampling solving tensor",
+    "runtime": "counters",
+    "schedule": "recording schedule",
+    "tuning": "listing program report",
+}
+
+
+def _restore_tensor(entries: pattern.Pattern, values: Any, is_constant: bool) -> Tensor:
+    tensor = object.__new__(Tensor)
+    tensor.__setstate__({"entries": Tensor._of(entries, None), "values": values, "is_constant": is_constant})
+    return tensor
+
+
+def register(public: dict[str, Any]) -> None:
+    """Makes one module with all that a pickle can name stand for each of the old ones."""
+    module = ModuleType("sparsa.old_pickles.names")
+    private = Candidate, Jitted, Report, Step, TaskReport
+    vars(module).update(public, _restore=_restore_tensor, **{kind.__name__: kind for kind in private})
+    vars(pattern)["_restore"] = pattern.restored
+    for package, names in _OLD_MODULES.items():
+        sys.modules.update({f"sparsa.{package}{name}": module for name in ("", *(f".{n}" for n in names.split()))})

@@ -1,0 +1,1 @@
+"""The operators, each written once as index expressions, and the methods that call them."""

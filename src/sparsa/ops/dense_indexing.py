@@ -1,0 +1,229 @@
+"""Indexing, reshaping and joining under a trace. On dense values they are index expressions, which fuse."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.array import interop
+from sparsa.compiler.graph.indirect import checked_subscript
+from sparsa.compiler.graph.views import densified, indices_for, reshaped
+from sparsa.compiler.notation.expressions import INDEX_DTYPE, Apply, DType, Expression, Extent, Index, Number, apply
+from sparsa.compiler.notation.internal_functions import WINDOW
+from sparsa.compiler.notation.promotion import promote
+from sparsa.compiler.notation.sizes import Size, constant_size
+from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
+from sparsa.storage.checks import checked_integer
+from sparsa.storage.structure import checked_axes
+from sparsa.tracing.number_tracers import LiteralTracer, NumberTracer, derived_size
+from sparsa.tracing.terms import Term, apply_terms, kinds_of, literal, typed
+from sparsa.tracing.trace import Trace, broadcast
+from sparsa.tracing.tracer import TensorTracer, Tracer, misuse
+
+_MOST_JOINED = 24
+
+
+def as_array(trace: Trace, x: Tracer) -> TensorTracer:
+    """A plain array, which unlike a tensor in a blocked dense format takes any subscripts."""
+    tensor = trace.tensor_of(x)
+    return TensorTracer(trace, densified(trace.graph, tensor.operand), tensor.kind) if tensor.has_pattern else tensor
+
+
+def _value(size: Size) -> Expression:
+    return Extent(size) if size.constant is None else Number(INDEX_DTYPE, size.constant)
+
+
+def transpose(trace: Trace, x: Tracer, axes: Any) -> Tracer:
+    indices = indices_for(x.sizes)
+    return trace.define([indices[axis] for axis in checked_axes(axes, x.ndim)], x.at(indices))
+
+
+def resolved_sizes(trace: Trace, x: Tracer, shape: Any) -> list[Size]:
+    wanted = [trace.lift(size) for size in (shape if np.iterable(shape) else (shape,))]
+    sizes = [
+        None if isinstance(s, LiteralTracer) and s.example == -1 else s.as_size("each size in a shape") for s in wanted
+    ]
+    multiply = functools.partial(derived_size, trace, "multiply")
+    count, given = (functools.reduce(multiply, filter(None, side), constant_size(1)) for side in (x.sizes, sizes))
+    if sizes.count(None) == 1 and not trace.graph.is_at_most(given, 0):
+        sizes[sizes.index(None)] = rest = derived_size(trace, "floor_divide", count, given)
+        given = multiply(given, rest)
+    if None in sizes or given.example != count.example:
+        raise SparsaValueError(
+            f"cannot reshape {x.example_shape} into {tuple(size.example if size else -1 for size in sizes)}"
+        )
+    given.unify(count)
+    return [size for size in sizes if size]
+
+
+def reshape(trace: Trace, x: Tracer, shape: Any) -> Tracer:
+    return TensorTracer(
+        trace, reshaped(trace.graph, as_array(trace, x).operand, resolved_sizes(trace, x, shape)), x.kind
+    )
+
+
+def triangle(trace: Trace, x: Tracer, k: Tracer, lower: bool) -> Tracer:
+    indices = indices_for(x.sizes)
+    offset = typed(apply("subtract", indices[-1], indices[-2]))
+    inside = apply_terms("less_equal" if lower else "greater_equal", [offset, k.at(())])
+    element = x.at(indices).expression
+    return trace.define(indices, typed(apply("where", inside.expression, element, Number(element.dtype, 0))))
+
+
+def _slice(trace: Trace, item: slice, size: Size) -> tuple[Index, Expression]:
+    step = 1 if item.step is None else checked_integer(item.step, "a slice's step")
+    if not step:
+        raise SparsaValueError("a slice's step cannot be zero")
+    if item.start is None and item.stop is None and step == 1:
+        return (index := Index("i", size)), index
+    derive = functools.partial(derived_size, trace)
+    low, high = (constant_size(0), size) if step > 0 else (constant_size(-1), derive("subtract", size, 1))
+
+    def clamped(bound: Any, default: Size) -> Size:
+        if bound is None:
+            return default
+        number = trace.lift(bound)
+        if not (isinstance(number, NumberTracer) and number.is_integer):
+            raise misuse("this slices by a computed value", "Use sa.take with start + sa.arange(length).")
+        place = derive("add", size, number.symbol()) if trace.graph.is_at_most(number.symbol(), -1) else number.symbol()
+        return derive("maximum", derive("minimum", place, high), low)
+
+    start, stop = clamped(item.start, low if step > 0 else high), clamped(item.stop, high if step > 0 else low)
+    reach = derive("subtract", *((stop, start) if step > 0 else (start, stop)))
+    index = Index("i", derive("floor_divide", derive("add", derive("maximum", reach, 0), abs(step) - 1), abs(step)))
+    return index, apply("add", _value(start), apply("multiply", Number(INDEX_DTYPE, step), index))
+
+
+def _position(trace: Trace, item: LiteralTracer, size: Size, axis: int) -> Expression:
+    place = item.__index__()
+    if trace.graph.is_at_most(size, max(place, -place - 1)):
+        raise SparsaIndexError(f"index {place} is out of range for axis {axis}, of size {size.example}")
+    return _value(derived_size(trace, "add", size, place) if place < 0 else constant_size(place))
+
+
+def _dimensions_used(item: Any) -> int:
+    if str(interop.numpy_dtype(getattr(item, "dtype", None))) == "bool":
+        return int(item.ndim)
+    return int(item is not None and item is not Ellipsis)
+
+
+def expanded_key(key: Any, rank: int) -> list[Any]:
+    """With a slice for each dimension that the key leaves out.
+
+    A `...` between two items stays if it stands for nothing, since ids on either side of it are not adjacent.
+    """
+    items = list(key) if isinstance(key, tuple) else [key]
+    used = sum(map(_dimensions_used, items))
+    gaps = [place for place, item in enumerate(items) if item is Ellipsis]
+    if used > rank or len(gaps) > 1:
+        raise SparsaIndexError(
+            f"too many indices for {rank} dimensions" if used > rank else "an index has at most one ..."
+        )
+    place = gaps[0] if gaps else len(items)
+    if used == rank and 0 < place < len(items) - 1:
+        return items
+    return [*items[:place], *[slice(None)] * (rank - used), *items[place + 1 :]]
+
+
+def require_ids(ids: Tracer, name: str, rank: int | None = None) -> None:
+    if ids.dtype.kind not in "iu" or ids.is_sparse:
+        raise SparsaTypeError(f"{name} must be dense integers, not {'sparse ' * ids.is_sparse}{ids.dtype}")
+    if rank is not None and ids.ndim != rank:
+        raise SparsaValueError(f"{name} must have {rank} dimension(s) here, and its shape is {ids.example_shape}")
+
+
+def getitem(trace: Trace, x: Tracer, key: Any) -> Tracer:
+    """As NumPy, except that a negative id is an error."""
+    items: list[Any] = [
+        i if i is None or i is Ellipsis or isinstance(i, slice) else trace.lift(i, "ids")
+        for i in expanded_key(key, x.ndim)
+    ]
+    picks = [place for place, item in enumerate(items) if isinstance(item, Tracer)]
+    for ids in (items[place] for place in picks):
+        if ids.dtype == bool and ids.ndim:
+            raise misuse("the size of this result depends on a mask", "Use sa.where, or pass the mask's indices.")
+        require_ids(ids, "ids")
+    looked_up, terms = broadcast([items[place] for place in picks]) if picks else ((), [])
+    indices: list[Index] = []
+    subscripts: list[Expression] = []
+    is_adjacent = picks == list(range(picks[0], picks[-1] + 1)) if picks else True
+    for place, item in enumerate(items):
+        if picks and place == (picks[0] if is_adjacent else 0):
+            indices += looked_up
+        if item is Ellipsis:
+            continue
+        size = x.sizes[len(subscripts)] if item is not None else constant_size(1)
+        if item is None:
+            indices.append(Index("new", size))
+        elif isinstance(item, slice):
+            index, subscript = _slice(trace, item, size)
+            indices.append(index)
+            subscripts.append(subscript)
+        elif isinstance(item, LiteralTracer):
+            subscripts.append(_position(trace, item, size, len(subscripts)))
+        else:
+            subscripts.append(checked_subscript(trace.graph, terms[picks.index(place)].expression, size))
+    return trace.define(indices, (x if x.is_sparse else as_array(trace, x)).at(subscripts))
+
+
+def _are_patterns(pieces: Sequence[Tracer]) -> bool:
+    return all(piece.kind is None for piece in pieces)
+
+
+def _joined_dtype(pieces: Sequence[Tracer]) -> DType:
+    return promote(*kinds_of([Term(piece.kind, literal(0).as_type) for piece in pieces]))
+
+
+def _runs(pieces: Sequence[Tracer]) -> list[Sequence[Tracer]]:
+    """Each element tests every piece, so many are joined a run at a time. All take the whole's dtype first."""
+    if not _are_patterns(pieces):
+        trace, dtype = pieces[0].trace, _joined_dtype(pieces)
+        pieces = [
+            p if isinstance(p.kind, np.dtype) and p.kind == dtype else _with_type(trace, p, dtype) for p in pieces
+        ]
+    return [pieces[start : start + _MOST_JOINED] for start in range(0, len(pieces), _MOST_JOINED)]
+
+
+def _with_type(trace: Trace, piece: Tracer, dtype: DType) -> Tracer:
+    indices = indices_for(piece.sizes)
+    return trace.define(indices, typed(piece.at(indices).as_type(dtype)))
+
+
+def concatenate(trace: Trace, pieces: Sequence[Tracer], axis: int) -> Tracer:
+    """Each element picks its piece. The subscripts into the others are clamped, so every read is in range."""
+    if len(pieces) > _MOST_JOINED:
+        return concatenate(trace, [concatenate(trace, run, axis) for run in _runs(pieces)], axis)
+    first, graph = pieces[0], trace.graph
+    for piece in pieces:
+        for dimension, (size, other) in enumerate(zip(piece.sizes, first.sizes)):
+            if dimension != axis:
+                size.unify(other)
+    ends = [constant_size(0)]
+    for piece in pieces:
+        ends.append(derived_size(trace, "add", piece.sizes[axis], ends[-1]))
+    indices = indices_for([*first.sizes[:axis], ends[-1], *first.sizes[axis + 1 :]])
+    dtype = _joined_dtype(pieces)
+    value: Expression = Number(dtype, 0)
+    for piece, start, stop in reversed(list(zip(pieces, ends, ends[1:]))):
+        if graph.is_at_most(piece.sizes[axis], 0):
+            continue
+        place = Apply(INDEX_DTYPE, WINDOW, (apply("subtract", indices[axis], _value(start)), _value(piece.sizes[axis])))
+        element = as_array(trace, piece).at([*indices[:axis], place, *indices[axis + 1 :]]).as_type(dtype)
+        value = apply("where", apply("less", indices[axis], _value(stop)), element, value)
+    return trace.define(indices, typed(value, adopts=_are_patterns(pieces)))
+
+
+def stack(trace: Trace, pieces: Sequence[Tracer], axis: int) -> Tracer:
+    if len(pieces) > _MOST_JOINED:
+        return concatenate(trace, [stack(trace, run, axis) for run in _runs(pieces)], axis)
+    inner, terms = broadcast(pieces)
+    dtype, which = promote(*kinds_of(terms)), Index("which", constant_size(len(pieces)))
+    value = terms[-1].as_type(dtype)
+    for number in reversed(range(len(pieces) - 1)):
+        value = apply(
+            "where", apply("equal", which, Number(np.dtype(np.int64), number)), terms[number].as_type(dtype), value
+        )
+    return trace.define([*inner[:axis], which, *inner[axis:]], typed(value, adopts=_are_patterns(pieces)))

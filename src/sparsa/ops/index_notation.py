@@ -1,0 +1,268 @@
+"""`compute`: index notation as text."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.compiler.explanation import Explanation
+from sparsa.compiler.formats.format import AnyFormat, as_format
+from sparsa.compiler.graph.contraction import flatten
+from sparsa.compiler.graph.indirect import checked_subscript, scatter
+from sparsa.compiler.graph.stored_reductions import extreme
+from sparsa.compiler.notation import notation_parser as parser
+from sparsa.compiler.notation.expressions import Expression, Index, Reduce, cast, factors_of
+from sparsa.compiler.notation.functions import FUNCTIONS
+from sparsa.compiler.notation.promotion import promote, sum_dtype
+from sparsa.compiler.notation.sizes import Size
+from sparsa.compiler.schedule.schedule import Schedule, with_operand_names
+from sparsa.dispatch.destinations import call_into
+from sparsa.dispatch.dispatcher import call, explain_call
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.ops.dense_indexing import as_array
+from sparsa.ops.products import MAXIMUM_OPERANDS, checked_format
+from sparsa.tracing.terms import Term, apply_terms, literal, typed
+from sparsa.tracing.trace import Trace
+from sparsa.tracing.tracer import TensorTracer, Tracer
+
+
+def compute(
+    text: str,
+    /,
+    *,
+    format: str | AnyFormat | None = None,
+    schedule: Schedule | None = None,
+    shape: Any = None,
+    out: Any = None,
+    **operands: Any,
+) -> Any:
+    """Evaluates index notation, such as `compute("Y[i,k] = A[i,j] * X[j,k]", A=A, X=X)`.
+
+    An index that is absent on the left is summed over the smallest subexpression that holds all its
+    uses; `sum(j, e)`, `max(j, e)` and `min(j, e)` say it outright. `+=` adds to the operand named on
+    the left, or else to `out`. `shape` is the result's, for indices that no operand gives a size.
+    """
+    static, arguments, names = _prepare(text, format, schedule, shape, out, operands)
+    return (
+        call(_compute, static, arguments, names) if out is None else call_into(out, _compute, static, arguments, names)
+    )
+
+
+def explain(
+    text: str,
+    /,
+    *,
+    format: str | AnyFormat | None = None,
+    schedule: Schedule | None = None,
+    shape: Any = None,
+    target: str | None = None,
+    **operands: Any,
+) -> Explanation:
+    """What `compute` would run for these operands. `target` is an LLVM CPU name, and needs no such hardware."""
+    return explain_call(_compute, *_prepare(text, format, schedule, shape, None, operands), target)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(text: str) -> tuple[parser.Assignment, tuple[str, ...]]:
+    return parser.parse_assignment(text), tuple(parser.operands_of(text))
+
+
+def _prepare(
+    text: str, format: object, schedule: object, shape: Any, out: Any, operands: dict[str, Any]
+) -> tuple[tuple[Any, ...], list[Any], tuple[str, ...]]:
+    assignment, names = _parsed(text) if isinstance(text, str) else (parser.parse_assignment(text), ())
+    if schedule is not None and not isinstance(schedule, Schedule):
+        raise SparsaTypeError(f"schedule must be a Schedule, not {type(schedule).__name__}")
+    target = assignment.target.name
+    if len(operands) > len(names):  # a number in a subscript, such as the k of x[i+k]
+        in_subscripts = parser.subscript_names(assignment.target, assignment.value)
+        names += tuple(name for name in in_subscripts if name in operands and name not in names and name != target)
+    if assignment.accumulates and target not in names and (target in operands or out is not None):
+        names, operands = (*names, target), {target: out, **operands}
+    if len(names) > MAXIMUM_OPERANDS:
+        raise SparsaValueError(f"an expression takes at most {MAXIMUM_OPERANDS} operands, not {len(names)}")
+    if missing := [name for name in names if name not in operands]:
+        raise SparsaValueError(f"{missing[0]} is in the expression, but no operand of that name was given")
+    if len(operands) > len(names):
+        raise SparsaValueError(f"the operand {next(n for n in operands if n not in names)} is not in the expression")
+    if shape is None and out is not None:
+        shape = getattr(out, "shape", None)
+    sizes = () if shape is None else tuple(shape) if np.iterable(shape) else (shape,)
+    static = text, names, checked_format(format), schedule, shape is not None
+    return static, [*(operands[name] for name in names), *sizes], names
+
+
+def _compute(
+    trace: Trace,
+    text: str,
+    names: Sequence[str],
+    format: str | None,
+    schedule: Schedule | None,
+    has_shape: bool,
+    *arguments: Tracer,
+) -> Tracer:
+    assignment = _parsed(text)[0]
+    target, operands = assignment.target, dict(zip(names, arguments))
+    reader = _Reader(
+        trace, operands, [n for n in parser.subscript_names(target, assignment.value) if n not in operands]
+    )
+    for node in (
+        *parser.nodes(assignment.value),
+        *(n for s in target.subscripts for n in parser.nodes(s)),
+    ):
+        if isinstance(node, parser.Element):
+            reader.note_sizes(node)
+    adds_to_operand = assignment.accumulates and target.name in operands
+    if adds_to_operand:
+        reader.note_sizes(target)
+    left = [subscript.name for subscript in target.subscripts if isinstance(subscript, parser.Name)]
+    if len(set(left)) < len(target.subscripts):
+        if format is not None or schedule is not None:
+            raise SparsaValueError("a result with computed subscripts is dense, and takes no format or schedule")
+        return _scatter(reader, assignment, arguments[len(names) :] if has_shape else None)
+    if has_shape:
+        reader.note_shape(left, arguments[len(names) :])
+    scope = {name: reader.new_index(name) for name in left}
+    term = reader.read_summed(assignment.value, scope)
+    if adds_to_operand:
+        term = apply_terms("add", [reader.read(target, scope), term])
+    wanted = None if format is None else as_format(format, len(left))
+    name, schedule = (target.name, None) if schedule is None else _in_traced_names(reader, target.name, schedule)
+    return trace.define(list(scope.values()), term, name, wanted, schedule)
+
+
+def _in_traced_names(reader: _Reader, target: str, schedule: Schedule) -> tuple[str, Schedule]:
+    """The result's name, and the schedule. In a traced function, operands have names already, which also serve."""
+    known = {name: value.operand.name for name, value in reader.operands.items() if isinstance(value, TensorTracer)}
+    is_taken = any(theirs == target != name for name, theirs in known.items())  # as by an earlier result
+    result = reader.trace.graph.fresh_name() if is_taken else target
+    names = {name: theirs for name, theirs in known.items() if name not in known.values()}
+    return result, with_operand_names(schedule, {**names, target: result})
+
+
+def _scatter(reader: _Reader, assignment: parser.Assignment, shape: Sequence[Tracer] | None) -> Tracer:
+    trace, target = reader.trace, assignment.target
+    if not assignment.accumulates:
+        raise SparsaValueError(
+            f"the subscripts of the result {target.name} must be distinct index names, or else write +="
+        )
+    initial = reader.operands.get(target.name)
+    if initial is None and (shape is None or len(shape) != len(target.subscripts)):
+        raise SparsaValueError(f"pass the array {target.name} to add to, or shape= with {len(target.subscripts)} sizes")
+    sizes = initial.sizes if initial is not None else [size.as_size("each size in shape") for size in shape or ()]
+    for subscript, size in zip(target.subscripts, sizes):
+        if isinstance(subscript, parser.Name):
+            reader.note(subscript.name, size, "the result")
+    scope = {name: reader.new_index(name) for name in parser.subscript_names(target) if name in reader.index_names}
+    subscripts = [reader.subscript(subscript, size, scope) for subscript, size in zip(target.subscripts, sizes)]
+    term = reader.read_summed(assignment.value, scope)
+    summed: tuple[Index, ...] = ()
+    value = flatten(
+        term.expression
+        if initial is None
+        else term.as_type(promote(initial.dtype, initial.dtype if term.kind is None else term.kind))
+    )
+    if isinstance(value, Reduce) and value.is_sum:
+        summed, value = value.indices, value.body
+    added = TensorTracer(
+        trace, scatter(trace.graph, sizes, subscripts, [*scope.values(), *summed], value, name=target.name)
+    )
+    return added if initial is None else trace.lift(initial + added)
+
+
+class _Reader:
+    def __init__(self, trace: Trace, operands: Mapping[str, Tracer], index_names: Sequence[str]) -> None:
+        self.trace, self.operands, self.index_names = trace, operands, index_names
+        self.sizes: dict[str, tuple[Size, str]] = {}
+
+    def note(self, name: str, size: Size, owner: str) -> None:
+        known, first_owner = self.sizes.setdefault(name, (size, owner))
+        if known.example != size.example:
+            raise SparsaValueError(
+                f"index {name!r} is {known.example} long in {first_owner}, and {size.example} in {owner}"
+            )
+        known.unify(size)
+
+    def note_sizes(self, element: parser.Element) -> None:
+        operand = self.operands[element.name]
+        if operand.ndim != len(element.subscripts):
+            raise SparsaValueError(
+                f"{element.name} is written with {len(element.subscripts)} indices, "
+                f"and its shape is {operand.example_shape}"
+            )
+        for subscript, size in zip(element.subscripts, operand.sizes):
+            if isinstance(subscript, parser.Name) and subscript.name in self.index_names:
+                self.note(subscript.name, size, f"{element.name}, of shape {operand.example_shape}")
+
+    def note_shape(self, left: Sequence[str], shape: Sequence[Tracer]) -> None:
+        if len(shape) != len(left):
+            raise SparsaValueError(f"the result has {len(left)} indices, and shape or out has {len(shape)} dimensions")
+        for name, size in zip(left, shape):
+            self.note(name, size.as_size("each size in shape"), "the given shape or out")
+
+    def new_index(self, name: str) -> Index:
+        if name not in self.sizes:
+            raise SparsaValueError(f"no operand gives the length of index {name!r}; pass the result's shape=")
+        return Index(name, self.sizes[name][0])
+
+    def unbound(self, node: parser.Syntax, scope: Mapping[str, Index]) -> list[str]:
+        if isinstance(node, parser.Name):
+            return [node.name] if node.name in self.index_names and node.name not in scope else []
+        bound = node.indices if isinstance(node, parser.Reduction) else ()
+        return list(
+            dict.fromkeys(n for part in parser.parts(node) for n in self.unbound(part, scope) if n not in bound)
+        )
+
+    def read_summed(self, node: parser.Syntax, scope: Mapping[str, Index]) -> Term:
+        """Sums here over the indices whose uses no single part of this node holds."""
+        parts = () if isinstance(node, parser.Element) else parser.parts(node)
+        uses = [self.unbound(part, scope) for part in parts]
+        here = [name for name in self.unbound(node, scope) if sum(name in used for used in uses) != 1]
+        if not here:
+            return self.read(node, scope)
+        summed = {name: self.new_index(name) for name in here}
+        return self.total(tuple(summed.values()), self.read(node, {**scope, **summed}))
+
+    def total(self, indices: tuple[Index, ...], term: Term) -> Term:
+        """Small integers and booleans that are not multiplied are counted in 64 bits, as `sum` does."""
+        body = term.expression
+        if body.dtype.itemsize < 4 and len(factors_of(body)) == 1:
+            body = cast(body, sum_dtype(body.dtype))
+        return typed(Reduce(FUNCTIONS["add"], indices, body), term.kind is None)
+
+    def read(self, node: parser.Syntax, scope: Mapping[str, Index]) -> Term:
+        match node:
+            case parser.Constant(value):
+                return literal(value)
+            case parser.Name(name) if name in scope:
+                return Term(int, typed(scope[name]).as_type)
+            case parser.Name(name):
+                self.note_sizes(parser.Element(name, ()))
+                return self.operands[name].at(())
+            case parser.Element(name, subscripts):
+                operand = self.operands[name]
+                if not all(isinstance(subscript, parser.Name) for subscript in subscripts):
+                    if operand.is_sparse:
+                        raise SparsaValueError(
+                            f"{name} is sparse, so its subscripts must be index names; index it first"
+                        )
+                    operand = as_array(self.trace, operand)
+                return operand.at([self.subscript(*pair, scope) for pair in zip(subscripts, operand.sizes)])
+            case parser.Call(function, operands):
+                return apply_terms(function, [self.read_summed(operand, scope) for operand in operands])
+            case parser.Reduction(kind, names, body):
+                if clash := next((name for name in names if name in scope), None):
+                    raise SparsaValueError(f"index {clash!r} is reduced by {kind}(...), and is also used outside it")
+                indices = {name: self.new_index(name) for name in names}
+                term = self.read_summed(body, {**scope, **indices})
+                if kind == "sum":
+                    return self.total(tuple(indices.values()), term)
+                return typed(extreme(self.trace.graph, f"{kind}imum", list(indices.values()), term.expression, False))
+
+    def subscript(self, node: parser.Syntax, size: Size, scope: Mapping[str, Index]) -> Expression:
+        if isinstance(node, parser.Name) and node.name in scope:
+            return scope[node.name]
+        return checked_subscript(self.trace.graph, self.read(node, scope).expression, size)

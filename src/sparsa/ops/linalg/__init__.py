@@ -1,0 +1,1 @@
+"""Linear solvers, as traced array code."""

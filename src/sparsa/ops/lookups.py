@@ -1,0 +1,200 @@
+"""Operators on ids. Each is a few lines on indirect indexing, so all of them fuse and differentiate."""
+
+from typing import Any
+
+import numpy as np
+
+from sparsa.compiler.formats.format import as_format
+from sparsa.compiler.graph.bags import Bags
+from sparsa.compiler.graph.conversion_nodes import decide_widths
+from sparsa.compiler.graph.graph_builder import store
+from sparsa.compiler.graph.indirect import checked_subscript, scatter
+from sparsa.compiler.graph.stored_reductions import count_all
+from sparsa.compiler.graph.views import indices_for
+from sparsa.compiler.notation.expressions import (
+    INDEX_DTYPE,
+    Access,
+    Apply,
+    Expression,
+    Index,
+    Number,
+    Operand,
+    Reduce,
+    Structure,
+    apply,
+    cast,
+)
+from sparsa.compiler.notation.functions import FUNCTIONS
+from sparsa.compiler.notation.internal_functions import PADDED
+from sparsa.compiler.notation.presence import ALWAYS, Presence, masked
+from sparsa.compiler.notation.promotion import accumulator_dtype, mean_dtype, sum_dtype
+from sparsa.dispatch.dispatcher import call
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.ops import ufuncs
+from sparsa.ops.creation import arange
+from sparsa.ops.dense_indexing import as_array, require_ids
+from sparsa.storage.checks import checked_integer
+from sparsa.storage.structure import checked_axis
+from sparsa.tracing.number_tracers import SizeTracer, derived_size
+from sparsa.tracing.terms import apply_terms, typed
+from sparsa.tracing.trace import Trace
+from sparsa.tracing.tracer import TensorTracer, Tracer
+
+
+def take(x: Any, ids: Any, axis: int = 0) -> Any:
+    """The slices of `x` at `ids` along an axis. `ids` may have any rank, and each must be in `range(x.shape[axis])`."""
+    return call(_take, (checked_integer(axis, "axis"),), (x, ids), ("x", "ids"))
+
+
+def _take(trace: Trace, axis: int, x: Tracer, ids: Tracer) -> Any:
+    require_ids(ids, "ids")
+    return x[(*[slice(None)] * checked_axis(axis, x.ndim), trace.tensor_of(ids))]
+
+
+def embedding_bag(
+    table: Any, ids: Any, offsets: Any = None, *, mode: str = "sum", weights: Any = None, padding_id: Any = None
+) -> Any:
+    """The sum, mean or maximum of the table's rows in each bag of ids. An empty bag gives zeros.
+
+    Bag `b` is `ids[offsets[b]:offsets[b + 1]]`; without offsets, it is row `b` of 2-D ids. `weights` has
+    the shape of `ids`, and scales each row. Ids equal to `padding_id` are left out, and not counted.
+    """
+    if mode not in ("sum", "mean", "max"):
+        raise SparsaValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+    optional = {"offsets": offsets, "weights": weights, "padding_id": padding_id}
+    given = {name: value for name, value in optional.items() if value is not None}
+    return call(_embedding_bag, (mode, tuple(given)), (table, ids, *given.values()), ("table", "ids", *given))
+
+
+def _embedding_bag(
+    trace: Trace, mode: str, names: tuple[str, ...], table: Tracer, ids: Tracer, *rest: Tracer
+) -> Tracer:
+    graph, given = trace.graph, dict(zip(names, rest))
+    require_ids(ids, "ids", 1 if "offsets" in given else 2)
+    if table.is_sparse or not table.ndim:
+        raise SparsaTypeError("the table must be a dense array with a row for each id")
+    places, width = indices_for(ids.sizes), tuple(Index(f"k{n}", size) for n, size in enumerate(table.sizes[1:]))
+    bags = _bags(trace, given["offsets"], places[0]) if "offsets" in given else None
+    bag, member, within = (bags.indices[0], places[0], bags) if bags else (places[0], places[1], ALWAYS)
+    id, is_padding = cast(ids.at(places).expression, INDEX_DTYPE), None
+    if "padding_id" in given:
+        require_ids(given["padding_id"], "padding_id", 0)
+        is_padding = apply("equal", id, given["padding_id"].at(()).as_type(INDEX_DTYPE))
+        id = Apply(INDEX_DTYPE, PADDED, (id, is_padding))
+    term = as_array(trace, table).at([checked_subscript(graph, id, table.sizes[0]), *width])
+    if "weights" in given:
+        if given["weights"].example_shape != ids.example_shape:
+            raise SparsaValueError(
+                f"weights has shape {given['weights'].example_shape}, and ids has {ids.example_shape}"
+            )
+        term = apply_terms("multiply", [given["weights"].broadcast_at(places), term])
+    dtype = {"sum": sum_dtype, "mean": mean_dtype}.get(mode, lambda own: own)(term.expression.dtype)
+
+    def fold(function: str, value: Expression) -> Expression:
+        reduction = Reduce(FUNCTIONS[function], (member,), value)
+        return Reduce(reduction.function, (member,), _member(within, is_padding, value, reduction.identity))
+
+    value = fold("maximum" if mode == "max" else "add", cast(term.expression, accumulator_dtype(dtype)))
+    if mode != "sum":
+        count = store(graph, fold("add", Number(INDEX_DTYPE, 1))) if bags or is_padding else count_all([member])
+        if mode == "mean":
+            value = apply("divide", value, cast(apply("maximum", count, Number(count.dtype, 1)), value.dtype))
+        else:
+            value = apply("where", apply("greater", count, Number(count.dtype, 0)), value, Number(value.dtype, 0))
+    return trace.define([bag, *width], typed(cast(value, dtype)), format=as_format("dense", 1 + len(width)))
+
+
+def _member(within: Presence, is_padding: Expression | None, value: Expression, nothing: Number) -> Expression:
+    return masked(within, value if is_padding is None else apply("where", is_padding, nothing, value))
+
+
+def _bags(trace: Trace, offsets: Tracer, place: Index) -> Access:
+    """The pattern that has an entry at (bag, place) for each place of an id."""
+    require_ids(offsets, "offsets", 1)
+    if trace.graph.is_at_most(offsets.sizes[0], 0):
+        raise SparsaValueError("offsets has one more entry than there are bags, so it cannot be empty")
+    shape = derived_size(trace, "subtract", offsets.sizes[0], 1), place.extent
+    graph, given = trace.graph, as_array(trace, offsets).operand
+    if (key := ("bags", given, place.extent.root)) not in graph.known:
+        format = decide_widths(graph, as_format("csr", 2), shape)
+        graph.known[key] = Operand("bags", np.dtype(np.float64), shape, format, Structure(), has_values=False)
+        graph.nodes.append(Bags(graph.known[key], given))
+    return Access(graph.known[key], (Index("bag", shape[0]), place))
+
+
+def segment_sum(data: Any, segment_ids: Any, n: Any) -> Any:
+    """Row `s` of the result is the sum of the rows of `data` whose id is `s`. The ids need not be sorted."""
+    return call(_segment, ("sum",), (data, segment_ids, n), ("data", "segment_ids", "n"))
+
+
+def segment_mean(data: Any, segment_ids: Any, n: Any) -> Any:
+    """As `segment_sum`, for the mean. An empty segment gives zero."""
+    return call(_segment, ("mean",), (data, segment_ids, n), ("data", "segment_ids", "n"))
+
+
+def segment_max(data: Any, segment_ids: Any, n: Any) -> Any:
+    """As `segment_sum`, for the maximum. An empty segment gives zero."""
+    return call(_segment, ("max",), (data, segment_ids, n), ("data", "segment_ids", "n"))
+
+
+def _segment(trace: Trace, mode: str, data: Tracer, ids: Tracer, n: Tracer) -> Any:
+    require_ids(ids, "segment_ids")
+    if data.example_shape[: ids.ndim] != ids.example_shape:
+        raise SparsaValueError(
+            f"segment_ids has shape {ids.example_shape}, which must begin data's, {data.example_shape}"
+        )
+    graph, size, indices = trace.graph, n.as_size("n"), indices_for(data.sizes)
+    places, width = indices[: ids.ndim], indices[ids.ndim :]
+    segment = checked_subscript(graph, ids.broadcast_at(places).expression, size)
+    element = (as_array(trace, data) if mode == "max" else data).at(indices).expression
+    dtype = (
+        mean_dtype(element.dtype)
+        if mode == "mean"
+        else sum_dtype(element.dtype)
+        if element.dtype.itemsize < 4
+        else element.dtype
+    )
+    element = element if mode == "max" else cast(element, accumulator_dtype(dtype))
+    shape = size, *data.sizes[ids.ndim :]
+    folded = TensorTracer(
+        trace, scatter(graph, shape, [segment, *width], indices, element, "maximum" if mode == "max" else "add")
+    )
+    if mode == "sum":
+        return folded if folded.dtype == dtype else folded.astype(dtype)
+    counts = TensorTracer(trace, scatter(graph, [size], [segment], places, Number(INDEX_DTYPE, 1)))[
+        (..., *[None] * len(width))
+    ]
+    if mode == "max":
+        return ufuncs.where(counts > 0, folded, folded.dtype.type(0))
+    return (folded / ufuncs.maximum(counts, 1).astype(folded.dtype)).astype(dtype)
+
+
+def upsample(x: Any, scale: Any, mode: str = "nearest") -> Any:
+    """Enlarges the last two dimensions by an integer factor, or a pair of them, as PyTorch's `interpolate` does.
+
+    The modes are "nearest" and "bilinear", which takes pixels' centres to lie at half-integers.
+    """
+    if mode not in ("nearest", "bilinear"):
+        raise SparsaValueError(f"mode must be 'nearest' or 'bilinear', not {mode!r}")
+    factors = scale if isinstance(scale, tuple | list) and len(scale) == 2 else (scale, scale)
+    return call(_upsample, (mode,), (x, *factors), ("x", "scale", "scale"))
+
+
+def _upsample(trace: Trace, mode: str, x: Any, *factors: Any) -> Any:
+    if x.ndim < 2 or x.is_sparse:
+        raise SparsaValueError(
+            f"upsample takes a dense array of at least 2 dimensions, not one of shape {x.example_shape}"
+        )
+    for axis, factor in zip((-2, -1), factors):
+        if trace.graph.is_at_most(size := factor.as_size("scale"), 0):
+            raise SparsaValueError("scale must be at least 1")
+        factor = SizeTracer(trace, size)  # a narrow integer would wrap
+        places, last = arange(x.shape[axis] * factor), x.shape[axis] - 1
+        if mode == "nearest":
+            x = take(x, places // factor, axis)
+            continue
+        centres = ufuncs.maximum((places + 0.5) / factor - 0.5, 0)
+        below = centres.astype(np.int64)
+        share = (centres - below).astype(mean_dtype(x.dtype))[(..., *[None] * (-1 - axis))]
+        x = take(x, below, axis) * (1 - share) + take(x, ufuncs.minimum(below + 1, last), axis) * share
+    return x

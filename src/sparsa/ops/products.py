@@ -1,0 +1,147 @@
+"""`einsum` and `matmul`."""
+
+import string
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.compiler.formats.format import AnyFormat, Composite, Format, as_format
+from sparsa.compiler.notation.expressions import DType, Index, product_of, total
+from sparsa.compiler.notation.functions import FUNCTIONS
+from sparsa.compiler.notation.promotion import is_byte, promote
+from sparsa.dispatch.destinations import call_into
+from sparsa.dispatch.dispatcher import call
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.tracing.terms import Term, kinds_of, typed
+from sparsa.tracing.trace import Trace
+from sparsa.tracing.tracer import Tracer
+
+MAXIMUM_OPERANDS = 32
+
+
+def einsum(
+    spec: str, *operands: Any, format: str | AnyFormat | None = None, out: Any = None, optimize: Any = True
+) -> Any:
+    """Einstein summation, as in NumPy, for any mix of formats.
+
+    A result with a sparse operand's indices has its pattern, so `"ij,id,jd->ij"` is a sampled product.
+    With three or more operands, the order of the partial products is always chosen to keep them small,
+    so NumPy's `optimize` is accepted and changes nothing.
+    """
+    if not isinstance(spec, str):
+        raise SparsaTypeError(f"einsum takes subscripts such as 'ij,jk->ik' first, not {type(spec).__name__}")
+    if not 0 < len(operands) <= MAXIMUM_OPERANDS:
+        raise SparsaValueError(f"einsum takes 1 to {MAXIMUM_OPERANDS} operands, not {len(operands)}")
+    if out is None:
+        return call(_einsum, (spec, checked_format(format)), operands)
+    return call_into(out, _einsum, (spec, checked_format(format)), operands, ())
+
+
+def matmul(a: Any, b: Any, out: Any = None) -> Any:
+    """The matrix product, as in NumPy, for any mix of formats. It is sparse only if both operands are."""
+    return call(_matmul, (), (a, b), "ab") if out is None else call_into(out, _matmul, (), (a, b), "ab")
+
+
+def checked_format(format: object) -> str | None:
+    """A format as text, which unlike a `Format` of open rank is safe as a key."""
+    if format is None:
+        return None
+    if not isinstance(format, str | Format | Composite):
+        raise SparsaTypeError(f"a format is a Format, its text or its name, not {type(format).__name__}")
+    return str(format)
+
+
+def _matmul(trace: Trace, a: Tracer, b: Tracer) -> Tracer:
+    for operand in a, b:
+        if not operand.ndim:
+            raise SparsaValueError(f"matmul: {operand.name} is a scalar; multiply it with * instead")
+    inner = a.sizes[-1], b.sizes[-min(2, b.ndim)]
+    if inner[0].example != inner[1].example:
+        raise SparsaValueError(
+            f"matmul: {a.name} has shape {a.example_shape} and {b.name} has shape {b.example_shape}, so the summed "
+            f"dimension is {inner[0].example} in one and {inner[1].example} in the other"
+        )
+    rows, columns = ["i"] * (a.ndim > 1), ["k"] * (b.ndim > 1)
+    left, right, batch = (_batch_labels(rank - 2) for rank in (a.ndim, b.ndim, max(a.ndim, b.ndim)))
+    return _contract(trace, [a, b], [[*left, *rows, "j"], [*right, "j", *columns]], [*batch, *rows, *columns], None)
+
+
+def _batch_labels(count: int) -> list[str]:
+    return [f"batch{number}" for number in reversed(range(count))]
+
+
+def _einsum(trace: Trace, spec: str, format: str | None, *operands: Tracer) -> Tracer:
+    inputs, arrow, output = "".join(spec.split()).partition("->")
+    terms = inputs.split(",")
+    if len(terms) != len(operands):
+        raise SparsaValueError(f"einsum: {spec!r} has {len(terms)} terms, and {len(operands)} operands were given")
+    labels = [_labels(spec, term, operand) for term, operand in zip(terms, operands)]
+    used = [label for term in labels for label in term]
+    batch = _batch_labels(len({label for label in used if len(label) > 1}))
+    if not arrow:
+        return _contract(
+            trace, operands, labels, batch + sorted(c for c in used if len(c) == used.count(c) == 1), format
+        )
+    before, ellipsis, after = _letters(spec, output)
+    result = [*before, *(batch if ellipsis else ()), *after]
+    if batch and not ellipsis:
+        raise SparsaValueError(f"einsum: the operands of {spec!r} have dimensions under '...', so the result needs it")
+    for label in result:
+        if label not in used or result.count(label) > 1:
+            cause = "is in no operand" if label not in used else "is repeated"
+            raise SparsaValueError(f"einsum: in {spec!r}, the result's index {label!r} {cause}")
+    return _contract(trace, operands, labels, result, format)
+
+
+def _letters(spec: str, term: str) -> tuple[str, str, str]:
+    before, ellipsis, after = term.partition("...")
+    if stray := next((character for character in before + after if character not in string.ascii_letters), None):
+        raise SparsaValueError(f"einsum: {spec!r} has {stray!r} where an index letter should be")
+    return before, ellipsis, after
+
+
+def _labels(spec: str, term: str, operand: Tracer) -> list[str]:
+    before, ellipsis, after = _letters(spec, term)
+    spare = operand.ndim - len(before) - len(after)
+    if spare < 0 or (spare and not ellipsis):
+        raise SparsaValueError(f"einsum: {term!r} does not fit {operand.name}, whose shape is {operand.example_shape}")
+    return [*before, *_batch_labels(spare), *after]
+
+
+def _product_dtype(terms: Sequence[Term]) -> DType:
+    """The first two arrays multiply as in `a * b * c`. Two 8-bit factors in any places give at least int32."""
+    kinds = kinds_of(terms)
+    first = [kind for kind in kinds if isinstance(kind, np.dtype)][:2]
+    dtype = promote(FUNCTIONS["multiply"].signature(*first)[1], *kinds) if len(first) == 2 else promote(*kinds)
+    could_wrap = dtype.kind in "iu" and dtype.itemsize < 4 and sum(is_byte(term.kind) for term in terms) > 1
+    return np.dtype(np.int32) if could_wrap else dtype
+
+
+def _contract(
+    trace: Trace, operands: Sequence[Tracer], labels: Sequence[Sequence[str]], result: Sequence[str], format: str | None
+) -> Tracer:
+    indices: dict[Hashable, Index] = {}
+    owners: dict[Hashable, Tracer] = {}
+    for operand, own in zip(operands, labels):
+        for label, size in zip(own, operand.sizes):
+            known = indices[label].extent.example if label in indices else None
+            if (
+                known is not None
+                and known != size.example
+                and (1 not in (known, size.example) or owners[label] is operand)
+            ):
+                raise SparsaValueError(
+                    f"index {label!r} is {known} long in {owners[label].name}, of shape {owners[label].example_shape}, "
+                    f"and {size.example} long in {operand.name}, of shape {operand.example_shape}"
+                )
+            if known is None or (known == 1 and size.example != 1):
+                indices[label], owners[label] = Index(label, size), operand
+    terms = [operand.broadcast_at([indices[label] for label in own]) for operand, own in zip(operands, labels)]
+    dtype, summed = _product_dtype(terms), tuple(index for label, index in indices.items() if label not in result)
+    value = total(summed, product_of([term.as_type(dtype) for term in terms]))
+    return trace.define(
+        [indices[label] for label in result],
+        typed(value, all(term.kind is None for term in terms) and not summed),
+        format=None if format is None else as_format(format, len(result)),
+    )

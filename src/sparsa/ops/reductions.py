@@ -1,0 +1,192 @@
+"""Reductions, `cumsum`, `softmax` and `norm`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.array.constructors import optional_dtype
+from sparsa.compiler.formats.format import dense_format
+from sparsa.compiler.graph.conversion_nodes import MOST_DENSE_ROWS, without_repeats
+from sparsa.compiler.graph.graph_builder import store
+from sparsa.compiler.graph.stored_reductions import count_all, count_present, extreme
+from sparsa.compiler.graph.views import copy, indices_for
+from sparsa.compiler.notation.expressions import (
+    Access,
+    Expression,
+    Index,
+    Number,
+    Previous,
+    Reduce,
+    apply,
+    cast,
+    sparse_accesses,
+    substitute,
+    total,
+)
+from sparsa.compiler.notation.functions import FUNCTIONS
+from sparsa.compiler.notation.presence import ALWAYS, masked, presence
+from sparsa.compiler.notation.promotion import accumulator_dtype, double_dtype, mean_dtype, sum_dtype
+from sparsa.compiler.notation.sizes import constant_size
+from sparsa.dispatch.dispatcher import call
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.ops.structural import reshape
+from sparsa.storage.checks import checked_integer
+from sparsa.storage.structure import checked_axis
+from sparsa.tracing.terms import typed
+from sparsa.tracing.trace import Trace
+from sparsa.tracing.traced_entries import with_dtype
+from sparsa.tracing.tracer import Tracer
+
+Axes = tuple[int, ...] | None
+
+
+def sum(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False, *, dtype: Any = None) -> Any:
+    """The sum over an axis, several, or all. Absent entries add nothing, so `stored` makes no difference."""
+    return _reduced("sum", x, axis, keepdims, stored, dtype)
+
+
+def mean(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False, *, dtype: Any = None) -> Any:
+    """The mean over an axis, several, or all. With `stored`, that of the stored entries, or zero if there are none."""
+    return _reduced("mean", x, axis, keepdims, stored, dtype)
+
+
+def max(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+    """The maximum, where absent entries count as zero. With `stored` they do not, and an empty row gives zero."""
+    return _reduced("maximum", x, axis, keepdims, stored)
+
+
+def min(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
+    """The minimum, where absent entries count as zero. With `stored` they do not, and an empty row gives zero."""
+    return _reduced("minimum", x, axis, keepdims, stored)
+
+
+def norm(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """The Euclidean norm over an axis, several, or all (for a matrix, the Frobenius norm)."""
+    if type(keepdims) is int:
+        raise SparsaTypeError(
+            f"keepdims must be True or False, not {keepdims}; unlike NumPy's, this norm takes no order"
+        )
+    return _reduced("norm", x, axis, keepdims, False)
+
+
+def softmax(x: Any, axis: Any = -1) -> Any:
+    """The softmax over the stored entries along an axis. The result has the same pattern."""
+    return call(_softmax, (_axes(axis), False), (x,), "x")
+
+
+def log_softmax(x: Any, axis: Any = -1) -> Any:
+    """The logarithm of `softmax` at each stored entry, computed without underflow."""
+    return call(_softmax, (_axes(axis), True), (x,), "x")
+
+
+def cumsum(x: Any, axis: Any = None) -> Any:
+    """Running sums along an axis, or over the flattened array, as in NumPy. The result is dense."""
+    if axis is None:
+        x, axis = reshape(x, -1), 0
+    return call(_cumsum, (checked_integer(axis, "axis"),), (x,), "x")
+
+
+def _flag(value: Any, name: str) -> bool:
+    """In NumPy this place holds a dtype or `out`, which must not pass for True."""
+    if value is None or isinstance(value, bool | np.bool_) or (type(value) is int and value in (0, 1)):
+        return bool(value)
+    raise SparsaTypeError(f"{name} must be True or False, not {value!r}; NumPy's other arguments go by name, as dtype=")
+
+
+def _reduced(kind: str, x: Any, axis: Any, keepdims: Any, stored: Any, dtype: Any = None) -> Any:
+    keepdims = keepdims if type(keepdims) is bool else _flag(keepdims, "keepdims")
+    stored = (stored if type(stored) is bool else _flag(stored, "stored")) and kind != "sum"
+    if dtype is None:
+        return call(_reduce, (kind, _axes(axis), keepdims, stored), (x,), "x")
+    return call(_reduce_in, (optional_dtype(dtype), kind, _axes(axis), keepdims, stored), (x,), "x")
+
+
+def _reduce_in(trace: Trace, dtype: Any, kind: str, axes: Axes, keepdims: bool, stored: bool, x: Tracer) -> Tracer:
+    return with_dtype(trace, dtype, _reduce(trace, kind, axes, keepdims, stored, with_dtype(trace, dtype, x)))
+
+
+def _axes(axis: Any) -> Axes:
+    if type(axis) is int:
+        return (axis,)
+    return None if axis is None else tuple(checked_integer(a, "axis") for a in (axis if np.iterable(axis) else (axis,)))
+
+
+def _chosen(indices: Sequence[Index], axes: Axes) -> tuple[Index, ...]:
+    numbers = range(len(indices)) if axes is None else [checked_axis(axis, len(indices)) for axis in axes]
+    if len(set(numbers)) < len(numbers):
+        raise SparsaValueError(f"the axes {axes} name a dimension twice")
+    return tuple(indices[number] for number in sorted(numbers))
+
+
+def _reduce(trace: Trace, kind: str, axes: Axes, keepdims: bool, stored: bool, x: Tracer) -> Tracer:
+    graph, indices = trace.graph, indices_for(x.sizes)
+    over, element = _chosen(indices, axes), x.at(indices).expression
+    inexact = mean_dtype(element.dtype)
+    wide = accumulator_dtype(inexact)
+    value: Expression
+    if kind == "sum":
+        value = total(over, cast(element, sum_dtype(element.dtype)))
+    elif kind == "mean" and not stored and any(graph.is_at_most(index.extent, 0) for index in over):
+        # Everywhere, though dividing a sparse sum would leave its absent entries at zero.
+        value = Number(inexact, complex(np.nan, np.nan) if inexact.kind == "c" else np.nan)
+    elif kind == "mean":
+        count = count_all(over)
+        if stored and presence(element) != ALWAYS:
+            count = count_present(graph, over, element)
+        if stored:
+            count = apply("maximum", count, Number(count.dtype, 1))
+        value = cast(apply("divide", total(over, cast(element, wide)), cast(count, wide)), inexact)
+    elif kind == "norm":
+        element = substitute(element, {access: without_repeats(graph, access) for access in sparse_accesses(element)})
+        size = apply("abs", cast(element, wide))
+        squares = store(graph, total(over, apply("square", size)))
+        is_zero, zero, one = (
+            apply("equal", squares, Number(size.dtype, 0)),
+            Number(size.dtype, 0),
+            Number(size.dtype, 1),
+        )
+        root = apply(
+            "where", is_zero, zero, apply("sqrt", apply("where", is_zero, one, squares))
+        )  # so the gradient is 0
+        value = masked(presence(squares), cast(root, apply("abs", cast(element, inexact)).dtype))
+    else:
+        value = extreme(graph, kind, over, element, stored)
+    kept = [Index(i.name, constant_size(1)) if i in over else i for i in indices if keepdims or i not in over]
+    if len(kept) > len(indices) - len(over):
+        value = store(graph, value)
+    return trace.define(kept, typed(value))
+
+
+def _softmax(trace: Trace, axes: Axes, takes_logarithm: bool, x: Tracer) -> Tracer:
+    graph, indices = trace.graph, indices_for(x.sizes)
+    over, element = _chosen(indices, axes), x.at(indices).expression
+    if element.dtype.kind == "c":
+        raise SparsaTypeError(f"softmax takes real values, not {element.dtype}")
+    dtype = mean_dtype(element.dtype)
+    element, stored = cast(element, accumulator_dtype(dtype)), presence(element)
+    largest = Reduce(FUNCTIONS["maximum"], over, element)
+    is_wide = [
+        not graph.is_at_most(index.extent, MOST_DENSE_ROWS) for index in indices if index not in over and x.is_sparse
+    ]
+    rows = presence(count_present(graph, over, element, any(is_wide) or None)) if x.is_sparse else ALWAYS
+    shift = store(graph, masked(rows, largest))  # it cancels, so no gradient need pass through it
+    shifted = apply("subtract", element, Access(copy(graph, shift.operand, differentiable=False), shift.subscripts))
+    weights = store(graph, masked(stored, apply("exp", shifted)))
+    weight = store(graph, masked(rows, total(over, weights)))
+    if takes_logarithm:
+        value = apply("subtract", shifted, store(graph, masked(rows, apply("log", weight))))
+    else:
+        value = apply("divide", weights, weight)
+    return trace.define(indices, typed(masked(stored, cast(value, dtype))))
+
+
+def _cumsum(trace: Trace, axis: int, x: Tracer) -> Tracer:
+    indices = indices_for(x.sizes)
+    along, element = indices[checked_axis(axis, x.ndim)], x.at(indices).expression
+    dtype = sum_dtype(element.dtype)
+    wide, dense = double_dtype(dtype), dense_format(range(x.ndim))  # a running sum cannot be cut into blocks
+    if x.has_pattern:
+        element = Access(trace.define(indices, typed(element), format=dense).operand, indices)
+    sums = trace.define(indices, typed(apply("add", Previous(wide, along), cast(element, wide))))
+    return sums if wide == dtype else trace.define(indices, typed(cast(Access(sums.operand, indices), dtype)))

@@ -1,0 +1,104 @@
+"""Structural operations on sparse tensors under a trace.
+
+Python applies the operation to tensors whose values number their own slots. That gives the new
+pattern, and where each of its values comes from. The values then move by a look-up, which fuses and
+differentiates like any other.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from sparsa.array.tensor import Tensor
+from sparsa.compiler.formats.format import AnyFormat, is_plain, may_repeat, parts_of, stores_only_entries
+from sparsa.compiler.graph.conversion_nodes import MOST_DENSE_ROWS, decide_widths
+from sparsa.compiler.graph.graph_printer import public_format
+from sparsa.compiler.graph.nodes import HostCallback
+from sparsa.compiler.graph.views import densified, everywhere, pattern_of
+from sparsa.compiler.notation.expressions import INDEX_DTYPE, Access, Operand, Structure
+from sparsa.compiler.notation.sizes import Size
+from sparsa.ops import dense_indexing
+from sparsa.storage.conversion import dense_pattern
+from sparsa.storage.pattern import Pattern, Stored
+from sparsa.storage.structure import default_format
+from sparsa.tracing.number_tracers import LiteralTracer
+from sparsa.tracing.trace import Trace
+from sparsa.tracing.traced_entries import slots_of, with_slots
+from sparsa.tracing.tracer import TensorTracer, Tracer
+
+
+def _is_listed(format: AnyFormat) -> bool:
+    """Whether every slot is an entry, whatever the pattern."""
+    has_padding = any(level.has_padding for level in parts_of(format)[0].levels)
+    return is_plain(format) and stores_only_entries(format) and not has_padding
+
+
+class _Restructuring:
+    """Takes the sources and then the arguments. Unless those are arrays, it keeps its last answer for each pattern."""
+
+    def __init__(self, operation: Callable[..., Any], format: AnyFormat, sources: int) -> None:
+        self._operation, self._format, self._sources = operation, format, sources
+        self._known: WeakKeyDictionary[Pattern, tuple[object, list[Stored]]] = WeakKeyDictionary()
+
+    def __call__(self, *given: Any) -> list[Stored]:
+        sources, arguments = given[: self._sources], given[self._sources :]
+        if any(argument.ndim for argument in arguments):
+            return self._apply(sources, arguments)
+        patterns = [source.pattern for source in sources if isinstance(source, Stored)]
+        question = (
+            [(pattern.identity, pattern.format, pattern.shape) for pattern in patterns[1:]],
+            [source.shape for source in sources if not isinstance(source, Stored)],
+            [argument.item() for argument in arguments],
+        )
+        asked, answer = self._known.get(patterns[0], (None, []))
+        if asked != question:
+            answer = self._apply(sources, arguments)
+            if answer[0].pattern is not patterns[0]:  # which would never be freed
+                self._known[patterns[0]] = question, answer
+        return answer
+
+    def _apply(self, sources: Sequence[Any], arguments: Sequence[Any]) -> list[Stored]:
+        numbered, first = [], 0
+        for source in sources:
+            pattern = source.pattern if isinstance(source, Stored) else dense_pattern(source.shape)
+            tensor = Tensor._of(pattern, np.arange(first, first := first + pattern.slots))
+            listed = default_format(tensor.ndim, may_repeat(pattern.format), dense_rows=False)
+            numbered.append(tensor if pattern.format == self._format or pattern.is_array else tensor.asformat(listed))
+        result = self._operation(*numbered, *arguments).asformat(self._format)
+        return [Stored(result._pattern, result._slot_values())]
+
+
+def restructure(
+    trace: Trace,
+    label: str,
+    operation: Callable[..., Any],
+    tensors: Sequence[Tracer],
+    shape: Sequence[Size],
+    arguments: Sequence[Tracer] = (),
+) -> Tracer:
+    """`operation(*tensors, *arguments)` takes the arguments as NumPy arrays, and gives a tensor of this shape."""
+    graph = trace.graph
+    sources = [t if isinstance(t, TensorTracer) and t.is_sparse else dense_indexing.as_array(trace, t) for t in tensors]
+    format = public_format(sources[0].operand)
+    if not (len(sources) == 1 and format.ndim == len(shape) and _is_listed(format)):
+        repeats = any(may_repeat(source.operand.format) for source in sources)
+        format = default_format(len(shape), repeats, graph.is_at_most(shape[0], MOST_DENSE_ROWS))
+    numbers = Operand(graph.fresh_name(), INDEX_DTYPE, tuple(shape), decide_widths(graph, format, shape), Structure())
+
+    read = [pattern_of(graph, s.operand) if s.is_sparse else densified(graph, s.operand) for s in sources]
+    run = _Restructuring(operation, format, len(sources))
+    if len(sources) == 1 and all(isinstance(argument, LiteralTracer) for argument in arguments):
+        written = [np.asarray(argument.example) for argument in arguments if isinstance(argument, LiteralTracer)]
+        graph.nodes.append(
+            HostCallback(label, (numbers,), tuple(read), lambda source: run(source, *written), is_cached=True)
+        )
+    else:
+        extras = [densified(graph, trace.tensor_of(argument).operand) for argument in arguments]
+        graph.nodes.append(HostCallback(label, (numbers,), (*read, *extras), run))
+    flat = [slots_of(source) if source.is_sparse else source.reshape(-1) for source in sources]
+    values = flat[0] if len(flat) == 1 else dense_indexing.concatenate(trace, flat, 0)
+    places = slots_of(TensorTracer(trace, numbers)).operand
+    moved = trace.define(indices := everywhere(places), values.at([Access(places, indices)]))
+    return with_slots(TensorTracer(trace, numbers), moved)

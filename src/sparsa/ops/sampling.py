@@ -1,0 +1,83 @@
+"""`on`: an elementwise function, evaluated only at a tensor's entries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsa.compiler.graph.graph_builder import store
+from sparsa.compiler.notation.expressions import Expression, Index, Reduce, apply, product_of
+from sparsa.compiler.notation.presence import both, masked, presence
+from sparsa.dispatch.dispatcher import call
+from sparsa.errors import SparsaTypeError
+from sparsa.ops.elementwise import Element
+from sparsa.tracing.terms import Term, apply_terms, typed
+from sparsa.tracing.trace import Trace, broadcast
+from sparsa.tracing.tracer import Tracer
+
+# Each step is a function's name and the numbers of its operands, counting the arguments and then the steps.
+_Steps = tuple[tuple[str, tuple[int, ...]], ...]
+_MOST_OPERATIONS = 64  # in one expression, which repeats a value for each use of it; more go through a temporary
+
+
+def on(tensor: Any, function: Callable[..., Any], *operands: Any) -> Any:
+    """`function(*operands)`, elementwise with broadcasting, evaluated only at the tensor's entries.
+
+    The result has the tensor's pattern. The function is written with Sparsa's elementwise operators:
+
+        sa.on(A, lambda s, t: sa.sigmoid(s + t), s[:, None], t[None, :])
+    """
+    if not callable(function):
+        raise SparsaTypeError(
+            f"on takes a tensor, a function and its operands, and {type(function).__name__} is no function"
+        )
+    arguments = [tensor]
+    steps: list[tuple[str, tuple[int, ...]]] = []
+    numbers: dict[int, int] = {}
+
+    def number(value: Any) -> int:
+        """Arguments count upward and steps downward. What the function captured becomes one more argument."""
+        if isinstance(value, Element):
+            return numbers[id(value)]
+        arguments.append(value)
+        return len(arguments) - 1
+
+    result = function(*(Element(None, (operand,)) for operand in operands))
+    pending = [result] if isinstance(result, Element) else []
+    while pending:
+        if missing := [o for o in pending[-1].operands if isinstance(o, Element) and id(o) not in numbers]:
+            pending.append(missing[0])
+        elif (element := pending.pop()).function is None:
+            numbers[id(element)] = number(element.operands[0])
+        else:
+            steps.append((element.function, tuple(map(number, element.operands))))
+            numbers[id(element)] = -len(steps)
+    last = number(result)
+    return call(_on, (tuple(steps), last), arguments)
+
+
+def _spread(value: Expression, indices: Sequence[Index]) -> Expression:
+    """A one wherever the value is present, which varies with all these indices."""
+    return masked(presence(value), product_of([apply("equal", index, index) for index in indices]))
+
+
+def _on(trace: Trace, steps: _Steps, last: int, *arguments: Tracer) -> Tracer:
+    tensor = arguments[0]
+    indices, terms = broadcast(arguments)
+    stored = terms[0].expression
+    if tensor.is_sparse and isinstance(stored, Reduce):  # its one element is stretched over the whole result
+        stored = store(
+            trace.graph, Reduce(stored.function, stored.indices, _spread(stored.body, indices)), is_sparse=True
+        )
+    values: dict[int, Term] = dict(enumerate(terms))
+    operations = dict.fromkeys(values, 0)
+    for number, (name, operands) in enumerate(steps, 1):
+        value = apply_terms(name, [values[operand] for operand in operands])
+        count = 1 + sum(operations[operand] for operand in operands)
+        if count > _MOST_OPERATIONS and isinstance(value.kind, np.dtype):
+            wanted = both(presence(stored), presence(value.expression))
+            value, count = trace.define(indices, typed(masked(wanted, value.expression))).at(indices), 0
+        values[-number], operations[-number] = value, count
+    return trace.define(indices, typed(masked(presence(stored), values[last].expression)))

@@ -1,0 +1,200 @@
+"""Stacking, triangles, transposes and reshapes. Dense arrays in give a dense array out."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from sparsa.array import interop
+from sparsa.array.constructors import asarray
+from sparsa.array.tensor import Tensor
+from sparsa.compiler.formats.format import is_dense
+from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.graph.views import is_packed
+from sparsa.compiler.notation.sizes import constant_size
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.ops import dense_indexing
+from sparsa.ops.in_place import as_view
+from sparsa.ops.placement import as_program, needs_program
+from sparsa.ops.restructuring import restructure
+from sparsa.storage import structure
+from sparsa.storage.checks import checked_integer
+from sparsa.tracing.number_tracers import SizeTracer, derived_size
+from sparsa.tracing.trace import CURRENT, Trace
+from sparsa.tracing.tracer import TensorTracer, Tracer
+
+
+def _operand(x: Any) -> Tensor | Array:
+    """A sparse tensor, or a NumPy array."""
+    if isinstance(x, Tensor):
+        return x.to_numpy() if is_dense(x.format) else x
+    return asarray(x) if interop.is_scipy(x) or interop.is_sparse_torch(x) else interop.value_array(x, "the array")
+
+
+def _dense_result(array: Array, *operands: Any) -> Any:
+    return interop.to_dense_torch(array) if any(map(interop.is_torch, operands)) else array
+
+
+def relabelled(x: Tensor, axes: Any) -> Tensor:
+    """A tensor's transpose, which is the same values under another pattern."""
+    return Tensor._sharing(x._pattern.transposed(structure.checked_axes(axes, x.ndim)), x._values)
+
+
+def transpose(x: Any, axes: Any = None) -> Any:
+    """The dimensions in the order `axes`, by default reversed. Nothing is copied."""
+    if isinstance(x, Tensor) and not is_dense(x.format):
+        return relabelled(x, axes)
+    if (trace := CURRENT.get()) and needs_program(x):
+        order = structure.checked_axes(axes, (x := trace.lift(x)).ndim)
+        back, trace.root.is_row_major = np.argsort(order).tolist(), False
+        return as_view(
+            x,
+            lambda x: dense_indexing.transpose(trace, x, order),
+            lambda _, y: dense_indexing.transpose(trace, y, back),
+        )
+    if needs_program(x):
+        return as_program(transpose, [x], axes)
+    operand = _operand(x)
+    result = operand.transpose(structure.checked_axes(axes, operand.ndim))
+    return result if isinstance(result, Tensor) else _dense_result(result, x)
+
+
+def reshape(x: Any, shape: Any) -> Any:
+    """The same elements in another shape, in C order. One size may be -1."""
+    if trace := CURRENT.get():
+        is_fixed = isinstance(x, Tensor) and not needs_program(x) and not any(map(_is_traced, _sizes_in(shape)))
+        if not is_fixed:
+            return _reshape_traced(trace, trace.lift(x), shape)
+    elif needs_program(x):
+        return as_program(reshape, [x], shape)
+    operand = _operand(x)
+    sizes = structure.resolved_shape(shape, operand.shape)
+    if isinstance(operand, Tensor):
+        return operand._moved(structure.reshape(operand._pattern, sizes))
+    return _dense_result(operand.reshape(sizes), x)
+
+
+def _sizes_in(shape: Any) -> Iterable[Any]:
+    return shape if isinstance(shape, tuple | list) else (shape,)
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, Tracer)
+
+
+def _reshape_traced(trace: Trace, x: Tracer, shape: Any) -> Any:
+    if not x.is_sparse:
+        # NumPy shares the memory of a row-major array, and copies most others.
+        is_shared = isinstance(x, TensorTracer) and is_packed(x.operand) and trace.root.is_row_major and not x.alias
+        write = (lambda base, new: dense_indexing.reshape(trace, new, base.shape)) if is_shared else None
+        return as_view(x, lambda array: dense_indexing.reshape(trace, array, shape), write)
+    sizes = dense_indexing.resolved_sizes(trace, x, shape)
+    numbers = [SizeTracer(trace, size) for size in sizes]
+    return restructure(trace, "reshape", lambda tensor, *new: tensor.reshape(*map(int, new)), [x], sizes, numbers)
+
+
+def tril(x: Any, k: Any = 0) -> Any:
+    """The entries on and below diagonal `k` of the last two dimensions."""
+    return _triangle(x, k, lower=True)
+
+
+def triu(x: Any, k: Any = 0) -> Any:
+    """The entries on and above diagonal `k` of the last two dimensions."""
+    return _triangle(x, k, lower=False)
+
+
+def _triangle(x: Any, k: Any, lower: bool) -> Any:
+    trace = CURRENT.get()
+    if not trace and needs_program(x):
+        return as_program(_triangle, [x], k, lower)
+    operand = trace.lift(x) if trace else _operand(x)
+    if operand.ndim < 2:
+        raise SparsaValueError(f"a triangle needs at least 2 dimensions, and the shape is {operand.shape}")
+    if trace and isinstance(operand, Tracer):
+        if (k := trace.lift(k)).ndim or k.dtype.kind not in "iu":
+            raise SparsaTypeError(f"k must be an integer, not {k.dtype} of shape {k.example_shape}")
+        if not operand.is_sparse:
+            return dense_indexing.triangle(trace, operand, k, lower)
+        return restructure(
+            trace, "triangle", lambda tensor, k: _triangle(tensor, k, lower), [operand], operand.sizes, [k]
+        )
+    diagonal = checked_integer(k, "k")
+    diagonal = max(-operand.shape[-2], min(diagonal, operand.shape[-1]))
+    if isinstance(operand, Tensor):
+        return operand._moved(structure.triangle(operand._pattern, diagonal, lower))
+    return _dense_result(np.tril(operand, diagonal) if lower else np.triu(operand, diagonal), x)
+
+
+def concatenate(arrays: Iterable[Any], axis: Any = 0) -> Any:
+    """Joins arrays along an axis, or flattened if it is None.
+
+    The result is sparse if any of them is, and then stores every element of the dense ones.
+    """
+    arrays = _listed(arrays)
+    if axis is None:
+        arrays, axis = [reshape(array, -1) for array in arrays], 0
+    return _join(arrays, axis, new_axis=False)
+
+
+def stack(arrays: Iterable[Any], axis: Any = 0) -> Any:
+    """Joins arrays of one shape along a new axis.
+
+    The result is sparse if any of them is, and then stores every element of the dense ones.
+    """
+    return _join(_listed(arrays), axis, new_axis=True)
+
+
+def _listed(arrays: Iterable[Any]) -> list[Any]:
+    if not np.iterable(arrays):
+        raise SparsaTypeError(f"expected a sequence of arrays to join, not {type(arrays).__name__}")
+    if not (listed := list(arrays)):
+        raise SparsaValueError("there must be at least one array to join")
+    return listed
+
+
+def _join_each(*arguments: Any) -> Any:
+    return _join(list(arguments[:-2]), *arguments[-2:])
+
+
+def _join(arrays: list[Any], axis: Any, new_axis: bool) -> Any:
+    trace = CURRENT.get()
+    if not trace and any(map(needs_program, arrays)):
+        return as_program(_join_each, arrays, axis, new_axis)
+    operands: list[Any] = [trace.lift(array) if trace else _operand(array) for array in arrays]
+    shapes = [operand.example_shape if trace else operand.shape for operand in operands]
+    first = shapes[0]
+    axis = structure.checked_axis(axis, len(first) + new_axis)
+    for number, shape in enumerate(shapes):
+        differing = {dimension for dimension, sizes in enumerate(zip(first, shape)) if sizes[0] != sizes[1]}
+        if len(shape) != len(first) or differing - (set() if new_axis else {axis}):
+            rule = "must be the same" if new_axis else f"may differ only along axis {axis}"
+            raise SparsaValueError(f"array {number} has shape {shape} and array 0 has {first}; they {rule}")
+    if trace:
+        return _join_traced(trace, operands, axis, new_axis)
+    dense = [operand for operand in operands if not isinstance(operand, Tensor)]
+    if len(dense) == len(operands):
+        return _dense_result(np.stack(dense, axis) if new_axis else np.concatenate(dense, axis), *arrays)
+    tensors = [asarray(operand) for operand in operands]
+    permutation = structure.join([tensor._pattern for tensor in tensors], axis, new_axis)
+    given = [tensor._slot_values() for tensor in tensors]
+    dtypes = [values.dtype for values in given if values is not None]
+    if not dtypes:
+        return Tensor._of(permutation.pattern, permutation.apply(None))
+    try:
+        dtype = np.result_type(*dtypes)
+    except TypeError:
+        raise SparsaTypeError(f"{', '.join(map(str, dtypes))} have no common type; use astype") from None
+    pieces = [np.ones(t._pattern.slots, dtype) if values is None else values for t, values in zip(tensors, given)]
+    return Tensor._of(permutation.pattern, permutation.apply(np.concatenate(pieces, dtype=dtype)))
+
+
+def _join_traced(trace: Trace, pieces: list[Tracer], axis: int, new_axis: bool) -> Tracer:
+    if not any(piece.is_sparse for piece in pieces):
+        return (dense_indexing.stack if new_axis else dense_indexing.concatenate)(trace, pieces, axis)
+    sizes = list(pieces[0].sizes)
+    if new_axis:
+        sizes.insert(axis, constant_size(len(pieces)))
+    else:
+        sizes[axis] = functools.reduce(functools.partial(derived_size, trace, "add"), (p.sizes[axis] for p in pieces))
+    return restructure(trace, "join", lambda *tensors: _join(list(tensors), axis, new_axis), pieces, sizes)

@@ -1,0 +1,1 @@
+"""Runs a Python function on tracers to record a Graph, and guards what it read from outside."""

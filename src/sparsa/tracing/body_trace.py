@@ -1,0 +1,28 @@
+"""The trace of a loop's body."""
+
+import copy
+from typing import Any
+
+from sparsa.tracing.trace import Trace
+from sparsa.tracing.tracer import TensorTracer, Tracer
+
+
+class BodyTrace(Trace):
+    """Whatever the body uses without having made it is a value of the `outer` trace, which it reads directly."""
+
+    def __init__(self, outer: Trace) -> None:
+        super().__init__(outer.graph.nested())
+        self.outer = outer
+
+    @property
+    def root(self) -> Trace:
+        return self.outer.root
+
+    def lift(self, value: Any, name: str = "constant") -> Tracer:
+        if isinstance(value, Tracer) and value.trace is self:
+            return value
+        borrowed = copy.copy(self.outer.lift(value, name))
+        borrowed.trace = self
+        if isinstance(borrowed, TensorTracer):
+            borrowed.alias, borrowed.views, borrowed.owner = None, [], "a value from outside the loop"
+        return borrowed

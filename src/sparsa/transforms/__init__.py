@@ -1,0 +1,1 @@
+"""Functions of functions: `jit`, `grad` and `scan`."""

@@ -1,0 +1,149 @@
+"""`grad`, `value_and_grad` and `stop_gradient`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sparsa.compiler.graph.autodiff import backpropagate
+from sparsa.compiler.graph.gather_analysis import hoist_lookups
+from sparsa.compiler.graph.graph_builder import define
+from sparsa.compiler.graph.row_gradients import RowTerm, row_sparse_gradient
+from sparsa.compiler.graph.views import copy
+from sparsa.compiler.notation.expressions import Number, Operand
+from sparsa.compiler.notation.promotion import is_inexact
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.tracing import pytrees
+from sparsa.tracing.cotangents import in_form_of
+from sparsa.tracing.nesting import nested
+from sparsa.tracing.trace import CURRENT, Trace
+from sparsa.tracing.tracer import TensorTracer
+from sparsa.transforms.jit import numbers_of, run_traced
+
+
+def grad(f: Callable[..., Any], argnums: Any = 0, has_aux: bool = False, sparse: Any = False) -> Callable[..., Any]:
+    """The function that gives the gradient of `f`'s scalar result with respect to the arguments at `argnums`.
+
+    A sparse argument's gradient has its pattern. With `sparse=True`, a table that is only read by rows gets
+    a `row_sparse` gradient. With `has_aux`, `f` returns a pair, whose second item is passed through.
+    """
+    both = value_and_grad(f, argnums, has_aux, sparse)
+
+    @functools.wraps(f, updated=())
+    def gradient(*arguments: Any, **keywords: Any) -> Any:
+        def without_value(*traced: Any) -> Any:
+            value, gradients = both(*traced, **keywords)
+            return (gradients, value[1]) if has_aux else gradients
+
+        return _under_trace(without_value, arguments, argnums)
+
+    return gradient
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: Any = 0, has_aux: bool = False, sparse: Any = False
+) -> Callable[..., Any]:
+    """As `grad`, but the function gives `(value, gradient)`; with `has_aux`, `((value, aux), gradient)`."""
+    if not callable(f):
+        raise SparsaTypeError(f"grad takes a function, not {type(f).__name__}")
+    numbers = numbers_of(argnums, "argnums")
+
+    @functools.wraps(f, updated=())
+    def both(*arguments: Any, **keywords: Any) -> Any:
+        def differentiate(*traced: Any) -> Any:
+            value, gradients = _differentiate(functools.partial(f, **keywords), traced, numbers, has_aux, bool(sparse))
+            return value, gradients if isinstance(argnums, tuple | list | range) else gradients[0]
+
+        return _under_trace(differentiate, arguments, argnums)
+
+    return both
+
+
+def _under_trace(function: Callable[..., Any], arguments: Sequence[Any], argnums: Any) -> Any:
+    """Outside a trace, Python integers and objects that are not differentiated stay as they are."""
+    if CURRENT.get():
+        return function(*arguments)
+    numbers = {number % max(len(arguments), 1) for number in numbers_of(argnums, "argnums")}
+    is_traced = [n in numbers or not (type(a) is int or callable(a)) for n, a in enumerate(arguments)]
+
+    def with_kept(*traced: Any) -> Any:
+        remaining = iter(traced)
+        return function(*(next(remaining) if chosen else kept for chosen, kept in zip(is_traced, arguments)))
+
+    return run_traced(with_kept, *(argument for chosen, argument in zip(is_traced, arguments) if chosen))
+
+
+def watched(trace: Trace, value: Any) -> TensorTracer:
+    """A copy to differentiate with respect to, so that other uses of the original do not count."""
+    tensor = trace.tensor_of(value)
+    return TensorTracer(trace, copy(trace.graph, tensor.operand), tensor.kind)
+
+
+@nested("grad")
+def _differentiate(
+    f: Callable[..., Any], arguments: Sequence[Any], numbers: Sequence[int], has_aux: bool, by_rows: bool
+) -> tuple[Any, tuple[Any, ...]]:
+    trace = CURRENT.get()
+    assert trace is not None
+    if any(not -len(arguments) <= number < len(arguments) for number in numbers):
+        raise SparsaValueError(f"argnums is {numbers}, and the call has {len(arguments)} positional arguments")
+    given, inputs, watching = list(arguments), list[TensorTracer](), trace.watching
+    copies: dict[Operand, TensorTracer] = {}
+
+    def watch(number: int, leaf: Any) -> TensorTracer:
+        inputs.append(watched(trace, original := trace.tensor_of(leaf)))
+        copies.setdefault(original.operand, inputs[-1])
+        if not is_inexact(inputs[-1].dtype) or inputs[-1].dtype.kind == "c":
+            raise SparsaTypeError(
+                f"gradients are taken with respect to real floats, and argument {number} holds {inputs[-1].dtype}"
+            )
+        return inputs[-1]
+
+    points: dict[int, Any] = dict.fromkeys(number % len(given) for number in numbers)
+    for number in points:
+        points[number] = pytrees.tree_map(functools.partial(watch, number), given[number])
+        given[number] = pytrees.tree_map(TensorTracer.fork, points[number])  # which `f` may change in place
+    start, trace.watching = len(trace.graph.nodes), watching | copies
+    try:
+        returned = f(*given)
+    finally:
+        trace.watching = watching
+    loss, operands = scalar_loss(trace, returned, has_aux), [tensor.operand for tensor in inputs]
+    tables = {operand: list[RowTerm]() for operand in operands if by_rows and operand.structure is None}
+    if tables:
+        hoist_lookups(trace.graph, tables, start)
+    seed = define(trace.graph, (), Number(loss.dtype, 1.0))
+    found = dict(zip(operands, backpropagate(trace.graph, start, {loss.operand: seed}, operands, tables)))
+
+    def gradient_of(leaf: TensorTracer) -> TensorTracer:
+        if leaf.operand in tables:
+            return TensorTracer(trace, row_sparse_gradient(trace.graph, leaf.operand, tables[leaf.operand]))
+        return TensorTracer(trace, in_form_of(trace, found[leaf.operand], leaf.operand))
+
+    return returned, tuple(pytrees.tree_map(gradient_of, points[number % len(given)]) for number in numbers)
+
+
+def scalar_loss(trace: Trace, returned: Any, has_aux: bool) -> TensorTracer:
+    if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
+        raise SparsaTypeError("with has_aux=True, the function must return a pair: its value, and anything else")
+    value = returned[0] if has_aux else returned
+    if isinstance(value, tuple | list | dict | None):
+        raise SparsaTypeError("the function must return one number; to return more, pass has_aux=True")
+    loss = trace.tensor_of(value)
+    if loss.ndim or not is_inexact(loss.dtype) or loss.dtype.kind == "c":
+        raise SparsaTypeError(
+            f"the function must return a real scalar, not {loss.dtype} of shape {loss.example_shape}; use sa.sum"
+        )
+    return loss
+
+
+def stop_gradient(x: Any) -> Any:
+    """The same values, or tree of them, through which no gradient flows."""
+    trace = CURRENT.get()
+    if trace is None:
+        return pytrees.tree_map(lambda leaf: leaf.detach() if getattr(leaf, "requires_grad", False) else leaf, x)
+
+    def stopped(leaf: Any) -> TensorTracer:
+        tensor = trace.tensor_of(leaf)
+        return TensorTracer(trace, copy(trace.graph, tensor.operand, differentiable=False), tensor.kind)
+
+    return pytrees.tree_map(stopped, x)
