@@ -14,12 +14,12 @@ from processes import run
 
 import sparsa as sa
 from sparsa.cli import main
-from sparsa.notation.functions import FUNCTIONS
+from sparsa.compiler.notation.functions import FUNCTIONS
 
 ROOT = Path(__file__).parents[1]
 README, CONTRIBUTING = ROOT / "README.md", ROOT / "CONTRIBUTING.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [README, CONTRIBUTING, *MANUAL]
+PAGES = [README, CONTRIBUTING, ROOT / "CHANGELOG.md", *MANUAL]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
