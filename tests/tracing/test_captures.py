@@ -238,3 +238,9 @@ def test_a_function_that_draws_or_counts_does_so_at_each_call():
     for function in stepping, lambda x: x * next(seeds), lambda x: x * rng.random(2), lambda x: x * np.random.rand():
         jitted = sa.jit(function)
         assert len({jitted(X)[0] for _ in range(3)}) == 3
+
+
+def test_a_function_that_reads_nothing_outside_has_no_guard():
+    double = sa.jit(lambda x: x + x)
+    assert double(np.ones(2)).tolist() == double(x=np.ones(2)).tolist() == [2, 2]
+    assert [program.guard for programs in double._programs.values() for program in programs] == [None, None]

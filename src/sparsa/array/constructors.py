@@ -14,7 +14,7 @@ from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.storage.checks import checked_indices, checked_shape, integer_array
-from sparsa.storage.compressed_rows import pack_rows
+from sparsa.storage.compressed_rows import copied_values, pack_rows
 from sparsa.storage.conversion import dense_pattern
 from sparsa.storage.entries import Entries
 from sparsa.storage.packing import pack
@@ -47,7 +47,7 @@ def asarray(obj: Any, format: str | AnyFormat | None = None, dtype: Any = None, 
     elif interop.is_scipy(obj):
         pattern, values = interop.from_scipy(obj, dtype)
         is_shared = obj.format not in ("lil", "dok") and values is not None and np.may_share_memory(values, obj.data)
-        tensor = _sharing(pattern, np.array(values) if is_shared and copy is None else values)
+        tensor = _sharing(pattern, copied_values(values) if is_shared and copy is None else values)
     elif interop.is_sparse_torch(obj):
         tensor = _from_sparse_torch(obj, dtype)
     elif interop.is_torch(obj) and (is_learned(obj) or (obj.is_contiguous() and dtype is None)):

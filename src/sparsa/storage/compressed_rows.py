@@ -19,10 +19,11 @@ from sparsa.storage.packing import pack
 from sparsa.storage.pattern import Part, Pattern
 from sparsa.storage.permutation import ValuePermutation
 from sparsa.storage.sorting import FEWEST_FOR_NATIVE
+from sparsa.storage.values import suits_kernels
 
 _LANES = 16
 _FEWEST_TO_REPAY_COMPILING = 1 << 21
-_CALLS = itertools.count()
+_CALLS, _COPIES = itertools.count(), itertools.count()
 _INVALID, _VALID, _CANONICAL = range(3)
 _FAULTS, _UNEXPLAINED = range(2)
 _MOVES_PER_ENTRY = 12  # past this, a radix sort is quicker
@@ -124,6 +125,24 @@ def _copy_and_check(
         builder.evaluate(atomic("add", tally, _UNEXPLAINED, falls - explained))
     wrong = not_equal(tally[_FAULTS], 0) | not_equal(as_index(offsets.data[indptr.length - 1]), indices.length)
     return select(wrong, _INVALID, select(not_equal(tally[_UNEXPLAINED], 0), _VALID, _CANONICAL))
+
+
+@Routine
+def _copy_words(builder: Builder, source: routine.Array, target: routine.Array) -> None:
+    tasks = builder.let(count_tasks(source.length // 2, source.length, 1), "tasks")
+    with builder.parallel(tasks) as task:
+        start, stop = (builder.let(source.length * number // tasks) for number in (task, task + 1))
+        _visit(builder, (start, stop), lambda place, _: builder.store(target.data, place, source.data[place]))
+
+
+def copied_values(values: Array) -> Array:
+    """A packed copy. As with the indices, each thread copies about the part that it will read in a kernel."""
+    is_suitable = values.ndim == 1 and values.itemsize % 4 == 0 and suits_kernels(values)
+    if not (is_suitable and len(values) >= FEWEST_FOR_NATIVE and next(_COPIES)):  # one copy does not repay compiling
+        return np.array(values)
+    copy = np.empty_like(values)
+    _copy_words(values.view(np.int32), copy.view(np.int32))
+    return copy
 
 
 @Routine
