@@ -37,7 +37,7 @@ def asarray(obj: Any, format: str | AnyFormat | None = None, dtype: Any = None, 
     Indices are checked and copied. Values are shared, unless they have to be sorted, merged or cast, or `copy` is
     True. Those of a SciPy matrix, which SciPy rearranges in place, are shared only if `copy` is False.
     """
-    if isinstance(format, type | np.dtype) or (isinstance(format, str) and format in np.sctypeDict):
+    if format is not None and (format in np.sctypeDict if type(format) is str else isinstance(format, type | np.dtype)):
         raise (SparsaValueError if isinstance(format, str) else SparsaTypeError)(
             f"asarray's second argument is a format; write dtype={getattr(format, '__name__', format)!r}"
         )
@@ -46,8 +46,9 @@ def asarray(obj: Any, format: str | AnyFormat | None = None, dtype: Any = None, 
         tensor = obj if dtype is None else obj.astype(dtype, copy=False)
     elif interop.is_scipy(obj):
         pattern, values = interop.from_scipy(obj, dtype)
-        is_shared = obj.format not in ("lil", "dok") and values is not None and np.may_share_memory(values, obj.data)
-        tensor = _sharing(pattern, copied_values(values) if is_shared and copy is None else values)
+        if copy is None and values is not None and (values.base is not None or values is getattr(obj, "data", None)):
+            values = copied_values(values)
+        tensor = _sharing(pattern, values)
     elif interop.is_sparse_torch(obj):
         tensor = _from_sparse_torch(obj, dtype)
     elif interop.is_torch(obj) and (is_learned(obj) or (obj.is_contiguous() and dtype is None)):

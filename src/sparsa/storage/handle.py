@@ -44,19 +44,17 @@ def _permuted_dimensions(format: Format) -> list[int]:
     return sorted({coordinate.base.dimension for coordinate in format.coordinates if coordinate.base.permuted})
 
 
-def _address(array: np.ndarray[Any, Any] | None) -> int:
-    return 0 if array is None else data_address(array)
-
-
 def write_handle(
     format: AnyFormat, identity: int, shape: Sequence[int], parts: Iterable[tuple[Sequence[LevelArrays], Orders]]
 ) -> np.ndarray[Any, Any]:
     words = [signature(format), identity, *shape]
     for levels, orders in parts:
-        for level in levels:
-            words += level.size, level.width, *map(_address, (level.offsets, level.lengths, level.coordinates))
-        for dimension in sorted(orders):
-            words += map(_address, orders[dimension])
+        for size, width, *arrays in levels:
+            words += size, width
+            for array in arrays:
+                words.append(0 if array is None else data_address(array))
+        for dimension in sorted(orders) if orders else ():
+            words += map(data_address, orders[dimension])
     return np.array(words, np.int64)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from sparsa.compiler.boundary import Boundary, Origin
-from sparsa.compiler.formats.format import AnyFormat, parts_of, with_levels
+from sparsa.compiler.formats.coordinates import Coordinate
+from sparsa.compiler.formats.format import AnyFormat, Format, parts_of, with_levels
 from sparsa.compiler.formats.levels import Array, LevelArrays
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.result_formats import shared_format
@@ -17,7 +18,7 @@ from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.notation.presence import deciding_depth
 from sparsa.errors import SparsaError
 from sparsa.storage import handle
-from sparsa.storage.pattern import Part, Pattern, Stored, frozen_part
+from sparsa.storage.pattern import Part, Pattern, Stored
 
 Result = Array | Stored
 # In one call: each operand's pattern; under `(operand,)` what Python made; and by number, what a call back lends.
@@ -177,19 +178,25 @@ def _lending_argument(result: Operand, tensors: Sequence[tuple[int, Operand]]) -
 
 
 def built_pattern(operand: Operand, pieces: Iterator[Any]) -> Pattern:
-    (format,), shape = parts_of(_unsized(operand.format)), next(pieces)
+    (format, kinds), shape = _built_levels(operand.format), next(pieces)
     levels, size = [], 1
-    for coordinate, level in zip(format.coordinates, parts_of(operand.format)[0].levels):
-        if level.stores_coordinates:
-            offsets, coordinates = next(pieces), next(pieces)
-            if coordinates is None:
-                coordinates = np.arange(offsets[-1], dtype=level.index_dtype)
-            levels.append(LevelArrays(size := len(coordinates), offsets=offsets, coordinates=coordinates))
-        else:
+    for coordinate, index_dtype in kinds:
+        if index_dtype is None:
             levels.append(LevelArrays(size := size * coordinate.extent(shape)))
-    return Pattern(format, shape, (frozen_part(levels),))
+            continue
+        offsets, coordinates = next(pieces), next(pieces)
+        if coordinates is None:
+            coordinates = np.arange(offsets[-1], dtype=index_dtype)
+        if offsets is not None:
+            offsets.setflags(write=False)
+        coordinates.setflags(write=False)
+        levels.append(LevelArrays(size := len(coordinates), 0, offsets, None, coordinates))
+    return Pattern(format, shape, (Part(tuple(levels), {}),))
 
 
 @functools.lru_cache(maxsize=1024)
-def _unsized(format: AnyFormat) -> AnyFormat:
-    return with_levels(format, lambda _, level: type(level)())
+def _built_levels(sized: AnyFormat) -> tuple[Format, list[tuple[Coordinate, np.dtype[Any] | None]]]:
+    """The format as users see it, and each level's coordinate, with its dtype if the level stores it."""
+    (part,), (format,) = parts_of(sized), parts_of(with_levels(sized, lambda _, level: type(level)()))
+    dtypes = [level.index_dtype if level.stores_coordinates else None for level in part.levels]
+    return format, list(zip(format.coordinates, dtypes))

@@ -238,6 +238,7 @@ def parts_of(format: AnyFormat) -> tuple[Format, ...]:
     return format.parts if isinstance(format, Composite) else (format,)
 
 
+@functools.lru_cache(maxsize=1024)  # each new pattern asks
 def is_dense(format: AnyFormat) -> bool:
     """Whether every entry within the shape is stored."""
     return not any(level.stores_coordinates for part in parts_of(format) for level in part.levels)
