@@ -1,6 +1,9 @@
 """Tensors from other arrays, and from index arrays."""
 
+from __future__ import annotations
+
 import contextlib
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -8,6 +11,7 @@ import numpy as np
 from sparsa.array import interop
 from sparsa.array.tensor import Tensor, frozen
 from sparsa.array.torch_values import following, is_learned, untaped
+from sparsa.array.type_aliases import DTypeLike, ShapeLike, TensorLike
 from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.compiler.formats.format import AnyFormat, Format, as_format, keeps_repeats
 from sparsa.compiler.formats.levels import Array
@@ -27,36 +31,58 @@ Duplicates = Literal["sum", "keep"]
 _MULTIGRAPH, _ELL = Format("(i, j) -> (i: dense, j: compressed(nonunique))"), Format("ell")
 
 
-def asarray(obj: Any, format: str | AnyFormat | None = None, dtype: Any = None, *, copy: bool | None = None) -> Tensor:
+def asarray(
+    obj: TensorLike, format: str | AnyFormat | None = None, dtype: DTypeLike | None = None, *, copy: bool | None = None
+) -> Tensor:
     """A tensor from a SciPy, NumPy or PyTorch array, nested lists, or another tensor.
 
-    Without `format`, the source's own is kept: a NumPy array gives a `dense` tensor. Going from a dense
-    source to a sparse format drops its zeros. Repeated entries of a SciPy or PyTorch array are summed.
-    Gradients flow back to a PyTorch tensor that requires them.
+    Indices are checked and copied. Gradients flow back to a PyTorch tensor that requires them.
 
-    Indices are checked and copied. Values are shared, unless they have to be sorted, merged or cast, or `copy` is
-    True. Those of a SciPy matrix, which SciPy rearranges in place, are shared only if `copy` is False.
+    Parameters
+    ----------
+    obj
+        The source. Repeated entries of a SciPy or PyTorch array are summed.
+    format
+        By default the source's own, so a NumPy array gives a `dense` tensor. Going from a dense source to a sparse
+        format drops its zeros.
+    dtype
+        By default the source's own.
+    copy
+        True always copies the values. False shares them, unless they have to be sorted, merged or cast. None does the
+        same, but copies those of a SciPy matrix, which SciPy rearranges in place.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> sa.asarray(np.array([[1.0, 0, 2], [0, 3, 0]]), "csr")
+    Tensor(shape=(2, 3), nnz=3, dtype=float64, format='csr')
     """
     if format is not None and (format in np.sctypeDict if type(format) is str else isinstance(format, type | np.dtype)):
         raise (SparsaValueError if isinstance(format, str) else SparsaTypeError)(
             f"asarray's second argument is a format; write dtype={getattr(format, '__name__', format)!r}"
         )
     dtype = optional_dtype(dtype)
-    if isinstance(obj, Tensor):
-        tensor = obj if dtype is None else obj.astype(dtype, copy=False)
-    elif interop.is_scipy(obj):
-        pattern, values = interop.from_scipy(obj, dtype)
+    source: Any = obj
+    if isinstance(source, Tensor):
+        tensor = source if dtype is None else source.astype(dtype, copy=False)
+    elif interop.is_scipy(source):
+        pattern, values = interop.from_scipy(source, dtype)
         if copy is None and values is not None and (values.base is not None or values is getattr(obj, "data", None)):
             values = copied_values(values)
         tensor = _sharing(pattern, values)
-    elif interop.is_sparse_torch(obj):
-        tensor = _from_sparse_torch(obj, dtype)
-    elif interop.is_torch(obj) and (is_learned(obj) or (obj.is_contiguous() and dtype is None)):
+    elif interop.is_sparse_torch(source):
+        tensor = _from_sparse_torch(source, dtype)
+    elif interop.is_torch(source) and (is_learned(source) or (source.is_contiguous() and dtype is None)):
         tensor = _following(
-            ValuePermutation(dense_pattern(tuple(obj.shape))), interop.value_array(obj, "the array", dtype), obj
+            ValuePermutation(dense_pattern(tuple(source.shape))),
+            interop.value_array(source, "the array", dtype),
+            source,
         )
     else:
-        array = interop.value_array(obj, "the array", dtype)
+        array = interop.value_array(source, "the array", dtype)
         if not array.flags.c_contiguous:
             require_memory(f"a copy of an array of shape {array.shape}", array.nbytes)
         tensor = _sharing(dense_pattern(array.shape), array.reshape(-1))
@@ -86,28 +112,65 @@ def detached(obj: Any) -> Tensor:
     return asarray(obj.detach() if getattr(obj, "requires_grad", False) else obj, copy=False)
 
 
-def constant(x: Any) -> Tensor:
+def constant(x: TensorLike) -> Tensor:
     """A frozen private copy of anything that `asarray` takes, whose packed forms may be cached.
 
-    A dense array gives a tensor in the `dense` format, which computes as the array would.
+    Conversions of a constant, and whatever a program computes from constants alone, are done once and kept.
+
+    Parameters
+    ----------
+    x
+        A dense array gives a tensor in the `dense` format, which computes as the array would.
+
+    Returns
+    -------
+    Tensor
+        Its values are read-only.
+
+    Examples
+    --------
+    >>> sa.constant(sa.eye(2))
+    Tensor(shape=(2, 2), nnz=2, dtype=float64, format='csr', constant)
     """
     tensor = detached(x)
     return tensor if tensor._values.is_constant else frozen(tensor._pattern, tensor._slot_values())
 
 
 def from_coo(
-    coords: Any,
-    values: Any = None,
+    coords: TensorLike | Sequence[TensorLike],
+    values: TensorLike | None = None,
     *,
-    shape: Any,
+    shape: ShapeLike,
     format: str | AnyFormat | None = None,
     duplicates: Duplicates = "sum",
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Tensor:
-    """A tensor from its entries, in any order. `coords` is ndim x nnz, or one array for each dimension.
+    """A tensor from the coordinates and values of its entries, in any order.
 
-    `values=None` means all ones, and stores nothing. The default format is `csr` at rank 2, and otherwise
-    `csf`. Repeated coordinates are summed; with `duplicates="keep"` they stay, in a non-unique level.
+    Parameters
+    ----------
+    coords
+        Integers of shape (ndim, nnz), or one array for each dimension.
+    values
+        One for each entry. None means all ones, and stores nothing.
+    shape
+        The size of each dimension.
+    format
+        By default `csr` at rank 2, and otherwise `csf`.
+    duplicates
+        "sum" adds up the entries whose coordinates repeat. "keep" leaves them apart, in a non-unique level.
+    dtype
+        By default that of `values`.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> sa.from_coo([[1, 0, 1], [2, 0, 2]], [1.0, 2.0, 3.0], shape=(2, 3)).to_numpy()
+    array([[2., 0., 0.],
+           [0., 0., 4.]])
     """
     sizes, keep, dtype = checked_shape(shape), _keeps(duplicates), optional_dtype(dtype)
     target = default_format(len(sizes), keep) if format is None else as_format(format, len(sizes))
@@ -116,8 +179,8 @@ def from_coo(
             f'duplicates="keep" needs a format that ends in a non-unique level, and {target.name or target} does '
             f"not; use coo or {default_format(len(sizes), True)}"
         )
-    coords = interop.from_dense_torch(coords)
-    coords = coords if isinstance(coords, list | tuple) else np.asarray(coords)
+    listed = interop.from_dense_torch(coords)
+    coords = listed if isinstance(listed, list | tuple) else np.asarray(listed)
     if isinstance(coords, np.ndarray) and coords.ndim != 2:
         raise SparsaValueError(f"coords must have shape (ndim, nnz), not {np.shape(coords)}")
     if len(coords) != len(sizes) and not (isinstance(coords, list | tuple) and not coords):
@@ -137,12 +200,40 @@ def from_coo(
 
 
 def from_csr(
-    indptr: Any, indices: Any, values: Any = None, *, shape: Any, duplicates: Duplicates = "sum", dtype: Any = None
+    indptr: TensorLike,
+    indices: TensorLike,
+    values: TensorLike | None = None,
+    *,
+    shape: ShapeLike,
+    duplicates: Duplicates = "sum",
+    dtype: DTypeLike | None = None,
 ) -> Tensor:
     """A `csr` matrix whose row `i` has the columns `indices[indptr[i]:indptr[i + 1]]`, in any order.
 
-    The index arrays may be of any integer type. `values=None` means all ones, and stores nothing. Repeated
-    columns are summed; with `duplicates="keep"` they stay, in a non-unique level.
+    Parameters
+    ----------
+    indptr
+        Where each row starts in `indices`, and then where the last one ends. Any integer type will do.
+    indices
+        The column of each entry.
+    values
+        One for each entry. None means all ones, and stores nothing.
+    shape
+        The numbers of rows and columns.
+    duplicates
+        "sum" adds up a row's repeated columns. "keep" leaves them apart, in a non-unique level.
+    dtype
+        By default that of `values`.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> sa.from_csr([0, 2, 3], [0, 2, 1], [1.0, 2.0, 3.0], shape=(2, 3)).to_numpy()
+    array([[1., 0., 2.],
+           [0., 3., 0.]])
     """
     sizes, keep = _matrix_shape(shape), _keeps(duplicates)
     indptr, indices = _integers(indptr, "indptr", 1), _integers(indices, "indices", 1)
@@ -152,10 +243,31 @@ def from_csr(
     return _following(permutation, _values(values, indices.shape, "indices", optional_dtype(dtype)), values)
 
 
-def from_padded(indices: Any, values: Any = None, *, shape: Any, dtype: Any = None) -> Tensor:
-    """An `ell` matrix whose row `i` has the columns `indices[i]`, where -1 is a blank, anywhere in the row.
+def from_padded(
+    indices: TensorLike, values: TensorLike | None = None, *, shape: ShapeLike, dtype: DTypeLike | None = None
+) -> Tensor:
+    """An `ell` matrix whose row `i` has the columns `indices[i]`, where -1 is padding, anywhere in the row.
 
-    `values` has the shape of `indices`, or is None for all ones. Repeated columns stay, as in a bag of ids.
+    Parameters
+    ----------
+    indices
+        A matrix of integers. Repeated columns stay apart, as in a bag of ids.
+    values
+        In the shape of `indices`. None means all ones, and stores nothing.
+    shape
+        The numbers of rows and columns.
+    dtype
+        By default that of `values`.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> sa.from_padded([[2, -1, 0], [1, -1, -1]], shape=(2, 3)).to_numpy()
+    array([[1., 0., 1.],
+           [0., 1., 0.]])
     """
     sizes, ids = _matrix_shape(shape), _integers(indices, "indices", 2)
     if len(ids) != sizes[0]:

@@ -1,9 +1,11 @@
 """Identity, banded and random tensors, as in `scipy.sparse`."""
 
+from __future__ import annotations
+
 import contextvars
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from sparsa.array import interop
 from sparsa.array.constructors import from_coo, optional_dtype
 from sparsa.array.tensor import Tensor
 from sparsa.array.torch_values import following, is_learned, untaped
+from sparsa.array.type_aliases import DTypeLike, ShapeLike, TensorLike
 from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.compiler.formats.format import AnyFormat, as_format
 from sparsa.compiler.formats.levels import Array
@@ -26,8 +29,38 @@ def _diagonal(shape: tuple[int, ...], offset: int) -> tuple[int, int, int]:
     return row, column, max(0, min(shape[0] - row, shape[1] - column))
 
 
-def eye(m: Any, n: Any = None, k: Any = 0, dtype: Any = np.float64, format: str | AnyFormat | None = None) -> Tensor:
-    """An m x n matrix with ones on diagonal `k`, by default in `csr`."""
+def eye(
+    m: SupportsIndex,
+    n: SupportsIndex | None = None,
+    k: SupportsIndex = 0,
+    dtype: DTypeLike | None = np.float64,
+    format: str | AnyFormat | None = None,
+) -> Tensor:
+    """An m x n matrix with ones on diagonal `k`, by default in `csr`.
+
+    Parameters
+    ----------
+    m
+        The number of rows.
+    n
+        The number of columns; by default `m`.
+    k
+        0 is the main diagonal, and positive ones lie above it.
+    dtype
+        The type of the values.
+    format
+        By default `csr`.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> sa.eye(2, 3, k=1).to_numpy()
+    array([[0., 1., 0.],
+           [0., 0., 1.]])
+    """
     shape = checked_shape((m, m if n is None else n))
     row, column, length = _diagonal(shape, checked_integer(k, "k"))
     require_memory(f"a diagonal of {length} entries", 32 * length)
@@ -36,26 +69,52 @@ def eye(m: Any, n: Any = None, k: Any = 0, dtype: Any = np.float64, format: str 
 
 
 def diags(
-    diagonals: Any, offsets: Any = 0, shape: Any = None, format: str | AnyFormat | None = None, dtype: Any = None
+    diagonals: TensorLike | Sequence[TensorLike],
+    offsets: int | Sequence[int] | Array = 0,
+    shape: ShapeLike | None = None,
+    format: str | AnyFormat | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Tensor:
-    """A matrix from its diagonals, by default in `dia`. Offset 0 is the main one, and positive ones lie above it.
+    """A matrix from its diagonals, by default in `dia`.
 
-    With one offset, `diagonals` is that diagonal. A scalar fills its whole diagonal. Without `shape`, the matrix
-    is the square that the first diagonal fits.
+    Parameters
+    ----------
+    diagonals
+        One for each offset; with a single offset, that diagonal. A scalar fills its whole diagonal.
+    offsets
+        0 is the main diagonal, and positive ones lie above it.
+    shape
+        By default the square that the first diagonal fits.
+    format
+        By default `dia`.
+    dtype
+        By default the diagonals' common type.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> sa.diags([1.0, -2.0, 1.0], [-1, 0, 1], shape=(3, 3)).to_numpy()
+    array([[-2.,  1.,  0.],
+           [ 1., -2.,  1.],
+           [ 0.,  1., -2.]])
     """
-    if np.ndim(offsets) == 0:
-        is_nested = isinstance(diagonals, list | tuple) and len(diagonals) == 1 and np.ndim(diagonals[0]) == 1
-        diagonals, offsets = diagonals if is_nested else [diagonals], [offsets]
-    numbers: list[int] = integer_array(offsets, "offsets", 1).tolist()
-    if not hasattr(diagonals, "__len__") or len(diagonals) != len(numbers):
+    listed: Any = diagonals
+    if is_single := np.ndim(offsets) == 0:
+        is_nested = isinstance(listed, list | tuple) and len(listed) == 1 and np.ndim(listed[0]) == 1
+        listed = listed if is_nested else [listed]
+    numbers: list[int] = integer_array([offsets] if is_single else offsets, "offsets", 1).tolist()
+    if not hasattr(listed, "__len__") or len(listed) != len(numbers):
         raise SparsaValueError(f"there are {len(numbers)} offsets, so diagonals must be a sequence of as many")
     if len(set(numbers)) != len(numbers):
         raise SparsaValueError(f"offsets {numbers} has a repeat")
     dtype = optional_dtype(dtype)
-    diagonals = [d.to_torch(copy=False) if isinstance(d, Tensor) and d.requires_grad else d for d in diagonals]
-    if any(map(is_learned, diagonals)) and (dtype is None or is_inexact(dtype)):
-        return _learned_diagonals(diagonals, numbers, shape, format, dtype)
-    given = [np.atleast_1d(interop.value_array(d, f"diagonals[{n}]", dtype)) for n, d in enumerate(diagonals)]
+    listed = [d.to_torch(copy=False) if isinstance(d, Tensor) and d.requires_grad else d for d in listed]
+    if any(map(is_learned, listed)) and (dtype is None or is_inexact(dtype)):
+        return _learned_diagonals(listed, numbers, shape, format, dtype)
+    given = [np.atleast_1d(interop.value_array(d, f"diagonals[{n}]", dtype)) for n, d in enumerate(listed)]
     if shape is None and not given:
         raise SparsaValueError("with no diagonals, shape must be given")
     sizes = checked_shape([len(given[0]) + abs(numbers[0])] * 2 if shape is None else shape)
@@ -103,20 +162,45 @@ def _learned_diagonals(
 
 
 def random(
-    m: Any,
-    n: Any = None,
+    m: ShapeLike,
+    n: SupportsIndex | None = None,
     density: float = 0.01,
     format: str | AnyFormat | None = None,
-    dtype: Any = None,
-    rng: Any = None,
-    data_rvs: Callable[[int], Any] | None = None,
+    dtype: DTypeLike | None = None,
+    rng: int | np.random.Generator | None = None,
+    data_rvs: Callable[[int], TensorLike] | None = None,
     *,
-    random_state: Any = None,
+    random_state: int | np.random.Generator | None = None,
 ) -> Tensor:
     """An m x n matrix, or a tensor of shape `m`, with `round(density * size)` entries at uniformly random places.
 
-    `rng` (or `random_state`) is a seed or a NumPy generator. `data_rvs(count)` gives the values; by default
-    floats are uniform on [0, 1), and integers over their type. The default format is that of `from_coo`.
+    Parameters
+    ----------
+    m
+        The number of rows, or a whole shape.
+    n
+        The number of columns; by default `m`.
+    density
+        The share of the elements that are stored, from 0 to 1.
+    format
+        By default `csr` at rank 2, and otherwise `csf`.
+    dtype
+        By default float64, or the type that `data_rvs` gives.
+    rng
+        A seed or a NumPy generator.
+    data_rvs
+        `data_rvs(count)` gives the values. By default floats are uniform on [0, 1), and integers over their type.
+    random_state
+        SciPy's older name for `rng`.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> sa.random(100, 50, density=0.1, rng=0)
+    Tensor(shape=(100, 50), nnz=500, dtype=float64, format='csr')
     """
     shape = checked_shape(m if n is None and np.iterable(m) else (m, m if n is None else n))
     if np.asarray(density).dtype.kind not in "iuf" or np.ndim(density) or not 0 <= density <= 1:

@@ -14,6 +14,7 @@ from sparsa.array import interop
 from sparsa.array.base import CURRENT_TRACE, ArrayBase
 from sparsa.array.scipy_operands import answer_to_scipy
 from sparsa.array.torch_values import TorchValues, is_learned, moved
+from sparsa.array.type_aliases import ArrayResult, AxisLike, DeviceLike, DTypeLike, ShapeLike, TensorLike
 from sparsa.compiler.formats.format import AnyFormat, dense_format, is_dense
 from sparsa.compiler.formats.levels import Array
 from sparsa.errors import SparsaTypeError, SparsaValueError
@@ -30,6 +31,14 @@ class Tensor(ArrayBase):
 
     Make one with `asarray`, `from_coo`, `from_csr`, `from_padded` or `read`. Its pattern never changes.
     Its values may be updated in place, through `values` or by `*=` and its kin.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> A
+    Tensor(shape=(2, 3), nnz=3, dtype=float64, format='csr')
+    >>> A.coords.tolist(), A.values.tolist()
+    ([[0, 0, 1], [0, 2, 1]], [1.0, 2.0, 3.0])
     """
 
     __slots__ = ("__weakref__", "_pattern", "_values")
@@ -41,13 +50,13 @@ class Tensor(ArrayBase):
 
         @property
         def T(self) -> Tensor: ...
-        def transpose(self, *axes: Any) -> Tensor: ...
-        def reshape(self, *shape: Any) -> Tensor: ...
+        def transpose(self, *axes: AxisLike | None) -> Tensor: ...
+        def reshape(self, *shape: ShapeLike) -> Tensor: ...
         def asformat(self, format: str | AnyFormat, /) -> Tensor: ...
-        def astype(self, dtype: Any, *, copy: bool = True) -> Tensor: ...
-        def with_values(self, values: Any, /) -> Tensor: ...
+        def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Tensor: ...
+        def with_values(self, values: TensorLike | None, /) -> Tensor: ...
         def copy(self) -> Tensor: ...
-        def to(self, device: Any, /) -> Tensor: ...
+        def to(self, device: DeviceLike, /) -> Tensor: ...
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
         raise SparsaTypeError("make a Tensor with sparsa.asarray, from_coo, from_csr, from_padded or read")
@@ -141,7 +150,7 @@ class Tensor(ArrayBase):
         return self._pattern.entries().stacked()
 
     @property
-    def values(self) -> Any:
+    def values(self) -> ArrayResult:
         """One value for each column of `coords`. Updating it in place changes the tensor.
 
         It is a NumPy array, which is read-only for a constant and for a tensor that stores no values. If the values
@@ -187,7 +196,15 @@ class Tensor(ArrayBase):
     def to_torch(self, *, copy: bool = True) -> Any:
         """A copy as a PyTorch tensor: in the same layout if PyTorch has it, or else as sparse COO.
 
-        With `copy=False` it shares the values, unless they are padded or constant. Gradients pass through.
+        Parameters
+        ----------
+        copy
+            If False, the values are shared, unless they are padded or constant.
+
+        Returns
+        -------
+        torch.Tensor
+            Gradients pass through it to the values.
         """
         pattern, slots = self._pattern, self._tracked_slots()
         if slots is None:
@@ -200,12 +217,12 @@ class Tensor(ArrayBase):
         order = array_order(pattern)
         return slots.reshape([self.shape[axis] for axis in order]).permute([*map(order.index, range(self.ndim))])
 
-    def matvec(self, x: Any) -> Any:
-        """`self @ x`. By this and `rmatvec`, SciPy's solvers take a matrix as a linear operator."""
+    def matvec(self, x: TensorLike) -> ArrayResult:
+        """`self @ x`, by which SciPy's solvers take a matrix as a linear operator. See `sparsa.matmul`."""
         return self @ x
 
-    def rmatvec(self, x: Any) -> Any:
-        """The conjugate transpose times `x`."""
+    def rmatvec(self, x: Any) -> ArrayResult:
+        """The conjugate transpose times `x`. See `sparsa.matmul`."""
         return (self.T @ x.conj()).conj() if self.dtype.kind == "c" else self.T @ x
 
     matmat, rmatmat = matvec, rmatvec

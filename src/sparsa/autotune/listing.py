@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sparsa.array.devices import any_on_gpu
+from sparsa.array.type_aliases import PyTree
 from sparsa.backends.llvm.machine import find_target, host_target
 from sparsa.compiler.formats.format import AnyFormat, transposed
 from sparsa.compiler.graph.graph_printer import format_node
@@ -55,7 +56,15 @@ class TuningTask:
     def candidates(self, target: str | None = None) -> list[Candidate]:
         """Each format that the rules offer, with its default schedule and those that differ from it in one choice.
 
-        The first is what runs untuned. The tuner also combines these changes. `target` is an LLVM CPU name.
+        Parameters
+        ----------
+        target
+            An LLVM CPU name; by default this machine's.
+
+        Returns
+        -------
+        list of Candidate
+            The first is what runs untuned. The tuner also combines these changes.
         """
         listed = self._planner.candidates(self._task, self._call, find_target(target)).listed()
         return [public_candidate(self._task, candidate.choice) for candidate in listed]
@@ -85,7 +94,27 @@ def trace_for_tuning(f: Any, arguments: Sequence[Any], keywords: dict[str, Any])
     return traced, planner, Call(planner.graph, traced.flat, traced.patterns)
 
 
-def tasks(f: Any, /, *arguments: Any, **keywords: Any) -> list[TuningTask]:
-    """The tuning tasks of `f` for these arguments: one for each stage that has no schedule of yours. Nothing runs."""
+def tasks(f: Callable[..., PyTree], /, *arguments: PyTree, **keywords: PyTree) -> list[TuningTask]:
+    """The tuning tasks of `f` for these arguments: one for each stage that has no schedule of yours. Nothing runs.
+
+    Parameters
+    ----------
+    f
+        As for `tune`.
+    *arguments, **keywords
+        Those of a call of `f`.
+
+    Returns
+    -------
+    list of TuningTask
+        Each has an `expression`, and lists its `candidates()`.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> (task,) = sa.tasks(lambda A, x: A @ x, A, np.ones(3))
+    >>> task.candidates()[0].formats
+    {}
+    """
     _, planner, call = trace_for_tuning(f, arguments, keywords)
     return [TuningTask(task, planner, call) for task in planner.tasks]

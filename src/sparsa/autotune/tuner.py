@@ -9,10 +9,10 @@ import numbers
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from sparsa.array.type_aliases import PyTree
 from sparsa.autotune.isolation import operand_values, without_updates
 from sparsa.autotune.listing import gpu_call, public_candidate, trace_for_tuning
 from sparsa.autotune.measuring import Run, agrees, seconds_per_call
@@ -34,11 +34,40 @@ from sparsa.errors import CompilerError, SparsaTypeError, SparsaValueError
 _RACING, _CONFIRMING = 0.25, 0.05  # of the time, for timing the finalists again; and for the whole program
 
 
-def tune(f: Any, /, *arguments: Any, seconds: float = 10, progress: bool | None = None, **keywords: Any) -> Report:
+def tune(
+    f: Callable[..., PyTree],
+    /,
+    *arguments: PyTree,
+    seconds: float = 10,
+    progress: bool | None = None,
+    **keywords: PyTree,
+) -> Report:
     """Finds the fastest formats and schedules for `f` on these arguments, in about so many seconds.
 
-    Later calls on similar arguments use them, in later processes too. The arguments are not changed. A progress
-    bar and the report are shown in a terminal or a notebook, or as `progress` says. Ctrl-C keeps the best so far.
+    Later calls on similar arguments use them, in later processes too. Ctrl-C keeps the best so far.
+
+    Parameters
+    ----------
+    f
+        A jitted or plain function, a `sparsa.nn.Linear`, or the step that an optimizer's `minimize` gives.
+    *arguments, **keywords
+        Those of a call of `f`. They are not changed.
+    seconds
+        The time to spend. The default program is compiled and run, however little it is.
+    progress
+        Whether to show a progress bar and the report; by default only in a terminal or a notebook.
+
+    Returns
+    -------
+    Report
+        The default and tuned times, and what was chosen for each task.
+
+    Examples
+    --------
+    >>> A = sa.constant(sa.random(200, density=0.05, rng=0))
+    >>> report = sa.tune(lambda A, x: A @ x, A, np.ones(200), seconds=0.1, progress=False)
+    >>> report.tuned_seconds <= report.default_seconds
+    True
     """
     seconds = seconds[()] if isinstance(seconds, np.ndarray) else seconds
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):

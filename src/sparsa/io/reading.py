@@ -90,6 +90,14 @@ def read(
     Returns
     -------
     Tensor
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> _ = Path("roads.csv").write_text("from,to,weight\\n0,1,0.5\\n1,0,2\\n")
+    >>> sa.read("roads.csv").to_numpy()
+    array([[0. , 0.5],
+           [2. , 0. ]])
     """
     name, given = file_name(path), None if kind is None else named_kind(kind)
     if header is not None and not isinstance(header, bool | np.bool_):  # to pandas, header=0 means that there is one

@@ -41,11 +41,30 @@ def stream_records(
 ) -> Batches:
     """Yields `(X, y)` batches from files of fixed-width binary records, plain or compressed.
 
-    `record` is a structured dtype such as `[("label", "<f4"), ("ids", "<i4", 300)]`. It may also have `values`, one
-    for each id, and other fields, which are skipped. A `.npy` file of such records needs no `record`.
+    Ids start at 0, and -1 is padding, anywhere in a record. Repeated ids stay apart, in a non-unique level.
 
-    Ids start at 0, and -1 is padding, anywhere in a record. Repeated ids stay apart, in a non-unique level. With no
-    `values`, `X` stores none. `y` is float64. The other arguments are those of `stream_libsvm`.
+    Parameters
+    ----------
+    paths, batch_size, n_features, shuffle_buffer, seed, skip
+        As for `stream_libsvm`.
+    record
+        A structured dtype such as `[("label", "<f4"), ("ids", "<i4", 300)]`. It may also have `values`, one for each
+        id, and other fields, which are skipped. A `.npy` file of such records needs no `record`.
+    dtype
+        The type of the values in `X`. If the records have no `values`, `X` stores none.
+
+    Returns
+    -------
+    generator
+        Of `(X, y)` batches, where `y` is float64.
+
+    Examples
+    --------
+    >>> record = [("label", "<f4"), ("ids", "<i4", 3)]
+    >>> np.array([(1, [2, 0, -1]), (0, [1, -1, -1])], record).tofile("clicks.bin")
+    >>> [(X, y)] = sa.stream_records("clicks.bin", 256, n_features=3, record=record)
+    >>> X.to_numpy().tolist(), y.tolist()
+    ([[1.0, 0.0, 1.0], [0.0, 1.0, 0.0]], [1.0, 0.0])
     """
     stream = Stream.checked(paths, batch_size, n_features, shuffle_buffer, seed, skip)
     layout, value_dtype = None if record is None else _checked_layout(record, "record"), optional_dtype(dtype)

@@ -1,5 +1,7 @@
 """From a tensor to a file."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +10,7 @@ from numpy.typing import NDArray
 
 from sparsa.array.constructors import detached
 from sparsa.array.tensor import Tensor
+from sparsa.array.type_aliases import TensorLike
 from sparsa.compiler.formats.format import is_dense
 from sparsa.errors import SparsaValueError
 from sparsa.io import frostt, matrix_market, npz, smtx
@@ -26,11 +29,30 @@ _RANKS = {
 _DELIMITERS = {".csv": b",", ".tsv": b"\t"}
 
 
-def write(path: FilePath, x: Any) -> None:
+def write(path: FilePath, x: TensorLike) -> None:
     """Writes a tensor, NumPy array or SciPy matrix in the kind of file that the extension names.
 
-    A further `.gz`, `.bz2` or `.xz` compresses it. Reading it gives the same shape and values, bit for bit;
-    what the kind cannot hold is refused. If the write fails, a file that was there stays whole.
+    Reading it gives the same shape and values, bit for bit. If the write fails, a file that was there stays whole.
+
+    Parameters
+    ----------
+    path
+        A `.mtx`, `.tns`, `.smtx` or `.npz` file, or an edge list such as `.csv`. A further `.gz`, `.bz2` or `.xz`
+        compresses it.
+    x
+        What to write.
+
+    Raises
+    ------
+    ValueError
+        If that kind of file cannot hold the tensor's rank or values.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.write("a.mtx.gz", A)
+    >>> sa.read("a.mtx.gz")
+    Tensor(shape=(2, 3), nnz=3, dtype=float64, format='csr')
     """
     name = file_name(path)
     extension, compression = split_name(name)

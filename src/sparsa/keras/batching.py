@@ -11,6 +11,7 @@ import torch
 
 import sparsa as sa
 from sparsa.array import interop
+from sparsa.array.type_aliases import PyTree
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.storage.checks import checked_integer
 from sparsa.torch.lookup_autograd import as_bags, is_sparse_batch
@@ -84,12 +85,43 @@ class _Batches(keras.utils.PyDataset):  # type: ignore[misc]
 
 
 def batches(
-    X: Any, y: Any = None, batch_size: int = 32, *, sample_weight: Any = None, shuffle: bool = False, seed: Any = None
-) -> Any:
+    X: PyTree,
+    y: PyTree = None,
+    batch_size: int = 32,
+    *,
+    sample_weight: PyTree = None,
+    shuffle: bool = False,
+    seed: int | None = None,
+) -> keras.utils.PyDataset:
     """A `PyDataset` for `fit`, `evaluate` and `predict`, in which sparse inputs stay sparse.
 
-    `X` is a Sparsa, SciPy or PyTorch sparse matrix, an array, or a list or dict of these. Sparse labels are made
-    dense a batch at a time. With `shuffle`, the examples take a new order in each epoch, which `seed` fixes.
+    Parameters
+    ----------
+    X
+        A Sparsa, SciPy or PyTorch sparse matrix, an array, or a list or dict of these.
+    y
+        The labels, in the same forms. Sparse ones are made dense a batch at a time.
+    batch_size
+        The number of examples in a batch. The last may have fewer.
+    sample_weight
+        A weight for each example. It needs `y`.
+    shuffle
+        Whether the examples take a new order in each epoch.
+    seed
+        Fixes those orders.
+
+    Returns
+    -------
+    keras.utils.PyDataset
+        Its sparse inputs are PyTorch CSR tensors.
+
+    Examples
+    --------
+    >>> import sparsa.keras as sk
+    >>> data = sk.batches(sa.eye(5), np.arange(5), batch_size=2)
+    >>> X, y = data[0]
+    >>> len(data), X.layout, X.shape
+    (3, torch.sparse_csr, torch.Size([2, 5]))
     """
     if (batch_size := checked_integer(batch_size, "batch_size")) < 1:
         raise SparsaValueError(f"batch_size must be at least 1, not {batch_size}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -70,15 +70,32 @@ class _TableLayer(keras.layers.Layer):  # type: ignore[misc]
 
 @keras.saving.register_keras_serializable(package="sparsa")
 class SparseDense(_TableLayer):
-    """`keras.layers.Dense` for a sparse matrix with a column for each feature. It takes dense ones too."""
+    """`keras.layers.Dense` for a sparse matrix with a column for each feature. It takes dense ones too.
+
+    Parameters
+    ----------
+    units
+        The number of outputs.
+    activation, use_bias, kernel_initializer, bias_initializer
+        As for `keras.layers.Dense`.
+    **keywords
+        Those of any Keras layer, such as `name` and `dtype`.
+
+    Examples
+    --------
+    >>> import sparsa.keras as sk
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sk.SparseDense(1, kernel_initializer="ones")(A).tolist()
+    [[3.0], [3.0]]
+    """
 
     def __init__(
         self,
         units: int,
-        activation: Any = None,
+        activation: str | Callable[..., torch.Tensor] | None = None,
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
+        kernel_initializer: str | keras.Initializer = "glorot_uniform",
+        bias_initializer: str | keras.Initializer = "zeros",
         **keywords: Any,
     ) -> None:
         super().__init__(_positive(units, "units"), **keywords)
@@ -121,6 +138,23 @@ class EmbeddingBag(_TableLayer):
     """The sum, mean or maximum of the embeddings in each bag. An empty bag gives zeros.
 
     A bag is a row of integer ids padded with -1, which `weights` may scale; or a row of a sparse matrix.
+
+    Parameters
+    ----------
+    input_dim, output_dim
+        The table's numbers of rows and columns.
+    mode
+        "sum", "mean" or "max".
+    embeddings_initializer
+        As for `keras.layers.Embedding`.
+    **keywords
+        Those of any Keras layer, such as `name` and `dtype`.
+
+    Examples
+    --------
+    >>> import sparsa.keras as sk
+    >>> sk.EmbeddingBag(10, 2, embeddings_initializer="ones")(np.array([[0, 7], [3, -1]])).tolist()
+    [[2.0, 2.0], [1.0, 1.0]]
     """
 
     def __init__(
@@ -128,7 +162,7 @@ class EmbeddingBag(_TableLayer):
         input_dim: int,
         output_dim: int,
         mode: str = "sum",
-        embeddings_initializer: Any = "uniform",
+        embeddings_initializer: str | keras.Initializer = "uniform",
         **keywords: Any,
     ) -> None:
         if mode not in ("sum", "mean", "max"):

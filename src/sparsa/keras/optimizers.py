@@ -158,34 +158,119 @@ _registered = keras.saving.register_keras_serializable(package="sparsa")
 
 @_registered
 class SGD(_RowSparse, keras.optimizers.SGD):  # type: ignore[misc]
-    """`keras.optimizers.SGD`. With `lazy=True`, a table's rows outside the batch stand still."""
+    """`keras.optimizers.SGD`, which steps the tables of Sparsa's layers by the rows in the batch.
+
+    Parameters
+    ----------
+    *arguments, **keywords
+        Those of Keras's optimizer. `use_ema` and `gradient_accumulation_steps` are refused.
+    lazy
+        If True, a table's rows outside the batch stand still. Otherwise the weights are those of dense steps.
+
+    Examples
+    --------
+    >>> import sparsa.keras as sk
+    >>> import keras
+    >>> w = keras.Variable([1.0])
+    >>> sk.SGD(0.5).apply([keras.ops.ones(1)], [w])
+    >>> round(w.value.item(), 2)
+    0.5
+    """
 
     _rule, _rule_options = keras_rules.SGD, ("momentum", "nesterov")
 
 
 @_registered
 class Adagrad(_RowSparse, keras.optimizers.Adagrad):  # type: ignore[misc]
-    """`keras.optimizers.Adagrad`. With `lazy=True`, a table's rows outside the batch stand still."""
+    """`keras.optimizers.Adagrad`, which steps the tables of Sparsa's layers by the rows in the batch.
+
+    Parameters
+    ----------
+    *arguments, **keywords
+        Those of Keras's optimizer. `use_ema` and `gradient_accumulation_steps` are refused.
+    lazy
+        If True, a table's rows outside the batch stand still. Otherwise the weights are those of dense steps.
+
+    Examples
+    --------
+    >>> import sparsa.keras as sk
+    >>> import keras
+    >>> w = keras.Variable([1.0])
+    >>> sk.Adagrad(0.5).apply([keras.ops.ones(1)], [w])
+    >>> round(w.value.item(), 2)
+    0.52
+    """
 
     _rule, _rule_options = keras_rules.Adagrad, ("initial_accumulator_value", "epsilon")
 
 
 @_registered
 class RMSprop(_RowSparse, keras.optimizers.RMSprop):  # type: ignore[misc]
-    """`keras.optimizers.RMSprop`. With `lazy=True`, a table's rows outside the batch stand still."""
+    """`keras.optimizers.RMSprop`, which steps the tables of Sparsa's layers by the rows in the batch.
+
+    Parameters
+    ----------
+    *arguments, **keywords
+        Those of Keras's optimizer. `use_ema` and `gradient_accumulation_steps` are refused.
+    lazy
+        If True, a table's rows outside the batch stand still. Otherwise the weights are those of dense steps.
+
+    Examples
+    --------
+    >>> import sparsa.keras as sk
+    >>> import keras
+    >>> w = keras.Variable([1.0])
+    >>> sk.RMSprop(0.5).apply([keras.ops.ones(1)], [w])
+    >>> round(w.value.item(), 2)
+    -0.58
+    """
 
     _rule, _rule_options = keras_rules.RMSprop, ("rho", "momentum", "epsilon", "centered")
 
 
 @_registered
 class Adam(_RowSparse, keras.optimizers.Adam):  # type: ignore[misc]
-    """`keras.optimizers.Adam`. With `lazy=True`, a table's rows outside the batch stand still."""
+    """`keras.optimizers.Adam`, which steps the tables of Sparsa's layers by the rows in the batch.
+
+    Parameters
+    ----------
+    *arguments, **keywords
+        Those of Keras's optimizer. `use_ema` and `gradient_accumulation_steps` are refused.
+    lazy
+        If True, a table's rows outside the batch stand still. Otherwise the weights are those of dense steps.
+
+    Examples
+    --------
+    >>> import sparsa.keras as sk
+    >>> import keras
+    >>> w = keras.Variable([1.0])
+    >>> sk.Adam(0.5).apply([keras.ops.ones(1)], [w])
+    >>> round(w.value.item(), 2)
+    0.5
+    """
 
     _rule, _rule_options = keras_rules.Adam, ("beta_1", "beta_2", "epsilon", "amsgrad")
 
 
 @_registered
 class AdamW(_RowSparse, keras.optimizers.AdamW):  # type: ignore[misc]
-    """`keras.optimizers.AdamW`. With `lazy=True`, a table's rows outside the batch stand still."""
+    """`keras.optimizers.AdamW`, which steps the tables of Sparsa's layers by the rows in the batch.
+
+    Parameters
+    ----------
+    *arguments, **keywords
+        Those of Keras's optimizer. `use_ema` and `gradient_accumulation_steps` are refused.
+    lazy
+        If True, a table's rows outside the batch stand still. Otherwise the weights are those of dense steps.
+
+    Examples
+    --------
+    >>> import sparsa.keras as sk
+    >>> import keras
+    >>> w = keras.Variable([1.0])
+    >>> sk.AdamW(0.5).apply([keras.ops.ones(1)], [w])
+    >>> round(w.value.item(), 2)
+    0.5
+    """
 
     _rule, _rule_options = Adam._rule, Adam._rule_options

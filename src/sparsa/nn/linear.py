@@ -11,6 +11,7 @@ import numpy as np
 from sparsa.array import interop
 from sparsa.array.constructors import asarray, constant, detached, from_coo
 from sparsa.array.tensor import Tensor
+from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.explanation import Explanation
 from sparsa.compiler.formats.format import is_dense
 from sparsa.compiler.formats.levels import Array
@@ -35,19 +36,34 @@ _ACTIVATIONS = "relu", "leaky_relu", "gelu", "silu", "sigmoid", "softplus", "tan
 
 
 class Linear:
-    """`activation(x @ weight.T + bias)`, for `x` of shape (..., in). The weights are out x in, and are copied.
+    """A layer for inference: `activation(x @ weight.T + bias)`, for `x` of shape (..., in).
 
-    Their zeros count as pruned. The cost model chooses how to store them, which may be densely, until
-    `sa.tune(layer, x)` measures it. `activation` is a function of Sparsa's operators, or a name such as "relu".
-    With `quantize="int8"`, weights are symmetric for each output, and each row of `x` becomes uint8 with a scale
-    and zero point of its own.
+    The cost model chooses how to store the weights, which may be densely, until `sa.tune(layer, x)` measures it.
+
+    Parameters
+    ----------
+    weight
+        A dense or sparse matrix, out x in. It is copied, and its zeros count as pruned.
+    bias
+        One number for each output.
+    activation
+        A function of Sparsa's operators, or "relu", "leaky_relu", "gelu", "silu", "sigmoid", "softplus" or "tanh".
+    quantize
+        With "int8", weights are symmetric for each output, and each row of `x` becomes uint8 with a scale and zero
+        point of its own.
+
+    Examples
+    --------
+    >>> layer = sa.nn.Linear(np.array([[1.0, 0, 2], [0, -3, 0]]), activation="relu")
+    >>> layer(np.ones(3))
+    array([3., 0.])
     """
 
     def __init__(
         self,
-        weight: Any,
-        bias: Any = None,
-        activation: str | Callable[[Any], Any] | None = None,
+        weight: TensorLike,
+        bias: TensorLike | None = None,
+        activation: str | Callable[[ArrayResult], ArrayResult] | None = None,
         quantize: str | None = None,
     ) -> None:
         if quantize not in (None, "int8"):
@@ -96,12 +112,24 @@ class Linear:
             raise SparsaValueError(f"the layer takes inputs of shape (..., {self.in_features}), not {tuple(x.shape)}")
         return x if len(x.shape) == 2 else x.reshape(math.prod(x.shape[:-1]), self.in_features)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: TensorLike) -> ArrayResult:
         y, shape = self._program(self._rows(x)), x.shape if hasattr(x, "shape") else np.shape(x)
         return y if len(shape) == 2 else y.reshape(*shape[:-1], self.out_features)
 
-    def explain(self, x: Any, target: str | None = None) -> Explanation:
-        """The formats, schedules and code that this input gets."""
+    def explain(self, x: TensorLike, target: str | None = None) -> Explanation:
+        """The formats, schedules and code that this input gets.
+
+        Parameters
+        ----------
+        x
+            An input of shape (..., in). Nothing runs.
+        target
+            An LLVM CPU name; by default this machine's.
+
+        Returns
+        -------
+        Explanation
+        """
         return self._program.explain(self._rows(x), target=target)
 
     def _trace(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedCall:

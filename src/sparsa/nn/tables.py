@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.array import interop
+from sparsa.array.type_aliases import ArrayResult, DTypeLike, TensorLike
 from sparsa.compiler.graph.indirect import checked_subscript
 from sparsa.compiler.graph.views import indices_for
 from sparsa.compiler.notation.expressions import INDEX_DTYPE, Apply, Number, apply, cast
@@ -116,10 +117,27 @@ class _Layer:
 
 
 class Embedding(_Layer):
-    """A table with a row of `width` numbers for each id. They start normal, with standard deviation `std`.
+    """A lookup table with a row of `width` numbers for each id. Call it with ids in any shape, where -1 gives zeros.
 
-    Without a `seed`, each new layer takes the next of a sequence that every process repeats. `weight` gives
-    the table instead: a `Parameter`, or an array to share, such as a `np.memmap`.
+    Parameters
+    ----------
+    rows, width
+        The table's shape. A row takes memory when it is first used.
+    std
+        The standard deviation of the normal numbers that the table starts as.
+    seed
+        Without one, each new layer takes the next of a sequence that every process repeats.
+    dtype
+        A real float type.
+    weight
+        The table to use instead of a new one: a `Parameter`, or an array to share, such as a `np.memmap`.
+
+    Examples
+    --------
+    >>> table = np.array([[1.0, 2], [3, 4], [5, 6]])
+    >>> sa.nn.Embedding(3, 2, weight=table)([2, -1])
+    array([[5., 6.],
+           [0., 0.]])
     """
 
     def __init__(
@@ -129,8 +147,8 @@ class Embedding(_Layer):
         *,
         std: float = 1.0,
         seed: int | None = None,
-        dtype: Any = np.float32,
-        weight: Any = None,
+        dtype: DTypeLike = np.float32,
+        weight: TensorLike | None = None,
     ) -> None:
         self.weight = _table(rows, width, std, seed, dtype, weight)
 
@@ -138,7 +156,7 @@ class Embedding(_Layer):
         """The table."""
         return [self.weight]
 
-    def __call__(self, ids: Any) -> Any:
+    def __call__(self, ids: TensorLike) -> ArrayResult:
         """The row for each id, in any shape, and zeros for -1. A sparse batch gives a row at each of its entries."""
         return _look_up(self.weight, _as_operand(ids))
 
@@ -147,7 +165,24 @@ class Embedding(_Layer):
 
 
 class EmbeddingBag(_Layer):
-    """As `Embedding`, but gives the sum, mean or maximum of the rows in each bag. An empty bag gives zeros."""
+    """As `Embedding`, but gives the sum, mean or maximum of the rows in each bag. An empty bag gives zeros.
+
+    A bag is a row of a sparse batch, a row of ids padded with -1, or `ids[offsets[b]:offsets[b + 1]]`.
+
+    Parameters
+    ----------
+    rows, width, std, seed, dtype, weight
+        As for `Embedding`.
+    mode
+        "sum", "mean" or "max".
+
+    Examples
+    --------
+    >>> table = np.array([[1.0, 2], [3, 4], [5, 6]])
+    >>> sa.nn.EmbeddingBag(3, 2, weight=table)([[0, 2], [1, -1]])
+    array([[6., 8.],
+           [3., 4.]])
+    """
 
     def __init__(
         self,
@@ -157,8 +192,8 @@ class EmbeddingBag(_Layer):
         *,
         std: float = 1.0,
         seed: int | None = None,
-        dtype: Any = np.float32,
-        weight: Any = None,
+        dtype: DTypeLike = np.float32,
+        weight: TensorLike | None = None,
     ) -> None:
         if mode not in ("sum", "mean", "max"):
             raise SparsaValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
@@ -168,7 +203,9 @@ class EmbeddingBag(_Layer):
         """The table."""
         return [self.weight]
 
-    def __call__(self, ids: Any, offsets: Any = None, weights: Any = None) -> Any:
+    def __call__(
+        self, ids: TensorLike, offsets: TensorLike | None = None, weights: TensorLike | None = None
+    ) -> ArrayResult:
         """A bag is a row of a sparse batch, a row of ids padded with -1, or `ids[offsets[b]:offsets[b + 1]]`.
 
         The batch's values, or `weights` in the shape of `ids`, scale the rows.
@@ -182,8 +219,27 @@ class EmbeddingBag(_Layer):
 class SparseInputLinear(_Layer):
     """`batch @ weight + bias`, where `weight` is features x width. No gradient goes to the batch.
 
-    By default one output starts from zeros, and several from a standard deviation of 0.01, which tells them apart.
-    The other arguments are as for `Embedding`.
+    Call it with a matrix that has a column for each feature; or with ids padded with -1, and perhaps their `values`.
+
+    Parameters
+    ----------
+    features, width
+        The numbers of inputs and outputs.
+    bias
+        Whether it has a bias, which starts at zero.
+    std
+        The standard deviation of the first weights. By default it is zero for one output, and 0.01 for several, which
+        tells them apart.
+    seed, dtype, weight
+        As for `Embedding`.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> table = np.array([[1.0, 2], [3, 4], [5, 6]])
+    >>> sa.nn.SparseInputLinear(3, 2, weight=table)(A)
+    array([[11., 14.],
+           [ 9., 12.]])
     """
 
     def __init__(
@@ -194,8 +250,8 @@ class SparseInputLinear(_Layer):
         *,
         std: float | None = None,
         seed: int | None = None,
-        dtype: Any = np.float32,
-        weight: Any = None,
+        dtype: DTypeLike = np.float32,
+        weight: TensorLike | None = None,
     ) -> None:
         std = 0.01 * (checked_integer(width, "width") > 1) if std is None else std
         self.weight = _table(features, width, std, seed, dtype, weight)
@@ -206,7 +262,7 @@ class SparseInputLinear(_Layer):
         """The weight, and then the bias if there is one."""
         return [self.weight] if self.bias is None else [self.weight, self.bias]
 
-    def __call__(self, batch: Any, values: Any = None) -> Any:
+    def __call__(self, batch: TensorLike, values: TensorLike | None = None) -> ArrayResult:
         """The batch is a matrix with a column for each feature; or ids padded with -1, and their `values` or ones."""
         return _affine(self.weight, self.bias, _as_operand(batch), _as_operand(values))
 

@@ -1,10 +1,13 @@
 """Dense arrays made from numbers, and `dropout`."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import SupportsFloat, SupportsIndex
 
 import numpy as np
 
 from sparsa.array.constructors import optional_dtype
+from sparsa.array.type_aliases import ArrayResult, DTypeLike, ShapeLike, TensorLike
 from sparsa.compiler.graph.views import indices_for
 from sparsa.compiler.notation.expressions import DType, Number, apply, cast
 from sparsa.compiler.notation.internal_functions import random_word
@@ -21,19 +24,72 @@ from sparsa.tracing.tracer import Tracer
 _FLOAT64 = np.dtype(np.float64)
 
 
-def full(shape: Any, value: Any, dtype: Any = None) -> Any:
-    """An array filled with one value, or with an array broadcast to the shape. New sizes compile nothing."""
+def full(shape: ShapeLike, value: TensorLike, dtype: DTypeLike | None = None) -> ArrayResult:
+    """An array filled with one value, or with an array broadcast to the shape. New sizes compile nothing.
+
+    Parameters
+    ----------
+    shape
+        The size of each dimension.
+    value
+        A number, or an array that broadcasts to `shape`.
+    dtype
+        By default that of `value`.
+
+    Returns
+    -------
+    ndarray
+
+    Examples
+    --------
+    >>> sa.full(3, 0.5)
+    array([0.5, 0.5, 0.5])
+    """
     sizes = tuple(shape) if np.iterable(shape) else (shape,)
     return call(_full, (optional_dtype(dtype),), (value, *sizes), ("value",))
 
 
-def zeros(shape: Any, dtype: Any = np.float64) -> Any:
-    """An array of zeros."""
+def zeros(shape: ShapeLike, dtype: DTypeLike = np.float64) -> ArrayResult:
+    """An array of zeros.
+
+    Parameters
+    ----------
+    shape
+        The size of each dimension. Under `jit`, sizes may be traced.
+    dtype
+        The type of the elements.
+
+    Returns
+    -------
+    ndarray
+
+    Examples
+    --------
+    >>> sa.zeros(3)
+    array([0., 0., 0.])
+    """
     return full(shape, 0, dtype)
 
 
-def ones(shape: Any, dtype: Any = np.float64) -> Any:
-    """An array of ones."""
+def ones(shape: ShapeLike, dtype: DTypeLike = np.float64) -> ArrayResult:
+    """An array of ones.
+
+    Parameters
+    ----------
+    shape
+        The size of each dimension. Under `jit`, sizes may be traced.
+    dtype
+        The type of the elements.
+
+    Returns
+    -------
+    ndarray
+
+    Examples
+    --------
+    >>> sa.ones(3)
+    array([1., 1., 1.])
+    """
     return full(shape, 1, dtype)
 
 
@@ -56,8 +112,29 @@ def _full(trace: Trace, dtype: DType | None, value: Tracer, *shape: Tracer) -> T
     return trace.define(indices, typed(masked(ALWAYS, element)))
 
 
-def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
-    """Evenly spaced values, as in NumPy. Under `jit`, integer arguments may change between calls."""
+def arange(start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None) -> ArrayResult:
+    """Evenly spaced values, as in NumPy. Under `jit`, integer arguments may change between calls.
+
+    Parameters
+    ----------
+    start
+        The first value; or without `stop`, the end of a range that starts at zero.
+    stop
+        The end, which is left out.
+    step
+        The spacing. If any argument is traced, all three must be integers.
+    dtype
+        By default it follows from the arguments.
+
+    Returns
+    -------
+    ndarray
+
+    Examples
+    --------
+    >>> sa.arange(1, 7, 2)
+    array([1, 3, 5])
+    """
     start, stop = (0, start) if stop is None else (start, stop)
     bounds = start, stop, step
     if all(isinstance(bound, Tracer) or np.asarray(bound).dtype.kind in "iu" for bound in bounds):
@@ -96,11 +173,31 @@ def _count(trace: Trace, *bounds: Tracer) -> Size:
     )
 
 
-def dropout(x: Any, rate: Any, seed: Any) -> Any:
+def dropout(x: TensorLike, rate: SupportsFloat, seed: SupportsIndex) -> ArrayResult:
     """Zeroes each stored entry with probability `rate`, and scales the others by `1 / (1 - rate)`.
 
-    The choice depends on `seed` and the entry's coordinates alone, so the backward pass makes it again and
-    no mask is stored. Use another seed for each step and each layer. The pattern stays as it is.
+    The choice depends on `seed` and the entry's coordinates alone, so the backward pass makes it again and no mask is
+    stored.
+
+    Parameters
+    ----------
+    x
+        A dense or sparse array.
+    rate
+        A probability, from 0 to 1.
+    seed
+        Use another for each step and each layer.
+
+    Returns
+    -------
+    ndarray or Tensor
+        It has the pattern of `x`: a dropped entry is a stored zero.
+
+    Examples
+    --------
+    >>> dropped = sa.dropout(sa.eye(100), 0.5, seed=0)
+    >>> dropped.nnz, np.unique(dropped.values)
+    (100, array([0., 2.]))
     """
     return call(_dropout, (), (x, rate, seed), ("x", "rate", "seed"))
 

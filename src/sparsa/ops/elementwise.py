@@ -13,6 +13,7 @@ from sparsa.array.devices import any_on_gpu
 from sparsa.array.operands import normalised
 from sparsa.array.parameter_base import ParameterBase
 from sparsa.array.tensor import Tensor
+from sparsa.array.type_aliases import ArrayResult
 from sparsa.compiler.notation.functions import FUNCTIONS, Function
 from sparsa.compiler.notation.promotion import promote
 from sparsa.dispatch.dispatcher import call
@@ -72,7 +73,51 @@ def _zeros_among(operands: Sequence[Any]) -> tuple[bool, ...] | None:
     return are_zero if is_sparse and any(are_zero) else None
 
 
-def _public(function: Function) -> Callable[..., Any]:
+_DOCSTRING = """{summary} Elementwise, with broadcasting.
+
+Parameters
+----------
+{operands}
+    A dense or sparse array, or a number.{optional}
+
+Returns
+-------
+ndarray or Tensor
+    {pattern}
+
+Examples
+--------
+>>> A = sa.asarray([[1, 0, 2], [0, 3, 0]], "csr")
+{example}
+"""
+_PATTERNS = {
+    "any": "Sparse if either operand is. Two patterns give their intersection.",
+    "all": "Sparse if every operand is, with the union of their patterns.",
+    "first": "Sparse if `x` is, with its pattern.",
+    "where": "Absent where the operand that is chosen is absent.",
+    "never": "Dense, since the function is not zero at zero.",
+}
+
+
+def _docstring(function: Function, operands: Sequence[str]) -> str:
+    """Its example shows what the function does to a pattern, which the function's row in the table tells."""
+    name, is_dense = function.name, function.absence == "never"
+    pattern = _PATTERNS["first" if len(operands) == 1 and not is_dense else function.absence]
+    if name in _DEPENDS_ON_NUMBERS:
+        pattern += (
+            "\n    A sparse operand keeps its pattern if the others are numbers that make the result zero at zero."
+        )
+    optional = "".join(f"\n{label}\n    By default {default}." for label, default in function.defaults)
+    if name == "clip":
+        optional = " A bound may be None, for no limit."
+    used = f"sa.{name}({', '.join('A' * len(operands))})"
+    example = f">>> type({used})\n<class 'numpy.ndarray'>" if is_dense else f">>> {used}.nnz\n3"
+    return _DOCSTRING.format(
+        summary=function.summary, operands=", ".join(operands), optional=optional, pattern=pattern, example=example
+    )
+
+
+def _public(function: Function) -> Callable[..., ArrayResult]:
     name = function.name
     required = {1: ["x"], 2: ["x", "y"]}.get(function.arity - len(function.defaults), ["x", "y", "z"])
     required = {"where": ["condition", "x", "y"], "clip": ["x", "min", "max"]}.get(name, required)
@@ -114,8 +159,9 @@ def _public(function: Function) -> Callable[..., Any]:
         return call(_elementwise, (name, keeps), operands, names)
 
     operator.__name__ = operator.__qualname__ = name
-    operator.__module__, operator.__doc__ = "sparsa", f"{function.summary} Elementwise, with broadcasting."
-    operator.__signature__ = signature  # type: ignore[attr-defined]
+    operator.__module__, operator.__doc__ = "sparsa", _docstring(function, required)
+    annotated = [parameter.replace(annotation="TensorLike") for parameter in signature.parameters.values()]
+    operator.__signature__ = inspect.Signature(annotated, return_annotation="ArrayResult")  # type: ignore[attr-defined]
     return operator
 
 

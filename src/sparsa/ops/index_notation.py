@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsa.array.type_aliases import ArrayResult, ShapeLike, TensorLike
 from sparsa.compiler.explanation import Explanation
 from sparsa.compiler.formats.format import AnyFormat, as_format
 from sparsa.compiler.graph.contraction import flatten
@@ -35,15 +36,41 @@ def compute(
     *,
     format: str | AnyFormat | None = None,
     schedule: Schedule | None = None,
-    shape: Any = None,
-    out: Any = None,
-    **operands: Any,
-) -> Any:
+    shape: ShapeLike | None = None,
+    out: TensorLike | None = None,
+    **operands: TensorLike,
+) -> ArrayResult:
     """Evaluates index notation, such as `compute("Y[i,k] = A[i,j] * X[j,k]", A=A, X=X)`.
 
-    An index that is absent on the left is summed over the smallest subexpression that holds all its
-    uses; `sum(j, e)`, `max(j, e)` and `min(j, e)` say it outright. `+=` adds to the operand named on
-    the left, or else to `out`. `shape` is the result's, for indices that no operand gives a size.
+    An index that is absent on the left is summed over the smallest subexpression that holds all its uses. `sum(j, e)`,
+    `max(j, e)` and `min(j, e)` name a reduction explicitly. A dense operand's subscript may be computed, as in the
+    gather `W[ids[b],k]`.
+
+    Parameters
+    ----------
+    text
+        One assignment. `+=` adds to the operand that is named on the left, giving a new result, or else to `out`.
+    format
+        The result's format. By default it follows from the operands'.
+    schedule
+        The loops of the main kernel. By default the compiler chooses them.
+    shape
+        The result's shape, for indices that no operand gives a size.
+    out
+        Where to write the result, as for `matmul`.
+    **operands
+        The arrays and numbers, by their names in `text`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The value of the left side; `out`, if it is given.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.compute("y[i] = A[i,j] * x[j] + 1", A=A, x=np.array([1.0, 2, 3]))
+    array([8., 7.])
     """
     static, arguments, names = _prepare(text, format, schedule, shape, out, operands)
     return (
@@ -57,11 +84,33 @@ def explain(
     *,
     format: str | AnyFormat | None = None,
     schedule: Schedule | None = None,
-    shape: Any = None,
+    shape: ShapeLike | None = None,
     target: str | None = None,
-    **operands: Any,
+    **operands: TensorLike,
 ) -> Explanation:
-    """What `compute` would run for these operands. `target` is an LLVM CPU name, and needs no such hardware."""
+    """The formats, conversions, schedules and code that `compute` would use for these operands. Nothing runs.
+
+    Parameters
+    ----------
+    text, format, schedule, shape
+        As for `compute`.
+    target
+        An LLVM CPU name, such as "cascadelake", which needs no such hardware. By default this machine's.
+    **operands
+        As for `compute`.
+
+    Returns
+    -------
+    Explanation
+        Print it, or read its `kernels`, `conversions`, `loops`, `llvm` and `assembly`.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> explanation = sa.explain("y[i] = A[i,j] * x[j]", A=A, x=np.ones(3))
+    >>> len(explanation.kernels), len(explanation.conversions)
+    (1, 0)
+    """
     return explain_call(_compute, *_prepare(text, format, schedule, shape, None, operands), target)
 
 

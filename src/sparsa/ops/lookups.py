@@ -1,9 +1,13 @@
 """Operators on ids. Each is a few lines on indirect indexing, so all of them fuse and differentiate."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
 
 import numpy as np
 
+from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.formats.format import as_format
 from sparsa.compiler.graph.bags import Bags
 from sparsa.compiler.graph.conversion_nodes import decide_widths
@@ -41,8 +45,35 @@ from sparsa.tracing.trace import Trace
 from sparsa.tracing.tracer import TensorTracer, Tracer
 
 
-def take(x: Any, ids: Any, axis: int = 0) -> Any:
-    """The slices of `x` at `ids` along an axis. `ids` may have any rank, and each must be in `range(x.shape[axis])`."""
+def take(x: TensorLike, ids: TensorLike, axis: int = 0) -> ArrayResult:
+    """Gathers the slices of `x` at `ids` along an axis.
+
+    Parameters
+    ----------
+    x
+        The array to read.
+    ids
+        Integers in any shape, each in `range(x.shape[axis])`.
+    axis
+        The dimension that `ids` index.
+
+    Returns
+    -------
+    ndarray or Tensor
+        It has the shape of `x`, with that of `ids` in place of `axis`.
+
+    Raises
+    ------
+    IndexError
+        If an id is negative or too large.
+
+    Examples
+    --------
+    >>> table = np.array([[1.0, 2], [3, 4], [5, 6]])
+    >>> sa.take(table, np.array([2, 0]))
+    array([[5., 6.],
+           [1., 2.]])
+    """
     return call(_take, (checked_integer(axis, "axis"),), (x, ids), ("x", "ids"))
 
 
@@ -52,12 +83,47 @@ def _take(trace: Trace, axis: int, x: Tracer, ids: Tracer) -> Any:
 
 
 def embedding_bag(
-    table: Any, ids: Any, offsets: Any = None, *, mode: str = "sum", weights: Any = None, padding_id: Any = None
-) -> Any:
+    table: TensorLike,
+    ids: TensorLike,
+    offsets: TensorLike | None = None,
+    *,
+    mode: str = "sum",
+    weights: TensorLike | None = None,
+    padding_id: SupportsIndex | None = None,
+) -> ArrayResult:
     """The sum, mean or maximum of the table's rows in each bag of ids. An empty bag gives zeros.
 
-    Bag `b` is `ids[offsets[b]:offsets[b + 1]]`; without offsets, it is row `b` of 2-D ids. `weights` has
-    the shape of `ids`, and scales each row. Ids equal to `padding_id` are left out, and not counted.
+    Parameters
+    ----------
+    table
+        A dense array with a row for each id.
+    ids
+        A vector of integers; or without `offsets`, a matrix with a row for each bag.
+    offsets
+        Bag `b` is `ids[offsets[b]:offsets[b + 1]]`, so there is one more offset than there are bags.
+    mode
+        "sum", "mean" or "max".
+    weights
+        In the shape of `ids`. Each scales the row that its id looks up.
+    padding_id
+        Ids equal to it are left out, and not counted.
+
+    Returns
+    -------
+    ndarray
+        A row for each bag.
+
+    Raises
+    ------
+    IndexError
+        If an id other than the padding is negative or too large.
+
+    Examples
+    --------
+    >>> table = np.array([[1.0, 2], [3, 4], [5, 6]])
+    >>> sa.embedding_bag(table, np.array([0, 2, 1]), np.array([0, 2, 3]))
+    array([[6., 8.],
+           [3., 4.]])
     """
     if mode not in ("sum", "mean", "max"):
         raise SparsaValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
@@ -122,18 +188,74 @@ def _bags(trace: Trace, offsets: Tracer, place: Index) -> Access:
     return Access(graph.known[key], (Index("bag", shape[0]), place))
 
 
-def segment_sum(data: Any, segment_ids: Any, n: Any) -> Any:
-    """Row `s` of the result is the sum of the rows of `data` whose id is `s`. The ids need not be sorted."""
+def segment_sum(data: TensorLike, segment_ids: TensorLike, n: SupportsIndex) -> ArrayResult:
+    """A scatter-add: row `s` of the result is the sum of the rows of `data` whose id is `s`.
+
+    Parameters
+    ----------
+    data
+        An array whose shape begins with that of `segment_ids`.
+    segment_ids
+        Integers in `range(n)`. They need not be sorted.
+    n
+        The number of segments.
+
+    Returns
+    -------
+    ndarray
+        A row for each segment. An empty segment gives zero.
+
+    Examples
+    --------
+    >>> sa.segment_sum(np.array([1.0, 2, 3]), np.array([2, 0, 2]), 3)
+    array([2., 0., 4.])
+    """
     return call(_segment, ("sum",), (data, segment_ids, n), ("data", "segment_ids", "n"))
 
 
-def segment_mean(data: Any, segment_ids: Any, n: Any) -> Any:
-    """As `segment_sum`, for the mean. An empty segment gives zero."""
+def segment_mean(data: TensorLike, segment_ids: TensorLike, n: SupportsIndex) -> ArrayResult:
+    """As `segment_sum`, for the mean. An empty segment gives zero.
+
+    Parameters
+    ----------
+    data, segment_ids
+        The rows, and the segment of each, as for `segment_sum`.
+    n
+        The number of segments.
+
+    Returns
+    -------
+    ndarray
+        A row for each segment.
+
+    Examples
+    --------
+    >>> sa.segment_mean(np.array([1.0, 2, 3]), np.array([2, 0, 2]), 3)
+    array([2., 0., 2.])
+    """
     return call(_segment, ("mean",), (data, segment_ids, n), ("data", "segment_ids", "n"))
 
 
-def segment_max(data: Any, segment_ids: Any, n: Any) -> Any:
-    """As `segment_sum`, for the maximum. An empty segment gives zero."""
+def segment_max(data: TensorLike, segment_ids: TensorLike, n: SupportsIndex) -> ArrayResult:
+    """As `segment_sum`, for the maximum. An empty segment gives zero.
+
+    Parameters
+    ----------
+    data, segment_ids
+        The rows, and the segment of each, as for `segment_sum`.
+    n
+        The number of segments.
+
+    Returns
+    -------
+    ndarray
+        A row for each segment.
+
+    Examples
+    --------
+    >>> sa.segment_max(np.array([1.0, 2, 3]), np.array([2, 0, 2]), 3)
+    array([2., 0., 3.])
+    """
     return call(_segment, ("max",), (data, segment_ids, n), ("data", "segment_ids", "n"))
 
 
@@ -169,10 +291,27 @@ def _segment(trace: Trace, mode: str, data: Tracer, ids: Tracer, n: Tracer) -> A
     return (folded / ufuncs.maximum(counts, 1).astype(folded.dtype)).astype(dtype)
 
 
-def upsample(x: Any, scale: Any, mode: str = "nearest") -> Any:
+def upsample(x: TensorLike, scale: SupportsIndex | Sequence[SupportsIndex], mode: str = "nearest") -> ArrayResult:
     """Enlarges the last two dimensions by an integer factor, or a pair of them, as PyTorch's `interpolate` does.
 
-    The modes are "nearest" and "bilinear", which takes pixels' centres to lie at half-integers.
+    Parameters
+    ----------
+    x
+        A dense array of at least two dimensions.
+    scale
+        The factor for both dimensions, or one for each.
+    mode
+        "nearest", or "bilinear", which takes pixels' centres to lie at half-integers.
+
+    Returns
+    -------
+    ndarray
+
+    Examples
+    --------
+    >>> sa.upsample(np.array([[1.0, 2]]), 2)
+    array([[1., 1., 2., 2.],
+           [1., 1., 2., 2.]])
     """
     if mode not in ("nearest", "bilinear"):
         raise SparsaValueError(f"mode must be 'nearest' or 'bilinear', not {mode!r}")

@@ -13,6 +13,8 @@ from sparsa.array.base import ArrayBase
 from sparsa.array.constructors import asarray
 from sparsa.array.devices import parse_device
 from sparsa.array.tensor import Tensor
+from sparsa.array.type_aliases import ArrayResult, AxisLike, DeviceLike, DTypeLike, ShapeLike, TensorLike
+from sparsa.compiler.formats.format import AnyFormat
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import conversions, indexing, products, reductions, structural
@@ -171,29 +173,40 @@ class _Methods:
         return function._implementation(*arguments, **keywords)
 
     @property
-    def T(self: Any) -> Any:
+    def T(self: Any) -> ArrayResult:
         """The dimensions reversed. Nothing is copied."""
         return self.transpose()
 
-    def transpose(self: Any, *axes: Any) -> Any:
-        """The dimensions in another order, by default reversed. Nothing is copied: `csr` becomes `csc`."""
-        order = axes[0] if len(axes) == 1 and (axes[0] is None or np.iterable(axes[0])) else axes or None
+    def transpose(self: Any, *axes: AxisLike | None) -> ArrayResult:
+        """The dimensions in another order, with nothing copied: `csr` becomes `csc`. See `sparsa.transpose`."""
+        order: Any = axes[0] if len(axes) == 1 and (axes[0] is None or np.iterable(axes[0])) else axes or None
         return structural.relabelled(self, order) if isinstance(self, Tensor) else structural.transpose(self, order)
 
-    def reshape(self: Any, *shape: Any) -> Any:
-        """The same elements in another shape, in C order. One size may be -1."""
-        return _like(self, structural.reshape(self, shape[0] if len(shape) == 1 else shape))
+    def reshape(self: Any, *shape: ShapeLike) -> ArrayResult:
+        """The same elements in another shape, in C order. See `sparsa.reshape`."""
+        sizes: Any = shape[0] if len(shape) == 1 else shape
+        return _like(self, structural.reshape(self, sizes))
 
-    def ravel(self: Any) -> Any:
+    def ravel(self: Any) -> ArrayResult:
         """The elements in one dimension."""
         return self.reshape(-1)
 
-    def flatten(self: Any) -> Any:
+    def flatten(self: Any) -> ArrayResult:
         """A copy of the elements in one dimension."""
         return self.reshape(-1).copy()
 
-    def squeeze(self: Any, axis: Any = None) -> Any:
-        """Without the dimensions of size one, or those of them at `axis`."""
+    def squeeze(self: Any, axis: AxisLike | None = None) -> ArrayResult:
+        """The same elements, without dimensions of size one.
+
+        Parameters
+        ----------
+        axis
+            The dimensions to remove, each of size one; by default all such.
+
+        Returns
+        -------
+        Tensor or ndarray
+        """
         if axis is None:
             axis = [number for number, size in enumerate(self.shape) if size == 1]
         gone = {checked_axis(number, self.ndim) for number in (axis if np.iterable(axis) else [axis])}
@@ -201,68 +214,139 @@ class _Methods:
             raise SparsaValueError(f"cannot squeeze axis {axis} of the shape {self.shape}: its size is not 1")
         return self.reshape([size for number, size in enumerate(self.shape) if number not in gone])
 
-    def asformat(self: Any, format: Any) -> Any:
+    def asformat(self: Any, format: str | AnyFormat) -> ArrayResult:
         """The tensor in another format, or itself if it is in that format already.
 
         Stored zeros stay stored, except from a dense format to a sparse one. Repeated entries stay if the
         format can hold them, and are summed otherwise.
+
+        Parameters
+        ----------
+        format
+            A format, its text or its name.
+
+        Returns
+        -------
+        Tensor
+
+        Examples
+        --------
+        >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+        >>> A.asformat("csc").values
+        array([1., 3., 2.])
         """
         return _like(self, conversions.asformat(self, format))
 
-    def astype(self: Any, dtype: Any, *, copy: bool = True) -> Any:
-        """The same pattern, with the values cast as NumPy casts them."""
+    def astype(self: Any, dtype: DTypeLike, *, copy: bool = True) -> ArrayResult:
+        """The same pattern, with the values cast as NumPy casts them.
+
+        Parameters
+        ----------
+        dtype
+            The new type of the values.
+        copy
+            If False, a tensor whose values have this type already is returned as it is.
+
+        Returns
+        -------
+        Tensor or ndarray
+        """
         return _like(self, conversions.astype(self, dtype, copy))
 
-    def with_values(self: Any, values: Any) -> Any:
-        """The same pattern with other values, one for each column of `coords`. They are shared, not copied."""
+    def with_values(self: Any, values: TensorLike | None) -> ArrayResult:
+        """The same pattern with other values, which are shared, not copied.
+
+        Parameters
+        ----------
+        values
+            One for each column of `coords`. None gives `pattern`.
+
+        Returns
+        -------
+        Tensor
+
+        Examples
+        --------
+        >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+        >>> A.with_values(np.array([7.0, 8, 9])).to_numpy()
+        array([[7., 0., 8.],
+               [0., 9., 0.]])
+        """
         return self.pattern if values is None else conversions.with_values(self, values)
 
-    def copy(self: Any) -> Any:
+    def copy(self: Any) -> ArrayResult:
         """The same entries, with values of their own. The pattern is immutable, so it is shared."""
         return conversions.copy(self)
 
-    def dot(self: Any, other: Any) -> Any:
-        """The same as `self @ other`. A dense value under `jit` follows NumPy's `dot`."""
+    def dot(self: Any, other: TensorLike) -> ArrayResult:
+        """The same as `self @ other`; a dense tracer follows NumPy's `dot`. See `sparsa.matmul`."""
         if isinstance(self, Tracer):
-            if not self.is_sparse and self.ndim > 1 and np.ndim(other) > 2:
+            operand: Any = other
+            if not self.is_sparse and self.ndim > 1 and np.ndim(operand) > 2:
                 raise SparsaValueError("NumPy's dot and @ differ at these ranks; write @ or sa.einsum")
-            if not (self.ndim and np.ndim(other)):
+            if not (self.ndim and np.ndim(operand)):
                 return self * other
         return self @ other
 
     def sum(
-        self: Any, axis: Any = None, keepdims: bool = False, stored: bool = False, *, dtype: Any = None, **unused: None
-    ) -> Any:
+        self: Any,
+        axis: AxisLike | None = None,
+        keepdims: bool = False,
+        stored: bool = False,
+        *,
+        dtype: DTypeLike | None = None,
+        **unused: None,
+    ) -> ArrayResult:
         """See `sparsa.sum`."""
         _require_none(unused)
         return reductions.sum(self, axis, keepdims, stored, dtype=dtype)
 
     def mean(
-        self: Any, axis: Any = None, keepdims: bool = False, stored: bool = False, *, dtype: Any = None, **unused: None
-    ) -> Any:
+        self: Any,
+        axis: AxisLike | None = None,
+        keepdims: bool = False,
+        stored: bool = False,
+        *,
+        dtype: DTypeLike | None = None,
+        **unused: None,
+    ) -> ArrayResult:
         """See `sparsa.mean`."""
         _require_none(unused)
         return reductions.mean(self, axis, keepdims, stored, dtype=dtype)
 
-    def max(self: Any, axis: Any = None, keepdims: bool = False, stored: bool = False, **unused: None) -> Any:
+    def max(
+        self: Any, axis: AxisLike | None = None, keepdims: bool = False, stored: bool = False, **unused: None
+    ) -> ArrayResult:
         """See `sparsa.max`."""
         _require_none(unused)
         return reductions.max(self, axis, keepdims, stored)
 
-    def min(self: Any, axis: Any = None, keepdims: bool = False, stored: bool = False, **unused: None) -> Any:
+    def min(
+        self: Any, axis: AxisLike | None = None, keepdims: bool = False, stored: bool = False, **unused: None
+    ) -> ArrayResult:
         """See `sparsa.min`."""
         _require_none(unused)
         return reductions.min(self, axis, keepdims, stored)
 
-    def conj(self: Any) -> Any:
+    def conj(self: Any) -> ArrayResult:
         """The complex conjugate."""
         return ELEMENTWISE["conj"](self)
 
 
 @_extend(Tensor)
 class _TensorMethods:
-    def to(self: Any, device: Any) -> Tensor:
-        """The tensor on "cpu", "cuda" or "cuda:N", or itself if it is there. A pattern goes to each GPU only once."""
+    def to(self: Any, device: DeviceLike) -> Tensor:
+        """The tensor on a device, or itself if it is there. A pattern goes to each GPU only once.
+
+        Parameters
+        ----------
+        device
+            "cpu", "cuda" or "cuda:N".
+
+        Returns
+        -------
+        Tensor
+        """
         if parse_device(device) is None and self.device == "cpu":
             return self  # type: ignore[no-any-return]
         from sparsa.array.device_values import to_device  # which `import sparsa` should not wait for

@@ -1,11 +1,13 @@
 """`einsum` and `matmul`."""
 
+from __future__ import annotations
+
 import string
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
+from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.formats.format import AnyFormat, Composite, Format, as_format
 from sparsa.compiler.notation.expressions import DType, Index, product_of, total
 from sparsa.compiler.notation.functions import FUNCTIONS
@@ -21,13 +23,39 @@ MAXIMUM_OPERANDS = 32
 
 
 def einsum(
-    spec: str, *operands: Any, format: str | AnyFormat | None = None, out: Any = None, optimize: Any = True
-) -> Any:
+    spec: str,
+    *operands: TensorLike,
+    format: str | AnyFormat | None = None,
+    out: TensorLike | None = None,
+    optimize: bool | str | Sequence[object] = True,
+) -> ArrayResult:
     """Einstein summation, as in NumPy, for any mix of formats.
 
-    A result with a sparse operand's indices has its pattern, so `"ij,id,jd->ij"` is a sampled product.
-    With three or more operands, the order of the partial products is always chosen to keep them small,
-    so NumPy's `optimize` is accepted and changes nothing.
+    A result with a sparse operand's indices has its pattern, so `"ij,id,jd->ij"` is a sampled product (SDDMM).
+
+    Parameters
+    ----------
+    spec
+        The subscripts, such as "ij,jk->ik". They may have `...`, repeated indices or an implicit result.
+    *operands
+        One for each term of `spec`, and at most 32.
+    format
+        The result's format. By default it follows from the operands'.
+    out
+        Where to write the result, as for `matmul`.
+    optimize
+        Accepted as in NumPy, and ignored: partial products are always ordered to keep them small.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.einsum("ij,id,jd->ij", A, np.ones((2, 4)), np.ones((3, 4))).to_numpy()
+    array([[ 4.,  0.,  8.],
+           [ 0., 12.,  0.]])
     """
     if not isinstance(spec, str):
         raise SparsaTypeError(f"einsum takes subscripts such as 'ij,jk->ik' first, not {type(spec).__name__}")
@@ -38,8 +66,31 @@ def einsum(
     return call_into(out, _einsum, (spec, checked_format(format)), operands, ())
 
 
-def matmul(a: Any, b: Any, out: Any = None) -> Any:
-    """The matrix product, as in NumPy, for any mix of formats. It is sparse only if both operands are."""
+def matmul(a: TensorLike, b: TensorLike, out: TensorLike | None = None) -> ArrayResult:
+    """The matrix product, as in NumPy, for any mix of formats: SpMV, SpMM, SpGEMM or a dense product.
+
+    An absent entry contributes nothing, even against infinity or NaN.
+
+    Parameters
+    ----------
+    a, b
+        Vectors, matrices or batches of matrices, whose batch dimensions broadcast.
+    out
+        Where to write the result. It must have the result's shape, and a dtype that holds it without loss. A sparse
+        `out` must also have its format and pattern.
+
+    Returns
+    -------
+    ndarray or Tensor
+        A product of two matrices is sparse only if both are.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.matmul(A, np.ones((3, 2)))
+    array([[3., 3.],
+           [3., 3.]])
+    """
     return call(_matmul, (), (a, b), "ab") if out is None else call_into(out, _matmul, (), (a, b), "ab")
 
 

@@ -1,11 +1,14 @@
 """Reductions, `cumsum`, `softmax` and `norm`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
 from sparsa.array.constructors import optional_dtype
+from sparsa.array.type_aliases import ArrayResult, AxisLike, DTypeLike, TensorLike
 from sparsa.compiler.formats.format import dense_format
 from sparsa.compiler.graph.conversion_nodes import MOST_DENSE_ROWS, without_repeats
 from sparsa.compiler.graph.graph_builder import store
@@ -41,28 +44,155 @@ from sparsa.tracing.tracer import Tracer
 Axes = tuple[int, ...] | None
 
 
-def sum(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False, *, dtype: Any = None) -> Any:
-    """The sum over an axis, several, or all. Absent entries add nothing, so `stored` makes no difference."""
+def sum(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+) -> ArrayResult:
+    """The sum over an axis, several, or all. Absent entries add nothing.
+
+    Parameters
+    ----------
+    x
+        A dense or sparse array.
+    axis
+        The dimensions to reduce; by default all.
+    keepdims
+        Whether they stay in the result, with size one.
+    stored
+        Makes no difference to a sum. The other reductions take it too.
+    dtype
+        The type that `x` is cast to, and the result's.
+
+    Returns
+    -------
+    ndarray or Tensor
+        A matrix's row and column sums are dense. A sum over every axis is a 0-d array.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.sum(A, axis=1)
+    array([3., 3.])
+    """
     return _reduced("sum", x, axis, keepdims, stored, dtype)
 
 
-def mean(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False, *, dtype: Any = None) -> Any:
-    """The mean over an axis, several, or all. With `stored`, that of the stored entries, or zero if there are none."""
+def mean(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+) -> ArrayResult:
+    """The mean over an axis, several, or all.
+
+    Parameters
+    ----------
+    x
+        A dense or sparse array.
+    axis
+        The dimensions to reduce; by default all.
+    keepdims
+        Whether they stay in the result, with size one.
+    stored
+        If True, only stored entries count, and the mean of none is zero. Otherwise absent entries count as zero.
+    dtype
+        The type that `x` is cast to, and the result's.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.mean(A, axis=1, stored=True)
+    array([1.5, 3. ])
+    """
     return _reduced("mean", x, axis, keepdims, stored, dtype)
 
 
-def max(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
-    """The maximum, where absent entries count as zero. With `stored` they do not, and an empty row gives zero."""
+def max(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False, stored: bool = False) -> ArrayResult:
+    """The maximum over an axis, several, or all. Tied maxima share the gradient evenly.
+
+    Parameters
+    ----------
+    x
+        A dense or sparse array.
+    axis
+        The dimensions to reduce; by default all.
+    keepdims
+        Whether they stay in the result, with size one.
+    stored
+        If True, only stored entries count, and an empty row gives zero. Otherwise absent entries count as zero.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.max(A, axis=1)
+    array([2., 3.])
+    """
     return _reduced("maximum", x, axis, keepdims, stored)
 
 
-def min(x: Any, axis: Any = None, keepdims: bool = False, stored: bool = False) -> Any:
-    """The minimum, where absent entries count as zero. With `stored` they do not, and an empty row gives zero."""
+def min(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False, stored: bool = False) -> ArrayResult:
+    """The minimum over an axis, several, or all. Tied minima share the gradient evenly.
+
+    Parameters
+    ----------
+    x
+        A dense or sparse array.
+    axis
+        The dimensions to reduce; by default all.
+    keepdims
+        Whether they stay in the result, with size one.
+    stored
+        If True, only stored entries count, and an empty row gives zero. Otherwise absent entries count as zero.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.min(A, axis=1), sa.min(A, axis=1, stored=True)
+    (array([0., 0.]), array([1., 3.]))
+    """
     return _reduced("minimum", x, axis, keepdims, stored)
 
 
-def norm(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    """The Euclidean norm over an axis, several, or all (for a matrix, the Frobenius norm)."""
+def norm(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False) -> ArrayResult:
+    """The Euclidean norm over an axis, several, or all (for a matrix, the Frobenius norm).
+
+    Parameters
+    ----------
+    x
+        A dense or sparse array.
+    axis
+        The dimensions to reduce; by default all. Unlike NumPy's `norm`, this one takes no order.
+    keepdims
+        Whether they stay in the result, with size one.
+
+    Returns
+    -------
+    ndarray or Tensor
+        Real numbers. The gradient at zero is zero.
+
+    Examples
+    --------
+    >>> sa.norm(sa.asarray([[3.0, 0, 4], [0, 2, 0]], "csr"), axis=1)
+    array([5., 2.])
+    """
     if type(keepdims) is int:
         raise SparsaTypeError(
             f"keepdims must be True or False, not {keepdims}; unlike NumPy's, this norm takes no order"
@@ -70,18 +200,72 @@ def norm(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     return _reduced("norm", x, axis, keepdims, False)
 
 
-def softmax(x: Any, axis: Any = -1) -> Any:
-    """The softmax over the stored entries along an axis. The result has the same pattern."""
+def softmax(x: TensorLike, axis: AxisLike | None = -1) -> ArrayResult:
+    """The softmax over the stored entries along an axis. The result has the same pattern.
+
+    Parameters
+    ----------
+    x
+        Real values. An absent entry takes no part, as if it were minus infinity.
+    axis
+        The dimensions over which the result sums to one.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> sa.softmax(sa.asarray([[2.0, 0, 2], [0, 3, 0]], "csr")).to_numpy()
+    array([[0.5, 0. , 0.5],
+           [0. , 1. , 0. ]])
+    """
     return call(_softmax, (_axes(axis), False), (x,), "x")
 
 
-def log_softmax(x: Any, axis: Any = -1) -> Any:
-    """The logarithm of `softmax` at each stored entry, computed without underflow."""
+def log_softmax(x: TensorLike, axis: AxisLike | None = -1) -> ArrayResult:
+    """The logarithm of `softmax` at each stored entry, computed without underflow.
+
+    Parameters
+    ----------
+    x
+        Real values. An absent entry takes no part, and stays absent.
+    axis
+        As for `softmax`.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> sa.log_softmax(sa.asarray([[2.0, 0, 2], [0, 3, 0]], "csr")).values.round(3)
+    array([-0.693, -0.693,  0.   ])
+    """
     return call(_softmax, (_axes(axis), True), (x,), "x")
 
 
-def cumsum(x: Any, axis: Any = None) -> Any:
-    """Running sums along an axis, or over the flattened array, as in NumPy. The result is dense."""
+def cumsum(x: TensorLike, axis: SupportsIndex | None = None) -> ArrayResult:
+    """Running sums along an axis, or over the flattened array, as in NumPy. The result is dense.
+
+    Parameters
+    ----------
+    x
+        A dense or sparse array.
+    axis
+        The dimension to run along; by default the flattened array.
+
+    Returns
+    -------
+    ndarray
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.cumsum(A, axis=1)
+    array([[1., 1., 3.],
+           [0., 3., 3.]])
+    """
     if axis is None:
         x, axis = reshape(x, -1), 0
     return call(_cumsum, (checked_integer(axis, "axis"),), (x,), "x")

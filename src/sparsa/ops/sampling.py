@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.graph.graph_builder import store
 from sparsa.compiler.notation.expressions import Expression, Index, Reduce, apply, product_of
 from sparsa.compiler.notation.presence import both, masked, presence
@@ -22,12 +23,30 @@ _Steps = tuple[tuple[str, tuple[int, ...]], ...]
 _MOST_OPERATIONS = 64  # in one expression, which repeats a value for each use of it; more go through a temporary
 
 
-def on(tensor: Any, function: Callable[..., Any], *operands: Any) -> Any:
+def on(tensor: TensorLike, function: Callable[..., TensorLike], *operands: TensorLike) -> ArrayResult:
     """`function(*operands)`, elementwise with broadcasting, evaluated only at the tensor's entries.
 
-    The result has the tensor's pattern. The function is written with Sparsa's elementwise operators:
+    Parameters
+    ----------
+    tensor
+        It gives the pattern. Its values are read only if it is among `operands` too.
+    function
+        Written with Sparsa's elementwise operators. It cannot branch on its arguments: use `where`.
+    *operands
+        Arrays or numbers that broadcast with `tensor`.
 
-        sa.on(A, lambda s, t: sa.sigmoid(s + t), s[:, None], t[None, :])
+    Returns
+    -------
+    ndarray or Tensor
+        It has the tensor's pattern.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> rows, columns = np.array([[10.0], [20]]), np.array([1.0, 2, 3])
+    >>> sa.on(A, lambda s, t: s + t, rows, columns).to_numpy()
+    array([[11.,  0., 13.],
+           [ 0., 22.,  0.]])
     """
     if not callable(function):
         raise SparsaTypeError(

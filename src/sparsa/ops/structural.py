@@ -1,14 +1,17 @@
 """Stacking, triangles, transposes and reshapes. Dense arrays in give a dense array out."""
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, SupportsIndex
 
 import numpy as np
 
 from sparsa.array import interop
 from sparsa.array.constructors import asarray
 from sparsa.array.tensor import Tensor
+from sparsa.array.type_aliases import ArrayResult, ShapeLike, TensorLike
 from sparsa.compiler.formats.format import is_dense
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.graph.views import is_packed
@@ -41,8 +44,27 @@ def relabelled(x: Tensor, axes: Any) -> Tensor:
     return Tensor._sharing(x._pattern.transposed(structure.checked_axes(axes, x.ndim)), x._values)
 
 
-def transpose(x: Any, axes: Any = None) -> Any:
-    """The dimensions in the order `axes`, by default reversed. Nothing is copied."""
+def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> ArrayResult:
+    """The dimensions in the order `axes`, by default reversed. Nothing is copied.
+
+    Parameters
+    ----------
+    x
+        A dense or sparse array.
+    axes
+        A permutation of the dimensions.
+
+    Returns
+    -------
+    ndarray or Tensor
+        A sparse result has the same storage under another format, so `csr` becomes `csc`.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.transpose(A)
+    Tensor(shape=(3, 2), nnz=3, dtype=float64, format='csc')
+    """
     if isinstance(x, Tensor) and not is_dense(x.format):
         return relabelled(x, axes)
     if (trace := CURRENT.get()) and needs_program(x):
@@ -60,8 +82,29 @@ def transpose(x: Any, axes: Any = None) -> Any:
     return result if isinstance(result, Tensor) else _dense_result(result, x)
 
 
-def reshape(x: Any, shape: Any) -> Any:
-    """The same elements in another shape, in C order. One size may be -1."""
+def reshape(x: TensorLike, shape: ShapeLike) -> ArrayResult:
+    """The same elements in another shape, in C order.
+
+    Parameters
+    ----------
+    x
+        A dense or sparse array.
+    shape
+        The new sizes. One may be -1, and is then inferred.
+
+    Returns
+    -------
+    ndarray or Tensor
+        Sparse if `x` is.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.reshape(A, (3, -1)).to_numpy()
+    array([[1., 0.],
+           [2., 0.],
+           [3., 0.]])
+    """
     if trace := CURRENT.get():
         is_fixed = isinstance(x, Tensor) and not needs_program(x) and not any(map(_is_traced, _sizes_in(shape)))
         if not is_fixed:
@@ -94,13 +137,53 @@ def _reshape_traced(trace: Trace, x: Tracer, shape: Any) -> Any:
     return restructure(trace, "reshape", lambda tensor, *new: tensor.reshape(*map(int, new)), [x], sizes, numbers)
 
 
-def tril(x: Any, k: Any = 0) -> Any:
-    """The entries on and below diagonal `k` of the last two dimensions."""
+def tril(x: TensorLike, k: SupportsIndex = 0) -> ArrayResult:
+    """The entries on and below diagonal `k` of the last two dimensions.
+
+    Parameters
+    ----------
+    x
+        A dense or sparse array of at least two dimensions.
+    k
+        0 is the main diagonal, and positive ones lie above it.
+
+    Returns
+    -------
+    ndarray or Tensor
+        Sparse if `x` is.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.tril(A).to_numpy()
+    array([[1., 0., 0.],
+           [0., 3., 0.]])
+    """
     return _triangle(x, k, lower=True)
 
 
-def triu(x: Any, k: Any = 0) -> Any:
-    """The entries on and above diagonal `k` of the last two dimensions."""
+def triu(x: TensorLike, k: SupportsIndex = 0) -> ArrayResult:
+    """The entries on and above diagonal `k` of the last two dimensions.
+
+    Parameters
+    ----------
+    x
+        A dense or sparse array of at least two dimensions.
+    k
+        0 is the main diagonal, and positive ones lie above it.
+
+    Returns
+    -------
+    ndarray or Tensor
+        Sparse if `x` is.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.triu(A, 1).to_numpy()
+    array([[0., 0., 2.],
+           [0., 0., 0.]])
+    """
     return _triangle(x, k, lower=False)
 
 
@@ -126,10 +209,26 @@ def _triangle(x: Any, k: Any, lower: bool) -> Any:
     return _dense_result(np.tril(operand, diagonal) if lower else np.triu(operand, diagonal), x)
 
 
-def concatenate(arrays: Iterable[Any], axis: Any = 0) -> Any:
+def concatenate(arrays: Iterable[TensorLike], axis: SupportsIndex | None = 0) -> ArrayResult:
     """Joins arrays along an axis, or flattened if it is None.
 
-    The result is sparse if any of them is, and then stores every element of the dense ones.
+    Parameters
+    ----------
+    arrays
+        Dense or sparse arrays, whose shapes differ only along `axis`.
+    axis
+        The dimension to join along.
+
+    Returns
+    -------
+    ndarray or Tensor
+        Sparse if any of the arrays is, and it then stores every element of the dense ones.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.concatenate([A, A])
+    Tensor(shape=(4, 3), nnz=6, dtype=float64, format='csr')
     """
     arrays = _listed(arrays)
     if axis is None:
@@ -137,10 +236,26 @@ def concatenate(arrays: Iterable[Any], axis: Any = 0) -> Any:
     return _join(arrays, axis, new_axis=False)
 
 
-def stack(arrays: Iterable[Any], axis: Any = 0) -> Any:
+def stack(arrays: Iterable[TensorLike], axis: SupportsIndex = 0) -> ArrayResult:
     """Joins arrays of one shape along a new axis.
 
-    The result is sparse if any of them is, and then stores every element of the dense ones.
+    Parameters
+    ----------
+    arrays
+        Dense or sparse arrays.
+    axis
+        The place of the new dimension in the result.
+
+    Returns
+    -------
+    ndarray or Tensor
+        Sparse if any of the arrays is, and it then stores every element of the dense ones.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.stack([A, A])
+    Tensor(shape=(2, 2, 3), nnz=6, dtype=float64, format='csf')
     """
     return _join(_listed(arrays), axis, new_axis=True)
 

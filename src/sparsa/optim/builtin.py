@@ -12,6 +12,7 @@ from sparsa.ops.reductions import mean
 from sparsa.ops.ufuncs import abs, maximum, sign, sqrt, where
 from sparsa.optim.hyperparameters import require_at_least
 from sparsa.optim.optimizer import Optimizer, Path
+from sparsa.optim.parameter import Parameter
 from sparsa.optim.rule_tracing import PerRow
 
 State = dict[str, Any]
@@ -23,14 +24,39 @@ def _penalised(weight: Any, gradient: Any, options: Any) -> Any:
 
 
 class SGD(Optimizer):
-    """Stochastic gradient descent, with PyTorch's momentum, dampening, Nesterov's form and weight decay."""
+    """Stochastic gradient descent, with PyTorch's momentum, dampening, Nesterov's form and weight decay.
+
+    Parameters
+    ----------
+    params, lazy, state_folder
+        As for `Optimizer`.
+    lr
+        The learning rate.
+    momentum
+        The factor by which the velocity carries over from step to step.
+    weight_decay
+        This multiple of the weight is added to the gradient.
+    dampening
+        After the first step, the velocity takes in `1 - dampening` times the gradient.
+    nesterov
+        Whether to use Nesterov's form, which needs a momentum and no dampening.
+    maximize
+        Whether to follow the gradient upward.
+
+    Examples
+    --------
+    >>> w = sa.Parameter(np.ones(2))
+    >>> sa.optim.SGD([w], lr=0.5).step([np.array([1.0, 2])])
+    >>> w.to_numpy()
+    array([0.5, 0. ])
+    """
 
     _optional_state = ("momentum_buffer",)
     _counts_from_state = True  # the step that first fills the buffer is not dampened
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Iterable[Parameter | Mapping[str, Any]],
         lr: float = 1e-3,
         momentum: float = 0,
         weight_decay: float = 0,
@@ -64,11 +90,36 @@ class SGD(Optimizer):
 
 
 class Adagrad(Optimizer):
-    """Adagrad (Duchi et al., 2011), as in PyTorch."""
+    """Adagrad (Duchi et al., 2011), as in PyTorch.
+
+    Parameters
+    ----------
+    params, lazy, state_folder
+        As for `Optimizer`.
+    lr
+        The learning rate.
+    lr_decay
+        Step `t` uses the rate `lr / (1 + (t - 1) * lr_decay)`.
+    weight_decay
+        This multiple of the weight is added to the gradient. With row-sparse gradients, it needs `lazy=True`.
+    initial_accumulator_value
+        What the sum of squared gradients starts as.
+    eps
+        Added to the root of that sum.
+    maximize
+        Whether to follow the gradient upward.
+
+    Examples
+    --------
+    >>> w = sa.Parameter(np.ones(2))
+    >>> sa.optim.Adagrad([w], lr=0.5).step([np.array([3.0, -4])])
+    >>> w.to_numpy().round(6)
+    array([0.5, 1.5])
+    """
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Iterable[Parameter | Mapping[str, Any]],
         lr: float = 1e-2,
         lr_decay: float = 0,
         weight_decay: float = 0,
@@ -101,7 +152,20 @@ class Adagrad(Optimizer):
 
 
 class RowWiseAdagrad(Adagrad):
-    """Adagrad with one sum for each row, of the mean of its squared gradient."""
+    """Adagrad with one sum for each row, of the mean of its squared gradient.
+
+    Parameters
+    ----------
+    params, lr, lr_decay, weight_decay, initial_accumulator_value, eps, lazy, maximize, state_folder
+        As for `Adagrad`.
+
+    Examples
+    --------
+    >>> w = sa.Parameter(np.ones((1, 2)))
+    >>> sa.optim.RowWiseAdagrad([w], lr=0.5).step([np.array([[1.0, 7]])])
+    >>> w.to_numpy().round(6)
+    array([[0.9, 0.3]])
+    """
 
     def initial_state(self, options: Any) -> Mapping[str, Any]:
         return {"sum": PerRow(options.initial_accumulator_value)}
@@ -111,13 +175,40 @@ class RowWiseAdagrad(Adagrad):
 
 
 class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015), as in PyTorch. Its `weight_decay` is added to the gradient."""
+    """Adam (Kingma and Ba, 2015), as in PyTorch. Its `weight_decay` is added to the gradient.
+
+    Parameters
+    ----------
+    params, lazy, state_folder
+        As for `Optimizer`.
+    lr
+        The learning rate.
+    betas
+        The decay rates of the running means of the gradient and of its square.
+    eps
+        Added to the root of the mean square.
+    weight_decay
+        This multiple of the weight is added to the gradient. With row-sparse gradients, it needs `lazy=True`.
+    amsgrad
+        Whether to divide by the greatest mean square so far.
+    maximize
+        Whether to follow the gradient upward.
+    decoupled_weight_decay
+        Whether `weight_decay` shrinks the weight instead, as in `AdamW`.
+
+    Examples
+    --------
+    >>> w = sa.Parameter(np.ones(2))
+    >>> sa.optim.Adam([w], lr=0.5).step([np.array([3.0, -4])])
+    >>> w.to_numpy().round(6)
+    array([0.5, 1.5])
+    """
 
     _optional_state = ("max_exp_avg_sq",)
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Iterable[Parameter | Mapping[str, Any]],
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -165,11 +256,26 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as in PyTorch."""
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as in PyTorch.
+
+    Parameters
+    ----------
+    params, lr, betas, eps, amsgrad, lazy, maximize, state_folder
+        As for `Adam`.
+    weight_decay
+        Each step multiplies the weight by `1 - lr * weight_decay`.
+
+    Examples
+    --------
+    >>> w = sa.Parameter(np.ones(2))
+    >>> sa.optim.AdamW([w], lr=0.5, weight_decay=0.2).step([np.array([3.0, -4])])
+    >>> w.to_numpy().round(6)
+    array([0.4, 1.4])
+    """
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Iterable[Parameter | Mapping[str, Any]],
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -195,11 +301,30 @@ class AdamW(Adam):
 
 
 class FTRL(Optimizer):
-    """FTRL-Proximal (McMahan et al., 2013). A weight follows from its `z` and `n`, and `l1` makes it exactly zero."""
+    """FTRL-Proximal (McMahan et al., 2013). A weight follows from its `z` and `n`, and `l1` makes it exactly zero.
+
+    The first exact step makes every row without a gradient zero; `lazy=True` keeps their first values.
+
+    Parameters
+    ----------
+    params, lazy, state_folder
+        As for `Optimizer`.
+    lr, beta
+        An element's learning rate is `lr / (beta + sqrt(n))`, where `n` is the sum of its squared gradients.
+    l1, l2
+        The strengths of the L1 and L2 penalties.
+
+    Examples
+    --------
+    >>> w = sa.Parameter(np.zeros(2))
+    >>> sa.optim.FTRL([w], lr=1.0, l1=1.0).step([np.array([0.5, -3])])
+    >>> w.to_numpy()
+    array([0. , 0.5])
+    """
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Iterable[Parameter | Mapping[str, Any]],
         lr: float = 0.1,
         beta: float = 1,
         l1: float = 0,

@@ -138,7 +138,24 @@ def _pieces(state: State) -> dict[str, Any]:
 
 
 def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The metadata that a checkpoint was saved with. No parameter is read."""
+    """The metadata that a checkpoint was saved with. No parameter is read.
+
+    Parameters
+    ----------
+    path
+        A file that `Optimizer.save` wrote.
+
+    Returns
+    -------
+    dict
+
+    Examples
+    --------
+    >>> w = sa.Parameter(np.ones(2))
+    >>> sa.optim.SGD([w]).save("model.checkpoint", metadata={"epoch": 3})
+    >>> sa.optim.read_metadata("model.checkpoint")
+    {'epoch': 3}
+    """
     with Checkpoint.open(path) as checkpoint:
         return checkpoint.metadata()
 

@@ -1,10 +1,13 @@
 """Clipping and accumulating lists of gradients. A `row_sparse` gradient stays so, and None stands for no gradient."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
+from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.formats.format import may_repeat
 from sparsa.compiler.notation.promotion import accumulator_dtype, is_inexact
 from sparsa.errors import SparsaTypeError, SparsaValueError
@@ -70,23 +73,98 @@ def _clamped(gradients: list[Any], limit: Any) -> list[Any]:
     return [None if gradient is None else clamped(_as_stepped(gradient)) for gradient in gradients]
 
 
-def global_norm(gradients: Sequence[Any]) -> Any:
-    """The Euclidean norm of all the gradients together, as a float64."""
+def global_norm(gradients: Sequence[TensorLike | None]) -> ArrayResult:
+    """The Euclidean norm of all the gradients together, as a float64.
+
+    Parameters
+    ----------
+    gradients
+        A list of dense or `row_sparse` gradients. None is skipped.
+
+    Returns
+    -------
+    ndarray
+        A 0-d array.
+
+    Examples
+    --------
+    >>> float(sa.optim.global_norm([np.array([3.0, 0]), np.array([0.0, 4])]))
+    5.0
+    """
     return _norm(_listed(gradients))
 
 
-def clip_by_norm(gradients: Sequence[Any], max_norm: Any) -> list[Any]:
-    """The gradients, scaled so that their global norm is at most `max_norm`, as by PyTorch's `clip_grad_norm_`."""
+def clip_by_norm(gradients: Sequence[TensorLike | None], max_norm: SupportsFloat) -> list[ArrayResult]:
+    """The gradients, scaled so that their global norm is at most `max_norm`, as by PyTorch's `clip_grad_norm_`.
+
+    Parameters
+    ----------
+    gradients
+        A list of dense or `row_sparse` gradients, or None.
+    max_norm
+        The greatest `global_norm` that the results may have.
+
+    Returns
+    -------
+    list
+        New gradients. One that is `row_sparse` or None stays so.
+
+    Examples
+    --------
+    >>> sa.optim.clip_by_norm([np.array([3.0, 4])], 1.0)[0].round(4)
+    array([0.6, 0.8])
+    """
     return list(_scaled_to(_listed(gradients), checked_limit("max_norm", max_norm)))
 
 
-def clip_by_value(gradients: Sequence[Any], limit: Any) -> list[Any]:
-    """The gradients, with each element limited to the range from `-limit` to `limit`."""
+def clip_by_value(gradients: Sequence[TensorLike | None], limit: SupportsFloat) -> list[ArrayResult]:
+    """The gradients, with each element limited to the range from `-limit` to `limit`.
+
+    Parameters
+    ----------
+    gradients
+        A list of dense or `row_sparse` gradients, or None.
+    limit
+        The greatest magnitude of an element.
+
+    Returns
+    -------
+    list
+        New gradients. One that is `row_sparse` or None stays so.
+
+    Examples
+    --------
+    >>> sa.optim.clip_by_value([np.array([0.5, -4])], 1.0)
+    [array([ 0.5, -1. ])]
+    """
     return list(_clamped(_listed(gradients), checked_limit("limit", limit)))
 
 
-def accumulate(total: Sequence[Any] | None, gradients: Sequence[Any], scale: Any = None) -> list[Any]:
-    """`total + scale * gradients`, one by one. Start with a `total` of None."""
+def accumulate(
+    total: Sequence[TensorLike | None] | None, gradients: Sequence[TensorLike | None], scale: TensorLike | None = None
+) -> list[ArrayResult]:
+    """Adds up the gradients of several batches: `total + scale * gradients`, one by one.
+
+    Parameters
+    ----------
+    total
+        What the last call gave, or None at first.
+    gradients
+        A list of dense or `row_sparse` gradients. None adds nothing.
+    scale
+        A number; by default one.
+
+    Returns
+    -------
+    list
+        The new total. A sum of `row_sparse` gradients stays so.
+
+    Examples
+    --------
+    >>> total = sa.optim.accumulate(None, [np.array([2.0, 4])], scale=0.5)
+    >>> sa.optim.accumulate(total, [np.array([6.0, 8])], scale=0.5)
+    [array([4., 6.])]
+    """
     gradients = _listed(gradients)
     total = [None] * len(gradients) if total is None else _listed(total)
     if len(total) != len(gradients):

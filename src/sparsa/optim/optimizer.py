@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sparsa.array import interop
+from sparsa.array.type_aliases import ArrayResult, PyTree, TensorLike
 from sparsa.backends.cpu.runtime.forking import lock_held_across_forks
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.lower.training.table_layout import STEPS
@@ -38,16 +39,39 @@ Path = str | os.PathLike[str]
 class Optimizer:
     """The base of the optimizers. A subclass gives its rule as array code, in `initial_state` and `update`.
 
-    `params` are parameters, or groups of them: dicts with `"params"`, and any options that differ from
-    `defaults`. With `lazy=True`, a row that has no gradient stands still. With a `state_folder`, the state
-    lives in memory-mapped files there, which vanish with the optimizer.
+    The compiler derives the dense kernel, the row-sparse kernel and the catch-up of skipped rows from that rule.
+
+    Parameters
+    ----------
+    params
+        Parameters, or groups of them: dicts with `"params"`, and any options that differ from `defaults`.
+    defaults
+        The rule's options by name, which must include `"lr"`.
+    lazy
+        If True, a row that has no gradient stands still. Otherwise a row-sparse step gives the dense step's numbers.
+    state_folder
+        If given, the state lives in memory-mapped files there, which vanish with the optimizer.
+
+    Examples
+    --------
+    >>> class SignSGD(sa.optim.Optimizer):
+    ...     def update(self, weight, gradient, state, options, step):
+    ...         return weight - options.lr * sa.sign(gradient), {}
+    >>> w = sa.Parameter(np.ones(2))
+    >>> SignSGD([w], {"lr": 0.5}).step([np.array([3.0, -4])])
+    >>> w.to_numpy()
+    array([0.5, 1.5])
     """
 
     _optional_state: ClassVar[tuple[str, ...]] = ()  # pieces that start as zero, and are kept while their option is off
     _counts_from_state: ClassVar[bool] = False  # whether `update` gets step 1 at the first step that has state
 
     def __init__(
-        self, params: Iterable[Any], defaults: Mapping[str, Any], lazy: bool = False, state_folder: Path | None = None
+        self,
+        params: Iterable[Parameter | Mapping[str, Any]],
+        defaults: Mapping[str, Any],
+        lazy: bool = False,
+        state_folder: Path | None = None,
     ) -> None:
         if isinstance(params, Parameter | np.ndarray | Mapping) or not np.iterable(params):
             raise SparsaTypeError(f"params must be a list of parameters or of groups, not a {type(params).__name__}")
@@ -59,25 +83,60 @@ class Optimizer:
         self._lock = lock_held_across_forks()
         self._is_half_loaded = False
         Debts(self, self._groups, self._lock)
-        if not (listed := list(params)):
+        listed: list[Any] = list(params)
+        if not listed:
             raise SparsaValueError("an optimizer needs at least one parameter")
         for group in listed if all(isinstance(item, Mapping) for item in listed) else [{"params": listed}]:
             self.add_param_group(group)
 
-    def initial_state(self, options: Any) -> Mapping[str, Any]:
-        """The pieces of state by name: for each, the number that every element starts as, or a `PerRow`."""
+    def initial_state(self, options: Any) -> Mapping[str, float | PerRow]:
+        """The pieces of state that the rule keeps. A subclass overrides it; by default there are none.
+
+        Parameters
+        ----------
+        options
+            It has an attribute for each of a group's options.
+
+        Returns
+        -------
+        mapping
+            For each name, the number that every element starts as, or a `PerRow`.
+        """
         return {}
 
-    def update(self, weight: Any, gradient: Any, state: dict[str, Any], options: Any, step: Any) -> Any:
-        """One step for some rows, as array code: gives the new weights, and a dict of the state that changed.
+    def update(
+        self, weight: ArrayResult, gradient: ArrayResult, state: dict[str, ArrayResult], options: Any, step: ArrayResult
+    ) -> tuple[ArrayResult, Mapping[str, ArrayResult]]:
+        """One step for some rows, as array code. A subclass must define it.
 
-        The arrays are rows x width, and a `PerRow` piece is rows x 1. `step` counts from one. `options` has
-        an attribute for each option; `if options.name:` tells whether one is zero.
+        It may use elementwise operators, and reductions with `axis=1, keepdims=True`.
+
+        Parameters
+        ----------
+        weight, gradient
+            Tracers of shape rows x width.
+        state
+            The pieces that `initial_state` names, in that shape; a `PerRow` piece is rows x 1.
+        options
+            It has an attribute for each option. `if options.name:` tells whether one is zero.
+        step
+            The number of this step, counting from one.
+
+        Returns
+        -------
+        tuple
+            The new weights, and a dict of the state that changed.
         """
         raise SparsaTypeError(f"{type(self).__name__} has no rule: a subclass of Optimizer must define update")
 
     def check_options(self, options: Any) -> None:
-        """Raises if a group's options are not allowed. It is called again whenever they change."""
+        """Raises if a group's options are not allowed. It is called again whenever they change.
+
+        Parameters
+        ----------
+        options
+            It has an attribute for each of the group's options.
+        """
 
     def _mended(self, options: Mapping[str, Any], piece: Callable[[str], Array]) -> Mapping[str, Array]:
         """For state that no step of this rule made: the pieces to replace, to keep what `update` takes for granted."""
@@ -106,7 +165,13 @@ class Optimizer:
             group.public["lr"] = value
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
-        """Adds a dict with `"params"`, and any options that differ from the defaults."""
+        """Adds a group of parameters with options of their own.
+
+        Parameters
+        ----------
+        group
+            A dict with `"params"`, and any options that differ from the defaults.
+        """
         if not isinstance(group, Mapping) or "params" not in group:
             raise SparsaTypeError('a group of parameters is a dict with the key "params"')
         if not (isinstance(given := group["params"], Parameter | np.ndarray) or np.iterable(given)):
@@ -195,8 +260,14 @@ class Optimizer:
                 self._refresh(group)
         return [state for group in self._groups for state in group.states]
 
-    def step(self, grads: Sequence[Any]) -> None:
-        """One step from a list of gradients, one for each parameter: dense, `row_sparse`, or None to skip it."""
+    def step(self, grads: Sequence[TensorLike | None]) -> None:
+        """Updates the parameters in place, from their gradients.
+
+        Parameters
+        ----------
+        grads
+            A list with one gradient for each of `params`: dense, `row_sparse`, or None to skip it.
+        """
         with self._lock:
             states = self._states()
             if not isinstance(grads, list | tuple):
@@ -209,11 +280,29 @@ class Optimizer:
             if numbers:
                 take_step(stepped, from_gradients, (members, numbers), arguments)
 
-    def minimize(self, loss: Callable[..., Any], has_aux: bool = False, max_norm: float | None = None) -> Step:
-        """Gives `step(*batch)`, which runs `loss(*params, *batch)`, its gradient and the update as one program.
+    def minimize(self, loss: Callable[..., PyTree], has_aux: bool = False, max_norm: float | None = None) -> Step:
+        """Compiles a loss, its gradient and the update into one training step.
 
-        It returns the loss from before the update; with `has_aux`, the pair that `loss` returns. With
-        `max_norm`, the gradients are first scaled as by `clip_by_norm`.
+        Parameters
+        ----------
+        loss
+            `loss(*params, *batch)` returns a real scalar.
+        has_aux
+            Whether `loss` returns a pair, whose second item is passed through.
+        max_norm
+            If given, the gradients are first scaled as by `clip_by_norm`.
+
+        Returns
+        -------
+        Step
+            `step(*batch)` updates the parameters, and returns what `loss` did before the update.
+
+        Examples
+        --------
+        >>> w = sa.Parameter(np.ones(2))
+        >>> step = sa.optim.SGD([w], lr=0.25).minimize(lambda w, y: sa.sum((w - y) ** 2))
+        >>> [float(step(np.array([3.0, 1]))) for _ in range(3)]
+        [4.0, 1.0, 0.25]
         """
         if not callable(loss):
             raise SparsaTypeError(f"minimize takes a function, not {type(loss).__name__}")
@@ -234,8 +323,21 @@ class Optimizer:
         state.make_current()
         return state
 
-    def get_state(self, parameter: Parameter, rows: Any = None) -> dict[str, Any]:
-        """Up-to-date copies of a parameter's state by name, for some rows or all, and its `"step"` count."""
+    def get_state(self, parameter: Parameter, rows: TensorLike | slice | None = None) -> dict[str, Any]:
+        """Up-to-date copies of a parameter's state.
+
+        Parameters
+        ----------
+        parameter
+            One of `params`.
+        rows
+            The rows to read; by default all.
+
+        Returns
+        -------
+        dict
+            Each piece of state by name, and the `"step"` count.
+        """
         with self._lock:
             state = self._state_of(parameter)
             ids = np.ascontiguousarray(parameter._rows(slice(None) if rows is None else rows).reshape(-1))
@@ -246,8 +348,18 @@ class Optimizer:
             }
             return {"step": state.steps, **pieces}
 
-    def set_state(self, parameter: Parameter, state: Mapping[str, Any], rows: Any = None) -> None:
-        """Replaces the pieces of a parameter's state that are given, in the form that `get_state` gives."""
+    def set_state(self, parameter: Parameter, state: Mapping[str, Any], rows: TensorLike | slice | None = None) -> None:
+        """Replaces some or all of a parameter's state.
+
+        Parameters
+        ----------
+        parameter
+            One of `params`.
+        state
+            The pieces to replace, in the form that `get_state` gives.
+        rows
+            The rows to write; by default all.
+        """
         if not isinstance(state, Mapping):
             raise SparsaTypeError(f"state must be a dict such as get_state gives, not {type(state).__name__}")
         with self._lock:
@@ -290,7 +402,14 @@ class Optimizer:
     def save(self, path: Path, metadata: Mapping[str, Any] | None = None) -> None:
         """Writes the parameters, the options and all state to one file, which appears whole or not at all.
 
-        The values in `metadata` are NumPy arrays, or anything that JSON holds. Saving changes nothing in the run.
+        Saving changes nothing in the run.
+
+        Parameters
+        ----------
+        path
+            The file.
+        metadata
+            Kept with the checkpoint. Its values are NumPy arrays, or anything that JSON holds.
         """
         with self._lock:
             for state in self._states():
@@ -299,10 +418,20 @@ class Optimizer:
             checkpoints.write(path, type(self).__name__, groups, {} if metadata is None else metadata)
 
     def load(self, path: Path) -> dict[str, Any]:
-        """Restores what `save` wrote, and gives its metadata. A file that does not fit changes nothing.
+        """Restores in place what `save` wrote. A file that does not fit changes nothing.
 
         If it is cut short once it has begun to change them, the optimizer and its parameters refuse all use until a
         `load` completes.
+
+        Parameters
+        ----------
+        path
+            A checkpoint of the same class of optimizer, with the same groups, shapes and dtypes.
+
+        Returns
+        -------
+        dict
+            The checkpoint's metadata.
         """
         if CURRENT.get():
             raise SparsaTypeError("an optimizer cannot load in a traced function")

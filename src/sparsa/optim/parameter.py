@@ -18,6 +18,7 @@ from sparsa.array.devices import gpu_of, parse_device
 from sparsa.array.parameter_base import ParameterBase
 from sparsa.array.scipy_operands import answer_to_scipy
 from sparsa.array.tensor import Tensor
+from sparsa.array.type_aliases import DeviceLike, DTypeLike, ShapeLike, TensorLike
 from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.graph.table_nodes import CatchUp, ReadRows
@@ -78,8 +79,20 @@ def _in_place(name: str) -> Callable[[Parameter, Any], Parameter]:
 class Parameter(ParameterBase):
     """A trainable array, which shares the memory of `array`. Use it wherever an array is taken.
 
-    Every read through it is up to date. A NumPy `array` is read-only while rows lag in it, which they do from an
-    exact row-sparse step until the optimizer is flushed or dropped.
+    Every read through it is up to date.
+
+    Parameters
+    ----------
+    array
+        Real floats, which may be in a `np.memmap`. A NumPy array is read-only while rows lag in it, which they do from
+        an exact row-sparse step until the optimizer is flushed or dropped.
+
+    Examples
+    --------
+    >>> w = sa.Parameter(np.ones(2))
+    >>> sa.optim.SGD([w], lr=0.5).step([np.array([1.0, 2])])
+    >>> w.to_numpy()
+    array([0.5, 0. ])
     """
 
     __slots__ = (
@@ -95,7 +108,7 @@ class Parameter(ParameterBase):
     )
     _shared: SharedMemory
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: TensorLike) -> None:
         holders, self._memory = count_holders(array), _memory_on(gpu_of(array))
         weights = self._memory.shared_weights(array)
         require_float(weights.dtype)
@@ -119,8 +132,25 @@ class Parameter(ParameterBase):
         self._attach(None, Layout(), ())
 
     @classmethod
-    def zeros(cls, shape: Any, dtype: Any = np.float32) -> Parameter:
-        """A parameter of zeros, whose rows take memory when they are first changed."""
+    def zeros(cls, shape: ShapeLike, dtype: DTypeLike = np.float32) -> Parameter:
+        """A parameter of zeros, whose rows take memory when they are first changed.
+
+        Parameters
+        ----------
+        shape
+            The size of each dimension.
+        dtype
+            A real float type.
+
+        Returns
+        -------
+        Parameter
+
+        Examples
+        --------
+        >>> sa.Parameter.zeros((1_000_000, 2))[7]
+        array([0., 0.], dtype=float32)
+        """
         sizes = checked_shape(shape if np.iterable(shape) else (shape,))
         pages = Pages(sizes or (1,), require_float(checked_dtype(interop.numpy_dtype(dtype))))
         parameter = cls(pages.array.reshape(sizes))
@@ -128,10 +158,23 @@ class Parameter(ParameterBase):
         return parameter
 
     @classmethod
-    def normal(cls, shape: Any, std: float = 1.0, seed: int = 0, dtype: Any = np.float32) -> Parameter:
+    def normal(cls, shape: ShapeLike, std: float = 1.0, seed: int = 0, dtype: DTypeLike = np.float32) -> Parameter:
         """A parameter of normal numbers, whose rows take memory and their values when they are first used.
 
-        An element depends only on the seed, its row and its place in the row.
+        Parameters
+        ----------
+        shape
+            The size of each dimension.
+        std
+            The standard deviation. The mean is zero.
+        seed
+            An element depends only on the seed, its row and its place in the row.
+        dtype
+            A real float type.
+
+        Returns
+        -------
+        Parameter
         """
         std = std[()] if isinstance(std, np.ndarray) else std
         if not isinstance(std, numbers.Real):
@@ -266,8 +309,18 @@ class Parameter(ParameterBase):
         """Where the weights are: "cpu", or a GPU such as "cuda:0"."""
         return self._memory.name
 
-    def to(self, device: Any) -> Parameter:
-        """A new parameter with these weights on "cpu", "cuda" or "cuda:N", or this one if it is there."""
+    def to(self, device: DeviceLike) -> Parameter:
+        """A new parameter with these weights on a device, or this one if it is there.
+
+        Parameters
+        ----------
+        device
+            "cpu", "cuda" or "cuda:N".
+
+        Returns
+        -------
+        Parameter
+        """
         if (ordinal := parse_device(device, gpu_of(self) or 0)) == gpu_of(self):
             return self
         if ordinal is None:

@@ -40,7 +40,26 @@ _RESERVED = ("weight", "gradient", "step", "stamps", "rows")
 
 
 class PerRow(NamedTuple):
-    """A piece of an optimizer's state that is one number for each row, and starts as `initial`."""
+    """A piece of an optimizer's state that is one number for each row, and starts as `initial`.
+
+    Parameters
+    ----------
+    initial
+        The number that each row starts with.
+
+    Examples
+    --------
+    >>> class RowScaled(sa.optim.Optimizer):
+    ...     def initial_state(self, options):
+    ...         return {"largest": sa.optim.PerRow(0.0)}
+    ...     def update(self, weight, gradient, state, options, step):
+    ...         largest = sa.maximum(state["largest"], sa.max(abs(gradient), axis=1, keepdims=True))
+    ...         return weight - options.lr * gradient / largest, {"largest": largest}
+    >>> w = sa.Parameter(np.ones((1, 2)))
+    >>> RowScaled([w], {"lr": 1.0}).step([np.array([[2.0, 4]])])
+    >>> w.to_numpy()
+    array([[0.5, 0. ]])
+    """
 
     initial: float = 0.0
 

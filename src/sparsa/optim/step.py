@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from sparsa.array.type_aliases import PyTree
 from sparsa.compiler.explanation import Explanation
 from sparsa.dispatch.dispatcher import call, explain_call
 from sparsa.dispatch.programs import Operator, Programs, TracedCall, trace_call
@@ -70,7 +71,7 @@ class Step:
         names = [f"{label}.{part}".rstrip(".") for label, m in zip(labels, members) for part in ("", *m.layout.names)]
         return [*names, *["max_norm"] * (self._max_norm is not None), *labels[len(members) :]]
 
-    def __call__(self, *batch: Any, **keywords: Any) -> Any:
+    def __call__(self, *batch: PyTree, **keywords: PyTree) -> PyTree:
         with self._optimizer._lock:
             states = self._optimizer._states()
             return take_step(states, *self._as_call(batch, keywords, states), self._programs)
@@ -79,7 +80,19 @@ class Step:
         with self._optimizer._lock:
             return trace_call(*self._as_call(arguments, keywords))
 
-    def explain(self, *batch: Any, target: str | None = None, **keywords: Any) -> Explanation:
-        """The kernels that this batch gets, and their code. It takes no step."""
+    def explain(self, *batch: PyTree, target: str | None = None, **keywords: PyTree) -> Explanation:
+        """The kernels that this batch gets, and their code. It takes no step.
+
+        Parameters
+        ----------
+        *batch, **keywords
+            The arguments of a step.
+        target
+            An LLVM CPU name; by default this machine's.
+
+        Returns
+        -------
+        Explanation
+        """
         with self._optimizer._lock:
             return explain_call(*self._as_call(batch, keywords), target)

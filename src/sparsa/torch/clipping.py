@@ -36,9 +36,34 @@ def _stored_values(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
 def clip_grad_norm_(
     parameters: Parameters, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> torch.Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`: scales the gradients in place, and gives the norm that they had.
+    """As `torch.nn.utils.clip_grad_norm_`, for sparse gradients too: scales the gradients in place.
 
     A sharded table counts whole, so with one, every rank must call this.
+
+    Parameters
+    ----------
+    parameters
+        A tensor, or several, whose `grad` is clipped.
+    max_norm
+        The greatest norm that the gradients may have together.
+    norm_type
+        The order of the norm, which may be `inf`.
+    error_if_nonfinite
+        Whether a norm that is infinite or NaN raises.
+
+    Returns
+    -------
+    torch.Tensor
+        The norm that they had.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch as st
+    >>> table = st.Embedding(10, 4, sparse=True)
+    >>> table(torch.tensor([7])).sum().backward()
+    >>> st.clip_grad_norm_(table.parameters(), 1.0)
+    tensor(2.)
     """
     if not max_norm >= 0:
         raise SparsaValueError(f"max_norm must not be negative, and is {max_norm}")
@@ -57,7 +82,25 @@ def clip_grad_norm_(
 
 @torch.no_grad()
 def clip_grad_value_(parameters: Parameters, clip_value: float) -> None:
-    """As `torch.nn.utils.clip_grad_value_`."""
+    """As `torch.nn.utils.clip_grad_value_`, for sparse gradients too: limits each element in place.
+
+    Parameters
+    ----------
+    parameters
+        A tensor, or several, whose `grad` is clipped.
+    clip_value
+        The greatest magnitude of an element.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch as st
+    >>> table = st.Embedding(10, 2, sparse=True)
+    >>> table(torch.tensor([7])).sum().backward()
+    >>> st.clip_grad_value_(table.parameters(), 0.5)
+    >>> table.weight.grad.to_dense()[7]
+    tensor([0.5000, 0.5000])
+    """
     if not clip_value >= 0:
         raise SparsaValueError(f"clip_value must not be negative, and is {clip_value}")
     for values in _stored_values(_listed(parameters)):

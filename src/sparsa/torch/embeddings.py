@@ -35,10 +35,24 @@ def _looked_up_by_pytorch(module: Embedding | EmbeddingBag, ids: torch.Tensor) -
 class Embedding(torch.nn.Embedding):
     """`torch.nn.Embedding`, with the same arguments, first weights and `state_dict`.
 
-    Its gradient is row-sparse with `sparse=True`, and whenever an optimizer from `sparsa.torch.optim` trains it.
+    Parameters
+    ----------
+    num_embeddings, embedding_dim, padding_idx, max_norm, norm_type, scale_grad_by_freq, device, dtype
+        As in PyTorch, which does the lookup itself under `max_norm` or `scale_grad_by_freq`.
+    sparse
+        Whether the gradient is row-sparse. It always is while an optimizer from `sparsa.torch.optim` trains the table.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch as st
+    >>> table = st.Embedding(1000, 4, sparse=True)
+    >>> table(torch.tensor([7, 2, 7])).sum().backward()
+    >>> table.weight.grad.coalesce().indices()
+    tensor([[2, 7]])
     """
 
-    def forward(self, input: Any) -> torch.Tensor:
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
         if _is_recorded(input):
             return super().forward(input)
         rows: torch.Tensor = uncompiled(Embedding._look_up)(self, input)
@@ -54,9 +68,27 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag`, with gradients as for `Embedding`.
 
     It also takes a sparse matrix with a row for each bag, whose values scale the table's rows.
+
+    Parameters
+    ----------
+    num_embeddings, embedding_dim, mode, include_last_offset, padding_idx, device, dtype
+        As in PyTorch.
+    max_norm, norm_type, scale_grad_by_freq, sparse
+        As for `Embedding`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch as st
+    >>> bags = st.EmbeddingBag.from_pretrained(torch.tensor([[1.0, 2], [3, 4], [5, 6]]), mode="sum")
+    >>> bags(torch.tensor([0, 2, 1]), torch.tensor([0, 2]))
+    tensor([[6., 8.],
+            [3., 4.]])
     """
 
-    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> torch.Tensor:
+    def forward(
+        self, input: Any, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
         if _is_recorded(input):
             return super().forward(input, offsets, per_sample_weights)
         bags: torch.Tensor = uncompiled(EmbeddingBag._pool)(self, input, offsets, per_sample_weights)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from torch.optim.optimizer import ParamsT
 
 import sparsa as sa
 from sparsa.array.interop import to_dense_torch, value_array
@@ -79,7 +80,26 @@ def _checksums(state: Mapping[str, Any]) -> dict[str, int]:
 class Optimizer(torch.optim.Optimizer):
     """A PyTorch optimizer that follows `rule`, a subclass of `sa.optim.Optimizer`, and takes its options.
 
-    `foreach` and `fused` are accepted and ignored, since every step is fused.
+    Parameters
+    ----------
+    params
+        Tensors of real floats on the CPU, or groups of them, as in PyTorch.
+    *arguments, **options
+        What `rule` takes after its parameters.
+    foreach, fused
+        Accepted and ignored, since every step is fused.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch as st
+    >>> class MyAdagrad(st.optim.Optimizer):
+    ...     rule = sa.optim.Adagrad
+    >>> w = torch.ones(2, dtype=torch.float64, requires_grad=True)
+    >>> w.sum().backward()
+    >>> MyAdagrad([w], lr=0.5).step()
+    >>> w.detach().numpy().round(6)
+    array([0.5, 0.5])
     """
 
     rule: ClassVar[type[sa.optim.Optimizer]]
@@ -88,7 +108,9 @@ class Optimizer(torch.optim.Optimizer):
     _steppers: dict[torch.Tensor, Stepper]
     _lent: dict[torch.Tensor, tuple[dict[str, Any], dict[str, int]]] | None  # copies of state, and their checksums
 
-    def __init__(self, params: Any, *arguments: Any, foreach: Any = None, fused: Any = None, **options: Any) -> None:
+    def __init__(
+        self, params: ParamsT, *arguments: Any, foreach: bool | None = None, fused: bool | None = None, **options: Any
+    ) -> None:
         if not hasattr(self, "rule"):
             raise SparsaTypeError(f"{type(self).__name__} has no rule: subclass it, and set rule to a Sparsa optimizer")
         for name in ("capturable", "differentiable"):
@@ -240,14 +262,34 @@ def _given(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class SGD(Optimizer):
-    """`torch.optim.SGD`."""
+    """`torch.optim.SGD`, whose step on a table costs what the batch costs.
+
+    Parameters
+    ----------
+    params
+        Tensors of real floats on the CPU, or groups of them.
+    lr, momentum, dampening, weight_decay, nesterov
+        As in PyTorch.
+    **options
+        `maximize` and `lazy`, as for `sa.optim.SGD`. `foreach` and `fused` are ignored.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch as st
+    >>> w = torch.ones(2, dtype=torch.float64, requires_grad=True)
+    >>> w.sum().backward()
+    >>> st.optim.SGD([w], lr=0.5).step()
+    >>> w.detach().numpy()
+    array([0.5, 0.5])
+    """
 
     rule, _shows_step, _needs = sa.optim.SGD, False, ("momentum",)
 
     def __init__(
         self,
-        params: Any,
-        lr: Any = 1e-3,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -258,7 +300,25 @@ class SGD(Optimizer):
 
 
 class Adagrad(Optimizer):
-    """`torch.optim.Adagrad`."""
+    """`torch.optim.Adagrad`, whose step on a table costs what the batch costs.
+
+    Parameters
+    ----------
+    params, foreach, fused
+        As for `Optimizer`.
+    *arguments, **options
+        What `sa.optim.Adagrad` takes after its parameters, such as `lr` and `lazy`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch as st
+    >>> w = torch.ones(2, dtype=torch.float64, requires_grad=True)
+    >>> w.sum().backward()
+    >>> st.optim.Adagrad([w], lr=0.5).step()
+    >>> w.detach().numpy().round(6)
+    array([0.5, 0.5])
+    """
 
     rule, _needs = sa.optim.Adagrad, ("lr_decay",)
 
@@ -269,24 +329,96 @@ class Adagrad(Optimizer):
 
 
 class RowWiseAdagrad(Optimizer):
-    """Adagrad with one sum for each row, of the mean of its squared gradient."""
+    """Adagrad with one sum for each row, of the mean of its squared gradient.
+
+    Parameters
+    ----------
+    params, foreach, fused
+        As for `Optimizer`.
+    *arguments, **options
+        What `sa.optim.RowWiseAdagrad` takes after its parameters, such as `lr` and `lazy`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch as st
+    >>> w = torch.ones(2, dtype=torch.float64, requires_grad=True)
+    >>> w.sum().backward()
+    >>> st.optim.RowWiseAdagrad([w], lr=0.5).step()
+    >>> w.detach().numpy().round(6)
+    array([0.5, 0.5])
+    """
 
     rule, _needs = sa.optim.RowWiseAdagrad, ("lr_decay",)
 
 
 class Adam(Optimizer):
-    """`torch.optim.Adam`."""
+    """`torch.optim.Adam`, whose step on a table costs what the batch costs.
+
+    Parameters
+    ----------
+    params, foreach, fused
+        As for `Optimizer`.
+    *arguments, **options
+        What `sa.optim.Adam` takes after its parameters, such as `lr` and `lazy`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch as st
+    >>> w = torch.ones(2, dtype=torch.float64, requires_grad=True)
+    >>> w.sum().backward()
+    >>> st.optim.Adam([w], lr=0.5).step()
+    >>> w.detach().numpy().round(6)
+    array([0.5, 0.5])
+    """
 
     rule, _needs = sa.optim.Adam, ("betas",)
 
 
 class AdamW(Optimizer):
-    """`torch.optim.AdamW`."""
+    """`torch.optim.AdamW`, whose step on a table costs what the batch costs.
+
+    Parameters
+    ----------
+    params, foreach, fused
+        As for `Optimizer`.
+    *arguments, **options
+        What `sa.optim.AdamW` takes after its parameters, such as `lr` and `lazy`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch as st
+    >>> w = torch.ones(2, dtype=torch.float64, requires_grad=True)
+    >>> w.sum().backward()
+    >>> st.optim.AdamW([w], lr=0.5).step()
+    >>> w.detach().numpy().round(6)
+    array([0.495, 0.495])
+    """
 
     rule, _needs = sa.optim.AdamW, ("betas",)
 
 
 class FTRL(Optimizer):
-    """FTRL-Proximal, as `sa.optim.FTRL`."""
+    """FTRL-Proximal, as `sa.optim.FTRL`.
+
+    Parameters
+    ----------
+    params, foreach, fused
+        As for `Optimizer`.
+    *arguments, **options
+        What `sa.optim.FTRL` takes after its parameters, such as `lr` and `lazy`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch as st
+    >>> w = torch.ones(2, dtype=torch.float64, requires_grad=True)
+    >>> w.sum().backward()
+    >>> st.optim.FTRL([w], lr=0.5).step()
+    >>> w.detach().numpy().round(6)
+    array([0.25, 0.25])
+    """
 
     rule, _needs = sa.optim.FTRL, ("l1",)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparsa.array.type_aliases import PyTree
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.torch.chains import FusedForward
 from sparsa.torch.embeddings import Embedding
@@ -19,12 +20,35 @@ from sparsa.torch.reporting import ATTRIBUTE, Decision
 from sparsa.torch.watching import Call, Watch
 
 
-def optimize(model: nn.Module, example_inputs: Any, quantize: str | None = None, *, seconds: float = 12) -> nn.Module:
+def optimize(
+    model: nn.Module, example_inputs: PyTree, quantize: str | None = None, *, seconds: float = 12
+) -> nn.Module:
     """A copy of the model for inference, with its lookups fused and each pruned `Linear` in its fastest form.
 
-    `example_inputs` is a tensor, a tuple of arguments or a dict of keywords. Later inputs may have other sizes.
-    With `quantize="int8"`, each `Linear` may also run in 8 bits. Tuning takes about so many `seconds` in all, and 0
-    uses what earlier tuning has found. The copy follows the model's weights; `report(copy)` tells what was done.
+    Parameters
+    ----------
+    model
+        A module that is written in Python, not a scripted one.
+    example_inputs
+        A tensor, a tuple of arguments or a dict of keywords. Later inputs may have other sizes.
+    quantize
+        With "int8", each `Linear` may also run in 8 bits.
+    seconds
+        About how long tuning takes in all. 0 uses what earlier tuning has found.
+
+    Returns
+    -------
+    torch.nn.Module
+        A copy in evaluation mode, which follows the model's weights. `report(copy)` tells what was done.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch as st
+    >>> model = torch.nn.EmbeddingBag.from_pretrained(torch.tensor([[1.0, 2], [3, 4], [5, 6]]), mode="sum")
+    >>> ids = torch.tensor([[0, 2]])
+    >>> st.optimize(model, ids, seconds=0)(ids)
+    tensor([[6., 8.]])
     """
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise SparsaTypeError(f"optimize takes a torch.nn.Module that is written in Python, not {type(model).__name__}")

@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
+
+import torch
 
 from sparsa.errors import SparsaValueError
 
@@ -14,7 +16,17 @@ ATTRIBUTE = "_sparsa_decisions"
 
 @dataclass
 class Decision:
-    """`name` is a layer's path in the model, or an operator's name. What is "kept" is run by PyTorch."""
+    """What was done with one layer or operator, and why.
+
+    Parameters
+    ----------
+    name
+        A layer's path in the model, or an operator's name.
+    action
+        "fused", "sparse", "int8", or "kept" for what PyTorch runs.
+    reason
+        Why, in words.
+    """
 
     name: str
     action: Literal["fused", "sparse", "int8", "kept"]
@@ -32,8 +44,26 @@ class Report(tuple[Decision, ...]):
 COMPILED: collections.deque[Decision] = collections.deque(maxlen=10_000)
 
 
-def report(module: Any = None) -> Report:
-    """The decisions behind a module that `optimize` gave. Without one, those of the `torch.compile` backend so far."""
+def report(module: torch.nn.Module | None = None) -> Report:
+    """What `optimize` or the `torch.compile` backend did with each layer or operator, and why.
+
+    Parameters
+    ----------
+    module
+        One that `optimize` gave. Without it, the report covers the graphs that the backend has compiled so far.
+
+    Returns
+    -------
+    Report
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch as st
+    >>> model = st.optimize(torch.nn.Sequential(torch.nn.Linear(4, 4)), torch.ones(1, 4), seconds=0)
+    >>> [(decision.name, decision.action) for decision in st.report(model)]
+    [('0', 'kept')]
+    """
     decisions: Iterable[Decision] | None = COMPILED if module is None else getattr(module, ATTRIBUTE, None)
     if decisions is None:
         raise SparsaValueError("this module is not one that optimize gave; for torch.compile, call report() alone")

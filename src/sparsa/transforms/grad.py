@@ -1,9 +1,12 @@
 """`grad`, `value_and_grad` and `stop_gradient`."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sparsa.array.type_aliases import PyTree
 from sparsa.compiler.graph.autodiff import backpropagate
 from sparsa.compiler.graph.gather_analysis import hoist_lookups
 from sparsa.compiler.graph.graph_builder import define
@@ -20,11 +23,34 @@ from sparsa.tracing.tracer import TensorTracer
 from sparsa.transforms.jit import numbers_of, run_traced
 
 
-def grad(f: Callable[..., Any], argnums: Any = 0, has_aux: bool = False, sparse: Any = False) -> Callable[..., Any]:
+def grad(
+    f: Callable[..., PyTree], argnums: int | Sequence[int] = 0, has_aux: bool = False, sparse: bool = False
+) -> Callable[..., PyTree]:
     """The function that gives the gradient of `f`'s scalar result with respect to the arguments at `argnums`.
 
-    A sparse argument's gradient has its pattern. With `sparse=True`, a table that is only read by rows gets
-    a `row_sparse` gradient. With `has_aux`, `f` returns a pair, whose second item is passed through.
+    Parameters
+    ----------
+    f
+        A function of Sparsa's operators that returns a real scalar.
+    argnums
+        The position of the argument to differentiate, or several positions. Each holds real floats, or a tree of them.
+    has_aux
+        Whether `f` returns a pair, whose second item is passed through.
+    sparse
+        If True, a table that is only read by rows gets a `row_sparse` gradient.
+
+    Returns
+    -------
+    callable
+        It takes the arguments of `f`, and gives the gradient, or a tuple of them for a sequence of positions; with
+        `has_aux`, `(gradient, aux)`. A sparse argument's gradient has its pattern.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.grad(lambda A: sa.sum(A * A))(A).to_numpy()
+    array([[2., 0., 4.],
+           [0., 6., 0.]])
     """
     both = value_and_grad(f, argnums, has_aux, sparse)
 
@@ -40,9 +66,26 @@ def grad(f: Callable[..., Any], argnums: Any = 0, has_aux: bool = False, sparse:
 
 
 def value_and_grad(
-    f: Callable[..., Any], argnums: Any = 0, has_aux: bool = False, sparse: Any = False
-) -> Callable[..., Any]:
-    """As `grad`, but the function gives `(value, gradient)`; with `has_aux`, `((value, aux), gradient)`."""
+    f: Callable[..., PyTree], argnums: int | Sequence[int] = 0, has_aux: bool = False, sparse: bool = False
+) -> Callable[..., PyTree]:
+    """As `grad`, but the function gives the value of `f` too.
+
+    Parameters
+    ----------
+    f, argnums, has_aux, sparse
+        As for `grad`.
+
+    Returns
+    -------
+    callable
+        It gives `(value, gradient)`; with `has_aux`, `((value, aux), gradient)`.
+
+    Examples
+    --------
+    >>> value, gradient = sa.value_and_grad(lambda x: sa.sum(x * x))(np.array([1.0, 2]))
+    >>> print(value, gradient)
+    5.0 [2. 4.]
+    """
     if not callable(f):
         raise SparsaTypeError(f"grad takes a function, not {type(f).__name__}")
     numbers = numbers_of(argnums, "argnums")
@@ -136,8 +179,24 @@ def scalar_loss(trace: Trace, returned: Any, has_aux: bool) -> TensorTracer:
     return loss
 
 
-def stop_gradient(x: Any) -> Any:
-    """The same values, or tree of them, through which no gradient flows."""
+def stop_gradient(x: PyTree) -> PyTree:
+    """The same values, or tree of them, through which no gradient flows.
+
+    Parameters
+    ----------
+    x
+        An array, or nested tuples, lists and dicts of them.
+
+    Returns
+    -------
+    array or tree
+        Nested as `x` is. Outside a trace, PyTorch's tensors are detached.
+
+    Examples
+    --------
+    >>> sa.grad(lambda x: sa.sum(x * sa.stop_gradient(x)))(np.array([1.0, 2]))
+    array([1., 2.])
+    """
     trace = CURRENT.get()
     if trace is None:
         return pytrees.tree_map(lambda leaf: leaf.detach() if getattr(leaf, "requires_grad", False) else leaf, x)

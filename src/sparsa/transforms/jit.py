@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.array.tensor import Tensor
+from sparsa.array.type_aliases import PyTree
 from sparsa.compiler.explanation import Explanation
 from sparsa.dispatch.dispatcher import call, explain_call
 from sparsa.dispatch.programs import Programs, TracedCall, trace_call
@@ -45,7 +46,7 @@ class Jitted:
             self._names[number] for number in self._static if -len(self._names) <= number < len(self._names)
         }
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *arguments: PyTree, **keywords: PyTree) -> PyTree:
         if (entry := self._programs.latest) and not keywords and CURRENT.get() is None:
             if (result := entry(*arguments)) is not None:
                 return result
@@ -84,10 +85,19 @@ class Jitted:
         ]
         return (self._function, tuple(shapes), tuple(keywords)), leaves, names
 
-    def explain(self, *arguments: Any, target: str | None = None, **keywords: Any) -> Explanation:
+    def explain(self, *arguments: PyTree, target: str | None = None, **keywords: PyTree) -> Explanation:
         """The formats, conversions, schedules and loops that these arguments get, and the code.
 
-        `target` is an LLVM CPU name, such as "cascadelake" or "neoverse-n1", and needs no such hardware.
+        Parameters
+        ----------
+        *arguments, **keywords
+            Those of a call. Nothing runs.
+        target
+            An LLVM CPU name, such as "cascadelake" or "neoverse-n1", which needs no such hardware.
+
+        Returns
+        -------
+        Explanation
         """
         return explain_call(_on_trees, *self._flatten(arguments, keywords), target)
 
@@ -109,12 +119,30 @@ def _on_trees(
     return function(*values[:positional], **dict(zip(keywords, values[positional:])))
 
 
-def jit(f: Callable[..., Any] | None = None, static_argnums: Any = ()) -> Any:
+def jit(f: Callable[..., PyTree] | None = None, static_argnums: int | Sequence[int] = ()) -> Any:
     """Traces `f`, fuses its operators and compiles it, once for each combination of types and formats.
 
-    Arguments and results may be nested tuples, lists and dicts. Sizes, patterns and numbers may change
-    from call to call without recompiling. Python bools, strings and None are static, as are the arguments
-    at `static_argnums`: `f` is traced again for each of their values.
+    Arguments and results may be nested tuples, lists and dicts. Sizes, patterns and numbers may change from call to
+    call without recompiling. Python bools, strings and None are static: `f` is traced again for each of their values.
+
+    Parameters
+    ----------
+    f
+        A function of Sparsa's operators, which is called with tracers. Without it, `jit` gives a decorator.
+    static_argnums
+        The positions of more arguments that are static. Their values must be hashable.
+
+    Returns
+    -------
+    callable
+        Call it as `f`. Its `explain` shows the kernels that some arguments get.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> layer = sa.jit(lambda A, x, bias: sa.relu(A @ x + bias))
+    >>> layer(A, np.array([1.0, 2, 3]), -6.5)
+    array([0.5, 0. ])
     """
     if f is None:
         return functools.partial(jit, static_argnums=static_argnums)

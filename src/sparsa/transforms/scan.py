@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
+from sparsa.array.type_aliases import PyTree
 from sparsa.compiler.graph.views import densified, set_outputs
 from sparsa.compiler.lower.scan_loop import Link
 from sparsa.compiler.notation.promotion import promote
@@ -23,11 +24,41 @@ Values = list[TensorTracer]
 Body = Callable[[Values, Values], tuple[Sequence[Any], Sequence[Any]]]  # (carries, slices) -> (carries, outputs)
 
 
-def scan(f: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: Any = None, reverse: bool = False) -> Any:
+def scan(
+    f: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    init: PyTree,
+    xs: PyTree = None,
+    length: SupportsIndex | None = None,
+    reverse: bool = False,
+) -> PyTree:
     """Runs `carry, y = f(carry, x)` for each slice `x` of `xs`, or `length` times.
 
-    Gives the last carry and the stacked `y`. `init`, `xs` and `y` may be trees of dense arrays. `f` may use
-    sparse tensors from outside. It is compiled once, whatever the length.
+    The body is compiled once, whatever the length, and the loop can be differentiated.
+
+    Parameters
+    ----------
+    f
+        It returns the next carry, with the shapes and dtypes of `init`, and an output or None. It may use sparse
+        tensors from outside.
+    init
+        The first carry: a dense array, or a tree of them.
+    xs
+        A dense array or a tree of them, sliced along the first dimension. Without it, `x` is None.
+    length
+        The number of steps; by default the length of `xs`.
+    reverse
+        Whether to run from the last slice to the first.
+
+    Returns
+    -------
+    tuple
+        The last carry, and the outputs, stacked along a new first dimension.
+
+    Examples
+    --------
+    >>> total, before = sa.scan(lambda total, x: (total + x, total), 0.0, np.array([1.0, 2, 3]))
+    >>> print(total, before)
+    6.0 [0. 1. 3.]
     """
     if not callable(f):
         raise SparsaTypeError(f"scan takes a function, not {type(f).__name__}")

@@ -66,11 +66,21 @@ class _Layout:
 class Format(_Layout):
     """A map from a tensor's dimensions to storage levels.
 
-        Format("csr") == Format("(row, column) -> (row: dense, column: compressed)")
+    `dense`, `csf`, `coo` and `row_sparse` have no rank until they are given to a tensor, and equal their instance at
+    every rank. A format also compares equal to its own text or name. `str` gives the full text.
 
-    `dense`, `csf`, `coo` and `row_sparse` have no rank until they are given to a tensor, and equal their
-    instance at every rank. The text or name of a composite, such as "hyb", gives a `Composite`.
-    A format also compares equal to its own text or name. `str` gives the full text.
+    Parameters
+    ----------
+    spec
+        A name such as "csr" or "bsr(4,2)", the text of a map, or a format. The text or name of a composite, such as
+        "hyb", gives a `Composite`.
+
+    Examples
+    --------
+    >>> print(sa.Format("csc"))
+    (i, j) -> (j: dense, i: compressed)
+    >>> sa.Format("(row, column) -> (row: dense, column: compressed)").name
+    'csr'
     """
 
     __slots__ = ("_family", "coordinates", "levels")
@@ -97,13 +107,21 @@ class Format(_Layout):
 
 
 class Composite(_Layout):
-    """A sum of parts in different formats, with a rule that deals each entry to one of them.
+    """A sum of parts in different formats, with a rule that assigns each entry to one of them.
 
-        Composite(["ell", "csr"], "leading(4)") == Composite("ell + csr by leading(4)") == Composite("hyb(4)")
+    Parameters
+    ----------
+    parts
+        The formats of the parts; or with no `rule`, the text or name of a whole composite.
+    rule
+        "leading(n)" gives the first n entries of each row to the first part, and the rest to the second. "row_length(a,
+        b, ...)" gives rows of at most a entries to the first part, those of at most b to the second, and so on; the
+        longest go to the last. Both take `axis=` for the dimension that numbers the rows.
 
-    `leading(n)` gives the first n entries of each row to the first part, and the rest to the second.
-    `row_length(a, b, ...)` gives rows of at most a entries to the first part, those of at most b to the
-    second, and so on; the longest go to the last. Both take `axis=` for the dimension that numbers the rows.
+    Examples
+    --------
+    >>> sa.Composite(["ell", "csr"], "leading(4)").name
+    'hyb(4)'
     """
 
     __slots__ = ("parts", "rule")

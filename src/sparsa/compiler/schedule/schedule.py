@@ -24,6 +24,16 @@ class Schedule(Steps):
 
     Steps name loops, which start as the index variables in the operands' storage order. A schedule
     gives the right answer or raises `ScheduleError`. It prints as the Python that builds it.
+
+    Examples
+    --------
+    >>> tiled = sa.Schedule().split("k", "tile", "lane", 8).vectorize("lane").parallel("i")
+    >>> tiled
+    sa.Schedule().split("k", "tile", "lane", 8).vectorize("lane").parallel("i")
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.compute("Y[i,k] = A[i,j] * X[j,k]", schedule=tiled, A=A, X=np.ones((3, 2)))
+    array([[3., 3.],
+           [3., 3.]])
     """
 
     _steps: tuple[Step, ...] = ()
@@ -43,7 +53,22 @@ class Schedule(Steps):
 
     @classmethod
     def from_json(cls, text: str) -> Schedule:
-        """Reads what `to_json` wrote."""
+        """Reads what `to_json` wrote.
+
+        Parameters
+        ----------
+        text
+            A schedule's JSON.
+
+        Returns
+        -------
+        Schedule
+
+        Examples
+        --------
+        >>> sa.Schedule.from_json('{"version": 1, "steps": [["parallel", "i"]]}')
+        sa.Schedule().parallel("i")
+        """
         try:
             record = json.loads(text)
         except (TypeError, ValueError, RecursionError) as error:

@@ -29,6 +29,15 @@ class Steps:
         After:   for outer in range(ceil(n / size)): for inner in range(size): v = outer * size + inner; ...
 
         The last tile may be short. On a sparse level, a tile's entries are found by search.
+
+        Parameters
+        ----------
+        v
+            The loop to cut.
+        outer, inner
+            Names for the loop over the tiles, and for the loop within one.
+        size
+            The number of iterations in a tile.
         """
         pieces = Variable(outer), Variable(inner)
         return _replace_loops(stage, [v], [*pieces], Cut(_take(stage, v), *pieces, size))
@@ -39,6 +48,15 @@ class Steps:
         """Cuts loop `v` into `parts` tiles.
 
         Their size follows at run time.
+
+        Parameters
+        ----------
+        v
+            The loop to cut.
+        outer, inner
+            Names for the loop over the tiles, and for the loop within one.
+        parts
+            The number of tiles.
         """
         pieces = Variable(outer), Variable(inner)
         return _replace_loops(stage, [v], [*pieces], Cut(_take(stage, v), *pieces, parts=parts))
@@ -50,6 +68,13 @@ class Steps:
 
         Before:  for a in range(m): for b in range(n): ...
         After:   for fused in range(m * n): a, b = divmod(fused, n); ...
+
+        Parameters
+        ----------
+        a, b
+            The outer loop and the inner one.
+        fused
+            A name for the new loop.
         """
         first, second, both = _take(stage, a), _take(stage, b), Variable(fused)
         if _place(stage, b) != _place(stage, a) + 1:
@@ -62,6 +87,11 @@ class Steps:
         """Puts the named loops in this order, outermost first.
 
         They take the places that they hold now. A sparse level must stay inside the levels above it.
+
+        Parameters
+        ----------
+        *vs
+            The loops to move.
         """
         places = [_place(stage, name) for name in vs]
         if len(set(places)) < len(places):
@@ -81,6 +111,15 @@ class Steps:
 
         The loop must be one level of the operand, or consecutive ones fused, and the body must vanish
         wherever the operand is absent.
+
+        Parameters
+        ----------
+        v
+            The loop over coordinates.
+        new
+            A name for the loop over positions.
+        operand
+            The name of a sparse operand.
         """
         variable, provenance = _take(stage, v), stage.provenance
         if not all(
@@ -112,6 +151,13 @@ class Steps:
         """Undoes `pos`.
 
         It must be the very loop that `pos` made.
+
+        Parameters
+        ----------
+        v
+            The loop over positions.
+        new
+            A name for the loop over coordinates.
         """
         provenance = stage.provenance
         relation = provenance.maker.get(_take(stage, v))
@@ -128,13 +174,26 @@ class Steps:
 
         A whole unrolling needs a constant extent. A reduction gets an accumulator for each copy. On a vectorized
         loop, the copies are vectors.
+
+        Parameters
+        ----------
+        v
+            The loop to unroll.
+        factor
+            The number of copies; by default one for each iteration.
         """
         return _mark(stage, v, unroll=factor or nest.WHOLLY)
 
     @step
     @staticmethod
     def vectorize(stage: Stage, v: str) -> Stage:
-        """Runs loop `v` a vector at a time. It is the innermost, or has only a reduction inside it."""
+        """Runs loop `v` a vector at a time. It is the innermost, or has only a reduction inside it.
+
+        Parameters
+        ----------
+        v
+            The loop whose iterations become the lanes. Its tail is masked.
+        """
         return _mark(stage, v, vectorized=True)
 
     @step
@@ -143,13 +202,28 @@ class Steps:
         """Shares loop `v` among threads.
 
         Small work stays on one thread. A reduction is privatised, and combined in order.
+
+        Parameters
+        ----------
+        v
+            The loop to share. A kernel has at most one.
         """
         return _mark(stage, v, parallel=True)
 
     @step
     @staticmethod
     def prefetch(stage: Stage, operand: str, v: str, distance: int) -> Stage:
-        """Fetches a dense operand `distance` iterations of `v` ahead, if it outgrows the cache."""
+        """Fetches a dense operand `distance` iterations of `v` ahead, if it outgrows the cache.
+
+        Parameters
+        ----------
+        operand
+            The name of a dense operand.
+        v
+            A loop that indexes it.
+        distance
+            How many iterations ahead to fetch.
+        """
         loop = stage.loops[_place(stage, v)]
         moved = set(stage.provenance.axes(loop.variable))
         found = [
@@ -170,6 +244,13 @@ class Steps:
         """Holds the part of an input, or of the result, that one iteration of `at` uses in a temporary.
 
         An input is packed in the order of the loops inside `at`. The result is summed there, and written out once.
+
+        Parameters
+        ----------
+        operand
+            The name of an input, or of the result.
+        at
+            The loop in whose body the temporary lives.
         """
         if operand == stage.target.operand.name:
             return _mark(stage, at, accumulates=True)
@@ -178,7 +259,15 @@ class Steps:
     @step
     @staticmethod
     def precompute(stage: Stage, expr: str, at: str) -> Stage:
-        """Computes a subexpression into a temporary, once for each iteration of `at`."""
+        """Computes a subexpression into a temporary, once for each iteration of `at`.
+
+        Parameters
+        ----------
+        expr
+            A part of the expression, as text.
+        at
+            The loop in whose body the temporary lives.
+        """
         found = find_subexpression(stage.term, expr)
         if found is None:
             raise ScheduleError(f"{expr!r} is not a part of {show(stage.term, casts=False)}. Keep its grouping.")
@@ -190,6 +279,13 @@ class Steps:
         """Promises that loop `v` has at most `extent` iterations. Each call checks it.
 
         The loop can then be unrolled, or held in registers.
+
+        Parameters
+        ----------
+        v
+            A loop whose extent does not depend on a pattern.
+        extent
+            The most iterations that it may have.
         """
         provenance, variable = stage.provenance, stage.loops[_place(stage, v)].variable
         if provenance.positions(variable):
@@ -206,6 +302,13 @@ class Steps:
 
         The loops must match its definition. "register_tile" and the dot products run on any processor, and "mma" on
         a GPU.
+
+        Parameters
+        ----------
+        v
+            The outermost of the loops to replace.
+        intrinsic
+            "register_tile", "dot_uint8_int8", "dot_int16" or "mma".
         """
         if intrinsic == nest.MATRIX_PRODUCT:
             for loop in stage.loops[_place(stage, v) :]:
@@ -227,6 +330,13 @@ class Steps:
 
         The units are a GPU's blocks, a block's warps or a warp's threads. They may share the terms of a reduction,
         which are then combined in a fixed order.
+
+        Parameters
+        ----------
+        v
+            The loop to map.
+        gpu_axis
+            "block", "warp" or "thread".
         """
         if gpu_axis not in nest.GPU_AXES:
             raise ScheduleError(f"there is no such GPU axis. They are {', '.join(map(repr, nest.GPU_AXES))}.")

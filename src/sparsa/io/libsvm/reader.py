@@ -37,16 +37,43 @@ def read_libsvm(
 ) -> tuple[Any, ...]:
     """Reads a LIBSVM, SVMlight or libffm file, plain or compressed, as `(X, y)`.
 
-    `X` is a `csr` tensor of `dtype`, in which a row's repeated ids are summed. `y` holds the labels as written:
-    a float64 array, or with `multilabel` a list of tuples.
+    Parameters
+    ----------
+    path
+        The file.
+    n_features
+        The number of columns. By default that of a count header, or else the least that holds every id.
+    zero_based
+        Whether ids start at 0. With "auto" they do if any id is 0, and start at 1 if any is `n_features`; otherwise at
+        1, or at 0 under a count header.
+    multilabel
+        Whether a row may have several labels, or none.
+    dtype
+        The type of the values in `X`.
+    query_id
+        Adds an array of each row's qid to the result.
+    fields
+        Adds an array of each entry's libffm field, in the order of `X.values`. A row's repeated ids then stay apart, in
+        a non-unique level.
+    header
+        Whether the first line holds the numbers of rows, features and labels.
+    bare_ids
+        If True, an id that has no value means 1. Otherwise it is an error.
 
-    `n_features` defaults to that of a count header, or else the least that holds every id. With `zero_based="auto"`,
-    ids start at 0 if any id is 0, and at 1 if any is `n_features`; otherwise at 1, or at 0 under a count header.
-    `header` says whether the first line holds the numbers of rows, features and labels. With `bare_ids`, an id that
-    has no value means 1; without it, such an id is an error.
+    Returns
+    -------
+    X : Tensor
+        A `csr` matrix, in which a row's repeated ids are summed.
+    y : ndarray or list of tuple
+        The labels as written: a float64 array, or with `multilabel` a tuple for each row.
 
-    `query_id` adds an array of each row's qid to the result. `fields` adds one of each entry's libffm field, in the
-    order of `X.values`; a row's repeated ids then stay apart, in a non-unique level.
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> _ = Path("clicks.svm").write_text("+1 1:0.5 3:2\\n-1 2:1\\n")
+    >>> X, y = sa.read_libsvm("clicks.svm")
+    >>> X.to_numpy().tolist(), y.tolist()
+    ([[0.5, 0.0, 2.0], [0.0, 1.0, 0.0]], [1.0, -1.0])
     """
     name, request = file_name(path), _request(dtype, multilabel, query_id, fields, header, bare_ids)
     numbering = Numbering(None if n_features is None else checked_count(n_features, "n_features", 0), _base(zero_based))
@@ -81,14 +108,39 @@ def stream_libsvm(
 ) -> Batches:
     """Yields one pass over some files, in batches such as `read_libsvm` gives. Only the last may be short.
 
-    `paths` is a path, a pattern such as `"day-*.svm.gz"`, or a list of those. Memory stays bounded, and a background
-    thread reads ahead; it ends when the generator is exhausted, closed or dropped.
+    Memory stays bounded. A background thread reads ahead, and ends when the generator is exhausted, closed or dropped.
 
-    With a `shuffle_buffer`, the files come in a random order and rows are mixed in a window of that many. The same
-    `seed` gives the same batches. `skip` leaves out the first so many batches, to resume a pass.
+    Parameters
+    ----------
+    paths
+        A path, a pattern such as "day-*.svm.gz", or a list of those.
+    batch_size
+        The number of rows in a batch.
+    n_features
+        The number of columns.
+    zero_based
+        Whether ids start at 0, in all the files. "auto" first reads on until it meets id 0 or the id `n_features`. If
+        there is neither, one file is read as `read_libsvm` would, and several are refused as ambiguous.
+    shuffle_buffer
+        If positive, the files come in a random order, and rows are mixed in a window of that many.
+    seed
+        The same seed gives the same batches.
+    skip
+        Leaves out the first so many batches, to resume a pass.
+    multilabel, dtype, query_id, fields, header, bare_ids
+        As for `read_libsvm`.
 
-    All files share one index base. `zero_based="auto"` first reads on until it meets id 0 or the id `n_features`.
-    If there is neither, one file is read as `read_libsvm` would, and several are refused as ambiguous.
+    Returns
+    -------
+    generator
+        Of `(X, y)` batches, with the arrays that `query_id` and `fields` add.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> _ = Path("day-1.svm").write_text("1 0:1 7:2\\n" * 5)
+    >>> [X.shape for X, y in sa.stream_libsvm("day-*.svm", 2, n_features=10)]
+    [(2, 10), (2, 10), (1, 10)]
     """
     stream = Stream.checked(paths, batch_size, n_features, shuffle_buffer, seed, skip)
     request = _request(dtype, multilabel, query_id, fields, header, bare_ids)

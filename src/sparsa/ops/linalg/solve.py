@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 
 import numpy as np
 
 from sparsa.array import interop
+from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.graph.assertions import Assert
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Cotangents, Graph, Scan
@@ -36,22 +37,55 @@ _MOST_IDLE_ROUNDS = 3
 
 
 def solve(
-    A: Any,
-    b: Any,
+    A: TensorLike,
+    b: TensorLike,
     method: str = "bicgstab",
     *,
-    x0: Any = None,
-    rtol: Any = None,
-    atol: Any = 0.0,
-    maxiter: Any = None,
-    M: Any = None,
-) -> Any:
+    x0: TensorLike | None = None,
+    rtol: SupportsFloat | None = None,
+    atol: SupportsFloat = 0.0,
+    maxiter: SupportsIndex | None = None,
+    M: TensorLike | None = None,
+) -> ArrayResult:
     """The `x` for which `A @ x` is `b`, which is a vector or has a column for each system.
 
-    `method` is "bicgstab", or "cg" if `A` is symmetric and positive definite. Each column ends with
-    `norm(b - A @ x) <= max(rtol * norm(b), atol)`, or else a `ConvergenceError` is raised. By default `rtol` is
-    1e-10, or 1e-5 in single precision, or as near to that as rounding allows. `M` is "jacobi", or a matrix near
-    the inverse of `A`. Gradients with respect to `A` and `b` come from one more solve, with the transpose.
+    A Krylov method runs until each column has `norm(b - A @ x) <= max(rtol * norm(b), atol)`. Gradients with respect to
+    `A` and `b` come from one more solve, with the transpose.
+
+    Parameters
+    ----------
+    A
+        A square matrix, in any format.
+    b
+        The right-hand side.
+    method
+        "bicgstab", or "cg" if `A` is symmetric and positive definite.
+    x0
+        A first guess, in the shape of `b`; by default zero.
+    rtol
+        By default 1e-10, or 1e-5 in single precision, or as near to that as rounding allows.
+    atol
+        The absolute tolerance.
+    maxiter
+        The most iterations; by default `10 * A.shape[0] + 100`.
+    M
+        The preconditioner: "jacobi", or a matrix near the inverse of `A`.
+
+    Returns
+    -------
+    ndarray
+        In the shape of `b`.
+
+    Raises
+    ------
+    ConvergenceError
+        If a column does not reach the tolerance.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[4.0, 1], [1, 3]], "csr")
+    >>> sa.solve(A, np.array([6.0, 7]), "cg").round(6)
+    array([1., 2.])
     """
     if not isinstance(method, str) or method not in METHODS:
         raise SparsaValueError(f"method must be 'bicgstab' or 'cg', not {method!r}")

@@ -23,10 +23,25 @@ class RankError(SparsaError, RuntimeError):
 
 
 def init(timeout: float = 120, **options: Any) -> tuple[int, int]:
-    """Joins the processes that `torchrun` started, over gloo, and gives this one's rank and the world's size.
+    """Joins the processes that `torchrun` started, over gloo. A process that was started by itself is a world of one.
 
-    An exchange fails if another rank takes more than `timeout` seconds to join it. `options` go to
-    `torch.distributed.init_process_group`. A process that was started by itself is a world of one.
+    Parameters
+    ----------
+    timeout
+        An exchange fails if another rank takes more than so many seconds to join it.
+    **options
+        Passed to `torch.distributed.init_process_group`.
+
+    Returns
+    -------
+    rank, size : int
+        This process's rank, and the number of ranks.
+
+    Examples
+    --------
+    >>> import sparsa.torch.distributed as sd
+    >>> sd.init()
+    (0, 1)
     """
     if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise SparsaValueError(f"timeout must be a positive number of seconds, not {timeout!r}")

@@ -22,12 +22,35 @@ _ABSENT, _DENSE, _SPARSE = range(3)
 class DataParallel(torch.nn.Module):
     """As PyTorch's `DistributedDataParallel`: each backward pass ends with the gradients averaged over the ranks.
 
-    The parameters and buffers start as rank 0's, except for those of sharded tables. With `broadcast_buffers`, the
-    buffers become rank 0's again before each forward pass that follows one of training. An embedding's gradient, and
-    any other that is sparse, travels as its non-zero rows. A parameter may go unused on some ranks, or on all.
+    An embedding's gradient, and any other that is sparse, travels as its non-zero rows. A parameter may go unused on
+    some ranks, or on all.
+
+    Parameters
+    ----------
+    module
+        The model. Its parameters and buffers start as rank 0's, except for those of sharded tables.
+    group
+        By default all the ranks.
+    broadcast_buffers
+        Whether the buffers become rank 0's again before each forward pass that follows one of training.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch.distributed as sd
+    >>> model = sd.DataParallel(torch.nn.Linear(2, 1))
+    >>> model(torch.tensor([[3.0, 4]])).sum().backward()
+    >>> model.module.weight.grad
+    tensor([[3., 4.]])
     """
 
-    def __init__(self, module: torch.nn.Module, group: Any = None, *, broadcast_buffers: bool = True) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        group: torch.distributed.ProcessGroup | None = None,
+        *,
+        broadcast_buffers: bool = True,
+    ) -> None:
         if not isinstance(module, torch.nn.Module):
             raise SparsaTypeError(f"DataParallel wraps a torch.nn.Module, not a {type(module).__name__}")
         super().__init__()

@@ -128,13 +128,33 @@ def save(
     path: str | os.PathLike[str],
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
-    metadata: Any = None,
+    metadata: object = None,
     *,
-    group: Any = None,
+    group: torch.distributed.ProcessGroup | None = None,
 ) -> None:
-    """Every rank calls it together. The folder at `path` then holds the new checkpoint, or else still the last one.
+    """Writes a checkpoint of a model and its optimizer. Every rank calls it together.
 
-    Rank 0's `metadata` is kept with it: a step count, say, or a scheduler's `state_dict`.
+    Parameters
+    ----------
+    path
+        A folder that all the ranks see. It then holds the new checkpoint, or else still the last one.
+    model
+        A module, which may be a `DataParallel` and may have sharded tables.
+    optimizer
+        Sparsa's or PyTorch's.
+    metadata
+        Rank 0's is kept with the checkpoint: a step count, say, or a scheduler's `state_dict`.
+    group
+        By default all the ranks.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch.distributed as sd
+    >>> model = torch.nn.Linear(2, 1)
+    >>> sd.save("checkpoint", model, metadata={"step": 40})
+    >>> sd.load("checkpoint", model)
+    {'step': 40}
     """
     parts, folder = _Parts(model, optimizer, group), _folder(path)
     world = parts.world
@@ -217,12 +237,36 @@ def load(
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
     *,
-    group: Any = None,
+    group: torch.distributed.ProcessGroup | None = None,
 ) -> Any:
     """Restores what `save` wrote, at any world size, and gives its metadata. Every rank calls it together.
 
     A checkpoint that is damaged or is for another model changes nothing. After a load that is cut short later than
     that, the ranks may differ, so `save` and the optimizer's `step` are refused until a load completes.
+
+    Parameters
+    ----------
+    path
+        The checkpoint's folder.
+    model, optimizer
+        What to restore, in place.
+    group
+        By default all the ranks.
+
+    Returns
+    -------
+    object
+        The metadata that was saved.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch.distributed as sd
+    >>> saved, fresh = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)
+    >>> sd.save("checkpoint", saved)
+    >>> _ = sd.load("checkpoint", fresh)
+    >>> torch.equal(fresh.weight, saved.weight)
+    True
     """
     parts, folder = _Parts(model, optimizer, group), _folder(path)
     world, manifest = parts.world, parts.world.together(lambda: _read_manifest(folder / _MANIFEST))

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 import sparsa as sa
 from sparsa.array.interop import to_dense_torch
+from sparsa.array.type_aliases import TensorLike
 from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
 from sparsa.storage.checks import checked_integer
 from sparsa.torch.clipping import WORLDS
@@ -49,7 +50,7 @@ class Shard(torch.nn.Module):
         std: float = 1.0,
         seed: int = 0,
         dtype: torch.dtype | None = None,
-        group: Any = None,
+        group: torch.distributed.ProcessGroup | None = None,
         _weight: Any = None,
     ) -> None:
         super().__init__()
@@ -77,8 +78,24 @@ class Shard(torch.nn.Module):
         self.weight = torch.nn.Parameter(weight)
 
     @classmethod
-    def from_pretrained(cls, embeddings: Any, freeze: bool = True, **options: Any) -> Self:
-        """Each rank copies its own rows of a whole table: a tensor, or an array such as a `np.memmap`."""
+    def from_pretrained(
+        cls, embeddings: torch.Tensor | np.ndarray[Any, Any], freeze: bool = True, **options: Any
+    ) -> Self:
+        """A sharded module from a whole table, of which each rank copies its own rows.
+
+        Parameters
+        ----------
+        embeddings
+            The table: a tensor, or an array such as a `np.memmap`.
+        freeze
+            If True, the table gets no gradient.
+        **options
+            The class's other arguments.
+
+        Returns
+        -------
+        ShardedEmbedding or ShardedEmbeddingBag
+        """
         if len(getattr(embeddings, "shape", ())) != 2:
             raise SparsaValueError("embeddings must be a tensor or an array with two dimensions")
         dtype = (embeddings if torch.is_tensor(embeddings) else to_dense_torch(np.array(embeddings[:0]))).dtype
@@ -143,12 +160,35 @@ class Shard(torch.nn.Module):
 
 
 class ShardedEmbedding(Shard):
-    """An `Embedding` whose rows are dealt out among the ranks, each of which updates its own.
+    """An `Embedding` whose rows are sharded among the ranks, each of which updates its own.
 
-    They start normal with standard deviation `std`, from `seed`, and are the same at any world size.
+    Rank `r` of `n` holds rows `r`, `r + n` and so on. Every rank must call the module together, and run its backward
+    pass too.
+
+    Parameters
+    ----------
+    num_embeddings, embedding_dim
+        The shape of the whole table.
+    padding_idx
+        As in PyTorch.
+    std, seed
+        The rows start normal with this standard deviation, from this seed, and are the same at any world size.
+    dtype
+        The type of the weights.
+    group
+        The process group; by default all the ranks.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch.distributed as sd
+    >>> table = sd.ShardedEmbedding.from_pretrained(torch.tensor([[1.0, 2], [3, 4], [5, 6]]))
+    >>> table(torch.tensor([2, 0]))
+    tensor([[5., 6.],
+            [1., 2.]])
     """
 
-    def forward(self, input: Any) -> torch.Tensor:
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
         rows: torch.Tensor = uncompiled(ShardedEmbedding._look_up)(self, input)
         return rows
 
@@ -157,7 +197,28 @@ class ShardedEmbedding(Shard):
 
 
 class ShardedEmbeddingBag(Shard):
-    """An `EmbeddingBag` whose rows are dealt out as those of a `ShardedEmbedding`."""
+    """An `EmbeddingBag` whose rows are sharded as those of a `ShardedEmbedding`.
+
+    Parameters
+    ----------
+    num_embeddings, embedding_dim
+        The shape of the whole table.
+    mode
+        "sum", "mean" or "max".
+    include_last_offset
+        Whether the offsets end with the number of ids, as in PyTorch.
+    **options
+        The other arguments of `ShardedEmbedding`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import sparsa.torch.distributed as sd
+    >>> bags = sd.ShardedEmbeddingBag.from_pretrained(torch.tensor([[1.0, 2], [3, 4], [5, 6]]), mode="sum")
+    >>> bags(torch.tensor([0, 2, 1]), torch.tensor([0, 2]))
+    tensor([[6., 8.],
+            [3., 4.]])
+    """
 
     def __init__(
         self,
@@ -173,7 +234,9 @@ class ShardedEmbeddingBag(Shard):
         super().__init__(num_embeddings, embedding_dim, **options)
         self.mode, self.include_last_offset = mode, include_last_offset
 
-    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> torch.Tensor:
+    def forward(
+        self, input: TensorLike, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
         bags: torch.Tensor = uncompiled(ShardedEmbeddingBag._pool)(self, input, offsets, per_sample_weights)
         return bags
 

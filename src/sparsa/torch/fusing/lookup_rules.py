@@ -57,7 +57,7 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Any:
-    bounds = offsets and offsets.array
+    bounds: Any = offsets and offsets.array
     if offsets and not include_last_offset:
         bounds = sa.concatenate([bounds, sa.full((1,), input.shape[0], offsets.dtype)])
     weights, padding = per_sample_weights and per_sample_weights.array, _padding(weight, padding_idx)
