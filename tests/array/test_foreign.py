@@ -105,3 +105,13 @@ def test_torch_values_indices_and_dtypes(torch):
 def test_importing_sparsa_imports_neither_library():
     code = "import sys, sparsa; sparsa.asarray([[1]], 'csr'); assert not {'torch', 'scipy.sparse'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32", "complex128"])
+@pytest.mark.parametrize("format", ["csr", "coo", "bsr", "dia", "lil", "dok"])
+def test_large_scipy_values_are_copied_whole(format, dtype):
+    expected = (1 + np.arange(61 * 67).reshape(61, 67) % 101).astype(dtype)
+    matrix = sp.csr_array(np.triu(np.tril(expected, 40), -40)).asformat(format)
+    expected, tensors = matrix.toarray(), [sa.asarray(matrix) for _ in range(2)]  # the second copy is native
+    matrix *= 0
+    assert all(np.array_equal(tensor.to_numpy(), expected) for tensor in tensors)

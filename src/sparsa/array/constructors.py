@@ -70,7 +70,7 @@ def asarray(
         tensor = source if dtype is None else source.astype(dtype, copy=False)
     elif interop.is_scipy(source):
         pattern, values = interop.from_scipy(source, dtype)
-        if copy is None and values is not None and (values.base is not None or values is getattr(obj, "data", None)):
+        if copy is None and values is not None and (values.base is not None or values is getattr(source, "data", None)):
             values = copied_values(values)
         tensor = _sharing(pattern, values)
     elif interop.is_sparse_torch(source):
