@@ -11,12 +11,12 @@ from sparsa.compiler.candidates import Candidate
 from sparsa.compiler.schedule.stage_analysis import FINE_CHOICES
 
 # The standard deviations of what the model does not know.
-_OF_LAYOUT, _OF_PICK, _OF_FINE_PICK, _OF_SCALE, _OF_NOISE = 0.25, 0.2, 0.08, 0.25, 0.06
+_OF_LAYOUT, _OF_KNOB, _OF_FINE_KNOB, _OF_SCALE, _OF_NOISE = 0.25, 0.2, 0.08, 0.25, 0.06
 _TRUST = 0.7  # the power to which the model's ratio between two candidates is believed at first
 
 
 class Posterior:
-    """Each format and each pick has an unknown effect, so one that has proved useless is not tried again elsewhere."""
+    """Each format and each knob has an unknown effect, so one that has proved useless is not tried again elsewhere."""
 
     def __init__(self, default: Candidate, seconds: float) -> None:
         self._estimate, self._seconds = default.option.seconds + 1e-7, seconds
@@ -28,7 +28,7 @@ class Posterior:
 
     def _features(self, candidate: Candidate) -> dict[Hashable, float]:
         formats = dict.fromkeys(candidate.choice.layout, _OF_LAYOUT)
-        knobs = {pick: _OF_FINE_PICK if pick[0] in FINE_CHOICES else _OF_PICK for pick in candidate.knobs.items()}
+        knobs = {knob: _OF_FINE_KNOB if knob[0] in FINE_CHOICES else _OF_KNOB for knob in candidate.knobs.items()}
         return {"scale": _OF_SCALE * self._ratio(candidate), "offset": _OF_NOISE, **formats, **knobs}  # type: ignore[dict-item]
 
     def observe(self, candidate: Candidate, seconds: float) -> None:

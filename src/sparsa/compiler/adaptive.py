@@ -81,7 +81,7 @@ class Adaptive:
         self._count = graph.argument_count
         self._variants: dict[Hashable, Variant] = {}
         self._prepared, self._plans = _Remembered(), _Remembered()
-        self.lender: int | None = None
+        self.pattern_owner: int | None = None
         self.entry: Callable[..., Any] | None = None
 
     def _key(self, flat: Sequence[Any]) -> Hashable:
@@ -140,10 +140,10 @@ class Adaptive:
             prepared = self._prepare(choices := {}, flat, patterns)
         if prepared:
             executable, variant = prepared.executable, self._variant(choices)
-            # The caller can only lend a result the pattern of one of its own arguments.
-            if executable.entry and self.entry is None and executable.lender in (None, *range(len(patterns))):
-                self.lender, self.entry = executable.lender, self._enter
-            entry = executable.entry if executable.lender == self.lender else None
+            # The caller can only give a result the pattern of one of its own arguments.
+            if executable.entry and self.entry is None and executable.pattern_owner in (None, *range(len(patterns))):
+                self.pattern_owner, self.entry = executable.pattern_owner, self._enter
+            entry = executable.entry if executable.pattern_owner == self.pattern_owner else None
             if len(self._plans) > _MOST_REMEMBERED:
                 self._plans = _Remembered()
             plan = _declining(entry) if entry and variant.pads else entry, prepared.flat, prepared

@@ -64,9 +64,9 @@ class Boundary:
         """Whether Python can tell its pattern without the entry's sizes."""
         if operand not in self.origins:
             return operand in at_hand
-        lender, dimensions = self.origins[operand]
+        owner, dimensions = self.origins[operand]
         is_sized = all(axis in dimensions or size.constant is not None for axis, size in enumerate(operand.shape))
-        return is_sized and self._is_foreseen(lender, at_hand)
+        return is_sized and self._is_foreseen(owner, at_hand)
 
 
 def _origins(nodes: Iterable[Node]) -> Iterable[tuple[Operand, Origin]]:
@@ -78,7 +78,7 @@ def _origins(nodes: Iterable[Node]) -> Iterable[tuple[Operand, Origin]]:
             dimensions = tuple(own.index(index) if index in own else -1 - n for n, index in enumerate(lent))
             yield node.result, (node.source.operand, dimensions)
         else:
-            yield from ((result, result.lender) for result in node.results if result.lender)
+            yield from ((result, result.pattern_owner) for result in node.results if result.pattern_owner)
 
 
 def _with_adoptions(nodes: Sequence[Node], adopted: set[Operand]) -> list[Node]:

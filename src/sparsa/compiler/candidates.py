@@ -29,7 +29,7 @@ from sparsa.storage.profile import Profile
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """`option` holds the estimated times. `nearby` are the picks that differ from its own in one choice."""
+    """`option` holds the estimated times. `nearby` are the knobs that differ from its own in one choice."""
 
     option: Option
     knobs: Knobs

@@ -49,9 +49,9 @@ class Call:
         """For each sparse operand that has an argument's pattern: that, with its dimensions in the operand's order."""
         found = {}
         for operand in (operand for operand in task.operands[1:] if operand.is_sparse):
-            lender, dimensions = operand.lender or (operand, tuple(range(len(operand.shape))))
-            if lender in self._patterns and sorted(dimensions) == list(range(len(dimensions))):
-                pattern = self._patterns[lender].transposed([*map(dimensions.index, range(len(dimensions)))])
+            owner, dimensions = operand.pattern_owner or (operand, tuple(range(len(operand.shape))))
+            if owner in self._patterns and sorted(dimensions) == list(range(len(dimensions))):
+                pattern = self._patterns[owner].transposed([*map(dimensions.index, range(len(dimensions)))])
                 more = [self.size(size) for size in operand.shape[len(dimensions) :]]
                 if not more or len(pattern.parts) == 1:
                     found[operand] = pattern.extended(more) if more else pattern

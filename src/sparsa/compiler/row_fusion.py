@@ -120,10 +120,10 @@ def separate_epilogue(node: Compute, stage: Stage) -> list[Compute]:
     )
     orders = tuple(tuple(level_coordinates(total, indices, n)) for n in range(len(parts_of(total.operand.format))))
     first = replace(node, target=total, value=masked(node.source, stage.reduction) if node.source else stage.reduction)
-    finish = substitute(node.value, {stage.reduction: total})
+    epilogue = substitute(node.value, {stage.reduction: total})
     # A mask may mention a summed index. The total has the same pattern, and does not.
-    finish = substitute(finish, {a: total for a in sparse_accesses(finish) if not set(a.indices) <= set(indices)})
-    return [first, Compute(node.target, finish, indices, orders, node.source)]
+    epilogue = substitute(epilogue, {a: total for a in sparse_accesses(epilogue) if not set(a.indices) <= set(indices)})
+    return [first, Compute(node.target, epilogue, indices, orders, node.source)]
 
 
 def in_double_precision(node: Compute, stage: Stage) -> list[Compute] | None:

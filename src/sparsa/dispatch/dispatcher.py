@@ -84,8 +84,8 @@ def call(
         executable = program.executable
         if program.is_direct and (entry := executable.entry):
             if (result := entry(*flat, *program.extras) if program.extras else entry(*flat)) is not None:
-                if executable.lender is not None:
-                    result = Tensor._of(patterns[executable.lender], result[-1])
+                if executable.pattern_owner is not None:
+                    result = Tensor._of(patterns[executable.pattern_owner], result[-1])
                 elif operator is programs.plain and key[0] is operator and not patterns:
                     programs.latest = program.guarded(entry) if type(executable) is Executable else None
                 if given is None or given[1] is None:

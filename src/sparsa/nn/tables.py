@@ -1,4 +1,4 @@
-"""Layers that pick rows out of a table, which takes memory only where it has been used."""
+"""Layers that look up rows in a table, which takes memory only where it has been used."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ from sparsa.tracing.number_tracers import ArgumentTracer
 from sparsa.tracing.trace import Trace
 from sparsa.tracing.tracer import TensorTracer, Tracer
 
-_ROWS, _WIDTH = 3, 5  # of the stand-ins
+_ROWS, _WIDTH = 3, 5  # of the tracers
 _RESERVED = ("weight", "gradient", "step", "stamps", "rows")
 
 

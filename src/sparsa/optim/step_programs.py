@@ -58,7 +58,7 @@ def _require_catch_up(member: Member) -> None:
 
 def _update_from(graph: Graph, table: Table, gradient: Operand, catches_up: bool) -> None:
     part = listed(gradient)
-    rows = part.pick if gradient.is_sparse else None
+    rows = part.lookup if gradient.is_sparse else None
     if catches_up and table.may_lag(whole=rows is None):
         graph.nodes.append(CatchUp(table, rows))
     graph.nodes.append(Update(table, rows, (part,)))

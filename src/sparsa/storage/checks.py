@@ -117,7 +117,7 @@ def check_part(format: Format, shape: Sequence[int], levels: Sequence[LevelArray
             if not level.is_single:
                 owners = np.repeat(np.arange(np.size(counts)), counts)
                 tied = owners[:-1] == owners[1:]
-                require(level.has_padding or len(digits) == size, f"level {depth} has entries under a blank")
+                require(level.has_padding or len(digits) == size, f"level {depth} has entries under padding")
             is_sorted = not (tied & (digits[:-1] > digits[1:])).any()
             require(is_sorted or not level.is_sorted, f"level {depth} is not sorted")
             tied = tied & (digits[:-1] == digits[1:])

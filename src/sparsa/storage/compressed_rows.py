@@ -223,10 +223,10 @@ def pack_rows(
         offsets: Array = np.empty(rows + 1, np.int64)
         coordinates = np.empty(count, index_dtype)
         limit = min(columns, 1 << (8 * indices.itemsize - (indices.dtype.kind == "i")))
-        verdict = _copy_and_check(indptr, indices, limit, offsets, coordinates)
-        if verdict == _CANONICAL:
+        validity = _copy_and_check(indptr, indices, limit, offsets, coordinates)
+        if validity == _CANONICAL:
             return ValuePermutation(rows_pattern(format, shape, offsets, coordinates))
-        if verdict == _VALID and (permutation := _tidy(format, shape, offsets, coordinates, sum_repeats)):
+        if validity == _VALID and (permutation := _tidy(format, shape, offsets, coordinates, sum_repeats)):
             return permutation
     check_offsets(indptr, names[0], rows, count)
     minors = checked_indices(indices, names[1], columns, 1 - major)

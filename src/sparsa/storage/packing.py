@@ -153,7 +153,7 @@ def _pack_composite(
     owners = np.zeros(0, np.int64)
     if count:
         starts = run_starts(keys, count)
-        owners = sized.rule.deal(shape[axes[0]], np.diff(np.flatnonzero(starts[1]), append=count), keys[1:])
+        owners = sized.rule.partition(shape[axes[0]], np.diff(np.flatnonzero(starts[1]), append=count), keys[1:])
         owners = owners[starts[-1]][np.cumsum(starts[-1]) - 1]  # repeats stay together, so the parts are disjoint
     parts, targets, base = [], np.empty(count, np.int64), 0
     for number, part_format in enumerate(parts_of(sized)):

@@ -48,7 +48,7 @@ class Pattern:
     """Checked, sorted, read-only index arrays, with one `Part` for each part of the format.
 
     A value array has one slot for each position of the last level, part after part. Slots that are
-    blank or outside the shape hold no entry, and kernels never read them.
+    padding or outside the shape hold no entry, and kernels never read them.
 
     Patterns with the same `identity` share their index arrays, so a kernel walks them once for all.
     """

@@ -73,7 +73,7 @@ class Profile:
         self._sizes: dict[Format, list[float]] = {}
 
     def level_sizes(self, format: Format) -> list[float]:
-        """How many positions each level would have. Blank slots are not counted."""
+        """How many positions each level would have. Padding is not counted."""
         if format not in self._sizes:
             sizes = [1.0]
             for depth, (coordinate, level) in enumerate(zip(format.coordinates, format.levels)):
@@ -92,7 +92,7 @@ class Profile:
         return _distinct(digits) * (self._scale if by_rows else 1)
 
     def slots(self, format: Format) -> float:
-        """How many values it would store, with padding and blanks."""
+        """How many values it would store, with padding."""
         last = format.levels[-1]
         if not last.has_padding or not self.count:
             return self.level_sizes(format)[-1]

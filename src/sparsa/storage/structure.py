@@ -76,7 +76,7 @@ def default_format(ndim: int, repeats: bool = False, dense_rows: bool = True) ->
 
 
 def _can_have_repeats(format: AnyFormat) -> bool:
-    """A composite has none unless all its parts keep them, since packing sums them before it deals."""
+    """A composite has none unless all its parts keep them, since packing sums them before it partitions."""
     return keeps_repeats(format) if isinstance(format, Composite) else may_repeat(format)
 
 

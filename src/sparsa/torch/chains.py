@@ -109,7 +109,7 @@ class _Tracer(fx.Tracer):
 
 
 class _Deferring(TorchFunctionMode):
-    """Records the calls that have no stand-in among their operands, which FX would make only once, while tracing.
+    """Records the calls that have no tracer among their operands, which FX would make only once, while tracing.
 
     Questions about a tensor's shape or type are answered, and `inspected` has the ids of those tensors.
     """
@@ -140,7 +140,7 @@ class _Deferring(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _spread_sizes() -> Iterator[None]:
-    """PyTorch refuses a stand-in for a size in `torch.zeros(x.size(0), 4)`, before any mode sees the call."""
+    """PyTorch refuses a tracer for a size in `torch.zeros(x.size(0), 4)`, before any mode sees the call."""
 
     def call(function: Callable[..., Any], *sizes: Any, **keywords: Any) -> Any:
         proxy = next((size for size in tree_leaves(sizes) if isinstance(size, fx.Proxy)), None)

@@ -112,7 +112,7 @@ def _fuse(module: nn.Module, watch: Watch, names: dict[nn.Module, str]) -> Itera
             if watch.stateful.intersection(module.modules()):
                 raise UnsupportedError("it changes a tensor of its module")
             forward = FusedForward(module, watch.calls[module], watch.with_lookups, name)
-        except Exception as error:  # the user's code can fail in any way on stand-ins
+        except Exception as error:  # the user's code can fail in any way on tracers
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             yield Decision(name, "kept", f"its forward cannot be traced as a whole: {cause}")
         else:

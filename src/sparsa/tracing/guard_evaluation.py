@@ -20,7 +20,7 @@ from sparsa.storage.handle import SHAPE
 # Gives the number from a call's flat arguments, or from None for the call that is being traced.
 Evaluator = Callable[[Sequence[Any] | None], Any]
 
-# What a forecast raises on arguments of other kinds than the traced ones. The entry would decline those too.
+# What an evaluator raises on arguments of other kinds than the traced ones. The entry would decline those too.
 MISFITS = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 
 SIZE_OPERATIONS: dict[str, Callable[[int, int], int]] = {
@@ -42,7 +42,7 @@ def argument(place: int, example: Any) -> Evaluator:
 
 
 class _Combined:
-    """A function of other forecasts. A loop can chain thousands, so each is evaluated once, without recursion."""
+    """A function of other evaluators. A loop can chain thousands, so each is evaluated once, without recursion."""
 
     def __init__(self, function: Callable[..., Any], parts: Sequence[Evaluator]) -> None:
         self.function, self.parts = function, parts

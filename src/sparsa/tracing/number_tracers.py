@@ -124,7 +124,7 @@ class ArgumentTracer(NumberTracer):
 
     def __init__(self, trace: Any, name: str, place: int | None, kind: Kind, example: Scalar) -> None:
         super().__init__(trace, name, kind, example, False)
-        self._place = [place]  # these are shared with its stand-in in a loop's body
+        self._place = [place]  # these are shared with its tracer in a loop's body
         self._operands: dict[DType, Operand] = {}
 
     @property

@@ -1,4 +1,4 @@
-"""Tracing: running a function on stand-ins for its arguments, to record a Graph."""
+"""Tracing: running a function on tracers for its arguments, to record a Graph."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class Trace:
         self._named_numbers: set[Any] = set()
         self._passed: dict[Any, ArgumentTracer] = {}
         self._tables: list[TracedTable] = []
-        self._given_tables: list[tuple[int, Array, TensorTracer]] = []  # an argument's place, weights and stand-in
+        self._given_tables: list[tuple[int, Array, TensorTracer]] = []  # an argument's place, weights and tracer
         self._examples: dict[Operand, tuple[int, Array]] = {}
         if observer and observer.references.has_users_code and "torch" in sys.modules:
             from sparsa.tracing.torch_tape import Tape  # which imports PyTorch
@@ -124,7 +124,7 @@ class Trace:
         return self._passed[key]
 
     def capture_number(self, evaluator: Evaluator | None, example: Scalar) -> int:
-        """Gives its place among the flat arguments. Without a forecast, it stays as it is."""
+        """Gives its place among the flat arguments. Without an evaluator, it stays as it is."""
         assert self.graph.example_arguments is not None
         self.graph.example_arguments.append(example)
         self.captures.append(NumberCapture(evaluator, example) if evaluator else Capture(example))
@@ -143,7 +143,7 @@ class Trace:
         return operand
 
     def argument(self, name: str, value: Any) -> Tracer:
-        """The stand-in for the next argument, which must be normalised."""
+        """The tracer for the next argument, which must be normalised."""
         if self.graph.example_arguments is not None:
             self.graph.example_arguments.append(value.item() if isinstance(value, np.generic) else value)
         if isinstance(value, Tensor):

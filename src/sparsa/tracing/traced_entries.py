@@ -102,7 +102,7 @@ def with_slots(x: TensorTracer, slots: TensorTracer) -> TensorTracer:
 
 
 def _may_be_padded(operand: Operand) -> bool:
-    """Blanks, or dense levels at the end that may reach outside the shape."""
+    """Padding, or dense levels at the end that may reach outside the shape."""
     for part in parts_of(operand.format):
         overhangs = not part.levels[-1].stores_coordinates and not all(c.is_plain for c in part.coordinates)
         if overhangs or any(level.has_padding for level in part.levels):
@@ -170,8 +170,8 @@ def with_entry_values(trace: Trace, x: TensorTracer, values: Tracer) -> Tracer:
 def ones_on(trace: Trace, x: TensorTracer) -> Tracer:
     if not x.has_pattern:  # a dense tensor may be traced as a plain array, and stores every element
         return trace.dense_pattern(x.sizes)
-    lender = pattern_root(Access(x.operand, everywhere(x.operand))).operand
-    return TensorTracer(trace, on_pattern(trace.graph, lender, x.operand, has_values=False), None)
+    owner = pattern_root(Access(x.operand, everywhere(x.operand))).operand
+    return TensorTracer(trace, on_pattern(trace.graph, owner, x.operand, has_values=False), None)
 
 
 def coords_of(trace: Trace, x: TensorTracer) -> Tracer:

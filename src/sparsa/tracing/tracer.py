@@ -1,4 +1,4 @@
-"""The stand-ins that a traced function computes with."""
+"""Tracers: what a traced function computes with, in place of its arguments' values."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ Held = dict[Operand | tuple[Operand] | int, Any]
 class Executable:
     """Call `run`; or `entry`, if there is one, which takes the flat arguments and gives the one result.
 
-    That is a dense array, or a tuple that ends in the values for the pattern of tensor argument `lender`.
+    That is a dense array, or a tuple that ends in the values for the pattern of tensor argument `pattern_owner`.
 
     Both give None if the arguments are not those that the graph was traced for.
     """
@@ -43,8 +43,8 @@ class Executable:
         self._hosted, self._entry_count = boundary.hosted, boundary.interface.argument_count
         self.gives_arrays = all(output.structure is None and output not in self._hosted for output in graph.outputs)
         is_single = self._is_plain and len(graph.outputs) == 1
-        self.lender = _lending_argument(graph.outputs[0], self._tensors) if is_single else None
-        self.entry = entry if is_single and (self.gives_arrays or self.lender is not None) else None
+        self.pattern_owner = _owning_argument(graph.outputs[0], self._tensors) if is_single else None
+        self.entry = entry if is_single and (self.gives_arrays or self.pattern_owner is not None) else None
 
     def run(self, flat: Sequence[Any], patterns: Sequence[Pattern]) -> Sequence[Result] | None:
         """`patterns` are those whose handles are among the flat arguments, in order."""
@@ -124,11 +124,11 @@ def pattern_of(
     if operand not in origins:
         pattern: Pattern = held[operand]
         return pattern
-    lender, dimensions = origins[operand]
-    if lender in origins:  # only its deciding levels are wanted, so the other sizes do not matter
-        pattern = pattern_of(lender, shape and tuple(1 if d < 0 else shape[d] for d in dimensions), held, origins)
+    owner, dimensions = origins[operand]
+    if owner in origins:  # only its deciding levels are wanted, so the other sizes do not matter
+        pattern = pattern_of(owner, shape and tuple(1 if d < 0 else shape[d] for d in dimensions), held, origins)
     else:
-        pattern = held[lender]
+        pattern = held[owner]
     if (axes := _transposition(dimensions, len(operand.shape))) is not None:
         same = pattern.transposed(axes) if axes else pattern
         if shape is None or shape == same.shape:
@@ -143,7 +143,7 @@ def pattern_of(
 
 @functools.cache
 def _transposition(dimensions: tuple[int, ...], rank: int) -> tuple[int, ...] | None:
-    """The axes that turn a lender into its borrower: none if they are the same, and None if dimensions come or go."""
+    """The axes that turn an owner's pattern into its sharer's: none if equal, and None if dimensions come or go."""
     if sorted(dimensions) != list(range(rank)):
         return None
     return () if dimensions == tuple(range(rank)) else tuple(map(dimensions.index, range(rank)))
@@ -172,9 +172,9 @@ def _with_other_blocks(pattern: Pattern, dimensions: tuple[int, ...], shape: tup
     return known
 
 
-def _lending_argument(result: Operand, tensors: Sequence[tuple[int, Operand]]) -> int | None:
+def _owning_argument(result: Operand, tensors: Sequence[tuple[int, Operand]]) -> int | None:
     same = tuple(range(len(result.shape)))
-    return next((number for number, (_, tensor) in enumerate(tensors) if result.lender == (tensor, same)), None)
+    return next((number for number, (_, tensor) in enumerate(tensors) if result.pattern_owner == (tensor, same)), None)
 
 
 def built_pattern(operand: Operand, pieces: Iterator[Any]) -> Pattern:

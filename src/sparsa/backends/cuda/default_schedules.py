@@ -1,6 +1,6 @@
-"""Default schedules for a GPU, from the same traits of a stage as those for a CPU.
+"""Default schedules for a GPU, from the same analysis of a stage as those for a CPU.
 
-The rules give each *row*, the outermost axis of the result, to a group of threads, and pick the axis along which
+The rules give each *row*, the outermost axis of the result, to a group of threads, and knob the axis along which
 those threads read consecutive memory. A result with no long axis shares a reduction among blocks instead.
 """
 
@@ -42,7 +42,7 @@ def default_schedule(stage: Stage, target: Target, lanes: int | None = None) -> 
 
 
 def varied_schedules(stage: Stage, target: Target, knobs: Knobs) -> Iterator[tuple[Knobs, Schedule]]:
-    """The legal schedules that differ from these picks in one choice."""
+    """The legal schedules that differ from these knobs in one choice."""
 
     def build(knobs: Knobs) -> tuple[StageAnalysis, Scheduled | None]:
         analysis = StageAnalysis(stage, target)
@@ -77,7 +77,7 @@ def _balanced(analysis: StageAnalysis) -> Scheduled | None:
         lanes = nest.along_elements(axis, None)
     else:
         nest.bindings[inside], lanes = "thread", WARP
-    nest.deal_rows(chunk, lanes)
+    nest.map_rows(chunk, lanes)
     return _first_legal(analysis.stage, iter([nest.finished()]))
 
 
@@ -154,7 +154,7 @@ class _Nest:
         self.replace(axis.name, f"{axis.name}_entry")
         return f"{axis.name}_entry"
 
-    def deal_rows(self, name: str, lanes: int) -> None:
+    def map_rows(self, name: str, lanes: int) -> None:
         threads = self.analysis.choose("threads", USUAL_THREADS, USUAL_THREADS // 2, USUAL_THREADS * 2)
         block, warp = self.split(name, "block", "warp", threads // lanes)
         self.bindings |= {block: "block", warp: "warp"}
@@ -255,7 +255,7 @@ def _by_rows(analysis: StageAnalysis, row: Axis, lanes: int | None, is_threaded:
             same = (a for a in analysis.inputs if not a.operand.is_sparse and analysis.space.axes_of(a) == {row, dense})
             once = [access.operand.name for access in analysis.inputs]
             cached = [access.operand.name for access in same if once.count(access.operand.name) == 1]
-    nest.deal_rows(name, lanes)
+    nest.map_rows(name, lanes)
     schedule = nest.finished()
     is_cached = bool(cached) and analysis.choose("cache", True, False)
     for operand in cached if is_cached else ():
@@ -326,6 +326,6 @@ def _on_tensor_cores(analysis: StageAnalysis) -> Schedule | None:
     elif (entries := _entry_axis(analysis, *analysis.held[:1])) and entries in analysis.free:
         nest.bindings |= {block: "block", nest.counted(entries): "warp"}
     else:
-        nest.deal_rows(block, WARP)
+        nest.map_rows(block, WARP)
     totals_at = nest.order[nest.order.index(str(first)) - 1]
     return nest.finished().cache(analysis.stage.target.operand.name, totals_at).tensorize(tiles[0][1], MATRIX_PRODUCT)

@@ -25,7 +25,7 @@ _MOST_PRIVATE_ELEMENTS = 1024
 
 
 class Team(NamedTuple):
-    """A block is `groups` of `lanes` threads. "warp" deals to the groups, and "thread" within each."""
+    """A block is `groups` of `lanes` threads. "warp" maps a loop onto the groups, and "thread" onto their lanes."""
 
     groups: int
     lanes: int

@@ -55,7 +55,7 @@ _GROUPS_AT_ONCE = 2048  # roughly, on a large GPU
 
 
 class Program:
-    """What a call must supply is listed by operand, in `words`: see `residence.words_of`.
+    """What a call must supply is listed by operand, in `words`: see `device_cache.words_of`.
 
     `guard` must hold of those. The `unaligned` operands are the ones whose address may not suit a vector.
     """
@@ -234,7 +234,7 @@ _LOWERINGS: dict[type, Callable[[DeviceFrame, Any], None]] = {
     Bags: check_offsets,
     PermuteValues: _move,
     Selection: lambda frame, selection: selection.lower(frame),
-    PartitionIds: lambda frame, deal: sort_lookups(frame, deal.buckets),
+    PartitionIds: lambda frame, node: sort_lookups(frame, node.buckets),
     RowSums: sum_rows,
     Update: update,
     CatchUp: catch_up,

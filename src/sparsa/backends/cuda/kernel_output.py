@@ -127,7 +127,7 @@ class _Writer(Writer):
         super().__init__(frame, plan.plan)
         self.device, self.units, self.carries = plan, units, carries
         self.emitter = ThreadMappedEmitter(
-            self.emitter, {move.loop.name: units.deals[axis] for axis, move in plan.bound.items()}
+            self.emitter, {move.loop.name: units.mappings[axis] for axis, move in plan.bound.items()}
         )
         self.emitter.enter = SharedTemporaries(frame, plan, units)
 

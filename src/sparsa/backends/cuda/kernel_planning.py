@@ -137,9 +137,9 @@ def _row(stage: Staged) -> Index | None:
     if len(stage.plans) > 1 or node.schedule is not None or plan.needs_fill or device.matrix or dimension is None:
         return None
     row, cut = node.target.indices[dimension], plan.stage.provenance.maker.get(plan.moves[0].variable)
-    is_dealt = [device.bound.get(axis) for axis in ("block", "warp")] == list(plan.moves[:2])
+    is_mapped = [device.bound.get(axis) for axis in ("block", "warp")] == list(plan.moves[:2])
     is_row = isinstance(cut, Cut) and {cut.whole} == plan.stage.space.axes_of(row)
-    return row if is_dealt and is_row and all(axis.coordinate.is_plain for axis in plan.moves[0].axes) else None
+    return row if is_mapped and is_row and all(axis.coordinate.is_plain for axis in plan.moves[0].axes) else None
 
 
 def _joined(kernel: Kernel, stage: Staged, target: Target) -> Kernel | None:

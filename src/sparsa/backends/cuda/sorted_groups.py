@@ -1,4 +1,4 @@
-"""Brings the entries that pick the same row of a table together, by sorting them, and sums them in their order."""
+"""Groups the entries that look up the same row of a table, by sorting them, and sums them in their order."""
 
 from __future__ import annotations
 
@@ -86,10 +86,10 @@ class GroupColumns(Columns):
 
 
 def _spans(frame: DeviceFrame, buckets: Buckets) -> Iterator[tuple[Walk, Expression, Expression]]:
-    """The slots of all the picks are numbered end to end."""
+    """The slots of all the lookups are numbered end to end."""
     start: Expression = ZERO
-    for pick in buckets.picks:
-        walk = Walk(frame, pick)
+    for lookup in buckets.lookups:
+        walk = Walk(frame, lookup)
         yield walk, start, start + walk.slots
         start += walk.slots
 
@@ -102,7 +102,7 @@ def sort_lookups(frame: DeviceFrame, buckets: Buckets) -> None:
 
     def id_in(walk: Walk, slot: Expression, place: Expression, id: Symbol) -> None:
         run = builder.first_where(0, walk.runs, lambda run: walk.end_position(run) > slot)
-        with builder.when(run < walk.runs), builder.when(walk.first_position(run) <= slot):  # or the slot is blank
+        with builder.when(run < walk.runs), builder.when(walk.first_position(run) <= slot):  # or the slot is padding
             builder.store(runs, place, run)
             builder.assign(id, walk.id_at(run, slot))
 
@@ -117,7 +117,7 @@ def sort_lookups(frame: DeviceFrame, buckets: Buckets) -> None:
 
 
 class Entries:
-    """Those of sorted picks."""
+    """Those of sorted lookups."""
 
     def __init__(self, frame: DeviceFrame, buckets: Buckets) -> None:
         self.frame, self.builder, self.buckets = frame, frame.builder, buckets

@@ -1,4 +1,4 @@
-"""Sweeps whose bound loops are dealt out to blocks, groups and threads, and the temporaries that those share."""
+"""Emits loops that are mapped onto blocks, groups and threads, and the temporaries that those share."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ from sparsa.compiler.schedule.provenance import Variable
 _MOST_TURNS_IN_LINE = 4
 
 
-class PartitionIds(NamedTuple):
+class ThreadMapping(NamedTuple):
     """This is `unit` of so many `units`. `turn` numbers the iterations that it gets."""
 
     unit: Expression
@@ -45,8 +45,8 @@ class PartitionIds(NamedTuple):
     turn: Variable
 
 
-def deal(unit: Expression, units: Expression | int) -> PartitionIds:
-    return PartitionIds(unit, as_index(units), Variable("turn"))
+def map_onto(unit: Expression, units: Expression | int) -> ThreadMapping:
+    return ThreadMapping(unit, as_index(units), Variable("turn"))
 
 
 class Units:
@@ -56,10 +56,10 @@ class Units:
         self.builder, self.team, thread = builder, team, cast(device.THREAD, UINT32)
         self.lane = builder.let(as_index(thread % team.lanes), "thread") if team.lanes > 1 else ZERO
         self.group = builder.let(as_index(thread // team.lanes), "warp") if team.groups > 1 else ZERO
-        self.deals = {
-            "block": deal(builder.let(device.BLOCK, "block"), device.BLOCKS),
-            "warp": deal(self.group, team.groups),
-            "thread": deal(self.lane, team.lanes),
+        self.mappings = {
+            "block": map_onto(builder.let(device.BLOCK, "block"), device.BLOCKS),
+            "warp": map_onto(self.group, team.groups),
+            "thread": map_onto(self.lane, team.lanes),
         }
 
     def synchronise(self, scope: str) -> None:
@@ -71,20 +71,20 @@ class Units:
 
 
 class ThreadMappedEmitter(LoopEmitter):
-    """`deals` says, by their names, which loops are dealt out."""
+    """`mappings` says, by their names, which loops are mapped onto threads."""
 
-    def __init__(self, like: LoopEmitter, deals: Mapping[str, PartitionIds]) -> None:
+    def __init__(self, like: LoopEmitter, mappings: Mapping[str, ThreadMapping]) -> None:
         vars(self).update(vars(like))
-        self.deals, self.in_runs = deals, ()
+        self.mappings, self.in_runs = mappings, ()
 
     def sharers(self, move: LoweredLoop) -> Expression:
-        return self.deals[move.loop.name].units if move.is_marked and move.loop.name in self.deals else ONE
+        return self.mappings[move.loop.name].units if move.is_marked and move.loop.name in self.mappings else ONE
 
     def iterate(self, move: LoweredLoop, values: Range, point: Point, iteration: Iteration) -> None:
-        if not move.is_marked or move.loop.name not in self.deals:
+        if not move.is_marked or move.loop.name not in self.mappings:
             super().iterate(move, values, point, iteration)
             return
-        unit, units, turn = self.deals[move.loop.name]
+        unit, units, turn = self.mappings[move.loop.name]
         origin, step = values.low if values.window is None else values.origin, known(units)
         lows = [] if values.window is None else [low for low in values.lows if (low <= origin) != TRUE]
 
@@ -103,7 +103,7 @@ class ThreadMappedEmitter(LoopEmitter):
 
 @dataclass(frozen=True)
 class SharedTemporaries:
-    """The `enter` of a stage's main sweeps. The threads that will read a temporary fill it together."""
+    """The `enter` of a stage's main loop emitters. The threads that will read a temporary fill it together."""
 
     frame: Frame
     device: DevicePlan
@@ -128,14 +128,14 @@ class SharedTemporaries:
         size = -(-temporary_size(stage, temporary.moves) // lanes) * lanes
         data: Expression = builder.local(element, size * (units.team.groups if scope == "warp" else 1), "packed", True)
         data = offset(data, units.group * size) if scope == "warp" else data
-        everyone = units.deals["thread"] if scope == "warp" else deal(device.THREAD, units.team.threads)
+        everyone = units.mappings["thread"] if scope == "warp" else map_onto(device.THREAD, units.team.threads)
         loops = [move for move in temporary.moves if move.is_marked]
         names = [move.loop.name for move in loops if not move.vectorized or len(loops) == 1]
-        deals = dict.fromkeys(names[-1:], everyone)
+        mappings = dict.fromkeys(names[-1:], everyone)
         if scope == "block" and len(names) > 1 and units.team.groups > 1:
-            deals = {names[0]: units.deals["warp"], names[-1]: units.deals["thread"]}
+            mappings = {names[0]: units.mappings["warp"], names[-1]: units.mappings["thread"]}
         emitter = ThreadMappedEmitter(
-            LoopEmitter(frame, stage, temporary.walked, presence(temporary.expression)), deals
+            LoopEmitter(frame, stage, temporary.walked, presence(temporary.expression)), mappings
         )
         layout = emitter.ranges.layout(temporary.moves)
 
@@ -143,6 +143,6 @@ class SharedTemporaries:
             value = Evaluator(frame, emitter.cursors, inside).value(temporary.expression)
             builder.store(data, inside.offset_in(layout), cast(value, element))
 
-        with builder.when(TRUE if deals else equal(everyone.unit, 0)):
+        with builder.when(TRUE if mappings else equal(everyone.unit, 0)):
             emitter.run(temporary.moves, point, store)
         return Packed(data, layout)

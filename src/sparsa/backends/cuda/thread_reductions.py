@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sparsa.backends.cuda.gpu_plan import DevicePlan
 from sparsa.backends.cuda.matrix_plans import MatrixProduct
-from sparsa.backends.cuda.thread_mapping import SharedTemporaries, ThreadMappedEmitter, Units, deal
+from sparsa.backends.cuda.thread_mapping import SharedTemporaries, ThreadMappedEmitter, Units, map_onto
 from sparsa.compiler.loop import device
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.device import MATRIX_COLUMNS, MATRIX_DEPTH, MATRIX_ROWS
@@ -38,12 +38,15 @@ class DeviceAccumulator(Accumulator):
     def __init__(self, frame: Frame, plan: DevicePlan, reduction: Reduce, units: Units) -> None:
         super().__init__(frame, plan.plan, reduction)
         self.device, self.units = plan, units
-        deals = {move.loop.name: units.deals[axis] for axis, move in plan.bound.items()}
-        self.emitter, self.writer = ThreadMappedEmitter(self.emitter, deals), ThreadMappedEmitter(self.writer, deals)
+        mappings = {move.loop.name: units.mappings[axis] for axis, move in plan.bound.items()}
+        self.emitter, self.writer = (
+            ThreadMappedEmitter(self.emitter, mappings),
+            ThreadMappedEmitter(self.writer, mappings),
+        )
         self.emitter.enter = SharedTemporaries(frame, plan, units)
-        dealt = {move.span: units.deals[axis] for axis, move in plan.bound.items()}
+        mapped = {move.span: units.mappings[axis] for axis, move in plan.bound.items()}
         self.layout = tuple(
-            (dealt[span].turn, ceiling_divide(extent, dealt[span].units)) if span in dealt else (span, extent)
+            (mapped[span].turn, ceiling_divide(extent, mapped[span].units)) if span in mapped else (span, extent)
             for span, extent in self.layout
         )
 
@@ -132,7 +135,7 @@ class DeviceAccumulator(Accumulator):
     def _at(self, emitter: LoopEmitter, places: dict[LoweredLoop, Expression], point: Point, body: Body) -> None:
         """Runs the body at one iteration of each move, if that exists: as if there were a unit for every iteration."""
         extent = self.plan.stage.provenance.exact_extent
-        deals = {move.loop.name: deal(place, extent(move.loop.variable) or 1) for move, place in places.items()}
-        ThreadMappedEmitter(emitter, deals).run(
+        mappings = {move.loop.name: map_onto(place, extent(move.loop.variable) or 1) for move, place in places.items()}
+        ThreadMappedEmitter(emitter, mappings).run(
             [move for move in self.moves if move in places], replace(point, temporaries={}), body
         )

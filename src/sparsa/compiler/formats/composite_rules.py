@@ -1,4 +1,4 @@
-"""The rules by which a composite deals its entries out."""
+"""The rules by which a composite partitions its entries."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Rule:
         """Why the numbers do not suit this rule and so many parts, if they do not."""
         raise NotImplementedError
 
-    def deal(self, rows: int, lengths: Array, others: list[Array]) -> Array:
+    def partition(self, rows: int, lengths: Array, others: list[Array]) -> Array:
         """The part of each entry. Entries come row by row, sorted by their indices along the `others` axes.
 
         `lengths` has the entry count of each of the `rows` that is not empty.
@@ -59,7 +59,7 @@ class Leading(Rule):
             return "leading takes one number, the width"
         return None if parts == 2 else f"leading deals to 2 parts, not {parts}"
 
-    def deal(self, rows: int, lengths: Array, others: list[Array]) -> Array:
+    def partition(self, rows: int, lengths: Array, others: list[Array]) -> Array:
         third = -(-rows // 3)
         width = self.numbers[0] if self.numbers else np.sort(lengths)[-third] if third <= len(lengths) else 0
         return (ranges(np.zeros_like(lengths), lengths) >= width).astype(np.int64)
@@ -77,5 +77,5 @@ class RowLength(Rule):
         wanted = len(self.numbers) + 1
         return None if parts == wanted else f"{self} deals to {wanted} parts, not {parts}"
 
-    def deal(self, rows: int, lengths: Array, others: list[Array]) -> Array:
+    def partition(self, rows: int, lengths: Array, others: list[Array]) -> Array:
         return np.repeat(np.searchsorted(self.numbers, lengths), lengths)

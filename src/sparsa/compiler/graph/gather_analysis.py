@@ -1,4 +1,4 @@
-"""Finds which rows of a table an access picks, and moves picks in front of the work that is done row by row."""
+"""Finds which rows of a table an access gathers, and moves lookups in front of the work that is done row by row."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ from sparsa.compiler.notation.presence import (
 
 
 def find_lookup(access: Access, formula: Presence) -> RowLookup | None:
-    """How an access that counts only where the formula holds picks rows. None if it may read any."""
+    """The rows that an access gathers, if it counts only where the formula holds. None if it may read any."""
     if not access.subscripts or access.operand.structure is not None:
         return None
     id = access.subscripts[0]
@@ -63,12 +63,12 @@ def find_lookup(access: Access, formula: Presence) -> RowLookup | None:
     return sampled if sampled and is_walkable(sampled) else RowLookup(id, tuple(places), None, is_padded)
 
 
-def is_walkable(pick: RowLookup) -> bool:
+def is_walkable(lookup: RowLookup) -> bool:
     """Whether the entries lie in runs of slots, as they do in every format that batches come in."""
-    if pick.pattern is None:
+    if lookup.pattern is None:
         return True
-    format = pick.pattern.operand.format
-    if not (isinstance(format, Format) and is_plain(format) and deciding_depth(format) == len(pick.indices) <= 2):
+    format = lookup.pattern.operand.format
+    if not (isinstance(format, Format) and is_plain(format) and deciding_depth(format) == len(lookup.indices) <= 2):
         return False
     return all(level.is_contiguous for level in format.levels)
 
@@ -109,23 +109,23 @@ def hoist_lookups(graph: Graph, tables: Collection[Operand], start: int = 0, sto
 
     def rewritten(node: Compute) -> Compute:
         for access, formula in reads_of(node):
-            if access.operand in derived and (pick := find_lookup(access, formula)):
+            if access.operand in derived and (lookup := find_lookup(access, formula)):
                 value = value_at(derived[access.operand], access)
                 if outer_reductions(value):
-                    if not is_walkable(pick):
+                    if not is_walkable(lookup):
                         continue
-                    value = stored(value, pick)
+                    value = stored(value, lookup)
                 elif node.schedule is not None and not isinstance(value, Access):
                     continue
                 return rewritten(replace(node, value=substitute(node.value, {access: value})))
         return node
 
-    def stored(value: Expression, pick: RowLookup) -> Access:
-        indices, first = tuple(dict.fromkeys([*pick.indices, *free_indices(value)])), len(graph.nodes)
+    def stored(value: Expression, lookup: RowLookup) -> Access:
+        indices, first = tuple(dict.fromkeys([*lookup.indices, *free_indices(value)])), len(graph.nodes)
         graph.known = {}  # what it holds may be made later than here
-        if pick.pattern:
-            sampled = {r: replace(r, body=masked(pick.pattern, r.body)) for r in outer_reductions(value)}
-            result = define(graph, indices, masked(pick.pattern, substitute(value, sampled)))
+        if lookup.pattern:
+            sampled = {r: replace(r, body=masked(lookup.pattern, r.body)) for r in outer_reductions(value)}
+            result = define(graph, indices, masked(lookup.pattern, substitute(value, sampled)))
         else:
             result = define(graph, indices, value, format=dense_format(range(len(indices))))
         added = graph.nodes[first:]

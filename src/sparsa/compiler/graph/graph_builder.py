@@ -231,8 +231,8 @@ class _Definition:
         if source is not None:
             format = result_formats.shared_format(source.operand.format, source.indices, indices)
             is_whole = set(source.indices) <= set(indices)
-            lender = (source.operand, tuple(map(indices.index, source.indices))) if is_whole else None
-            result = Operand(self.name, dtype, shape, format, source.operand.structure, lender=lender)
+            owner = (source.operand, tuple(map(indices.index, source.indices))) if is_whole else None
+            result = Operand(self.name, dtype, shape, format, source.operand.structure, pattern_owner=owner)
         elif built is not None:
             format = result_formats.built_format(value, indices, numbered, orders[0], built, self.format)
             result = Operand(self.name, dtype, shape, decide_widths(graph, format, shape), Structure())

@@ -71,7 +71,7 @@ def fingerprint(graph: Graph) -> str:
         if isinstance(node, Compute):
             texts = [show(part, name) for part in (node.target, node.value, node.source) if part]
             lines.append((texts, [*map(name, node.indices)], node.orders, node.schedule, node.pads, node.is_planned))
-            lines.append(node.result.lender and name(node.result.lender[0]))
+            lines.append(node.result.pattern_owner and name(node.result.pattern_owner[0]))
         elif isinstance(node, BoundsCheck):
             lines.append((show(node.subscript, name), name(node.size), [*map(name, node.indices)]))
         else:
@@ -100,7 +100,7 @@ def _describe(thing: object, name: Callable[[Any], str]) -> object:
             kind,
             [*map(name, thing.shape)],
             thing.structure and name(thing.structure),
-            (thing.lender or ())[1:],
+            (thing.pattern_owner or ())[1:],
         )
     if isinstance(thing, Index):
         return thing.name, name(thing.extent)

@@ -37,7 +37,7 @@ _MOST_PERMUTED = 5
 
 @dataclass(frozen=True)
 class Problem:
-    """`formula` says where the loops have work. A `source` lends its pattern to the result, so it stays as it is.
+    """`formula` says where the loops have work. The result shares the pattern of `source`, which stays as it is.
 
     If the result's pattern is built, `built` holds the indices that get its compressed levels and those above.
     """

@@ -75,7 +75,7 @@ class Convert:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """The source's packed values, seen in another shape or on the pattern of the result's lender. Nothing runs."""
+    """The source's packed values, seen in another shape or on another operand's pattern. Nothing runs."""
 
     result: Operand
     source: Operand
@@ -86,7 +86,7 @@ class View:
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        return (self.source, self.result.lender[0]) if self.result.lender else (self.source,)
+        return (self.source, self.result.pattern_owner[0]) if self.result.pattern_owner else (self.source,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,7 +226,7 @@ class Graph:
     A result with a `destination` is written into that input. `limits` are the ranges that sizes must stay
     in for the decisions made while tracing to hold; `conditions` test the flat arguments for the decisions
     that depend on other numbers. `supplied` are the inputs that another program made, not the user. Their
-    patterns may happen to be another input's, and their lenders may be absent.
+    patterns may happen to be another input's, and their owners may be absent.
     """
 
     argument_count: int = 0

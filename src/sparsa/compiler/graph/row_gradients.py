@@ -60,10 +60,10 @@ class WholeReadError(SparsaTypeError):
 
 
 class RowTerm(NamedTuple):
-    """The cotangent of `table[row, *columns]`, to be summed over the indices. `pick` says which rows those are."""
+    """The cotangent of `table[row, *columns]`, to be summed over the indices. `lookup` says which rows those are."""
 
     row: Expression
-    pick: RowLookup
+    lookup: RowLookup
     columns: tuple[Index, ...]
     term: Expression
     indices: tuple[Index, ...]
@@ -71,16 +71,16 @@ class RowTerm(NamedTuple):
 
 def row_term(access: Access, term: Expression, indices: Sequence[Index]) -> RowTerm:
     formula = presence(term)
-    if (pick := find_lookup(access, formula)) is None:
+    if (lookup := find_lookup(access, formula)) is None:
         raise WholeReadError(access.operand)
     columns: list[Index] = []
     for subscript, size in zip(access.subscripts[1:], access.operand.shape[1:]):
-        if not isinstance(subscript, Index) or subscript in (*columns, *pick.indices):
+        if not isinstance(subscript, Index) or subscript in (*columns, *lookup.indices):
             column = Index("column", size)
             term = masked(formula, apply("where", apply("equal", column, subscript), term, Number(term.dtype, 0)))
             subscript = column
         columns.append(subscript)
-    return RowTerm(access.subscripts[0], pick, tuple(columns), term, tuple(dict.fromkeys([*indices, *columns])))
+    return RowTerm(access.subscripts[0], lookup, tuple(columns), term, tuple(dict.fromkeys([*indices, *columns])))
 
 
 def listed(gradient: Operand) -> Contribution:
@@ -92,21 +92,24 @@ def listed(gradient: Operand) -> Contribution:
 def contributions(
     graph: Graph, table: Operand, terms: Sequence[RowTerm], changing: Collection[Operand] = ()
 ) -> list[Contribution]:
-    """One for each distinct pick. None reads an array in `changing`, other than in the row that it is for."""
+    """One for each distinct lookup. None reads an array in `changing`, other than in the row that it is for."""
     merged: dict[Hashable, Contribution] = {}
     for term in terms:
         part = _contribution(graph, table, term, changing)
-        if (first := merged.setdefault(part.pick.key, part)) is not part:
-            same = dict(zip((*part.pick.indices, *part.columns), (*first.pick.indices, *first.columns)))
+        if (first := merged.setdefault(part.lookup.key, part)) is not part:
+            same = dict(zip((*part.lookup.indices, *part.columns), (*first.lookup.indices, *first.columns)))
             value = apply("add", first.term, substitute(part.term, same))
-            merged[part.pick.key] = Contribution(first.pick, first.columns, value)
+            merged[part.lookup.key] = Contribution(first.lookup, first.columns, value)
     return list(merged.values())
 
 
 def grouped(graph: Graph, table: Operand, parts: Sequence[Contribution]) -> tuple[Buckets, tuple[Contribution, ...]]:
-    """The buckets of these contributions, and the contributions in the order of their picks."""
-    buckets, by_key = buckets_for(graph, [part.pick for part in parts], table.shape[0]), {p.pick.key: p for p in parts}
-    return buckets, tuple(by_key[pick.key] for pick in buckets.picks)
+    """The buckets of these contributions, and the contributions in the order of their lookups."""
+    buckets, by_key = (
+        buckets_for(graph, [part.lookup for part in parts], table.shape[0]),
+        {p.lookup.key: p for p in parts},
+    )
+    return buckets, tuple(by_key[lookup.key] for lookup in buckets.lookups)
 
 
 def row_sparse_gradient(graph: Graph, table: Operand, terms: Sequence[RowTerm]) -> Operand:
@@ -139,39 +142,39 @@ def expand_row_sums(graph: Graph, start: int) -> None:
 
 
 def _ordinary_sum(graph: Graph, table: Operand, term: RowTerm) -> Operand:
-    return summed_by_rows(graph, table, term.pick.id, term.columns, term.term, term.indices)
+    return summed_by_rows(graph, table, term.lookup.id, term.columns, term.term, term.indices)
 
 
 def _contribution(graph: Graph, table: Operand, given: RowTerm, changing: Collection[Operand]) -> Contribution:
-    row, pick, columns, term, indices = given
-    if not is_walkable(pick):
+    row, lookup, columns, term, indices = given
+    if not is_walkable(lookup):
         return listed(_ordinary_sum(graph, table, given))
     aliases = _aliases(graph, changing)
 
     def is_local(value: Expression) -> bool:
         """Whether it can be worked out from one entry, while other rows are being updated."""
-        is_aligned = all(pick.pattern and footprint(a) == footprint(pick.pattern) for a in sparse_accesses(value))
+        is_aligned = all(lookup.pattern and footprint(a) == footprint(lookup.pattern) for a in sparse_accesses(value))
         unsafe = (a for a in accesses(value) if a.operand in aliases and (a.operand, *a.subscripts[:1]) != (table, row))
         is_plain = all(a.operand.is_sparse or not a.operand.structure for a in accesses(value))
         return is_aligned and is_plain and not any(unsafe) and not outer_reductions(value)
 
-    own = (*pick.indices, *columns)
+    own = (*lookup.indices, *columns)
     summed = tuple(index for index in indices if index not in own)
     if not summed and is_local(term):
         producers = {node.result: node for node in graph.nodes if isinstance(node, Compute) and is_elementwise(node)}
         term = unmasked(term)
-        while found := _next_to_inline(term, pick, producers, is_local):
+        while found := _next_to_inline(term, lookup, producers, is_local):
             term = substitute(term, found)
-        return Contribution(pick, columns, simplified(term))
-    if pick.pattern:
-        stored = define(graph, own, masked(pick.pattern, total(summed, term)))
+        return Contribution(lookup, columns, simplified(term))
+    if lookup.pattern:
+        stored = define(graph, own, masked(lookup.pattern, total(summed, term)))
     else:
         stored = define(graph, own, total(summed, term), format=dense_format(range(len(own))))
-    return Contribution(pick, columns, Access(stored, own))
+    return Contribution(lookup, columns, Access(stored, own))
 
 
 def _next_to_inline(
-    term: Expression, pick: RowLookup, producers: dict[Operand, Compute], is_local: Callable[[Expression], bool]
+    term: Expression, lookup: RowLookup, producers: dict[Operand, Compute], is_local: Callable[[Expression], bool]
 ) -> dict[Access, Expression]:
     """A copy costs nothing to redo; and what is as large as the gradient itself is not to be stored."""
     for access in accesses(term):
@@ -181,7 +184,7 @@ def _next_to_inline(
             continue
         value = value_at(producer, access)
         work = sum(isinstance(part, Apply) for part in evaluated(simplified(unmasked(producer.value))))
-        is_large = set(pick.indices) <= set(free_indices(access))
+        is_large = set(lookup.indices) <= set(free_indices(access))
         if (not work or (is_large and work <= _MOST_RECOMPUTED_OPERATIONS)) and is_local(value):
             return {access: unmasked(value)}
     return {}

@@ -11,7 +11,7 @@ import numpy as np
 from sparsa.compiler.graph.nodes import CustomOp, Graph
 from sparsa.compiler.lower.frame import Frame
 from sparsa.compiler.lower.training.catch_up import catch_up, read_rows
-from sparsa.compiler.lower.training.group_by import Buckets, deal
+from sparsa.compiler.lower.training.group_by import Buckets, partition_ids
 from sparsa.compiler.lower.training.row_lookups import Contribution, RowLookup
 from sparsa.compiler.lower.training.row_sums import sum_rows
 from sparsa.compiler.lower.training.table_layout import Rows, Table, operands_of
@@ -40,7 +40,7 @@ def _table_text(table: Table, name: Name) -> str:
 
 @dataclass(frozen=True, eq=False)
 class PartitionIds(CustomOp):
-    """Deals the entries of some picks into buckets by id."""
+    """Partitions a batch's lookups by table row, so that each row's gradient is summed once."""
 
     buckets: Buckets
 
@@ -50,18 +50,20 @@ class PartitionIds(CustomOp):
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        return _distinct(*(pick.operands for pick in self.buckets.picks))
+        return _distinct(*(lookup.operands for lookup in self.buckets.lookups))
 
     def describe(self, name: Name) -> str:
-        return f"{name(self.buckets.ids)} = group({', '.join(pick.describe(name) for pick in self.buckets.picks)})"
+        return (
+            f"{name(self.buckets.ids)} = group({', '.join(lookup.describe(name) for lookup in self.buckets.lookups)})"
+        )
 
     def lower(self, frame: Frame) -> None:
-        deal(frame, self.buckets)
+        partition_ids(frame, self.buckets)
 
 
-def buckets_for(graph: Graph, picks: Sequence[RowLookup], rows: Size) -> Buckets:
-    """Tables that are read through the same picks share their buckets."""
-    distinct = {pick.key: pick for pick in picks}
+def buckets_for(graph: Graph, lookups: Sequence[RowLookup], rows: Size) -> Buckets:
+    """Tables that are read through the same lookups share their buckets."""
+    distinct = {lookup.key: lookup for lookup in lookups}
     dtype = np.dtype(np.int32 if graph.is_at_most(rows, 2**31 - 1) else np.int64)
     if (key := ("buckets", frozenset(distinct), dtype)) not in graph.known:
         name = graph.fresh_name()
@@ -99,7 +101,7 @@ class CatchUp(CustomOp):
 
 @dataclass(frozen=True, eq=False)
 class ReadRows(CustomOp):
-    """Gives some of the rule's variables, by number, for the picked rows as they are now. No row changes."""
+    """Gives some of the rule's variables, by number, for the looked-up rows as they are now. No row changes."""
 
     table: Table
     rows: RowLookup
@@ -122,7 +124,7 @@ class ReadRows(CustomOp):
 
 @dataclass(frozen=True, eq=False)
 class Update(CustomOp):
-    """One step of the table's rule, for rows that are up to date. `parts` has the contribution of each pick."""
+    """One step of the table's rule, for rows that are up to date. `parts` has the contribution of each lookup."""
 
     table: Table
     rows: Rows

@@ -71,13 +71,13 @@ def on_pattern(graph: Graph, slots: Operand, like: Operand, has_values: bool = T
     """A tensor with the pattern of `like`, whose slots are those of a packed array."""
     indices = everywhere(like)
     root = pattern_root(Access(like, indices))
-    lender = root.operand, tuple(map(indices.index, root.indices))
+    owner = root.operand, tuple(map(indices.index, root.indices))
     result = replace(
         like,
         name=graph.fresh_name(),
         dtype=slots.dtype if has_values else np.dtype(np.float64),
         has_values=has_values,
-        lender=lender,
+        pattern_owner=owner,
     )
     graph.nodes.append(View(result, slots))
     return result
@@ -90,7 +90,7 @@ def pattern_of(graph: Graph, operand: Operand) -> Operand:
         return operand
     if root.subscripts == indices:
         return root.operand
-    if (key := ("pattern", operand.lender, *(size.root for size in operand.shape))) not in graph.known:
+    if (key := ("pattern", operand.pattern_owner, *(size.root for size in operand.shape))) not in graph.known:
         graph.known[key] = on_pattern(graph, root.operand, operand, has_values=False)
     bare: Operand = graph.known[key]
     return bare

@@ -34,7 +34,7 @@ from sparsa.storage.handle import PartView
 
 @dataclass(frozen=True)
 class Result:
-    """The plans that write one result: one, or one for each part of a composite. `source` lends its pattern."""
+    """The plans that write one result: one, or one for each part of a composite. `source` owns its pattern."""
 
     plans: tuple[Plan, ...]
     schedules: tuple[Schedule, ...]
@@ -72,7 +72,7 @@ class Alias:
 
     @property
     def reads(self) -> set[Operand]:
-        return {self.source, *(self.operand.lender or ())[:1]}
+        return {self.source, *(self.operand.pattern_owner or ())[:1]}
 
 
 @dataclass(frozen=True)
@@ -212,10 +212,10 @@ def release_unread(frame: Frame, needed: set[Operand], outside: Sequence[Express
 def alias(frame: Frame, step: Alias) -> None:
     operand = step.operand
     values = frame.buffers[step.source].values if operand.has_values else None
-    if operand.lender is None:
+    if operand.pattern_owner is None:
         frame.buffers[operand] = Buffer(values, frame.packed_strides(operand))
     else:
-        frame.buffers[operand] = Buffer(values, (), _shared_parts(frame, operand, *operand.lender))
+        frame.buffers[operand] = Buffer(values, (), _shared_parts(frame, operand, *operand.pattern_owner))
 
 
 def _launch(frame: Frame, kernel: Kernel, destinations: Mapping[Operand, Operand]) -> None:
@@ -259,10 +259,10 @@ def layout(frame: Frame, result: Result) -> tuple[Buffer, tuple[Expression, ...]
     return Buffer(None, (), parts), (sum((part.slots for part in parts), ZERO),)
 
 
-def _shared_parts(frame: Frame, operand: Operand, lender: Operand, dimensions: Sequence[int]) -> tuple[PartView, ...]:
-    """The lender's deciding levels, then the operand's own dense ones. `dimensions` maps the lender's to its own."""
+def _shared_parts(frame: Frame, operand: Operand, owner: Operand, dimensions: Sequence[int]) -> tuple[PartView, ...]:
+    """The owner's deciding levels, then the operand's own dense ones. `dimensions` maps the owner's to its own."""
     parts, shape = [], frame.shape(operand)
-    for number, view in enumerate(frame.buffers[lender].parts):
+    for number, view in enumerate(frame.buffers[owner].parts):
         format = part_format(operand, number)
         levels = list(view.levels[: deciding_depth(format)])
         for coordinate in format.coordinates[len(levels) :]:

@@ -27,7 +27,7 @@ def prefetch(
     iterator: LevelIterator | None,
     point: Point,
 ) -> None:
-    """`now` is the loop's slot on the track, or else its coordinate. The look-ahead stays before `end`."""
+    """`now` is the loop's slot on the level iterator, or else its coordinate. The look-ahead stays before `end`."""
     if not (move.is_last and move.axis) or move.vectorized:
         return
     builder = frame.builder

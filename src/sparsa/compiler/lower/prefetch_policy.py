@@ -1,4 +1,4 @@
-"""Decides at run time whether to prefetch the dense operands whose rows a loop picks.
+"""Decides at run time whether to prefetch the dense operands whose rows a loop gathers.
 
 Each decision is a branch, so one kernel serves every size and pattern.
 """

@@ -1,7 +1,7 @@
-"""Copies a dense operand to aligned memory, if a sparse level picks each of its rows many times.
+"""Copies a dense operand to aligned memory, if a sparse level gathers each of its rows many times.
 
-NumPy does not align arrays to cache lines, so each row lies on one more line than it needs, and every pick fetches
-that line too. An operand that fits the shared cache needs far more picks: its copy must cross from core to core.
+NumPy does not align arrays to cache lines, so each row lies on one more line than it needs, and every gather fetches
+that line too. An operand that fits the shared cache needs far more gathers: its copy must cross from core to core.
 """
 
 import functools
@@ -19,15 +19,15 @@ from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.schedule.plan import Plan
 
 LARGE_BYTES, _MOST_BYTES = 32 << 20, 256 << 20
-_PICKS_FOR_EACH_LINE = 2  # a pick saves one line, and the copy moves each line twice
+_GATHERS_FOR_EACH_LINE = 2  # a gather saves one line, and the copy moves each line twice
 _PICKS_FOR_EACH_CACHED_LINE, _PICKS_FOR_EACH_ROW = 24, 40
 
 
 @contextmanager
 def realigned(frame: Frame, plans: Sequence[Plan], written: Collection[Operand]) -> Iterator[None]:
-    picks = _picks(frame, plans)
-    originals = {operand: frame.buffers[operand] for operand in picks if operand not in written}
-    copies = [_copy(frame, operand, picks[operand]) for operand in originals]
+    gathers = _picks(frame, plans)
+    originals = {operand: frame.buffers[operand] for operand in gathers if operand not in written}
+    copies = [_copy(frame, operand, gathers[operand]) for operand in originals]
     yield
     frame.buffers.update(originals)
     for copy in copies:
@@ -35,13 +35,13 @@ def realigned(frame: Frame, plans: Sequence[Plan], written: Collection[Operand])
 
 
 def _picks(frame: Frame, plans: Sequence[Plan]) -> dict[Operand, Expression]:
-    """How many rows are picked from each operand. The loops that pick are those that may prefetch."""
-    picks: dict[Operand, Expression] = {}
+    """How many rows are gathered from each operand. The loops that gather are those that may prefetch."""
+    gathers: dict[Operand, Expression] = {}
     for wanted, level in (found for plan in plans for found in prefetches(frame, plan)):
         operand = wanted.access.operand
         if level and operand.strides == "packed" and len(operand.shape) > 1 and _may_be_lines(frame, operand):
-            picks[operand] = level.size + picks.get(operand, 0)
-    return picks
+            gathers[operand] = level.size + gathers.get(operand, 0)
+    return gathers
 
 
 def _may_be_lines(frame: Frame, operand: Operand) -> bool:
@@ -50,7 +50,7 @@ def _may_be_lines(frame: Frame, operand: Operand) -> bool:
     return operand.dtype.kind != "b" and math.prod(sizes) * operand.dtype.itemsize % frame.target.line_bytes == 0
 
 
-def _copy(frame: Frame, operand: Operand, picks: Expression) -> Expression:
+def _copy(frame: Frame, operand: Operand, gathers: Expression) -> Expression:
     """Null if it would not pay."""
     builder, buffer, line = frame.builder, frame.buffers[operand], frame.target.line_bytes
     element, count = buffer.data.type.element, builder.let(frame.slots(operand), "count")
@@ -58,9 +58,9 @@ def _copy(frame: Frame, operand: Operand, picks: Expression) -> Expression:
     straddles = equal(row & line - 1, 0) & not_equal(cast(buffer.data, INDEX) & line - 1, 0)
     copy = builder.variable(cast(NULL, buffer.data.type), "aligned")
     is_large = builder.let(size > LARGE_BYTES, "is_large")
-    pays = picks * line > select(is_large, _PICKS_FOR_EACH_LINE, _PICKS_FOR_EACH_CACHED_LINE) * size
-    if frame.target.splits_slowly:  # then a pick saves a load for each of its lines
-        pays |= picks * row > _PICKS_FOR_EACH_ROW * size
+    pays = gathers * line > select(is_large, _GATHERS_FOR_EACH_LINE, _PICKS_FOR_EACH_CACHED_LINE) * size
+    if frame.target.splits_slowly:  # then a gather saves a load for each of its lines
+        pays |= gathers * row > _PICKS_FOR_EACH_ROW * size
     with builder.when(straddles & pays & (size <= _MOST_BYTES)):
         room = frame.status.allocate(element, [count], "aligned")
 

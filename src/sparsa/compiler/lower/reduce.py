@@ -55,8 +55,10 @@ class Accumulator:
         self.type = arithmetic_type(type_of(reduction.dtype))
         self.identity = Constant(self.type, reduction.identity.value)
         self.emitter = LoopEmitter(frame, stage, stage.walked, stage.formula, Temporaries(frame, plan))
-        finish = accesses(substitute(stage.value, {reduction: reduction.identity}))
-        self.writer = LoopEmitter(frame, stage, finish if stage.assembles else [*finish, stage.target], stage.coverage)
+        epilogue = accesses(substitute(stage.value, {reduction: reduction.identity}))
+        self.writer = LoopEmitter(
+            frame, stage, epilogue if stage.assembles else [*epilogue, stage.target], stage.coverage
+        )
         self.layout = self.emitter.ranges.layout(plan.tile)
         self.dots = Dots(self.emitter, plan, plan.intrinsic) if plan.intrinsic else None
         last = self.moves[-2 if self.dots else -1] if self.moves else None

@@ -24,7 +24,7 @@ from sparsa.compiler.schedule.plan import Plan, Temporary
 
 @dataclass(frozen=True)
 class Temporaries:
-    """The `enter` of a stage's main sweeps."""
+    """The `enter` of a stage's main loop emitters."""
 
     frame: Frame
     plan: Plan

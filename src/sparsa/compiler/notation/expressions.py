@@ -29,7 +29,7 @@ class Structure:
 class Operand:
     """A tensor in a program. One without a structure is a plain array, or a scalar held by value.
 
-    If its pattern is another operand's, `lender` holds that one, and its own dimension for each of the lender's.
+    If its pattern is another operand's, `pattern_owner` holds that one, and its own dimension for each of the owner's.
     """
 
     name: str
@@ -40,7 +40,7 @@ class Operand:
     has_values: bool = True
     strides: Strides = "packed"
     by_value: bool = False
-    lender: tuple[Operand, tuple[int, ...]] | None = None
+    pattern_owner: tuple[Operand, tuple[int, ...]] | None = None
 
     @property
     def is_sparse(self) -> bool:

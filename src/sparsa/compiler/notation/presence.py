@@ -119,10 +119,10 @@ def distinct_footprints(found: Iterable[Access]) -> list[Access]:
 
 def pattern_root(access: Access) -> Access:
     """An access to the operand that first had this pattern. Masks name it, so that they keep no values alive."""
-    if access.operand.lender is None:
+    if access.operand.pattern_owner is None:
         return access
-    lender, dimensions = access.operand.lender
-    return Access(lender, tuple(access.subscripts[dimension] for dimension in dimensions))
+    owner, dimensions = access.operand.pattern_owner
+    return Access(owner, tuple(access.subscripts[dimension] for dimension in dimensions))
 
 
 def rooted(formula: Presence) -> Presence:

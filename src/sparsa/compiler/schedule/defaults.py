@@ -1,6 +1,6 @@
 """Default schedules, and their variations, from rules that read a stage's accesses, formats and target.
 
-The rules pick the axis to vectorize along, by which accesses it steps through one element at a time,
+The rules knob the axis to vectorize along, by which accesses it steps through one element at a time,
 and then arrange tiles, packing, prefetching and threads around that choice. Wherever a rule could go
 another way it says so with `choose`, and those ways are what the tuner tries.
 """
@@ -43,7 +43,7 @@ def flat_schedule(stage: Stage, target: Target) -> Schedule | None:
 
 
 def varied_schedule(analysis: StageAnalysis, knobs: Knobs) -> tuple[Schedule, list[Knobs]]:
-    """The schedule for these picks, which may be illegal; and the picks that differ from them in one choice."""
+    """The schedule for these knobs, which may be illegal; and the knobs that differ from them in one choice."""
     analysis.knobs, analysis.offered, analysis.taken = knobs, {}, {}
     schedule, analysis.knobs = _schedule(analysis), analysis.taken
     return schedule, [{**analysis.knobs, name: other} for name, others in analysis.offered.items() for other in others]

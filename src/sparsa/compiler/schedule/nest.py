@@ -35,7 +35,7 @@ class Loop:
     temporaries: tuple[Expression, ...] = ()
     accumulates: bool = False  # whether the result is summed in a temporary, and written once an iteration
     intrinsic: Any = None  # the `DotProduct` that runs this loop and the one inside it
-    binding: str | None = None  # the GPU axis that its iterations are dealt out along, or MATRIX_PRODUCT
+    binding: str | None = None  # the GPU axis that its iterations are mapped onto, or MATRIX_PRODUCT
 
     @property
     def is_plain(self) -> bool:
@@ -89,7 +89,7 @@ class Stage:
 
     @property
     def is_bound(self) -> bool:
-        """Whether its loops are dealt out on a GPU."""
+        """Whether its loops are mapped onto a GPU's threads."""
         return any(loop.binding for loop in self.loops)
 
     @property

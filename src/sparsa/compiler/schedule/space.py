@@ -15,7 +15,7 @@ from sparsa.compiler.schedule.provenance import Axis
 
 @dataclass(frozen=True, eq=False)
 class LevelIterator:
-    """One storage level as a stage walks it. Accesses that reach it the same way share the track."""
+    """One storage level as a stage walks it. Accesses that reach it the same way share the level iterator."""
 
     parent: LevelIterator | None
     level: Level
@@ -94,7 +94,7 @@ class Space:
         return frozenset(axis for number in numbers for axis in self._sources[number])
 
     def axes_for(self, iterator: LevelIterator | None) -> frozenset[Axis]:
-        """The axes that must be known to find a position on this track."""
+        """The axes that must be known to find a position on this level iterator."""
         if iterator is None:
             return frozenset()
         if iterator.coordinate in self.axis_at:
@@ -104,7 +104,7 @@ class Space:
         )
 
     def chain(self, access: Access) -> tuple[LevelIterator, ...]:
-        """An access's tracks from the top level down. A plain array has none."""
+        """An access's level iterators from the top level down. A plain array has none."""
         operand = access.operand
         if operand.structure is None:
             return ()
@@ -119,10 +119,10 @@ class Space:
         return self._chains[access]
 
     def iterators(self, found: Iterable[Access]) -> tuple[LevelIterator, ...]:
-        """The tracks of these accesses, parents first."""
+        """The level iterators of these accesses, parents first."""
         return tuple(dict.fromkeys(iterator for access in found for iterator in self.chain(access)))
 
     @property
     def known_iterators(self) -> tuple[LevelIterator, ...]:
-        """The tracks of every access that has been asked about."""
+        """The level iterators of every access that has been asked about."""
         return tuple(self._iterators.values())

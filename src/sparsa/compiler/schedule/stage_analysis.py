@@ -36,7 +36,7 @@ class StageAnalysis:
         self.stage, self.space, self.target, self.threads = stage, stage.space, target, threads
         self.knobs: Knobs = {}
         self.offered: dict[str, list[object]] = {}  # the answers that each choice so far did not take
-        self.taken: dict[str, object] = {}  # the picks that made a difference
+        self.taken: dict[str, object] = {}  # the knobs that made a difference
         self.axes = list(self.space.axes)
         self.iterators = self.space.iterators(stage.walked)
         self.inputs = [part for part in evaluated(stage.term) if isinstance(part, Access) and part.subscripts]
@@ -114,7 +114,7 @@ class StageAnalysis:
         return schedule
 
     def prefetch(self, schedule: Schedule, inner: Axis, width: int | None = None, rows: str | None = None) -> Schedule:
-        """Rows that a sparse level or an id picks out of a dense operand are beyond the hardware's guessing.
+        """Rows that a sparse level or an id gathers from a dense operand defeat the hardware's prefetcher.
 
         `rows` is the name of the outermost held loop, if a step has changed it.
         """

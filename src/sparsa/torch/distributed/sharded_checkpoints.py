@@ -214,7 +214,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def _dealt_again(pieces: Sequence[torch.Tensor], world: World) -> torch.Tensor:
+def _resharded(pieces: Sequence[torch.Tensor], world: World) -> torch.Tensor:
     """This rank's rows, from the shards of a world of another size. Only those rows are read."""
     rows = torch.arange(sum(map(len, pieces)))[world.rank :: world.size]
     result = pieces[0].new_empty((len(rows), *pieces[0].shape[1:]))
@@ -286,7 +286,7 @@ def load(
         with _named("read", folder):
             shares: list[dict[str, Any]] = [torch.load(file, weights_only=True, mmap=True) for file in files]
         for name in parts.tables:
-            shares[0]["model"][name] = _dealt_again([share["model"][name] for share in shares], world)
+            shares[0]["model"][name] = _resharded([share["model"][name] for share in shares], world)
         _require_fit(folder, shares[0]["model"], parts.model.state_dict())
         if optimizer is not None:
             if shares[0]["optimizer"] is None:
@@ -294,7 +294,7 @@ def load(
             for number, pieces in shares[0]["optimizer"]["state"].items():
                 for name, piece in pieces.items():
                     if number in parts.trained and _has_rows(piece):
-                        pieces[name] = _dealt_again([s["optimizer"]["state"][number][name] for s in shares], world)
+                        pieces[name] = _resharded([s["optimizer"]["state"][number][name] for s in shares], world)
                     elif isinstance(piece, torch.Tensor):
                         pieces[name] = piece.clone()  # PyTorch's optimizers would go on using the mapped file
         return shares[0]

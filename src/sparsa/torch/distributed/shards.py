@@ -1,4 +1,4 @@
-"""Tables dealt out by rows: rank `r` of `n` owns rows `r`, `r + n`, and so on, so popular ids spread evenly."""
+"""Tables sharded by rows: rank `r` of `n` owns rows `r`, `r + n`, and so on, so popular ids spread evenly."""
 
 from __future__ import annotations
 

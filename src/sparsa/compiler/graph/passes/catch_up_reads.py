@@ -31,21 +31,21 @@ def catch_up_reads(graph: Graph, tables: Sequence[Table], outputs: Sequence[Oper
     for node in graph.nodes:
         if dependent.intersection(node.operands):
             dependent.update(node.results)
-    picks = [pick for found in reads.values() for _, pick in found or ()]
-    early = _early_nodes(graph.nodes, dependent, {operand for pick in picks for operand in pick.operands})
+    lookups = [lookup for found in reads.values() for _, lookup in found or ()]
+    early = _early_nodes(graph.nodes, dependent, {operand for lookup in lookups for operand in lookup.operands})
     later, graph.nodes = [node for node in graph.nodes if node not in early], early
-    dealt = [node.buckets for node in early if isinstance(node, PartitionIds)]
-    graph.known = {key: value for key, value in graph.known.items() if _is_bucket_key(key) and value in dealt}
+    partitioned = [node.buckets for node in early if isinstance(node, PartitionIds)]
+    graph.known = {key: value for key, value in graph.known.items() if _is_bucket_key(key) and value in partitioned}
 
-    def add(table: Table, picks: Sequence[RowLookup]) -> None:
-        if picks:
-            buckets = buckets_for(graph, [_walkable(graph, pick) for pick in picks], table.weight.shape[0])
+    def add(table: Table, lookups: Sequence[RowLookup]) -> None:
+        if lookups:
+            buckets = buckets_for(graph, [_walkable(graph, lookup) for lookup in lookups], table.weight.shape[0])
             graph.nodes.append(CatchUp(table, buckets))
 
     for table, found in reads.items():
         if found is None:
             graph.nodes.append(CatchUp(table, None))
-        add(table, [pick for _, pick in found or () if dependent.isdisjoint(pick.operands)])
+        add(table, [lookup for _, lookup in found or () if dependent.isdisjoint(lookup.operands)])
     for node in later:
         for table, found in reads.items():  # ids that are computed from a table have to wait for it
             add(table, [p for reader, p in found or () if reader is node and not dependent.isdisjoint(p.operands)])
@@ -66,14 +66,14 @@ def _reads(nodes: Sequence[Node], table: Operand, outputs: Sequence[Operand]) ->
             return None
         for access, formula in reads_of(node):
             if access.operand is table:
-                if (pick := find_lookup(access, formula)) is None:
+                if (lookup := find_lookup(access, formula)) is None:
                     return None
-                found.append((node, pick))
+                found.append((node, lookup))
     return None if table in outputs else found
 
 
 def _early_nodes(nodes: Sequence[Node], dependent: set[Operand], needed: set[Operand]) -> list[Node]:
-    """What the picks need, and the checks: a bad id is then found before any row is touched."""
+    """What the lookups need, and the checks: a bad id is then found before any row is touched."""
     early = []
     for node in reversed(nodes):
         is_wanted = isinstance(node, BoundsCheck | PartitionIds) or needed.intersection(node.results)
@@ -84,12 +84,12 @@ def _early_nodes(nodes: Sequence[Node], dependent: set[Operand], needed: set[Ope
     return early[::-1]
 
 
-def _walkable(graph: Graph, pick: RowLookup) -> RowLookup:
+def _walkable(graph: Graph, lookup: RowLookup) -> RowLookup:
     """For a pattern in any other format, the rows that it has entries in are worked out first."""
-    if is_walkable(pick):
-        return pick
-    assert pick.pattern is not None and isinstance(pick.id, Index)
-    others = tuple(index for index in dict.fromkeys(pick.pattern.indices) if index is not pick.id)
-    marks = total(others, masked(pick.pattern, Number(np.dtype(np.float32), 1)))
-    rows = define(graph, [pick.id], marks, format=as_format("row_sparse", 1))
-    return RowLookup(pick.id, (pick.id,), Access(rows, (pick.id,)))
+    if is_walkable(lookup):
+        return lookup
+    assert lookup.pattern is not None and isinstance(lookup.id, Index)
+    others = tuple(index for index in dict.fromkeys(lookup.pattern.indices) if index is not lookup.id)
+    marks = total(others, masked(lookup.pattern, Number(np.dtype(np.float32), 1)))
+    rows = define(graph, [lookup.id], marks, format=as_format("row_sparse", 1))
+    return RowLookup(lookup.id, (lookup.id,), Access(rows, (lookup.id,)))

@@ -1,7 +1,7 @@
 """Fuses nodes by substituting a producer's value into its consumers.
 
 Elementwise work goes into whatever reads it, unless that would repeat costly work. A reduction takes
-the elementwise work after it as its finish. Stages that share a row loop are grouped later, once they
+the elementwise work after it as its epilogue. Stages that share a row loop are grouped later, once they
 have schedules.
 """
 

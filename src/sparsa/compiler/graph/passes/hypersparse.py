@@ -203,10 +203,10 @@ class _Rewriter:
             raise _NeedsDenseError
         if reduction and not target.is_scatter:
             (original,) = outer_reductions(node.value)
-            finish = accesses(substitute(node.value, {original: original.identity}))
+            epilogue = accesses(substitute(node.value, {original: original.identity}))
             if not self._is_driven(reduction.body, reduction.indices):
                 value, reduction = substitute(value, {reduction: self._with_absent_terms(reduction)}), None
-            elif any(access.operand in self.formulas for access in finish):  # no finish may search
+            elif any(access.operand in self.formulas for access in epilogue):  # no epilogue may search
                 folded = store(self.graph, masked(source or ALWAYS, reduction))
                 value, reduction = substitute(value, {reduction: folded}), None
             indices = indices if reduction else target.indices

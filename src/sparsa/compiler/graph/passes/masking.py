@@ -34,9 +34,9 @@ def _mask(graph: Graph, product: Compute) -> Access | None:
     if is_shown or reader.result.structure is result.structure:
         return None
     reduction = next(iter(outer_reductions(reader.value)), None)
-    finish = [substitute(reader.value, {reduction: reduction.identity})] if reduction else []
+    epilogue = [substitute(reader.value, {reduction: reduction.identity})] if reduction else []
     uses = [access for access in accesses(reader.value, *reader.target.subscripts) if access.operand is result]
-    if len(uses) != 1 or uses[0] in accesses(*finish, *reader.target.subscripts):
+    if len(uses) != 1 or uses[0] in accesses(*epilogue, *reader.target.subscripts):
         return None
     formula, own = presence(reduction.body if reduction else reader.value), dict(zip(uses[0].indices, product.indices))
     later = {operand for node in graph.nodes[place:] for operand in node.results}

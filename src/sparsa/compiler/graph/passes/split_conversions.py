@@ -153,10 +153,10 @@ def _convert(format: AnyFormat, tables: int, value_bytes: int, pattern: Pattern)
         sources = np.arange(pattern.slots)[sources or slice(None)]
     sources = np.ascontiguousarray(sources, np.int64)
 
-    def spread(table: Array, blank: int) -> Array:
+    def spread(table: Array, padding: int) -> Array:
         if targets is None:
             return np.ascontiguousarray(table, np.int64)
-        slots = np.full(new.slots, blank, np.int64)
+        slots = np.full(new.slots, padding, np.int64)
         slots[targets] = table
         return slots
 

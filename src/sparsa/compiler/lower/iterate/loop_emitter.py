@@ -37,7 +37,7 @@ Count = Callable[[Range, Point, Iteration], None]
 class LoopEmitter:
     """Visits the points where `formula` holds, following the levels of the `walked` accesses.
 
-    A sweep with no `enter` is a side trip, such as writing a tile out: it has no temporaries or prefetches.
+    An emitter with no `enter` is a side trip, such as writing a tile out: it has no temporaries or prefetches.
     The `at_least_once` moves run even when their range is empty. Those `in_runs` step over repeats together.
     """
 
@@ -107,7 +107,7 @@ class LoopEmitter:
         return ONE
 
     def iterate(self, move: LoweredLoop, values: Range, point: Point, iteration: Iteration) -> None:
-        """Every counted loop comes through here, so that a device can deal its iterations out."""
+        """Every counted loop comes through here, so that a device can map its iterations onto threads."""
         if lengths := move.vectorized and point.lengths.get(move.loop.variable):
             values = replace(values, filled=lengths[0], window=lengths[1])
         count(self.builder, values, self.shape(move), point, iteration)

@@ -13,7 +13,7 @@ from sparsa.compiler.schedule.space import LevelIterator
 
 
 class Cursor(NamedTuple):
-    """A position on a track. It means nothing where the entry is not present."""
+    """A position on a level iterator. It means nothing where the entry is not present."""
 
     position: Expression
     present: Expression = TRUE

@@ -21,7 +21,7 @@ Run = Callable[[Point, Expression], None]  # the loops from a point on, which wr
 
 
 def footprint(frame: Frame, stages: Sequence[Stage], private: Collection[Operand]) -> Expression:
-    """In bytes. A table of which ids pick a few rows does not count."""
+    """In bytes. A table of which ids gather a few rows does not count."""
     touched = (access for stage in stages for access in accesses(stage.value, stage.target) if not access.is_scatter)
     whole = (operand for operand in dict.fromkeys(access.operand for access in touched) if operand not in private)
     return sum((frame.slots(operand) * operand.dtype.itemsize for operand in whole), ZERO)

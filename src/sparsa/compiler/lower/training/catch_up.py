@@ -81,7 +81,7 @@ def catch_up(frame: Frame, table: Table, rows: Rows, draws: bool = True) -> None
 
 
 def read_rows(frame: Frame, table: Table, rows: RowLookup, results: Mapping[int, Operand]) -> None:
-    """Gives some variables of the picked rows as they are now, and changes no row."""
+    """Gives some variables of the looked-up rows as they are now, and changes no row."""
     builder, view = frame.builder, TableView(frame, table)
     for result in results.values():
         values = frame.allocate(type_of(result.dtype), frame.shape(result), result.name)

@@ -1,6 +1,6 @@
-"""Brings the entries that pick the same row together.
+"""Brings the entries that look up the same row together.
 
-One counting pass deals the entries into buckets by id, each small enough for a core's cache. A task then takes
+One counting pass partitions the entries into buckets by id, each small enough for a core's cache. A task then takes
 whole buckets, and chains the entries of each id through a hash table. So a row belongs to one task, and meets its
 entries in their original order however many threads there are.
 """
@@ -50,11 +50,11 @@ _BATCH = 8
 _SLOTS_PER_ENTRY = 4
 _GOLDEN = 0x9E3779B97F4A7C15  # Knuth's multiplicative hashing
 
-Visit = Callable[[int, Expression, Expression], None]  # the pick's number, and the entry's run and slot
+Visit = Callable[[int, Expression, Expression], None]  # the lookup's number, and the entry's run and slot
 
 
 class Row(NamedTuple):
-    """`entries(visit)` visits each entry that picks this row. `place` tells it from the other rows of a loop."""
+    """`entries(visit)` visits each entry that looks up this row. `place` tells it from a loop's other rows."""
 
     id: Expression
     place: Expression
@@ -77,12 +77,12 @@ InTask = Callable[[ExitStack], Callable[[Row], None]]
 
 @dataclass(frozen=True, eq=False)
 class Buckets:
-    """The entries of pick `n` in bucket `b` start at `starts[b * len(picks) + n]`.
+    """The entries of lookup `n` in bucket `b` start at `starts[b * len(lookups) + n]`.
 
     Each has its id, and its place: the run in the upper half, and the slot in the lower.
     """
 
-    picks: tuple[RowLookup, ...]
+    lookups: tuple[RowLookup, ...]
     ids: Operand
     places: Operand
     starts: Operand
@@ -111,8 +111,8 @@ def fill(frame: Frame, data: Expression, length: Expression, value: int) -> None
     count(builder, Range((ZERO,), (length,)), shape, Point(), lambda place, _: builder.store(data, place, value))
 
 
-def deal(frame: Frame, buckets: Buckets) -> None:
-    builder, walks = frame.builder, [Walk(frame, pick) for pick in buckets.picks]
+def partition_ids(frame: Frame, buckets: Buckets) -> None:
+    builder, walks = frame.builder, [Walk(frame, lookup) for lookup in buckets.lookups]
     total, bits = builder.variable(0, "entries"), builder.variable(0, "bits")
     with builder.when(frame.status.ok):  # or else a pattern may be missing
         builder.assign(total, sum((walk.slots for walk in walks), ZERO))
@@ -154,7 +154,7 @@ def _deal(frame: Frame, buckets: Buckets, walks: Sequence[Walk], entries: Expres
             def find_home(slot: Expression, _: Point) -> None:
                 id = share.walk.id_at(run, slot)
                 home = _bucket(builder.let(cast(id, ids.type.element)), bits)
-                home = select(id >= 0 if share.walk.pick.is_padded else TRUE, home, cast(number, UINT32))
+                home = select(id >= 0 if share.walk.lookup.is_padded else TRUE, home, cast(number, UINT32))
                 builder.store(homes, share.first + slot, cast(home, UINT16))
 
             def take_turns(batch: Sequence[Expression]) -> None:
@@ -182,20 +182,20 @@ def _deal(frame: Frame, buckets: Buckets, walks: Sequence[Walk], entries: Expres
 
         fill(frame, cursors, tasks * len(walks) * pitch, 0)
         each_run(rank)
-        dealt = builder.variable(Constant(INT32, 0), "dealt")
+        placed = builder.variable(Constant(INT32, 0), "placed")
         with builder.loop(0, number + 1, name="bucket") as bucket:
             for place in range(len(walks)):
-                builder.store(starts, bucket * len(walks) + place, dealt)
+                builder.store(starts, bucket * len(walks) + place, placed)
                 with builder.loop(0, tasks) as task:
                     cursor = (task * len(walks) + place) * pitch + bucket
                     counted = builder.let(cursors[cursor])
-                    builder.store(cursors, cursor, dealt)
-                    builder.assign(dealt, dealt + counted)
+                    builder.store(cursors, cursor, placed)
+                    builder.assign(placed, placed + counted)
         each_run(move)
 
 
 class _Share(NamedTuple):
-    """A task's part of one pick: its cursor in each bucket, and where the pick's slots start among all."""
+    """A task's part of one lookup: its cursor in each bucket, and where the lookup's slots start among all."""
 
     walk: Walk
     cursors: Expression
@@ -215,14 +215,14 @@ class _Tasks:
     """Shares out whole buckets."""
 
     def __init__(self, frame: Frame, buckets: Buckets, cycles: Expression) -> None:
-        self.frame, self.builder, self.picks = frame, frame.builder, len(buckets.picks)
+        self.frame, self.builder, self.lookups = frame, frame.builder, len(buckets.lookups)
         self.ids, self.places, self._starts = (frame.buffers[operand].data for operand in buckets.operands)
-        self.number = self.builder.let(frame.size(buckets.starts.shape[0]) // self.picks - 1, "buckets")
+        self.number = self.builder.let(frame.size(buckets.starts.shape[0]) // self.lookups - 1, "buckets")
         work = frame.size(buckets.ids.shape[0]) * cycles
         self.count = self.builder.let(count_tasks(work, self.number, _TASKS_PER_THREAD), "tasks")
 
-    def start(self, bucket: Expression, pick: int = 0) -> Expression:
-        return self.builder.let(as_index(self._starts[bucket * self.picks + pick]), "start")
+    def start(self, bucket: Expression, lookup: int = 0) -> Expression:
+        return self.builder.let(as_index(self._starts[bucket * self.lookups + lookup]), "start")
 
     def first_bucket(self, task: Expression) -> Expression:
         return self.builder.let(even_share(self.number, task, self.count), "bucket")
@@ -252,7 +252,7 @@ def each_distinct_row(frame: Frame, buckets: Buckets, cycles: Expression, ahead:
         with builder.loop(first, last, name="bucket") as bucket:
             low, high = tasks.start(bucket), tasks.start(bucket + 1)
             with builder.when(low < high):
-                ends = [tasks.start(bucket, pick) for pick in range(1, tasks.picks)]
+                ends = [tasks.start(bucket, lookup) for lookup in range(1, tasks.lookups)]
 
                 def fetch_entry(entry: Expression) -> None:
                     if ahead.entry:
@@ -326,7 +326,7 @@ class _Chains:
 def _visit_entry(
     builder: Builder, ends: Sequence[Expression], entry: Expression, places: Expression, visit: Visit
 ) -> None:
-    """`ends` are where each pick but the last ends in the entry's bucket."""
+    """`ends` are where each lookup but the last ends in the entry's bucket."""
     place = builder.let(as_index(places[entry]), "place")
     run, slot = builder.let(place >> 32, "run"), builder.let(place & 0xFFFFFFFF, "slot")
 

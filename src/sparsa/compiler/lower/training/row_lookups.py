@@ -1,4 +1,4 @@
-"""The rows of a table that a batch picks, and loops over the picks."""
+"""The rows of a table that a batch looks up, and loops over those lookups."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def evaluator(frame: Frame, given: Given, indices: Mapping[Index, Expression] | 
 class RowLookup:
     """The row `id`, for each entry of a pattern with one or two sparse levels, or else each point of the indices.
 
-    A negative id picks nothing, and is possible only if the pick `is_padded`.
+    A negative id lookups nothing, and is possible only if the lookup `is_padded`.
     """
 
     id: notation.Expression
@@ -64,7 +64,7 @@ class RowLookup:
 
     @property
     def key(self) -> Hashable:
-        """Equal for picks whose entries come in the same order, with the same ids."""
+        """Equal for lookups whose entries come in the same order, with the same ids."""
         return anonymous(self.id, self.indices), self.pattern and self.pattern.operand.structure
 
     @property
@@ -78,19 +78,19 @@ class RowLookup:
 
 @dataclass(frozen=True)
 class Contribution:
-    """What each entry of a pick adds to its row's gradient, at the element `columns`."""
+    """What each entry of a lookup adds to its row's gradient, at the element `columns`."""
 
-    pick: RowLookup
+    lookup: RowLookup
     columns: tuple[Index, ...]
     term: notation.Expression
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        return (*self.pick.operands, *(access.operand for access in accesses(unmasked(self.term))))
+        return (*self.lookup.operands, *(access.operand for access in accesses(unmasked(self.term))))
 
     def describe(self, name: Callable[[Any], str]) -> str:
         columns = "".join(f",{name(column)}" for column in self.columns)
-        return f"gradient[{show(self.pick.id, name)}{columns}] += {show(unmasked(self.term), name)}"
+        return f"gradient[{show(self.lookup.id, name)}{columns}] += {show(unmasked(self.term), name)}"
 
 
 def unmasked(expression: notation.Expression) -> notation.Expression:
@@ -99,19 +99,19 @@ def unmasked(expression: notation.Expression) -> notation.Expression:
 
 
 class Walk:
-    """A pick's entries lie in slots, which are cut into runs: the rows of a pattern, or of the array of ids."""
+    """A lookup's entries lie in slots, which are cut into runs: the rows of a pattern, or of the array of ids."""
 
-    def __init__(self, frame: Frame, pick: RowLookup) -> None:
-        self.frame, self.builder, self.pick = frame, frame.builder, pick
+    def __init__(self, frame: Frame, lookup: RowLookup) -> None:
+        self.frame, self.builder, self.lookup = frame, frame.builder, lookup
         self._levels: Sequence[Any] = ()
-        extents = [frame.size(index.extent) for index in pick.indices]
-        if pick.pattern is None:
+        extents = [frame.size(index.extent) for index in lookup.indices]
+        if lookup.pattern is None:
             self._length = extents[-1] if extents else ONE
             self.runs = product(extents[:-1])
             self.slots = self.runs * self._length
         else:
-            levels = part_format(pick.pattern.operand, 0).levels[: len(pick.indices)]
-            self._levels = list(zip(levels, frame.part(pick.pattern.operand, 0).levels))
+            levels = part_format(lookup.pattern.operand, 0).levels[: len(lookup.indices)]
+            self._levels = list(zip(levels, frame.part(lookup.pattern.operand, 0).levels))
             self.runs = self._levels[0][0].end_position(self._levels[0][1], ZERO) if len(levels) > 1 else ONE
             self.slots = self._levels[-1][1].size
 
@@ -122,7 +122,7 @@ class Walk:
         return self._levels[-1][0].end_position(self._levels[-1][1], run) if self._levels else (run + 1) * self._length
 
     def indices_at(self, run: Expression, slot: Expression) -> dict[Index, Expression]:
-        indices = self.pick.indices
+        indices = self.lookup.indices
         if self._levels:
             places = [(ZERO, run), (run, slot)][-len(indices) :]
             found = [level.coordinate(view, *place) for (level, view), place in zip(self._levels, places)]
@@ -135,7 +135,7 @@ class Walk:
         return {index: self.builder.let(value, index.name) for index, value in zip(indices, found)}
 
     def id_at(self, run: Expression, slot: Expression) -> Expression:
-        found = evaluator(self.frame, {}, self.indices_at(run, slot)).subscript(self.pick.id)
+        found = evaluator(self.frame, {}, self.indices_at(run, slot)).subscript(self.lookup.id)
         return self.builder.let(cast(found, INDEX), "id")
 
     def each_run(self, start: Expression, stop: Expression, visit: Callable[[Expression, Range], None]) -> None:
@@ -163,7 +163,7 @@ class Walk:
                 continue
             if operand.is_sparse:
                 data, place = self.frame.buffers[operand].data, self._place(access, slot, indices)
-            elif access.subscripts and not part.pick.pattern and set(part.pick.indices) <= set(access.subscripts):
+            elif access.subscripts and not part.lookup.pattern and set(part.lookup.indices) <= set(access.subscripts):
                 data, place = evaluator(self.frame, {}, indices).place(access)
             else:
                 continue
@@ -175,7 +175,7 @@ class Walk:
     def term_at(
         self, term: notation.Expression, slot: Expression, indices: Mapping[Index, Expression], given: Given
     ) -> Expression:
-        """The term's sparse operands all have the pick's pattern, so they are read at its slot."""
+        """The term's sparse operands all have the lookup's pattern, so they are read at its slot."""
         term, given = unmasked(term), dict(given)
         for access in sparse_accesses(term):
             values, type = self.frame.buffers[access.operand].values, arithmetic_type(type_of(access.dtype))

@@ -227,7 +227,7 @@ class TableView:
         return Lookahead(fetch, max(4, _LINES_IN_FLIGHT // len(wanted)))
 
 
-Rows = Buckets | RowLookup | None  # those that buckets hold, those of a one-dimensional pick in turn, or all
+Rows = Buckets | RowLookup | None  # those that buckets hold, those of a one-dimensional lookup in turn, or all
 
 
 def each_row(
@@ -260,5 +260,5 @@ def each_row(
 
 def operands_of(rows: Rows) -> Sequence[Operand]:
     if isinstance(rows, Buckets):
-        return [*rows.operands, *(operand for pick in rows.picks for operand in pick.operands)]
+        return [*rows.operands, *(operand for lookup in rows.lookups for operand in lookup.operands)]
     return rows.operands if rows else ()

@@ -34,20 +34,20 @@ _CYCLES_PER_ROW = 16
 def entry_term(
     frame: Frame, part: Contribution, row: Row, run: Expression, slot: Expression
 ) -> Callable[[Column], Expression]:
-    walk = Walk(frame, part.pick)
+    walk = Walk(frame, part.lookup)
     indices = walk.indices_at(run, slot)
-    if isinstance(part.pick.id, notation.Index):  # it is at hand, and its place in the pattern is not
-        indices[part.pick.id] = row.id
-    given = {} if part.pick.id in indices else {part.pick.id: frame.builder.let(cast(row.id, INT64), "id")}
+    if isinstance(part.lookup.id, notation.Index):  # it is at hand, and its place in the pattern is not
+        indices[part.lookup.id] = row.id
+    given = {} if part.lookup.id in indices else {part.lookup.id: frame.builder.let(cast(row.id, INT64), "id")}
     return lambda column: walk.term_at(part.term, slot, {**indices, **dict(zip(part.columns, column.indices))}, given)
 
 
 def entry_fetcher(frame: Frame, parts: Sequence[Contribution]) -> Visit:
-    return lambda number, run, slot: Walk(frame, parts[number].pick).fetch(parts[number], run, slot)
+    return lambda number, run, slot: Walk(frame, parts[number].lookup).fetch(parts[number], run, slot)
 
 
 def gradient_summer(columns: Columns, parts: Sequence[Contribution], stack: ExitStack) -> Callable[[Row], Expression]:
-    """For one task: a function that sums a row's gradient into an array. `parts` has the contribution of each pick."""
+    """For one task: a function that sums a row's gradient into an array. `parts` has each lookup's contribution."""
     frame, builder, total = columns.frame, columns.builder, columns.scratch(stack, "gradient")
     memory = stack.enter_context(SecondLevel.memory_for(frame, columns.element, columns.width, columns.lanes))
     totals = Totals(frame, total, columns.width, lambda f: columns.each(lambda at: f(at.flat, at.flat)), columns.lanes)
