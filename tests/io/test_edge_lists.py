@@ -56,6 +56,9 @@ def entries_of(tensor):
         "# shape: 3 3\n# weight source target\n0.5 0 1\n-2 2 0\n",
         "# my small graph\n0 1 0.5\n2 0 -2\n",
         "# data from Paris\n0 1 0.5\n2 0 -2\n",
+        "# roads from Paris to Lyon\n0 1 0.5\n2 0 -2\n",
+        "# each line: source node, target node, link weight (in km)\n0 1 0.5\n2 0 -2\n",
+        "user,item,rating,time\n0,1,0.25,7\n0,1,0.25,8\n2,0,-2,9\n",
         "3 2\n0 1 0.5\n2 0 -2\n",
         # numpy.savetxt
         "# target source weight\n1.000000000000000000e+00 0.000000000000000000e+00 5.0e-01\n0.0e+00 2.0e+00 -2.0e+00\n",
@@ -94,7 +97,10 @@ def test_ways_to_write_one_graph(load, text):
         "id,u,v,relation\n7,0,1,likes\n8,2,0,knows\n",
         "head\trelation\ttail\n0\tpart of\t1\n2\tis\t0\n",
         '"V1" "V2"\n"1" 0 1\n"2" 2 0\n',
-        "0 1 {}\n2 0 {'color': 'red', 'time': 5}\n",
+        "0 1 {}\n2 0 {'color': 'red', 'time': 1500000000}\n",
+        "from,to,time\n0,1,1500000000\n2,0,1500000100.5\n",
+        "from,to,time\n0,1,12:30\n2,0,2024-01-31\n",
+        "# from node to node\n0 1\n2 0\n",
     ],
 )
 def test_unweighted_edges_store_no_values(load, text):
@@ -133,6 +139,18 @@ def test_unweighted_edges_store_no_values(load, text):
         ("# id customer shop\n5 1 2\n", {"columns": (1, 2)}, {(1, 2): 1}),
         ("# customer shop label\n1 2 5\n", {"columns": (0, 1)}, {(1, 2): 1}),
         ("# client,server,port\n1,2,80\n", {"columns": ("client", "server")}, {(1, 2): 1}),
+        ("i,j,k,value\n1,2,3,4\n", {"columns": ("i", "j", "value")}, {(1, 2): 4}),
+        ("user,item,context,rating\n1,2,3,4\n1,2,4,5\n", {"columns": (0, 1, 3)}, {(1, 2): 9}),
+        ("# src dst edge type\n0 1 2\n", {"columns": (0, 1)}, {(0, 1): 1}),
+        ("src dst relation kind\n0 1 2\n", {"columns": (0, 1)}, {(0, 1): 1}),
+        ("# edge id source node target node\n5 1 2\n", {"columns": (1, 2)}, {(1, 2): 1}),
+        ("# src relation kind dst\n1 5 2\n", {"columns": (0, 2)}, {(1, 2): 1}),
+        ("# to node from node\n1 2\n", {"columns": (1, 0)}, {(2, 1): 1}),
+        ("from,to,time\n1,2,7.5\n2,3,1.25\n", {"columns": (0, 1, "time")}, {(1, 2): 7.5, (2, 3): 1.25}),
+        ("from;to;Time (min)\n1;2;7,5\n", {"columns": (0, 1, 2)}, {(1, 2): 7.5}),
+        ("0 1 {'time': 5}\n", {"columns": (0, 1, "time")}, {(0, 1): 5}),
+        ("from,to,index\n1,2,0.75\n", {"columns": (0, 1, "index")}, {(1, 2): 0.75}),
+        (",0,1,2\n0,5,6,1\n1,7,8,2\n2,5,5,3\n", {"columns": (1, 2, 3)}, {(5, 6): 1, (7, 8): 2, (5, 5): 3}),
         ("from to\n1 2 5\n2 3 7\n", {"columns": (1, 2)}, {(2, 5): 1, (3, 7): 1}),
         ("0 1 {'capacity': 3}\n1 2 {}\n", {"columns": (0, 1, "capacity")}, {(0, 1): 3, (1, 2): 1}),
     ],
@@ -140,6 +158,24 @@ def test_unweighted_edges_store_no_values(load, text):
 def test_an_ambiguous_file_names_the_option_that_settles_it(load, refusal, text, options, entries):
     assert f"{next(iter(options))}=" in refusal("a.txt", text, AmbiguousFileError)
     assert entries_of(load("a.txt", text, **options)) == entries
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",a,b,c\na,0,1,1\nb,1,0,0\nc,1,0,0\n",
+        ",0,1,2\n0,0,1,1\n1,1,0,0\n2,1,0,0\n",
+        ";Ann;Bob\nAnn;0;3\nBob;2;0\n",
+        "node,a,b,c,d\na,0,1,1,0\nb,1,0,0,0\nc,1,0,0,0\nd,0,0,0,1\n",
+        ",tea,milk\nAnn,0,1\nBob,2,0\nCy,1,1\n",
+        "A,B,C\n0,1,0\n1,0,1\n0,1,0\n",
+        '"","V1","V2","V3"\n"1",0,1,1\n"2",1,0,0\n"3",1,0,0\n',
+        '"a" "b" "c"\n"a" 0 1 1\n"b" 1 0 0\n"c" 1 0 0\n',
+        "a b c\na 0 1 1\nb 1 0 0\nc 1 0 0\n",
+    ],
+)
+def test_a_labelled_matrix_is_not_taken_for_edges(refusal, text):
+    assert "labelled matrix" in refusal("a.csv", text, AmbiguousFileError)
 
 
 def test_options_overrule_what_a_file_seems_to_be(load):

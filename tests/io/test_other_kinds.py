@@ -54,6 +54,31 @@ def test_a_first_entry_that_could_be_the_sizes(load, refusal):
         assert load("a.tns", header + entries, header=True).to_numpy().tolist() == [[0.5, 0, 0], [4, 0, 0]]
 
 
+@pytest.mark.parametrize(
+    ("text", "options", "coords", "value"),
+    [
+        ("# value i j\n5 1 2\n", {}, [0, 1], 5),
+        ("# shape: 4 4 4\n# i, val, k, j\n1 0.5 3 2\n", {}, [0, 1, 2], 0.5),
+        ("# rating user item week\n5 1 2 3\n", {}, [0, 1, 2], 5),
+        ("# col row value\n2 1 5\n", {}, [0, 1], 5),
+        ("# i j k\n1 2 3\n", {}, [0, 1, 2], 1),
+        ("# i j v\n1 2 3\n", {}, [0, 1], 3),
+        ("# data from Paris\n1 2 3\n", {}, [0, 1], 3),
+        ("count doc word\n5 1 2\n", {"header": True}, [0, 1], 5),
+    ],
+)
+def test_names_pick_a_tensors_columns(load, text, options, coords, value):
+    tensor = load("a.tns", text, **options)
+    assert (tensor.coords.T.tolist(), tensor.values.tolist()) == ([coords], [value])
+
+
+def test_a_comment_that_may_name_a_tensors_columns(load, refusal):
+    text = "# count doc word\n5 1 2\n"
+    assert "header=True" in refusal("a.tns", text, AmbiguousFileError)
+    assert load("a.tns", text, header=True).values.tolist() == [5]
+    assert load("a.tns", text, header=False).values.tolist() == [2]
+
+
 def test_tensor_toolbox(load):
     assert load("a.tns", "tensor\n2\n2 3\n1\n2\n3\n4\n5\n6.5\n").to_numpy().tolist() == [[1, 3, 5], [2, 4, 6.5]]
     assert load("a.tns", "sptensor\n2\n2 3\n0").shape == (2, 3)
@@ -141,6 +166,48 @@ def test_archives_of_edges(load):
     tensor = load("a.npz", archive(edges=edges, weights=[1.5, 2, 3], node_labels=np.zeros(5)))
     assert (tensor.shape, tensor.values.tolist()) == ((5, 5), [1.5, 3, 2])
     assert load("a.npz", archive(edge_index=edges.T, num_nodes=7)).shape == (7, 7)
+
+
+CYCLE = [[0, 1, 2], [1, 2, 0]]
+
+
+@pytest.mark.parametrize("name", ["edge_attr", "weight", "values", "data", "w", "ratings"])
+@pytest.mark.parametrize("weights", [[2.0, 3, 4], [[2.0], [3], [4]]])
+def test_an_archives_weights(load, name, weights):
+    others = {"x": np.ones((3, 2)), "y": [0, 1, 0], "train_mask": [True] * 3, "names": ["a", "b", "c"]}
+    assert load("a.npz", archive(edge_index=CYCLE, **others, **{name: weights})).values.tolist() == [2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "name"),
+    [
+        ({"flow": [2, 3, 4]}, "flow"),
+        ({"time": [2, 3, 4]}, "time"),
+        ({"y": [2, 3, 4], "num_nodes": 9}, "y"),
+        ({"edge_attr": [[7, 2], [8, 3], [9, 4]]}, "edge_attr[1]"),
+        ({"weights": [2, 3, 4], "edge_attr": [7, 8, 9]}, "weights"),
+        ({"values": [2, 3, 4], "k": [7, 8, 9]}, "values"),
+    ],
+)
+def test_an_array_that_may_hold_the_weights(load, refusal, arrays, name):
+    data = archive(edge_index=CYCLE, **arrays)
+    assert "columns=" in refusal("a.npz", data, AmbiguousFileError)
+    assert load("a.npz", data, columns=(0, 1, name)).values.tolist() == [2, 3, 4]
+    assert load("a.npz", data, columns=(1, 0, name)).values.tolist() == [4, 2, 3]
+    assert not has_values(load("a.npz", data, columns=(0, 1)))
+    assert "could be weights" in refusal("a.npz", data, columns=(0, 1, "other"))
+
+
+def test_an_archives_shape_and_spare_arrays(load, refusal):
+    assert load("a.npz", archive(edge_index=CYCLE, shape=(9, 4))).shape == (9, 4)
+    assert load("a.npz", archive(edge_index=CYCLE, x=np.ones((9, 2)))).shape == (9, 9)
+    refusal("a.npz", archive(edge_index=CYCLE, shape=(9, 2)))
+    assert load("a.npz", archive(edges_test=[[0, 1]]), key="edges_test").shape == (2, 2)
+    assert "3 edges" in refusal("a.npz", archive(edge_index=CYCLE, edge_attr=[1, 2]))
+    assert not has_values(load("a.npz", archive(edge_index=CYCLE, edge_type=[0, 1, 0], timestamps=[5, 6, 7])))
+    assert load("a.npz", archive(edges=[[0, 1], [1, 0]], w=[2, 3], context=[0, 1])).values.tolist() == [2, 3]
+    assert "'context'" in refusal("a.npz", archive(edges=[[0, 1], [0, 1]], w=[2, 3], context=[0, 1]))
+    assert "does not apply" in refusal("a.npz", archive(**CSR), columns=(0, 1))
 
 
 @pytest.mark.parametrize("prefix", ["adj_", "adj_matrix."])

@@ -82,6 +82,13 @@ def zero_based(
     return tuple(shape or sizes)
 
 
+def first_repeated(rows: NDArray[Any], columns: NDArray[Any]) -> int | None:
+    """The place of an entry whose coordinates are those of an earlier one."""
+    order = np.lexsort((columns, rows))
+    same = (np.diff(rows[order]) == 0) & (np.diff(columns[order]) == 0)
+    return int(order[1:][same].min()) if same.any() else None
+
+
 def first_mirrored(rows: NDArray[Any], columns: NDArray[Any]) -> int | None:
     """The place of an entry whose mirror image is listed too. In a symmetric file, it could count once or twice."""
     above = rows < columns

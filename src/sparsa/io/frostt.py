@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsa.io.contents import Entries, Request, shape_comment, zero_based
+from sparsa.io.edges import roles
+from sparsa.io.edges.preamble import comments_as_wide
 from sparsa.io.formatting import format_rows
 from sparsa.io.table import Column, Table
 from sparsa.io.text import Line, Text, counted
@@ -21,6 +23,21 @@ class Header(NamedTuple):
     start: int
     shape: tuple[int, ...] | None = None
     promise: tuple[Line, int] | None = None
+    names: Sequence[str] = ()
+
+
+def _names_in_comment(text: Text, request: Request, first: Line) -> Sequence[str]:
+    """The names in a comment above the first line, if they put the value or the indices out of their usual places."""
+    for line, names in comments_as_wide(text, first):
+        indices, value, is_sure = roles.tensor_columns(names)
+        if (*indices, value) == tuple(range(len(names))):
+            continue
+        if is_sure or request.header:
+            return names
+        if request.header is None and (value is None or names[value].lower() != "data"):  # "data" is common in prose
+            choices = "header=True if it does, or header=False if the value comes last"
+            raise text.ambiguity(line, f"this comment may name the columns; pass {choices}")
+    return ()
 
 
 def _read_header(text: Text, request: Request) -> Header:
@@ -32,14 +49,14 @@ def _read_header(text: Text, request: Request) -> Header:
     words = [line.content.split() for line in lines]
     widths = [len(line) for line in words]
     # Entries all have one width, so lines of these widths cannot be entries.
-    if len(lines) == 3 and widths[0] <= 2 and words[0][0] == str(widths[1]) and widths[2] == widths[1] + 1:
+    if len(lines) == 3 and widths[0] <= 2 and words[0][:1] == [str(widths[1])] and widths[2] == widths[1] + 1:
         count = (lines[0], text.sizes(lines[0], words[0])[1]) if widths[0] == 2 else None
         return Header(lines[2].start, tuple(text.sizes(lines[1], words[1])), count)
     start = lines[0].start if lines else len(text.data)
     if not (request.header and lines):
         return Header(start, text.declared_shape(start))
-    if not words[0][0].isdecimal():
-        return Header(lines[0].end + 1, text.declared_shape(start))
+    if not "".join(words[0][:1]).isdecimal():
+        return Header(lines[0].end + 1, text.declared_shape(start), names=words[0])
     sizes = text.sizes(lines[0], words[0])
     if widths[1:2] == widths[:1]:
         return Header(lines[1].start, tuple(sizes[:-1]), (lines[0], sizes[-1]))
@@ -56,19 +73,28 @@ def _could_be_sizes(line: Line, indices: Sequence[NDArray[Any]]) -> bool:
 def read_entries(text: Text, request: Request, header: Header) -> Entries:
     """The entries that follow a header. Indices start at one, unless every mode holds a zero."""
     first = next(text.lines(header.start), None)
-    if header.shape is not None:
-        rank = len(header.shape)
+    if first is not None and len(header.names) == len(first.content.split()) > 1:
+        modes, value, _ = roles.tensor_columns(header.names)
+        if header.shape is not None and len(header.shape) != len(modes):
+            raise text.error(None, f"its header names {counted(len(modes), 'index', 'indices')}, unlike its shape")
+    elif header.shape is not None:
+        modes, value = tuple(range(len(header.shape))), len(header.shape)
     elif first is not None:
-        rank = len(first.content.split()) - 1
+        value = len(first.content.split()) - 1
+        modes = tuple(range(value))
     else:
         raise text.error(None, "the file holds no entries, and no comment such as '# shape: 3 4 5'")
+    rank = len(modes)
     if not 1 <= rank <= LARGEST_RANK:
         found = counted(rank + 1, "field")
         raise text.error(first, f"expected 1 to {LARGEST_RANK} indices and a value, with spaces between; found {found}")
     names = [f"mode-{mode + 1} index" for mode in range(rank)]
-    columns = [*(Column(name, "integer") for name in names), Column("value", request.number_kind)]
+    columns = [Column("value", request.number_kind)] * (rank + (value is not None))
+    for number, name in zip(modes, names):
+        columns[number] = Column(name, "integer")
     table = Table(text, header.start, columns)
-    *indices, values = table.read() if header.promise is None else table.read_promised(*header.promise)
+    arrays = table.read() if header.promise is None else table.read_promised(*header.promise)
+    indices, values = [arrays[number] for number in modes], None if value is None else arrays[value]
     if request.header is None and header.shape is None and first is not None and _could_be_sizes(first, indices):
         choices = "header=True if it holds the sizes and the number of entries, or header=False if it is an entry"
         raise text.ambiguity(first, f"this line could be a header; pass {choices}")
@@ -83,6 +109,17 @@ def read_entries(text: Text, request: Request, header: Header) -> Entries:
 
 def parse(text: Text, request: Request) -> Entries:
     """A file's entries."""
+    plain = _read_header(text, request._replace(header=None))
+    first = next(text.lines(plain.start), None)
+    if (
+        first is not None
+        and first.content[:1] in "+-.0123456789"
+        and (names := _names_in_comment(text, request, first))
+    ):
+        # The comment is the header, so `header=True` says nothing of the first line.
+        return read_entries(
+            text, request._replace(header=None) if request.header else request, plain._replace(names=names)
+        )
     return read_entries(text, request, _read_header(text, request))
 
 

@@ -1,6 +1,7 @@
 """NumPy archives of a SciPy matrix, of `adj_*` arrays or of edges. Nothing is unpickled."""
 
 import contextlib
+import functools
 import io
 import math
 import re
@@ -11,16 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsa.errors import CoordinateError, SparsaError, SparsaValueError
-from sparsa.io.contents import Entries, Request, chosen_key
+from sparsa.io.contents import Entries, Request, chosen_key, first_repeated
+from sparsa.io.edges import roles
+from sparsa.io.file_errors import AmbiguousFileError
 from sparsa.io.memory import require_room
 from sparsa.io.text import quoted
 from sparsa.storage.checks import LARGEST_SIZE
 
 MAGIC = b"PK\x03\x04", b"PK\x05\x06"
 _KINDS = {"iu": "integers", "biufc": "numbers", "SU": "text"}
-_WEIGHTS = "weights", "edge_weights", "edge_weight"
 _PER_NODE = "node_features", "node_labels"
 _EDGES = "edges", "edge_index"
+_NOT_WEIGHTS = re.compile(r"edges|edge_index|shape|num_.*|node.*|.*masks?")
+_USUALLY_PER_NODE = "x", "y", "pos", "labels", "features", "batch"
+_SAMPLE = 30
+_MOST_COLUMNS = 1024  # of one array that can be named, so that a header cannot ask for a billion names
 # Graph benchmarks keep several matrices in an archive, as in "adj_indptr" or "attr_matrix.indptr".
 _PREFIXED = re.compile(r"((.+)[_.])(?:indptr|row)")
 _COPIES = 2  # an array is held beside the tensor made of it
@@ -79,6 +85,10 @@ class _Archive:
             require_room(what, _COPIES * sum(self._sizes.values()), held=self._held)
         return shape
 
+    def holds_numbers(self, key: str) -> bool:
+        with self._open(key) as member:
+            return array_header(member)[1].kind in "biufc"
+
     def array(self, key: str, kinds: str, rank: int | None = None) -> NDArray[Any]:
         self.shape(key, kinds, rank)
         with self._open(key) as member:
@@ -95,27 +105,79 @@ class _Archive:
         return array if array.dtype == np.int32 else array.astype(np.int64, copy=False)
 
 
-def _node_count(archive: _Archive) -> int | None:
-    if "num_nodes" in archive.keys and archive.shape("num_nodes") == ():
-        return int(archive.indices("num_nodes", 0, 0, LARGEST_SIZE))
-    return next(((*archive.shape(key), 1)[0] for key in _PER_NODE if key in archive.keys), None)
+def _declared_shape(archive: _Archive) -> tuple[int, ...] | None:
+    for key in "shape", "num_nodes":
+        if key in archive.keys and (shape := archive.shape(key)) in ((), (1,), (2,)):
+            return tuple(np.resize(archive.indices(key, len(shape), 0, LARGEST_SIZE), 2).tolist())
+    return next(((*archive.shape(key), 1)[:1] * 2 for key in _PER_NODE if key in archive.keys), None)
 
 
-def _edges(archive: _Archive, key: str) -> Entries:
+def _check_weights(archive: _Archive, count: int) -> None:
+    """Refuses named weights that do not fit the edges or memory, before anything is unpacked."""
+    for key in archive.keys:
+        if roles.role(key) == "weight" and key != "data":  # "data" may be anything
+            if (shape := archive.shape(key))[:1] != (count,) or len(shape) > 2:
+                cause = f"there are {count} edges, and the weights {key!r} have the shape {shape}"
+                raise archive.error(f"{cause}; to leave them out, pass columns=(0, 1)")
+            archive.shape(key, "biufc")
+
+
+def _edge_columns(archive: _Archive, count: int, nodes: int, request: Request) -> dict[str, tuple[str, int]]:
+    """The array and column of everything that has a number for each edge, by names such as "w" and "edge_attr[1]"."""
+    found: dict[str, tuple[str, int]] = {}
+    for key in archive.keys:
+        if key == request.key or _NOT_WEIGHTS.fullmatch(key) or (key in _USUALLY_PER_NODE and count == nodes):
+            continue
+        shape, is_weight = archive.shape(key), roles.role(key) == "weight"
+        if shape[:1] == (count,) and len(shape) <= 2 and archive.holds_numbers(key):
+            if (width := math.prod(shape[1:])) == 1 or is_weight or key.startswith("edge"):
+                found |= {key if width == 1 else f"{key}[{n}]": (key, n) for n in range(min(width, _MOST_COLUMNS))}
+    return found
+
+
+def _weights(archive: _Archive, ends: list[NDArray[Any]], nodes: int, request: Request) -> NDArray[Any] | None:
+    """The values of an archive's edges, chosen by the rules for an edge list's columns."""
+    count = len(ends[0])
+    places = _edge_columns(archive, count, nodes, request) if len(request.columns or ()) != 2 else {}
+    names = list(places)
+    load = functools.cache(lambda key: archive.array(key, "biufc"))
+
+    def column(name: str) -> NDArray[Any]:
+        key, number = places[name]
+        return load(key) if load(key).ndim == 1 else np.ascontiguousarray(load(key)[:, number])
+
+    if request.columns is not None:
+        if set(request.columns[:2]) != {0, 1} or not set(request.columns[2:]) <= set(names):
+            listed = ", ".join(map(quoted, names[:10])) or "none"
+            raise archive.error(f"its nodes are columns 0 and 1, and the arrays that could be weights are {listed}")
+        return column(str(request.columns[2])) if request.columns[2:] else None
+    samples = {number: column(name)[:_SAMPLE].real.astype(float) for number, name in enumerate(names)}
+    try:
+        chosen = roles.weight(names, samples, ())
+        if (doubt := roles.doubt_if_repeated(names, samples, chosen)) and first_repeated(*ends) is not None:
+            raise roles.UnclearColumnsError(doubt)
+    except roles.UnclearColumnsError as error:
+        example = min(names, key=lambda name: roles.role(name) not in ("weight", "measure"))
+        choices = f'columns=(0, 1, "{example}") with the name of the weights, or columns=(0, 1) for none'
+        raise AmbiguousFileError(f"{archive.name}: {error}; pass {choices}") from None
+    return column(names[chosen[0]]) if chosen else None
+
+
+def _edges(archive: _Archive, key: str, request: Request) -> Entries:
     shape = archive.shape(key, "iu", 2)
     # Two rows of three could as well be two weighted edges.
     is_tall = key != "edge_index" and (shape[1] == 2 or shape == (2, 3))
-    ends, count = shape[::-1] if is_tall else shape
-    if ends != 2:
+    if shape[is_tall] != 2:
         raise archive.error(f"the array {key!r} must have the shape {'(2, n)' if key == 'edge_index' else '(n, 2)'}")
-    weights = next((weights for weights in _WEIGHTS if weights in archive.keys), None)
-    if weights is not None and (length := archive.shape(weights, "biufc", 1)[0]) != count:
-        raise archive.error(f"there are {count} edges and {length} weights")
-    size = _node_count(archive)
-    edges = archive.indices(key, 2, 0, LARGEST_SIZE if size is None else size)
-    size = int(edges.max(initial=-1)) + 1 if size is None else size
-    values = None if weights is None else archive.array(weights, "biufc")
-    return Entries(list(edges.T if is_tall else edges), values, (size, size))
+    if request.columns is None:
+        _check_weights(archive, shape[not is_tall])
+    declared = _declared_shape(archive)
+    edges = archive.indices(key, 2, 0, max(declared or [LARGEST_SIZE]))
+    ends = list(edges.T if is_tall else edges)
+    has_features = "x" in archive.keys and len(archive.shape("x")) == 2  # PyTorch Geometric's, a row for each node
+    shape = declared or (max(int(edges.max(initial=-1)) + 1, archive.shape("x")[0] if has_features else 0),) * 2
+    values, step = _weights(archive, ends, shape[0], request), -1 if request.columns and request.columns[0] else 1
+    return Entries(ends[::step], values, shape[::step])
 
 
 def _coordinates(archive: _Archive, prefix: str, shape: tuple[int, ...]) -> Entries:
@@ -183,8 +245,14 @@ def _matrix(archive: _Archive, prefix: str) -> tuple[Any, str | None]:
 def parse(name: str, data: bytes, request: Request) -> tuple[Any, str | None]:
     """A SciPy array or `Entries`, and for the latter the format that they were saved in, if any."""
     archive = _Archive(name, data)
+
+    def matrix(prefix: str) -> tuple[Any, str | None]:
+        if request.columns is not None:
+            raise archive.error("columns= does not apply to an archive's matrices, only to its edges")
+        return _matrix(archive, prefix)
+
     if "format" in archive.keys and request.key is None:
-        return _matrix(archive, "")
+        return matrix("")
     matches = filter(None, map(_PREFIXED.fullmatch, archive.keys))
     prefixes = {match[2]: match[1] for match in matches if f"{match[1]}shape" in archive.keys}
     keys = [*prefixes, *(key for key in archive.keys if key in (*_EDGES, request.key))]
@@ -193,7 +261,7 @@ def parse(name: str, data: bytes, request: Request) -> tuple[Any, str | None]:
         raise archive.error(f"expected a SciPy sparse matrix, 'adj_*' arrays or 'edges'; the archive holds {found}")
     graphs = [key for key in keys if key in _EDGES or key.startswith("adj")]
     key = chosen_key(name, request, keys, graphs)
-    return _matrix(archive, prefixes[key]) if key in prefixes else (_edges(archive, key), None)
+    return matrix(prefixes[key]) if key in prefixes else (_edges(archive, key, request), None)
 
 
 def save(stream: IO[bytes], contents: Any) -> None:

@@ -37,7 +37,7 @@ _OPTIONS = {
     FileKind.TENSOR_TOOLBOX: ["index_base"],
     FileKind.EDGE_LIST: ["index_base", "columns", "header"],
     FileKind.ADJACENCY_LIST: ["index_base"],
-    FileKind.NPZ: ["key"],
+    FileKind.NPZ: ["key", "columns"],
     FileKind.MATLAB: ["key"],
     FileKind.LIBSVM: ["index_base", "header", "bare_ids"],
 }
@@ -76,7 +76,8 @@ def read(
     kind
         Overrules the extension: `"mtx"`, `"tns"`, `"smtx"`, `"npz"`, `"mat"`, `"edges"`, `"adjlist"` or `"libsvm"`.
     columns
-        An edge list's source, target and perhaps weight, each by its name in the header or its number from 0.
+        An edge list's source, target and perhaps weight, each by its name in the header or its number from 0. For
+        the edges in a `.npz` file, `(0, 1)` and perhaps the name of the weights' array.
     header
         Whether the first line of an edge list, a `.tns` file or a LIBSVM file holds names or counts, and not data.
     index_base

@@ -6,19 +6,17 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sparsa.compiler.formats.levels import Array
-from sparsa.io.contents import Entries, Request, shape_comment, zero_based
-from sparsa.io.edges import konect, networkx
+from sparsa.io.contents import Entries, Request, first_repeated, shape_comment, zero_based
+from sparsa.io.edges import konect, networkx, roles
 from sparsa.io.edges.layout import Layout, find_layout
 from sparsa.io.edges.preamble import Preamble, cells, comments_as_wide, counts_in, delimiter_of, read_preamble
+from sparsa.io.file_errors import AmbiguousFileError
 from sparsa.io.formatting import format_rows
 from sparsa.io.table import Column, Dialect, Table
 from sparsa.io.text import Text, counted, uncommented
 
 _NODES = "source node", "target node"
 _UNLIKE_THOUSANDS = re.compile(rb",(?:(?<=\b0,)|(?<=\d{4},)|\d{1,2}\b|\d{4})")
-# Unix times from 1989 to 2038, in seconds down to nanoseconds; then dates such as 20240131, and years.
-_TIMES = [(6e8 * unit, 2.0**31 * unit) for unit in (1, 1e3, 1e6, 1e9)]
-_DATES = [(19000101, 20381231), (1900, 2038)]
 
 
 def _has_decimal_comma(text: Text, start: int) -> bool:
@@ -27,15 +25,6 @@ def _has_decimal_comma(text: Text, start: int) -> bool:
         return False
     rows = uncommented(bytes(text.data[start:]))
     return not re.search(rb"\.\d", rows) and _UNLIKE_THOUSANDS.search(rows) is not None
-
-
-def _could_be_times(values: Array) -> bool:
-    """Whether a column holds nothing but times, and perhaps zeros for unknown ones."""
-    if values.dtype.kind == "b" or not (greatest := float(values.max(initial=0))) >= _DATES[-1][0]:
-        return False
-    least = float(values[values != 0].min())
-    spans = _TIMES + _DATES * (len(values) > 1 and bool(np.all(values == np.floor(values))))
-    return any(start <= least and greatest <= end for start, end in spans)
 
 
 def _counted_sizes(counts: Sequence[int], ends: Sequence[Array]) -> list[int] | None:
@@ -119,9 +108,11 @@ def parse(text: Text, request: Request) -> Entries:
     declared = _declared_sizes(text, preamble, request, ends) if is_foreign or preamble.skipped else []
     is_unnamed = (is_foreign and layout.is_by_position) or (banner is not None and request.columns is None)
     if is_unnamed and weights is not None and (banner is None or banner.weights == "unweighted"):
-        if _could_be_times(weights):
+        if roles.could_be_times(weights):
             choices = f"columns={layout.chosen} if they are weights, or else columns={layout.chosen[:2]}"
             raise text.ambiguity(preamble.rows[0], f"the last column's numbers could be times; pass {choices}")
+    if layout.if_repeated and (row := first_repeated(*ends)) is not None:
+        raise table.error(row, layout.if_repeated, AmbiguousFileError)
     bases = request.bases(text.name, 2, default=0)
     sizes = zero_based(table, ends, _NODES, bases, shape)
     if banner is not None:
@@ -140,7 +131,7 @@ def serialize(entries: Entries, delimiter: bytes, has_header: bool) -> Iterator[
     is_plain = entries.shape == (size, size) and size > 0
     if is_plain and not has_header:
         is_plain = _counted_sizes([column[0].item() for column in columns], [end[1:] for end in ends]) is None
-        is_plain &= values is None or not _could_be_times(values)
+        is_plain &= values is None or not roles.could_be_times(values)
     if not is_plain:
         yield shape_comment(entries.shape)
     if has_header:

@@ -1,9 +1,10 @@
 """How an edge list's rows are cut into cells, and which cells to read."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from sparsa.compiler.formats.levels import Array
 from sparsa.io.contents import Request
 from sparsa.io.edges import roles
 from sparsa.io.edges.preamble import Header, Preamble, cells, delimiter_of, header_delimiter
@@ -20,6 +21,7 @@ class Layout(NamedTuple):
     chosen: roles.Choice
     delimiter: str | None
     is_by_position: bool = False  # whether nothing but their order says what the columns are
+    if_repeated: str | None = None  # the error to give if an edge is listed twice
 
 
 def _is_like_a_number(cell: str) -> bool:
@@ -56,14 +58,30 @@ def _has_row_names(rows: Sequence[Line], table: Sequence[Sequence[str]], header:
     return len(table[0]) == len(header.names) + 1 and (is_quoted or is_index)
 
 
-def _numeric(table: Sequence[Sequence[str]], width: int, is_whole: bool) -> list[int]:
-    """The columns that may hold numbers, to judge by the first rows."""
+def _numeric(table: Sequence[Sequence[str]], width: int, is_whole: bool) -> dict[int, Array]:
+    """The columns that may hold numbers, to judge by the first rows, each with its numbers in those rows."""
 
     def may_be(column: list[str]) -> bool:
         given = [cell for cell in column if not _MISSING.fullmatch(cell)]
         return any(map(_is_like_a_number, given)) if given else not is_whole
 
-    return [number for number in range(width) if may_be([row[number] for row in table if number < len(row)])]
+    columns = ([row[number] for row in table if number < len(row)] for number in range(width))
+    return {number: roles.numbers_in(column) for number, column in enumerate(columns) if may_be(column)}
+
+
+def _could_be_matrix(names: Sequence[str], table: Sequence[Sequence[str]], lead: int) -> bool:
+    """Whether a table could hold a row for each node and a column for each, as pandas and R write a matrix."""
+    if roles.names_nodes(names):
+        return False
+    labels, heads = ["".join(row[:1]) for row in table], names[1 - len(table[0]) :]
+    if len(set(labels)) == len(labels) >= min(len(heads), 20) > 1 and set(labels) <= set(heads):
+        return True
+    has_labels = bool(lead or (names and roles.role(names[0]) == "row name"))
+    if has_labels and names and not any(map(is_number, labels)) and not any(map(roles.role, heads)):
+        return True
+    is_square = len(table) == len(table[0]) - has_labels == 3
+    is_binary = bool(names) and {cell for row in table for cell in row} <= {"0", "1"}
+    return is_square and (not names or roles.are_placeholders(names)) and (has_labels or is_binary)
 
 
 def _requested(text: Text, line: Line, names: Sequence[str], width: int, request: Request) -> roles.Choice:
@@ -84,17 +102,27 @@ def _requested(text: Text, line: Line, names: Sequence[str], width: int, request
     return tuple(chosen)
 
 
-def _by_names(text: Text, header: Header, names: Sequence[str], numeric: Sequence[int]) -> roles.Choice:
-    ends = None
+def _by_names(
+    text: Text, header: Header, names: Sequence[str], numeric: Mapping[int, Array]
+) -> tuple[roles.Choice, str | None]:
+    """The columns to read, and `Layout.if_repeated`."""
+
+    def advice(example: Sequence[int]) -> str:
+        listed = ", ".join(f'"{names[number][:40]}"' for number in example)
+        return f"give the source, the target and perhaps the weight, as in columns=({listed})"
+
+    ends: roles.Choice = ()
     try:
         ends = roles.nodes(names, numeric)
-        return ends + roles.weight(names, numeric, ends)
+        chosen = ends + roles.weight(names, numeric, ends)
     except roles.UnclearColumnsError as error:
-        free = [number for number in numeric if roles.could_be_weight(names[number]) and number not in (ends or ())]
-        example = [*(ends or ()), *free, *range(len(names))][: 3 if ends else 2]
-        listed = ", ".join(f'"{names[number][:40]}"' for number in example)
-        advice = f"give the source, the target and perhaps the weight, as in columns=({listed})"
-        raise text.ambiguity(header.line, f"{error}; {advice}") from None
+        free = [n for n, sample in numeric.items() if roles.could_be_weight(names[n], sample) and n not in ends]
+        if ends:
+            free.sort(key=lambda number: roles.role(names[number]) not in ("weight", "measure"))
+        example = [*ends, *free, *range(len(names))][: 3 if ends else 2]
+        raise text.ambiguity(header.line, f"{error}; {advice(example)}") from None
+    doubt = roles.doubt_if_repeated(names, numeric, chosen)
+    return chosen, doubt and f"{doubt}; {advice(chosen)}"
 
 
 def find_layout(text: Text, preamble: Preamble, request: Request) -> Layout:
@@ -111,13 +139,17 @@ def find_layout(text: Text, preamble: Preamble, request: Request) -> Layout:
         else:
             line, width = first, max(width, *map(len, table))
         return Layout(width, _requested(text, line, names, width, request), delimiter)
+    if _could_be_matrix(names, table, lead):
+        cause = "this looks like a labelled matrix, which is not read: load it with pandas and call sa.asarray"
+        raise text.ambiguity(first, f"{cause}; if its rows are edges, give their columns, as in columns=(1, 2)")
     if header is not None and len(table[0]) == width + 1:
         cause = f"expected {counted(width, 'field')} as in the header, found {width + 1}"
         choices = f"columns={tuple(range(1, min(width, 3) + 1))} if the first is the row's name, or the right numbers"
         raise text.ambiguity(first, f"{cause}; pass {choices}")
     if header is not None and not roles.are_placeholders(names):
         is_whole = next(text.lines(rows[-1].end), None) is None
-        return Layout(width, _by_names(text, header, names, _numeric(table, width, is_whole)), delimiter)
+        chosen, if_repeated = _by_names(text, header, names, _numeric(table, width, is_whole))
+        return Layout(width, chosen, delimiter, if_repeated=if_repeated)
     free = [number for number in range(lead, width) if not names or roles.role(names[number]) != "row name"]
     if len(free) not in (2, 3):
         cause = f"expected a source, a target and perhaps a weight, found {counted(len(free), 'field')}"

@@ -18,7 +18,7 @@ _WITH_ATTRIBUTES = re.compile(r"""[^\s,;|{]+[\s,;|]+[^\s,;|{]+[\s,;|]+\{(?:\}|['
 # A piece of a dict's text that hides any keys inside it: a string, an inner dict, or one other character.
 _PIECE = rb"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|\{[^{}\n]*+\}|[^{}'"\n])"""
 _VALUE = rb"(?:np\.\w+\()?([^\s,(){}]++)\)?(?=[,}])"  # NumPy 2 prints its numbers as "np.float64(0.5)"
-_NUMERIC_KEY = re.compile(rb"[{ ]'([^'\n]*+)': (?:np\.\w+\()?-?\.?\d")
+_NUMERIC_KEY = re.compile(rb"[{ ]'([^'\n]*+)': (?:np\.\w+\()?(-?\.?\d[\d.e+-]*+)")
 
 
 def has_attributes(row: Line) -> bool:
@@ -37,8 +37,9 @@ def weight_key(text: Text, first: Line, request: Request) -> str | None:
         return None if key is None else str(key)
     if b"'weight': " in text.data:
         return "weight"
-    for key in sorted({key.decode() for key in _NUMERIC_KEY.findall(text.data, first.start)}):
-        if roles.could_be_weight(key):
+    samples = {key.decode(): cell.decode() for key, cell in dict(_NUMERIC_KEY.findall(text.data, first.start)).items()}
+    for key in sorted(samples):
+        if roles.could_be_weight(key, roles.numbers_in([samples[key]])):
             choices = f'columns=(0, 1, "{key}") if it is, or else columns=(0, 1)'
             raise text.ambiguity(first, f"the attribute {key!r} may or may not be the weight; pass {choices}")
     return None

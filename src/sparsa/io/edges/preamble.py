@@ -126,6 +126,13 @@ def _refuse_other_meaning(text: Text, line: Line, words: Sequence[str], request:
         raise text.ambiguity(line, f"this may name the columns, but not the nodes; pass {choices}")
 
 
+def _refuse_other_order(text: Text, line: Line, width: int, request: Request) -> None:
+    """Refuses columns under a line that lists the nodes among more or fewer words, unless it agrees with position."""
+    if request.columns is None and width in (2, 3) and roles.contradict_order(line.content, width):
+        choices = f"columns={tuple(range(width))} to go by position, or the numbers of the right ones"
+        raise text.ambiguity(line, f"this may name the columns, but not with one word for each; pass {choices}")
+
+
 def _named_in_line(text: Text, line: Line, rows: Sequence[Line], request: Request) -> Header | None:
     names, delimiter = _names(line.content), header_delimiter(line.content)
     if not rows:
@@ -140,14 +147,19 @@ def _named_in_line(text: Text, line: Line, rows: Sequence[Line], request: Reques
         return Header(line, names)
     if width == 3:
         _refuse_other_meaning(text, line, names, request)
+    _refuse_other_order(text, line, width, request)
     return None
+
+
+def _comments_above(text: Text, row: Line) -> list[Line]:
+    matches = _COMMENT_LINE.finditer(text.data, max(0, row.start - 100_000), row.start)
+    return [Line(*match.span(), match[1].decode()) for match in matches][::-1]
 
 
 def comments_as_wide(text: Text, row: Line) -> list[Header]:
     """The comments above a row that have a name for each of its cells, nearest first."""
-    width, start = _width(row), max(0, row.start - 100_000)
-    lines = (Line(*match.span(), match[1].decode()) for match in _COMMENT_LINE.finditer(text.data, start, row.start))
-    return [Header(line, names) for line in lines if len(names := _names(line.content)) == width][::-1]
+    width = _width(row)
+    return [Header(line, names) for line in _comments_above(text, row) if len(names := _names(line.content)) == width]
 
 
 def _named_in_comment(text: Text, row: Line, request: Request) -> Header | None:
@@ -159,6 +171,8 @@ def _named_in_comment(text: Text, row: Line, request: Request) -> Header | None:
             return header
     if comments and _width(row) == 3:
         _refuse_other_meaning(text, *comments[0], request)
+    for line in _comments_above(text, row):
+        _refuse_other_order(text, line, _width(row), request)
     return None
 
 
