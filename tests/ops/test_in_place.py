@@ -150,3 +150,35 @@ def test_what_could_differ_from_numpy_is_refused(mistake, message):
     with pytest.raises(sa.SparsaError, match=message):
         mistake(x)
     assert (x == 1).all() and (OUTSIDE == 1).all()
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda a: a.asformat("coo"),
+        lambda a: a.asformat("dcsr"),
+        lambda a: a.asformat("csc"),
+        lambda a: a.reshape(-1),
+        lambda a: a[:, :2],
+        sa.tril,
+    ],
+)
+def test_values_that_happen_not_to_move_are_not_shared(derive):
+    tensor = sa.asarray(np.eye(2), "csr")
+    derived = derive(tensor)
+    derived *= 2
+    assert (tensor.sum(), derived.sum()) == (2, 4)
+
+
+def test_an_array_with_no_zeros_is_not_shared_with_its_sparse_form():
+    tensor = sa.asarray(dense := np.ones((2, 2)), "csr")
+    tensor *= 2
+    assert (dense.sum(), tensor.sum()) == (4, 8)
+
+
+def test_a_slice_changes_in_place_or_not_at_all():
+    tensor = sa.asarray(np.eye(3), "csr")
+    tensor[:2] *= 2
+    with pytest.raises(TypeError, match="pattern is fixed"):
+        tensor[:, :2] *= 5
+    assert tensor.values.tolist() == [2, 2, 1]

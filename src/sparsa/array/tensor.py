@@ -97,12 +97,22 @@ class Tensor(ArrayBase):
             return values.slot_tensor()
         return None
 
-    def _moved(self, permutation: ValuePermutation) -> Tensor:
-        if permutation.pattern is self._pattern:
+    def _moved(self, permutation: ValuePermutation, may_share: bool = False) -> Tensor:
+        if permutation.pattern is self._pattern and (may_share or self._values.is_constant):
             return self
         if (slots := self._tracked_slots()) is not None:
-            return Tensor._sharing(permutation.pattern, TorchValues(moved(slots, permutation)))
-        return Tensor._of(permutation.pattern, permutation.apply(self._slot_values()))
+            result = Tensor._sharing(permutation.pattern, TorchValues(moved(slots, permutation)))
+        else:
+            result = Tensor._of(permutation.pattern, permutation.apply(self._slot_values()))
+            result._values.adopts = self._values.adopts and permutation.pattern is self._pattern
+        return result if may_share else self._apart(result)
+
+    def _apart(self, result: Tensor) -> Tensor:
+        """A result whose values happened not to move is copied, so that sharing never depends on the entries."""
+        own, other = self._values.read(self._pattern), result._values.read(result._pattern)
+        if own is None or other is None or (is_dense(self.format) and is_dense(result.format)):
+            return result
+        return result.copy() if np.may_share_memory(own, other) else result
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -228,7 +238,10 @@ class Tensor(ArrayBase):
     matmat, rmatmat = matvec, rmatvec
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise SparsaTypeError("a tensor's pattern is fixed: update A.values in place, or build a new tensor")
+        # `A[:2] *= 2` changes a view, and then assigns it back.
+        given, own = (x.values if isinstance(x, Tensor) else x for x in (value, self[key]))
+        if _address_of(given) is None or _address_of(given) != _address_of(own):
+            raise SparsaTypeError("a tensor's pattern is fixed: update A.values in place, or build a new tensor")
 
     def __bool__(self) -> bool:
         if self._values.gpu is not None:

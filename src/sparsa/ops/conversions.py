@@ -37,7 +37,7 @@ def asformat(x: Any, format: Any) -> Any:
             listed = x._pattern.entries() if is_dense(wanted) else nonzero_entries(x._pattern, x._slot_values())
             return x._moved(pack(listed, x.shape, wanted, distinct=True, value_bytes=x.dtype.itemsize))
     if is_tensor and not needs_program(x):
-        return Tensor._of(*convert(x._pattern, x._slot_values(), wanted))
+        return x._apart(Tensor._of(*convert(x._pattern, x._slot_values(), wanted)))
     if isinstance(x, TensorTracer) and not x.has_pattern:  # a plain array is in the format `dense` already
         return as_view(x, lambda array: call(traced_entries.converted, (format,), (array,)), lambda _, new: new)
     return call(traced_entries.converted, (format,), (x,))

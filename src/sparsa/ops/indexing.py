@@ -94,11 +94,19 @@ def _plain_item(item: Any) -> Any:
     return selection.sparse_mask(item._pattern, values)
 
 
+def _is_major_range(x: Tensor, items: Sequence[Any]) -> bool:
+    """Whether the key takes whole rows of a `csr` matrix, or whole columns of a `csc` one."""
+    if x.format not in (interop.CSR, interop.CSC):
+        return False
+    major, minor = (*items, slice(None), slice(None))[:2][:: 1 if x.format == interop.CSR else -1]
+    return isinstance(major, int | np.integer | slice) and isinstance(minor, slice) and minor == slice(None)
+
+
 def _in_python(x: Tensor, given: Sequence[Any]) -> Any:
     items, is_tracked = tuple(map(_plain_item, given)), x._tracked_slots() is not None
     chosen = selection.parse_key(items, x.shape)
     if not is_dense(x.format):
-        result = x._moved(selection.select(x._pattern, chosen))
+        result = x._moved(selection.select(x._pattern, chosen), may_share=_is_major_range(x, items))
         return result if result.ndim else result.to_torch() if is_tracked else result.to_numpy()[()]
     key = tuple(itertools.chain(*(item.indices if isinstance(item, selection.Mask) else (item,) for item in items)))
     if not is_tracked:

@@ -174,7 +174,7 @@ class _Methods:
 
     @property
     def T(self: Any) -> ArrayResult:
-        """The dimensions reversed. Nothing is copied."""
+        """The dimensions reversed. A tensor's values are shared, and a parameter's copied."""
         return self.transpose()
 
     def transpose(self: Any, *axes: AxisLike | None) -> ArrayResult:
