@@ -1,9 +1,13 @@
 """A traced function reads what lies outside it as its Python would: at each call, and as it is when used."""
 
+import collections
 import dataclasses
 import functools
 import gc
 import itertools
+import os
+import sys
+import threading
 import types
 import weakref
 
@@ -244,3 +248,57 @@ def test_a_function_that_reads_nothing_outside_has_no_guard():
     double = sa.jit(lambda x: x + x)
     assert double(np.ones(2)).tolist() == double(x=np.ones(2)).tolist() == [2, 2]
     assert [program.guard for programs in double._programs.values() for program in programs] == [None, None]
+
+
+def weighted_mean(x, weights):
+    return sa.sum(x * weights) / weights.sum()
+
+
+def penalised(x, layers):
+    for layer in layers:
+        x = x * layer
+    return sa.sum(x) + float(sum(np.sum(layer**2) for layer in layers))
+
+
+@pytest.mark.parametrize("use", [weighted_mean, lambda x, weights: penalised(x, [weights, weights])])
+def test_an_array_that_reaches_both_an_operator_and_numpy_under_another_name(use):
+    weights = np.array([2.0, 3])
+    jitted = sa.jit(lambda x: use(x, weights))
+    for _ in range(2):
+        assert jitted(X) == use(X, weights)
+        weights *= 2
+
+
+def test_settings_that_are_reached_without_their_names(monkeypatch):
+    def scaled(x, scale):
+        return x * scale
+
+    def imported(x):
+        import sparsa_test_settings
+
+        return x * sparsa_test_settings.scale
+
+    record = dataclasses.make_dataclass("Record", ["scale"])(2.0)
+    namespace, local, module = types.SimpleNamespace(), threading.local(), types.ModuleType("sparsa_test_settings")
+    chain, mapping = collections.ChainMap({}, {}), collections.UserDict()
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    functions = [
+        lambda x: scaled(x, **dataclasses.asdict(record)),
+        lambda x: scaled(x, **vars(namespace)),
+        lambda x: x * local.scale,
+        lambda x: x * chain["scale"],
+        lambda x: x * mapping["scale"],
+        lambda x: x * float(os.environ["SPARSA_TEST_SCALE"]),
+        imported,
+    ]
+    jitted = [*map(sa.jit, functions)]
+    for scale in 2.0, 5.0:
+        record.scale = namespace.scale = local.scale = module.scale = chain.maps[1]["scale"] = mapping["scale"] = scale
+        monkeypatch.setenv("SPARSA_TEST_SCALE", str(scale))
+        assert [function(X)[0] for function in jitted] == [scale] * len(functions)
+
+
+def test_a_loop_that_draws_with_numpy_is_refused():
+    rng = np.random.default_rng(0)
+    with pytest.raises(ValueError, match="pass them as xs"):
+        sa.scan(lambda total, _: (total + rng.random(2), None), X, length=3)

@@ -90,3 +90,19 @@ def test_a_long_chain_of_numbers():
     jitted = sa.jit(function)
     for arguments in (1, 0.25), (2, 0.5):
         np.testing.assert_array_equal(jitted(X, *arguments), function(X, *arguments))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, k: x * (2 if isinstance(k, int) else 3),
+        lambda x, k: x * (2 if isinstance(k / 2, float) and isinstance(x.shape[0], int) else 3),
+        lambda x, k: x * (2 if np.isscalar(k) else 3),
+        lambda x, k: x * {"w1": 5, "w2": 7}.get(f"w{k}", 1),
+        lambda x, k: x / np.prod(x.shape),
+    ],
+)
+def test_types_and_text_are_those_of_the_number(function):
+    jitted = sa.jit(function)
+    for x, k in (X, 1), (X, 2), (np.ones(4), 2.0):
+        assert jitted(x, k).tolist() == function(x, k).tolist()

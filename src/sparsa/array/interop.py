@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsa.array.base import CURRENT_TRACE
 from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.backends.cpu.runtime.support import share_threads_with
 from sparsa.compiler.formats.format import AnyFormat, Format, as_format, is_dense, may_repeat, parts_of, with_levels
@@ -55,6 +56,8 @@ def torch() -> Any:
 def recorder() -> str | None:
     """What is following PyTorch's operators just now, other than its backward pass. It would not see Sparsa's."""
     module = sys.modules["torch"]
+    if CURRENT_TRACE.get() is not None:
+        return "a traced function's tape"
     if module._C._is_tracing():
         return "torch.jit.trace"
     if module._C._are_functorch_transforms_active():

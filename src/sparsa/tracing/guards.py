@@ -22,6 +22,7 @@ from sparsa.tracing.tracer import Tracer
 
 _SMALL_BYTES = 1024  # an array so small may well be a setting that Python branches on, and is cheap to compare
 _MODEST_BYTES = 1 << 20  # one of this size is checked for a change by the function itself, even if no operator gets it
+_CONVERSIONS = frozenset({"float", "int", "complex", "round", "item", "tolist", "math"})
 
 
 def _is_same(new: Any, old: Any) -> bool:
@@ -50,6 +51,10 @@ def arrays_in(value: Any) -> list[Any]:
     return [matrix.data, *indices, *getattr(matrix, "coords", ())]
 
 
+def _bytes_in(value: Any) -> int:
+    return sum(getattr(array, "nbytes", 0) for array in arrays_in(value))
+
+
 def contents_of(value: Any) -> tuple[Any, ...]:
     """It changes whenever the contents do."""
     return value.shape, value.dtype, *map(checksum, arrays_in(value))
@@ -58,14 +63,15 @@ def contents_of(value: Any) -> tuple[Any, ...]:
 class Guard:
     """Called before each run of a program. `dependencies` are the arrays that Python computed with while tracing."""
 
-    __slots__ = ("_arrays", "_bindings", "_containers", "_dependencies", "is_broken")
+    __slots__ = ("_arrays", "_bindings", "_containers", "_dependencies", "_empties", "is_broken")
 
     def __init__(self, bindings: Sequence[Binding], containers: Sequence[Any], dependencies: Sequence[Any]) -> None:
         found = [(read, key, read(key, MISSING)) for read, key, _ in bindings]
         self._bindings = [(read, key, value) for read, key, value in found if not _is_array(value)]
         # A function may name an array that it does not use, so the guard keeps none alive.
         self._arrays = [(read, key, weakref.ref(value)) for read, key, value in found if _is_array(value)]
-        self._containers = [(container, _items(container)) for container in containers]
+        self._containers = [(container, _items(container)) for container in containers if container]
+        self._empties = [container for container in containers if not container]  # as most tables of hooks are
         self._dependencies = [(weakref.ref(array), contents_of(array)) for array in dependencies]
         self.is_broken = False  # for good
 
@@ -81,7 +87,7 @@ class Guard:
                 return False
         for reference, contents in self._dependencies:
             self.is_broken = self.is_broken or (array := reference()) is None or contents_of(array) != contents
-        return not self.is_broken
+        return not (self.is_broken or any(self._empties))
 
     def may_hold_again(self) -> bool:
         """A switch, such as a module's mode, comes back. An old array does not, and its program keeps it alive."""
@@ -95,11 +101,6 @@ class Guard:
 
 def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray | Tensor) or interop.is_torch(value) or interop.is_scipy(value)
-
-
-def _random_states(generators: Sequence[Any]) -> list[Any]:
-    legacy = sys.modules.get("numpy.random")
-    return [random.getstate(), legacy and pickle.dumps(legacy.get_state()), *map(_state_of, generators)]
 
 
 def _state_of(generator: Any) -> Any:
@@ -121,14 +122,21 @@ class Observer:
         self._arrays = [
             (value, name, contents_of(value))
             for value, name in references.arrays.values()
-            if not interop.is_scipy(value) and sum(getattr(a, "nbytes", 0) for a in arrays_in(value)) <= _MODEST_BYTES
+            if not interop.is_scipy(value) and _bytes_in(value) <= _MODEST_BYTES
         ]
-        self._states = _random_states(references.generators) if references.has_users_code else None
+        self._states = self.random_states()
         self._owners = {id(value): self._memories(value) for value, _ in references.arrays.values()}
         self._outside = set().union(*self._owners.values())
         self._operands: list[set[int]] = []  # the memory of each array that an operator was given
         self._read: set[int] = set()  # and of each that Sparsa read in Python
         self._has_computed = False  # whether Python made an operand, which it may have done from an array
+        self._suspect_bytes = 0  # any array up to this size is then taken to have been its source
+
+    def random_states(self) -> list[Any]:
+        if not self.references.has_users_code:
+            return []
+        legacy, generators = sys.modules.get("numpy.random"), self.references.generators
+        return [random.getstate(), legacy and pickle.dumps(legacy.get_state()), *map(_state_of, generators)]
 
     @staticmethod
     def _memories(value: Any) -> set[int]:
@@ -142,7 +150,16 @@ class Observer:
 
     def note_operand(self, value: Any) -> None:
         self._operands.append(self._memories(value))
-        self._has_computed |= not self.is_outside(value)
+        if not self.is_outside(value):  # a check of so many bytes costs about as much as reading this operand
+            self._has_computed = True
+            self._suspect_bytes = max(self._suspect_bytes, _MODEST_BYTES, 4 * _bytes_in(value))
+
+    def note_number(self, number: Any) -> None:
+        """NumPy gives its own scalars, so a Python number can come from an array only through a conversion."""
+        uses = self.references.uses
+        if id(number) not in self.references.floats and number not in uses.numbers:
+            if isinstance(number, np.generic) or not _CONVERSIONS.isdisjoint(uses.variables | uses.attributes):
+                self._has_computed, self._suspect_bytes = True, max(self._suspect_bytes, _MODEST_BYTES)
 
     def note_read(self, tensor: Tensor) -> None:
         self._read |= self._memories(tensor)
@@ -159,13 +176,17 @@ class Observer:
     def _is_dependency(self, value: Any, name: str | None) -> bool:
         """Whether Python may have computed with an array's contents, as in `w * 2`, before an operator saw them.
 
-        NumPy's reads cannot be observed. So this counts: the code reads its name more often than operators got it.
+        NumPy's reads cannot be observed. So if Python made any operand, a modest array is taken to be its source.
+        For a larger one this counts: the code reads its name more often than operators got it.
         """
         memories, arrays = self._owners[id(value)], arrays_in(value)
         if not arrays or not self._read.isdisjoint(memories):
             return bool(arrays)
-        given = sum(not memories.isdisjoint(operand) for operand in self._operands)
-        if given >= (1 if name is None else self.references.uses.reads[name]):
+        given, uses = sum(not memories.isdisjoint(operand) for operand in self._operands), self.references.uses
+        may_reach_numpy = name is None or not uses.loads[name] or uses.exposure[name] > 1
+        if may_reach_numpy and _bytes_in(value) <= self._suspect_bytes:
+            return True
+        if given >= (1 if name is None else uses.reads[name]):
             return False
         return self._has_computed or (not given and isinstance(value, np.ndarray) and value.nbytes <= _SMALL_BYTES)
 
@@ -193,7 +214,7 @@ class Observer:
             not is_repeatable
             or any(name and loads[name] > 1 and not any(isinstance(v, Tracer) for v in new) for name, new in changes)
             or (references.has_iterator and "next" in references.uses.variables)
-            or (self._states is not None and self._states != _random_states(references.generators))
+            or self._states != self.random_states()
         )
         dependencies = [value for value, name in references.arrays.values() if self._is_dependency(value, name)]
         if not (bindings or containers or dependencies or is_broken):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -108,7 +109,22 @@ class NumberTracer(Tracer):
         return bool(self != 0) if self.is_static else super().__bool__()
 
     def __format__(self, specification: str) -> str:
-        return format(self.look(), specification) if self.is_static else repr(self)
+        """The text may become a key or a name, so it is that of the true value."""
+        if not self.is_static:
+            self.trace.require_retracing()
+        return format(self.look() if self.is_static else self.example, specification)
+
+    def __array__(self, *arguments: Any, **keywords: Any) -> Any:
+        if not self.is_static:
+            return super().__array__()
+        return np.asarray(np.asarray(self.look(), self.dtype), *arguments)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`isinstance` falls back on this. Sparsa's own code must see a tracer, and any other sees a number."""
+        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "sparsa":
+            return type(self)
+        return self.kind if isinstance(self.kind, type) else self.kind.type
 
     def __str__(self) -> str:
         return format(self)

@@ -9,12 +9,14 @@ from __future__ import annotations
 import collections
 import dis
 import functools
+import os
 import random
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from dataclasses import dataclass, field, is_dataclass
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +35,18 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _METADATA = frozenset({"shape", "ndim", "size", "dtype", "nnz", "format", "pattern", "coords", "with_values"})
 _RECORDERS = frozenset({"append", "add", "extend", "write"})  # calls that put something into a log
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # where a PyTorch module keeps its attributes
-_LISTINGS = frozenset({"vars", "__dict__", "parameters", "named_parameters", "buffers", "children", "modules"})
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_LISTINGS = {
+    "vars",
+    "__dict__",
+    "asdict",
+    "astuple",
+    "parameters",
+    "named_parameters",
+    "buffers",
+    "children",
+    "modules",
+}
 # The special methods that a function is not taken to call on an object that exists already.
 _UNCALLED = {"__init__", "__post_init__", "__new__", "__del__", "__repr__", "__str__", "__eq__", "__hash__"}
 _UNCALLED |= {"__getstate__", "__setstate__", "__reduce__", "__setattr__"}
@@ -47,8 +60,11 @@ class Uses:
     attributes: set[str] = field(default_factory=set)  # strings count, since they may be keys
     loads: collections.Counter[str] = field(default_factory=collections.Counter)
     reads: collections.Counter[str] = field(default_factory=collections.Counter)
+    # Summed over all the code. It is 1 only for a name whose one read is an operand, as in `x * w`.
+    exposure: collections.Counter[str] = field(default_factory=collections.Counter)
     measured: set[str] = field(default_factory=set)  # by `len`
     numbers: set[Any] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)
     builds_names: bool = False
 
     def add(self, other: Uses) -> None:
@@ -57,7 +73,9 @@ class Uses:
         self.variables |= other.variables
         self.measured |= other.measured
         self.numbers |= other.numbers
+        self.imports |= other.imports
         self.loads += other.loads
+        self.exposure += other.exposure
         self.reads |= other.reads
         self.builds_names |= other.builds_names
 
@@ -90,6 +108,8 @@ def _uses_in(code: CodeType) -> Uses:
             if kind in ("LOAD_CONST", "LOAD_SMALL_INT"):
                 uses.numbers.update(number for number in constants if isinstance(number, int | float))
                 uses.attributes.update(text for text in constants if isinstance(text, str))
+            elif kind == "IMPORT_NAME":
+                uses.imports.add(name)
             uses.builds_names |= kind == "BUILD_STRING" and "getattr" in code.co_names
             continue
         method = after[0].argval if after[0].opname in _ATTRIBUTE_LOADS else None
@@ -100,6 +120,8 @@ def _uses_in(code: CodeType) -> Uses:
             uses.measured.add(name)
         elif not (method in _METADATA or _is_key(after) or "NONE" in after[0].opname or after[1].opname == "IS_OP"):
             uses.reads[name] += 1
+            following = after[after[0].opname.startswith(_VARIABLE_LOADS)]
+            uses.exposure[name] += 1 if following.opname == "BINARY_OP" and following.argrepr != "[]" else 2
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             reads = uses.reads + _uses_in(inner).reads
@@ -137,6 +159,7 @@ class References:
         self._seen: dict[tuple[int, str | None], Any] = {}
         self._followed: set[CodeType] = set()
         self._package: str | None = None
+        self._scopes: list[Any] = []  # the globals and the cells of the user's functions
         self._owners: list[tuple[Any, str | None]] = []
         self._pending: list[tuple[Any, str | None]] = [(root, None)]
         while self._pending:  # new code brings new names, which the objects found so far may have too
@@ -148,6 +171,15 @@ class References:
     @property
     def has_users_code(self) -> bool:
         return bool(self._followed)
+
+    def present_values(self) -> Iterator[Any]:
+        """All that now stands in the scopes, objects and containers that were found, under whatever name."""
+        for holder in *self._scopes, *(owner for owner, _ in self._owners):
+            table = {} if isinstance(holder, ModuleType) else _table_of(holder)
+            for place in holder, table, *(table.get(key) for key in _MODULE_TABLES):
+                if isinstance(place, dict | list | tuple | collections.deque):
+                    for item in list(place.values() if isinstance(place, dict) else place):
+                        yield _read_cell(item, None) if type(item) is CellType else item
 
     def _is_users(self, module_name: str | None) -> bool:
         package = str(module_name).partition(".")[0]
@@ -211,6 +243,8 @@ class References:
         for name in uses.variables.difference(code.co_varnames, code.co_freevars) & function.__globals__.keys():
             if uses.loads[name]:
                 self._bind(function.__globals__, function.__globals__.get, name, name)
+        self._pending += [(sys.modules.get(module), None) for module in uses.imports]
+        self._scopes += function.__globals__, cells
         defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
         self._pending += [(value, name) for name, value in (*defaults, *(function.__kwdefaults__ or {}).items())]
 
@@ -237,9 +271,17 @@ class References:
             elif isinstance(owner, dict):  # `owner.get("key")` must see the key when it comes
                 for key in uses.attributes if "get" in uses.attributes else uses.attributes & owner.keys():
                     self._bind(owner, functools.partial(dict.get, owner), key, key)
+        elif isinstance(owner, Mapping):  # its code may not be read, so all that it holds counts
+            for part in (part for part in table.values() if isinstance(part, dict | list)):
+                self._watch_whole(part, None)
+        elif isinstance(owner, threading.local):
+            for key in uses.attributes.intersection(vars(owner)):
+                self._bind(owner, functools.partial(getattr, owner), key, key)
         if isinstance(owner, ModuleType):
             if self._is_users(owner.__name__):
                 self._watch_named(table)
+            elif owner is os and not uses.attributes.isdisjoint(("environ", "getenv")):
+                self._look_into(os.environ, None)
             return
         classes = (owner if isinstance(owner, type) else type(owner)).__mro__
         own_classes = [kind for kind in classes if self._is_users(_module_of(kind))]
@@ -247,7 +289,8 @@ class References:
         is_listed = uses.builds_names or not _LISTINGS.isdisjoint(uses.attributes | uses.variables)
         if not isinstance(owner, type):
             self._watch_named(table)
-            for key in table if is_layer or (is_listed and own_classes) else ():
+            is_record = own_classes or is_dataclass(owner) or type(owner).__name__.endswith("Namespace")
+            for key in table if is_layer or (is_listed and is_record) else ():
                 if not key.startswith("_"):
                     self._bind(table, table.get, key, key)
             for inner in (table[key] for key in _MODULE_TABLES if isinstance(table.get(key), dict)):
@@ -255,6 +298,8 @@ class References:
                     self._watch_whole(inner, None)
                 else:
                     self._watch_named(inner)
+            for hooks in (table[key] for key in _HOOK_TABLES if isinstance(table.get(key), dict)):
+                self._watch_whole(hooks, None)
         for kind in own_classes:
             self._look_into_class(owner, kind)
 

@@ -6,11 +6,13 @@ They run again before each call, so that the program gets their present results,
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.autograd.function import BackwardCFunction
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from sparsa.storage.checksums import checksum
@@ -50,8 +52,17 @@ def _outcome(result: Any, made: list[Any]) -> Any:
     return _mapped(leaf, result)
 
 
+def _are_aliases(first: Any, second: Any) -> bool:
+    are_dense = first.layout == second.layout == torch.strided
+    return first is second or (are_dense and first.untyped_storage() is second.untyped_storage())
+
+
 class Tape(TorchFunctionMode):
-    """It is not repeatable if an operation changed a tensor from outside, which a second try would change again."""
+    """It is repeatable only if running its operations again is all that running the function again would do.
+
+    That rules out random numbers, changes to tensors from outside, and whatever the mode cannot see: a custom
+    `autograd.Function`, a hook, `autocast`, and writes through NumPy.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -59,8 +70,13 @@ class Tape(TorchFunctionMode):
         self.made: list[Any] = []
         self.is_repeatable = True
         self.grad_mode: bool | None = None  # as the function last set it
+        self.draws = 0  # how many operations have drawn random numbers
         self._numbers: dict[int, int] = {}
+        self._outside: dict[int, Any] = {}  # the tensors that operations got, and that none of them made
+        self._arrays: list[tuple[Any, bytes]] = []  # those that operations gave, with their checksums
         self._is_paused = False
+        self._first_node = torch._C._autograd._get_sequence_nr()
+        self._autocasts = torch.is_autocast_enabled("cpu")
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -71,29 +87,55 @@ class Tape(TorchFunctionMode):
             self._is_paused = was_paused
 
     def reference(self, value: Any) -> Any:
-        return Made(self._numbers[id(value)]) if id(value) in self._numbers else value
+        """What stands for a value in the tape."""
+        if not isinstance(value, torch.Tensor) or is_lazy(value):
+            return value
+        number, node = self._numbers.get(id(value)), value.grad_fn
+        if node is not None and node._sequence_nr() >= self._first_node:
+            self.is_repeatable &= number is not None and not isinstance(node, BackwardCFunction)
+        if number is not None:
+            return Made(number)
+        self._outside[id(value)] = value
+        return value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if self._is_paused:
-            return func(*args, **(kwargs or {}))
-        outside: list[Any] = []
-        arguments, keywords = _mapped(self.reference, (args, kwargs or {}))
-        _mapped(outside.append, (arguments, keywords))
-        versions = [(t, t._version) for t in outside if isinstance(t, torch.Tensor) and not t.is_inference()]
-        has_gradients, start = torch.is_grad_enabled(), len(self.made)
-        result = func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
+        given: list[Any] = []
+        _mapped(given.append, (args, kwargs))
+        arguments, keywords = _mapped(self.reference, (args, kwargs))
+        tensors = [t for t in given if isinstance(t, torch.Tensor) and not is_lazy(t)]
+        versions = [(tensor, tensor._version) for tensor in tensors if not tensor.is_inference()]
+        has_gradients, start, random_state = torch.is_grad_enabled(), len(self.made), torch.get_rng_state()
+        result = func(*args, **kwargs)
         if func is torch._C._set_grad_enabled:
             self.grad_mode = torch.is_grad_enabled()
         elif result is not NotImplemented:
             self.operations.append(_Operation(func, arguments, keywords, has_gradients, _outcome(result, self.made)))
-            known = {id(tensor) for tensor in outside}  # such as what `contiguous()` gives back
-            self._numbers.update((id(t), n) for n, t in enumerate(self.made[start:], start) if id(t) not in known)
-            self.is_repeatable &= all(tensor._version == version for tensor, version in versions)
+            for number, tensor in enumerate(self.made[start:], start):
+                if id(tensor) not in self._outside:  # as what `contiguous()` gives back may be
+                    self._numbers[id(tensor)] = number
+            if isinstance(result, np.ndarray):
+                self._arrays.append((result, checksum(result)))
+            self.draws += kwargs.get("generator") is not None or not torch.equal(random_state, torch.get_rng_state())
+            changed = [tensor for tensor, version in versions if tensor._version != version]
+            self.is_repeatable &= not (
+                self.draws
+                or torch.is_autocast_enabled("cpu") != self._autocasts
+                or any(_are_aliases(tensor, other) for tensor in changed for other in self._outside.values())
+                or (getattr(func, "__name__", "") == "__set__" and id(args[0]) in self._outside)  # as of `.data`
+            )
         return result
+
+    def check_ending(self, kept: Iterable[Any]) -> None:
+        """`kept` are the values that stand outside now. A replay would not store its own tensors there."""
+        self.is_repeatable &= all(checksum(array) == old for array, old in self._arrays)
+        self.is_repeatable &= not (self._numbers and any(id(value) in self._numbers for value in kept))
 
     def close(self) -> list[Any]:
         """Gives the traced call's tensors, which the tape then lets go of."""
-        made, self.made, self._numbers = self.made, [], {}
+        made, self.made, self._numbers, self._outside, self._arrays = self.made, [], {}, {}, []
         return made
 
     def replay(self) -> list[Any] | None:

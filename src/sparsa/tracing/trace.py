@@ -107,8 +107,20 @@ class Trace:
         if self.observer is None:
             return None
         is_taped = bool(self.tape and (self.tape.operations or self.tape.grad_mode is not None))
-        settings = [sys.modules["torch"].is_grad_enabled] if is_taped else []
-        return self.observer.guard(self._is_repeatable and (not is_taped or self.tape.is_repeatable), settings)
+        is_asked = self.tape and "is_grad_enabled" in self.observer.references.uses.attributes
+        settings = [sys.modules["torch"].is_grad_enabled] if is_taped or is_asked else []
+        if self.tape:
+            self.tape.check_ending(self.observer.references.present_values())
+        return self.observer.guard(self._is_repeatable and (not self.tape or self.tape.is_repeatable), settings)
+
+    def require_retracing(self) -> None:
+        """Python has seen something that no guard checks, so the program serves only this call."""
+        self.root._is_repeatable = False
+
+    def random_state(self) -> Any:
+        """It changes when the function draws random numbers with NumPy, PyTorch or Python."""
+        root = self.root
+        return root.observer and root.observer.random_states(), root.tape and root.tape.draws
 
     def note_read(self, tensor: Tensor) -> None:
         """Python is computing with a tensor's values, so the program holds only while they stay."""
@@ -192,6 +204,8 @@ class Trace:
     def _literal(self, number: Any, name: str) -> Tracer:
         plain = normalised(number, name)
         kind, example = (plain.dtype, plain.item()) if isinstance(plain, np.generic) else (type(plain), plain)
+        if self.observer:
+            self.observer.note_number(number)
         if self.observer and id(number) in self.observer.references.floats:
             self._named_numbers.add(example)
         return LiteralTracer(self, kind, example)  # type: ignore[arg-type]

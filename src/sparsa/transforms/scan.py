@@ -113,9 +113,15 @@ def _trace_body(
     trace: Trace, body: Body, carries: Values, slices: Sequence[Link]
 ) -> tuple[Trace, list[Link], Values, Values]:
     links = [carried(trace.graph, carry.operand) for carry in carries]
+    random_state = trace.random_state()
     with BodyTrace(trace).active() as inner:
         given = [TensorTracer(inner, link.inner, carry.kind) for link, carry in zip(links, carries)]
         returned, outputs = body(given, [TensorTracer(inner, link.inner) for link in slices])
+        if trace.random_state() != random_state:
+            raise SparsaValueError(
+                "scan's body draws random numbers in Python, which runs only once, so every step would get the same "
+                "ones. Draw them beforehand, and pass them as xs."
+            )
         next_carries = []
         for before, value in zip(given, returned):
             after = _dense(inner, value, "carry")
