@@ -183,8 +183,7 @@ class Observer:
         if not arrays or not self._read.isdisjoint(memories):
             return bool(arrays)
         given, uses = sum(not memories.isdisjoint(operand) for operand in self._operands), self.references.uses
-        may_reach_numpy = name is None or not uses.loads[name] or uses.exposure[name] > 1
-        if may_reach_numpy and _bytes_in(value) <= self._suspect_bytes:
+        if _bytes_in(value) <= self._suspect_bytes and (name is None or self.references.may_reach_numpy(value)):
             return True
         if given >= (1 if name is None else uses.reads[name]):
             return False

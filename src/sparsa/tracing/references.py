@@ -60,7 +60,7 @@ class Uses:
     attributes: set[str] = field(default_factory=set)  # strings count, since they may be keys
     loads: collections.Counter[str] = field(default_factory=collections.Counter)
     reads: collections.Counter[str] = field(default_factory=collections.Counter)
-    # Summed over all the code. It is 1 only for a name whose one read is an operand, as in `x * w`.
+    # Summed over all the code, by `name` or `.attribute`. It is 1 only if the one read is an operand, as in `x * w`.
     exposure: collections.Counter[str] = field(default_factory=collections.Counter)
     measured: set[str] = field(default_factory=set)  # by `len`
     numbers: set[Any] = field(default_factory=set)
@@ -121,7 +121,8 @@ def _uses_in(code: CodeType) -> Uses:
         elif not (method in _METADATA or _is_key(after) or "NONE" in after[0].opname or after[1].opname == "IS_OP"):
             uses.reads[name] += 1
             following = after[after[0].opname.startswith(_VARIABLE_LOADS)]
-            uses.exposure[name] += 1 if following.opname == "BINARY_OP" and following.argrepr != "[]" else 2
+            spelling = name if kind.startswith(_VARIABLE_LOADS) else f".{name}"
+            uses.exposure[spelling] += 1 if following.opname == "BINARY_OP" and following.argrepr != "[]" else 2
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             reads = uses.reads + _uses_in(inner).reads
@@ -159,6 +160,7 @@ class References:
         self._seen: dict[tuple[int, str | None], Any] = {}
         self._followed: set[CodeType] = set()
         self._package: str | None = None
+        self._spellings: dict[int, set[str]] = collections.defaultdict(set)  # of each value, as in `Uses.exposure`
         self._scopes: list[Any] = []  # the globals and the cells of the user's functions
         self._owners: list[tuple[Any, str | None]] = []
         self._pending: list[tuple[Any, str | None]] = [(root, None)]
@@ -171,6 +173,11 @@ class References:
     @property
     def has_users_code(self) -> bool:
         return bool(self._followed)
+
+    def may_reach_numpy(self, array: Any) -> bool:
+        """False only if the code reads it in at most one place, as an operand."""
+        spellings = self._spellings[id(array)]
+        return not spellings or sum(self.uses.exposure[spelling] for spelling in spellings) > 1
 
     def present_values(self) -> Iterator[Any]:
         """All that now stands in the scopes, objects and containers that were found, under whatever name."""
@@ -191,7 +198,8 @@ class References:
         names = (v.__name__ if isinstance(v, ModuleType) else v.__module__ for v in module.values() if _is_code(v))
         return any(str(name).partition(".")[0] == "sparsa" for name in names)
 
-    def _bind(self, owner: Any, read: Callable[[Any, Any], Any], key: Any, name: str) -> None:
+    def _bind(self, owner: Any, read: Callable[[Any, Any], Any], key: Any, name: str, prefix: str = ".") -> None:
+        self._spellings[id(read(key, MISSING))].add(prefix + name)
         if (id(owner), name) not in self.bindings:
             self.bindings[id(owner), name] = Binding(read, key, name)
             self._pending.append((read(key, MISSING), name))
@@ -239,10 +247,10 @@ class References:
             self.uses.add(uses)
         for cell, name in zip(cells, code.co_freevars):
             if uses.loads[name]:
-                self._bind(cell, _read_cell, cell, name)
+                self._bind(cell, _read_cell, cell, name, prefix="")
         for name in uses.variables.difference(code.co_varnames, code.co_freevars) & function.__globals__.keys():
             if uses.loads[name]:
-                self._bind(function.__globals__, function.__globals__.get, name, name)
+                self._bind(function.__globals__, function.__globals__.get, name, name, prefix="")
         self._pending += [(sys.modules.get(module), None) for module in uses.imports]
         self._scopes += function.__globals__, cells
         defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
