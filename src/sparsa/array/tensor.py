@@ -239,8 +239,7 @@ class Tensor(ArrayBase):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         # `A[:2] *= 2` changes a view, and then assigns it back.
-        given, own = (x.values if isinstance(x, Tensor) else x for x in (value, self[key]))
-        if _address_of(given) is None or _address_of(given) != _address_of(own):
+        if (address := _address_of_view(value)) is None or address != _address_of_view(self[key]):
             raise SparsaTypeError("a tensor's pattern is fixed: update A.values in place, or build a new tensor")
 
     def __bool__(self) -> bool:
@@ -332,6 +331,10 @@ def _address_of(values: Any) -> object:
     if interop.is_torch(values):
         return values.data_ptr(), values.shape, values.stride()
     return id(values._values.source) if isinstance(values, Tensor) and values._values.gpu is not None else None
+
+
+def _address_of_view(view: Any) -> object:
+    return _address_of(view.values if isinstance(view, Tensor) else view)
 
 
 def frozen(pattern: Pattern, slot_values: Array | None) -> Tensor:

@@ -21,30 +21,27 @@ from sparsa.array.tensor import Tensor
 from sparsa.array.type_aliases import DeviceLike, DTypeLike, ShapeLike, TensorLike
 from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.compiler.formats.levels import Array
-from sparsa.compiler.graph.table_nodes import CatchUp, ReadRows
-from sparsa.compiler.graph.views import everywhere
-from sparsa.compiler.lower.training.row_lookups import RowLookup
-from sparsa.compiler.lower.training.table_layout import DRAW_WORDS, SCALE, SEED, SETTLED, STD, TICKS, Layout, Table
-from sparsa.compiler.notation.expressions import Access, array_operand
+from sparsa.compiler.lower.training.table_layout import DRAW_WORDS, SCALE, SEED, SETTLED, STD, TICKS, Layout
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaError, SparsaIndexError, SparsaTypeError, SparsaValueError
 from sparsa.ops.dense_indexing import expanded_key
 from sparsa.ops.elementwise import ELEMENTWISE
 from sparsa.ops.indexing import getitem
-from sparsa.ops.lookups import take
 from sparsa.ops.methods import OPERATORS
+from sparsa.optim import table_programs
 from sparsa.optim.host_memory import HostMemory
 from sparsa.optim.shared_memory import PrivateMemory, SharedMemory, count_holders, shared_memory
 from sparsa.storage.checks import checked_integer, checked_shape
 from sparsa.storage.pages import Pages
 from sparsa.storage.values import checked_dtype
-from sparsa.tracing.trace import CURRENT, Trace
-from sparsa.tracing.tracer import TensorTracer, misuse
+from sparsa.tracing.trace import CURRENT
+from sparsa.tracing.tracer import misuse
 
 _BLOCK_ELEMENTS = 1 << 22
 _LARGE_TABLE = 1 << 22  # elements; past this, a pass over the table takes far longer than a batch
 _PASSES_BEFORE_WARNING = 20
+_UFUNCS = ELEMENTWISE | OPERATORS
 
 
 @contextlib.contextmanager
@@ -244,7 +241,9 @@ class Parameter(ParameterBase):
         if not self._is_half_loaded:
             draws = self._draw is not None and (draws or self._pages is None)
             if self._is_behind or draws:  # in a context of its own, or it would join a trace that is under way
-                contextvars.Context().run(call, _settle, (self._layout, draws), (self._weights, *self._arrays))
+                contextvars.Context().run(
+                    call, table_programs.settle, (self._layout, draws), (self._weights, *self._arrays)
+                )
             if draws and self._draw is not None:  # so that a zero that is written into the array stays one
                 self._draw, self._layout, self._arrays = None, self._layout._replace(draws=False), self._arrays[1:]
         self._shared.unlock()
@@ -252,7 +251,7 @@ class Parameter(ParameterBase):
 
     def _read(self, rows: Array, layout: Layout, arrays: Sequence[Array], numbers: tuple[int, ...]) -> list[Array]:
         """Some of the layout's variables for these rows, which must be in range."""
-        found = call(_read, (layout, numbers), (self._memory.placed(rows), self._weights, *arrays))
+        found = call(table_programs.read, (layout, numbers), (self._memory.placed(rows), self._weights, *arrays))
         return [*map(self._memory.fetched, found)]
 
     def _blocks(self) -> Iterator[tuple[int, int]]:
@@ -459,7 +458,7 @@ class Parameter(ParameterBase):
 
     def _catch_up(self, rows: Array) -> None:
         if self._is_behind or self._layout.draws:
-            call(_touch, (), (self, self._memory.placed(rows)))
+            call(table_programs.touch, (), (self, self._memory.placed(rows)))
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -484,7 +483,7 @@ class Parameter(ParameterBase):
         """An array's own `@` comes here too, so NumPy gets a copy only for what Sparsa has no operator for."""
         if trace := CURRENT.get():
             return trace.lift(self).__array_ufunc__(ufunc, method, *operands, **keywords)
-        if method == "__call__" and not keywords and (own := (ELEMENTWISE | OPERATORS).get(ufunc.__name__)):
+        if method == "__call__" and not keywords and (own := _UFUNCS.get(ufunc.__name__)):
             return own(*operands)
         if any(isinstance(written, Parameter) for written in (*keywords.get("out", ()), *operands[: method == "at"])):
             raise SparsaTypeError("NumPy cannot write into a parameter; assign to it, as in p[:] = values")
@@ -525,29 +524,3 @@ def starts_with_rows(items: Sequence[Any]) -> bool:
 def _places(item: Any, rows: Array) -> Any:
     """What indexes the rows that were read as `item` would have indexed the table."""
     return slice(None) if isinstance(item, slice) else np.arange(rows.size).reshape(rows.shape)
-
-
-def _table(layout: Layout, arrays: Sequence[TensorTracer]) -> Table:
-    return Table(arrays[0].operand, layout, tuple(array.operand for array in arrays[1:]))
-
-
-def _settle(trace: Trace, layout: Layout, draws: bool, *arrays: TensorTracer) -> None:
-    trace.graph.nodes.append(CatchUp(_table(layout, arrays), None, draws))
-
-
-def _touch(trace: Trace, value: TensorTracer, rows: TensorTracer) -> None:
-    """A read catches its rows up, even if nothing is made of it."""
-    take(value.reshape(1) if not value.ndim else value, rows)
-
-
-def _read(
-    trace: Trace, layout: Layout, numbers: Sequence[int], rows: TensorTracer, *arrays: TensorTracer
-) -> list[TensorTracer]:
-    table, indices, results = _table(layout, arrays), everywhere(rows.operand), {}
-    for number in numbers:
-        is_per_row = layout.rule and layout.rule.variables[number].per_row
-        dtype = layout.rule.dtype if layout.rule and number else table.weight.dtype
-        shape = rows.sizes + (() if is_per_row else table.weight.shape[1:])
-        results[number] = array_operand(trace.graph.fresh_name(), dtype, shape)
-    trace.graph.nodes.append(ReadRows(table, RowLookup(Access(rows.operand, indices), indices), results))
-    return [TensorTracer(trace, result) for result in results.values()]

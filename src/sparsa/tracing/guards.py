@@ -182,10 +182,10 @@ class Observer:
         memories, arrays = self._owners[id(value)], arrays_in(value)
         if not arrays or not self._read.isdisjoint(memories):
             return bool(arrays)
-        given, uses = sum(not memories.isdisjoint(operand) for operand in self._operands), self.references.uses
         if _bytes_in(value) <= self._suspect_bytes and (name is None or self.references.may_reach_numpy(value)):
             return True
-        if given >= (1 if name is None else uses.reads[name]):
+        given = sum(not memories.isdisjoint(operand) for operand in self._operands)
+        if given >= (1 if name is None else self.references.uses.reads[name]):
             return False
         return self._has_computed or (not given and isinstance(value, np.ndarray) and value.nbytes <= _SMALL_BYTES)
 

@@ -206,8 +206,8 @@ class Trace:
         kind, example = (plain.dtype, plain.item()) if isinstance(plain, np.generic) else (type(plain), plain)
         if self.observer:
             self.observer.note_number(number)
-        if self.observer and id(number) in self.observer.references.floats:
-            self._named_numbers.add(example)
+            if id(number) in self.observer.references.floats:
+                self._named_numbers.add(example)
         return LiteralTracer(self, kind, example)  # type: ignore[arg-type]
 
     def _capture(self, value: Any, name: str) -> None:
