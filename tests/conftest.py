@@ -5,15 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime import threads
-from sparsa.compiler.lower import prefetch_policy, realign
-from sparsa.compiler.lower.output import streaming
 
 # Small inputs must take the paths that large ones do: several uneven tasks, prefetching, streaming and realigning.
 os.environ.setdefault("SPARSA_NUM_THREADS", "3")
 threads.GRAIN = 1
-prefetch_policy.ALWAYS_PREFETCH = True
-streaming.SHARED_CACHE_BYTES = realign.LARGE_BYTES = 0
+heuristics.ALWAYS_PREFETCH = True
+heuristics.SHARE_OF_SHARED_CACHE = heuristics.CACHES_TO_REALIGN_EAGERLY = 0
 
 # Two workers share two cores, so PyTorch's idle threads must not spin. Compiling makes many objects and few cycles.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")

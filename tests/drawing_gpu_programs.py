@@ -15,7 +15,7 @@ import pytest
 from drawing_programs import Program, pick
 
 import sparsa as sa
-from sparsa.backends.cuda.gpu_plan import plan_device
+from sparsa.backends.cuda.device_plan import plan_device
 from sparsa.compiler.schedule.schedule import apply_steps
 
 

@@ -14,10 +14,11 @@ import numpy as np
 from drawing_formats import check_invariants, draw_format
 
 import sparsa as sa
+from sparsa.backends.cpu.backend import CpuBackend
 from sparsa.compiler.notation.expressions import Apply, accesses, subexpressions
 from sparsa.compiler.notation.notation_printer import show
-from sparsa.compiler.row_fusion import initial_stage
-from sparsa.compiler.schedule.schedule import apply_schedule
+from sparsa.compiler.schedule.schedule import apply_steps
+from sparsa.compiler.scheduling import initial_stage
 from sparsa.dispatch.programs import trace_call
 from sparsa.ops.index_notation import _compute, _prepare
 
@@ -248,7 +249,7 @@ class Program:
         for number, kind in enumerate(kinds):
             longer = self.draw_step(schedule, stage, kind, f"v{number}") if stage.loops else schedule
             try:
-                stage, schedule = apply_schedule(longer, first).stage, longer
+                stage, schedule = apply_steps(longer, first, CpuBackend().plan).stage, longer
             except sa.ScheduleError:
                 if rng.random() < 0.015:
                     return longer

@@ -51,9 +51,8 @@ def test_every_path_that_this_processor_has_is_exact(feature, tmp_path):
         sys.path.append({str(__file__).rpartition("/")[0]!r})
         from sparsa.backends.llvm import dots
         from sparsa.backends.llvm import machine
-        from sparsa.compiler import pipeline
+        from sparsa.backends.cpu import backend
         from sparsa.compiler.graph.passes import specialization
-        from sparsa.dispatch import programs
         from sparsa.backends.cpu.runtime import linker
         import test_int8
 
@@ -61,7 +60,7 @@ def test_every_path_that_this_processor_has_is_exact(feature, tmp_path):
         if {feature!r} == "shifted":
             dots._INSTRUCTIONS["int8 int8"] = []
         target = replace(machine.host_target(), dot_features=features)
-        pipeline.host_target = programs.host_target = linker.host_target = lambda: target
+        backend.host_target = linker.host_target = lambda: target
         specialization._HANDFUL = 0
         test_int8.check_odd_shapes()
         print(sa.stats()["compiles"])

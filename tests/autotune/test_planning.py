@@ -9,7 +9,7 @@ from recording import record, with_format
 from samples import array, assert_matches, csr, sparse
 
 import sparsa as sa
-from sparsa.compiler import adaptive
+from sparsa.backends.cpu import adaptive
 from sparsa.compiler.formats.format import as_format
 from sparsa.compiler.records.record import Choice, Option
 

@@ -14,7 +14,8 @@ import scipy.io
 import scipy.sparse
 from numpy.testing import assert_array_equal
 
-from sparsa.cli.spy import count_cells, draw_text
+from sparsa.cli.spy import draw_text
+from sparsa.storage.statistics import count_cells
 
 
 def test_version_and_help(run):

@@ -17,7 +17,7 @@ def test_schedules_for_other_vector_widths_run_here(vector_bytes, tmp_path):
     """Arm's and AVX-512's tiles, as this processor's instructions. The cache is keyed on the host, so it is private."""
     script = f"""
         from dataclasses import replace
-        import sparsa.compiler.pipeline as driver
+        import sparsa.backends.cpu.backend as driver
 
         target = replace(driver.host_target(), vector_bytes={vector_bytes}, vector_registers=32)
         driver.host_target = lambda: target
@@ -37,7 +37,7 @@ def test_walks_for_fast_gathers_run_here(tmp_path):
     """Rows of every length around a vector's; and so few entries that the walk is scalar. Idle lanes meet infinity."""
     script = """
         from dataclasses import replace
-        import sparsa.compiler.pipeline as driver
+        import sparsa.backends.cpu.backend as driver
 
         target = replace(driver.host_target(), gather_lanes=8)
         driver.host_target = lambda: target

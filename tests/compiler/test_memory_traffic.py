@@ -5,8 +5,7 @@ import pytest
 from samples import array, assert_matches, misaligned, sparse
 
 import sparsa as sa
-from sparsa.compiler.lower import prefetch_policy, realign
-from sparsa.compiler.lower.output import streaming
+from sparsa import heuristics
 
 
 @pytest.mark.parametrize(("dtype", "shape"), [("f4", (17,)), ("f4", (5, 20)), ("f2", (33,)), ("c16", (301,))])
@@ -27,8 +26,8 @@ def test_bands_reach_a_destination_wherever_it_starts(offset):
 
 
 def test_a_small_operand_is_realigned_and_not_prefetched(monkeypatch):
-    monkeypatch.setattr(realign, "LARGE_BYTES", 1 << 20)
-    monkeypatch.setattr(prefetch_policy, "ALWAYS_PREFETCH", False)
+    monkeypatch.setattr(heuristics, "CACHES_TO_REALIGN_EAGERLY", 1)
+    monkeypatch.setattr(heuristics, "ALWAYS_PREFETCH", False)
     (matrix, values), dense = sparse(200, 7, dtype="f4"), misaligned(array(7, 16, dtype="f4"), 12)
     assert_matches(sa.jit(lambda cached, rows: cached @ rows)(matrix, dense), values @ dense)
 
@@ -60,10 +59,10 @@ def test_the_first_panel_of_columns_overwrites_the_result(columns, fold):
     assert_matches(out, getattr(np, fold)(values[:, :, None] * dense, axis=1))
 
 
-@pytest.mark.parametrize("shared_cache", [0, 1 << 20])
+@pytest.mark.parametrize("shared_cache", [0, 1])
 def test_short_rows_are_looked_up_without_prefetching_whether_streamed_or_not(monkeypatch, shared_cache):
-    monkeypatch.setattr(prefetch_policy, "ALWAYS_PREFETCH", False)
-    monkeypatch.setattr(streaming, "SHARED_CACHE_BYTES", shared_cache)
+    monkeypatch.setattr(heuristics, "ALWAYS_PREFETCH", False)
+    monkeypatch.setattr(heuristics, "SHARE_OF_SHARED_CACHE", shared_cache)
     width = 16 if shared_cache else 32  # or both would find one kernel in the cache
     table, ids = array(7, width, dtype="f4"), np.arange(60).reshape(3, 20) % 7
     assert_matches(sa.jit(lambda short, picks: -short[picks])(table, ids), -table[ids])

@@ -9,7 +9,6 @@ import pytest
 from drawing_libsvm import check, draw_number, expected
 
 import sparsa as sa
-from sparsa.backends.cpu.runtime.entry import build_entry
 from sparsa.backends.llvm.machine import find_target, to_object
 from sparsa.io import read_libsvm
 from sparsa.io.libsvm import blocks, tokenizer
@@ -284,7 +283,7 @@ def test_drawn_texts_agree_with_the_oracle(tmp_path):
 @pytest.mark.parametrize("cpu", ["haswell", "neoverse-n1"])
 def test_the_tokenizer_compiles_for_other_processors(cpu):
     kinds = (np.dtype("u1"), "int", *map(np.dtype, ["u8", "i8", "i8", "f8", "i8", "i8", "f8"]))
-    code = to_object(build_entry(len(kinds), lambda entry: tokenizer._tokenize._build(entry, kinds)), find_target(cpu))
+    code = to_object(tokenizer._tokenize.module(kinds), find_target(cpu))
     assert not re.search(rb"__\w+ti3", code)  # 128-bit arithmetic must need no library
 
 

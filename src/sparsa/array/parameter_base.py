@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 from sparsa.array import interop
 from sparsa.array.base import ArrayBase
 from sparsa.compiler.formats.levels import Array
-from sparsa.compiler.lower.training.table_layout import Layout
+
+
+class TableLayout(Protocol):
+    """What decides the code for a parameter. It is hashable."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the arrays that follow the weights."""
 
 
 class ParameterBase(ArrayBase):
@@ -16,7 +23,7 @@ class ParameterBase(ArrayBase):
     __slots__ = ("_arrays", "_changes", "_is_scalar", "_layout", "_torch_tensor", "_weights")
     _weights: Array  # a scalar is held as one row
     _is_scalar: bool
-    _layout: Layout
+    _layout: Any  # a `TableLayout`
     _arrays: list[Array]
     _changes: int
     _torch_tensor: Any  # the PyTorch tensor whose memory the weights are, or None

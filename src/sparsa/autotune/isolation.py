@@ -9,8 +9,12 @@ from typing import Any
 import numpy as np
 
 from sparsa.array.operands import add_value
-from sparsa.backends.cpu.executable import Result
-from sparsa.compiler.graph.nodes import BoundsCheck, Compute, Convert, Graph, Node, Scan, View, writes_in_place
+from sparsa.autotune.measuring import OnBackend
+from sparsa.backends.cuda.dlpack import View
+from sparsa.compiler.backend import Backend
+from sparsa.compiler.graph.conversions import Convert
+from sparsa.compiler.graph.indirect import BoundsCheck
+from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
 from sparsa.compiler.graph.views import store_views
 from sparsa.compiler.notation.expressions import Extent, Operand, subexpressions
 from sparsa.compiler.notation.sizes import Size
@@ -27,7 +31,7 @@ def without_updates(graph: Graph) -> Graph:
     made = {node.result for node in graph.nodes if isinstance(node, Compute)}
     nodes, graph.nodes, graph.destinations = graph.nodes, [], {}
     for node in nodes:
-        if writes_in_place(node) or not lost.isdisjoint(node.operands):
+        if node.writes or not lost.isdisjoint(node.operands):
             lost.update(node.results)
             graph.outputs += (operand for operand in node.operands if operand in made)
         else:
@@ -37,17 +41,17 @@ def without_updates(graph: Graph) -> Graph:
     return graph
 
 
-def bound(graph: Graph, flat: Sequence[Any], patterns: Sequence[Pattern]) -> Callable[[], Sequence[Result]]:
+def bound(graph: Graph, flat: Sequence[Any], patterns: Sequence[Pattern], backend: Backend) -> OnBackend:
     """A call of the compiled graph, which gives its outputs."""
     store_views(graph)
-    executable = link(graph)
+    executable = link(graph, backend)
 
-    def run() -> Sequence[Result]:
+    def run() -> Any:
         if (results := executable.run(flat, patterns)) is None:
             raise CompilerError("a piece of a program refused the values that it was made for")
         return results
 
-    return run
+    return OnBackend(run, backend)
 
 
 def _sizes_of(node: Node) -> Iterator[Size]:
@@ -59,8 +63,8 @@ def _sizes_of(node: Node) -> Iterator[Size]:
 
 
 def isolated(
-    nodes: Sequence[Node], outputs: Sequence[Operand], values: Mapping[Operand, Any]
-) -> Callable[[], Sequence[Result]]:
+    nodes: Sequence[Node], outputs: Sequence[Operand], values: Mapping[Operand, Any], backend: Backend
+) -> OnBackend:
     """Some nodes as a program of their own, whose arguments are what they read."""
     graph, flat, patterns = Graph(nodes=list(nodes), outputs=list(outputs)), list[Any](), list[Pattern]()
     made = {result for node in nodes for result in node.results}
@@ -74,10 +78,10 @@ def isolated(
             graph.size_arguments.append((len(flat), size))
             flat.append(size.example)
     graph.argument_count = len(flat)
-    return bound(graph, flat, patterns)
+    return bound(graph, flat, patterns, backend)
 
 
-def operand_values(graph: Graph, flat: Sequence[Any], patterns: Sequence[Pattern]) -> Values:
+def operand_values(graph: Graph, flat: Sequence[Any], patterns: Sequence[Pattern], backend: Backend) -> Values:
     """What each kernel reads; in a loop, at the first step. The graph has no updates, and its ids are good."""
     remaining = iter(patterns)
     values: Values = {
@@ -85,16 +89,16 @@ def operand_values(graph: Graph, flat: Sequence[Any], patterns: Sequence[Pattern
         for place, operand in graph.inputs
     }
 
-    def run_whole(outputs: Sequence[Operand]) -> Sequence[Result]:
+    def run_whole(outputs: Sequence[Operand]) -> Any:
         (fork := graph.fork()).outputs = list(outputs)
         fork.drop_dead_nodes()
-        return bound(fork, flat, patterns)()
+        return bound(fork, flat, patterns, backend)()
 
-    _evaluate(graph, values, run_whole)
+    _evaluate(graph, values, run_whole, backend)
     return values
 
 
-def _evaluate(graph: Graph, values: Values, run: Callable[[Sequence[Operand]], Sequence[Result]]) -> None:
+def _evaluate(graph: Graph, values: Values, run: Callable[[Sequence[Operand]], Any], backend: Backend) -> None:
     read = (operand for node in graph.nodes if isinstance(node, Compute | Scan) for operand in node.operands)
     if wanted := [operand for operand in dict.fromkeys(read) if operand not in values]:
         for operand, value in zip(wanted, run(wanted)):
@@ -109,8 +113,8 @@ def _evaluate(graph: Graph, values: Values, run: Callable[[Sequence[Operand]], S
         ):
             values.update((link.inner, values[link.outer]) for link in loop.carries)
             values.update((link.inner, np.array(values[link.outer][-loop.reverse])) for link in loop.slices)
-            _evaluate(loop.body, values, functools.partial(_run_nodes, loop.body.nodes, values))
+            _evaluate(loop.body, values, functools.partial(_run_nodes, loop.body.nodes, values, backend), backend)
 
 
-def _run_nodes(nodes: Sequence[Node], values: Values, outputs: Sequence[Operand]) -> Sequence[Result]:
-    return isolated(nodes, outputs, values)()
+def _run_nodes(nodes: Sequence[Node], values: Values, backend: Backend, outputs: Sequence[Operand]) -> Any:
+    return isolated(nodes, outputs, values, backend)()

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from sparsa.array.devices import any_on_gpu
 from sparsa.array.type_aliases import PyTree
-from sparsa.backends.llvm.machine import find_target, host_target
+from sparsa.backends.cpu.backend import CpuBackend
+from sparsa.backends.llvm.machine import find_target
 from sparsa.compiler.formats.format import AnyFormat, transposed
-from sparsa.compiler.graph.graph_printer import format_node
 from sparsa.compiler.graph.tasks import Task, letter
 from sparsa.compiler.planner import Call, Planner
 from sparsa.compiler.records.record import Choice
 from sparsa.compiler.schedule.schedule import Schedule, with_operand_names
+from sparsa.dispatch.dispatcher import traced_for_backend
 from sparsa.dispatch.programs import TracedCall
 from sparsa.errors import SparsaTypeError
-from sparsa.tracing import pytrees
 from sparsa.tracing.trace import CURRENT
-from sparsa.transforms.jit import Jitted, _on_trees
+from sparsa.transforms.jit import Jitted
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class TuningTask:
 
     def __init__(self, task: Task, planner: Planner, call: Call) -> None:
         self._task, self._planner, self._call = task, planner, call
-        self.expression = format_node(task.node)
+        self.expression = task.node.describe()
 
     def candidates(self, target: str | None = None) -> list[Candidate]:
         """Each format that the rules offer, with its default schedule and those that differ from it in one choice.
@@ -66,32 +66,28 @@ class TuningTask:
         list of Candidate
             The first is what runs untuned. The tuner also combines these changes.
         """
-        listed = self._planner.candidates(self._task, self._call, find_target(target)).listed()
+        listed = self._planner.candidates(
+            self._task, self._call, None if target is None else CpuBackend(find_target(target))
+        ).listed()
         return [public_candidate(self._task, candidate.choice) for candidate in listed]
 
     def __repr__(self) -> str:
         return f"Task({self.expression})"
 
 
-def gpu_call(f: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Any, Any, Any] | None:
-    """The operator, its static arguments, its operands and their names, if any operand is on a GPU."""
-    leaves: list[Any] = []
-    pytrees.flatten((tuple(arguments), keywords), leaves)
-    if CURRENT.get() or not callable(f) or not any_on_gpu(leaves):
-        return None
-    if hasattr(f, "_as_call"):  # an optimizer's step
-        return f._as_call(arguments, keywords)  # type: ignore[no-any-return]
-    return (_on_trees, *(f if isinstance(f, Jitted) else Jitted(f, ()))._flatten(arguments, keywords))
-
-
-def trace_for_tuning(f: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[TracedCall, Planner, Call]:
+@contextmanager
+def traced_for_tuning(
+    f: Any, arguments: Sequence[Any], keywords: dict[str, Any]
+) -> Iterator[tuple[TracedCall, Planner, Call]]:
+    """For the backend that the operands are on."""
     if CURRENT.get():
         raise SparsaTypeError("a function is tuned on real data, so tune it before it is called under jit")
     if not callable(f):
         raise SparsaTypeError(f"the first argument is the function to tune, not {type(f).__name__}")
-    traced: TracedCall = (f if hasattr(f, "_trace") else Jitted(f, ()))._trace(arguments, keywords)
-    planner = traced.planner(host_target())
-    return traced, planner, Call(planner.graph, traced.flat, traced.patterns)
+    call = (f if hasattr(f, "_as_call") else Jitted(f, ()))._as_call(arguments, keywords)
+    with traced_for_backend(*call) as (traced, backend):
+        planner = traced.planner(backend)
+        yield traced, planner, Call(planner.graph, traced.flat, traced.patterns)
 
 
 def tasks(f: Callable[..., PyTree], /, *arguments: PyTree, **keywords: PyTree) -> list[TuningTask]:
@@ -116,5 +112,5 @@ def tasks(f: Callable[..., PyTree], /, *arguments: PyTree, **keywords: PyTree) -
     >>> task.candidates()[0].formats
     {}
     """
-    _, planner, call = trace_for_tuning(f, arguments, keywords)
-    return [TuningTask(task, planner, call) for task in planner.tasks]
+    with traced_for_tuning(f, arguments, keywords) as (_, planner, call):
+        return [TuningTask(task, planner, call) for task in planner.tasks]

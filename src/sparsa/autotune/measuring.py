@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.backends.cpu.executable import Result
+from sparsa.compiler.backend import Backend
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.loop.types import is_bfloat16
 from sparsa.compiler.notation.promotion import is_inexact
@@ -17,10 +19,36 @@ from sparsa.storage.pattern import Stored
 
 Run = Callable[[], Any]
 
-_BATCH_SECONDS = 0.0015
+_BATCH_SECONDS, _MOST_CALLS = 0.0015, 2000
+
+
+class OnBackend:
+    """A call of a program. A GPU's only queues its work, so a batch of them is timed as a whole, by the backend."""
+
+    def __init__(self, run: Callable[[], Any], backend: Backend) -> None:
+        self._run, self._backend, self._count = run, backend, 1
+
+    def __call__(self) -> Any:
+        return self._run()
+
+    def results(self) -> list[Any]:
+        return [*map(self._backend.to_host, self._run())]
+
+    def batch(self) -> float:
+        """Each batch sets the length of the next."""
+
+        def queue() -> None:
+            for _ in range(self._count):
+                self._run()
+
+        seconds = max(self._backend.time(queue), 1e-9) / self._count
+        self._count = min(math.ceil(_BATCH_SECONDS / seconds), _MOST_CALLS)
+        return seconds
 
 
 def _batch(run: Run) -> float:
+    if isinstance(run, OnBackend):
+        return run.batch()
     count, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < _BATCH_SECONDS or not count:
         run()

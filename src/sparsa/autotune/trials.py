@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from sparsa.autotune.isolation import isolated
-from sparsa.autotune.measuring import Run, agrees, seconds_per_call, stored_values
+from sparsa.autotune.measuring import OnBackend, Run, agrees, seconds_per_call, stored_values
 from sparsa.backends.cpu.executable import Result
+from sparsa.compiler.backend import Backend
 from sparsa.compiler.formats.format import AnyFormat
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.apply_choices import Rewriter, is_turn, turning_order
@@ -35,13 +36,14 @@ def _aligned(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 
 
 class Trials:
-    def __init__(self, task: Task, values: Mapping[Operand, Any]) -> None:
+    def __init__(self, task: Task, values: Mapping[Operand, Any], backend: Backend) -> None:
+        self._backend = backend
         self.task, self._values = task, {operand: values[operand] for operand in task.operands[1:]}
         self._converted: dict[tuple[Operand, AnyFormat], Any] = {}
         self._conversion_seconds: dict[tuple[int, AnyFormat], float] = {}
         self.packing_seconds: dict[tuple[int, AnyFormat], float] = {}
         self.default = self.prepare(Choice())
-        self._expected: Result = self.default()[0]
+        self._expected: Result = self.default.results()[0]
         found = stored_values(self._expected)
         if not found.any() or (is_inexact(found.dtype) and not np.isfinite(found).all()):
             self._randomise()
@@ -52,21 +54,21 @@ class Trials:
         ids = {a.operand for outer in accesses(node.value, node.target) for a in accesses(*outer.subscripts)}
         for operand, value in self._values.items():
             old = value.values if isinstance(value, Stored) else value
-            if operand.shape and old is not None and operand not in ids and old.size <= _MOST_RANDOMISED:
+            if operand.shape and isinstance(old, np.ndarray) and operand not in ids and old.size <= _MOST_RANDOMISED:
                 new = np.empty_like(old)
                 if isinstance(value, Stored) or new.strides == value.strides:
                     new[...] = random.uniform(0.5, 1 if is_inexact(new.dtype) else 9, new.shape)
                     self._values[operand] = value._replace(values=new) if isinstance(value, Stored) else new
         self.default = self.prepare(Choice())
-        self._expected = self.default()[0]
+        self._expected = self.default.results()[0]
 
-    def prepare(self, choice: Choice) -> Run:
+    def prepare(self, choice: Choice) -> OnBackend:
         """The kernel alone, compiled, on operands that are converted already."""
         rewriter = Rewriter(Graph())
         node, values = rewriter.add(self.task, choice), dict(self._values)
         for number, format in (item for item in choice.layout if item[0]):
             values[rewriter.forms[self.task.operands[number], format]] = self._in_format(number, format, rewriter)
-        return isolated([node], [node.result], values)
+        return isolated([node], [node.result], values, self._backend)
 
     def _in_format(self, number: int, format: AnyFormat, rewriter: Rewriter) -> Any:
         operand, start = self.task.operands[number], time.perf_counter()
@@ -93,7 +95,7 @@ class Trials:
         return Stored(pattern, values)
 
     def is_right(self, choice: Choice, run: Run) -> bool:
-        (result,) = run()
+        result = self._backend.to_host(run()[0])
         if (format := dict(choice.layout).get(0)) is not None:
             result = result.transpose(np.argsort(turning_order(format)))
         is_right = agrees(result, self._expected)
@@ -114,7 +116,12 @@ class Trials:
             elif isinstance(value := values[operand], Stored):  # a clone, so that what it derives goes with it
                 values[operand] = value._replace(pattern=replace(value.pattern))
             made = operand if number == 0 else form
-            run = isolated([n for n in rewriter.graph.nodes if n is not planned and made in n.results], [made], values)
+            run = isolated(
+                [n for n in rewriter.graph.nodes if n is not planned and made in n.results],
+                [made],
+                values,
+                self._backend,
+            )
             run()
             self._conversion_seconds[number, format] = seconds_per_call([run], 3, 0.05)[0]
         return self._conversion_seconds[number, format]

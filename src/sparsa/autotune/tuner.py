@@ -14,20 +14,18 @@ import numpy as np
 
 from sparsa.array.type_aliases import PyTree
 from sparsa.autotune.isolation import operand_values, without_updates
-from sparsa.autotune.listing import gpu_call, public_candidate, trace_for_tuning
-from sparsa.autotune.measuring import Run, agrees, seconds_per_call
+from sparsa.autotune.listing import public_candidate, traced_for_tuning
+from sparsa.autotune.measuring import OnBackend, agrees, seconds_per_call
 from sparsa.autotune.report import Report, TaskReport, is_interactive, progress_bar
 from sparsa.autotune.search import LEAST_GAIN, Search
 from sparsa.autotune.trials import Trials
+from sparsa.backends.cpu.adaptive import Variant
 from sparsa.backends.cpu.runtime.failures import PaddingError
-from sparsa.backends.cpu.runtime.settings import thread_count
-from sparsa.compiler.adaptive import Variant
-from sparsa.compiler.graph.graph_printer import format_node
 from sparsa.compiler.graph.tasks import Task
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.planner import Call, Planner
 from sparsa.compiler.records.log import append_records
-from sparsa.compiler.records.record import Choice, Option, Record, Situation, processor_name
+from sparsa.compiler.records.record import Choice, Option, Record, Situation
 from sparsa.dispatch.programs import TracedCall, forget_programs
 from sparsa.errors import CompilerError, SparsaTypeError, SparsaValueError
 
@@ -75,12 +73,8 @@ def tune(
     if not 0 <= seconds < math.inf:
         raise SparsaValueError(f"seconds must be finite and not negative, not {seconds}")
     deadline, is_shown = time.perf_counter() + float(seconds), is_interactive() if progress is None else progress
-    if (on_gpu := gpu_call(f, arguments, keywords)) is not None:
-        from sparsa.autotune.gpu_tuner import tune_on_device  # which `import sparsa` should not wait for
-
-        return tune_on_device(*on_gpu, float(seconds), is_shown)
-    tuning = _Tuning(*trace_for_tuning(f, arguments, keywords))
-    with progress_bar(float(seconds), is_shown) as show:
+    with traced_for_tuning(f, arguments, keywords) as traced, progress_bar(float(seconds), is_shown) as show:
+        tuning = _Tuning(*traced)
         try:
             report = tuning.run(deadline, float(seconds) * _CONFIRMING, show)
         except KeyboardInterrupt:
@@ -102,19 +96,19 @@ def _gain(options: Sequence[Option]) -> float:
 class _Tuning:
     def __init__(self, traced: TracedCall, planner: Planner, call: Call) -> None:
         self.arguments, self.call = (traced.flat, traced.patterns), call
-        self.planner = copy.copy(planner)
+        self.planner, self.backend = copy.copy(planner), planner.backend
         self.planner.graph = without_updates(planner.graph)
-        self.situations = {task: call.situation(task, thread_count()) for task in planner.tasks}
+        self.situations = {task: call.situation(task, planner.backend.threads) for task in planner.tasks}
         # Tasks that are alike are searched once, and have one record.
         first: dict[tuple[str, Situation], Task] = {}
         self.models = {task: first.setdefault((task.key, own), task) for task, own in self.situations.items()}
         self.searches: dict[Task, Search] = {}
 
-    def _program(self, choices: Mapping[Task, Choice]) -> Run:
+    def _program(self, choices: Mapping[Task, Choice]) -> OnBackend:
         prepared = Variant(self.planner, choices).prepare(*self.arguments)
         if prepared is None or prepared.run(*self.arguments) is None:
             raise CompilerError("a program refused the arguments that it was compiled for")
-        return lambda: prepared.run(*self.arguments)
+        return OnBackend(lambda: prepared.run(*self.arguments), self.backend)
 
     def _shares(self) -> dict[Operand, float]:
         """A conversion may be shared with the other readers, or be spared by the task that makes the operand."""
@@ -129,7 +123,7 @@ class _Tuning:
         default = self._program({})
         # The tuned program will take about as long to compile, and each of its conversions must be made again.
         reserve = confirming + 2 * (time.perf_counter() - began) + 0.02 * (deadline - began)
-        values, shares = operand_values(self.planner.graph, *self.arguments), self._shares()
+        values, shares = operand_values(self.planner.graph, *self.arguments, self.backend), self._shares()
         tasks = [task for task in dict.fromkeys(self.models.values()) if all(o in values for o in task.operands[1:])]
         spaces = {task: self.planner.candidates(task, self.call) for task in tasks}
         counts = collections.Counter(self.models.values())
@@ -141,7 +135,7 @@ class _Tuning:
             if left * share < 0.15:
                 continue
             end = time.perf_counter() + left * share * (1 - _RACING)
-            search = self.searches[task] = Search(Trials(task, values), shares)
+            search = self.searches[task] = Search(Trials(task, values, self.backend), shares)
 
             def report() -> None:
                 gain = search.default.seconds / search.best.seconds  # noqa: B023
@@ -155,12 +149,14 @@ class _Tuning:
     def _plan(self, options: Mapping[Task, Sequence[Option]]) -> dict[Task, Choice]:
         return self.planner.choose_among({task: options[m] for task, m in self.models.items() if m in options})
 
-    def _conclude(self, default: Run, options: dict[Task, list[Option]], deadline: float, confirming: float) -> Report:
+    def _conclude(
+        self, default: OnBackend, options: dict[Task, list[Option]], deadline: float, confirming: float
+    ) -> Report:
         """Kernels that win alone may lose together, by spoiling a fusion. Those that gained least then give way."""
         while choices := self._plan(options):
             try:
                 tuned = self._program(choices)
-                if all(map(agrees, tuned(), default())):
+                if all(map(agrees, tuned.results(), default.results())):
                     before, after = seconds_per_call([default, tuned], 11, confirming)
                     if after * LEAST_GAIN < before:
                         break
@@ -189,7 +185,7 @@ class _Tuning:
                 choice = choices.get(task, Choice())
                 times = options[model][0].seconds, next(o.seconds for o in options[model] if o.choice == choice)
                 counts = search.tried, search.wrong, search.too_large
-                reports.append(TaskReport(format_node(task.node), public_candidate(task, choice), *times, *counts))
+                reports.append(TaskReport(task.node.describe(), public_candidate(task, choice), *times, *counts))
                 for number, format in choice.layout:
                     if (operand := task.operands[number]).is_sparse or operand in task.constants:
                         once[operand, format] = search.trials.packing_seconds[number, format]
@@ -201,7 +197,7 @@ class _Tuning:
 
     def save(self, options: Mapping[Task, Sequence[Option]]) -> None:
         """A task that got no time has a record too, unless an earlier one serves it."""
-        processor, records = processor_name(self.planner.target), []
+        processor, records = self.backend.processor, []
         for task in dict.fromkeys(self.models.values()):
             if task in options or self.earlier_gain(task) == 1:
                 own = tuple(options.get(task, [Option(Choice(), 0.0)]))

@@ -2,16 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from sparsa.compiler.graph.nodes import Compute, CustomOp, Graph, HostCallback, Node, Scan
+from sparsa.compiler.graph.callbacks import Adopt, HostCallback
+from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan, SizeRule
 from sparsa.compiler.graph.passes.split_conversions import PermuteValues
-from sparsa.compiler.lower.entry_point import Interface
 from sparsa.compiler.notation.expressions import Operand
+from sparsa.compiler.notation.sizes import Size
 
 # The operand whose pattern another shares, and the other's dimension for each of its own; negative if it has none.
 Origin = tuple[Operand, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """`inputs` are the user's arguments, and `received` what was looked up for them, each with its place.
+
+    With None for what was looked up, a program only checks the inputs. If it calls back, the last argument is what it
+    calls. It returns the shape and the index arrays of each of the `patterns` that it built; and then for each output,
+    a plain array, or a shape and values.
+    """
+
+    argument_count: int
+    inputs: Sequence[tuple[int, Operand]]
+    supplied: Collection[Operand]  # inputs that another program made
+    received: Sequence[tuple[int, Operand]]
+    sizes: Sequence[tuple[int, Size]]
+    rules: Sequence[SizeRule]
+    limits: Sequence[tuple[Size, int, int]]
+    destinations: Mapping[Operand, Operand]
+    written: Collection[Operand]  # arguments that are updated in place
+    patterns: Sequence[Operand]
+    outputs: Sequence[Operand]
 
 
 class Boundary:
@@ -48,7 +71,7 @@ class Boundary:
             rules=graph.size_rules,
             limits=graph.limits,
             destinations=graph.destinations,
-            written={operand for node in graph.all_nodes() if isinstance(node, CustomOp) for operand in node.writes},
+            written={operand for node in graph.all_nodes() for operand in node.writes},
             patterns=[root for root in self._roots(graph.outputs) if root not in at_hand and root not in adopted],
             outputs=[output for output in graph.outputs if output not in self.hosted],
         )
@@ -88,7 +111,5 @@ def _with_adoptions(nodes: Sequence[Node], adopted: set[Operand]) -> list[Node]:
         if isinstance(node, Scan):
             node = replace(node, body=replace(node.body, nodes=_with_adoptions(node.body.nodes, adopted)))
         rewritten.append(node)
-        rewritten += (
-            HostCallback("adopt", (), (made,), lambda _: (), adopts=True) for made in node.results if made in adopted
-        )
+        rewritten += (Adopt((), (made,)) for made in node.results if made in adopted)
     return rewritten

@@ -7,21 +7,20 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from sparsa.backends.llvm.target import Target
+from sparsa import heuristics
+from sparsa.compiler.backend import Backend
 from sparsa.compiler.formats.format import AnyFormat, Format, is_dense
 from sparsa.compiler.graph.format_candidates import convertible, formats_for, row_dimension, twins
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.apply_choices import Rewriter, is_turn
 from sparsa.compiler.graph.tasks import Task, letter
-from sparsa.compiler.lower.prefetch_policy import is_never_prefetched
 from sparsa.compiler.notation.expressions import Access, Operand, accesses, evaluated
-from sparsa.compiler.records.cost_model import conversion_estimate, count_copies, kernel_estimate
+from sparsa.compiler.records.cost_model import conversion_estimate, count_copies
 from sparsa.compiler.records.record import Choice, Layout, Option
-from sparsa.compiler.row_fusion import initial_stage
-from sparsa.compiler.schedule.defaults import varied_schedule
 from sparsa.compiler.schedule.nest import Stage
-from sparsa.compiler.schedule.schedule import apply_schedule, with_operand_names
+from sparsa.compiler.schedule.schedule import apply_steps, with_operand_names
 from sparsa.compiler.schedule.stage_analysis import Knobs, StageAnalysis
+from sparsa.compiler.scheduling import initial_stage
 from sparsa.errors import ScheduleError
 from sparsa.storage.pattern import Pattern
 from sparsa.storage.profile import Profile
@@ -51,10 +50,8 @@ class _Arrangement:
 class Candidates:
     """`patterns` has those of the sparse operands that are known before the program runs."""
 
-    def __init__(
-        self, task: Task, sizes: Sequence[int], patterns: Mapping[Operand, Pattern], target: Target, threads: int
-    ) -> None:
-        self.task, self.sizes, self.target, self.threads = task, sizes, target, threads
+    def __init__(self, task: Task, sizes: Sequence[int], patterns: Mapping[Operand, Pattern], backend: Backend) -> None:
+        self.task, self.sizes, self.backend, self.target = task, sizes, backend, backend.target
         self._arrangements: dict[Layout, _Arrangement | None] = {}
         self._made: dict[Choice, Candidate | None] = {}
         self.profiles: dict[Operand, Profile] = {}
@@ -70,16 +67,15 @@ class Candidates:
         sizes = dict(zip(self.task.node.indices, self.sizes))
         return all(
             not access.is_scatter
-            and is_never_prefetched(
-                math.prod(sizes[index] for index in access.indices) * access.dtype.itemsize, self.target
-            )
+            and math.prod(sizes[index] for index in access.indices) * access.dtype.itemsize
+            <= heuristics.CACHES_TO_PREFETCH * self.target.cache_bytes
             for access in accesses(self.task.node.value)
             if not access.operand.is_sparse
         )
 
     @functools.cached_property
     def _changes(self) -> list[list[Layout]]:
-        return list(self._possible_changes())
+        return list(self._possible_changes()) if self.backend.builds_patterns else []
 
     def _possible_changes(self) -> Iterator[list[Layout]]:
         """For each operand, or set of operands on one pattern, the ways that it could be stored."""
@@ -137,21 +133,24 @@ class Candidates:
             return None
         if self._never_prefetches and (layout or knobs):  # it would only cost time to compile
             knobs = {**knobs, "prefetch": 0}
-        schedule, nearby = varied_schedule(arrangement.analysis, knobs)
+        try:
+            schedule, nearby = arrangement.analysis.vary(self.backend.choose_schedule, knobs)
+        except ScheduleError:
+            return None
         letters = {operand.name: letter(number) for number, operand in reversed(list(enumerate(self.task.operands)))}
         # The parts of a composite are not alike, so each keeps its own default.
         is_default = len(arrangement.stages) > 1
         choice = Choice(layout, None if is_default else with_operand_names(schedule, letters))
         if choice not in self._made:
             try:
-                plan = apply_schedule(schedule, arrangement.stages[0])
+                plan = apply_steps(schedule, arrangement.stages[0], self.backend.plan)
             except ScheduleError:
                 self._made[choice] = None
                 return None
             copies = count_copies(plan, self.target)
             forms = ((arrangement.forms.get(operand, operand), profile) for operand, profile in self.profiles.items())
             profiles = {form.structure: profile for form, profile in forms if form.structure}
-            seconds = kernel_estimate(plan, self.sizes, profiles, self.target, self.threads)
+            seconds = self.backend.estimate(plan, self.sizes, profiles)
             option = Option(
                 choice, seconds * (1.5 if is_default else 1), tuple(self._conversion(*item) for item in layout)
             )
@@ -178,6 +177,6 @@ class Candidates:
             # If the loops cannot follow a format, the operand is converted once more, and nothing is gained.
             is_followed = {*self.task.operands, *forms.values()}.issuperset(node.operands)
             stages = [initial_stage(node, part) for part in range(len(node.orders))]
-            analysis = StageAnalysis(stages[0], self.target, self.threads)
+            analysis = StageAnalysis(stages[0], self.target, self.backend.threads)
             self._arrangements[layout] = _Arrangement(stages, analysis, forms) if is_followed else None
         return self._arrangements[layout]

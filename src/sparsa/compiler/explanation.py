@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from sparsa.backends.cpu.runtime.entry import ENTRY
-from sparsa.backends.llvm.machine import to_assembly, to_llvm
-from sparsa.backends.llvm.target import Target
 from sparsa.compiler import explanation_html
-from sparsa.compiler.boundary import Boundary
-from sparsa.compiler.graph.graph_printer import format_node, format_operand
-from sparsa.compiler.graph.nodes import BoundsCheck, Graph, View
+from sparsa.compiler.backend import Backend
+from sparsa.compiler.graph.callbacks import Adopt, HostCallback
+from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.split_conversions import is_conversion
-from sparsa.compiler.loop.loop_printer import format_function
-from sparsa.compiler.loop.statements import Module
-from sparsa.compiler.loop.vectorize import vectorize
-from sparsa.compiler.lower.bounds_checks import RangeCheck
-from sparsa.compiler.lower.entry_point import Alias, Kernel, Launch, lower_program
-from sparsa.compiler.lower.exports import Callback
-from sparsa.compiler.lower.scan_loop import Repeat
-from sparsa.compiler.notation.notation_printer import show
-from sparsa.compiler.row_fusion import plan_launches
-from sparsa.compiler.schedule.nest_printer import format_plan
+from sparsa.compiler.notation.notation_printer import format_operand
+from sparsa.compiler.program import Program
+from sparsa.compiler.schedule.nest_printer import format_assignment, format_nest
 from sparsa.compiler.schedule.schedule import Schedule
+from sparsa.compiler.schedule.sequence import Nest
+from sparsa.compiler.scheduling import Repeat, Step
 from sparsa.storage.pattern import Pattern
 
 
@@ -46,85 +37,63 @@ class KernelExplanation:
         return self.text
 
 
-def _explain_kernel(kernel: Kernel) -> KernelExplanation:
-    lines, assignments = [], []
-    for result in kernel.results:
-        stage = result.plans[0].stage
-        assignments.append(f"{show(stage.target)} = {show(stage.value, casts=False)}")
-        kept = ", one block of rows at a time" if result.operand in kernel.private else ""
-        details = [f"result {format_operand(result.operand)}{kept}"]
-        for schedule, plan in zip(result.schedules, result.plans):
-            details += [f"schedule {schedule}", format_plan(plan)]
-        lines += [assignments[-1], textwrap.indent("\n".join(details), "    ")]
-    body = "\n".join(lines)
-    text = f"kernel {body}" if len(assignments) == 1 else f"kernel, by blocks of rows\n{textwrap.indent(body, '    ')}"
-    loops = [loop for result in kernel.results for plan in result.plans for loop in plan.stage.loops]
-    is_vectorized, is_parallel = any(loop.vectorized for loop in loops), any(loop.parallel for loop in loops)
-    return KernelExplanation("; ".join(assignments), kernel.results[-1].schedules[0], is_vectorized, is_parallel, text)
+def _explain_kernel(nest: Nest, backend: Backend) -> KernelExplanation:
+    loops = [loop for plan in nest.plans for loop in plan.stage.loops]
+    return KernelExplanation(
+        "; ".join(format_assignment(stage.initial) for stage in nest.stages),
+        nest.stages[-1].schedules[0],
+        is_vectorized=any(loop.vectorized for loop in loops),
+        is_parallel=any(loop.parallel or loop.binding for loop in loops),
+        text=format_nest(nest, backend.heading),
+    )
 
 
 class Explanation:
     """Prints as the program's formats, conversions, schedules and loops. `kernels` and `conversions` are lists."""
 
     def __init__(
-        self, graph: Graph, target: Target, once: Graph | None = None, patterns: Sequence[tuple[str, Pattern]] = ()
+        self, program: Program, once: Graph | None = None, patterns: Sequence[tuple[str, Pattern]] = ()
     ) -> None:
         """`once` is the graph that runs once for each set of constants. `patterns` are plotted in a notebook."""
-        self._patterns, early = patterns, once.nodes if once else []
-        boundary = Boundary(graph)
-        self._target, self._interface = target, boundary.interface
-        self._launches = plan_launches(boundary.nodes, graph.outputs, target)
+        self._program, self._patterns, graph, early = program, patterns, program.graph, once.nodes if once else []
         self.kernels: list[KernelExplanation] = []
         repeated = {
-            format_node(node): f"{format_node(node)}  # at each {'call' if node in graph.nodes else 'step'}"
+            node.describe(): f"{node.describe()}  # at each {'call' if node in graph.nodes else 'step'}"
             for node in graph.all_nodes()
             if is_conversion(node)
         }
-        self.conversions = [f"{format_node(node)}  # once for each constant" for node in early if is_conversion(node)]
-        self.conversions += (repeated[format_node(node)] for node in graph.all_nodes() if is_conversion(node))
-        self._lines = [
-            f"target {target.cpu}",
-            *(f"input {format_operand(given)}" for _, given in (once or graph).inputs),
-        ]
-        self._lines += (f"{format_node(node)}  # once for each constant" for node in early)
-        self._lines += (f"{format_node(node)}  # once for each pattern" for node in boundary.lookups)
-        self._lines += (repeated.get(line, line) for line in self._describe(self._launches))
+        self.conversions = [f"{node.describe()}  # once for each constant" for node in early if is_conversion(node)]
+        self.conversions += (repeated[node.describe()] for node in graph.all_nodes() if is_conversion(node))
+        self._lines = [f"target {program.backend.target.cpu}"]
+        self._lines += (f"input {format_operand(given)}" for _, given in (once or graph).inputs)
+        self._lines += (f"{node.describe()}  # once for each constant" for node in early)
+        self._lines += (f"{node.describe()}  # once for each pattern" for node in program.boundary.lookups)
+        self._lines += (repeated.get(line, line) for line in self._describe(program.steps))
 
-    def _describe(self, launches: Sequence[Launch]) -> Iterator[str]:
-        for launch in launches:
-            if isinstance(launch, Kernel):
-                self.kernels.append(_explain_kernel(launch))
+    def _describe(self, steps: Sequence[Step]) -> Iterator[str]:
+        for step in steps:
+            if isinstance(step, Nest):
+                self.kernels.append(_explain_kernel(step, self._program.backend))
                 yield str(self.kernels[-1])
-            elif isinstance(launch, Alias):
-                yield format_node(View(launch.operand, launch.source))
-            elif isinstance(launch, RangeCheck):
-                yield format_node(BoundsCheck(launch.subscript, launch.size, launch.indices))
-            elif isinstance(launch, Callback):
-                yield from () if launch.adopts else (f"{launch.text}  # run from Python",)
-            else:
-                yield launch.text
-            if isinstance(launch, Repeat):
-                yield from (textwrap.indent(line, "    ") for line in self._describe(launch.launches))
-
-    @functools.cached_property
-    def _module(self) -> Module:
-        return lower_program(self._interface, self._launches, self._target)
+            elif not isinstance(step, Adopt):
+                yield step.describe() + "  # run from Python" * isinstance(step, HostCallback)
+            if isinstance(step, Repeat):
+                yield from (textwrap.indent(line, "    ") for line in self._describe(step.steps))
 
     @property
     def loops(self) -> str:
         """The kernels in the Loop IR, after vectorizing."""
-        functions = vectorize(self._module).functions
-        return "\n\n".join(format_function(function) for function in functions if function.name != ENTRY)
+        return self._program.backend.code(self._program.module, "loops")
 
     @property
     def llvm(self) -> str:
-        """The optimised LLVM IR."""
-        return to_llvm(self._module, self._target)
+        """The optimized LLVM IR."""
+        return self._program.backend.code(self._program.module, "llvm")
 
     @property
     def assembly(self) -> str:
         """The target's assembly, or PTX for a GPU."""
-        return to_assembly(self._module, self._target)
+        return self._program.backend.code(self._program.module, "assembly")
 
     def _repr_html_(self) -> str:
         return explanation_html.render(self._lines, self._patterns)

@@ -7,12 +7,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from sparsa.backends.cpu.runtime.counters import COUNTERS
-from sparsa.backends.cpu.runtime.settings import thread_count
-from sparsa.backends.llvm.target import Target
+from sparsa.compiler.backend import Backend
 from sparsa.compiler.candidates import Candidates
 from sparsa.compiler.formats.format import shape_fault
 from sparsa.compiler.graph.format_candidates import adds_zeros, convertible, is_affordable, row_dimension
-from sparsa.compiler.graph.nodes import Graph, writes_in_place
+from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.apply_choices import Rewriter
 from sparsa.compiler.graph.passes.constant_folding import derived_constants
 from sparsa.compiler.graph.passes.format_planning import best_plan
@@ -20,9 +19,9 @@ from sparsa.compiler.graph.tasks import Task, find_tasks
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.notation.sizes import Size
 from sparsa.compiler.records.log import read_log
-from sparsa.compiler.records.record import Choice, Option, Record, Situation, processor_name
-from sparsa.compiler.row_fusion import initial_stage
-from sparsa.compiler.schedule.schedule import apply_schedule
+from sparsa.compiler.records.record import Choice, Option, Record, Situation
+from sparsa.compiler.schedule.schedule import apply_steps
+from sparsa.compiler.scheduling import initial_stage
 from sparsa.errors import SparsaError
 from sparsa.storage.pattern import Pattern
 from sparsa.storage.profile import Profile, sketch
@@ -68,21 +67,23 @@ class Call:
 class Planner:
     """A task that has no record follows the cost model if it reads any of the `weights`, which are constants."""
 
-    def __init__(self, graph: Graph, constants: Sequence[Operand], weights: Sequence[Operand], target: Target) -> None:
-        self.graph, self.constants, self.weights, self.target = graph, constants, set(weights), target
+    def __init__(
+        self, graph: Graph, constants: Sequence[Operand], weights: Sequence[Operand], backend: Backend
+    ) -> None:
+        self.graph, self.constants, self.weights, self.backend = graph, constants, set(weights), backend
         self.tasks = find_tasks(graph, derived_constants(graph, constants))
         # A program whose padding showed is run again, which one that has changed its arguments cannot be.
-        self.may_pad = not any(map(writes_in_place, graph.nodes))
-        known, processor = read_log().by_task if self.tasks else {}, processor_name(target)
+        self.may_pad = not any(node.writes for node in graph.nodes)
+        known, processor = read_log().by_task if self.tasks else {}, backend.processor
         self.records = {task: [r for r in known.get(task.key, ()) if r.processor == processor] for task in self.tasks}
         self.has_choices = bool(self.weights) or any(self.records.values())
-        self.threads = thread_count() if self.has_choices else 1
+        self.threads = backend.threads if self.has_choices else 1
         self._estimates: dict[Hashable, list[Option]] = {}
         self._is_legal: dict[tuple[Task, Choice], bool] = {}
 
-    def candidates(self, task: Task, call: Call, target: Target | None = None) -> Candidates:
+    def candidates(self, task: Task, call: Call, backend: Backend | None = None) -> Candidates:
         sizes = [call.size(index.extent) for index in task.node.indices]
-        return Candidates(task, sizes, call.patterns(task), target or self.target, thread_count())
+        return Candidates(task, sizes, call.patterns(task), backend or self.backend)
 
     def choose(self, call: Call, counts: bool = True, batch: int | None = None) -> dict[Task, Choice]:
         options = {}
@@ -110,7 +111,7 @@ class Planner:
             for size in (index.extent for index in task.node.indices)
         ]
         if (key := (task, *sizes, call.situation(task, self.threads).sketches)) not in self._estimates:
-            self._estimates[key] = Candidates(task, sizes, call.patterns(task), self.target, self.threads).likeliest()
+            self._estimates[key] = Candidates(task, sizes, call.patterns(task), self.backend).likeliest()
         return self._estimates[key]
 
     def recorded_options(self, task: Task, call: Call) -> list[Option] | None:
@@ -150,7 +151,11 @@ class Planner:
             try:
                 node = Rewriter(Graph()).add(task, choice)
                 stages = (initial_stage(node, part) for part in range(len(node.orders)))
-                plans = [apply_schedule(node.schedule, stage) for stage in stages if node.schedule is not None]
+                plans = [
+                    apply_steps(node.schedule, stage, self.backend.plan)
+                    for stage in stages
+                    if node.schedule is not None
+                ]
                 self._is_legal[task, choice] = not any(plan.stage.provenance.bounds for plan in plans)
             except SparsaError:
                 self._is_legal[task, choice] = False

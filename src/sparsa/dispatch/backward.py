@@ -16,7 +16,7 @@ from sparsa.array.tensor import Tensor
 from sparsa.compiler.graph.autodiff import backpropagate
 from sparsa.compiler.graph.copying import with_own_sizes
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.nodes import Graph, writes_in_place
+from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.expressions import Access, Operand, apply, cast
 from sparsa.compiler.notation.sizes import Size
 from sparsa.dispatch.dynamo import shielded
@@ -26,7 +26,7 @@ from sparsa.storage.pattern import Pattern
 from sparsa.tracing import guard_evaluation
 from sparsa.tracing.cotangents import in_form_of
 from sparsa.tracing.trace import Trace
-from sparsa.tracing.traced_entries import position_count, slots_of, with_slots
+from sparsa.tracing.traced_entries import count_positions, slots_of, with_slots
 from sparsa.tracing.tracer import TensorTracer, Tracer
 
 Shapes = Mapping[int, tuple[int, ...]]  # of the dense operands whose values a backward pass does not get
@@ -77,7 +77,7 @@ class Backward:
             raise SparsaTypeError(self._source)
         graph, sizes = with_own_sizes(self._source)
         # The forward call held the conditions, and brought the rows that it read up to date.
-        graph.conditions, graph.nodes = [], [node for node in graph.nodes if not writes_in_place(node)]
+        graph.conditions, graph.nodes = [], [node for node in graph.nodes if not node.writes]
         graph.example_arguments, trace = list(values), Trace(graph)
         places, at_place = _places(values), dict[int, list[Operand]]()
         for place, operand in graph.inputs:
@@ -123,7 +123,7 @@ def _set_examples(
             sides = (known.get(side.root, side.example) for side in operands)
             known.setdefault(size.root, guard_evaluation.SIZE_OPERATIONS[operation](*sides))
         elif operands in graph.examples:
-            known.setdefault(size.root, position_count(graph.examples[operands]))
+            known.setdefault(size.root, count_positions(graph.examples[operands]))
     for size in sizes:
         size.example = known.get(size.root, size.example)
 

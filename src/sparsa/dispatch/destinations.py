@@ -13,8 +13,7 @@ from sparsa.array.torch_values import TorchValues
 from sparsa.compiler.formats.format import dense_format
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Compute
-from sparsa.compiler.graph.views import everywhere
-from sparsa.compiler.notation.expressions import Access, DType, cast
+from sparsa.compiler.notation.expressions import Access, DType, cast, everywhere
 from sparsa.compiler.notation.promotion import can_store
 from sparsa.dispatch.assignment import mark_changed
 from sparsa.dispatch.dispatcher import call

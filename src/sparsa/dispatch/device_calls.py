@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-import sys
-from collections.abc import Hashable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,30 +15,24 @@ from sparsa.array.device_values import DeviceValues, array_under, view_of
 from sparsa.array.devices import device_name, gpu_of
 from sparsa.array.operands import NUMBER_TYPES, normalised
 from sparsa.array.tensor import Tensor
-from sparsa.backends.cpu.runtime.counters import COUNTERS
-from sparsa.backends.cpu.runtime.settings import debug_level
 from sparsa.backends.cuda.arrays import Session, open_session
+from sparsa.backends.cuda.backend import CudaBackend
 from sparsa.backends.cuda.dlpack import packed_strides
 from sparsa.backends.cuda.driver import open_device
-from sparsa.backends.cuda.executable import DeviceExecutable, Placed
-from sparsa.backends.cuda.gpu_explanation import DeviceExplanation
-from sparsa.backends.cuda.gpu_program import Program
-from sparsa.backends.cuda.tuned_schedules import Choose, recorded_schedule
+from sparsa.backends.cuda.executable import DeviceExecutable
 from sparsa.backends.cuda.writable import HostWords, WritableArray
 from sparsa.backends.llvm.nvptx import VECTOR_BYTES, device_target
-from sparsa.compiler.explanation import Explanation, debug_text
 from sparsa.compiler.formats.format import dense_format
 from sparsa.compiler.graph.nodes import Graph
-from sparsa.compiler.graph.passes.specialization import specialize_widths
 from sparsa.compiler.notation.expressions import Operand, Strides
 from sparsa.compiler.notation.sizes import Size
-from sparsa.compiler.pipeline import optimise
+from sparsa.compiler.pipeline import link, plan_graph
 from sparsa.compiler.planner import Call
 from sparsa.dispatch.assignment import assign
 from sparsa.dispatch.programs import Operator, Outside, Programs, TracedCall, named, spread
 from sparsa.errors import CompilerError, SparsaValueError
 from sparsa.storage.conversion import dense_pattern
-from sparsa.storage.pattern import Stored
+from sparsa.storage.pattern import Pattern, Stored
 from sparsa.storage.values import checked_dtype
 from sparsa.tracing import pytrees
 from sparsa.tracing.captures import Capture, TorchCapture
@@ -150,7 +143,7 @@ def _flatten(
     ordinals: Iterable[int | None],
     session: Session,
     flat: list[Any],
-    patterns: dict[int, int],
+    patterns: list[Pattern],
 ) -> Hashable:
     """Adds arguments as an executable takes them, and gives all that it does not check of them."""
     key: list[Any] = []
@@ -168,32 +161,18 @@ def _flatten(
         view = view_of(value, name, session)
         key.append(view and (view.dtype, view.address % VECTOR_BYTES == 0))
         if isinstance(value, Tensor) and not value._pattern.is_array:
-            flat += value._pattern, view
+            flat += value._pattern.handle, view
+            patterns.append(value._pattern)
             key += (
                 value._pattern.sized_format,
                 value._values.adopts,
-                patterns.setdefault(value._pattern.identity, len(patterns)),
+                [pattern.identity for pattern in patterns].index(value._pattern.identity),
             )
         else:
             assert view is not None
             flat.append(view)
             key.append(_layout(view.shape, view.strides))
     return tuple(key)
-
-
-def trace_for_device(
-    operator: Operator,
-    static: tuple[Any, ...],
-    labelled: Sequence[tuple[str, Any]],
-    session: Session | None,
-    remember: bool = True,
-    observer: Observer | None = None,
-) -> tuple[DeviceTrace, TracedCall]:
-    trace = DeviceTrace(session, observer or Observer((operator, static)))
-    traced = TracedCall(trace, operator, static, labelled)
-    optimise(trace.graph)
-    specialize_widths(trace.graph, remember)
-    return trace, traced
 
 
 class DeviceCall:
@@ -206,32 +185,28 @@ class DeviceCall:
         self.labelled = named(arguments, names)
         self.session = open_session(self.device, itertools.chain(on_device, map(_data, on_device)))
         self._flat: list[Any] = []
-        self._patterns: dict[int, int] = {}
+        self._patterns: list[Pattern] = []
 
     def read(self) -> Hashable:
         """Gives what programs are specialised on."""
         return _flatten(self.labelled, self._ordinals, self.session, self._flat, self._patterns)
 
-    def with_captured(self, captures: Sequence[Capture], made: Sequence[Any]) -> tuple[list[Any], Hashable] | None:
-        """All the flat arguments, and what programs are specialised on among the captures."""
-        flat, patterns, key = list(self._flat), dict(self._patterns), []
+    def with_captured(
+        self, captures: Sequence[Capture], made: Sequence[Any]
+    ) -> tuple[list[Any], list[Pattern], Hashable] | None:
+        """All the flat arguments and their patterns, and what programs are specialised on among the captures."""
+        flat, patterns, key = list(self._flat), list(self._patterns), []
         for capture in captures:
             if (value := capture.fetch(flat, made)) is None:
                 return None
             key.append(_flatten([("a captured array", value)], [gpu_of(value)], self.session, flat, patterns))
-        return flat, tuple(key)
+        return flat, patterns, tuple(key)
 
-    def traced_arguments(self, traced: TracedCall) -> tuple[list[Any], Hashable]:
-        found = self.with_captured(traced.trace.captures, traced.made)
-        assert found is not None
-        return found
-
-    def situations(self, traced: TracedCall) -> Call:
-        graph, flat = traced.trace.graph, self.traced_arguments(traced)[0]
-        return Call(graph, flat, [flat[place] for place, operand in graph.inputs if operand.structure])
-
-    def recorded(self, traced: TracedCall) -> Choose:
-        return functools.partial(recorded_schedule, self.situations(traced), self.device.processor)
+    def trace(self, operator: Operator, static: tuple[Any, ...], observer: Observer) -> tuple[TracedCall, CudaBackend]:
+        trace = DeviceTrace(self.session, observer)
+        return TracedCall(trace, operator, static, self.labelled), CudaBackend(
+            self.device.target, self.session, trace.unaligned
+        )
 
 
 def call_on_device(
@@ -243,9 +218,9 @@ def call_on_device(
 
     def attempt(program: _DeviceProgram, made: Sequence[Any] | None) -> tuple[Any] | None:
         found = None if made is None else call.with_captured(program.outside.captures, made)
-        if not found or found[1] != program.captured_key:
+        if not found or found[2] != program.captured_key:
             return None
-        if (results := program.executable.run(found[0], session)) is None:
+        if (results := program.executable.run(found[0], found[1], session)) is None:
             return None
         is_foreign, outputs = any(map(session.owns, arguments)), program.executable.program.graph.outputs
         leaves = [_wrapped(session, *parts, is_foreign) for parts in zip(results, outputs, program.adopting)]
@@ -260,20 +235,13 @@ def call_on_device(
                 result := attempt(program, program.outside.replayed())
             ):
                 return result[0]
-        observer = programs.observer(key, (operator, static))
-        trace, traced = trace_for_device(operator, static, call.labelled, session, observer=observer)
-        lowered = Program(trace.graph, call.device.target, trace.unaligned, call.recorded(traced))
-        COUNTERS["tuned_hits"] += lowered.tuned
-        COUNTERS["tuned_misses"] += len(lowered.tasks) - lowered.tuned
-        if level := debug_level():
-            print(debug_text(DeviceExplanation(lowered), level), file=sys.stderr)
+        traced, backend = call.trace(operator, static, programs.observer(key, (operator, static)))
+        planner, found = traced.planner(backend), call.with_captured(traced.trace.captures, traced.made)
+        assert found is not None
+        graph, _ = plan_graph(planner, planner.choose(Call(planner.graph, traced.flat, traced.patterns)))
+        tasks = frozenset(task.key for task in planner.tasks)
         program = _DeviceProgram(
-            DeviceExecutable(lowered, call.device),
-            Outside.of(traced),
-            call.traced_arguments(traced)[1],
-            traced.shape,
-            traced.adopting,
-            frozenset(task.key for task in lowered.tasks),
+            link(graph, backend), Outside.of(traced), found[2], traced.shape, traced.adopting, tasks
         )
         if (result := attempt(program, traced.made)) is None:
             raise CompilerError("a program refused the arguments that it was compiled for")
@@ -282,7 +250,7 @@ def call_on_device(
 
 
 def _wrapped(session: Session, result: Any, output: Operand, adopts: bool, is_foreign: bool) -> Any:
-    if isinstance(result, Placed):
+    if isinstance(result, Stored):
         values = DeviceValues(session.device, result.values, output.dtype, adopts and result.values is not None)
         return Tensor._sharing(result.pattern, values)
     if is_foreign:
@@ -290,20 +258,22 @@ def _wrapped(session: Session, result: Any, output: Operand, adopts: bool, is_fo
     return Tensor._sharing(_dense_pattern(tuple(result.shape)), DeviceValues(session.device, result, output.dtype))
 
 
-def explain_for_device(
-    operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], target: str | None
-) -> Explanation:
-    """Without a target: for the GPU that the operands are on, with what was tuned for it."""
+@contextmanager
+def traced_on_device(
+    operator: Operator,
+    static: tuple[Any, ...],
+    arguments: Sequence[Any],
+    names: Sequence[str],
+    target: str | None = None,
+) -> Iterator[tuple[TracedCall, CudaBackend]]:
+    """For the GPU that the operands are on, within its session; or for a named target, on which nothing can run."""
     operator, static, arguments, names = spread(operator, static, arguments, names)
-    labelled = named(arguments, names)
+    observer = Observer((operator, static))
     if target is None:
         call = DeviceCall(arguments, names)
         with call.session:
             call.read()
-            trace, traced = trace_for_device(operator, static, labelled, call.session, remember=False)
-            program = Program(trace.graph, call.device.target, trace.unaligned, call.recorded(traced))
+            yield call.trace(operator, static, observer)
     else:
-        chosen, trace = device_target(target), trace_for_device(operator, static, labelled, None, remember=False)[0]
-        program = Program(trace.graph, chosen, trace.unaligned)
-    tensors = ((name, value._pattern) for name, value in labelled if isinstance(value, Tensor))
-    return DeviceExplanation(program, [(name, pattern) for name, pattern in tensors if not pattern.is_array])
+        chosen, trace = device_target(target), DeviceTrace(None, observer)
+        yield TracedCall(trace, operator, static, named(arguments, names)), CudaBackend(chosen, None, trace.unaligned)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,16 @@ from sparsa.array.devices import any_on_gpu
 from sparsa.array.operands import NUMBER_TYPES, add_value, normalised
 from sparsa.array.parameter_base import ParameterBase
 from sparsa.array.tensor import Tensor
+from sparsa.backends.cpu.backend import CpuBackend
 from sparsa.backends.cpu.executable import Executable
 from sparsa.backends.llvm.machine import find_target
+from sparsa.compiler.backend import Backend
 from sparsa.compiler.explanation import Explanation
 from sparsa.compiler.pipeline import explain_plan
 from sparsa.dispatch import autograd
 from sparsa.dispatch.assignment import assign, require_apart
 from sparsa.dispatch.dynamo import shielded
-from sparsa.dispatch.programs import Operator, Program, Programs, named, spread, trace_call
+from sparsa.dispatch.programs import Operator, Program, Programs, TracedCall, named, spread, trace_call
 from sparsa.errors import CompilerError
 from sparsa.storage.pattern import Pattern
 from sparsa.storage.values import Values, is_constant_array
@@ -187,12 +190,23 @@ def _call_converted(
     return call(operator, static, _keeping_constants(arguments, _normalised(arguments, names)), names, programs, given)
 
 
+def traced_for_backend(
+    operator: Operator,
+    static: tuple[Any, ...],
+    arguments: Sequence[Any],
+    names: Sequence[str],
+    target: str | None = None,
+) -> AbstractContextManager[tuple[TracedCall, Backend]]:
+    """A call that is traced and not run, for the named target or else for where its operands are."""
+    if str(target).startswith("sm_") or any_on_gpu(arguments):
+        from sparsa.dispatch.device_calls import traced_on_device
+
+        return traced_on_device(operator, static, arguments, names, target)
+    return nullcontext((trace_call(operator, static, arguments, names), CpuBackend(find_target(target))))
+
+
 def explain_call(
     operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], target: str | None
 ) -> Explanation:
-    if str(target).startswith("sm_") or any_on_gpu(arguments):
-        from sparsa.dispatch.device_calls import explain_for_device
-
-        return explain_for_device(operator, static, arguments, names, target)
-    traced = trace_call(operator, static, arguments, names)
-    return explain_plan(traced.planner(find_target(target), remember=False), traced.flat, traced.patterns)
+    with traced_for_backend(operator, static, arguments, names, target) as (traced, backend):
+        return explain_plan(traced.planner(backend, remember=False), traced.flat, traced.patterns)

@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsa.array.operands import NUMBER_TYPES, add_value, normalised
-from sparsa.array.parameter_base import ParameterBase
+from sparsa.array.parameter_base import ParameterBase, TableLayout
 from sparsa.array.tensor import Tensor
+from sparsa.backends.cpu.adaptive import Adaptive
+from sparsa.backends.cpu.backend import CpuBackend
 from sparsa.backends.cpu.executable import Executable
 from sparsa.backends.cpu.runtime.counters import COUNTERS
-from sparsa.backends.llvm.machine import host_target
-from sparsa.backends.llvm.target import Target
-from sparsa.compiler.adaptive import Adaptive
-from sparsa.compiler.graph.nodes import Graph, writes_in_place
+from sparsa.compiler.backend import Backend
+from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.constant_folding import derived_constants
 from sparsa.compiler.graph.views import set_outputs
-from sparsa.compiler.lower.training.table_layout import Layout
 from sparsa.compiler.pipeline import link, start_planning
 from sparsa.compiler.planner import Planner
 from sparsa.storage.pattern import Pattern, Stored
@@ -59,7 +58,7 @@ def _on_tables(
     operator: Any,
     static: tuple[Any, ...],
     count: int,
-    layouts: Sequence[tuple[int, Layout, bool]],
+    layouts: Sequence[tuple[int, TableLayout, bool]],
     *traced: Tracer,
 ) -> Any:
     arguments, arrays = list(traced[:count]), iter(traced[count:])
@@ -88,7 +87,7 @@ class TracedCall:
             self.written = [n for n, operand in before.items() if trace.tensor_of(traced[n]).operand is not operand]
             outputs = [trace.tensor_of(leaf) for leaf in (*leaves, *(traced[n] for n in self.written))]
             set_outputs(graph, [output.operand for output in outputs])
-            is_step = any(map(writes_in_place, graph.nodes))
+            is_step = any(node.writes for node in graph.nodes)
             trace.catch_up_tables(graph.outputs)
         self.guard, self.adopting = trace.finish(), [output.kind is None for output in outputs]
         self.made = trace.tape.close() if trace.tape else []
@@ -100,11 +99,11 @@ class TracedCall:
         elif trace.has_no_grad_block:
             self.source = "the backward pass cannot follow torch.no_grad() in a traced function; use sa.stop_gradient"
         self.flat, self.patterns = list[Any](), list[Pattern]()
-        for value in self.values if trace.is_on_cpu else ():
+        for value in self.values:
             add_value(value, self.flat, self.patterns)
 
-    def planner(self, target: Target, remember: bool = True) -> Planner:
-        return start_planning(self.trace.graph, self.flat, target, remember)
+    def planner(self, backend: Backend, remember: bool = True) -> Planner:
+        return start_planning(self.trace.graph, self.flat, backend, remember)
 
 
 def trace_call(
@@ -149,12 +148,14 @@ class Program:
 
     @within_the_stack()
     def __init__(self, traced: TracedCall) -> None:
-        planner, self.outside = traced.planner(host_target()), Outside.of(traced)
+        planner, self.outside = traced.planner(CpuBackend()), Outside.of(traced)
         if not planner.has_choices:
             COUNTERS["tuned_misses"] += len(planner.tasks)
         has_early_work = len(derived_constants(planner.graph, planner.constants)) > len(planner.constants)
         self.executable: Executable | Adaptive
-        self.executable = Adaptive(planner) if planner.has_choices or has_early_work else link(planner.graph)
+        self.executable = (
+            Adaptive(planner) if planner.has_choices or has_early_work else link(planner.graph, planner.backend)
+        )
         self.tasks = frozenset(task.key for task in planner.tasks)
         self.guard, self.shape, self.source = traced.guard, traced.shape, traced.source
         self._adopting = traced.adopting

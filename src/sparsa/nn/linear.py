@@ -15,12 +15,10 @@ from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.explanation import Explanation
 from sparsa.compiler.formats.format import is_dense
 from sparsa.compiler.formats.levels import Array
-from sparsa.compiler.graph.views import indices_for
-from sparsa.compiler.notation.expressions import Apply
+from sparsa.compiler.notation.expressions import Apply, indices_for
 from sparsa.compiler.notation.internal_functions import QUANTIZING
 from sparsa.compiler.notation.promotion import accumulator_dtype, is_inexact, promote
 from sparsa.dispatch.dispatcher import call
-from sparsa.dispatch.programs import TracedCall
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import reductions, ufuncs
 from sparsa.ops.elementwise import ELEMENTWISE
@@ -132,8 +130,9 @@ class Linear:
         """
         return self._program.explain(self._rows(x), target=target)
 
-    def _trace(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedCall:
-        return self._program._trace([self._rows(*arguments, **keywords)], {})
+    def _as_call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
+        call: tuple[Any, ...] = self._program._as_call([self._rows(*arguments, **keywords)], {})
+        return call
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_program"}

@@ -10,8 +10,7 @@ import numpy as np
 from sparsa.array import interop
 from sparsa.array.type_aliases import ArrayResult, DTypeLike, TensorLike
 from sparsa.compiler.graph.indirect import checked_subscript
-from sparsa.compiler.graph.views import indices_for
-from sparsa.compiler.notation.expressions import INDEX_DTYPE, Apply, Number, apply, cast
+from sparsa.compiler.notation.expressions import INDEX_DTYPE, Apply, Number, apply, cast, indices_for
 from sparsa.compiler.notation.internal_functions import PADDED
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import reductions, ufuncs

@@ -8,8 +8,7 @@ import numpy as np
 
 from sparsa.array.constructors import optional_dtype
 from sparsa.array.type_aliases import ArrayResult, DTypeLike, ShapeLike, TensorLike
-from sparsa.compiler.graph.views import indices_for
-from sparsa.compiler.notation.expressions import DType, Number, apply, cast
+from sparsa.compiler.notation.expressions import DType, Number, apply, cast, indices_for
 from sparsa.compiler.notation.internal_functions import random_word
 from sparsa.compiler.notation.presence import ALWAYS, masked, presence
 from sparsa.compiler.notation.promotion import mean_dtype, promote

@@ -10,8 +10,18 @@ import numpy as np
 
 from sparsa.array import interop
 from sparsa.compiler.graph.indirect import checked_subscript
-from sparsa.compiler.graph.views import densified, indices_for, reshaped
-from sparsa.compiler.notation.expressions import INDEX_DTYPE, Apply, DType, Expression, Extent, Index, Number, apply
+from sparsa.compiler.graph.views import densified, reshaped
+from sparsa.compiler.notation.expressions import (
+    INDEX_DTYPE,
+    Apply,
+    DType,
+    Expression,
+    Extent,
+    Index,
+    Number,
+    apply,
+    indices_for,
+)
 from sparsa.compiler.notation.internal_functions import WINDOW
 from sparsa.compiler.notation.promotion import promote
 from sparsa.compiler.notation.sizes import Size, constant_size

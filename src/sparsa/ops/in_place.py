@@ -13,10 +13,10 @@ from typing import Any
 
 from sparsa.array.tensor import Tensor
 from sparsa.compiler.formats.format import may_repeat
-from sparsa.compiler.graph.conversion_nodes import convert
-from sparsa.compiler.graph.graph_printer import public_format
-from sparsa.compiler.graph.views import densified, everywhere
-from sparsa.compiler.notation.expressions import Access, DType, cast
+from sparsa.compiler.graph.conversions import convert
+from sparsa.compiler.graph.views import densified
+from sparsa.compiler.notation.expressions import Access, DType, cast, everywhere
+from sparsa.compiler.notation.notation_printer import public_format
 from sparsa.compiler.notation.presence import masked
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.dispatch.dispatcher import call

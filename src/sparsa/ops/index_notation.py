@@ -12,11 +12,11 @@ from sparsa.array.type_aliases import ArrayResult, ShapeLike, TensorLike
 from sparsa.compiler.explanation import Explanation
 from sparsa.compiler.formats.format import AnyFormat, as_format
 from sparsa.compiler.graph.contraction import flatten
+from sparsa.compiler.graph.folding import Axes
 from sparsa.compiler.graph.indirect import checked_subscript, scatter
-from sparsa.compiler.graph.stored_reductions import extreme
 from sparsa.compiler.notation import notation_parser as parser
 from sparsa.compiler.notation.expressions import Expression, Index, Reduce, cast, factors_of
-from sparsa.compiler.notation.functions import FUNCTIONS
+from sparsa.compiler.notation.monoids import REDUCTIONS, SUM
 from sparsa.compiler.notation.promotion import promote, sum_dtype
 from sparsa.compiler.notation.sizes import Size
 from sparsa.compiler.schedule.schedule import Schedule, with_operand_names
@@ -280,7 +280,7 @@ class _Reader:
         body = term.expression
         if body.dtype.itemsize < 4 and len(factors_of(body)) == 1:
             body = cast(body, sum_dtype(body.dtype))
-        return typed(Reduce(FUNCTIONS["add"], indices, body), term.kind is None)
+        return typed(Reduce(SUM, indices, body), term.kind is None)
 
     def read(self, node: parser.Syntax, scope: Mapping[str, Index]) -> Term:
         match node:
@@ -309,7 +309,9 @@ class _Reader:
                 term = self.read_summed(body, {**scope, **indices})
                 if kind == "sum":
                     return self.total(tuple(indices.values()), term)
-                return typed(extreme(self.trace.graph, f"{kind}imum", list(indices.values()), term.expression, False))
+                return typed(
+                    Axes(self.trace.graph, [*indices.values()], False).reduce(REDUCTIONS[kind], term.expression)
+                )
 
     def subscript(self, node: parser.Syntax, size: Size, scope: Mapping[str, Index]) -> Expression:
         if isinstance(node, parser.Name) and node.name in scope:

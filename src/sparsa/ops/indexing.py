@@ -14,7 +14,7 @@ from sparsa.array.devices import gpu_of
 from sparsa.array.tensor import Tensor
 from sparsa.compiler.formats.format import is_dense
 from sparsa.compiler.formats.levels import Array
-from sparsa.compiler.graph.views import indices_for
+from sparsa.compiler.notation.expressions import indices_for
 from sparsa.compiler.notation.sizes import constant_size
 from sparsa.ops import dense_indexing, ufuncs
 from sparsa.ops.creation import arange
@@ -145,14 +145,16 @@ def _traced(x: Tracer, key: Any) -> Any:
     marks = [part if _is_mark(part) else "value" for part in parts]  # a program must not keep the trace alive
     are_slices = [isinstance(item, slice) for item in items]
 
-    def select(tensor: Tensor, *values: Array) -> Any:
-        given = iter(value if value.ndim else value.item() for value in values)
-        filled = iter([mark if _is_mark(mark) else next(given) for mark in marks])
-        key = tuple(slice(*(next(filled) for _ in range(3))) if is_slice else next(filled) for is_slice in are_slices)
-        return tensor[key if sizes else (*key, None)]
-
+    select = functools.partial(_select, tuple(marks), tuple(are_slices), bool(sizes))
     result = restructure(trace, "select", select, [x], sizes or [constant_size(1)], arguments)
     return result if sizes else result.sum()
+
+
+def _select(marks: Sequence[Any], are_slices: Sequence[bool], has_sizes: bool, tensor: Tensor, *values: Array) -> Any:
+    given = iter(value if value.ndim else value.item() for value in values)
+    filled = iter([mark if _is_mark(mark) else next(given) for mark in marks])
+    key = tuple(slice(*(next(filled) for _ in range(3))) if is_slice else next(filled) for is_slice in are_slices)
+    return tensor[key if has_sizes else (*key, None)]
 
 
 def _select_by_mask(trace: Trace, tensor: Tensor, items: Sequence[Any]) -> Any:

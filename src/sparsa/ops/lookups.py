@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
 import numpy as np
 
 from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.formats.format import as_format
-from sparsa.compiler.graph.bags import Bags
-from sparsa.compiler.graph.conversion_nodes import decide_widths
+from sparsa.compiler.graph.conversions import decide_widths
+from sparsa.compiler.graph.folding import Groups, count_all
 from sparsa.compiler.graph.graph_builder import store
+from sparsa.compiler.graph.group_by import Bags
 from sparsa.compiler.graph.indirect import checked_subscript, scatter
-from sparsa.compiler.graph.stored_reductions import count_all
-from sparsa.compiler.graph.views import indices_for
+from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
     Access,
@@ -27,11 +28,13 @@ from sparsa.compiler.notation.expressions import (
     Structure,
     apply,
     cast,
+    indices_for,
+    substitute,
 )
-from sparsa.compiler.notation.functions import FUNCTIONS
 from sparsa.compiler.notation.internal_functions import PADDED
+from sparsa.compiler.notation.monoids import REDUCTIONS, SUM, Monoid
 from sparsa.compiler.notation.presence import ALWAYS, Presence, masked
-from sparsa.compiler.notation.promotion import accumulator_dtype, mean_dtype, sum_dtype
+from sparsa.compiler.notation.promotion import mean_dtype
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import ufuncs
@@ -154,24 +157,30 @@ def _embedding_bag(
                 f"weights has shape {given['weights'].example_shape}, and ids has {ids.example_shape}"
             )
         term = apply_terms("multiply", [given["weights"].broadcast_at(places), term])
-    dtype = {"sum": sum_dtype, "mean": mean_dtype}.get(mode, lambda own: own)(term.expression.dtype)
-
-    def fold(function: str, value: Expression) -> Expression:
-        reduction = Reduce(FUNCTIONS[function], (member,), value)
-        return Reduce(reduction.function, (member,), _member(within, is_padding, value, reduction.identity))
-
-    value = fold("maximum" if mode == "max" else "add", cast(term.expression, accumulator_dtype(dtype)))
-    if mode != "sum":
-        count = store(graph, fold("add", Number(INDEX_DTYPE, 1))) if bags or is_padding else count_all([member])
-        if mode == "mean":
-            value = apply("divide", value, cast(apply("maximum", count, Number(count.dtype, 1)), value.dtype))
-        else:
-            value = apply("where", apply("greater", count, Number(count.dtype, 0)), value, Number(value.dtype, 0))
-    return trace.define([bag, *width], typed(cast(value, dtype)), format=as_format("dense", 1 + len(width)))
+    value = _Members(graph, member, within, is_padding).reduce(REDUCTIONS[mode], term.expression)
+    return trace.define([bag, *width], typed(value), format=as_format("dense", 1 + len(width)))
 
 
-def _member(within: Presence, is_padding: Expression | None, value: Expression, nothing: Number) -> Expression:
-    return masked(within, value if is_padding is None else apply("where", is_padding, nothing, value))
+@dataclass
+class _Members(Groups):
+    """The ids of each bag, without the padding."""
+
+    graph: Graph
+    member: Index
+    within: Presence
+    is_padding: Expression | None
+
+    def fold(self, monoid: Monoid, term: Expression) -> Expression:
+        nothing = Number(term.dtype, monoid.identity(term.dtype))
+        term = term if self.is_padding is None else apply("where", self.is_padding, nothing, term)
+        return Reduce(monoid, (self.member,), masked(self.within, term))
+
+    def for_terms(self, total: Expression) -> Expression:
+        return store(self.graph, total)
+
+    def count(self) -> Expression:
+        is_full = self.within == ALWAYS and self.is_padding is None
+        return count_all([self.member]) if is_full else store(self.graph, super().count())
 
 
 def _bags(trace: Trace, offsets: Tracer, place: Index) -> Access:
@@ -183,7 +192,7 @@ def _bags(trace: Trace, offsets: Tracer, place: Index) -> Access:
     graph, given = trace.graph, as_array(trace, offsets).operand
     if (key := ("bags", given, place.extent.root)) not in graph.known:
         format = decide_widths(graph, as_format("csr", 2), shape)
-        graph.known[key] = Operand("bags", np.dtype(np.float64), shape, format, Structure(), has_values=False)
+        graph.known[key] = Operand("bags", np.dtype(np.float64), shape, format, Structure(is_bags=True), False)
         graph.nodes.append(Bags(graph.known[key], given))
     return Access(graph.known[key], (Index("bag", shape[0]), place))
 
@@ -210,7 +219,7 @@ def segment_sum(data: TensorLike, segment_ids: TensorLike, n: SupportsIndex) -> 
     >>> sa.segment_sum(np.array([1.0, 2, 3]), np.array([2, 0, 2]), 3)
     array([2., 0., 4.])
     """
-    return call(_segment, ("sum",), (data, segment_ids, n), ("data", "segment_ids", "n"))
+    return segment_reduce("sum", data, segment_ids, n)
 
 
 def segment_mean(data: TensorLike, segment_ids: TensorLike, n: SupportsIndex) -> ArrayResult:
@@ -233,7 +242,7 @@ def segment_mean(data: TensorLike, segment_ids: TensorLike, n: SupportsIndex) ->
     >>> sa.segment_mean(np.array([1.0, 2, 3]), np.array([2, 0, 2]), 3)
     array([2., 0., 2.])
     """
-    return call(_segment, ("mean",), (data, segment_ids, n), ("data", "segment_ids", "n"))
+    return segment_reduce("mean", data, segment_ids, n)
 
 
 def segment_max(data: TensorLike, segment_ids: TensorLike, n: SupportsIndex) -> ArrayResult:
@@ -256,10 +265,40 @@ def segment_max(data: TensorLike, segment_ids: TensorLike, n: SupportsIndex) -> 
     >>> sa.segment_max(np.array([1.0, 2, 3]), np.array([2, 0, 2]), 3)
     array([2., 0., 3.])
     """
-    return call(_segment, ("max",), (data, segment_ids, n), ("data", "segment_ids", "n"))
+    return segment_reduce("max", data, segment_ids, n)
 
 
-def _segment(trace: Trace, mode: str, data: Tracer, ids: Tracer, n: Tracer) -> Any:
+def segment_reduce(kind: str, data: Any, segment_ids: Any, n: Any) -> Any:
+    """Any row of the table of reductions, by segment."""
+    return call(_segment, (kind,), (data, segment_ids, n), ("data", "segment_ids", "n"))
+
+
+@dataclass
+class _Segments(Groups):
+    """The terms at the `places` whose id is the same. `segment` is the result's index."""
+
+    graph: Graph
+    id: Expression
+    segment: Index
+    places: tuple[Index, ...]
+    width: tuple[Index, ...]
+
+    def _scattered(self, monoid: Monoid, term: Expression, width: tuple[Index, ...]) -> Access:
+        shape = [index.extent for index in (self.segment, *width)]
+        folded = scatter(self.graph, shape, [self.id, *width], [*self.places, *width], term, monoid)
+        return Access(folded, (self.segment, *width))
+
+    def fold(self, monoid: Monoid, term: Expression) -> Expression:
+        return self._scattered(monoid, term, self.width)
+
+    def for_terms(self, total: Expression) -> Expression:
+        return substitute(total, {self.segment: self.id})
+
+    def count(self) -> Expression:
+        return self._scattered(SUM, Number(INDEX_DTYPE, 1), ())
+
+
+def _segment(trace: Trace, kind: str, data: Tracer, ids: Tracer, n: Tracer) -> Any:
     require_ids(ids, "segment_ids")
     if data.example_shape[: ids.ndim] != ids.example_shape:
         raise SparsaValueError(
@@ -267,28 +306,12 @@ def _segment(trace: Trace, mode: str, data: Tracer, ids: Tracer, n: Tracer) -> A
         )
     graph, size, indices = trace.graph, n.as_size("n"), indices_for(data.sizes)
     places, width = indices[: ids.ndim], indices[ids.ndim :]
-    segment = checked_subscript(graph, ids.broadcast_at(places).expression, size)
-    element = (as_array(trace, data) if mode == "max" else data).at(indices).expression
-    dtype = (
-        mean_dtype(element.dtype)
-        if mode == "mean"
-        else sum_dtype(element.dtype)
-        if element.dtype.itemsize < 4
-        else element.dtype
-    )
-    element = element if mode == "max" else cast(element, accumulator_dtype(dtype))
-    shape = size, *data.sizes[ids.ndim :]
-    folded = TensorTracer(
-        trace, scatter(graph, shape, [segment, *width], indices, element, "maximum" if mode == "max" else "add")
-    )
-    if mode == "sum":
-        return folded if folded.dtype == dtype else folded.astype(dtype)
-    counts = TensorTracer(trace, scatter(graph, [size], [segment], places, Number(INDEX_DTYPE, 1)))[
-        (..., *[None] * len(width))
-    ]
-    if mode == "max":
-        return ufuncs.where(counts > 0, folded, folded.dtype.type(0))
-    return (folded / ufuncs.maximum(counts, 1).astype(folded.dtype)).astype(dtype)
+    id = checked_subscript(graph, ids.broadcast_at(places).expression, size)
+    reduction, segments = REDUCTIONS[kind], _Segments(graph, id, Index("segment", size), places, width)
+    element = (data if reduction.is_linear else as_array(trace, data)).at(indices).expression
+    dtype = element.dtype if kind == "sum" and element.dtype.itemsize >= 4 else None  # an int32 stays one
+    value, own = segments.reduce(reduction, element, dtype), (segments.segment, *width)
+    return TensorTracer(trace, value.operand) if isinstance(value, Access) else trace.define(own, typed(value))
 
 
 def upsample(x: TensorLike, scale: SupportsIndex | Sequence[SupportsIndex], mode: str = "nearest") -> ArrayResult:

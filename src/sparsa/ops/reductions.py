@@ -10,24 +10,22 @@ import numpy as np
 from sparsa.array.constructors import optional_dtype
 from sparsa.array.type_aliases import ArrayResult, AxisLike, DTypeLike, TensorLike
 from sparsa.compiler.formats.format import dense_format
-from sparsa.compiler.graph.conversion_nodes import MOST_DENSE_ROWS, without_repeats
+from sparsa.compiler.graph import folding
+from sparsa.compiler.graph.conversions import MOST_DENSE_ROWS
+from sparsa.compiler.graph.folding import count_present
 from sparsa.compiler.graph.graph_builder import store
-from sparsa.compiler.graph.stored_reductions import count_all, count_present, extreme
-from sparsa.compiler.graph.views import copy, indices_for
+from sparsa.compiler.graph.views import copy
 from sparsa.compiler.notation.expressions import (
     Access,
-    Expression,
     Index,
-    Number,
     Previous,
     Reduce,
     apply,
     cast,
-    sparse_accesses,
-    substitute,
+    indices_for,
     total,
 )
-from sparsa.compiler.notation.functions import FUNCTIONS
+from sparsa.compiler.notation.monoids import MAX, REDUCTIONS
 from sparsa.compiler.notation.presence import ALWAYS, masked, presence
 from sparsa.compiler.notation.promotion import accumulator_dtype, double_dtype, mean_dtype, sum_dtype
 from sparsa.compiler.notation.sizes import constant_size
@@ -78,7 +76,7 @@ def sum(
     >>> sa.sum(A, axis=1)
     array([3., 3.])
     """
-    return _reduced("sum", x, axis, keepdims, stored, dtype)
+    return reduce("sum", x, axis, keepdims, stored, dtype)
 
 
 def mean(
@@ -114,7 +112,7 @@ def mean(
     >>> sa.mean(A, axis=1, stored=True)
     array([1.5, 3. ])
     """
-    return _reduced("mean", x, axis, keepdims, stored, dtype)
+    return reduce("mean", x, axis, keepdims, stored, dtype)
 
 
 def max(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False, stored: bool = False) -> ArrayResult:
@@ -141,7 +139,7 @@ def max(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False, sto
     >>> sa.max(A, axis=1)
     array([2., 3.])
     """
-    return _reduced("maximum", x, axis, keepdims, stored)
+    return reduce("max", x, axis, keepdims, stored)
 
 
 def min(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False, stored: bool = False) -> ArrayResult:
@@ -168,7 +166,7 @@ def min(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False, sto
     >>> sa.min(A, axis=1), sa.min(A, axis=1, stored=True)
     (array([0., 0.]), array([1., 3.]))
     """
-    return _reduced("minimum", x, axis, keepdims, stored)
+    return reduce("min", x, axis, keepdims, stored)
 
 
 def norm(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False) -> ArrayResult:
@@ -197,7 +195,7 @@ def norm(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False) ->
         raise SparsaTypeError(
             f"keepdims must be True or False, not {keepdims}; unlike NumPy's, this norm takes no order"
         )
-    return _reduced("norm", x, axis, keepdims, False)
+    return reduce("norm", x, axis, keepdims, False)
 
 
 def softmax(x: TensorLike, axis: AxisLike | None = -1) -> ArrayResult:
@@ -278,7 +276,8 @@ def _flag(value: Any, name: str) -> bool:
     raise SparsaTypeError(f"{name} must be True or False, not {value!r}; NumPy's other arguments go by name, as dtype=")
 
 
-def _reduced(kind: str, x: Any, axis: Any, keepdims: Any, stored: Any, dtype: Any = None) -> Any:
+def reduce(kind: str, x: Any, axis: Any = None, keepdims: Any = False, stored: Any = False, dtype: Any = None) -> Any:
+    """Any row of the table of reductions, along axes."""
     keepdims = keepdims if type(keepdims) is bool else _flag(keepdims, "keepdims")
     stored = (stored if type(stored) is bool else _flag(stored, "stored")) and kind != "sum"
     if dtype is None:
@@ -306,36 +305,7 @@ def _chosen(indices: Sequence[Index], axes: Axes) -> tuple[Index, ...]:
 def _reduce(trace: Trace, kind: str, axes: Axes, keepdims: bool, stored: bool, x: Tracer) -> Tracer:
     graph, indices = trace.graph, indices_for(x.sizes)
     over, element = _chosen(indices, axes), x.at(indices).expression
-    inexact = mean_dtype(element.dtype)
-    wide = accumulator_dtype(inexact)
-    value: Expression
-    if kind == "sum":
-        value = total(over, cast(element, sum_dtype(element.dtype)))
-    elif kind == "mean" and not stored and any(graph.is_at_most(index.extent, 0) for index in over):
-        # Everywhere, though dividing a sparse sum would leave its absent entries at zero.
-        value = Number(inexact, complex(np.nan, np.nan) if inexact.kind == "c" else np.nan)
-    elif kind == "mean":
-        count = count_all(over)
-        if stored and presence(element) != ALWAYS:
-            count = count_present(graph, over, element)
-        if stored:
-            count = apply("maximum", count, Number(count.dtype, 1))
-        value = cast(apply("divide", total(over, cast(element, wide)), cast(count, wide)), inexact)
-    elif kind == "norm":
-        element = substitute(element, {access: without_repeats(graph, access) for access in sparse_accesses(element)})
-        size = apply("abs", cast(element, wide))
-        squares = store(graph, total(over, apply("square", size)))
-        is_zero, zero, one = (
-            apply("equal", squares, Number(size.dtype, 0)),
-            Number(size.dtype, 0),
-            Number(size.dtype, 1),
-        )
-        root = apply(
-            "where", is_zero, zero, apply("sqrt", apply("where", is_zero, one, squares))
-        )  # so the gradient is 0
-        value = masked(presence(squares), cast(root, apply("abs", cast(element, inexact)).dtype))
-    else:
-        value = extreme(graph, kind, over, element, stored)
+    value = folding.Axes(graph, over, stored).reduce(REDUCTIONS[kind], element)
     kept = [Index(i.name, constant_size(1)) if i in over else i for i in indices if keepdims or i not in over]
     if len(kept) > len(indices) - len(over):
         value = store(graph, value)
@@ -349,7 +319,7 @@ def _softmax(trace: Trace, axes: Axes, takes_logarithm: bool, x: Tracer) -> Trac
         raise SparsaTypeError(f"softmax takes real values, not {element.dtype}")
     dtype = mean_dtype(element.dtype)
     element, stored = cast(element, accumulator_dtype(dtype)), presence(element)
-    largest = Reduce(FUNCTIONS["maximum"], over, element)
+    largest = Reduce(MAX, over, element)
     is_wide = [
         not graph.is_at_most(index.extent, MOST_DENSE_ROWS) for index in indices if index not in over and x.is_sparse
     ]

@@ -5,7 +5,11 @@ pattern, and where each of its values comes from. The values then move by a look
 differentiates like any other.
 """
 
+from __future__ import annotations
+
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,11 +17,11 @@ import numpy as np
 
 from sparsa.array.tensor import Tensor
 from sparsa.compiler.formats.format import AnyFormat, is_plain, may_repeat, parts_of, stores_only_entries
-from sparsa.compiler.graph.conversion_nodes import MOST_DENSE_ROWS, decide_widths
-from sparsa.compiler.graph.graph_printer import public_format
-from sparsa.compiler.graph.nodes import HostCallback
-from sparsa.compiler.graph.views import densified, everywhere, pattern_of
-from sparsa.compiler.notation.expressions import INDEX_DTYPE, Access, Operand, Structure
+from sparsa.compiler.graph.callbacks import HostCallback
+from sparsa.compiler.graph.conversions import MOST_DENSE_ROWS, decide_widths
+from sparsa.compiler.graph.views import densified, pattern_of
+from sparsa.compiler.notation.expressions import INDEX_DTYPE, Access, Operand, Structure, everywhere
+from sparsa.compiler.notation.notation_printer import public_format
 from sparsa.compiler.notation.sizes import Size
 from sparsa.ops import dense_indexing
 from sparsa.storage.conversion import dense_pattern
@@ -35,15 +39,33 @@ def _is_listed(format: AnyFormat) -> bool:
     return is_plain(format) and stores_only_entries(format) and not has_padding
 
 
-class _Restructuring:
-    """Takes the sources and then the arguments. Unless those are arrays, it keeps its last answer for each pattern."""
+@dataclass(frozen=True, eq=False)
+class Restructure(HostCallback):
+    """Its inputs are so many `sources`, and then the arguments, unless those are `written` in the program.
 
-    def __init__(self, operation: Callable[..., Any], format: AnyFormat, sources: int) -> None:
-        self._operation, self._format, self._sources = operation, format, sources
-        self._known: WeakKeyDictionary[Pattern, tuple[object, list[Stored]]] = WeakKeyDictionary()
+    Unless the arguments are arrays, it keeps its last answer for each pattern.
+    """
 
-    def __call__(self, *given: Any) -> list[Stored]:
-        sources, arguments = given[: self._sources], given[self._sources :]
+    name: str
+    operation: Callable[..., Any]
+    format: AnyFormat
+    sources: int
+    written: tuple[Any, ...] | None
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    @property
+    def is_cached(self) -> bool:
+        return self.written is not None
+
+    @functools.cached_property
+    def _known(self) -> WeakKeyDictionary[Pattern, tuple[object, list[Stored]]]:
+        return WeakKeyDictionary()
+
+    def run(self, *given: Any) -> list[Stored]:
+        sources, arguments = given[: self.sources], [*given[self.sources :], *map(np.asarray, self.written or ())]
         if any(argument.ndim for argument in arguments):
             return self._apply(sources, arguments)
         patterns = [source.pattern for source in sources if isinstance(source, Stored)]
@@ -65,8 +87,8 @@ class _Restructuring:
             pattern = source.pattern if isinstance(source, Stored) else dense_pattern(source.shape)
             tensor = Tensor._of(pattern, np.arange(first, first := first + pattern.slots))
             listed = default_format(tensor.ndim, may_repeat(pattern.format), dense_rows=False)
-            numbered.append(tensor if pattern.format == self._format or pattern.is_array else tensor.asformat(listed))
-        result = self._operation(*numbered, *arguments).asformat(self._format)
+            numbered.append(tensor if pattern.format == self.format or pattern.is_array else tensor.asformat(listed))
+        result = self.operation(*numbered, *arguments).asformat(self.format)
         return [Stored(result._pattern, result._slot_values())]
 
 
@@ -88,15 +110,12 @@ def restructure(
     numbers = Operand(graph.fresh_name(), INDEX_DTYPE, tuple(shape), decide_widths(graph, format, shape), Structure())
 
     read = [pattern_of(graph, s.operand) if s.is_sparse else densified(graph, s.operand) for s in sources]
-    run = _Restructuring(operation, format, len(sources))
+    written = None
     if len(sources) == 1 and all(isinstance(argument, LiteralTracer) for argument in arguments):
-        written = [np.asarray(argument.example) for argument in arguments if isinstance(argument, LiteralTracer)]
-        graph.nodes.append(
-            HostCallback(label, (numbers,), tuple(read), lambda source: run(source, *written), is_cached=True)
-        )
+        written = tuple(argument.example for argument in arguments if isinstance(argument, LiteralTracer))
     else:
-        extras = [densified(graph, trace.tensor_of(argument).operand) for argument in arguments]
-        graph.nodes.append(HostCallback(label, (numbers,), (*read, *extras), run))
+        read += (densified(graph, trace.tensor_of(argument).operand) for argument in arguments)
+    graph.nodes.append(Restructure((numbers,), tuple(read), label, operation, format, len(sources), written))
     flat = [slots_of(source) if source.is_sparse else source.reshape(-1) for source in sources]
     values = flat[0] if len(flat) == 1 else dense_indexing.concatenate(trace, flat, 0)
     places = slots_of(TensorTracer(trace, numbers)).operand

@@ -88,7 +88,7 @@ def _on(trace: Trace, steps: _Steps, last: int, *arguments: Tracer) -> Tracer:
     stored = terms[0].expression
     if tensor.is_sparse and isinstance(stored, Reduce):  # its one element is stretched over the whole result
         stored = store(
-            trace.graph, Reduce(stored.function, stored.indices, _spread(stored.body, indices)), is_sparse=True
+            trace.graph, Reduce(stored.monoid, stored.indices, _spread(stored.body, indices)), is_sparse=True
         )
     values: dict[int, Term] = dict(enumerate(terms))
     operations = dict.fromkeys(values, 0)

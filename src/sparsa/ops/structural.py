@@ -126,6 +126,10 @@ def _is_traced(value: Any) -> bool:
     return isinstance(value, Tracer)
 
 
+def _reshaped(tensor: Tensor, *sizes: Array) -> Any:
+    return tensor.reshape(*map(int, sizes))
+
+
 def _reshape_traced(trace: Trace, x: Tracer, shape: Any) -> Any:
     if not x.is_sparse:
         # NumPy shares the memory of a row-major array, and copies most others.
@@ -134,7 +138,7 @@ def _reshape_traced(trace: Trace, x: Tracer, shape: Any) -> Any:
         return as_view(x, lambda array: dense_indexing.reshape(trace, array, shape), write)
     sizes = dense_indexing.resolved_sizes(trace, x, shape)
     numbers = [SizeTracer(trace, size) for size in sizes]
-    return restructure(trace, "reshape", lambda tensor, *new: tensor.reshape(*map(int, new)), [x], sizes, numbers)
+    return restructure(trace, "reshape", _reshaped, [x], sizes, numbers)
 
 
 def tril(x: TensorLike, k: SupportsIndex = 0) -> ArrayResult:
@@ -199,9 +203,7 @@ def _triangle(x: Any, k: Any, lower: bool) -> Any:
             raise SparsaTypeError(f"k must be an integer, not {k.dtype} of shape {k.example_shape}")
         if not operand.is_sparse:
             return dense_indexing.triangle(trace, operand, k, lower)
-        return restructure(
-            trace, "triangle", lambda tensor, k: _triangle(tensor, k, lower), [operand], operand.sizes, [k]
-        )
+        return restructure(trace, "triangle", functools.partial(_triangle, lower=lower), [operand], operand.sizes, [k])
     diagonal = checked_integer(k, "k")
     diagonal = max(-operand.shape[-2], min(diagonal, operand.shape[-1]))
     if isinstance(operand, Tensor):
@@ -304,6 +306,10 @@ def _join(arrays: list[Any], axis: Any, new_axis: bool) -> Any:
     return Tensor._of(permutation.pattern, permutation.apply(np.concatenate(pieces, dtype=dtype)))
 
 
+def _joined(axis: int, new_axis: bool, *tensors: Tensor) -> Any:
+    return _join(list(tensors), axis, new_axis)
+
+
 def _join_traced(trace: Trace, pieces: list[Tracer], axis: int, new_axis: bool) -> Tracer:
     if not any(piece.is_sparse for piece in pieces):
         return (dense_indexing.stack if new_axis else dense_indexing.concatenate)(trace, pieces, axis)
@@ -312,4 +318,4 @@ def _join_traced(trace: Trace, pieces: list[Tracer], axis: int, new_axis: bool) 
         sizes.insert(axis, constant_size(len(pieces)))
     else:
         sizes[axis] = functools.reduce(functools.partial(derived_size, trace, "add"), (p.sizes[axis] for p in pieces))
-    return restructure(trace, "join", lambda *tensors: _join(list(tensors), axis, new_axis), pieces, sizes)
+    return restructure(trace, "join", functools.partial(_joined, axis, new_axis), pieces, sizes)

@@ -20,7 +20,6 @@ from typing import IO, Any
 import numpy as np
 
 from sparsa.compiler.formats.levels import Array
-from sparsa.compiler.lower.training.table_layout import SCALE, SEED, SETTLED, STD, STEPS, TICKS, UNDRAWN
 from sparsa.errors import SparsaError, SparsaTypeError, SparsaValueError
 from sparsa.io.file_errors import file_error
 from sparsa.io.kinds import file_name
@@ -28,6 +27,7 @@ from sparsa.io.streams import open_atomic
 from sparsa.optim.parameter import Parameter
 from sparsa.optim.rule_tracing import PerRow
 from sparsa.optim.state import State
+from sparsa.optim.table_layout import SCALE, SEED, SETTLED, STD, STEPS, TICKS, UNDRAWN
 
 _KIND, _VERSION, _MANIFEST = "sparsa checkpoint", 1, "manifest.json"
 _INT64, _FLOAT64 = np.dtype("<i8"), np.dtype("<f8")

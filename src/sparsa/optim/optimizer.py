@@ -15,7 +15,6 @@ from sparsa.array import interop
 from sparsa.array.type_aliases import ArrayResult, PyTree, TensorLike
 from sparsa.backends.cpu.runtime.forking import lock_held_across_forks
 from sparsa.compiler.formats.levels import Array
-from sparsa.compiler.lower.training.table_layout import STEPS
 from sparsa.compiler.notation.promotion import accumulator_dtype
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.io.file_errors import file_error
@@ -30,6 +29,7 @@ from sparsa.optim.rule_tracing import Derivation, PerRow, derive
 from sparsa.optim.state import State
 from sparsa.optim.step import Step, step_arguments, take_step
 from sparsa.optim.step_programs import from_gradients
+from sparsa.optim.table_layout import STEPS
 from sparsa.storage.checks import checked_integer
 from sparsa.tracing.trace import CURRENT
 

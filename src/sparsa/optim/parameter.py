@@ -21,7 +21,6 @@ from sparsa.array.tensor import Tensor
 from sparsa.array.type_aliases import DeviceLike, DTypeLike, ShapeLike, TensorLike
 from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.compiler.formats.levels import Array
-from sparsa.compiler.lower.training.table_layout import DRAW_WORDS, SCALE, SEED, SETTLED, STD, TICKS, Layout
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaError, SparsaIndexError, SparsaTypeError, SparsaValueError
@@ -32,6 +31,7 @@ from sparsa.ops.methods import OPERATORS
 from sparsa.optim import table_programs
 from sparsa.optim.host_memory import HostMemory
 from sparsa.optim.shared_memory import PrivateMemory, SharedMemory, count_holders, shared_memory
+from sparsa.optim.table_layout import DRAW_WORDS, SCALE, SEED, SETTLED, STD, TICKS, Layout
 from sparsa.storage.checks import checked_integer, checked_shape
 from sparsa.storage.pages import Pages
 from sparsa.storage.values import checked_dtype
@@ -92,6 +92,7 @@ class Parameter(ParameterBase):
     array([0.5, 0. ])
     """
 
+    _layout: Layout
     __slots__ = (
         "__weakref__",
         "_draw",

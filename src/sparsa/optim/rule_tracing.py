@@ -24,12 +24,13 @@ from sparsa.compiler.notation.expressions import (
     Reduce,
     cast,
     map_children,
+    symbol,
 )
-from sparsa.compiler.notation.idle_steps import IdleStep, NoCatchUpError, derive_idle_step
 from sparsa.compiler.notation.sizes import Size
-from sparsa.compiler.notation.update_rules import FLOAT64, Rule, Variable, symbol
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.optim.hyperparameters import is_variable, numbers_of
+from sparsa.optim.idle_steps import IdleStep, NoCatchUpError, derive_idle_step
+from sparsa.optim.update_rules import FLOAT64, Rule, Variable
 from sparsa.tracing import pytrees
 from sparsa.tracing.number_tracers import ArgumentTracer
 from sparsa.tracing.trace import Trace
@@ -172,7 +173,7 @@ class _Reader:
         if isinstance(expression, Extent) and expression.size.root is column.extent.root:
             return cast(self.scalars["row.width"], INDEX_DTYPE)
         if isinstance(expression, Reduce) and [i.extent.root for i in expression.indices] == [column.extent.root]:
-            return Reduce(expression.function, (self.column,), self.read(expression.body, expression.indices[0]))
+            return Reduce(expression.monoid, (self.column,), self.read(expression.body, expression.indices[0]))
         if isinstance(expression, Index | Extent | Reduce | On | Previous):
             raise self.refusal()
         return map_children(expression, lambda child: self.read(child, column))

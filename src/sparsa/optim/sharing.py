@@ -13,9 +13,9 @@ from numpy.lib.array_utils import byte_bounds
 from sparsa.array.operands import add_value
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.graph.nodes import Graph
-from sparsa.compiler.lower.training.table_layout import Table
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.notation.promotion import is_inexact
+from sparsa.optim.table_layout import Table
 
 _MOST_PAIRS = 256  # beyond which sorting by address is quicker than comparing each pair
 

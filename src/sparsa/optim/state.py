@@ -10,22 +10,13 @@ import numpy as np
 
 from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.compiler.formats.levels import Array
-from sparsa.compiler.lower.training.history import BLOCK
-from sparsa.compiler.lower.training.table_layout import (
-    CLOCK_WORDS,
-    SCALE,
-    SETTLED,
-    STEPS,
-    TICKS,
-    UNDRAWN,
-    WINDOW,
-    Layout,
-)
-from sparsa.compiler.notation.update_rules import Variable
 from sparsa.io.file_errors import file_error
+from sparsa.optim.kernels.history import BLOCK
 from sparsa.optim.parameter import Parameter
 from sparsa.optim.rule_tracing import Derivation, PerRow
 from sparsa.optim.step_programs import Member
+from sparsa.optim.table_layout import CLOCK_WORDS, SCALE, SETTLED, STEPS, TICKS, UNDRAWN, WINDOW, Layout
+from sparsa.optim.update_rules import Variable
 from sparsa.storage.pages import Pages
 
 # No program specialises on a length this long; and rows of this length do not share cache sets.

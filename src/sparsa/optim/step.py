@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from sparsa.array.type_aliases import PyTree
 from sparsa.compiler.explanation import Explanation
 from sparsa.dispatch.dispatcher import call, explain_call
-from sparsa.dispatch.programs import Operator, Programs, TracedCall, trace_call
+from sparsa.dispatch.programs import Operator, Programs
 from sparsa.optim.state import State
 from sparsa.optim.step_programs import Member, from_loss
 from sparsa.tracing import pytrees
@@ -75,10 +75,6 @@ class Step:
         with self._optimizer._lock:
             states = self._optimizer._states()
             return take_step(states, *self._as_call(batch, keywords, states), self._programs)
-
-    def _trace(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedCall:
-        with self._optimizer._lock:
-            return trace_call(*self._as_call(arguments, keywords))
 
     def explain(self, *batch: PyTree, target: str | None = None, **keywords: PyTree) -> Explanation:
         """The kernels that this batch gets, and their code. It takes no step.

@@ -7,31 +7,32 @@ from typing import Any, NamedTuple
 
 from sparsa.compiler.formats.format import as_format
 from sparsa.compiler.graph.autodiff import backpropagate
-from sparsa.compiler.graph.conversion_nodes import convert
+from sparsa.compiler.graph.conversions import convert
 from sparsa.compiler.graph.gather_analysis import hoist_lookups
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.graph_printer import public_format
-from sparsa.compiler.graph.nodes import Graph, View
+from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.row_gradients import (
+    Contribution,
     RowTerm,
     WholeReadError,
     contributions,
-    grouped,
     listed,
     row_sparse_gradient,
 )
-from sparsa.compiler.graph.table_nodes import CatchUp, Update
-from sparsa.compiler.graph.views import copy
-from sparsa.compiler.lower.training.table_layout import Layout, Table
+from sparsa.compiler.graph.views import View, copy
 from sparsa.compiler.notation.expressions import Number, Operand
+from sparsa.compiler.notation.notation_printer import public_format
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops.dense_indexing import as_array
+from sparsa.optim.catch_up_reads import may_lag
 from sparsa.optim.gradients import clip_by_norm
 from sparsa.optim.sharing import sharing_inputs
+from sparsa.optim.table_layout import Layout, Table
+from sparsa.optim.table_nodes import CatchUp, EntryTerm, Rows, Update, grouped_rows
 from sparsa.tracing import pytrees
 from sparsa.tracing.cotangents import in_form_of
-from sparsa.tracing.trace import Trace, TracedTable
+from sparsa.tracing.trace import Trace
 from sparsa.tracing.tracer import TensorTracer, Tracer
 from sparsa.transforms.grad import scalar_loss
 
@@ -44,8 +45,14 @@ class Member(NamedTuple):
     obstacle: str | None
 
 
-def _tables(trace: Trace, members: Sequence[Member], arguments: Iterator[Tracer]) -> list[TracedTable]:
-    return [trace.add_table(next(arguments), m.layout, arguments, m.is_scalar) for m in members]
+class _Traced(NamedTuple):
+    table: Table
+    value: TensorTracer
+
+
+def _tables(trace: Trace, members: Sequence[Member], arguments: Iterator[Tracer]) -> list[_Traced]:
+    added = (trace.add_table(next(arguments), member.layout, arguments, member.is_scalar) for member in members)
+    return [_Traced(Table(*parts), value) for parts, value in added]
 
 
 def _require_catch_up(member: Member) -> None:
@@ -56,12 +63,17 @@ def _require_catch_up(member: Member) -> None:
         )
 
 
-def _update_from(graph: Graph, table: Table, gradient: Operand, catches_up: bool) -> None:
-    part = listed(gradient)
-    rows = part.lookup if gradient.is_sparse else None
-    if catches_up and table.may_lag(whole=rows is None):
+def _update_from(trace: Trace, table: Table, gradient: Operand, catches_up: bool) -> None:
+    graph, part = trace.graph, listed(gradient)
+    rows = Rows(part.lookup.ids(graph)) if gradient.is_sparse else None
+    if catches_up and may_lag(trace, table, whole=rows is None):
         graph.nodes.append(CatchUp(table, rows))
-    graph.nodes.append(Update(table, rows, (part,)))
+    graph.nodes.append(Update(table, rows, (EntryTerm.of(graph, table, part),)))
+
+
+def _update_by_rows(graph: Graph, table: Table, parts: Sequence[Contribution]) -> Update:
+    rows = grouped_rows(graph, table, [part.lookup for part in parts])
+    return Update(table, rows, tuple(EntryTerm.of(graph, table, part) for part in parts))
 
 
 def _unshared(graph: Graph, operand: Operand) -> Operand:
@@ -81,11 +93,11 @@ def from_gradients(trace: Trace, members: Sequence[Member], numbers: Sequence[in
         for source, gradient in zip(inputs, map(_checked_gradient, numbers, members, tables, inputs))
     ]
     for (table, _), gradient in zip(tables, gradients):
-        _update_from(graph, table, gradient, catches_up=True)
+        _update_from(trace, table, gradient, catches_up=True)
     trace.forget_tables()
 
 
-def _checked_gradient(number: int, member: Member, traced: TracedTable, gradient: Tracer) -> Operand:
+def _checked_gradient(number: int, member: Member, traced: _Traced, gradient: Tracer) -> Operand:
     trace: Trace = gradient.trace
     table, value = traced
     if gradient.example_shape != value.example_shape:
@@ -138,12 +150,11 @@ def from_loss(
     read = (operand for own in parts.values() for part in own for operand in part.operands if operand not in weights)
     trace.catch_up_tables([*results, *stored.values(), *read])
     # A table's gradient may read a dense parameter, so the tables go first.
-    for table, _ in tables:
-        if table.weight in parts:
-            graph.nodes.append(Update(table, *grouped(graph, table.weight, parts[table.weight])))
+    updates = [_update_by_rows(graph, table, parts[table.weight]) for table, _ in tables if table.weight in parts]
+    graph.nodes += updates
     for table, _ in tables:
         if table.weight in stored:
-            _update_from(graph, table, stored[table.weight], catches_up=False)
+            _update_from(trace, table, stored[table.weight], catches_up=False)
     return pytrees.unflatten(result_shape, (TensorTracer(trace, result) for result in results))
 
 

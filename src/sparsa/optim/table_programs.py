@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sparsa.compiler.graph.table_nodes import CatchUp, ReadRows
-from sparsa.compiler.graph.views import everywhere
-from sparsa.compiler.lower.training.row_lookups import RowLookup
-from sparsa.compiler.lower.training.table_layout import Layout, Table
-from sparsa.compiler.notation.expressions import Access, array_operand
+from sparsa.compiler.graph.views import densified
+from sparsa.compiler.notation.expressions import array_operand
 from sparsa.ops.lookups import take
+from sparsa.optim.table_layout import Layout, Table
+from sparsa.optim.table_nodes import CatchUp, ReadRows, Rows
 from sparsa.tracing.trace import Trace
 from sparsa.tracing.tracer import TensorTracer
 
@@ -30,11 +29,13 @@ def touch(trace: Trace, value: TensorTracer, rows: TensorTracer) -> None:
 def read(
     trace: Trace, layout: Layout, numbers: Sequence[int], rows: TensorTracer, *arrays: TensorTracer
 ) -> list[TensorTracer]:
-    table, indices, results = _table(layout, arrays), everywhere(rows.operand), {}
+    table, results = _table(layout, arrays), {}
     for number in numbers:
         is_per_row = layout.rule and layout.rule.variables[number].per_row
         dtype = layout.rule.dtype if layout.rule and number else table.weight.dtype
         shape = rows.sizes + (() if is_per_row else table.weight.shape[1:])
         results[number] = array_operand(trace.graph.fresh_name(), dtype, shape)
-    trace.graph.nodes.append(ReadRows(table, RowLookup(Access(rows.operand, indices), indices), results))
+    trace.graph.nodes.append(
+        ReadRows(table, Rows(densified(trace.graph, rows.operand)), tuple(results), tuple(results.values()))
+    )
     return [TensorTracer(trace, result) for result in results.values()]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime import routine
 from sparsa.backends.cpu.runtime.routine import Routine
 from sparsa.backends.cpu.runtime.threads import atomic, count_tasks
@@ -18,7 +19,6 @@ from sparsa.storage.entries import Entries
 from sparsa.storage.packing import pack
 from sparsa.storage.pattern import Part, Pattern
 from sparsa.storage.permutation import ValuePermutation
-from sparsa.storage.sorting import FEWEST_FOR_NATIVE
 from sparsa.storage.values import suits_kernels
 
 _LANES = 16
@@ -138,7 +138,9 @@ def _copy_words(builder: Builder, source: routine.Array, target: routine.Array) 
 def copied_values(values: Array) -> Array:
     """A packed copy. As with the indices, each thread copies about the part that it will read in a kernel."""
     is_suitable = values.ndim == 1 and values.itemsize % 4 == 0 and suits_kernels(values)
-    if not (is_suitable and len(values) >= FEWEST_FOR_NATIVE and next(_COPIES)):  # one copy does not repay compiling
+    if not (
+        is_suitable and len(values) >= heuristics.FEWEST_FOR_NATIVE and next(_COPIES)
+    ):  # one copy does not repay compiling
         return np.array(values)
     copy = np.empty_like(values)
     _copy_words(values.view(np.int32), copy.view(np.int32))
@@ -218,7 +220,7 @@ def pack_rows(
     rows, columns, count = shape[major], shape[1 - major], len(indices)
     index_dtype = np.int32 if columns < 2**31 else np.int64
     # For a program's one matrix of modest size, NumPy is done before the native check would be compiled.
-    is_native = count >= FEWEST_FOR_NATIVE and (next(_CALLS) or count >= _FEWEST_TO_REPAY_COMPILING)
+    is_native = count >= heuristics.FEWEST_FOR_NATIVE and (next(_CALLS) or count >= _FEWEST_TO_REPAY_COMPILING)
     if is_native and len(indptr) == rows + 1:
         offsets: Array = np.empty(rows + 1, np.int64)
         coordinates = np.empty(count, index_dtype)

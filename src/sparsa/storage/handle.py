@@ -4,9 +4,11 @@ The words are: the format's signature, the pattern's identity, the shape, and th
 words a level and two addresses a permuted dimension.
 """
 
+from __future__ import annotations
+
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +16,7 @@ import numpy as np
 from sparsa.backends.cpu.runtime.interpreter import data_address
 from sparsa.compiler.formats.format import AnyFormat, Format, parts_of
 from sparsa.compiler.formats.levels import LevelArrays, LevelView
-from sparsa.compiler.loop.builder import Builder
-from sparsa.compiler.loop.loop_expressions import ONE, Expression, as_index, cast
+from sparsa.compiler.loop.loop_expressions import ONE, Expression, as_index
 from sparsa.compiler.loop.types import INDEX, Type, type_of
 
 SIGNATURE, IDENTITY, SHAPE = range(3)
@@ -58,29 +59,23 @@ def write_handle(
     return np.array(words, np.int64)
 
 
-def read_handle(
-    builder: Builder, words: Expression, format: AnyFormat, shape: Sequence[Expression], name: str
+def read_parts(
+    read: Callable[[str, Type], Expression], format: AnyFormat, shape: Sequence[Expression]
 ) -> tuple[PartView, ...]:
-    place = SHAPE + len(shape) - 1
-
-    def read(label: str, element: Type | None = None) -> Expression:
-        nonlocal place
-        place += 1
-        return builder.let(cast(words[place], INDEX if element is None else element.pointer), f"{name}_{label}")
-
+    """`read` gives the next of the words that follow the shape, with a name and as a type."""
     views = []
     for part in parts_of(format):
         levels = tuple(
             LevelView(
-                read(f"size{depth}"),
-                read(f"width{depth}"),
-                read(f"offsets{depth}", INDEX),
-                read(f"lengths{depth}", INDEX),
-                read(f"coordinates{depth}", type_of(level.index_dtype)),
+                read(f"size{depth}", INDEX),
+                read(f"width{depth}", INDEX),
+                read(f"offsets{depth}", INDEX.pointer),
+                read(f"lengths{depth}", INDEX.pointer),
+                read(f"coordinates{depth}", type_of(level.index_dtype).pointer),
                 as_index(coordinate.extent(shape)),
             )
             for depth, (coordinate, level) in enumerate(zip(part.coordinates, part.levels))
         )
-        orders = {d: (read("order", INDEX), read("places", INDEX)) for d in _permuted_dimensions(part)}
+        orders = {d: (read("order", INDEX.pointer), read("places", INDEX.pointer)) for d in _permuted_dimensions(part)}
         views.append(PartView(levels, orders))
     return tuple(views)

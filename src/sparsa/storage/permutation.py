@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime import routine
 from sparsa.backends.cpu.runtime.routine import Routine
 from sparsa.backends.cpu.runtime.settings import require_memory
@@ -14,7 +15,6 @@ from sparsa.compiler.loop.compensated import double_precision
 from sparsa.compiler.loop.loop_expressions import as_index, cast, minimum, select
 from sparsa.compiler.loop.types import is_bfloat16
 from sparsa.storage.pattern import Pattern
-from sparsa.storage.sorting import FEWEST_FOR_NATIVE
 from sparsa.storage.values import suits_kernels
 
 
@@ -76,7 +76,7 @@ def _add_runs(builder: Builder, values: routine.Array, runs: routine.Array, sums
 
 def _sum_runs(values: Array, runs: Array) -> Array:
     """Floats accumulate in double precision, since a run may be of any length."""
-    if values.ndim == 1 and len(runs) >= FEWEST_FOR_NATIVE and suits_kernels(values):
+    if values.ndim == 1 and len(runs) >= heuristics.FEWEST_FOR_NATIVE and suits_kernels(values):
         _add_runs(values, runs, result := np.empty(len(runs), values.dtype))
         return result
     is_inexact = values.dtype.kind in "fc" or is_bfloat16(values.dtype)

@@ -1,10 +1,10 @@
 """Cotangents in the form that users get them."""
 
-from sparsa.compiler.graph.conversion_nodes import convert
+from sparsa.compiler.graph.conversions import convert
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.graph_printer import public_format
-from sparsa.compiler.graph.views import densified, everywhere
-from sparsa.compiler.notation.expressions import Access, Number, Operand
+from sparsa.compiler.graph.views import densified
+from sparsa.compiler.notation.expressions import Access, Number, Operand, everywhere
+from sparsa.compiler.notation.notation_printer import public_format
 from sparsa.compiler.notation.presence import masked, presence
 from sparsa.tracing.trace import Trace
 

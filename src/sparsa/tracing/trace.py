@@ -5,26 +5,23 @@ from __future__ import annotations
 import contextvars
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from sparsa.array import interop
 from sparsa.array.base import CURRENT_TRACE
 from sparsa.array.operands import NUMBER_TYPES, normalised
-from sparsa.array.parameter_base import ParameterBase
+from sparsa.array.parameter_base import ParameterBase, TableLayout
 from sparsa.array.tensor import Tensor
 from sparsa.array.torch_values import TorchValues
 from sparsa.compiler.formats.format import AnyFormat, dense_format
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Graph
-from sparsa.compiler.graph.passes.catch_up_reads import catch_up_reads
-from sparsa.compiler.graph.views import indices_for
-from sparsa.compiler.lower.training.table_layout import TICKS, Layout, Table
-from sparsa.compiler.notation.expressions import Index, Number, Operand, Strides, Structure
+from sparsa.compiler.notation.expressions import Index, Number, Operand, Strides, Structure, indices_for
 from sparsa.compiler.notation.promotion import Kind
 from sparsa.compiler.notation.sizes import Size
 from sparsa.compiler.schedule.schedule import Schedule
@@ -41,9 +38,9 @@ CURRENT: contextvars.ContextVar[Trace | None] = CURRENT_TRACE
 
 
 class TracedTable(NamedTuple):
-    """A parameter in a trace. `value` is what the function computes with."""
+    """A parameter in a trace: its weights, its layout and the arrays that this names. The function gets `value`."""
 
-    table: Table
+    parts: tuple[Operand, Any, tuple[Operand, ...]]
     value: TensorTracer
 
 
@@ -58,6 +55,8 @@ class Trace:
     """Records one run of a function. With an `observer`, it also finds what the function depends on outside."""
 
     is_on_cpu = True
+    # `optim` sets it, to the pass that brings the rows which a program reads up to date.
+    before_table_reads: ClassVar[Callable[[Trace, Sequence[TracedTable], Sequence[Operand]], None]]
 
     def __init__(self, graph: Graph | None = None, observer: Observer | None = None) -> None:
         self.graph, self.observer = graph or Graph(), observer
@@ -244,22 +243,18 @@ class Trace:
             self._is_repeatable &= not (is_torch or (self.observer and self.observer.is_outside(lifted.source)))
             del self._lifted[key]
 
-    def add_table(self, weights: Tracer, layout: Layout, arrays: Iterator[Tracer], is_scalar: bool) -> TracedTable:
+    def add_table(self, weights: Tracer, layout: TableLayout, arrays: Iterator[Tracer], is_scalar: bool) -> TracedTable:
         """Takes the arrays that the layout names from `arrays`."""
         weights = self.tensor_of(weights)
-        own = {name: self.tensor_of(next(arrays)).operand for name in layout.names}
-
-        def has_idled() -> bool:
-            place, clock = self._examples[own["clock"]]
-            if not clock[TICKS]:
-                self.graph.conditions.append(lambda flat: not flat[place][TICKS])
-            return bool(clock[TICKS])
-
-        table = Table(weights.operand, layout, tuple(own.values()), has_idled)
-        self._tables.append(TracedTable(table, weights.reshape(()) if is_scalar else weights))
+        parts = weights.operand, layout, tuple(self.tensor_of(next(arrays)).operand for _ in layout.names)
+        self._tables.append(TracedTable(parts, weights.reshape(()) if is_scalar else weights))
         weights.owner = self._tables[-1].value.owner = "a parameter"
         self._given_tables.append((*self._examples[weights.operand], self._tables[-1].value))
         return self._tables[-1]
+
+    def example_of(self, operand: Operand) -> tuple[int, Array]:
+        """An array argument's place, and its value in the traced call."""
+        return self._examples[operand]
 
     def _lift_parameter(self, parameter: ParameterBase, name: str) -> Tracer:
         """A parameter is one value, whether the function is given it or holds it, as a layer does."""
@@ -287,7 +282,7 @@ class Trace:
     def catch_up_tables(self, outputs: Sequence[Operand]) -> None:
         """Once all the reads of the parameters have been traced. `outputs` are what is wanted of the nodes so far."""
         if self._tables:
-            catch_up_reads(self.graph, [table for table, _ in self._tables], outputs)
+            Trace.before_table_reads(self, self._tables, outputs)
         self.forget_tables()
 
     def forget_tables(self) -> None:

@@ -1,30 +1,31 @@
 """A traced tensor's entries: `values`, `with_values`, `pattern`, `coords` and `nnz`."""
 
-import contextvars
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
+import contextvars
+from typing import Any, Literal
 
 from sparsa.array.operands import add_value
+from sparsa.backends.cpu.backend import CpuBackend
 from sparsa.compiler.formats.format import as_format, dense_format, parts_of
-from sparsa.compiler.formats.levels import Array
-from sparsa.compiler.graph.conversion_nodes import convert
-from sparsa.compiler.graph.graph_printer import public_format
+from sparsa.compiler.graph.callbacks import ListEntries
+from sparsa.compiler.graph.conversions import convert
 from sparsa.compiler.graph.indirect import scatter
-from sparsa.compiler.graph.nodes import HostCallback, SizeRule, writes_in_place
-from sparsa.compiler.graph.views import (
-    densified,
+from sparsa.compiler.graph.nodes import SizeRule
+from sparsa.compiler.graph.views import densified, on_pattern, pattern_of, reshaped, set_outputs
+from sparsa.compiler.notation.expressions import (
+    INDEX_DTYPE,
+    Access,
+    Operand,
+    array_operand,
+    cast,
     everywhere,
     indices_for,
-    on_pattern,
-    pattern_of,
-    reshaped,
-    set_outputs,
 )
-from sparsa.compiler.notation.expressions import INDEX_DTYPE, Access, Operand, array_operand, cast
+from sparsa.compiler.notation.notation_printer import public_format
 from sparsa.compiler.notation.presence import deciding_depth, pattern_root
 from sparsa.compiler.notation.sizes import Size, constant_size
-from sparsa.compiler.pipeline import compile_graph
+from sparsa.compiler.pipeline import link, optimize
 from sparsa.errors import SparsaValueError
 from sparsa.storage.pattern import Pattern, Stored
 from sparsa.tracing.body_trace import BodyTrace
@@ -58,9 +59,10 @@ def _example_pattern(trace: Trace, operand: Operand) -> Pattern | None:
     for value in graph.example_arguments:
         add_value(value, flat, patterns)
     start = graph.fork()
-    start.nodes = [node for node in start.nodes if not writes_in_place(node)]
+    start.nodes = [node for node in start.nodes if not node.writes]
     set_outputs(start, [pattern_of(start, operand)])
-    executable = compile_graph(start, specialises=False)
+    optimize(start, backend := CpuBackend(), specialize=lambda _: None)
+    executable = link(start, backend)
     made = contextvars.Context().run(executable.run, flat, patterns)  # its Python steps are not to be traced
     if made is None or not isinstance(made[0], Stored):
         return None
@@ -68,7 +70,7 @@ def _example_pattern(trace: Trace, operand: Operand) -> Pattern | None:
     return made[0].pattern
 
 
-def position_count(pattern: Pattern) -> int:
+def count_positions(pattern: Pattern) -> int:
     """The positions at the last level that decides which entries are stored."""
     return sum(part.levels[deciding_depth(own) - 1].size for part, own in zip(pattern.parts, parts_of(pattern.format)))
 
@@ -80,7 +82,7 @@ def _slot_count(trace: Trace, operand: Operand) -> Size:
         raise SparsaValueError(f"{operand.name} has a dense format; use asformat('dense') and reshape instead")
     if (key := ("positions", structure)) not in graph.known:
         example = graph.examples.get(structure) or _example_pattern(trace, operand)
-        graph.known[key] = Size(position_count(example)) if example else _unknown_size(trace)
+        graph.known[key] = Size(count_positions(example)) if example else _unknown_size(trace)
         graph.size_rules.append(SizeRule(graph.known[key], "positions", structure))
         graph.measured.append(pattern_root(Access(operand, everywhere(operand))).operand)
     size: Size = graph.known[key]
@@ -110,28 +112,22 @@ def _may_be_padded(operand: Operand) -> bool:
     return False
 
 
-def _from_pattern(trace: Trace, x: TensorTracer, label: str, shape: tuple[Size, ...]) -> Operand:
+def _from_pattern(
+    trace: Trace, x: TensorTracer, label: Literal["coords", "entry positions"], shape: tuple[Size, ...]
+) -> Operand:
     """An array that is worked out once for each pattern."""
-
-    def look_up(stored: Stored) -> list[Array]:
-        if label not in (known := stored.pattern.derived):
-            entries = stored.pattern.entries()
-            known[label] = (
-                entries.stacked() if label == "coords" else np.ascontiguousarray(entries.slot_numbers(), np.int64)
-            )
-        return [known[label]]
 
     source = pattern_of(trace.graph, x.operand)
     if (key := (label, source)) not in trace.graph.known:
         trace.graph.known[key] = array_operand(f"{x.name}.{label}", INDEX_DTYPE, shape)
-        trace.graph.nodes.append(HostCallback(label, (trace.graph.known[key],), (source,), look_up, is_cached=True))
+        trace.graph.nodes.append(ListEntries((trace.graph.known[key],), (source,), label))
     result: Operand = trace.graph.known[key]
     return result
 
 
 def _entry_slots(trace: Trace, x: TensorTracer) -> Operand:
     example = _example_pattern(trace, x.operand)
-    slots = _from_pattern(trace, x, "entry slots", (Size(example.nnz) if example else _unknown_size(trace),))
+    slots = _from_pattern(trace, x, "entry positions", (Size(example.nnz) if example else _unknown_size(trace),))
     trace.graph.measured.append(slots)
     return slots
 

@@ -11,7 +11,6 @@ from sparsa.array.base import ArrayBase
 from sparsa.array.scipy_operands import answer_to_scipy
 from sparsa.compiler.formats.format import AnyFormat
 from sparsa.compiler.graph.graph_builder import store
-from sparsa.compiler.graph.graph_printer import public_format
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
     Access,
@@ -23,6 +22,7 @@ from sparsa.compiler.notation.expressions import (
     cast,
     total,
 )
+from sparsa.compiler.notation.notation_printer import public_format
 from sparsa.compiler.notation.promotion import Kind
 from sparsa.compiler.notation.sizes import Size
 from sparsa.errors import SparsaTypeError

@@ -13,7 +13,7 @@ from sparsa.array.tensor import Tensor
 from sparsa.array.type_aliases import PyTree
 from sparsa.compiler.explanation import Explanation
 from sparsa.dispatch.dispatcher import call, explain_call
-from sparsa.dispatch.programs import Programs, TracedCall, trace_call
+from sparsa.dispatch.programs import Programs
 from sparsa.errors import SparsaTypeError
 from sparsa.storage.checks import checked_integer
 from sparsa.tracing import pytrees
@@ -101,8 +101,9 @@ class Jitted:
         """
         return explain_call(_on_trees, *self._flatten(arguments, keywords), target)
 
-    def _trace(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedCall:
-        return trace_call(_on_trees, *self._flatten(arguments, keywords))
+    def _as_call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
+        """The operator, its static arguments, its operands and their names."""
+        return _on_trees, *self._flatten(arguments, keywords)
 
 
 @nested("jit")

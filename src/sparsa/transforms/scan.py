@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
 
 from sparsa.array.type_aliases import PyTree
+from sparsa.compiler.graph.nodes import Link
 from sparsa.compiler.graph.views import densified, set_outputs
-from sparsa.compiler.lower.scan_loop import Link
 from sparsa.compiler.notation.promotion import promote
 from sparsa.compiler.notation.sizes import Size
 from sparsa.errors import SparsaTypeError, SparsaValueError

@@ -10,16 +10,26 @@ from dataclasses import replace
 
 from sparsa.compiler.graph.autodiff import backpropagate
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.nodes import Cotangents, Graph, Scan
-from sparsa.compiler.graph.views import copy, densified, everywhere, set_outputs
-from sparsa.compiler.lower.scan_loop import Link
-from sparsa.compiler.notation.expressions import Access, Operand, apply, array_operand
+from sparsa.compiler.graph.nodes import Backward, Graph, Link, Scan
+from sparsa.compiler.graph.views import copy, densified, set_outputs
+from sparsa.compiler.notation.expressions import Access, Operand, apply, array_operand, everywhere
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.compiler.notation.sizes import Size
 from sparsa.tracing.cotangents import in_form_of
 from sparsa.tracing.trace import Trace
 from sparsa.tracing.traced_entries import slots_of, with_slots
 from sparsa.tracing.tracer import TensorTracer
+
+
+class CountedScan(Scan):
+    """A loop of so many steps, whose gradient goes back through them."""
+
+    def pull_back(self, backward: Backward, cotangents: Sequence[Operand | None]) -> None:
+        graph, wanted = backward.graph, [*map(backward.wants, self.operands)]
+        plain = [given and densified(graph, given) for given in cotangents]
+        for operand, part in zip(self.operands, _backward(self, graph, plain, wanted)):
+            if part is not None:
+                backward.add(operand, part)
 
 
 def carried(graph: Graph, value: Operand) -> Link:
@@ -38,7 +48,7 @@ def add_loop(
     stacks = [_stack_of(graph, output, steps) for output in body.outputs[len(carries) :]]
     if any(result in graph.measured for node in body.all_nodes() for result in node.results):
         graph.measured += stacks  # their sizes may be ones that only the loop finds
-    graph.nodes.append(Scan(body, tuple(carries), tuple(slices), (*last, *stacks), steps, reverse, _backward))
+    graph.nodes.append(CountedScan(body, tuple(carries), tuple(slices), (*last, *stacks), steps, reverse))
     return (*last, *stacks)
 
 
@@ -56,11 +66,13 @@ def _record_carries(graph: Graph, loop: Scan) -> list[Link]:
     body = graph.nested(current.body)
     body.outputs += [copy(body, link.inner) for link in loop.carries]
     history = [_stack_of(graph, link.outer, loop.steps) for link in loop.carries]
-    graph.nodes[place] = replace(current, body=body, results=(*current.results, *history))
+    graph.nodes[place] = replace(current, body=body, outputs=(*current.results, *history))
     return [Link(stack, link.inner) for stack, link in zip(history, loop.carries)]
 
 
-def _backward(loop: Scan, graph: Graph, cotangents: Cotangents, wanted: Sequence[bool]) -> Cotangents:
+def _backward(
+    loop: Scan, graph: Graph, cotangents: Sequence[Operand | None], wanted: Sequence[bool]
+) -> list[Operand | None]:
     """Goes back through the steps. It carries the carries' cotangents, and a running sum for each borrowed operand."""
     count, links, body = len(loop.carries), loop.carries + loop.slices, graph.nested(loop.body)
     outer, inner = Trace(graph), Trace(body)

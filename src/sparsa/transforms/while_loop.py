@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sparsa.compiler.graph.nodes import Cotangents, Graph, Scan
+from sparsa.compiler.graph.nodes import Scan
 from sparsa.compiler.graph.views import densified, set_outputs
 from sparsa.compiler.notation.expressions import array_operand
 from sparsa.tracing.body_trace import BodyTrace
@@ -13,18 +13,16 @@ from sparsa.tracing.trace import CURRENT
 from sparsa.tracing.tracer import TensorTracer
 from sparsa.transforms.scan_node import carried
 
-Backward = Callable[[Scan, Graph, Cotangents, Sequence[bool]], Cotangents]
 _ENDLESS = 2**62
 
 
-def _no_gradient(loop: Scan, *_: object) -> Cotangents:
-    return [None] * len(loop.operands)
-
-
 def repeat_until(
-    step: Callable[..., Sequence[Any]], is_done: Any, *carries: Any, backward: Backward = _no_gradient
+    step: Callable[..., Sequence[Any]], is_done: Any, *carries: Any, node: Callable[..., Scan] = Scan
 ) -> list[Any]:
-    """Traces `while not is_done: is_done, *carries = step(*carries)`, and gives the last carries."""
+    """Traces `while not is_done: is_done, *carries = step(*carries)`, and gives the last carries.
+
+    `node` makes the loop's node, which may be of a kind that has a gradient rule.
+    """
     trace = CURRENT.get()
     assert trace is not None
     graph = trace.graph
@@ -40,5 +38,5 @@ def repeat_until(
     set_outputs(inner.graph, outputs)
     results = tuple(array_operand(graph.fresh_name(), link.outer.dtype, link.outer.shape) for link in links)
     steps = trace.lift(_ENDLESS).as_size("steps")
-    graph.nodes.append(Scan(inner.graph, tuple(links), (), results, steps, False, backward))
+    graph.nodes.append(node(inner.graph, tuple(links), (), results, steps, False))
     return [TensorTracer(trace, result) for result in results[1:]]

@@ -8,7 +8,8 @@ from gpu_training import assert_same, loss_of, start, train
 from mock_cuda import to_gpu, to_numpy
 
 import sparsa as sa
-from sparsa.autotune import gpu_tuner
+from sparsa.autotune import search, tuner
+from sparsa.compiler.schedule.stage_analysis import StageAnalysis
 
 A = sample_matrix(12, 9)
 X = np.random.default_rng(0).standard_normal((9, 8)).astype(np.float32)
@@ -17,7 +18,12 @@ X = np.random.default_rng(0).standard_normal((9, 8)).astype(np.float32)
 @pytest.fixture(autouse=True)
 def empty_log(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARSA_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(gpu_tuner, "_ROUNDS", 1)
+
+    def one_round(runs, rounds, seconds):
+        return [run.batch() for run in runs]
+
+    for module in search, tuner:
+        monkeypatch.setattr(module, "seconds_per_call", one_round)
 
 
 @pytest.mark.filterwarnings("error")
@@ -40,9 +46,11 @@ def test_the_fastest_schedule_is_recorded_for_that_model_of_gpu(mock):
 
 
 def test_a_fused_kernel_stays_if_its_parts_are_slower(mock, monkeypatch):
-    monkeypatch.setattr(
-        gpu_tuner, "varied_schedules", lambda *given, all=gpu_tuner.varied_schedules: [next(all(*given))]
-    )
+    def with_one_variation(*given, vary=StageAnalysis.vary):
+        schedule, nearby = vary(*given)
+        return schedule, [] if given[-1] else [knobs for knobs in nearby if "threads" in knobs][:1]
+
+    monkeypatch.setattr(StageAnalysis, "vary", with_one_variation)
     operands = [*map(to_gpu, (A, A.to_numpy() @ X, X, X))]
     report = sa.tune(attention, *operands, seconds=100)
     assert report.speedup == 1 and [task.tried for task in report.tasks] == [1] * 5

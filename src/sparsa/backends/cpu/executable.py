@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from sparsa.compiler.boundary import Boundary, Origin
-from sparsa.compiler.formats.coordinates import Coordinate
-from sparsa.compiler.formats.format import AnyFormat, Format, parts_of, with_levels
-from sparsa.compiler.formats.levels import Array, LevelArrays
+from sparsa.compiler.boundary import Boundary
+from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.graph.callbacks import Adopt
 from sparsa.compiler.graph.nodes import Graph
-from sparsa.compiler.graph.result_formats import shared_format
 from sparsa.compiler.notation.expressions import Operand
-from sparsa.compiler.notation.presence import deciding_depth
+from sparsa.compiler.pattern_recovery import Held, built_pattern, recover_pattern
 from sparsa.errors import SparsaError
 from sparsa.storage import handle
-from sparsa.storage.pattern import Part, Pattern, Stored
+from sparsa.storage.pattern import Pattern, Stored
 
 Result = Array | Stored
-# In one call: each operand's pattern; under `(operand,)` what Python made; and by number, what a call back lends.
-Held = dict[Operand | tuple[Operand] | int, Any]
 
 
 class Executable:
@@ -80,7 +74,7 @@ class Executable:
             elif output.structure is None:
                 results.append(next(pieces))
             else:
-                results.append(Stored(pattern_of(output, next(pieces), held, self._origins), next(pieces)))
+                results.append(Stored(recover_pattern(output, next(pieces), held, self._origins), next(pieces)))
         return results
 
     def _holds(self, flat: Sequence[Any]) -> bool:
@@ -93,7 +87,7 @@ class Executable:
     def _with_lookups(self, flat: Sequence[Any], held: Held) -> list[Any]:
         arguments = list(flat)
         for lookup in self._lookups:
-            made = lookup.run(Stored(pattern_of(lookup.operands[0], None, held, self._origins), None))
+            made = lookup.run(Stored(recover_pattern(lookup.inputs[0], None, held, self._origins), None))
             _lend(lookup.results, made, arguments, held)
         if self._callbacks:
             arguments.append(functools.partial(self._call_back, held))
@@ -102,51 +96,19 @@ class Executable:
     def _call_back(self, held: Held, given: tuple[Any, ...]) -> tuple[Any, ...]:
         pieces = iter(given)
         host = self._callbacks[number := next(pieces)]
-        if host.adopts:
-            held[number] = held[host.operands[0]] = built_pattern(host.operands[0], pieces)
+        if isinstance(host, Adopt):
+            held[number] = held[host.inputs[0]] = built_pattern(host.inputs[0], pieces)
             return ()
         values = [
             next(pieces)
             if operand.structure is None
-            else Stored(pattern_of(operand, next(pieces), held, self._origins), None)
-            for operand in host.operands
+            else Stored(recover_pattern(operand, next(pieces), held, self._origins), None)
+            for operand in host.inputs
         ]
         arguments: list[Any] = []
         _lend(host.results, made := host.run(*values), arguments, held)
         held[number] = made
         return tuple(arguments)
-
-
-def pattern_of(
-    operand: Operand, shape: tuple[int, ...] | None, held: Held, origins: Mapping[Operand, Origin]
-) -> Pattern:
-    """Follows the chain of sharing back to a pattern that is at hand. Without a shape, new sizes are constants."""
-    if operand not in origins:
-        pattern: Pattern = held[operand]
-        return pattern
-    owner, dimensions = origins[operand]
-    if owner in origins:  # only its deciding levels are wanted, so the other sizes do not matter
-        pattern = pattern_of(owner, shape and tuple(1 if d < 0 else shape[d] for d in dimensions), held, origins)
-    else:
-        pattern = held[owner]
-    if (axes := _transposition(dimensions, len(operand.shape))) is not None:
-        same = pattern.transposed(axes) if axes else pattern
-        if shape is None or shape == same.shape:
-            return same
-    if shape is None:
-        shape = tuple(
-            pattern.shape[dimensions.index(axis)] if axis in dimensions else size.example
-            for axis, size in enumerate(operand.shape)
-        )
-    return _with_other_blocks(pattern, dimensions, shape)
-
-
-@functools.cache
-def _transposition(dimensions: tuple[int, ...], rank: int) -> tuple[int, ...] | None:
-    """The axes that turn an owner's pattern into its sharer's: none if equal, and None if dimensions come or go."""
-    if sorted(dimensions) != list(range(rank)):
-        return None
-    return () if dimensions == tuple(range(rank)) else tuple(map(dimensions.index, range(rank)))
 
 
 def _lend(operands: Sequence[Operand], values: Sequence[Any], arguments: list[Any], held: Held) -> None:
@@ -159,44 +121,6 @@ def _lend(operands: Sequence[Operand], values: Sequence[Any], arguments: list[An
             arguments += value.pattern.handle, value.values
 
 
-def _with_other_blocks(pattern: Pattern, dimensions: tuple[int, ...], shape: tuple[int, ...]) -> Pattern:
-    """The same deciding levels, then other dense ones. The last one made is kept, along with its own conversions."""
-    known: Pattern | None = pattern.derived.get(key := ("blocks", dimensions, len(shape)))
-    if known is None or known.shape != shape:
-        (format,), (part,) = parts_of(shared_format(pattern.format, dimensions, range(len(shape)))), pattern.parts
-        levels = list(part.levels[: deciding_depth(format)])
-        for coordinate in format.coordinates[len(levels) :]:
-            levels.append(LevelArrays(levels[-1].size * coordinate.extent(shape)))
-        orders = {dimensions[dimension]: order for dimension, order in part.orders.items()}
-        known = pattern.derived[key] = Pattern(format, shape, (Part(tuple(levels), orders),), pattern.identity)
-    return known
-
-
 def _owning_argument(result: Operand, tensors: Sequence[tuple[int, Operand]]) -> int | None:
     same = tuple(range(len(result.shape)))
     return next((number for number, (_, tensor) in enumerate(tensors) if result.pattern_owner == (tensor, same)), None)
-
-
-def built_pattern(operand: Operand, pieces: Iterator[Any]) -> Pattern:
-    (format, kinds), shape = _built_levels(operand.format), next(pieces)
-    levels, size = [], 1
-    for coordinate, index_dtype in kinds:
-        if index_dtype is None:
-            levels.append(LevelArrays(size := size * coordinate.extent(shape)))
-            continue
-        offsets, coordinates = next(pieces), next(pieces)
-        if coordinates is None:
-            coordinates = np.arange(offsets[-1], dtype=index_dtype)
-        if offsets is not None:
-            offsets.setflags(write=False)
-        coordinates.setflags(write=False)
-        levels.append(LevelArrays(size := len(coordinates), 0, offsets, None, coordinates))
-    return Pattern(format, shape, (Part(tuple(levels), {}),))
-
-
-@functools.lru_cache(maxsize=1024)
-def _built_levels(sized: AnyFormat) -> tuple[Format, list[tuple[Coordinate, np.dtype[Any] | None]]]:
-    """The format as users see it, and each level's coordinate, with its dtype if the level stores it."""
-    (part,), (format,) = parts_of(sized), parts_of(with_levels(sized, lambda _, level: type(level)()))
-    dtypes = [level.index_dtype if level.stores_coordinates else None for level in part.levels]
-    return format, list(zip(format.coordinates, dtypes))

@@ -1,6 +1,6 @@
 """Default schedules for a GPU, from the same analysis of a stage as those for a CPU.
 
-The rules give each *row*, the outermost axis of the result, to a group of threads, and knob the axis along which
+The rules give each *row*, the outermost axis of the result, to a group of threads, and choose the axis along which
 those threads read consecutive memory. A result with no long axis shares a reduction among blocks instead.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sparsa.backends.cuda.gpu_plan import USUAL_THREADS, DevicePlan, plan_device, power_of_two_from
+from sparsa.backends.cuda.device_plan import USUAL_THREADS, DevicePlan, plan_device, power_of_two_from
 from sparsa.backends.cuda.matrix_plans import half_factors
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.loop.device import MATRIX_COLUMNS, MATRIX_DEPTH, MATRIX_ROWS, WARP
@@ -17,7 +17,7 @@ from sparsa.compiler.schedule.legality import carried_axes, walkers
 from sparsa.compiler.schedule.nest import MATRIX_PRODUCT, Stage
 from sparsa.compiler.schedule.provenance import Axis
 from sparsa.compiler.schedule.schedule import Schedule, apply_steps
-from sparsa.compiler.schedule.stage_analysis import Knobs, StageAnalysis, names
+from sparsa.compiler.schedule.stage_analysis import StageAnalysis, names
 from sparsa.errors import ScheduleError
 
 CHUNK = 256  # entries that a group takes, when they are balanced
@@ -28,12 +28,13 @@ _WIDEST_PRIVATE_DOT = 64
 _TERMS_FOR_A_BLOCK = 4096
 _SHORT = 64  # an axis that one thread may walk alone
 
-Scheduled = tuple[Schedule, DevicePlan]
+Planned = tuple[Schedule, DevicePlan]
 
 
-def default_schedule(stage: Stage, target: Target, lanes: int | None = None) -> Scheduled:
+def choose_schedule(analysis: StageAnalysis, lanes: int | None = None) -> Planned:
     """With `lanes`, rows go to groups of that many threads, so that stages can share a kernel."""
-    if found := _first_legal(stage, _candidates(StageAnalysis(stage, target), lanes)):
+    stage, is_balanced = analysis.stage, analysis.choose("balanced", False, bool(analysis.held))
+    if found := _balanced(analysis) if is_balanced else _first_legal(stage, _candidates(analysis, lanes)):
         return found
     raise ScheduleError(
         f"{show(stage.target)} = {show(stage.value, casts=False)} has no GPU schedule: none of its long loops can be "
@@ -41,27 +42,12 @@ def default_schedule(stage: Stage, target: Target, lanes: int | None = None) -> 
     )
 
 
-def varied_schedules(stage: Stage, target: Target, knobs: Knobs) -> Iterator[tuple[Knobs, Schedule]]:
-    """The legal schedules that differ from these knobs in one choice."""
-
-    def build(knobs: Knobs) -> tuple[StageAnalysis, Scheduled | None]:
-        analysis = StageAnalysis(stage, target)
-        analysis.knobs = knobs
-        is_balanced = analysis.choose("balanced", False, bool(analysis.held))
-        return analysis, _balanced(analysis) if is_balanced else _first_legal(stage, _candidates(analysis, None))
-
-    for name, others in build(knobs)[0].offered.items():
-        for changed in ({**knobs, name: other} for other in others):
-            if found := build(changed)[1]:
-                yield changed, found[0]
-
-
-def balanced_schedule(stage: Stage, target: Target) -> Scheduled | None:
+def balanced_schedule(stage: Stage, target: Target) -> Planned | None:
     """Equal runs of entries for every group, however they are spread over the rows."""
     return _balanced(StageAnalysis(stage, target))
 
 
-def _balanced(analysis: StageAnalysis) -> Scheduled | None:
+def _balanced(analysis: StageAnalysis) -> Planned | None:
     if len(analysis.held) != 2 or analysis.held[0] not in analysis.free or not analysis.walks_alone(analysis.held[1]):
         return None
     rows, columns = analysis.held
@@ -81,12 +67,12 @@ def _balanced(analysis: StageAnalysis) -> Scheduled | None:
     return _first_legal(analysis.stage, iter([nest.finished()]))
 
 
-def shared_terms_schedule(stage: Stage, target: Target, term: Axis) -> Scheduled | None:
+def shared_terms_schedule(stage: Stage, target: Target, term: Axis) -> Planned | None:
     """For a result too small to keep the GPU busy."""
     return _first_legal(stage, iter([_by_terms(StageAnalysis(stage, target), term, is_threaded=True)]))
 
 
-def _first_legal(stage: Stage, schedules: Iterator[Schedule]) -> Scheduled | None:
+def _first_legal(stage: Stage, schedules: Iterator[Schedule]) -> Planned | None:
     for schedule in schedules:
         try:
             return schedule, apply_steps(schedule, stage, plan_device)

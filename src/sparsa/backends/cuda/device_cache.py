@@ -23,10 +23,10 @@ def address_of(array: Array | None, device: Device) -> int:
 
 
 def words_of(pattern: Pattern, device: Device) -> list[int]:
-    """The shape and the longest row, then five words a level and two a permuted dimension, as in a handle."""
+    """The longest row; then as in a handle, the shape, five words a level and two a permuted dimension."""
     if (words := pattern.derived.get(device)) is None:
         offsets = pattern.parts[0].levels[1].offsets if len(pattern.parts[0].levels) > 1 else None
-        words = [*pattern.shape, 0 if offsets is None else int(np.diff(offsets).max(initial=0))]
+        words = [0 if offsets is None else int(np.diff(offsets).max(initial=0)), *pattern.shape]
         for part in pattern.parts:
             for level in part.levels:
                 arrays = level.offsets, level.lengths, level.coordinates

@@ -6,14 +6,11 @@ from collections.abc import Callable, Sequence
 
 from sparsa.backends.cpu.runtime.failures import BAD_ID, BAD_OFFSETS, MOST_POSITIONS, STATUS_WORDS
 from sparsa.backends.cuda.launch_frame import SOUND, Check, DeviceFrame
-from sparsa.compiler.formats.levels import LevelView
-from sparsa.compiler.graph.bags import Bags
-from sparsa.compiler.graph.nodes import BoundsCheck
+from sparsa.compiler.graph.group_by import Bags
+from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.loop import device
 from sparsa.compiler.loop.loop_expressions import (
-    NULL,
     ONE,
-    ZERO,
     Expression,
     Load,
     Value,
@@ -24,14 +21,13 @@ from sparsa.compiler.loop.loop_expressions import (
     product,
     select,
 )
-from sparsa.compiler.loop.types import INDEX, UINT64, type_of
+from sparsa.compiler.loop.types import INDEX, UINT64
+from sparsa.compiler.lower.built_patterns import allocate_bags
 from sparsa.compiler.lower.evaluation import Evaluator
-from sparsa.compiler.lower.frame import Buffer, Positions
 from sparsa.compiler.lower.iterate.cursors import Cursors
 from sparsa.compiler.lower.iterate.point import Point
 from sparsa.compiler.notation.expressions import children
-from sparsa.compiler.schedule.space import Space, part_format
-from sparsa.storage.handle import PartView
+from sparsa.compiler.schedule.space import Space
 
 # For a place: whether it is at fault, and the cause and details to report if so.
 Inspection = Callable[[Expression], tuple[Expression, Sequence[Value]]]
@@ -76,10 +72,7 @@ def check_range(frame: DeviceFrame, node: BoundsCheck) -> None:
 def check_offsets(frame: DeviceFrame, node: Bags) -> None:
     """Kernels walk a widened copy."""
     builder, given, (bags, count) = frame.builder, frame.buffers[node.offsets], frame.shape(node.result)
-    offsets = frame.allocate(INDEX, [bags + 1], "offsets")
-    places = Positions(type_of(part_format(node.result, 0).levels[1].index_dtype).pointer)
-    levels = LevelView(bags, ZERO, NULL, NULL, NULL, bags), LevelView(count, ZERO, offsets, NULL, places, count)
-    frame.buffers[node.result] = Buffer(None, (), (PartView(levels, {}),))
+    offsets = allocate_bags(frame, node)
 
     def inspect(bag: Expression) -> tuple[Expression, Sequence[Value]]:
         offset = builder.let(as_index(given.data[bag * given.strides[0]]), "offset")

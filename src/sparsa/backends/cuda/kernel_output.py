@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sparsa.backends.cuda.gpu_plan import Chunks, DevicePlan, Team
+from sparsa.backends.cuda.device_plan import Chunks, DevicePlan, Team
 from sparsa.backends.cuda.launch_frame import ELEMENT_THREADS, DeviceFrame
 from sparsa.backends.cuda.thread_mapping import SharedTemporaries, ThreadMappedEmitter, Units
 from sparsa.backends.cuda.thread_reductions import DeviceAccumulator, across_lanes
@@ -51,10 +51,10 @@ def _carried_type(reduction: Reduce, data: Expression) -> Type:
 
 def write(frame: DeviceFrame, plans: Sequence[DevicePlan]) -> None:
     """Several plans give their rows to the same groups, and each reads the earlier results only in its own row."""
-    first, reduction = plans[0], plans[0].plan.stage.reduction
+    first, reduction = plans[0], plans[0].stage.reduction
     block = first.bound.get("block")
-    blocks = Ranges(frame, first.plan.stage).extent(block.span or block.variable, None) if block else ONE
-    if first.plan.privatised and reduction:
+    blocks = Ranges(frame, first.stage).extent(block.span or block.variable, None) if block else ONE
+    if first.privatised and reduction:
         _write_copies(frame, first, reduction, blocks)
     elif first.chunks and reduction:
         _write_chunks(frame, first, first.chunks, reduction, blocks)
@@ -66,12 +66,12 @@ def write(frame: DeviceFrame, plans: Sequence[DevicePlan]) -> None:
                 if plan is not first:
                     units.synchronise("warp")
                 with frame.builder.when(equal(units.lane, 0) | (plan.team == team)):
-                    _Writer(frame, plan, units).run_all(frame.buffers[plan.plan.stage.target.operand].data)
+                    _Writer(frame, plan, units).run_all(frame.buffers[plan.stage.target.operand].data)
 
 
 def _write_copies(frame: DeviceFrame, plan: DevicePlan, reduction: Reduce, blocks: Expression) -> None:
     """Each block folds into its own copy of the result. Then a warp for each element combines the copies."""
-    builder, stage = frame.builder, plan.plan.stage
+    builder, stage = frame.builder, plan.stage
     data, size = frame.buffers[stage.target.operand].data, frame.slots(stage.target.operand)
     blocks = minimum(blocks, minimum(_MOST_COPIES, 1 + as_index(_MOST_COPIED_ELEMENTS) // maximum(size, 1)))
     element = _carried_type(reduction, data)
@@ -95,7 +95,7 @@ def _write_copies(frame: DeviceFrame, plan: DevicePlan, reduction: Reduce, block
 
 def _write_chunks(frame: DeviceFrame, plan: DevicePlan, chunks: Chunks, reduction: Reduce, blocks: Expression) -> None:
     """The chunk in which a row begins writes it. Later chunks leave carries, which are then folded in, in order."""
-    builder, stage = frame.builder, plan.plan.stage
+    builder, stage = frame.builder, plan.stage
     ranges, cursors = Ranges(frame, stage), Cursors(frame, stage.space, stage.walked)
     count, size = ranges.extent(chunks.cut.outer, None), ranges.extent(chunks.cut.inner, None)
     data, width = frame.buffers[stage.target.operand].data, frame.buffers[stage.target.operand].strides[0]
@@ -124,7 +124,7 @@ def _write_chunks(frame: DeviceFrame, plan: DevicePlan, chunks: Chunks, reductio
 
 class _Writer(Writer):
     def __init__(self, frame: DeviceFrame, plan: DevicePlan, units: Units, carries: Expression | None = None) -> None:
-        super().__init__(frame, plan.plan)
+        super().__init__(frame, plan)
         self.device, self.units, self.carries = plan, units, carries
         self.emitter = ThreadMappedEmitter(
             self.emitter, {move.loop.name: units.mappings[axis] for axis, move in plan.bound.items()}

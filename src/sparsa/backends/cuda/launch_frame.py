@@ -118,6 +118,7 @@ class DeviceFrame(Frame):
         self.steps: list[Step] = []
         self.kernels: list[Function] = []
         self.aligned: set[Expression] = set()  # the pointers at which a whole vector may start
+        self.first_change: int | None = None  # the first of the steps that change what a parameter's values are
 
     def allocate(self, element: Type, shape: Sequence[Value], name: str) -> Symbol:
         pointer = Symbol(element.pointer, name)
@@ -175,6 +176,10 @@ class DeviceFrame(Frame):
         with self.launch(name, ceiling_divide(count, ELEMENT_THREADS), ELEMENT_THREADS):
             with self.builder.loop(first, count, stride, "place") as place:
                 yield place
+
+    def copy(self, target: Expression, source: Expression, count: Expression) -> None:
+        with self.each("copy", count) as place:
+            self.builder.store(target, place, source[place])
 
     def fill(self, data: Expression, count: Expression, value: Value) -> None:
         with self.each("fill", count) as place:

@@ -1,18 +1,13 @@
-"""Groups places by their ids on the device, with a stable merge sort, so that a scatter becomes a gather."""
+"""A stable merge sort of places by their keys, on the device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from sparsa.backends.cuda.launch_frame import ELEMENT_THREADS, DeviceFrame, Passes
-from sparsa.compiler.formats.levels import LevelView
-from sparsa.compiler.graph.nodes import CustomOp
 from sparsa.compiler.loop import device
 from sparsa.compiler.loop.loop_expressions import (
-    NULL,
-    ZERO,
     Expression,
     Symbol,
     as_index,
@@ -22,49 +17,15 @@ from sparsa.compiler.loop.loop_expressions import (
     offset,
 )
 from sparsa.compiler.loop.types import INDEX
-from sparsa.compiler.lower.frame import Buffer, Frame
-from sparsa.compiler.notation.expressions import Operand
-from sparsa.storage.handle import PartView
 
 _RUN = ELEMENT_THREADS  # sorted by one block
 
 Key = Callable[[Expression], Expression]
 
 
-@dataclass(frozen=True, eq=False)
-class Selection(CustomOp):
-    """A `csr` pattern with an entry at (id, place) for each of the slots of `ids`, which must be in range."""
-
-    result: Operand
-    ids: Operand
-
-    @property
-    def results(self) -> tuple[Operand, ...]:
-        return (self.result,)
-
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        return (self.ids,)
-
-    def describe(self, name: Callable[[Any], str]) -> str:
-        return f"{name(self.result)} = sort the places of {name(self.ids)}"
-
-    def lower(self, frame: Frame) -> None:
-        assert isinstance(frame, DeviceFrame)
-        builder, rows = frame.builder, frame.size(self.result.shape[0])
-        count = frame.sizes[self.result.shape[1].root] = frame.slots(self.ids)
-        keys, places = sort(frame, count, lambda place: as_index(frame.buffers[self.ids].data[place]))
-        offsets = frame.allocate(INDEX, [rows + 1], "offsets")
-        with frame.each("bounds", rows + 1) as row:
-            builder.store(offsets, row, builder.first_where(0, count, lambda place: keys[place] >= row))
-        entries = LevelView(count, ZERO, offsets, NULL, places, count)
-        frame.buffers[self.result] = Buffer(
-            None, (), (PartView((LevelView(rows, ZERO, NULL, NULL, NULL, rows), entries), {}),)
-        )
-
-
-def sort(frame: DeviceFrame, count: Expression, key_at: Key) -> tuple[Expression, Expression]:
-    """The keys in order, and the place that each came from. Equal keys keep their order."""
+@contextmanager
+def merge_sort(frame: DeviceFrame, count: Expression, key_at: Key) -> Iterator[tuple[Expression, Expression]]:
+    """Lends the keys in order, and the place that each came from. Equal keys keep their order."""
     # Each pass reads one half of these, and writes the other.
     keys, places = frame.allocate(INDEX, [2, count], "keys"), frame.allocate(INDEX, [2, count], "places")
     _sort_runs(frame, key_at, count, keys, places)
@@ -72,7 +33,9 @@ def sort(frame: DeviceFrame, count: Expression, key_at: Key) -> tuple[Expression
     run, current = as_index(_RUN) << passes, (passes & 1) * count
     merge = frame.recorded(lambda: _merge(frame, count, run, current, keys, places))
     frame.steps.append(Passes(passes, run < count, merge))
-    return offset(keys, current), offset(places, current)
+    yield offset(keys, current), offset(places, current)
+    frame.release(keys)
+    frame.release(places)
 
 
 def _sort_runs(frame: DeviceFrame, key_at: Key, count: Expression, keys: Expression, places: Expression) -> None:

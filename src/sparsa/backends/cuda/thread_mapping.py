@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from sparsa.backends.cuda.gpu_plan import DevicePlan, Team, temporary_size
+from sparsa.backends.cuda.device_plan import DevicePlan, Team, temporary_size
 from sparsa.compiler.loop import device
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import (
@@ -110,9 +110,9 @@ class SharedTemporaries:
     units: Units
 
     def __call__(self, move: LoweredLoop, point: Point, body: Body) -> None:
-        temporaries, scope = self.device.plan.temporaries.get(move, ()), self.device.scope(move)
+        temporaries, scope = self.device.temporaries.get(move, ()), self.device.scope(move)
         if scope == "thread" or not temporaries:
-            Temporaries(self.frame, self.device.plan)(move, point, body)
+            Temporaries(self.frame, self.device)(move, point, body)
             return
         self.units.synchronise(scope)  # others may still be reading the last iteration's
         for temporary in temporaries:
@@ -122,7 +122,7 @@ class SharedTemporaries:
         body(point)
 
     def _fill(self, temporary: Temporary, scope: str, point: Point) -> Packed:
-        frame, builder, stage, units = self.frame, self.frame.builder, self.device.plan.stage, self.units
+        frame, builder, stage, units = self.frame, self.frame.builder, self.device.stage, self.units
         element = arithmetic_type(type_of(temporary.expression.dtype))
         lanes = frame.target.lanes(element.size)
         size = -(-temporary_size(stage, temporary.moves) // lanes) * lanes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sparsa.backends.cuda.gpu_plan import DevicePlan
+from sparsa.backends.cuda.device_plan import DevicePlan
 from sparsa.backends.cuda.matrix_plans import MatrixProduct
 from sparsa.backends.cuda.thread_mapping import SharedTemporaries, ThreadMappedEmitter, Units, map_onto
 from sparsa.compiler.loop import device
@@ -36,7 +36,7 @@ class DeviceAccumulator(Accumulator):
     """A thread holds only its own turns of a bound loop of the tile."""
 
     def __init__(self, frame: Frame, plan: DevicePlan, reduction: Reduce, units: Units) -> None:
-        super().__init__(frame, plan.plan, reduction)
+        super().__init__(frame, plan, reduction)
         self.device, self.units = plan, units
         mappings = {move.loop.name: units.mappings[axis] for axis, move in plan.bound.items()}
         self.emitter, self.writer = (

@@ -1,11 +1,15 @@
 """Finds targets, and runs LLVM on Loop modules."""
 
+from __future__ import annotations
+
 import functools
+from dataclasses import replace
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from sparsa.backends.llvm import arm, x86
+from sparsa.backends.llvm.caches import cache_sizes
 from sparsa.backends.llvm.llvm_lock import using_llvm
 from sparsa.backends.llvm.module import emit_module
 from sparsa.backends.llvm.target import Target
@@ -31,7 +35,7 @@ def host_target() -> Target:
         raise SparsaValueError(f"Sparsa runs on 64-bit x86 and Arm processors, not on {triple}")
     enabled = frozenset(name for name, present in features.items() if present)
     target: Target = family.describe(triple, cpu, flattened, enabled)
-    return target
+    return replace(target, **cache_sizes())  # type: ignore[arg-type]
 
 
 def find_target(cpu: str | None) -> Target:

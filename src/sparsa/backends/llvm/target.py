@@ -16,9 +16,11 @@ class Target:
     vector_registers: int
     masked_memory: bool  # whether masked loads and stores are single instructions
     spin_hint: str  # the LLVM instruction for the body of a busy wait
-    cache_bytes: int  # what a core can count on keeping near it, about the size of its L2
+    cache_bytes: int  # what a core can count on keeping near it: its share of the L2
     dot_features: tuple[str, ...] = ()  # those of its features that `dots.py` can use
     line_bytes: int = 64
+    nearest_cache_bytes: int = 32 << 10
+    shared_cache_bytes: int = 32 << 20
     splits_slowly: bool = False  # whether an unaligned vector, even from the core's own cache, costs two loads
     gather_lanes: int = 0  # of the gather that serves rows of any length best; 0 where gathers are slow
 

@@ -9,15 +9,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from sparsa.compiler.formats.format import Format, dense_format
 from sparsa.compiler.graph.graph_builder import define, store
 from sparsa.compiler.graph.indirect import scatter
-from sparsa.compiler.graph.nodes import Compute, Convert, Graph, Node, Scan, View
+from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
 from sparsa.compiler.graph.result_formats import pattern_source
-from sparsa.compiler.graph.row_gradients import RowTerm, WholeReadError, expand_row_sums, row_term
-from sparsa.compiler.graph.views import densified, everywhere, view_like
-from sparsa.compiler.notation.derivatives import pull_back
+from sparsa.compiler.graph.row_gradients import RowTerm, WholeReadError, row_term
+from sparsa.compiler.graph.views import densified
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
     Access,
@@ -34,14 +34,17 @@ from sparsa.compiler.notation.expressions import (
     accesses,
     apply,
     cast,
+    everywhere,
     free_indices,
     subexpressions,
     substitute,
     total,
 )
 from sparsa.compiler.notation.internal_functions import WINDOW
+from sparsa.compiler.notation.monoids import Monoid
 from sparsa.compiler.notation.presence import ALWAYS, both, masked, presence
 from sparsa.compiler.notation.promotion import is_inexact
+from sparsa.compiler.notation.symbolic import Symbolic, evaluate_rule, pull_back
 from sparsa.errors import SparsaTypeError
 
 _MOST_ADDED = 32  # cotangents in one expression, whose depth the passes' recursion must bear
@@ -58,11 +61,9 @@ def backpropagate(
 
     An input in `by_rows` gets none: what reaches each read of its rows is appended to its list instead.
     """
-    expand_row_sums(graph, start)
     nodes, backward = graph.nodes[start:], _Backward(graph, set(inputs), by_rows or {})
     for node in nodes:
-        passes = node.differentiable if isinstance(node, Compute) else isinstance(node, Convert | View | Scan)
-        if passes and backward.active.intersection(node.operands):
+        if node.passes_gradients and backward.active.intersection(node.operands):
             backward.active.update(r for r in node.results if is_inexact(r.dtype) and r.has_values)
     for result, seed in seeds.items():
         backward.parts.setdefault(result, []).append(seed)
@@ -89,33 +90,20 @@ class _Backward:
             parts[:_MOST_ADDED] = [define(self.graph, indices, value, format=None if stays_sparse else _dense(indices))]
         return parts[0]
 
+    def wants(self, operand: Operand) -> bool:
+        return operand in self.active
+
     def add(self, operand: Operand, part: Operand) -> None:
         self.parts.setdefault(operand, []).append(part)
 
     def visit(self, node: Node) -> None:
-        graph, given = self.graph, [self.cotangent(result) for result in node.results]
-        if not any(given):
+        if not any(given := [self.cotangent(result) for result in node.results]):
             return
-        if isinstance(node, Compute):
-            self._compute(node, given[0] or node.result)
-            return
-        if table := next((operand for operand in node.operands if operand in self.by_rows), None):
+        if not isinstance(node, Compute) and (table := next((o for o in node.operands if o in self.by_rows), None)):
             raise WholeReadError(table, in_scan=isinstance(node, Scan))
-        if isinstance(node, Convert):
-            indices = everywhere(node.source)
-            self._contribute(Access(node.source, indices), Access(given[0] or node.result, indices), indices)
-            return
-        plain = [g and (g if r.is_sparse else densified(graph, g)) for g, r in zip(given, node.results)]
-        if isinstance(node, View):
-            found: Sequence[Operand | None] = [view_like(graph, plain[0] or node.result, node.result, node.source)]
-        else:
-            assert isinstance(node, Scan)
-            found = node.backward(node, graph, plain, [operand in self.active for operand in node.operands])
-        for operand, part in zip(node.operands, found):
-            if part is not None and operand in self.active:
-                self.add(operand, part)
+        node.pull_back(self, given)
 
-    def _compute(self, node: Compute, given: Operand) -> None:
+    def through_expression(self, node: Compute, given: Operand) -> None:
         value, target = node.value, node.target
         running = next((part for part in subexpressions(value) if isinstance(part, Previous)), None)
         if target.is_scatter or running:
@@ -138,7 +126,7 @@ class _Backward:
                 self._through_reduction(leaf, _stored(self.graph, cotangent), node.indices, node)
             else:
                 assert isinstance(leaf, Access)
-                self._contribute(leaf, cotangent, target.indices)
+                self.contribute(leaf, cotangent, target.indices)
 
     def _sum_from_end(self, given: Access, running: Previous) -> Access:
         """The transpose of a running sum is a running sum from the other end."""
@@ -149,23 +137,27 @@ class _Backward:
 
     def _through_reduction(self, reduction: Reduce, seed: Expression, indices: Sequence[Index], node: Compute) -> None:
         body, graph = reduction.body, self.graph
-        if not reduction.is_sum:  # ties share evenly
-            mask = node.source or ALWAYS
-            best = node.target if node.target.is_scatter else store(graph, masked(mask, reduction))
-            wins = masked(presence(body), cast(apply("equal", body, best), reduction.dtype))
-            if node.target.is_scatter:
-                subscripts = node.target.subscripts
-                ties = Access(scatter(graph, node.result.shape, subscripts, indices, wins), subscripts)
-            else:
-                ties = store(graph, masked(mask, total(reduction.indices, wins)))
-            share = apply("where", apply("equal", body, best), apply("divide", seed, ties), Number(reduction.dtype, 0))
-            seed = masked(both(presence(body), presence(seed)), share)
+        if rule := reduction.monoid.derivative:
+            mask, subscripts = node.source or ALWAYS, node.target.subscripts
+
+            def fold(monoid: Monoid, value: Any) -> Symbolic:
+                term = masked(presence(body), cast(value.expression, reduction.dtype))
+                if node.target.is_scatter:
+                    return Symbolic(
+                        Access(scatter(graph, node.result.shape, subscripts, indices, term, monoid), subscripts)
+                    )
+                return Symbolic(
+                    store(graph, masked(mask, Reduce(monoid, reduction.indices, term) if reduction.indices else term))
+                )
+
+            result = node.target if node.target.is_scatter else store(graph, masked(mask, reduction))
+            seed = masked(both(presence(body), presence(seed)), evaluate_rule(rule, seed, result, body, fold))
         reached: dict[Expression, list[Expression]] = {}
         for leaf, cotangent in self._pull(body, seed):
             reached.setdefault(leaf, []).append(cotangent)
         for leaf, cotangents in reached.items():
             assert isinstance(leaf, Access)
-            self._contribute(leaf, _added(cotangents), indices)
+            self.contribute(leaf, _added(cotangents), indices)
 
     def _pull(self, expression: Expression, cotangent: Expression) -> Iterator[tuple[Expression, Expression]]:
         """The active accesses and reductions in an expression, each with the cotangent that reaches it."""
@@ -189,8 +181,10 @@ class _Backward:
                         part = _within(expression, part) if function.absence in ("any", "first") else part
                         yield from self._pull(inner, _within(cotangent, part))
 
-    def _contribute(self, access: Access, term: Expression, indices: Sequence[Index]) -> None:
+    def contribute(self, access: Access, term: Expression, indices: Sequence[Index]) -> None:
         graph, operand = self.graph, access.operand
+        if operand not in self.active:
+            return
         term = cast(term, operand.dtype)
         if operand in self.by_rows:
             self.by_rows[operand].append(row_term(access, term, indices))

@@ -24,7 +24,7 @@ from sparsa.compiler.notation.expressions import (
     product_of,
     sparse_accesses,
 )
-from sparsa.compiler.notation.functions import FUNCTIONS
+from sparsa.compiler.notation.monoids import SUM
 from sparsa.compiler.notation.presence import fold, footprint, presence
 from sparsa.compiler.notation.promotion import is_inexact, promote
 
@@ -41,7 +41,7 @@ def flatten(expression: Expression) -> Expression:
     indices, factors = _split(expression)
     if not indices or (len(factors) == 1 and not isinstance(expression, Reduce)):
         return expression
-    return Reduce(FUNCTIONS["add"], tuple(indices), product_of(factors))
+    return Reduce(SUM, tuple(indices), product_of(factors))
 
 
 def _split(expression: Expression) -> tuple[list[Index], list[Expression]]:
@@ -103,12 +103,12 @@ def order_contraction(graph: Graph, reduction: Reduce, store: Callable[[Reduce],
     for step in steps if steps and _has_terms(graph, reduction) else ():
         group = [held.pop(members) for members in list(held) if members <= step.members]
         summed = tuple(index for index in left if index in step.summed)
-        partial = Reduce(reduction.function, summed, product_of(group))
+        partial = Reduce(reduction.monoid, summed, product_of(group))
         stored = store(partial)
         held[step.members] = cast(stored, reduction.dtype)
         added = [index for index in stored.indices if index not in free_indices(partial)]
         left = [*added, *(index for index in left if index not in step.summed)]
-    return Reduce(reduction.function, tuple(left), product_of(list(held.values())))
+    return Reduce(reduction.monoid, tuple(left), product_of(list(held.values())))
 
 
 def _density(factor: Expression, seen: set[object]) -> float:

@@ -45,7 +45,6 @@ from sparsa.storage.profile import Profile
 _BLOCKS = (2, 2), (3, 3), (4, 4), (6, 6), (8, 8), (2, 1), (4, 1), (8, 1), (16, 1), (1, 4), (1, 8)
 _DOT_BLOCKS = (1, 4), (1, 2)
 _MOST_BLOCK_PADDING, _MOST_PADDING, _MOST_DENSE_PADDING = 2.2, 4.0, 60.0  # slots for each entry
-_NEAREST_CACHE = 32 << 10
 # Rows by length within windows, so that threads do not write to the same lines, and a band stays a band.
 _SORTED = "permuted(i, window=512)"
 
@@ -211,12 +210,17 @@ class _Rules:
             yield f"hyb({short})"
             yield f"bucketed({short},{max(long, short + 1)})"
         row_bytes = min(self.width, 4 * self.lanes) * self.dtype.itemsize
-        for room in _NEAREST_CACHE // 2, _NEAREST_CACHE, self.target.cache_bytes // 4, self.target.cache_bytes // 2:
+        for room in (
+            self.target.nearest_cache_bytes // 2,
+            self.target.nearest_cache_bytes,
+            self.target.cache_bytes // 4,
+            self.target.cache_bytes // 2,
+        ):
             panel = 1 << max(0, (room // max(row_bytes, 1)).bit_length() - 1)
             if 32 <= panel < columns * 0.7 and profile.count > 2 * rows * (columns / panel):
                 top, within = f"j // {panel}: dense", f"j % {panel}"
                 yield f"(i, j) -> ({top}, i: dense, {within}: compressed({_narrow(panel)}))"
-                if self.wide and profile.count > 0.15 * rows * columns and room == _NEAREST_CACHE:
+                if self.wide and profile.count > 0.15 * rows * columns and room == self.target.nearest_cache_bytes:
                     top, within = f"j // {2 * panel}: dense", f"j % {2 * panel}: grouped({_narrow(2 * panel)})"
                     yield f"(i, j) -> ({top}, i // 3: dense, {within}, i % 3: compressed(index=8))"
         if self.wide and profile.reuse > 0.3:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass, replace
 
-from sparsa.compiler.formats.format import Format, dense_format, is_plain
+from sparsa.compiler.formats.format import dense_format, parts_of
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.nodes import Compute, Graph
-from sparsa.compiler.lower.training.row_lookups import RowLookup
+from sparsa.compiler.graph.nodes import Compute, Graph, operands_in
+from sparsa.compiler.graph.places import Places, has_places
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
     Access,
@@ -30,6 +30,7 @@ from sparsa.compiler.notation.expressions import (
     substitute,
 )
 from sparsa.compiler.notation.internal_functions import PADDED
+from sparsa.compiler.notation.notation_printer import anonymous
 from sparsa.compiler.notation.presence import (
     ALWAYS,
     Presence,
@@ -44,6 +45,33 @@ from sparsa.compiler.notation.presence import (
 )
 
 
+@dataclass(frozen=True)
+class RowLookup:
+    """The row `id`, for each entry of a pattern, or else each point of the indices. A negative id is padding."""
+
+    id: Expression
+    indices: tuple[Index, ...]
+    pattern: Access | None = None
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for lookups whose entries come in the same order, with the same ids."""
+        return anonymous(self.id, self.indices), self.pattern and self.pattern.operand.structure
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return tuple(operands_in((self.id, self.pattern)))
+
+    @property
+    def has_places(self) -> bool:
+        """As it does in every format that batches come in."""
+        format = self.pattern and self.pattern.operand.format
+        return not format or (has_places(format) and deciding_depth(parts_of(format)[0]) == len(self.indices))
+
+    def ids(self, graph: Graph) -> Operand:
+        return Places(graph, self.indices, self.pattern).listed(self.id)
+
+
 def find_lookup(access: Access, formula: Presence) -> RowLookup | None:
     """The rows that an access gathers, if it counts only where the formula holds. None if it may read any."""
     if not access.subscripts or access.operand.structure is not None:
@@ -56,21 +84,10 @@ def find_lookup(access: Access, formula: Presence) -> RowLookup | None:
         return RowLookup(id, deciding_indices(pattern), pattern) if pattern else None
     if not accesses(id):
         return None
-    is_padded = isinstance(id, Apply) and id.function is PADDED
-    if isinstance(id, Apply) and is_padded:
+    if isinstance(id, Apply) and id.function is PADDED:
         id = apply("where", id.operands[1], Number(INDEX_DTYPE, -1), id.operands[0])
-    sampled = RowLookup(id, deciding_indices(pattern), pattern, is_padded) if pattern else None
-    return sampled if sampled and is_walkable(sampled) else RowLookup(id, tuple(places), None, is_padded)
-
-
-def is_walkable(lookup: RowLookup) -> bool:
-    """Whether the entries lie in runs of slots, as they do in every format that batches come in."""
-    if lookup.pattern is None:
-        return True
-    format = lookup.pattern.operand.format
-    if not (isinstance(format, Format) and is_plain(format) and deciding_depth(format) == len(lookup.indices) <= 2):
-        return False
-    return all(level.is_contiguous for level in format.levels)
+    sampled = RowLookup(id, deciding_indices(pattern), pattern) if pattern else None
+    return sampled if sampled and sampled.has_places else RowLookup(id, tuple(places))
 
 
 def reads_of(node: Compute) -> Iterator[tuple[Access, Presence]]:
@@ -112,7 +129,7 @@ def hoist_lookups(graph: Graph, tables: Collection[Operand], start: int = 0, sto
             if access.operand in derived and (lookup := find_lookup(access, formula)):
                 value = value_at(derived[access.operand], access)
                 if outer_reductions(value):
-                    if not is_walkable(lookup):
+                    if not lookup.has_places:
                         continue
                     value = stored(value, lookup)
                 elif node.schedule is not None and not isinstance(value, Access):

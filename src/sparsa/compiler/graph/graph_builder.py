@@ -18,7 +18,7 @@ from sparsa.compiler.formats.format import (
 )
 from sparsa.compiler.graph import result_formats
 from sparsa.compiler.graph.contraction import flatten, hoist, order_contraction
-from sparsa.compiler.graph.conversion_nodes import convert, decide_widths
+from sparsa.compiler.graph.conversions import convert, decide_widths
 from sparsa.compiler.graph.loop_order import Problem, arrange
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.notation.expressions import (
@@ -36,7 +36,7 @@ from sparsa.compiler.notation.expressions import (
     sparse_accesses,
     substitute,
 )
-from sparsa.compiler.notation.functions import FUNCTIONS
+from sparsa.compiler.notation.monoids import SUM
 from sparsa.compiler.notation.notation_printer import anonymous
 from sparsa.compiler.notation.presence import (
     ALWAYS,
@@ -158,7 +158,7 @@ class _Definition:
     def _pattern_of(self, formula: Presence, summed: tuple[Index, ...] = ()) -> Access:
         mark = masked(formula, _TRUE)
         definition = _Definition(self.graph, self.indices, self.graph.fresh_name(), self.format, None)
-        value = Reduce(FUNCTIONS["add"], summed, mark) if summed else mark
+        value = Reduce(SUM, summed, mark) if summed else mark
         return Access(definition._add_node(value, None, builds=True), self.indices)
 
     def _add_sparse_sum(self, reduction: Reduce) -> Operand:
@@ -181,7 +181,7 @@ class _Definition:
         sparse = distinct_footprints(sparse_accesses(value))
         if not outer_reductions(value) and len(sparse) == 1 and requires(formula, sparse[0]):
             if may_repeat(sparse[0].operand.format) or isinstance(sparse[0].operand.format, Composite):
-                value = Reduce(FUNCTIONS["add"], (), value)  # several entries may land on one element
+                value = Reduce(SUM, (), value)  # several entries may land on one element
         return self._add_node(value, None)
 
     def _keep_one_reduction(self, value: Expression, source: Access | None) -> Expression:

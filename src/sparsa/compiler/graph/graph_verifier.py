@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from sparsa.compiler.graph.graph_printer import format_node
 from sparsa.compiler.graph.nodes import Compute, Graph, Scan
 from sparsa.compiler.notation.expressions import Operand, Reduce, free_indices, subexpressions
 from sparsa.errors import CompilerError
@@ -15,7 +14,7 @@ def verify(graph: Graph, outside: Iterable[Operand] = ()) -> None:
         if missing := next((operand for operand in node.operands if operand not in defined), None):
             fault = f"{missing.name} is read before it is made"
         if fault:
-            raise CompilerError(f"malformed Graph: in {format_node(node)}, {fault}")
+            raise CompilerError(f"malformed Graph: in {node.describe()}, {fault}")
         if isinstance(node, Scan):
             verify(node.body, [*defined, *(link.inner for link in node.carries + node.slices)])
         defined.update(node.results)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sparsa.compiler.formats.coordinates import Base, Coordinate, solve_indices
 from sparsa.compiler.formats.format import Composite, dense_format, is_plain, may_repeat, parts_of
-from sparsa.compiler.graph.conversion_nodes import convert, in_order, storage_order
+from sparsa.compiler.graph.conversions import convert, in_order, storage_order
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.expressions import (
     Access,

@@ -1,26 +1,112 @@
-"""Graph: a whole program, as a list of nodes in the order that they run."""
+"""Graph: a whole program, as a list of nodes in the order that they run.
+
+Each kind of node stands with its rules: `Compute` and `Scan` here, and the others in the files that add them.
+"""
 
 from __future__ import annotations
 
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 from sparsa.compiler.formats.coordinates import Coordinate
-from sparsa.compiler.formats.format import AnyFormat
-from sparsa.compiler.lower.frame import Frame
-from sparsa.compiler.lower.scan_loop import Link
 from sparsa.compiler.notation.expressions import Access, Expression, Index, Operand, Structure, accesses
-from sparsa.compiler.notation.sizes import Size
+from sparsa.compiler.notation.notation_printer import show
+from sparsa.compiler.notation.sizes import Size, constant_size
 from sparsa.compiler.schedule.schedule import Schedule
 from sparsa.storage.pattern import Pattern
 
+Name = Callable[[Any], str]  # gives the text for an operand, an index or a size
+
+
+class Backward(Protocol):
+    """What a node's gradient rule may ask of the backward pass."""
+
+    graph: Graph
+
+    def wants(self, operand: Operand) -> bool: ...
+
+    def add(self, operand: Operand, part: Operand) -> None:
+        """Adds to an operand's cotangent."""
+
+    def contribute(self, access: Access, term: Expression, indices: Sequence[Index]) -> None:
+        """Adds a term to the cotangent of an element, at every point of the indices."""
+
+    def through_expression(self, node: Compute, given: Operand) -> None: ...
+
+
+def operands_in(value: object) -> Iterator[Operand]:
+    if isinstance(value, Operand):
+        yield value
+    elif isinstance(value, tuple):
+        yield from (operand for part in value for operand in operands_in(part))
+    elif isinstance(value, Expression):
+        yield from (access.operand for access in accesses(value))
+
 
 @dataclass(frozen=True, eq=False)
-class Compute:
+class Node:
+    """A step of a program. It is data: operands, expressions, sizes, options, and tuples of those.
+
+    The fields that `makes` names hold its results, and every other operand in it is read. A node that `writes`
+    arguments in place is never dropped, and nothing is moved or fused across it. Backends register its lowerings; those
+    of a node from outside the compiler are in the module `lowered_in`.`<backend's name>`.
+    """
+
+    makes: ClassVar[tuple[str, ...]] = ("result",)
+    lowered_in: ClassVar[str | None] = None
+    skips_copies: ClassVar[bool] = True  # whether it may read the original in place of an exact copy
+
+    @functools.cached_property
+    def results(self) -> tuple[Operand, ...]:
+        return tuple(operands_in(tuple(getattr(self, name) for name in self.makes)))
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        read = tuple(getattr(self, own.name) for own in fields(self) if own.name not in self.makes)
+        return tuple(dict.fromkeys(operands_in(read)))
+
+    @property
+    def writes(self) -> tuple[Operand, ...]:
+        return ()
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether it must run even if nothing reads its results."""
+        return bool(self.writes)
+
+    @property
+    def passes_gradients(self) -> bool:
+        return type(self).pull_back is not Node.pull_back
+
+    def pull_back(self, backward: Backward, cotangents: Sequence[Operand | None]) -> None:
+        """The gradient rule: from its results' cotangents, adds to those of its operands."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """For `explain`."""
+        raise NotImplementedError
+
+    def reading(self, original: Operand, copy: Operand) -> Self:
+        """The same step on the original of an exact copy."""
+
+        def swapped(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple.__new__(type(value), map(swapped, value))
+            return original if value is copy else value
+
+        return replace(self, **{own.name: swapped(getattr(self, own.name)) for own in fields(self)})
+
+
+def names_of(operands: Iterable[Operand]) -> str:
+    return ", ".join(operand.name for operand in operands)
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(Node):
     """`target = value`, which one band of loops can do: at most one reduction, and formats that agree.
 
     `orders` holds the axes in loop order, over `indices`; once, or once for each part of a composite.
@@ -43,10 +129,6 @@ class Compute:
         return self.target.operand
 
     @property
-    def results(self) -> tuple[Operand, ...]:
-        return (self.result,)
-
-    @property
     def assembles(self) -> bool:
         return self.result.structure is not None and self.source is None
 
@@ -55,99 +137,64 @@ class Compute:
         read = accesses(self.value, *self.target.subscripts, *([self.source] if self.source else []))
         return tuple(dict.fromkeys(access.operand for access in read))
 
-
-@dataclass(frozen=True, eq=False)
-class Convert:
-    """The same entries in another format. `format` is the result's as users see it."""
-
-    result: Operand
-    source: Operand
-    format: AnyFormat
-
     @property
-    def results(self) -> tuple[Operand, ...]:
-        return (self.result,)
+    def passes_gradients(self) -> bool:
+        return self.differentiable
 
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        return (self.source,)
+    def pull_back(self, backward: Backward, cotangents: Sequence[Operand | None]) -> None:
+        backward.through_expression(self, cotangents[0] or self.result)
 
-
-@dataclass(frozen=True, eq=False)
-class View:
-    """The source's packed values, seen in another shape or on another operand's pattern. Nothing runs."""
-
-    result: Operand
-    source: Operand
-
-    @property
-    def results(self) -> tuple[Operand, ...]:
-        return (self.result,)
-
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        return (self.source, self.result.pattern_owner[0]) if self.result.pattern_owner else (self.source,)
+    def describe(self) -> str:
+        return f"{show(self.target)} = {show(self.value, casts=False)}"
 
 
-@dataclass(frozen=True, eq=False)
-class BoundsCheck:
-    """Fails unless a subscript lies in `range(size)` at every point of its indices."""
+class Link(NamedTuple):
+    """An array of a loop's body, and the packed array outside that it starts as or is a slice of.
 
-    subscript: Expression
-    size: Size
-    indices: tuple[Index, ...]
-    results = ()
-
-    @functools.cached_property
-    def operands(self) -> tuple[Operand, ...]:
-        return tuple(dict.fromkeys(access.operand for access in accesses(self.subscript)))
-
-
-@dataclass(frozen=True, eq=False)
-class HostCallback:
-    """Work on patterns that Python does. No gradient passes through it.
-
-    `run` takes each packed array as it is, and each tensor as a `Stored` without its values.
-    It gives a contiguous array or a `Stored` for each result. One that `is_cached` keeps its results on its
-    one operand's pattern, so for an argument's it is looked up before the call; any other is called back.
-    One that `adopts` only takes over the arrays of a pattern that the program has built.
+    A carry that `stops` is one boolean. The loop, which stacks nothing, ends before a step that would start with True.
     """
 
-    label: str
-    results: tuple[Operand, ...]
-    operands: tuple[Operand, ...]
-    run: Callable[..., Sequence[Any]]
-    is_cached: bool = False
-    adopts: bool = False
-
-
-Cotangents = Sequence[Operand | None]
+    outer: Operand
+    inner: Operand
+    stops: bool = False
 
 
 @dataclass(frozen=True, eq=False)
-class Scan:
+class Scan(Node):
     """A loop. Its body also reads operands from outside, and has the same sizes as the graph around it.
 
     The body's outputs are the next carries, then what is stacked; the results are the last carries, then
-    the stacks. `backward` adds the nodes that map the results' cotangents to those of the wanted operands.
+    the stacks. Each kind of loop is a subclass, with its own gradient rule.
     """
+
+    makes = ("outputs",)
 
     body: Graph
     carries: tuple[Link, ...]
     slices: tuple[Link, ...]
-    results: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
     steps: Size
     reverse: bool
-    backward: Callable[[Scan, Graph, Cotangents, Sequence[bool]], Cotangents]
 
     @functools.cached_property
     def borrowed(self) -> tuple[Operand, ...]:
         own = {link.inner for link in self.carries + self.slices}.union(*(node.results for node in self.body.nodes))
         return tuple(operand for operand in self.body.reads() if operand not in own)
 
-    @property
+    @functools.cached_property
     def operands(self) -> tuple[Operand, ...]:
         return (*(link.outer for link in self.carries + self.slices), *self.borrowed)
+
+    @property
+    def writes(self) -> tuple[Operand, ...]:
+        return tuple(operand for node in self.body.nodes for operand in node.writes)
+
+    def describe(self) -> str:
+        carries = (f"{a.inner.name} from {a.outer.name} to {b.name}" for a, b in zip(self.carries, self.body.outputs))
+        slices = (f"{link.inner.name} in {link.outer.name}" for link in self.slices)
+        stacked = (f"stack {output.name}" for output in self.body.outputs[len(self.carries) :])
+        ends = [f"until {link.inner.name}" for link in self.carries if link.stops] + ["reverse"] * self.reverse
+        return f"{names_of(self.results)} = scan({', '.join([*carries, *slices, *stacked, *ends])})"
 
     def pruned(self, needed: Collection[Operand]) -> Scan:
         """Without the stacks, carries and slices that the needed results do not depend on."""
@@ -166,49 +213,8 @@ class Scan:
             body=body,
             carries=tuple(link for number, link in enumerate(self.carries) if number in kept),
             slices=tuple(link for link in self.slices if link.inner in read),
-            results=tuple(self.results[number] for number in sorted(kept)),
+            outputs=tuple(self.results[number] for number in sorted(kept)),
         )
-
-
-class CustomOp:
-    """A step that writes its own Loop code. Subclasses are frozen dataclasses with `eq=False`.
-
-    One that `writes` arguments in place is never dropped, and nothing is moved or fused across it.
-    """
-
-    @property
-    def results(self) -> tuple[Operand, ...]:
-        return ()
-
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        """All that it reads or writes."""
-        raise NotImplementedError
-
-    @property
-    def writes(self) -> tuple[Operand, ...]:
-        return ()
-
-    def describe(self, name: Callable[[Any], str]) -> str:
-        """For `explain`, and as the key of its code. `name` gives the text for an operand, an index or a size."""
-        raise NotImplementedError
-
-    def lower(self, frame: Frame) -> None:
-        """Does its work inside `frame.kernel()`, and gives each result a buffer of arrays from `frame.allocate`."""
-        raise NotImplementedError
-
-    def reading(self, original: Operand, copy: Operand) -> CustomOp | None:
-        """The same step on the original of an exact copy, if it can do without the copy."""
-        return None
-
-
-Node = Compute | Convert | View | BoundsCheck | HostCallback | Scan | CustomOp
-
-
-def writes_in_place(node: object) -> bool:
-    if isinstance(node, Scan):
-        return any(map(writes_in_place, node.body.nodes))
-    return isinstance(node, CustomOp) and bool(node.writes)
 
 
 class SizeRule(NamedTuple):
@@ -280,6 +286,22 @@ class Graph:
     def fresh_name(self) -> str:
         return f"t{next(self._temporaries)}"
 
+    def product(self, sizes: Sequence[Size]) -> Size:
+        """The size that is the product of others."""
+        total = sizes[0] if sizes else constant_size(1)
+        for size in sizes[1:]:
+            total = self.derived("multiply", total, size)
+        return total
+
+    def derived(self, operation: Literal["add", "multiply"], left: Size, right: Size) -> Size:
+        """A sum or a product of sizes that only the compiler sees."""
+        size = Size(left.example + right.example if operation == "add" else left.example * right.example)
+        if left.constant is None or right.constant is None:
+            self.size_rules.append(SizeRule(size, operation, (left, right)))
+        else:
+            size.specialize()
+        return size
+
     def is_at_most(self, size: Size, limit: int) -> bool:
         """Decides on the traced call's size, and makes later calls that differ trace again."""
         is_small = size.example <= limit
@@ -289,7 +311,7 @@ class Graph:
     def drop_dead_nodes(self) -> None:
         needed, kept = {*self.outputs, *self.measured}, []
         for node in reversed(self.nodes):
-            if isinstance(node, BoundsCheck) or writes_in_place(node) or needed.intersection(node.results):
+            if node.is_needed or needed.intersection(node.results):
                 node = node.pruned(needed) if isinstance(node, Scan) else node
                 needed.update(node.operands)
                 kept.append(node)

@@ -5,20 +5,16 @@ Such contributions feed an optimizer's update directly, or are summed into a `ro
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from sparsa.compiler.formats.format import as_format, dense_format
-from sparsa.compiler.graph.conversion_nodes import decide_widths
-from sparsa.compiler.graph.gather_analysis import find_lookup, is_elementwise, is_walkable, value_at
+from sparsa.compiler.graph.gather_analysis import RowLookup, find_lookup, is_elementwise, value_at
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.nodes import Compute, Convert, Graph, View
-from sparsa.compiler.graph.selections import no_rows, summed_by_rows
-from sparsa.compiler.graph.table_nodes import RowSums, buckets_for
-from sparsa.compiler.graph.views import everywhere
-from sparsa.compiler.lower.training.group_by import Buckets
-from sparsa.compiler.lower.training.row_lookups import Contribution, RowLookup, unmasked
+from sparsa.compiler.graph.group_by import group_by, sum_by_keys
+from sparsa.compiler.graph.nodes import Compute, Graph, operands_in
+from sparsa.compiler.graph.places import Places, coordinates, is_local, position_count
+from sparsa.compiler.graph.views import View, concatenated, reshaped
 from sparsa.compiler.notation.expressions import (
     Access,
     Apply,
@@ -26,18 +22,19 @@ from sparsa.compiler.notation.expressions import (
     Index,
     Number,
     Operand,
-    Structure,
     accesses,
     apply,
     evaluated,
+    everywhere,
     free_indices,
-    outer_reductions,
     sparse_accesses,
     substitute,
     total,
+    unmasked,
 )
-from sparsa.compiler.notation.presence import footprint, masked, presence
+from sparsa.compiler.notation.presence import masked, presence
 from sparsa.compiler.notation.simplification import simplified
+from sparsa.compiler.notation.sizes import constant_size
 from sparsa.errors import SparsaTypeError
 
 _MOST_RECOMPUTED_OPERATIONS = 12
@@ -83,6 +80,18 @@ def row_term(access: Access, term: Expression, indices: Sequence[Index]) -> RowT
     return RowTerm(access.subscripts[0], lookup, tuple(columns), term, tuple(dict.fromkeys([*indices, *columns])))
 
 
+class Contribution(NamedTuple):
+    """What each entry of a lookup adds to its row's gradient, at the element `columns`."""
+
+    lookup: RowLookup
+    columns: tuple[Index, ...]
+    term: Expression
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (*self.lookup.operands, *operands_in(unmasked(self.term)))
+
+
 def listed(gradient: Operand) -> Contribution:
     """A stored gradient, dense or `row_sparse`."""
     access = Access(gradient, indices := everywhere(gradient))
@@ -103,69 +112,52 @@ def contributions(
     return list(merged.values())
 
 
-def grouped(graph: Graph, table: Operand, parts: Sequence[Contribution]) -> tuple[Buckets, tuple[Contribution, ...]]:
-    """The buckets of these contributions, and the contributions in the order of their lookups."""
-    buckets, by_key = (
-        buckets_for(graph, [part.lookup for part in parts], table.shape[0]),
-        {p.lookup.key: p for p in parts},
-    )
-    return buckets, tuple(by_key[lookup.key] for lookup in buckets.lookups)
-
-
 def row_sparse_gradient(graph: Graph, table: Operand, terms: Sequence[RowTerm]) -> Operand:
+    """Ordinary nodes, so it can be differentiated again. Several lookups are summed one by one, and then together."""
+    columns, format = everywhere(table)[1:], as_format("row_sparse", 1)
+
+    def summed(ids: Operand, place: Index, columns: Sequence[Index], term: Expression) -> Operand:
+        return sum_by_keys(graph, group_by(graph, [ids], table.shape[:1]), format, place, columns, term)
+
     if not terms:
-        return no_rows(graph, table)
-    format = decide_widths(graph, as_format("row_sparse", len(table.shape)), table.shape)
-    result = Operand(graph.fresh_name(), table.dtype, table.shape, format, Structure())
-    buckets, parts = grouped(graph, table, contributions(graph, table, terms))
-    # A closure would keep the operands of this graph in a copy of it.
-    graph.nodes.append(RowSums(result, buckets, parts, functools.partial(_expanded, table, terms)))
-    return result
-
-
-def _expanded(table: Operand, terms: Sequence[RowTerm], graph: Graph) -> Operand:
-    indices = everywhere(table)
-    sums: list[Expression] = [Access(_ordinary_sum(graph, table, term), indices) for term in terms]
-    return define(graph, indices, functools.reduce(functools.partial(apply, "add"), sums))
-
-
-def expand_row_sums(graph: Graph, start: int) -> None:
-    """Replaces each `RowSums` from `start` on with nodes that a gradient can pass through."""
-    nodes, known = graph.nodes[start:], graph.known
-    del graph.nodes[start:]
-    for node in nodes:
-        if isinstance(node, RowSums):
-            graph.known = {}  # what it holds may be made later than here
-            node = Convert(node.result, node.expand(graph), as_format("row_sparse", len(node.result.shape)))
-        graph.nodes.append(node)
-    graph.known = known
-
-
-def _ordinary_sum(graph: Graph, table: Operand, term: RowTerm) -> Operand:
-    return summed_by_rows(graph, table, term.lookup.id, term.columns, term.term, term.indices)
+        place = Index("place", constant_size(0))
+        return summed(define(graph, [place], place), place, columns, Number(table.dtype, 0))
+    sums = []
+    for lookup, own, term in contributions(graph, table, terms):
+        places = Places(graph, lookup.indices, lookup.pattern)
+        sums.append(summed(places.listed(lookup.id), places.place, own, places.at_place(term)))
+    if len(sums) == 1:
+        return sums[0]
+    ids = concatenated(graph, [coordinates(graph, part, 0) for part in sums])
+    rows = concatenated(
+        graph, [reshaped(graph, part, [position_count(graph, part), *table.shape[1:]]) for part in sums]
+    )
+    place = Index("place", ids.shape[0])
+    return summed(ids, place, columns, Access(rows, (place, *columns)))
 
 
 def _contribution(graph: Graph, table: Operand, given: RowTerm, changing: Collection[Operand]) -> Contribution:
     row, lookup, columns, term, indices = given
-    if not is_walkable(lookup):
-        return listed(_ordinary_sum(graph, table, given))
+    own = (*lookup.indices, *columns)
+    if not lookup.has_places:  # a product with a sparse matrix, which can be summed by rows in any format
+        assert isinstance(row, Index)
+        value = total(tuple(index for index in indices if index not in (row, *columns)), term)
+        return listed(define(graph, (row, *columns), value, format=as_format("row_sparse", 1 + len(columns))))
     aliases = _aliases(graph, changing)
 
-    def is_local(value: Expression) -> bool:
+    def is_safe(value: Expression) -> bool:
         """Whether it can be worked out from one entry, while other rows are being updated."""
-        is_aligned = all(lookup.pattern and footprint(a) == footprint(lookup.pattern) for a in sparse_accesses(value))
         unsafe = (a for a in accesses(value) if a.operand in aliases and (a.operand, *a.subscripts[:1]) != (table, row))
-        is_plain = all(a.operand.is_sparse or not a.operand.structure for a in accesses(value))
-        return is_aligned and is_plain and not any(unsafe) and not outer_reductions(value)
+        return is_local(value, lookup.pattern) and not any(unsafe)
 
-    own = (*lookup.indices, *columns)
     summed = tuple(index for index in indices if index not in own)
-    if not summed and is_local(term):
-        producers = {node.result: node for node in graph.nodes if isinstance(node, Compute) and is_elementwise(node)}
-        term = unmasked(term)
-        while found := _next_to_inline(term, lookup, producers, is_local):
+    if not summed and is_safe(term):
+        # Only a step changes arrays, and nothing differentiates a step, so it may read through a stopped gradient.
+        computed = (node for node in graph.nodes if isinstance(node, Compute) and (changing or node.differentiable))
+        producers, term = {node.result: node for node in computed if is_elementwise(node)}, unmasked(term)
+        while found := _next_to_inline(term, lookup, producers, is_safe):
             term = substitute(term, found)
-        return Contribution(lookup, columns, simplified(term))
+        return Contribution(lookup, columns, term)
     if lookup.pattern:
         stored = define(graph, own, masked(lookup.pattern, total(summed, term)))
     else:

@@ -7,7 +7,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sparsa.compiler.graph.graph_printer import format_name
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.notation.expressions import (
     Access,
@@ -18,7 +17,7 @@ from sparsa.compiler.notation.expressions import (
     subexpressions,
     substitute,
 )
-from sparsa.compiler.notation.notation_printer import show
+from sparsa.compiler.notation.notation_printer import format_name, show
 
 _INDEX_LETTERS = "ijklmnpqrsuvw"
 

@@ -1,26 +1,88 @@
 """Copies, and views that see packed values in another shape or on a pattern."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sparsa.compiler.formats.format import dense_format
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.nodes import Compute, Graph, View
-from sparsa.compiler.notation.expressions import Access, Index, Operand, array_operand
+from sparsa.compiler.graph.nodes import Backward, Compute, Graph, Node, names_of
+from sparsa.compiler.notation.expressions import (
+    INDEX_DTYPE,
+    Access,
+    DType,
+    Expression,
+    Extent,
+    Number,
+    Operand,
+    apply,
+    array_operand,
+    cast,
+    everywhere,
+)
 from sparsa.compiler.notation.presence import masked, pattern_root
+from sparsa.compiler.notation.promotion import promote
 from sparsa.compiler.notation.sizes import Size
 
-_LETTERS = "ijklmnpqrsuvwxyz"
+
+@dataclass(frozen=True, eq=False)
+class View(Node):
+    """The source's packed values, seen in another shape or on another operand's pattern. Nothing runs."""
+
+    result: Operand
+    source: Operand
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.source, self.result.pattern_owner[0]) if self.result.pattern_owner else (self.source,)
+
+    def pull_back(self, backward: Backward, cotangents: Sequence[Operand | None]) -> None:
+        graph, result, given = backward.graph, self.result, cotangents[0] or self.result
+        given = given if result.is_sparse else densified(graph, given)
+        if result.structure is not None and (given.structure, given.format) != (result.structure, result.format):
+            indices = everywhere(result)
+            given = define(graph, indices, masked(Access(result, indices), Access(given, indices)))
+        is_array = self.source.structure is None
+        backward.add(
+            self.source,
+            reshaped(graph, given, self.source.shape) if is_array else on_pattern(graph, given, self.source),
+        )
+
+    def describe(self) -> str:
+        return f"{self.result.name} = view({self.source.name})"
 
 
-def indices_for(sizes: Sequence[Size]) -> tuple[Index, ...]:
-    return tuple(Index(_LETTERS[number % len(_LETTERS)], size) for number, size in enumerate(sizes))
+@dataclass(frozen=True, eq=False)
+class Concatenate(Node):
+    """Packed arrays of one dtype, end to end along their first dimension."""
+
+    result: Operand
+    pieces: tuple[Operand, ...]
+
+    def pull_back(self, backward: Backward, cotangents: Sequence[Operand | None]) -> None:
+        given = densified(backward.graph, cotangents[0] or self.result)
+        start: Expression = Number(INDEX_DTYPE, 0)
+        for piece in self.pieces:
+            first, *others = indices = everywhere(piece)
+            backward.contribute(Access(piece, indices), Access(given, (apply("add", first, start), *others)), indices)
+            start = apply("add", start, Extent(piece.shape[0]))
+
+    def describe(self) -> str:
+        return f"{self.result.name} = concatenate({names_of(self.pieces)})"
 
 
-def everywhere(operand: Operand) -> tuple[Index, ...]:
-    return indices_for(operand.shape)
+def concatenated(graph: Graph, pieces: Sequence[Operand]) -> Operand:
+    if len(pieces) == 1:
+        return pieces[0]
+    dtype = promote(*(piece.dtype for piece in pieces))
+    length = functools.reduce(functools.partial(graph.derived, "add"), (piece.shape[0] for piece in pieces))
+    result = array_operand(graph.fresh_name(), dtype, (length, *pieces[0].shape[1:]))
+    graph.nodes.append(Concatenate(result, tuple(densified(graph, piece, dtype) for piece in pieces)))
+    return result
 
 
 def is_packed(operand: Operand) -> bool:
@@ -29,11 +91,12 @@ def is_packed(operand: Operand) -> bool:
     return plain and operand.strides == "packed" and operand.order == tuple(range(len(operand.shape)))
 
 
-def densified(graph: Graph, operand: Operand) -> Operand:
-    if is_packed(operand):
+def densified(graph: Graph, operand: Operand, dtype: DType | None = None) -> Operand:
+    """As a packed array, and in this dtype if one is given."""
+    dtype, indices = operand.dtype if dtype is None else dtype, everywhere(operand)
+    if is_packed(operand) and dtype == operand.dtype:
         return operand
-    indices = everywhere(operand)
-    return define(graph, indices, Access(operand, indices), format=dense_format(range(len(indices))))
+    return define(graph, indices, cast(Access(operand, indices), dtype), format=dense_format(range(len(indices))))
 
 
 def copy(graph: Graph, operand: Operand, differentiable: bool = True, name: str | None = None) -> Operand:
@@ -96,17 +159,19 @@ def pattern_of(graph: Graph, operand: Operand) -> Operand:
     return bare
 
 
-def view_like(graph: Graph, cotangent: Operand, viewed: Operand, source: Operand) -> Operand:
-    """Undoes a view: the cotangent of `viewed`, in the form of its source."""
-    if viewed.structure is not None and (cotangent.structure, cotangent.format) != (viewed.structure, viewed.format):
-        indices = everywhere(viewed)
-        cotangent = define(graph, indices, masked(Access(viewed, indices), Access(cotangent, indices)))
-    return (
-        reshaped(graph, cotangent, source.shape) if source.structure is None else on_pattern(graph, cotangent, source)
-    )
+def viewed(graph: Graph, operands: Iterable[Operand]) -> list[Operand]:
+    """For each operand, the one whose memory it is."""
+    sources: dict[Operand, Operand] = {}
+    for node in graph.nodes:
+        if isinstance(node, View):
+            sources[node.result] = sources.get(node.source, node.source)
+    return [sources.get(operand, operand) for operand in operands]
 
 
 def store_views(graph: Graph) -> None:
-    """An output must own its memory, so a view is copied."""
-    views = {node.result for node in graph.nodes if isinstance(node, View)}
-    graph.outputs = [copy(graph, output) if output in views else output for output in graph.outputs]
+    """An output must own its memory, so a view is copied unless it is the only output in what a kernel wrote."""
+    written, sources = {node.result for node in graph.nodes if isinstance(node, Compute)}, viewed(graph, graph.outputs)
+    for number, (output, source) in enumerate(zip(list(graph.outputs), sources)):
+        is_sole = source in written and sources.count(source) == 1 and source not in graph.destinations
+        if source is not output and not (is_sole and output.has_values):
+            graph.outputs[number] = copy(graph, output)

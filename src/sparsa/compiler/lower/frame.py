@@ -8,12 +8,26 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sparsa.backends.cpu.runtime.failures import Status
+from sparsa.backends.cpu.runtime.threads import count_tasks, even_share
 from sparsa.backends.llvm.target import Target
-from sparsa.compiler.loop.loop_expressions import TRUE, ZERO, Constant, Expression, Value, as_index, product
-from sparsa.compiler.loop.types import Type
+from sparsa.compiler.formats.levels import LevelView
+from sparsa.compiler.loop.loop_expressions import (
+    TRUE,
+    ZERO,
+    Constant,
+    Expression,
+    Value,
+    as_index,
+    call,
+    cast,
+    offset,
+    product,
+)
+from sparsa.compiler.loop.types import ADDRESS, Type, type_of
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.notation.sizes import Size
 from sparsa.compiler.schedule.nest import Prefetch
+from sparsa.compiler.schedule.space import LevelIterator
 from sparsa.storage.handle import PartView
 
 _LARGEST_LOCAL_BYTES = 1 << 14
@@ -83,6 +97,9 @@ class Frame:
         parts = self.buffers[operand].parts
         return parts[part if len(parts) > 1 else 0]
 
+    def level(self, iterator: LevelIterator, part: int) -> LevelView:
+        return self.part(iterator.operand, part).levels[iterator.depth]
+
     def slots(self, operand: Operand) -> Expression:
         """How many values an operand holds, padding included."""
         if operand.structure is None:
@@ -96,6 +113,12 @@ class Frame:
             self.builder.assign(buffer, self.status.allocate(element, shape, name))
         self.owned.append(self.builder.let(buffer, name))
         return self.owned[-1]
+
+    def allocate_array(self, operand: Operand) -> Expression:
+        """Gives a plain result its buffer."""
+        values = self.allocate(type_of(operand.dtype), self.shape(operand), operand.name)
+        self.buffers[operand] = Buffer(values, self.packed_strides(operand))
+        return values
 
     def release(self, buffer: Expression) -> None:
         self.status.release(buffer)
@@ -112,6 +135,27 @@ class Frame:
             self.builder.kernel(f"kernel{self._kernels}"),
         ):
             yield
+
+    @contextmanager
+    def shares(self, count: Expression, cycles: int) -> Iterator[tuple[Expression, Expression]]:
+        """A kernel whose tasks each take an even share of a range. `cycles` is the work for one element."""
+        builder = self.builder
+        with self.kernel():
+            count = builder.let(count, "count")
+            tasks = builder.let(count_tasks(count * cycles, count, 1), "tasks")
+            with builder.parallel(tasks) as task:
+                yield builder.let(even_share(count, task, tasks)), builder.let(even_share(count, task + 1, tasks))
+
+    @contextmanager
+    def each(self, name: str, count: Expression) -> Iterator[Expression]:
+        """A kernel whose body runs once for each place up to `count`, in any order."""
+        with self.shares(count, 4) as (start, stop), self.builder.loop(start, stop, name=name) as place:
+            yield place
+
+    def copy(self, target: Expression, source: Expression, count: Expression) -> None:
+        with self.shares(count, 1) as (start, stop):
+            ends = (cast(offset(array, start), ADDRESS) for array in (target, source))
+            self.builder.evaluate(call("memcpy", ADDRESS, *ends, (stop - start) * target.type.element.size))
 
     @contextmanager
     def scratch(self, element: Type, shape: Sequence[Expression], name: str) -> Iterator[Expression]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from sparsa.backends.cpu.runtime.threads import count_tasks
+from sparsa.backends.cpu.runtime.threads import count_tasks, even_share
 from sparsa.compiler.loop.loop_expressions import (
     ZERO,
     Constant,
@@ -89,11 +89,6 @@ def choose_task_count(frame: Frame, plan: Plan) -> Expression:
     elif plan.ranged:  # and here, a search under every parent
         limit, per_thread, launches = minimum(limit, 1 + work // (_SEARCH_CYCLES * launches + 1)), 1, as_index(1)
     return frame.builder.let(count_tasks(work // maximum(launches, 1), limit, per_thread), "tasks")
-
-
-def even_share(extent: Expression, task: Expression, tasks: Expression) -> Expression:
-    """`extent * task // tasks`, without overflow."""
-    return extent // tasks * task + extent % tasks * task // tasks
 
 
 def in_tasks(

@@ -1,9 +1,27 @@
-"""Software prefetching of dense operands."""
+"""Prefetches dense operands. Each rule of the plan is a branch, so one kernel serves every size and pattern."""
 
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
 from dataclasses import replace
 
+from sparsa import heuristics
+from sparsa.compiler.formats.levels import LevelView
 from sparsa.compiler.loop.builder import Builder
-from sparsa.compiler.loop.loop_expressions import ZERO, Expression, all_of, as_index, maximum, minimum, offset
+from sparsa.compiler.loop.loop_expressions import (
+    FALSE,
+    ZERO,
+    Expression,
+    all_of,
+    as_index,
+    maximum,
+    minimum,
+    offset,
+    select,
+    unary,
+)
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.frame import Frame
 from sparsa.compiler.lower.iterate.cursors import Cursors
@@ -11,10 +29,55 @@ from sparsa.compiler.lower.iterate.point import Point
 from sparsa.compiler.lower.iterate.ranges import Ranges
 from sparsa.compiler.notation.expressions import Access, Index, accesses, free_indices
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
+from sparsa.compiler.schedule.plan import Plan
 from sparsa.compiler.schedule.provenance import Cut, Variable
 from sparsa.compiler.schedule.space import LevelIterator
 
 _MOST_LINES, _USUAL_ELEMENTS = 16, 32
+
+
+def check_prefetch_rules(frame: Frame, plan: Plan) -> None:
+    builder = frame.builder
+    for rule in plan.memory.prefetches:
+        operand = rule.prefetch.access.operand
+        row = frame.size(operand.shape[operand.order[-1]]) * operand.dtype.itemsize
+        least = select(row > frame.target.line_bytes, as_index(rule.least_bytes), rule.least_for_short_rows)
+        is_worth = builder.variable(frame.slots(operand) * operand.dtype.itemsize > least, "prefetches")
+        if rule.level and rule.is_sampled:
+            with builder.when(is_worth):
+                builder.assign(is_worth, _jumps_far(frame, frame.level(rule.level, plan.stage.space.part), row))
+        frame.prefetching[rule.prefetch] = builder.let(is_worth | heuristics.ALWAYS_PREFETCH, "prefetches")
+
+
+def _jumps_far(frame: Frame, view: LevelView, row: Expression) -> Expression:
+    """Samples the pattern. In a banded one, the rows are in the cache already and prefetches only cost."""
+    builder = frame.builder
+    far, is_far = builder.variable(0, "far"), builder.variable(FALSE, "is_far")
+    with builder.when(view.size > heuristics.BAND_SAMPLE_GAP):
+        with builder.loop(0, heuristics.BAND_SAMPLES) as sample:
+            place = builder.let((view.size - heuristics.BAND_SAMPLE_GAP) // heuristics.BAND_SAMPLES * sample, "place")
+            jump = as_index(view.coordinates[place + heuristics.BAND_SAMPLE_GAP]) - as_index(view.coordinates[place])
+            builder.assign(far, far + as_index(unary("absolute", jump) * row > frame.target.cache_bytes // 2))
+        builder.assign(is_far, far * 4 >= heuristics.BAND_SAMPLES)
+    return is_far
+
+
+def by_prefetching(frame: Frame, plan: Plan, emit: Callable[[Expression], None], other: Expression = FALSE) -> None:
+    """Emits the loops, and their plain copy if the plan has one.
+
+    `emit` is given the `other` condition that the body tests, which is false in that copy too.
+    """
+    if not plan.memory.has_plain_copy:
+        emit(other)
+        return
+    decided = {rule.prefetch: frame.prefetching[rule.prefetch] for rule in plan.memory.prefetches}
+
+    def without() -> None:
+        frame.prefetching.update(dict.fromkeys(decided, FALSE))
+        emit(FALSE)
+        frame.prefetching.update(decided)
+
+    frame.builder.branch(functools.reduce(operator.or_, decided.values(), other), lambda: emit(other), without)
 
 
 def prefetch(

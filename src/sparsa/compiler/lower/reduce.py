@@ -36,7 +36,7 @@ Deliver = Callable[[Point, Expression], None]
 
 
 def combine(builder: Builder, reduction: Reduce, total: Expression, value: Expression) -> Expression:
-    return reduction.function.emit(builder, builder.let(total, "total"), builder.let(value))
+    return reduction.monoid.combine.emit(builder, builder.let(total, "total"), builder.let(value))
 
 
 class Accumulator:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from sparsa.compiler.formats.format import AnyFormat, Format, dense_format, is_dense
 from sparsa.compiler.notation.functions import FUNCTIONS, Function
+from sparsa.compiler.notation.monoids import SUM, Monoid
 from sparsa.compiler.notation.sizes import Size
 
 DType = np.dtype[Any]
@@ -23,6 +24,7 @@ class Structure:
     """Stands for a set of index arrays. Operands with the same structure are walked once for all."""
 
     density: float = 0.01  # in the call being traced; it only guides the order of contractions
+    is_bags: bool = False  # whether each coordinate of its last level is its own position
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,9 +147,9 @@ class On:
 
 @dataclass(frozen=True)
 class Reduce:
-    """Folds the terms that are present, starting from the function's identity."""
+    """Folds the terms that are present, starting from the monoid's identity."""
 
-    function: Function
+    monoid: Monoid
     indices: tuple[Index, ...]
     body: Expression
 
@@ -157,17 +159,11 @@ class Reduce:
 
     @property
     def is_sum(self) -> bool:
-        return self.function is FUNCTIONS["add"]
+        return self.monoid is SUM
 
     @property
     def identity(self) -> Number:
-        if self.is_sum:
-            return Number(self.dtype, 0)
-        lowest = self.function is FUNCTIONS["maximum"]
-        if self.dtype.kind in "iu":
-            limits = np.iinfo(self.dtype)
-            return Number(self.dtype, limits.min if lowest else limits.max)
-        return Number(self.dtype, not lowest if self.dtype.kind == "b" else -np.inf if lowest else np.inf)
+        return Number(self.dtype, self.monoid.identity(self.dtype))
 
 
 @dataclass(frozen=True)
@@ -286,7 +282,7 @@ def product_of(factors: list[Expression]) -> Expression:
 
 
 def total(indices: tuple[Index, ...], body: Expression) -> Expression:
-    return Reduce(FUNCTIONS["add"], indices, body) if indices else body
+    return Reduce(SUM, indices, body) if indices else body
 
 
 def stride_of(subscript: Expression, index: Index) -> int | None:
@@ -306,3 +302,24 @@ def stride_of(subscript: Expression, index: Index) -> int | None:
                 if function.name == "multiply" and isinstance(factor, Number) and isinstance(factor.value, int):
                     return factor.value * stride
     return None
+
+
+_INDEX_LETTERS = "ijklmnpqrsuvwxyz"
+
+
+def indices_for(sizes: Sequence[Size]) -> tuple[Index, ...]:
+    return tuple(Index(_INDEX_LETTERS[number % len(_INDEX_LETTERS)], size) for number, size in enumerate(sizes))
+
+
+def everywhere(operand: Operand) -> tuple[Index, ...]:
+    return indices_for(operand.shape)
+
+
+def unmasked(expression: Expression) -> Expression:
+    """The same value, where every sparse operand is known to be present."""
+    return unmasked(expression.value) if isinstance(expression, On) else map_children(expression, unmasked)
+
+
+def symbol(name: str, dtype: DType) -> Access:
+    """A number that whoever evaluates an expression supplies."""
+    return Access(Operand(name, dtype, (), dense_format(()), by_value=True), ())

@@ -1,5 +1,7 @@
 """Elementwise functions that operators are built from, but that users do not call."""
 
+from __future__ import annotations
+
 import math
 from typing import NoReturn
 
@@ -7,7 +9,7 @@ import numpy as np
 
 from sparsa.compiler.loop import loop_expressions as loop
 from sparsa.compiler.loop.builder import Builder
-from sparsa.compiler.loop.types import UINT32
+from sparsa.compiler.loop.types import FLOAT64, INT64, UINT32
 from sparsa.compiler.notation.expressions import INDEX_DTYPE, Apply, Expression, Number, apply, cast, map_children
 from sparsa.compiler.notation.functions import Function
 from sparsa.errors import SparsaTypeError
@@ -46,6 +48,21 @@ WINDOW = Function(
     lambda *kinds: ((INDEX_DTYPE, INDEX_DTYPE), INDEX_DTYPE),
     lambda builder, place, extent: loop.maximum(loop.minimum(place, extent - 1), 0),
     "A place, clamped to an extent. Whoever reads by it discards what is read from a place that had to move.",
+)
+
+
+def _quotient(builder: Builder, place: loop.Expression, length: loop.Expression) -> loop.Expression:
+    """By a reciprocal, which leaves the loop. Half a place outweighs its rounding, up to 2**50 places."""
+    return loop.cast((loop.cast(place, FLOAT64) + 0.5) * (1 / loop.cast(length, FLOAT64)), INT64)
+
+
+QUOTIENT = Function(
+    "quotient",
+    2,
+    "never",
+    lambda *kinds: ((INDEX_DTYPE, INDEX_DTYPE), INDEX_DTYPE),
+    _quotient,
+    "The row of a place, which is never negative, among rows of a length.",
 )
 
 SURROGATE = Function(

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sparsa.compiler.notation.functions import FUNCTIONS
+from sparsa.compiler.notation.monoids import REDUCTIONS
 from sparsa.errors import SparsaTypeError, SparsaValueError
 
 MAXIMUM_DEPTH = 100
 MAXIMUM_OPERATIONS = 1000
 _CONSTANTS = {"inf": float("inf"), "nan": float("nan")}
-_REDUCTIONS = ("sum", "max", "min")
 _OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add",
     ast.Sub: "subtract",
@@ -183,10 +183,10 @@ class _Reader:
         raise self.error(node, f"{ast.unparse(node)[:60]!r} is not index notation")
 
     def call(self, node: ast.expr, name: str, operands: tuple[Syntax, ...]) -> Syntax:
-        if name in _REDUCTIONS:
+        if name in REDUCTIONS:
             indices = tuple(operand.name for operand in operands[:-1] if isinstance(operand, Name))
             if not indices or len(set(indices)) != len(operands) - 1:
-                pairwise = "" if name == "sum" else f"; for two values, use {name}imum(a, b)"
+                pairwise = f"; for two values, use {name}imum(a, b)" * (f"{name}imum" in FUNCTIONS)
                 raise self.error(node, f"write {name}(j, expression), with distinct indices first{pairwise}")
             return Reduction(name, indices, operands[-1])
         if name not in FUNCTIONS:

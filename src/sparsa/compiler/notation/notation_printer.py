@@ -1,8 +1,12 @@
 """Index expressions as text."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from sparsa.compiler.formats.format import AnyFormat, with_levels
 from sparsa.compiler.notation.expressions import (
     Access,
     Apply,
@@ -12,12 +16,12 @@ from sparsa.compiler.notation.expressions import (
     Index,
     Number,
     On,
+    Operand,
     Previous,
     Reduce,
 )
 
 _INFIX = {"add": ("+", 1), "subtract": ("-", 1), "multiply": ("*", 2), "divide": ("/", 2)}
-_REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min"}
 
 
 def _own_name(named: Any) -> str:
@@ -49,8 +53,8 @@ def show(expression: Expression, name: Callable[[Any], str] = _own_name, casts: 
             return f"{dtype}({inner(value)})" if casts else inner(value, binding)
         case On(mask, value):
             return f"on({inner(mask)}, {inner(value)})"
-        case Reduce(function, indices, body):
-            return f"{_REDUCTIONS[function.name]}({', '.join([*map(name, indices), inner(body)])})"
+        case Reduce(monoid, indices, body):
+            return f"{monoid.name}({', '.join([*map(name, indices), inner(body)])})"
         case Previous(_, index):
             return f"previous({name(index)})"
 
@@ -60,3 +64,22 @@ def anonymous(expression: Expression, indices: Sequence[Index]) -> Hashable:
     numbers: dict[Any, int] = {index: number for number, index in enumerate(indices)}
     text = show(expression, lambda named: f"_{numbers.setdefault(named, len(numbers))}")
     return text, tuple(named.extent.root if isinstance(named, Index) else named for named in numbers)
+
+
+def public_format(operand: Operand) -> AnyFormat:
+    """The format, without the index widths that are the default."""
+    return with_levels(operand.format, lambda _, level: replace(level, index=None) if level.index == 32 else level)
+
+
+def format_name(operand: Operand) -> str:
+    return public_format(operand).name or str(public_format(operand))
+
+
+def format_operand(operand: Operand) -> str:
+    if operand.by_value:
+        return f"{operand.name}: {operand.dtype}, by value"
+    shape = " x ".join("?" if size.constant is None else str(size.constant) for size in operand.shape) or "0-d"
+    notes = [] if operand.strides == "packed" else ["strided"]
+    return ", ".join(
+        [f"{operand.name}: {operand.dtype if operand.has_values else 'ones'}", shape, format_name(operand), *notes]
+    )

@@ -1,10 +1,40 @@
 """Nest as text."""
 
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable
+
 from sparsa.compiler.notation.expressions import Access, Reduce, array_operand, substitute
-from sparsa.compiler.notation.notation_printer import show
+from sparsa.compiler.notation.notation_printer import format_operand, show
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
-from sparsa.compiler.schedule.nest import WHOLLY
+from sparsa.compiler.schedule.nest import WHOLLY, Stage
 from sparsa.compiler.schedule.plan import Plan
+from sparsa.compiler.schedule.sequence import Nest
+
+
+def format_assignment(stage: Stage) -> str:
+    return f"{show(stage.target)} = {show(stage.value, casts=False)}"
+
+
+def format_nest(nest: Nest, heading: Callable[[Nest], str]) -> str:
+    lines = [
+        f"# {own.operand.name} is first copied to whole cache lines, if its rows are gathered often"
+        for own in nest.realigned
+    ]
+    for stage in nest.stages:
+        kept = ", one block of rows at a time" if stage.result in nest.private else ""
+        details = [f"result {format_operand(stage.result)}{kept}"]
+        for schedule, plan in zip(stage.schedules, stage.plans):
+            details += f"schedule {schedule}", format_plan(plan)
+        lines += format_assignment(stage.initial), textwrap.indent("\n".join(details), "    ")
+    if nest.alternative:
+        lines.append("or, if one row is too much work:")
+        lines += (textwrap.indent(format_nest(other, heading), "    ") for other in nest.alternative)
+    if title := heading(nest):
+        return f"kernel, {title}\n" + textwrap.indent("\n".join(lines), "    ")
+    notes = [f"    {note}" for note in lines[: len(nest.realigned)]]
+    return "\n".join([f"kernel {lines[len(notes)]}", *lines[len(notes) + 1 :], *notes])
 
 
 def format_plan(plan: Plan) -> str:
@@ -34,7 +64,8 @@ def format_plan(plan: Plan) -> str:
         line(_header(plan, move))
         depth += 1
         for prefetch in move.loop.prefetches if move.is_last else ():
-            line(f"prefetch {show(prefetch.access)}, {prefetch.distance} ahead")
+            rule = next((f", {own}" for own in plan.memory.prefetches if own.prefetch == prefetch), "")
+            line(f"prefetch {show(prefetch.access)}, {prefetch.distance} ahead{rule}")
         for temporary in plan.temporaries.get(move, ()):
             over = ", ".join(dict.fromkeys(inner.loop.name for inner in temporary.moves))
             line(f"temporary[{over}] = {show(temporary.expression, casts=False)}")
@@ -55,11 +86,13 @@ def format_plan(plan: Plan) -> str:
             if plan.scatters or plan.rounds
             else f"{target} = {show(finished, casts=False)}"
         )
+    if streaming := plan.memory.streaming:
+        lines.append(f"# {stage.target.operand.name} is {streaming}")
     return "\n".join(lines)
 
 
 def _fold(place: str, reduction: Reduce, value: str) -> str:
-    return f"{place} += {value}" if reduction.is_sum else f"{place} = {reduction.function.name}({place}, {value})"
+    return f"{place} += {value}" if reduction.is_sum else f"{place} = {reduction.monoid.combine.name}({place}, {value})"
 
 
 def _header(plan: Plan, move: LoweredLoop) -> str:

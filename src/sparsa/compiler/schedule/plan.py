@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from sparsa.backends.llvm.target import Target
 from sparsa.compiler.notation.expressions import (
     Access,
     Expression,
@@ -18,6 +19,7 @@ from sparsa.compiler.notation.expressions import (
 )
 from sparsa.compiler.notation.notation_printer import show
 from sparsa.compiler.notation.presence import footprint, holds, presence
+from sparsa.compiler.notation.promotion import accumulator_dtype
 from sparsa.compiler.schedule.assembly_plan import Assembly, plan_assembly
 from sparsa.compiler.schedule.intrinsics import LARGEST_TILE, DotProduct
 from sparsa.compiler.schedule.legality import (
@@ -29,6 +31,7 @@ from sparsa.compiler.schedule.legality import (
     walkers,
 )
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop, expand
+from sparsa.compiler.schedule.memory_plan import MemoryPlan
 from sparsa.compiler.schedule.nest import Stage
 from sparsa.compiler.schedule.provenance import Axis, Cut, Fusion
 from sparsa.compiler.schedule.space import LevelIterator
@@ -61,6 +64,7 @@ class Plan:
     privatised: bool  # whether each task folds into its own copy of the result
     temporaries: dict[LoweredLoop, tuple[Temporary, ...]]
     assembly: Assembly | None
+    memory: MemoryPlan = field(default=MemoryPlan(), kw_only=True)
 
     @property
     def intrinsic(self) -> DotProduct | None:
@@ -299,3 +303,9 @@ def _plan_temporary(stage: Stage, moves: Sequence[LoweredLoop], start: int, expr
                     f"{show(expression, casts=False)} has no place for each entry. Take pos of that loop first."
                 )
     return Temporary(expression, tuple(chosen), tuple(walked))
+
+
+def vector_lanes(stage: Stage, target: Target) -> int:
+    """Of a vectorized loop that gathers nothing."""
+    widest = max((access.dtype.itemsize for access in stage.walked if access.subscripts), default=1)
+    return min(target.lanes(accumulator_dtype(stage.term.dtype).itemsize), 2 * target.lanes(widest))

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from sparsa.compiler.schedule.nest import Stage
-from sparsa.compiler.schedule.plan import Plan, make_plan
 from sparsa.compiler.schedule.recording import REWRITES, Step
 from sparsa.compiler.schedule.steps import Steps
 from sparsa.errors import ScheduleError
@@ -98,19 +97,6 @@ def with_operand_names(schedule: Schedule, names: Mapping[str, str]) -> Schedule
 
     steps = (replace(step, given=tuple((role, renamed(role, v)) for role, v in step.given)) for step in schedule._steps)
     return Schedule(tuple(steps))
-
-
-def apply_schedule(schedule: Schedule, stage: Stage) -> Plan:
-    return apply_steps(schedule, stage, _plan_for_processor)
-
-
-def _plan_for_processor(stage: Stage) -> Plan:
-    if bound := next((loop for loop in stage.loops if loop.binding), None):
-        raise ScheduleError(
-            f"only a GPU has a {bound.binding!r} for {bound.name!r}, and the operands are on the CPU. "
-            'Move them with to("cuda"), or use parallel and vectorize.'
-        )
-    return make_plan(stage)
 
 
 def apply_steps(schedule: Schedule, stage: Stage, plan: Callable[[Stage], T]) -> T:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from sparsa.backends.llvm.target import Target
@@ -71,6 +71,12 @@ class StageAnalysis:
         if chosen != default:
             self.taken[name] = self.knobs[name]
         return chosen
+
+    def vary(self, rules: Callable[[StageAnalysis], Schedule], knobs: Knobs) -> tuple[Schedule, list[Knobs]]:
+        """The schedule for these knobs, which may be illegal; and the knobs that differ from them in one choice."""
+        self.knobs, self.offered, self.taken = knobs, {}, {}
+        schedule, self.knobs = rules(self), self.taken
+        return schedule, [{**self.knobs, name: other} for name, others in self.offered.items() for other in others]
 
     def uses(self, access: Access, axis: Axis) -> bool:
         return axis in self.space.axes_of(access)

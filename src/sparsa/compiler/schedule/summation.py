@@ -157,7 +157,12 @@ def scattered_rows(plan: Plan) -> ScatteredRows | None:
 
 def scatters_single_values(plan: Plan) -> bool:
     """Whether terms go to the result one by one. Counting them would take half as long again as adding them."""
-    if not (sum_lengths(plan) and plan.scatters and repeats_often(plan)) or plan.assembly or outer_cut(plan):
+    if (
+        not (sum_lengths(plan) and plan.scatters and repeats_often(plan))
+        or plan.assembly
+        or plan.stage.is_bound
+        or outer_cut(plan)
+    ):
         return False
     operand, rows = plan.stage.target.operand, scattered_rows(plan)
     return rows is None or all(operand.shape[d].constant == 1 for d in operand.order[-rows.dimensions :])

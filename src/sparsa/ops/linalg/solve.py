@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 
 import numpy as np
@@ -13,9 +14,18 @@ from sparsa.array import interop
 from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.graph.assertions import Assert
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.nodes import Cotangents, Graph, Scan
-from sparsa.compiler.graph.views import densified, everywhere, indices_for
-from sparsa.compiler.notation.expressions import Access, Operand, apply, array_operand, cast, total
+from sparsa.compiler.graph.nodes import Backward, Scan
+from sparsa.compiler.graph.views import densified
+from sparsa.compiler.notation.expressions import (
+    Access,
+    Operand,
+    apply,
+    array_operand,
+    cast,
+    everywhere,
+    indices_for,
+    total,
+)
 from sparsa.compiler.notation.presence import masked
 from sparsa.compiler.notation.promotion import accumulator_dtype, is_inexact
 from sparsa.dispatch.dispatcher import call
@@ -202,9 +212,9 @@ def _solved(trace: Trace, system: _System, b: Any, x0: Any = None, atol: Any = 0
 
     x = zeros if x0 is None else where(size > 0, x0 / scale, 0)
     r, zero = b if x0 is None else b - system.times(A, x), full((), 0, np.int64)
-    backward = functools.partial(_backward, system, b.operand)
+    node = functools.partial(_SolverLoop, system=system, b=b.operand)
     best = full(size.shape, np.inf, real.dtype)
-    return repeat_until(restart, full((), False, bool), x, r, best, zero, zero, backward=backward)[0] * scale
+    return repeat_until(restart, full((), False, bool), x, r, best, zero, zero, node=node)[0] * scale
 
 
 def _worst(norms: Any) -> Any:
@@ -220,24 +230,28 @@ def _asserted(gives_up: Any, counts: Sequence[Any], norms: Sequence[Any]) -> Any
     return TensorTracer(trace, result)
 
 
-def _backward(
-    system: _System, b: Operand, loop: Scan, graph: Graph, cotangents: Cotangents, wanted: Sequence[bool]
-) -> Cotangents:
-    """With `y` solving the transposed system for the cotangent, `b` gets `y`, and `A` gets `-y @ x.T` at its entries.
+@dataclass(frozen=True, eq=False)
+class _SolverLoop(Scan):
+    system: _System
+    b: Operand
 
-    Those are ordinary nodes and another solve, so they can be differentiated again.
-    """
-    x, given, A = loop.results[1], cotangents[1], system.A
-    if given is None:
-        return [None] * len(loop.operands)
-    with Trace(graph).active() as trace:
-        y = _solved(trace, system._replace(is_transposed=not system.is_transposed), TensorTracer(trace, given)).operand
-    parts = {b: y}
-    if wanted[loop.operands.index(A)]:
-        entry = everywhere(A)
-        columns = indices_for([*A.shape, *x.shape[1:]])[2:]
-        row, column = entry[::-1] if system.is_transposed else entry
-        product = total(columns, apply("multiply", Access(y, (row, *columns)), Access(x, (column, *columns))))
-        value = cast(apply("negative", product), A.dtype)
-        parts[A] = define(graph, entry, masked(Access(A, entry), value) if A.is_sparse else value)
-    return [parts.pop(operand, None) for operand in loop.operands]
+    def pull_back(self, backward: Backward, cotangents: Sequence[Operand | None]) -> None:
+        """With `y` solving the transposed system for the cotangent, `b` gets `y`, and `A` gets `-y @ x.T` at its
+        entries.
+
+        Those are ordinary nodes and another solve, so they can be differentiated again.
+        """
+        graph, system, x, given, A = backward.graph, self.system, self.results[1], cotangents[1], self.system.A
+        if given is None:
+            return
+        with Trace(graph).active() as trace:
+            transposed = system._replace(is_transposed=not system.is_transposed)
+            y = _solved(trace, transposed, TensorTracer(trace, densified(graph, given))).operand
+        backward.add(self.b, y)
+        if backward.wants(A):
+            entry = everywhere(A)
+            columns = indices_for([*A.shape, *x.shape[1:]])[2:]
+            row, column = entry[::-1] if system.is_transposed else entry
+            product = total(columns, apply("multiply", Access(y, (row, *columns)), Access(x, (column, *columns))))
+            value = cast(apply("negative", product), A.dtype)
+            backward.add(A, define(graph, entry, masked(Access(A, entry), value) if A.is_sparse else value))

@@ -18,6 +18,7 @@ from pathlib import Path
 import llvmlite
 import numpy as np
 
+from sparsa import errors
 from sparsa.backends.cpu.runtime.settings import cache_folder, cache_limit
 from sparsa.backends.llvm.machine import host_target
 
@@ -33,7 +34,7 @@ def _compiler_digest() -> bytes:
     """Everything but the program that decides what code is generated, Sparsa's own source included."""
     python = sys.implementation.cache_tag, sys.abiflags
     digest = hashlib.sha256(repr((python, llvmlite.__version__, np.__version__, host_target())).encode())
-    for folder, _, names in sorted(os.walk(Path(__file__).parents[1])):
+    for folder, _, names in sorted(os.walk(Path(errors.__file__).parent)):
         for name in sorted(names):
             if name.endswith(".py"):
                 with open(os.path.join(folder, name), "rb") as source:

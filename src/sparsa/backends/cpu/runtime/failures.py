@@ -100,9 +100,8 @@ def raise_failure(status: bytes) -> None:
 class Status:
     """The outcome of one call, shared by its kernels and threads. The first failure is kept."""
 
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
-        self.words = builder.local(INDEX, STATUS_WORDS, "status")
+    def __init__(self, builder: Builder, words: Expression) -> None:
+        self.builder, self.words = builder, words
         builder.store(self.words, 0, 0)
 
     @property

@@ -1,4 +1,6 @@
-"""The parts of CPython's and NumPy's C interfaces that generated entries use."""
+"""The parts of CPython's and NumPy's C interfaces that the Python entry uses."""
+
+from __future__ import annotations
 
 import ctypes
 import functools
@@ -7,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsa.backends.cpu.runtime.calling_convention import FIRST_ARRAY_TYPE, OPAQUE, array_type
 from sparsa.backends.cpu.runtime.failures import raise_failure
 from sparsa.backends.cpu.runtime.linker import define_symbol
 from sparsa.compiler.loop.types import NUMPY_DTYPES, bfloat16_dtype, bfloat16_may_exist
@@ -19,23 +22,26 @@ DATA, RANK, SHAPE, STRIDES, _BASE, DTYPE, FLAGS = range(_HEAD, _HEAD + 56, 8)
 C_CONTIGUOUS, F_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x2, 0x100, 0x400
 
 _FAST_CALL = 0x80
+BYTE_ORDER, TYPE_NUMBER = _HEAD + 10, _HEAD + 12  # in a dtype
+
 _PYTHON_FUNCTIONS = (
     *("PyBytes_FromStringAndSize", "PyCapsule_GetPointer", "PyCapsule_New", "PyErr_Clear", "PyErr_Occurred"),
-    *(
-        "PyComplex_ImagAsDouble",
-        "PyComplex_RealAsDouble",
-        "PyFloat_AsDouble",
-        "PyLong_AsLongLong",
-        "PyLong_AsUnsignedLongLong",
-    ),
-    *("PyEval_RestoreThread", "PyEval_SaveThread", "PyLong_FromLongLong", "PyObject_CallOneArg"),
-    *("PyErr_CheckSignals", "PyTuple_GetItem", "PyTuple_New", "PyTuple_SetItem", "Py_DecRef", "Py_IncRef"),
+    *("PyComplex_ImagAsDouble", "PyComplex_RealAsDouble", "PyFloat_AsDouble", "PyLong_AsDouble", "PyErr_NoMemory"),
+    *("PyLong_AsLongLong", "PyLong_AsUnsignedLongLong", "PyLong_AsVoidPtr", "PyLong_FromLongLong"),
+    *("PyEval_RestoreThread", "PyEval_SaveThread", "PyObject_CallOneArg", "PyErr_CheckSignals"),
+    *("PyTuple_GetItem", "PyTuple_New", "PyTuple_SetItem", "Py_DecRef", "Py_IncRef"),
 )
-_NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182, "PyArray_SetBaseObject": 282}
+_NUMPY_FUNCTIONS = {"PyArray_NewCopy": 85, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
+
+# The convention's type for each of NumPy's type numbers, and the dtype for each type. Other libraries' numbers start at
+# 256.
+TYPE_NUMBERS = 512
+_ARRAY_TYPES = np.full(TYPE_NUMBERS, OPAQUE, np.int64)
+_DTYPES = np.full(FIRST_ARRAY_TYPE + len(NUMPY_DTYPES) + 1, None)
 
 
-def dtype_symbol(dtype: np.dtype[Any]) -> str:
-    return f"sparsa_dtype_{dtype.name}"
+def _note_dtype(dtype: np.dtype[Any]) -> None:
+    _ARRAY_TYPES[dtype.num], _DTYPES[array_type(dtype)] = array_type(dtype), np.dtype(dtype.name)
 
 
 def data_address(array: np.ndarray[Any, Any]) -> int:
@@ -59,15 +65,22 @@ def define_symbols() -> None:
     table = _python_function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(capsule, None)
     for name, slot in _NUMPY_FUNCTIONS.items():
         define_symbol(name, word(table + 8 * slot).value)
-    objects = {"sparsa_none": None, "sparsa_array_type": np.ndarray, "sparsa_raise": raise_failure}
-    for name, value in (objects | {dtype_symbol(dtype): dtype for dtype in NUMPY_DTYPES}).items():
-        define_symbol(name, id(value))
+    objects = {"none": None, "raise": raise_failure} | {
+        kind.__name__: kind for kind in (np.ndarray, bool, int, float, complex)
+    }
+    for name, value in objects.items():
+        define_symbol(f"sparsa_{name}", id(value))
+    for name, array in ("array_types", _ARRAY_TYPES), ("dtypes", _DTYPES):
+        define_symbol(f"sparsa_{name}", data_address(array))
+    for dtype in map(np.dtype, np.typecodes["All"]):  # some have two numbers, as `long` and `long long` do
+        if dtype in NUMPY_DTYPES:
+            _note_dtype(dtype)
 
 
-def define_bfloat16_symbol() -> None:
-    """Code for bfloat16 is only ever loaded once such an array exists, which may be long after the other symbols."""
+def note_bfloat16() -> None:
+    """Code for bfloat16 is only ever loaded once such an array exists, which may be long after the other dtypes."""
     if bfloat16_may_exist():
-        define_symbol(dtype_symbol(bfloat16_dtype()), id(bfloat16_dtype()))
+        _note_dtype(bfloat16_dtype())
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -79,12 +92,16 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
-@functools.cache  # a call that fails is traced and linked again each time
-def as_builtin(address: int) -> Callable[..., Any]:
-    """A `METH_FASTCALL` function as a Python callable, which holds on to its own definition."""
-    definition = _MethodDefinition(b"compiled", address, _FAST_CALL, None)
-    create = _python_function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    builtin: Callable[..., Any] = create(ctypes.addressof(definition), definition, None)
-    # CPython reads the definition while it frees the function, so the definition is never freed.
+@functools.cache
+def _definition(entry: int) -> _MethodDefinition:
+    """CPython reads it while it frees a function, so it is never freed."""
+    definition = _MethodDefinition(b"compiled", entry, _FAST_CALL, None)
     _python_function("Py_IncRef", None, ctypes.py_object)(definition)
+    return definition
+
+
+def as_builtin(entry: int, program: int) -> Callable[..., Any]:
+    """The `METH_FASTCALL` function at `entry`, bound to a program's address."""
+    create = _python_function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    builtin: Callable[..., Any] = create(ctypes.addressof(_definition(entry)), program, None)
     return builtin

@@ -1,14 +1,17 @@
 """Native helper routines, such as checks and sorts, written with the Loop builder."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsa.backends.cpu.runtime.entry import Entry, build_entry, load_entry
-from sparsa.backends.cpu.runtime.interpreter import C_CONTIGUOUS
+from sparsa.backends.cpu.runtime.calling_convention import INTEGER, Caller, build_program
+from sparsa.backends.cpu.runtime.support import load_program
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import ZERO, Expression, Value, as_index
+from sparsa.compiler.loop.statements import Module
 from sparsa.compiler.loop.types import INDEX
 from sparsa.errors import CompilerError
 
@@ -37,26 +40,28 @@ class Routine:
         entry = self._entries.get(kinds)
         if entry is None:
             key = f"{self._body.__module__}.{self._body.__qualname__}{kinds}"
-            entry, _ = load_entry(key, lambda: build_entry(len(kinds), lambda entry: self._build(entry, kinds)))
+            entry, _ = load_program(key, lambda: self.module(kinds))
             self._entries[kinds] = entry
-        result = entry(*arguments)
+        result = entry(*[a if a is None or isinstance(a, np.ndarray) else int(a) for a in arguments])
         if result is None:
             raise CompilerError(f"{self._body.__name__} takes plain, aligned, contiguous, one-dimensional arrays")
         return result
 
-    def _build(self, entry: Entry, kinds: tuple[Any, ...]) -> None:
-        builder: Builder = entry.builder
+    def module(self, kinds: tuple[Any, ...]) -> Module:
+        return build_program(len(kinds), lambda caller: self._build(caller, kinds))
+
+    def _build(self, caller: Caller, kinds: tuple[Any, ...]) -> None:
+        builder: Builder = caller.builder
         parameters: list[Array | Expression | None] = []
-        elements: Expression = ZERO
         for position, kind in enumerate(kinds):
             if isinstance(kind, np.dtype):
-                array = entry.array(position, kind, 1, C_CONTIGUOUS)
+                array = caller.array(position, kind, 1, "array")
                 parameters.append(Array(array.data, array.shape[0]))
-                elements += array.shape[0]
             else:
-                parameters.append(None if kind is None else entry.scalar(position, INDEX))
+                parameters.append(None if kind is None else caller.scalar(position, INDEX))
+        caller.detach_for(sum((array.length for array in parameters if isinstance(array, Array)), ZERO))
         result = builder.local(INDEX, 1, "result")
-        with entry.working(elements), builder.kernel("routine"):
+        with builder.kernel("routine"):
             returned = self._body(builder, *parameters)
             builder.store(result, 0, as_index(0 if returned is None else returned))
-        entry.finish([entry.integer(result[0])])
+        caller.finish([(INTEGER, 0, result[0])])

@@ -1,11 +1,16 @@
-"""Loads the thread pool and the allocator, once, and keeps them usable after a fork."""
+"""Loads the thread pool, the allocator and the Python entry, once, and keeps them usable after a fork."""
+
+from __future__ import annotations
 
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from sparsa.backends.cpu.runtime import allocator, forking, interpreter, threads
+from sparsa.backends.cpu.runtime import allocator, forking, interpreter, python_entry, threads
+from sparsa.backends.cpu.runtime.calling_convention import PROGRAM
 from sparsa.backends.cpu.runtime.linker import Library, define_symbol, load_library
 from sparsa.backends.cpu.runtime.openmp import openmp_functions
 from sparsa.backends.cpu.runtime.settings import core_count, memory_limit, requested_threads, thread_count
@@ -21,7 +26,6 @@ _EXPORTS = (
     allocator.STATE,
     allocator.ALLOCATE,
     allocator.RELEASE,
-    allocator.RELEASE_CAPSULE,
 )
 
 
@@ -30,7 +34,8 @@ def _build() -> Module:
     threads.define_pool(builder)
     allocator.define_allocator(builder)
     forking.define_handlers(builder)
-    builder.functions = {name: replace(function, glue=True) for name, function in builder.functions.items()}
+    python_entry.define_entry(builder)
+    builder.functions = {name: replace(own, glue=name != "describe") for name, own in builder.functions.items()}
     return builder.module([(part.STATE, part.STATE_BYTES) for part in (threads, allocator, forking)])
 
 
@@ -65,7 +70,13 @@ def share_threads_with(host: str) -> None:
             _call(_load(), threads.JOIN_HOST, *functions, not requested_threads())
 
 
-def ensure_support() -> None:
+def ensure_support() -> Library:
+    interpreter.note_bfloat16()
     with LLVM_LOCK:
-        _load()
-    interpreter.define_bfloat16_symbol()
+        return _load()
+
+
+def load_program(key: str, build: Callable[[], Module]) -> tuple[Callable[..., Any], Library]:
+    """A program as a Python function, which gives None if the program declines its arguments."""
+    entry, library = ensure_support().address(python_entry.ENTRY), load_library(key, build)
+    return interpreter.as_builtin(entry, library.address(PROGRAM)), library

@@ -61,6 +61,11 @@ def count_tasks(work: Expression, limit: Expression, per_thread: int) -> Express
     return call(COUNT_TASKS, INDEX, work, limit, per_thread)
 
 
+def even_share(extent: Expression, task: Expression, tasks: Expression) -> Expression:
+    """`extent * task // tasks`, without overflow."""
+    return extent // tasks * task + extent % tasks * task // tasks
+
+
 def atomic(name: str, words: Expression, word: Value, *operands: Value) -> Expression:
     return Operation(INDEX, f"atomic_{name}", (offset(words, word), *(typed(value, INDEX) for value in operands)))
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from sparsa.compiler.graph.nodes import Compute, Convert, Graph
+from sparsa.compiler.graph.conversions import Convert
+from sparsa.compiler.graph.nodes import Compute, Graph
+from sparsa.compiler.graph.views import viewed
 from sparsa.compiler.notation.expressions import Access, Extent, Operand, subexpressions
 from sparsa.compiler.notation.sizes import Size
 
@@ -12,10 +14,11 @@ from sparsa.compiler.notation.sizes import Size
 def derived_constants(graph: Graph, arguments: Collection[Operand]) -> frozenset[Operand]:
     """The constant arguments, and what is computed from them alone. Never an output, which may be changed."""
     constants, sizes = set(arguments), {size.root for operand in arguments for size in operand.shape}
+    outputs = set(viewed(graph, graph.outputs))
     for node in graph.nodes if arguments else ():
         if isinstance(node, Compute | Convert) and node.operands and constants.issuperset(node.operands):
             is_sized = all(size.constant is not None or size.root in sizes for size in _sizes_used(node))
-            if is_sized and node.result not in graph.outputs and not _looks_up(node):
+            if is_sized and node.result not in outputs and not _looks_up(node):
                 constants.add(node.result)
     return frozenset(constants)
 

@@ -12,19 +12,9 @@ import collections
 from collections.abc import Sequence
 from dataclasses import replace
 
+from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.loop_order import Problem, arrange
-from sparsa.compiler.graph.nodes import (
-    BoundsCheck,
-    Compute,
-    Convert,
-    CustomOp,
-    Graph,
-    HostCallback,
-    Node,
-    Scan,
-    View,
-    writes_in_place,
-)
+from sparsa.compiler.graph.nodes import Compute, Graph, Node
 from sparsa.compiler.graph.passes.masking import with_mask
 from sparsa.compiler.graph.tasks import with_index_names
 from sparsa.compiler.notation.expressions import (
@@ -53,7 +43,7 @@ _DEEPEST_EXPRESSION = 64  # the passes recurse, with several of Python's frames 
 _MOST_REPEATED_OPERATIONS = 4
 _CHEAP = frozenset(
     {"add", "subtract", "multiply", "divide", "floor_divide", "remainder", "negative", "positive", "square", "abs"}
-    | {"relu", "leaky_relu", "maximum", "minimum", "where", "padded", "window"}
+    | {"relu", "leaky_relu", "maximum", "minimum", "where", "padded", "window", "quotient"}
     | {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 )
 
@@ -63,7 +53,7 @@ def fuse(graph: Graph) -> None:
     for place, node in enumerate(graph.nodes):
         for operand in dict.fromkeys(node.operands):
             readers[operand].append(place)
-    barriers = [*(place for place, node in enumerate(graph.nodes) if writes_in_place(node)), len(graph.nodes)]
+    barriers = [*(place for place, node in enumerate(graph.nodes) if node.writes), len(graph.nodes)]
     for place, producer in enumerate(graph.nodes):
         if isinstance(producer, Compute) and producer.schedule is None:
             producer = graph.nodes[place] = replace(producer, value=simplified(producer.value))
@@ -109,7 +99,7 @@ def _offer(graph: Graph, producer: Compute, places: Sequence[int], barrier: int)
         if not outer_reductions(producer.value):
             graph.nodes[number] = _inline(producer, consumer, is_only_use) or consumer
         elif is_only_use and isinstance(consumer, Compute):
-            graph.nodes[number] = _finish(producer, consumer) or consumer
+            graph.nodes[number] = _as_epilogue(producer, consumer) or consumer
 
 
 def _value_at(producer: Compute, access: Access) -> Expression:
@@ -166,7 +156,7 @@ def _spanned(read: Access) -> set[Expression]:
     return {*read.subscripts, *free_indices(*windows)}
 
 
-def _skip_copy(producer: Compute, consumer: Compute | Convert | View | HostCallback | Scan | CustomOp) -> Node | None:
+def _skip_copy(producer: Compute, consumer: Node) -> Node | None:
     """Whatever reads an exact copy can read the original."""
     copied, result = producer.value, producer.result
     if not isinstance(copied, Access) or copied.subscripts != producer.target.subscripts:
@@ -180,27 +170,14 @@ def _skip_copy(producer: Compute, consumer: Compute | Convert | View | HostCallb
     ):
         return None
 
-    def swapped(operand: Operand) -> Operand:
-        return original if operand is result else operand
-
     if isinstance(consumer, Compute):
         if original.name != result.name or (consumer.source and consumer.source.operand is result):
             return None
         return replace(consumer, value=_with_value(producer, consumer.value))
-    if isinstance(consumer, CustomOp):
-        return consumer.reading(original, result)
-    if isinstance(consumer, Scan):
-        carries, slices = (
-            tuple(link._replace(outer=swapped(link.outer)) for link in links)
-            for links in (consumer.carries, consumer.slices)
-        )
-        return replace(consumer, carries=carries, slices=slices)
-    if isinstance(consumer, HostCallback):
-        return replace(consumer, operands=tuple(map(swapped, consumer.operands)))
-    return replace(consumer, source=swapped(consumer.source))
+    return consumer.reading(original, result) if consumer.skips_copies else None
 
 
-def _finish(producer: Compute, consumer: Compute) -> Compute | None:
+def _as_epilogue(producer: Compute, consumer: Compute) -> Compute | None:
     uses = [access for access in accesses(consumer.value) if access.operand is producer.result]
     if len(uses) != 1 or not _can_move(consumer) or outer_reductions(consumer.value) or uses[0] == consumer.source:
         return None

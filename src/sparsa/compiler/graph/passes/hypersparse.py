@@ -12,13 +12,13 @@ from dataclasses import replace
 import numpy as np
 
 from sparsa.compiler.formats.format import parts_of
-from sparsa.compiler.graph.conversion_nodes import MOST_DENSE_ROWS, without_repeats
+from sparsa.compiler.graph.conversions import MOST_DENSE_ROWS, without_repeats
+from sparsa.compiler.graph.folding import count_all, count_present
 from sparsa.compiler.graph.graph_builder import store
 from sparsa.compiler.graph.loop_order import Problem, arrange
-from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan, View
+from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
 from sparsa.compiler.graph.passes.fusion import is_manageable
-from sparsa.compiler.graph.stored_reductions import count_all, count_present
-from sparsa.compiler.graph.views import everywhere
+from sparsa.compiler.graph.views import View
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
     Access,
@@ -31,6 +31,7 @@ from sparsa.compiler.notation.expressions import (
     accesses,
     apply,
     cast,
+    everywhere,
     free_indices,
     map_children,
     outer_reductions,
@@ -41,6 +42,7 @@ from sparsa.compiler.notation.expressions import (
 )
 from sparsa.compiler.notation.presence import ALWAYS, both, deciding_indices, either, holds, masked, presence
 from sparsa.compiler.notation.sizes import Size
+from sparsa.compiler.notation.symbolic import evaluate_rule
 
 _LARGEST_EXPRESSION = 2000  # nodes
 _TRUE, _FIRST = Number(np.dtype(bool), True), Number(INDEX_DTYPE, 0)
@@ -192,8 +194,8 @@ class _Rewriter:
                 raise _NeedsDenseError
             folded = store(graph, replace(reduction, body=body), is_sparse=False)
             count = apply("subtract", count, count_present(graph, over, body, is_sparse=False))
-        others = cast(apply("multiply", count, other), other.dtype) if reduction.is_sum else other
-        whole = cast(apply(reduction.function.name, folded, others), reduction.dtype)
+        others = cast(evaluate_rule(reduction.monoid.repeated, other, count), other.dtype)
+        whole = cast(apply(reduction.monoid.combine.name, folded, others), reduction.dtype)
         return apply("where", apply("greater", count, Number(count.dtype, 0)), whole, folded)
 
     def _add_reader(self, node: Compute) -> None:

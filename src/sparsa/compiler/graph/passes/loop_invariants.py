@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from sparsa.compiler.graph.nodes import Compute, Graph, HostCallback, Node, Scan, View, writes_in_place
-from sparsa.compiler.graph.views import copy
+from sparsa.compiler.graph.callbacks import HostCallback
+from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
+from sparsa.compiler.graph.views import View, copy
 from sparsa.compiler.notation.expressions import Operand, outer_reductions, sparse_accesses
 
 
@@ -48,7 +49,7 @@ def _hoist(graph: Graph, loop: Scan) -> None:
         result for node in graph.nodes for result in node.results
     }  # a backward loop repeats the forward one's nodes
     nodes, body.nodes = body.nodes, []
-    is_tied = any(map(writes_in_place, nodes))
+    is_tied = any(node.writes for node in nodes)
     for node in nodes:
         stays = not varying.isdisjoint(node.operands) or not set(node.results).isdisjoint(body.outputs)
         if not (stays or _is_about_patterns(node)):

@@ -1,8 +1,11 @@
 """Specialises programs on feature widths, up to a handful of them."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
 
-from sparsa.compiler.graph.graph_printer import fingerprint
+from sparsa.compiler.graph.fingerprint import fingerprint
+from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.notation.expressions import Access, Operand, accesses, outer_reductions
 from sparsa.compiler.notation.presence import deciding_dimensions
@@ -17,7 +20,8 @@ _SEEN: dict[str, set[tuple[int, ...]]] = {}
 def _ids(graph: Graph) -> set[Operand]:
     computed = (node for node in graph.all_nodes() if isinstance(node, Compute))
     subscripts = (s for node in computed for access in accesses(node.value, node.target) for s in access.subscripts)
-    return {access.operand for access in accesses(*subscripts)}
+    checked = (node.subscript for node in graph.all_nodes() if isinstance(node, BoundsCheck))
+    return {access.operand for access in accesses(*subscripts, *checked)}
 
 
 def _widths(graph: Graph) -> list[Size]:

@@ -33,7 +33,7 @@ class Cursors:
         self.shape = [frame.size(index.extent) for index in space.indices]
 
     def view(self, iterator: LevelIterator) -> LevelView:
-        return self.frame.part(iterator.operand, self.space.part).levels[iterator.depth]
+        return self.frame.level(iterator, self.space.part)
 
     def _index_at(self, number: int, place: Expression) -> Expression:
         """Undoes a `permuted` coordinate. Only one structure in a stage has any."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sparsa.compiler.loop.loop_expressions import ONE, TRUE, ZERO, Expression, Sum, Symbol, all_of, as_index, maximum
-from sparsa.compiler.loop.types import INDEX, arithmetic_type, type_of
+from sparsa.compiler.loop.types import INDEX
 from sparsa.compiler.lower.frame import Frame
 from sparsa.compiler.lower.iterate.coiteration import merge, slots_within
 from sparsa.compiler.lower.iterate.counted_loops import Iteration, Shape, count
@@ -23,6 +23,7 @@ from sparsa.compiler.notation.presence import Presence
 from sparsa.compiler.schedule.legality import carried_axes, gathered, is_driven_by, walkers
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
 from sparsa.compiler.schedule.nest import WHOLLY, Stage
+from sparsa.compiler.schedule.plan import vector_lanes
 from sparsa.compiler.schedule.provenance import Axis, Positions
 from sparsa.compiler.schedule.space import LevelIterator, part_format
 
@@ -81,10 +82,7 @@ class LoopEmitter:
             return Shape(1, move.unroll, exits=1 < move.unroll <= _MOST_EXITS and self._may_exit(move))
         if move.loop.intrinsic:
             return Shape(move.loop.intrinsic.lanes, WHOLLY)
-        target = self.frame.target
-        lanes = target.lanes(arithmetic_type(type_of(self.stage.term.dtype)).size)
-        widest = max((access.dtype.itemsize for access in self.stage.walked if access.subscripts), default=1)
-        lanes = min(lanes, 2 * target.lanes(widest))
+        target, lanes = self.frame.target, vector_lanes(self.stage, self.frame.target)
         dtypes = [access.dtype for access in gathered(self.stage, move.axis)] if move.axis else []
         if not target.gathers_fast(dtypes):
             return Shape(lanes, move.unroll, scalar_tail=True)

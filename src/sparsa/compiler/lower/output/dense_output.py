@@ -38,7 +38,7 @@ from sparsa.compiler.lower.long_sums import RowCounts, Rows, in_rounds, row_coun
 from sparsa.compiler.lower.output.layout_copies import run_copy
 from sparsa.compiler.lower.output.streaming import in_bands, streams
 from sparsa.compiler.lower.partitioning import choose_task_count, for_each_element, in_ranges, in_tasks
-from sparsa.compiler.lower.prefetch_policy import by_prefetching
+from sparsa.compiler.lower.prefetch import by_prefetching
 from sparsa.compiler.lower.reduce import Accumulator, combine
 from sparsa.compiler.lower.temporaries import Temporaries
 from sparsa.compiler.notation.expressions import Reduce
@@ -144,7 +144,7 @@ class Writer:
             with with_position_table(emitter.cursors, self.plan, point) as inside:
                 self.counts, name = counts_of(task), self.stage.target.operand.name
                 data = self.counts.data if self.counts else self.builder.let(data_of(task), name)
-                in_bands(emitter, self.plan, inside, data, functools.partial(self.run_from, start))
+                in_bands(self.frame, self.plan, inside, data, functools.partial(self.run_from, start))
 
         if place is None:
             rest(0, Point(), ZERO)
@@ -171,7 +171,7 @@ class Writer:
     def _run_from(self, start: int, point: Point, data: Expression) -> None:
         moves, stage = self.plan.moves[start : self.plan.inner], self.stage
         compute = functools.partial(self._compute, data=data)
-        self.streamed = FALSE if self.is_private else streams(self.emitter, self.plan, data)
+        self.streamed = streams(self.frame, self.plan, data)
 
         def copy(streamed: Expression) -> None:
             self.streamed = streamed

@@ -19,7 +19,7 @@ from sparsa.compiler.lower.iterate.ranges import Ranges
 from sparsa.compiler.lower.output.append import Bounding, Counting, Filling, Layout
 from sparsa.compiler.lower.output.compaction import Ledger, close_up
 from sparsa.compiler.lower.partitioning import choose_task_count
-from sparsa.compiler.lower.prefetch_policy import decide_prefetching
+from sparsa.compiler.lower.prefetch import check_prefetch_rules
 from sparsa.compiler.notation.expressions import Access, Operand
 from sparsa.compiler.notation.presence import Both, Either
 from sparsa.compiler.schedule.assembly_plan import Assembly
@@ -53,7 +53,7 @@ def assemble(frame: Frame, plan: Plan, assembly: Assembly) -> None:
 
     room = _allocate(frame, operand, layout, ledger.scan(ledger.starts))
     with frame.kernel():
-        decide_prefetching(frame, plan)
+        check_prefetch_rules(frame, plan)
         Filling(frame, plan, layout, ledger, room).run()
     frame.buffers[operand] = close_up(frame, ledger, room, may_have_gaps=bounding.applies)
     frame.release(ledger.table)

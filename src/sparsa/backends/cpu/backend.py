@@ -1,0 +1,125 @@
+"""The CPU as a `Backend`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sparsa import heuristics
+from sparsa.backends.cpu.default_schedules import choose_schedule, flat_schedule
+from sparsa.backends.cpu.executable import Executable
+from sparsa.backends.cpu.memory_planning import plan_memory
+from sparsa.backends.cpu.program import CpuEmitter
+from sparsa.backends.cpu.runtime.calling_convention import PROGRAM, build_program
+from sparsa.backends.cpu.runtime.counters import COUNTERS
+from sparsa.backends.cpu.runtime.linker import is_loaded
+from sparsa.backends.cpu.runtime.settings import thread_count
+from sparsa.backends.cpu.runtime.support import load_program
+from sparsa.backends.llvm.machine import host_target, to_assembly, to_llvm
+from sparsa.backends.llvm.target import Target
+from sparsa.compiler.boundary import Interface
+from sparsa.compiler.graph.nodes import Compute, Graph, Node
+from sparsa.compiler.loop.loop_printer import format_function
+from sparsa.compiler.loop.statements import Module
+from sparsa.compiler.loop.vectorize import vectorize
+from sparsa.compiler.notation.expressions import Index, Operand, Structure
+from sparsa.compiler.program import Program
+from sparsa.compiler.records.cost_model import kernel_estimate
+from sparsa.compiler.records.record import processor_name
+from sparsa.compiler.schedule.nest import Stage
+from sparsa.compiler.schedule.plan import Plan, make_plan
+from sparsa.compiler.schedule.provenance import Axis
+from sparsa.compiler.schedule.schedule import Schedule, apply_steps
+from sparsa.compiler.schedule.sequence import Nest, Scheduled
+from sparsa.compiler.schedule.stage_analysis import StageAnalysis
+from sparsa.compiler.scheduling import Step
+from sparsa.errors import ScheduleError
+from sparsa.storage.profile import Profile
+
+
+class CpuBackend:
+    """For the host, or for another processor whose code is only shown."""
+
+    builds_patterns = True
+
+    def __init__(self, target: Target | None = None) -> None:
+        self.target = target or host_target()
+        self.processor = processor_name(self.target)
+
+    @functools.cached_property
+    def threads(self) -> int:
+        return thread_count()
+
+    def scatters_directly(self, node: Compute) -> bool:
+        """Sorting a short row's id would take longer than adding the row."""
+        columns = [subscript for subscript in node.target.subscripts if isinstance(subscript, Index)]
+        row = math.prod(index.extent.constant or heuristics.USUAL_ROW_ELEMENTS for index in columns)
+        return row * node.result.dtype.itemsize < heuristics.ROW_BYTES_TO_GROUP
+
+    def prepare(self, graph: Graph) -> None:
+        pass
+
+    def require(self, node: Node) -> None:
+        pass
+
+    def choose_schedule(self, analysis: StageAnalysis) -> Schedule:
+        return choose_schedule(analysis)
+
+    def plan(self, stage: Stage) -> Plan:
+        if bound := next((loop for loop in stage.loops if loop.binding), None):
+            raise ScheduleError(
+                f"only a GPU has a {bound.binding!r} for {bound.name!r}, and the operands are on the CPU. "
+                'Move them with to("cuda"), or use parallel and vectorize.'
+            )
+        return make_plan(stage)
+
+    def schedule_alone(self, node: Compute, scheduled: Scheduled) -> tuple[Nest, ...]:
+        if (flat := flat_schedule(scheduled.initial, self.target)) is None:
+            return ()
+        return (
+            Nest((replace(scheduled, schedules=(flat,), plans=(apply_steps(flat, scheduled.initial, self.plan),)),)),
+        )
+
+    def shared_axis(self, plan: Plan) -> Axis | None:
+        first = plan.moves[0]
+        return first.axis if first.opens_tasks and first.loop.variable is first.axis else None
+
+    def share_rows(self, stages: Sequence[Scheduled]) -> Sequence[Scheduled]:
+        return stages
+
+    def plan_memory(self, nest: Nest, unread: Sequence[Operand]) -> Nest:
+        return plan_memory(nest, unread, self.target)
+
+    def heading(self, nest: Nest) -> str:
+        return "by blocks of rows" * (len(nest.stages) > 1)
+
+    def lower(self, interface: Interface, steps: Sequence[Step]) -> Module:
+        return build_program(
+            interface.argument_count, lambda caller: CpuEmitter(caller, interface, self.target).emit_program(steps)
+        )
+
+    def code(self, module: Module, level: str) -> str:
+        if level == "loops":
+            return "\n\n".join(format_function(own) for own in vectorize(module).functions if own.name != PROGRAM)
+        return (to_llvm if level == "llvm" else to_assembly)(module, self.target)
+
+    def load(self, program: Program) -> Executable:
+        is_new = not is_loaded(program.key)
+        entry, library = load_program(program.key, lambda: program.module)
+        COUNTERS["compiles" if library.compiled else "cache_hits"] += is_new
+        return Executable(program.graph, program.boundary, entry)
+
+    def estimate(self, plan: Plan, sizes: Sequence[int], profiles: Mapping[Structure, Profile]) -> float:
+        return kernel_estimate(plan, sizes, profiles, self.target, self.threads)
+
+    def time(self, queue: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        queue()
+        return time.perf_counter() - start
+
+    def to_host(self, result: Any) -> Any:
+        return result

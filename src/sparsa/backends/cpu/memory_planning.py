@@ -1,0 +1,121 @@
+"""Decides what a CPU's kernel keeps private, prefetches, writes past the caches and realigns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sparsa import heuristics
+from sparsa.backends.llvm.target import Target
+from sparsa.compiler.notation.expressions import Operand
+from sparsa.compiler.schedule.legality import gathered
+from sparsa.compiler.schedule.memory_plan import MemoryPlan, PrefetchRule, Streaming
+from sparsa.compiler.schedule.nest import Prefetch
+from sparsa.compiler.schedule.plan import Plan, vector_lanes
+from sparsa.compiler.schedule.provenance import Cut
+from sparsa.compiler.schedule.sequence import Nest, Realignment
+from sparsa.compiler.schedule.space import LevelIterator, part_format
+
+
+def plan_memory(nest: Nest, unread: Sequence[Operand], target: Target) -> Nest:
+    has_row_runs = (r for r in unread if all(level.is_contiguous for level in part_format(r, 0).levels))
+    private = tuple(has_row_runs) if len(nest.stages) > 1 else ()
+    stages = (
+        replace(
+            stage,
+            plans=tuple(replace(plan, memory=_plan(plan, target, stage.result in private)) for plan in stage.plans),
+        )
+        for stage in nest.stages
+    )
+    nest = Nest(tuple(stages), private)
+    return nest if nest.plans[0].assembly else replace(nest, realigned=_realignments(nest, target))
+
+
+def _plan(plan: Plan, target: Target, is_private: bool) -> MemoryPlan:
+    loops = (loop for loop in plan.moves if loop.is_last and loop.axis)
+    rules = tuple(
+        _prefetch_rule(prefetch, next(iter(plan.walked_by(loop)), None), target)
+        for loop in loops
+        for prefetch in loop.loop.prefetches
+    )
+    last = plan.moves[-1] if plan.moves else None
+    by_coordinate = gathered(plan.stage, last.axis) if last and last.axis and last.vectorized else []
+    return MemoryPlan(
+        rules,
+        has_plain_copy=bool(rules) and all(_has_short_rows(rule.prefetch.access.operand) for rule in rules),
+        streaming=None if is_private or plan.assembly else _streaming(plan, target),
+        gathered=tuple(by_coordinate) if target.gathers_fast(access.dtype for access in by_coordinate) else (),
+    )
+
+
+def _prefetch_rule(prefetch: Prefetch, level: LevelIterator | None, target: Target) -> PrefetchRule:
+    caches = for_short_rows = heuristics.CACHES_TO_PREFETCH if level else heuristics.CACHES_TO_PREFETCH_IN_ORDER
+    if prefetch.access.is_scatter:
+        caches, for_short_rows = heuristics.CACHES_TO_PREFETCH, heuristics.CACHES_TO_PREFETCH_SINGLE_LINES
+    elif level and _has_short_rows(prefetch.access.operand):
+        caches = for_short_rows = 2 * caches
+    is_sampled = bool(level) and not prefetch.access.is_scatter
+    return PrefetchRule(prefetch, level, caches * target.cache_bytes, for_short_rows * target.cache_bytes, is_sampled)
+
+
+def _has_short_rows(operand: Operand) -> bool:
+    length = math.prod(operand.shape[dimension].constant or 0 for dimension in operand.order[1:])
+    return len(operand.shape) > 1 and 0 < length * operand.dtype.itemsize <= heuristics.SHORT_ROW_BYTES
+
+
+def _streaming(plan: Plan, target: Target) -> Streaming | None:
+    """A large result would only push operands that are read again out of the caches."""
+    touched = int(target.shared_cache_bytes * heuristics.SHARE_OF_SHARED_CACHE)
+    if _writes_aligned_lines(plan, target):
+        return None if plan.scatters else Streaming(touched // 3, touched)
+    if (width := _gathered_width(plan, target)) is None:
+        return None
+    return Streaming(
+        touched // 3, touched, (heuristics.BAND_BYTES // (width * plan.stage.target.dtype.itemsize), width)
+    )
+
+
+def _gathered_width(plan: Plan, target: Target) -> int | None:
+    """The length of the result's rows, if tasks gather each from others and write it once."""
+    result = plan.stage.target
+    if result.operand.structure or len(result.subscripts) < 2 or plan.needs_fill or not plan.stage.reduction:
+        return None
+    first, width = plan.moves[0], math.prod(size.constant or 0 for size in result.operand.shape[1:])
+    is_row_loop = first.opens_tasks and first.axis and first.loop.variable is first.axis
+    is_row_loop = is_row_loop and first.axes == plan.stage.space.axes_of(result.indices[0])
+    is_plain = all(axis.coordinate.is_plain for axis in first.axes) and not plan.walked_by(first)
+    fits = target.line_bytes < width * result.dtype.itemsize <= heuristics.BAND_BYTES
+    return width if is_row_loop and is_plain and fits and any(map(plan.walked_by, plan.moves)) else None
+
+
+def _writes_aligned_lines(plan: Plan, target: Target) -> bool:
+    """Whether rows are whole cache lines, and every vector starts at a multiple of its size within one."""
+    stage, result = plan.stage, plan.stage.target
+    if result.operand.structure or not result.subscripts or result.is_scatter:
+        return False
+    move, last = plan.moves[-1], result.indices[-1]
+    if not move.vectorized or move.loop.parallel or move.axis is None or move.axes != stage.space.axes_of(last):
+        return False
+    lanes, width = vector_lanes(stage, target), last.extent.constant or 1
+    makers = [stage.provenance.maker.get(variable) for variable in stage.provenance.ancestry(move.loop.variable)[:-1]]
+    return (
+        all(axis.coordinate.is_plain for axis in stage.space.axes)
+        and not plan.walked_by(move)
+        and all(isinstance(cut, Cut) and cut.size and cut.size % lanes == 0 for cut in makers)
+        and width % lanes == 0
+        and width * result.dtype.itemsize % target.line_bytes == 0
+    )
+
+
+def _realignments(nest: Nest, target: Target) -> tuple[Realignment, ...]:
+    """The operands whose rows a sparse level gathers, and could be whole cache lines of numbers."""
+    levels: dict[Operand, list[tuple[LevelIterator, int]]] = {}
+    for plan in nest.plans:
+        for rule in plan.memory.prefetches:
+            operand = rule.prefetch.access.operand
+            row = math.prod(operand.shape[dimension].constant or target.line_bytes for dimension in operand.order[1:])
+            may_be_lines = operand.dtype.kind != "b" and row * operand.dtype.itemsize % target.line_bytes == 0
+            if rule.level and operand.strides == "packed" and len(operand.shape) > 1 and may_be_lines:
+                levels.setdefault(operand, []).append((rule.level, plan.stage.space.part))
+    return tuple(Realignment(operand, tuple(own)) for operand, own in levels.items() if operand not in nest.results)

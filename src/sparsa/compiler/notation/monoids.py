@@ -1,0 +1,96 @@
+"""The table of reductions, and the monoids that they are made of.
+
+A monoid folds scalars, and kernels may take its terms in any grouping. A reduction has a tuple of such totals as its
+state. Each total may read those before it, as a sum of exponentials reads the maximum, so they are folded one after
+another, and row fusion runs them in one kernel. Axes, segments, bags and index notation all reduce through this table.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sparsa.compiler.notation.derivative_rules import Value, where
+from sparsa.compiler.notation.functions import FUNCTIONS, Function
+from sparsa.compiler.notation.promotion import DType, mean_dtype, sum_dtype
+
+Fold = Callable[["Monoid", Value], Value]  # folds another term over the same groups
+
+
+@dataclass(frozen=True, eq=False)
+class Monoid:
+    """`repeated(x, count)` folds so many equal terms, as the absent entries are.
+
+    `derivative(g, y, x, fold)` gives a term's cotangent from the total's; without one, they are equal.
+    """
+
+    name: str
+    combine: Function
+    identity: Callable[[DType], bool | int | float]
+    repeated: Callable[[Value, Value], Value]
+    derivative: Callable[[Value, Value, Value, Fold], Value] | None = None
+
+
+def _limit(dtype: DType, is_lowest: bool) -> bool | int | float:
+    if dtype.kind in "iu":
+        return int(np.iinfo(dtype).min if is_lowest else np.iinfo(dtype).max)
+    return not is_lowest if dtype.kind == "b" else -math.inf if is_lowest else math.inf
+
+
+def _shared_by_ties(g: Value, y: Value, x: Value, fold: Fold) -> Value:
+    return where(x.of("equal", y), g / fold(SUM, x.of("equal", y)), 0)
+
+
+SUM = Monoid("sum", FUNCTIONS["add"], lambda dtype: 0, lambda x, count: count * x)
+MAX = Monoid("max", FUNCTIONS["maximum"], lambda dtype: _limit(dtype, True), lambda x, count: x, _shared_by_ties)
+MIN = Monoid("min", FUNCTIONS["minimum"], lambda dtype: _limit(dtype, False), lambda x, count: x, _shared_by_ties)
+
+
+class Total(NamedTuple):
+    """One part of a state: the fold of `term(x, *earlier_totals)`. Without a term, it is the number of terms."""
+
+    monoid: Monoid
+    term: Callable[..., Value] | None = lambda x, *earlier: x
+
+
+COUNT = Total(SUM, None)
+
+
+def own_total(total: Value) -> Value:
+    return total
+
+
+class Reduction(NamedTuple):
+    """`dtype` gives the type that the terms are taken in, and `finish` makes the result of the totals.
+
+    One that `is_linear` need not sum repeated coordinates first. One that `vanishes` on zeros can give a sparse result.
+    """
+
+    name: str
+    dtype: Callable[[DType], DType]
+    state: tuple[Total, ...]
+    finish: Callable[..., Value] = own_total
+    is_linear: bool = False
+    vanishes: bool = True
+
+
+def _root(squares: Value) -> Value:
+    """Its gradient at zero is zero."""
+    is_zero = squares.of("equal", 0)
+    return where(is_zero, 0, where(is_zero, 1, squares).of("sqrt"))
+
+
+REDUCTIONS = {
+    reduction.name: reduction
+    for reduction in (
+        Reduction("sum", sum_dtype, (Total(SUM),), is_linear=True),
+        Reduction("mean", mean_dtype, (Total(SUM), COUNT), lambda total, count: total / count, is_linear=True),
+        Reduction("max", lambda dtype: dtype, (Total(MAX),)),
+        Reduction("min", lambda dtype: dtype, (Total(MIN),)),
+        Reduction("norm", mean_dtype, (Total(SUM, lambda x: x.of("abs").of("square")),), _root),
+    )
+}

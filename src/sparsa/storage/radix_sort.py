@@ -1,0 +1,193 @@
+"""The one native sort: a stable, parallel radix sort of places by their keys, as Loop code.
+
+Each place is packed into a word under as many bits of its keys as fit, so a pass moves one word for each. Keys that
+are longer take further rounds, from their least significant bits up. The passes also go from the least digit up.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from sparsa import heuristics
+from sparsa.backends.cpu.runtime.threads import count_tasks, even_share
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.loop_expressions import (
+    ZERO,
+    Expression,
+    Symbol,
+    Value,
+    as_index,
+    call,
+    cast,
+    ceiling_divide,
+    equal,
+    maximum,
+    minimum,
+    offset,
+    select,
+    unary,
+)
+from sparsa.compiler.loop.types import INDEX, VOID
+
+_LANES, _BATCH = 4, 8
+
+
+def scratch_words(count: Any) -> Any:
+    return count + (heuristics.MOST_SORT_TASKS << heuristics.MOST_DIGIT_BITS)
+
+
+def bit_length(value: Value) -> Expression:
+    return 64 - unary("leading_zeros", as_index(value))
+
+
+def sort_places(
+    builder: Builder,
+    keys: Sequence[Expression],
+    extents: Sequence[Expression],
+    count: Expression,
+    order: Expression,
+    sorted_keys: Sequence[Expression],
+    scratch: Expression,
+) -> None:
+    """Fills `order`, and the `sorted_keys` if there are any. A key outside its extent is taken as the extent.
+
+    A module holds the code once for each combination of types.
+    """
+    given = (count, order, scratch, *extents, *keys, *sorted_keys)
+    if (
+        name := "_".join(["sort", *(str(array.type.element) for array in (*keys, *sorted_keys))])
+    ) not in builder.functions:
+        own = [Symbol(value.type, "given") for value in given]
+        with builder.function(name, own):
+            _Sort(builder, len(keys), *own).emit()
+    builder.evaluate(call(name, VOID, *given))
+
+
+class _Sort:
+    def __init__(
+        self, builder: Builder, rank: int, count: Expression, order: Expression, scratch: Expression, *rest: Expression
+    ) -> None:
+        self.builder, self.count = builder, count
+        self.extents, self.keys, self.sorted_keys = rest[:rank], rest[rank : 2 * rank], rest[2 * rank :]
+        self.order, self.spare = (builder.let(cast(array, INDEX.pointer), "words") for array in (order, scratch))
+        self.cursors = builder.let(offset(self.spare, count), "cursors")
+        self.words, self.other = builder.variable(self.order, "words"), builder.variable(self.spare, "other")
+        self.place_bits = builder.let(bit_length(count), "place_bits")
+        self.place_mask, self.room = builder.let(_ones(self.place_bits)), builder.let(63 - self.place_bits, "room")
+        self.bits = [builder.let(bit_length(extent), "bits") for extent in self.extents]
+        self.starts = [builder.let(sum(self.bits[number + 1 :], ZERO), "start") for number in range(rank)]
+        self.all_bits = builder.let(self.starts[0] + self.bits[0], "all_bits")
+        limit = minimum(count, heuristics.MOST_SORT_TASKS)
+        self.tasks = builder.let(count_tasks(count * heuristics.SORT_CYCLES, limit, 1), "tasks")
+
+    def emit(self) -> None:
+        builder = self.builder
+        with builder.loop(0, maximum(self.all_bits, 1), self.room, "low_bit") as low_bit:
+            with self._shares() as (_, start, stop):
+                self._pack(low_bit, start, stop)
+            first_fall = builder.variable(1, "first_fall")
+            with builder.repeat(first_fall < self.count):
+                builder.leave(self.words[first_fall] < self.words[first_fall - 1])
+                builder.assign(first_fall, first_fall + 1)
+            with builder.when(first_fall < self.count):
+                self._sort_words(builder.let(minimum(self.all_bits - low_bit, self.room), "bits"))
+        with self._shares() as (_, start, stop):
+            self._unpack(start, stop)
+
+    @contextmanager
+    def _shares(self) -> Iterator[tuple[Expression, Expression, Expression]]:
+        with self.builder.parallel(self.tasks) as task:
+            start, stop = (self.builder.let(even_share(self.count, n, self.tasks), "cut") for n in (task, task + 1))
+            yield task, start, stop
+
+    def _in_vectors(self, start: Expression, stop: Expression, body: Callable[[Expression], None]) -> None:
+        end = self.builder.let(stop - (stop - start & _LANES - 1), "end")
+        with self.builder.loop(start, end, _LANES) as first, self.builder.lanes(_LANES) as lane:
+            body(first + lane)
+        with self.builder.loop(end, stop) as place:
+            body(place)
+
+    def _key(self, number: int, place: Expression) -> Expression:
+        key, extent = self.builder.let(as_index(self.keys[number][place]), "key"), self.extents[number]
+        return select(key < 0, extent, minimum(key, extent))
+
+    def _pack(self, low_bit: Expression, start: Expression, stop: Expression) -> None:
+        builder, words, numbers = self.builder, self.words, range(len(self.keys))
+
+        def pack_whole(place: Expression) -> None:
+            key = functools.reduce(operator.or_, (self._key(n, place) << self.starts[n] for n in numbers))
+            builder.store(words, place, key << self.place_bits | place)
+
+        def pack_part() -> None:
+            with builder.loop(start, stop) as at:
+                place, key = builder.let(select(equal(low_bit, 0), at, words[at] & self.place_mask), "place"), ZERO
+                for number in numbers:
+                    up, own = builder.let(self.starts[number] - low_bit, "up"), builder.let(self._key(number, place))
+                    key |= select(up < 0, own >> minimum(maximum(-up, 0), 63), own << minimum(maximum(up, 0), 63))
+                builder.store(words, at, (key & _ones(self.room)) << self.place_bits | place)
+
+        builder.branch(self.all_bits <= self.room, lambda: self._in_vectors(start, stop, pack_whole), pack_part)
+
+    def _sort_words(self, bits: Expression) -> None:
+        builder, cursors = self.builder, self.cursors
+        widest = builder.let(maximum(4, minimum(heuristics.MOST_DIGIT_BITS, self.place_bits - 1)), "widest")
+        width = builder.let(ceiling_divide(bits, ceiling_divide(bits, widest)), "width")
+        digits = builder.let(as_index(1) << width, "digits")
+        with builder.loop(self.place_bits, self.place_bits + bits, width, "shift") as shift:
+
+            def take_turns(task: Expression, start: Expression, stop: Expression, moves: bool) -> None:
+                """Each batch is loaded first: where speculation is restricted, a load waits for all earlier stores."""
+                own, end = builder.let(offset(cursors, task * digits)), builder.let(stop - (stop - start & _BATCH - 1))
+                with builder.loop(0, 0 if moves else digits) as digit:
+                    builder.store(own, digit, 0)
+                for low, high, size in (start, end, _BATCH), (end, stop, 1):
+                    with builder.loop(low, high, size) as first:
+                        batch, turns = [builder.let(self.words[first + step], "word") for step in range(size)], []
+                        for word in batch:
+                            digit = builder.let(word >> shift & digits - 1, "digit")
+                            turns.append(builder.let(own[digit], "turn"))
+                            builder.store(own, digit, turns[-1] + 1)
+                        for word, turn in zip(batch, turns) if moves else ():
+                            builder.store(self.other, turn, word)
+
+            with self._shares() as share:
+                take_turns(*share, moves=False)
+            placed = builder.variable(0, "placed")
+            with builder.loop(0, digits) as digit, builder.loop(0, self.tasks) as task:
+                counted = builder.let(cursors[task * digits + digit], "counted")
+                builder.store(cursors, task * digits + digit, placed)
+                builder.assign(placed, placed + counted)
+            with self._shares() as share:
+                take_turns(*share, moves=True)
+            filled = builder.let(self.other, "filled")
+            builder.assign(self.other, self.words)
+            builder.assign(self.words, filled)
+
+    def _unpack(self, start: Expression, stop: Expression) -> None:
+        """The words may lie in `order` itself, so it is reached through them alone."""
+        builder, words = self.builder, self.words
+
+        def unpack_whole(at: Expression) -> None:
+            for keys, first, bits in zip(self.sorted_keys, self.starts, self.bits):
+                builder.store(keys, at, cast(words[at] >> self.place_bits + first & _ones(bits), keys.type.element))
+
+        def gather() -> None:
+            with builder.loop(start, stop) as at:
+                for number, keys in enumerate(self.sorted_keys):
+                    builder.store(keys, at, cast(self._key(number, words[at] & self.place_mask), keys.type.element))
+
+        def keep_places(target: Expression) -> Callable[[], None]:
+            return lambda: self._in_vectors(
+                start, stop, lambda at: builder.store(target, at, words[at] & self.place_mask)
+            )
+
+        builder.branch(self.all_bits <= self.room, lambda: self._in_vectors(start, stop, unpack_whole), gather)
+        builder.branch(equal(cast(words, INDEX), cast(self.order, INDEX)), keep_places(words), keep_places(self.order))
+
+
+def _ones(bits: Expression) -> Expression:
+    return (as_index(1) << bits) - 1
