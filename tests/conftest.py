@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 
 from sparsa import heuristics
-from sparsa.backends.cpu.runtime import threads
 
 # Small inputs must take the paths that large ones do: several uneven tasks, prefetching, streaming and realigning.
 os.environ.setdefault("SPARSA_NUM_THREADS", "3")
-threads.GRAIN = 1
+heuristics.GRAIN = 1
 heuristics.ALWAYS_PREFETCH = True
 heuristics.SHARE_OF_SHARED_CACHE = heuristics.CACHES_TO_REALIGN_EAGERLY = 0
 

@@ -149,15 +149,15 @@ def _walk(format, part, shape):
 
 def check_invariants(tensor) -> None:
     """Walks the index arrays in plain Python, and compares what it finds with `coords` and `values`."""
-    pattern, shape, slot_values = tensor._pattern, tensor.shape, tensor._slot_values()
+    pattern, shape, slot_values = tensor._pattern, tensor.shape, tensor._stored_values()
     assert all(type(size) is int for size in shape) and tensor.format.ndim == len(shape)
     coords = [tuple(index) for index in tensor.coords.T.tolist()]
-    slots = range(pattern.slots) if pattern.entry_slots is None else pattern.entry_slots.tolist()
+    slots = range(pattern.value_count) if pattern.entry_positions is None else pattern.entry_positions.tolist()
     assert len(coords) == len(slots) == len(set(slots)) == tensor.nnz == len(tensor.values)
     assert all(0 <= number < size for index in coords for number, size in zip(index, shape))
     assert may_repeat(tensor.format) or len(set(coords)) == len(coords)
     if slot_values is not None:
-        assert type(slot_values) is np.ndarray and slot_values.shape == (pattern.slots,)
+        assert type(slot_values) is np.ndarray and slot_values.shape == (pattern.value_count,)
         assert slot_values.flags.c_contiguous and slot_values.flags.aligned and slot_values.dtype.isnative
         assert slot_values[list(slots)].tobytes() == tensor.values.astype(slot_values.dtype).tobytes()
     base, seen = 0, set()
@@ -167,7 +167,7 @@ def check_invariants(tensor) -> None:
             _check_array(places, np.int64, shape[dimension])
             assert (places[order] == np.arange(shape[dimension])).all()
         walked = _walk(format, part, shape)
-        own = {slot - base: index for slot, index in zip(slots, coords) if base <= slot < base + part.slots}
+        own = {slot - base: index for slot, index in zip(slots, coords) if base <= slot < base + part.value_count}
         for slot, index in own.items():
             values = (c.base.value(index, shape, lambda d, i, o=part.orders: o[d][1][i]) for c in format.coordinates)
             assert walked[slot] == tuple(c.digit(value) for c, value in zip(format.coordinates, values))
@@ -175,4 +175,4 @@ def check_invariants(tensor) -> None:
             assert len(own) == len(walked)
         assert seen.isdisjoint(own.values())
         seen.update(own.values())
-        base += part.slots
+        base += part.value_count

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import sparsa.torch
-from sparsa.torch.backend import compile_graph
+from sparsa.torch.dynamo_backend import compile_graph
 
 ROWS, WIDTH = 6, 4
 

@@ -1,4 +1,7 @@
-"""Every threshold that decides how fast something runs, each with its reason. None changes what is computed."""
+"""Every threshold that decides how fast something runs, each with its reason. None changes what is computed.
+
+Facts about the machine are in `Target`, and the cost model's coefficients in `compiler/records/cost_model.py`.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,6 @@ from __future__ import annotations
 ELEMENTS_TO_RELEASE_GIL = 4096  # below this, taking the GIL back can cost more than the work
 NANOSECONDS_BETWEEN_SIGNALS = 100_000_000  # how long Ctrl-C may wait in a compiled loop
 
-
-# Fusion
-MOST_FUSED_STAGES = 32  # in one kernel; the blocks of more would not stay in the cache together
 
 # Prefetching. An operand is prefetched once it outgrows so many of a core's own caches.
 CACHES_TO_PREFETCH = 2
@@ -44,12 +44,135 @@ ROW_BYTES_TO_GROUP = 128  # a scatter of shorter rows adds them in place, which 
 USUAL_ROW_ELEMENTS = 64  # of a dimension whose size a kernel is not compiled for
 
 
-# GPUs
-GPU_LONG_ROW = 1024  # entries; a shorter row ends about as soon as the chunks that it would be cut into
-GPU_GROUPS_AT_ONCE = 2048  # roughly, on a large GPU
-
-
 # Steps on a table's rows
 ROW_STEP_CYCLES = 16  # for fetching a row, beside those for its elements
 LINES_IN_FLIGHT = 96  # prefetched ahead of a step, which about covers the wait for main memory
 MOST_LINES_OF_A_TABLE_ROW = 8  # the hardware follows a longer row by itself
+
+
+# Contraction order and loop order, which are planned without looking at the data
+LEAST_PLANNED_EXTENT = 32  # a plan outlives the call that it was made for, whose sizes may be tiny
+DENSE_PRODUCT_DISCOUNT = 0.25  # dense products run from register tiles
+STORE_COST = 4  # in terms of a sum, for writing and reading one element of a partial result
+SHARE_OF_NEW_ENTRIES = 0.25  # of a sparse product's terms, those that start a new entry
+MOST_SEARCHED_INDICES = 5  # the search is factorial in them; past this, each step takes the cheapest
+TYPICAL_ROWS = 10_000.0  # of the matrix on which loop orders are compared
+TYPICAL_ROW_LENGTH = 10.0  # and its entries in a row
+CONVERSION_COST = 3.0  # in passes over the entries: to count, to sort and to move them
+MOST_PERMUTED_AXES = 5  # every order of so many is tried, which is 120
+MOST_DENSE_ROWS = 1 << 24  # past this, the offsets of a top level that nobody asked for take 128 MiB
+
+# Fusion
+LARGEST_FUSED_EXPRESSION = 250  # nodes; a larger one spills its registers, and compiles slowly
+MOST_REPEATED_OPERATIONS = 4  # cheap ones, which cost about as much as loading a stored result
+LARGEST_HYPERSPARSE_EXPRESSION = 2000  # nodes; far larger, since the alternative may not fit in memory
+MOST_RECOMPUTED_OPERATIONS = 12  # in place of storing a term that is as large as the gradient
+MOST_SAMPLED_OPERATIONS = 64  # in one expression of `on`, which repeats a value for each use of it
+MOST_JOINED_ARRAYS = 24  # in one expression, each of whose elements tests every piece
+FUSED_BLOCK_ROWS = 256  # rows of usual length keep their entries' temporaries in a core's own cache
+MOST_FUSED_STAGES = 32  # in one kernel; the blocks of more would not stay in the cache together
+
+# Specializing and remembering
+WIDEST_SPECIALIZED = 1024  # a longer row gains nothing from a constant length
+MOST_HEADS = 16  # a middle dimension of at most this is taken for heads, and not for a batch
+MOST_SPECIALIZATIONS = 6  # of one program; a width that keeps changing then stays symbolic
+ESTIMATED_BATCHES = 1, 8, 64  # that the cost model plans for; any other gets the plan of the nearest
+MOST_REMEMBERED_PLANS = 1024  # of one program, so that ever new shapes take no more memory
+MOST_SET_ASIDE = 8  # programs for other values of outside variables, such as a module's other mode
+
+# Tiles and unrolling on a CPU
+WIDE_ROW_BYTES = 192  # from here, searching for its own rows costs a thread less than a copy of them all
+PANEL_DEPTH = 1024  # steps of the sum in a packed panel, which then fills half of a core's cache
+ROW_TILES_PER_BLOCK = 48  # enough to repay packing the panel that they share
+MOST_TILE_ROWS = 12  # each needs a register for its address
+FEW_BLOCKS = 2  # of a result; with no more, threads share the terms instead
+SHARED_PANEL_DEPTH = 128  # of a panel then, so that a short sum still gives each thread some
+STREAMED_TILE = 1024  # elements; memory streams only long pieces
+BLOCK_TILE_ROWS = 4  # of a dense block that share each load, with registers left for several vectors
+SMALL_BLOCK = 16  # the largest constant extent that is unrolled whole
+MOST_UNROLLED = 64  # copies of a body by default; more no longer fit the cache of decoded instructions
+LARGEST_TILE = 1024  # elements of an accumulator that nobody asked for, which stay in the nearest cache
+LARGEST_LOCAL_BYTES = 1 << 14  # of a temporary on the stack, which is small in a worker thread
+MOST_VECTORS_IN_LINE = 32  # no processor has registers for more
+MOST_LOOP_EXITS = 8  # from an unrolled sparse loop; each is one more branch to predict
+MOST_TOTALS_IN_LINE = 16  # with no loop over them, a GPU's thread keeps their sums in registers
+MOST_STORES_IN_LINE = 64  # that clear a tile; a larger one is in memory anyway
+LONGEST_TRANSPOSED_RUN = 16  # as many as the widest vector has lanes of float32
+
+# Prefetch distances
+PREFETCH_BYTES = 4096  # in flight ahead of a loop, which about covers the wait for the shared cache
+ROWS_AHEAD = 4  # of an operand that is read in order, each of which takes a whole sparse row
+ELEMENTS_AHEAD = 96  # of single elements, each of which takes only a cycle or two
+MOST_PREFETCHED_LINES = 16  # of one row; the hardware follows a longer one by itself
+PREFETCHED_ELEMENTS = 32  # of a row whose length is not known
+
+# Merging and building patterns
+AFFORDABLE_TABLE = 4096  # coordinates; past this, clearing a table must cost less than reading the entries
+TIMES_LONGER_TO_GALLOP = 16  # than the tabled row, from where galloping through the other is faster
+LARGEST_DIRECT_WORKSPACE = 1 << 16  # coordinates that are never hashed, since their arrays fit a core's cache
+TERMS_TO_PREDICT = 4  # for each coordinate, from where a branch on whether it is new is mostly right
+MOST_BOUNDED_BYTES = 1 << 28  # set aside on the strength of a bound; pages that no task reaches are never touched
+FEWEST_TO_REPAY_COMPILING = 1 << 21  # entries, on which NumPy takes as long as compiling a routine
+MOST_INSERTION_MOVES = 12  # for each entry, past which a radix sort beats insertion into the rows
+TRANSPOSE_ENTRIES_TO_PREFETCH = 1 << 17  # past this and the next, the lines being filled outgrow a core's cache
+TRANSPOSE_COLUMNS_TO_PREFETCH = 1 << 12  # each is a line being filled
+TRANSPOSE_ENTRIES_AHEAD = 16  # which covers a miss to the shared cache
+TRANSPOSE_TASK_ENTRIES = 1 << 18  # a task with fewer loses more on the lines that it shares than it gains
+TRANSPOSE_TASK_ENTRIES_IN_A_COLUMN = 8  # and so does one with fewer in each column
+MOST_TRANSPOSE_TASKS = 8  # each has a cursor for every column
+
+# Threads
+GRAIN = 6000  # the work, in about cycles, that repays handing a share to one more thread
+GRAINS_PER_EXTRA_TASK = 8  # further tasks only even out the load, so they must be larger
+SPIN_NANOSECONDS = 250_000  # of an idle worker, which bridges the Python between two calls
+TASKS_PER_THREAD = 8  # so that stealing can even out rows of unequal cost
+ROW_WEIGHT = 4  # starting a row costs about as much as this many entries
+MERGE_CYCLES = 6  # for a step of a merge, whose branch is often mispredicted
+SEARCH_CYCLES = 16  # for a binary search in a usual row
+PARTITION_SAMPLES = 256  # of the coordinates, which place each cut within a few percent
+SMALL_STEP = 4096  # elements; reading the clock after each such step of a loop would show
+SMALL_STEPS_BETWEEN_SIGNALS = 64  # a power of two, and still far below a millisecond
+CATCH_UP_CYCLES = 24  # for fetching a row and its part of the history
+
+# Memory
+SMALLEST_POOLED = 1 << 15  # bytes; malloc reuses smaller buffers by itself
+MOST_POOLED_BYTES = 1 << 30  # that freed buffers keep, to spare page faults
+SMALLEST_MAPPED = 1 << 16  # bytes; a mapping of its own would waste most of a smaller array's pages
+SMALLEST_FOR_HUGE_PAGES = 1 << 23  # bytes; the translations of a smaller array stay cached anyway
+SHARE_FOR_HUGE_PAGES = 0.4  # of a table's pages that are in use, from where huge ones waste little
+
+# GPU schedules
+GPU_CHUNK = 256  # entries that a group takes when they are balanced, enough to repay its search
+GPU_LANES_FOR_ENTRIES = 8  # the rows of most graphs would leave most of a whole warp idle
+GPU_MOST_TURNS = 4  # vectors of the result that a thread holds in its registers at once
+GPU_MOST_UNROLLED_ROWS = 4  # of a block, for the same registers
+GPU_WIDEST_PRIVATE_DOT = 64  # one thread takes a shorter dot product faster than several with shuffles
+GPU_TERMS_FOR_A_BLOCK = 4096  # enough to repay combining its total with the others
+GPU_SHORT_AXIS = 64  # that one thread may run through alone
+GPU_THREADS = 128  # in a block, so that several blocks share a multiprocessor
+GPU_MOST_COPIES = 1024  # of a result, which is enough blocks to fill a large GPU
+GPU_MOST_COPIED_ELEMENTS = 1 << 24  # in all of those copies, which bounds their memory
+GPU_MOST_TURNS_IN_LINE = 4  # as many as a thread holds totals for
+GPU_ENTRIES_IN_A_CHUNK = 64  # of a popular row, which would keep one group busy for long
+GPU_LONG_ROW = 1024  # entries; a shorter row ends about as soon as the chunks that it would be cut into
+GPU_GROUPS_AT_ONCE = 2048  # roughly, on a large GPU
+
+# Tuning
+MOST_BLOCK_PADDING = 2.2  # stored values for each entry; blocks gain about this much on plain rows
+MOST_PADDING = 4.0  # in any other sparse format, which vectors can repay
+MOST_DENSE_PADDING = 60.0  # in a dense one, which runs from register tiles
+MOST_PLANNING_STEPS = 50_000  # of the search over formats, which then keeps the best plan so far
+RECORD_SIZE_REACH = 2.0  # doublings by which a size may differ from a record's
+RECORD_SKETCH_REACH = 2.0, 0.75, 2.0  # and likewise each measure in a pattern's sketch
+NEAR_RATIO = 1.3  # to the best time, within which a candidate's neighbours are worth trying
+HOPELESS_RATIO = 1.5  # to the best time, past which even a candidate's best hope ends the search
+COST_OF_A_COPY = 0.002  # of a body, as a share of the time: it takes longer to compile
+FINALISTS = 3  # that are timed again, since the fastest of many is partly the luckiest
+SEMIFINALISTS = 8  # that race before them
+SLOW_TASK_SECONDS = 0.02  # a slower task is not timed beside its default each time
+PROMISING_LAYOUTS = 4  # from which the cost model descends
+SECONDS_TO_DESCEND = 1.0  # which is about what those descents take
+LEAST_GAIN = 1.02  # a smaller one is noise
+RACING_SHARE = 0.25  # of the time, for timing the finalists again
+CONFIRMING_SHARE = 0.05  # and for timing the whole program
+MOST_KEPT_CONVERSIONS = 4  # of a task's operands, which bounds the tuner's memory

@@ -149,7 +149,7 @@ def test_from_padded_sorts_and_keeps_repeats():
     assert tensor.format == "ell" and tensor.coords.tolist() == [[0, 0, 0, 2], [1, 4, 4, 0]]
     assert tensor.values.tolist() == [2, 0, 3, 9] and tensor.to_numpy()[0, 4] == 3
     assert tensor._pattern.parts[0].levels[1].coordinates.tolist() == [1, 4, 4, -1, -1, -1, 0, -1, -1]
-    assert sa.from_padded(ids, shape=(3, 5))._slot_values() is None
+    assert sa.from_padded(ids, shape=(3, 5))._stored_values() is None
 
 
 @pytest.mark.parametrize("arguments", [(3,), (3, 5, 1), (5, 3, -2), (2, 2, 7), (0,)])

@@ -24,8 +24,8 @@ def test_scipy_round_trip_keeps_the_format(kind, flavour):
     tensor, kept = sa.asarray(source), {"lil": "csr", "dok": "csr"}.get(kind, kind)
     assert tensor.format == {"bsr": "bsr(2,3)"}.get(kept, kept) and tensor.nnz == source.nnz
     if kept == kind:
-        assert not np.shares_memory(tensor._slot_values(), source.data)
-        assert np.shares_memory(sa.asarray(source, copy=False)._slot_values(), source.data)
+        assert not np.shares_memory(tensor._stored_values(), source.data)
+        assert np.shares_memory(sa.asarray(source, copy=False)._stored_values(), source.data)
     check_invariants(tensor)
     back = tensor.to_scipy()
     assert back.format == kept

@@ -56,7 +56,7 @@ def test_results_keep_a_format_that_adds_no_zeros():
 
 def test_unstored_values_take_the_other_operands_dtype():
     ones, other = sa.eye(2).pattern, sa.eye(2, dtype="int8")
-    assert sa.concatenate([ones, other]).dtype == np.int8 and sa.stack([ones, ones])._slot_values() is None
+    assert sa.concatenate([ones, other]).dtype == np.int8 and sa.stack([ones, ones])._stored_values() is None
 
 
 def test_huge_shapes_do_not_overflow():

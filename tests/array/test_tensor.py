@@ -50,10 +50,10 @@ def test_with_values_shares_any_array(format, step, dtype):
 
 def test_a_tensor_without_values():
     tensor = sa.asarray(DENSE.astype("int8"), "ell").pattern
-    assert tensor._slot_values() is None and tensor.dtype == np.float64 and tensor.values.tolist() == [1, 1, 1]
+    assert tensor._stored_values() is None and tensor.dtype == np.float64 and tensor.values.tolist() == [1, 1, 1]
     assert not tensor.values.flags.writeable and "no values" in repr(tensor)
     np.testing.assert_array_equal(tensor.astype("int8").to_numpy(), (DENSE != 0).astype("int8"), strict=True)
-    assert sa.asarray(tensor, dtype="float64")._slot_values() is not None
+    assert sa.asarray(tensor, dtype="float64")._stored_values() is not None
 
 
 @pytest.mark.parametrize("format", FORMATS)

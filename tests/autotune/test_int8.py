@@ -52,7 +52,7 @@ def test_every_path_that_this_processor_has_is_exact(feature, tmp_path):
         from sparsa.backends.llvm import dots
         from sparsa.backends.llvm import machine
         from sparsa.backends.cpu import backend
-        from sparsa.compiler.graph.passes import specialization
+        from sparsa import heuristics
         from sparsa.backends.cpu.runtime import linker
         import test_int8
 
@@ -61,7 +61,7 @@ def test_every_path_that_this_processor_has_is_exact(feature, tmp_path):
             dots._INSTRUCTIONS["int8 int8"] = []
         target = replace(machine.host_target(), dot_features=features)
         backend.host_target = linker.host_target = lambda: target
-        specialization._HANDFUL = 0
+        heuristics.MOST_SPECIALIZATIONS = 0
         test_int8.check_odd_shapes()
         print(sa.stats()["compiles"])
     """

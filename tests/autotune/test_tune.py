@@ -6,6 +6,7 @@ from recording import try_alone
 from samples import array, assert_matches, sparse
 
 import sparsa as sa
+from sparsa import heuristics
 from sparsa.autotune import search, tuner
 from sparsa.autotune.trials import Trials
 from sparsa.compiler.records.log import read_log
@@ -99,8 +100,8 @@ def test_a_candidate_that_was_only_lucky_does_not_push_out_the_best(operands, sp
     choices = []
     speeds.alter, speeds.of = alter, lambda choice: {1: 1.0, 2: 0.5}.get(len(choices), 0.9)
     monkeypatch.setattr(search, "seconds_per_call", timed)
-    monkeypatch.setattr(search, "_FINALISTS", 1)
-    monkeypatch.setattr(search, "_SLOW_SECONDS", 2)
+    monkeypatch.setattr(heuristics, "FINALISTS", 1)
+    monkeypatch.setattr(heuristics, "SLOW_TASK_SECONDS", 2)
     assert sa.tune(product, *operands, seconds=600).tasks[0].tuned_seconds == 0.5
 
 

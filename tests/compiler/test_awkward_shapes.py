@@ -5,6 +5,7 @@ import pytest
 from samples import misaligned
 
 import sparsa as sa
+from sparsa import heuristics
 from sparsa.compiler.graph.passes import specialization
 
 RNG = np.random.default_rng(0)
@@ -54,7 +55,7 @@ def test_coordinates_and_other_layouts_keep_their_loops():
 
 
 def test_one_generic_kernel_serves_every_width(monkeypatch):
-    monkeypatch.setattr(specialization, "_HANDFUL", 0)
+    monkeypatch.setattr(heuristics, "MOST_SPECIALIZATIONS", 0)
     a, product = sa.random(23, 17, density=0.3, dtype="float32", rng=0), sa.jit(lambda a, x: sa.relu(a @ x))
     product(a, normal(17, 5))
     before = sa.stats()["compiles"]

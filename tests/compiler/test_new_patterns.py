@@ -8,7 +8,7 @@ from samples import array, assert_matches, sparse
 
 import sparsa as sa
 from sparsa.backends.cpu.runtime.settings import describe_bytes
-from sparsa.compiler.lower.output.sparse_output import MOST_BOUNDED_BYTES
+from sparsa.heuristics import MOST_BOUNDED_BYTES
 
 
 def assert_same_arrays(result, expected):
@@ -58,10 +58,9 @@ def test_a_small_product_with_a_huge_bound():
 def test_drawn_programs_that_count_first(tmp_path):
     script = """
         from drawing_programs import run_draw
-        from sparsa.compiler.lower.output import sparse_output
-        from sparsa.backends.cpu.runtime import threads
+        from sparsa import heuristics
 
-        sparse_output.MOST_BOUNDED_BYTES, threads.GRAIN = 0, 1
+        heuristics.MOST_BOUNDED_BYTES, heuristics.GRAIN = 0, 1
         for format in "csr", "dcsr":
             (first, a), (second, b) = sparse(9, 9, format=format), sparse(9, 9, format=format, seed=1)
             assert_matches(sa.compute("C[i,j] = A[i,j] + B[i,j]", A=first, B=second, format="csr"), a + b)

@@ -121,7 +121,7 @@ def test_in_bounds_slots_of_dense_levels_are_stored():
 
 def test_values_stay_unstored_until_zeros_or_sums_need_them():
     tensor = sa.from_coo([[0, 0, 1], [0, 1, 1]], shape=(2, 2))
-    assert all(tensor.asformat(format)._slot_values() is None for format in ("csc", "ell", "hyb(1)", "dia"))
+    assert all(tensor.asformat(format)._stored_values() is None for format in ("csc", "ell", "hyb(1)", "dia"))
     pattern, values = convert_cached(tensor._pattern, None, sa.Format("bsr(2,2)"), dtype=np.int8)
     assert pattern.nnz == 4 and values.dtype == np.int8 and values.tolist() == [1, 1, 0, 1]
     assert sa.from_coo([[0, 0]], shape=(1,)).values.tolist() == [2]
@@ -137,7 +137,7 @@ def test_rules_deal_entries_as_documented():
     dense = np.tril(np.ones((4, 4)))
 
     def counts(format):
-        return [part.slots for part in sa.asarray(dense, format)._pattern.parts]
+        return [part.value_count for part in sa.asarray(dense, format)._pattern.parts]
 
     assert counts("csr + csr by leading(2)") == [7, 3]
     assert counts("csr + csr by leading") == [9, 1]
@@ -146,9 +146,9 @@ def test_rules_deal_entries_as_documented():
 
 def test_cached_conversion_gives_the_same_pattern_and_fresh_values():
     tensor, csr = sa.asarray(np.array([[1.0, 2], [3, 0]]), "csr"), sa.Format("csr")
-    first, _ = convert_cached(tensor.T._pattern, tensor._slot_values(), csr)
+    first, _ = convert_cached(tensor.T._pattern, tensor._stored_values(), csr)
     tensor.values[:] = [4, 5, 6]
-    second, values = convert_cached(tensor.T._pattern, tensor._slot_values(), csr)
+    second, values = convert_cached(tensor.T._pattern, tensor._stored_values(), csr)
     assert second is first and values.tolist() == [4, 6, 5]
     assert tensor.T.T._pattern is tensor._pattern
 

@@ -97,7 +97,7 @@ def _from_sparse_torch(source: Any, dtype: np.dtype[Any] | None) -> Tensor:
     numbers = np.arange(listed.values().numel()).reshape(listed.values().shape)
     pattern, order = interop.from_sparse_torch(listed, None, numbers)
     assert order is not None
-    if pattern.slots != numbers.size:
+    if pattern.value_count != numbers.size:
         raise interop.repeated_indices()
     permutation = ValuePermutation(pattern, None if np.array_equal(order, numbers.reshape(-1)) else order)
     return Tensor._sharing(pattern, following(_in_dtype(source, dtype), permutation))
@@ -133,7 +133,7 @@ def constant(x: TensorLike) -> Tensor:
     Tensor(shape=(2, 2), nnz=2, dtype=float64, format='csr', constant)
     """
     tensor = detached(x)
-    return tensor if tensor._values.is_constant else frozen(tensor._pattern, tensor._slot_values())
+    return tensor if tensor._values.is_constant else frozen(tensor._pattern, tensor._stored_values())
 
 
 def from_coo(
@@ -310,11 +310,11 @@ def _values(values: Any, shape: tuple[int, ...], beside: str, dtype: np.dtype[An
     return array
 
 
-def _sharing(pattern: Pattern, slot_values: Array | None) -> Tensor:
+def _sharing(pattern: Pattern, stored_values: Array | None) -> Tensor:
     """A tensor of values that may still be the caller's strided or byte-swapped array."""
-    if slot_values is None or suits_kernels(slot_values):
-        return Tensor._of(pattern, slot_values)
-    entries = slot_values if pattern.entry_slots is None else slot_values[pattern.entry_slots]
+    if stored_values is None or suits_kernels(stored_values):
+        return Tensor._of(pattern, stored_values)
+    entries = stored_values if pattern.entry_positions is None else stored_values[pattern.entry_positions]
     return Tensor._sharing(pattern, Values.of_entries(pattern, entries))
 
 

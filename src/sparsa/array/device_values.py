@@ -22,7 +22,8 @@ from sparsa.storage.values import Values
 
 
 class DeviceValues(Values):
-    """`source` is a packed array of the slots, of any library's, or None for all ones. A plain array always has one.
+    """`source` is a packed array of the stored values, of any library's, or None for all ones. A plain array always has
+    one.
 
     The tensor's pattern is on both sides.
     """
@@ -52,7 +53,7 @@ class DeviceValues(Values):
         )
 
     def lend(self, pattern: Pattern) -> Tensor:
-        _require_plain_slots(pattern)
+        _require_plain_values(pattern)
         if self.source is None:
             raise SparsaTypeError("the tensor stores no values; give it some with with_values")
         return Tensor._sharing(dense_pattern((pattern.nnz,)), self)
@@ -64,7 +65,7 @@ class DeviceValues(Values):
             yield session
 
     def view(self, pattern: Pattern, session: Session, name: str) -> dlpack.View:
-        """Of the slots; or if the tensor is a plain array, of that."""
+        """Of the stored values; or if the tensor is a plain array, of that."""
         view = session.view(self.source, name)
         if not pattern.is_array:
             return view
@@ -77,7 +78,7 @@ class DeviceValues(Values):
             return session.download(session.view(self.source, "values")).reshape(-1)
 
     def overwrite(self, new: DeviceValues) -> None:
-        """With as many slots of the same dtype."""
+        """With as many stored values of the same dtype."""
         if self.source is None:
             self.source, self._dtype = new.source, new.dtype
         else:
@@ -89,7 +90,7 @@ class DeviceValues(Values):
 
     def replaced(self, pattern: Pattern, entries: Any) -> DeviceValues:
         """Values that share an array of one value an entry."""
-        _require_plain_slots(pattern)
+        _require_plain_values(pattern)
         if gpu_of(entries) != self.gpu:
             raise SparsaValueError(f"the tensor is on {self.device.name}, and values is on {device_name(entries)}")
         if isinstance(entries, Tensor) and not entries._pattern.is_array:
@@ -124,8 +125,8 @@ class DeviceValues(Values):
         return dlpack.write_capsule(view, self.gpu)
 
 
-def _require_plain_slots(pattern: Pattern) -> None:
-    if pattern.entry_slots is not None:
+def _require_plain_values(pattern: Pattern) -> None:
+    if pattern.entry_positions is not None:
         raise SparsaTypeError(
             'on a GPU, the values of a padded format are read and replaced only under jit, or after to("cpu")'
         )
@@ -156,16 +157,16 @@ def to_device(tensor: Tensor, name: Any) -> Tensor:
     pattern, values = tensor._pattern, tensor._values
     if (ordinal := parse_device(name, values.gpu or 0)) == values.gpu:
         return tensor
-    if tensor._tracked_slots() is not None:
+    if tensor._tracked_values() is not None:
         raise SparsaTypeError("the tensor requires a gradient, which would not reach it from a GPU; detach() it")
-    slots = values.download() if isinstance(values, DeviceValues) else tensor._slot_values()
+    stored = values.download() if isinstance(values, DeviceValues) else tensor._stored_values()
     if ordinal is None:
-        (result := Tensor._of(pattern, slots))._values.adopts = values.adopts
+        (result := Tensor._of(pattern, stored))._values.adopts = values.adopts
         return result
-    if slots is None and pattern.is_array:
-        slots = np.ones(pattern.slots)
+    if stored is None and pattern.is_array:
+        stored = np.ones(pattern.value_count)
     device = open_device(ordinal)
     with device:
         words_of(pattern, device)
-        source = None if slots is None else OwnArray(device.upload(slots), slots.dtype, slots.shape)
+        source = None if stored is None else OwnArray(device.upload(stored), stored.dtype, stored.shape)
     return Tensor._sharing(pattern, DeviceValues(device, source, tensor.dtype, values.adopts))

@@ -145,7 +145,7 @@ def _learned_diagonals(
     starts = np.cumsum([1, *(array.size for array in arrays)])
     elements = [np.arange(array.size).reshape(array.shape) + start for array, start in zip(arrays, starts)]
     numbered = contextvars.Context().run(diags, elements, offsets, shape, format)  # not to be traced
-    numbers = numbered._slot_values()
+    numbers = numbered._stored_values()
     assert numbers is not None
     targets = np.flatnonzero(numbers)
     # As in PyTorch, a Python number takes the type of the tensors.

@@ -1,5 +1,7 @@
 """Adapters for NumPy, SciPy and PyTorch arrays. Either library is imported only to convert to it."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import sys
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.array.base import CURRENT_TRACE
+from sparsa.array.dynamo import hide_from_dynamo
 from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.backends.cpu.runtime.support import share_threads_with
 from sparsa.compiler.formats.format import AnyFormat, Format, as_format, is_dense, may_repeat, parts_of, with_levels
@@ -25,7 +28,7 @@ from sparsa.storage.pattern import Part, Pattern, frozen_part
 from sparsa.storage.structure import default_format
 from sparsa.storage.values import checked_dtype, memory_owner, suits_kernels
 
-Stored = tuple[Pattern, Array | None]  # a pattern, and one value a slot; on the way in they may be strided
+Stored = tuple[Pattern, Array | None]  # a pattern, and one value a position; on the way in they may be strided
 CSR, CSC, DIA = Format("csr"), Format("csc"), Format("dia")
 
 
@@ -35,8 +38,10 @@ def is_scipy(source: object) -> bool:
 
 
 def is_torch(source: object) -> bool:
-    module = sys.modules.get("torch")
-    return module is not None and isinstance(source, module.Tensor)
+    if (module := sys.modules.get("torch")) is None:
+        return False
+    hide_from_dynamo()
+    return isinstance(source, module.Tensor)
 
 
 @functools.cache
@@ -120,6 +125,7 @@ def tensor_under(array: Any) -> Any:
 
 def value_array(source: Any, name: str, dtype: Any = None) -> Array:
     """A plain array of a type that tensors store. It shares the source's memory unless it is cast."""
+    hide_from_dynamo()
     if type(source) is not np.ndarray:
         if isinstance(source, np.ma.MaskedArray):
             raise SparsaTypeError(f"{name} is a masked array, whose mask would be lost; call its filled(0)")
@@ -192,8 +198,8 @@ def from_diagonals(offsets: Any, data: Array, shape: tuple[int, ...]) -> Stored:
     inside = np.flatnonzero((offsets > -rows) & (offsets < columns) & bool(rows and columns))
     extent = DIA.coordinates[0].extent(shape)
     shifted = offsets[inside].astype(np.int64) + (rows - 1)
-    slots = None if len(inside) == len(offsets) else inside
-    permutation = pack(Entries((shifted,), slots, len(inside)), (extent,), as_format("csf", 1))
+    stored = None if len(inside) == len(offsets) else inside
+    permutation = pack(Entries((shifted,), stored, len(inside)), (extent,), as_format("csf", 1))
     diagonals, moved = permutation.pattern.parts[0].levels[0], permutation.apply(data)
     assert moved is not None
     if moved.shape[1] != columns:
@@ -249,7 +255,7 @@ def from_sparse_torch(source: Any, dtype: Any, stand_ins: Array | None = None) -
     for place in np.ndindex(batch):
         numbers = np.arange(count).reshape(layout_shape)
         pattern, moved = _from_rows(indptr[place], indices[place], numbers, matrix, CSR if by_rows else CSC)
-        if pattern.slots != count:
+        if pattern.value_count != count:
             raise repeated_indices()
         for axis, index in enumerate((*place, *pattern.entries().indices)):
             coordinates[(axis, *place, moved)] = index
@@ -272,7 +278,7 @@ def _layout(pattern: Pattern) -> tuple[str | None, tuple[int, ...]]:
 
 
 def _copied(pattern: Pattern, values: Array | None) -> Array:
-    return np.ones(pattern.slots) if values is None else values.copy()
+    return np.ones(pattern.value_count) if values is None else values.copy()
 
 
 def _row_arrays(pattern: Pattern, dtype: Any) -> tuple[Array, Array]:
@@ -283,7 +289,7 @@ def _row_arrays(pattern: Pattern, dtype: Any) -> tuple[Array, Array]:
 
 def _listed(pattern: Pattern, values: Array | None) -> tuple[Array, Array]:
     entries = pattern.entries()
-    data = np.ones(entries.size) if values is None else values[entries.slot_numbers()]
+    data = np.ones(entries.size) if values is None else values[entries.position_numbers()]
     return entries.stacked(), data
 
 
@@ -304,11 +310,11 @@ def to_scipy(pattern: Pattern, values: Array | None) -> Any:
         return sparse.dia_array((data, diagonals.astype(np.int64) - (shape[0] - 1)), shape=shape)
     if name in (None, "dia"):
         # CSR has an offset for every row, which a hypersparse matrix cannot afford.
-        if len(shape) != 2 or pattern.format == "coo" or shape[0] > max(1 << 24, 16 * pattern.slots):
+        if len(shape) != 2 or pattern.format == "coo" or shape[0] > max(1 << 24, 16 * pattern.value_count):
             coordinates, data = _listed(pattern, values)
             return sparse.coo_array((data, tuple(coordinates)), shape=shape)
         name, (pattern, values) = "csr", convert(pattern, values, default_format(2, may_repeat(pattern.format)))
-    indptr, indices = _row_arrays(pattern, np.int32 if max(*shape, pattern.slots) < 2**31 else np.int64)
+    indptr, indices = _row_arrays(pattern, np.int32 if max(*shape, pattern.value_count) < 2**31 else np.int64)
     data = _copied(pattern, values).reshape(len(indices), *block)
     return getattr(sparse, f"{name}_array")((data, indices, indptr), shape=shape)
 
@@ -320,21 +326,21 @@ def to_torch(pattern: Pattern, values: Array | None, copy: bool = True) -> Any:
     return sparse_torch(pattern, to_dense_torch(_copied(pattern, values) if copy or values is None else values), copy)
 
 
-def sparse_torch(pattern: Pattern, slots: Any, coalesces: bool) -> Any:
+def sparse_torch(pattern: Pattern, stored: Any, coalesces: bool) -> Any:
     """A sparse PyTorch tensor on the values in a flat one. Unless it `coalesces`, entries stay in their order."""
     name, block = _layout(pattern)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse .*")  # that the layout is in beta, and its checks are off
         if name not in (None, "dia") and not may_repeat(pattern.format):  # compressed layouts must not repeat
             indptr, indices = map(to_dense_torch, _row_arrays(pattern, np.int64))
-            arrays = indptr, indices, slots.reshape(len(indices), *block)
+            arrays = indptr, indices, stored.reshape(len(indices), *block)
             return getattr(torch(), f"sparse_{name}_tensor")(*arrays, pattern.shape, check_invariants=False)
         coordinates = pattern.entries().stacked()
-        if pattern.entry_slots is not None:
-            slots = slots[to_dense_torch(pattern.entry_slots.astype(np.int64))]
+        if pattern.entry_positions is not None:
+            stored = stored[to_dense_torch(pattern.entry_positions.astype(np.int64))]
         is_sorted = _is_ascending(coordinates)
         listed = torch().sparse_coo_tensor(
-            to_dense_torch(coordinates), slots, pattern.shape, check_invariants=False, is_coalesced=is_sorted
+            to_dense_torch(coordinates), stored, pattern.shape, check_invariants=False, is_coalesced=is_sorted
         )
         return listed.coalesce() if coalesces and not is_sorted else listed
 

@@ -68,18 +68,18 @@ class Tensor(ArrayBase):
         return tensor
 
     @staticmethod
-    def _of(pattern: Pattern, slot_values: Array | None) -> Tensor:
+    def _of(pattern: Pattern, stored_values: Array | None) -> Tensor:
         """Checks nothing: the values are as `Values.read` promises."""
         tensor = object.__new__(Tensor)
-        tensor._pattern, tensor._values = pattern, Values(slot_values)
+        tensor._pattern, tensor._values = pattern, Values(stored_values)
         return tensor
 
-    def _slot_values(self) -> Array | None:
-        """One value a slot, for work in Python. What is being traced then depends on these very numbers."""
-        slots = self._values.read(self._pattern)
+    def _stored_values(self) -> Array | None:
+        """One value a position, for work in Python. What is being traced then depends on these very numbers."""
+        stored = self._values.read(self._pattern)
         if (trace := CURRENT_TRACE.get()) is not None:
             trace.note_read(self)
-        return slots
+        return stored
 
     def _as_array(self) -> Array:
         """The values of a tensor in a plain, dense format: the caller's own array, even if that is strided."""
@@ -87,23 +87,23 @@ class Tensor(ArrayBase):
         if values.entries is not None:
             return to_array(pattern, values.entries)
         if values.is_constant and values.has_values:
-            return values.constant_array(pattern, lambda: to_array(pattern, values.slots))
+            return values.constant_array(pattern, lambda: to_array(pattern, values.stored))
         return to_array(pattern, values.read(pattern))
 
-    def _tracked_slots(self) -> Any:
-        """The slots as a PyTorch tensor, if PyTorch expects a gradient of whatever is now computed from them."""
+    def _tracked_values(self) -> Any:
+        """The stored values as a PyTorch tensor, if PyTorch expects a gradient of what is computed from them."""
         values = self._values
         if type(values) is TorchValues and values.requires_grad and interop.torch().is_grad_enabled():
-            return values.slot_tensor()
+            return values.value_tensor()
         return None
 
     def _moved(self, permutation: ValuePermutation, may_share: bool = False) -> Tensor:
         if permutation.pattern is self._pattern and (may_share or self._values.is_constant):
             return self
-        if (slots := self._tracked_slots()) is not None:
-            result = Tensor._sharing(permutation.pattern, TorchValues(moved(slots, permutation)))
+        if (stored := self._tracked_values()) is not None:
+            result = Tensor._sharing(permutation.pattern, TorchValues(moved(stored, permutation)))
         else:
-            result = Tensor._of(permutation.pattern, permutation.apply(self._slot_values()))
+            result = Tensor._of(permutation.pattern, permutation.apply(self._stored_values()))
             result._values.adopts = self._values.adopts and permutation.pattern is self._pattern
         return result if may_share else self._apart(result)
 
@@ -197,11 +197,11 @@ class Tensor(ArrayBase):
         """A dense array, with zero for each absent entry. That of a `dense` tensor shares its values."""
         values = self._values
         is_shared = self._pattern.is_array and values.entries is not None and values.entries.dtype.isnative
-        return to_array(self._pattern, values.entries if is_shared else self._slot_values())
+        return to_array(self._pattern, values.entries if is_shared else self._stored_values())
 
     def to_scipy(self) -> Any:
         """A copy as a SciPy sparse array: in the same format if SciPy has it, or else as CSR or COO."""
-        return interop.to_scipy(self._pattern, self._slot_values())
+        return interop.to_scipy(self._pattern, self._stored_values())
 
     def to_torch(self, *, copy: bool = True) -> Any:
         """A copy as a PyTorch tensor: in the same layout if PyTorch has it, or else as sparse COO.
@@ -216,16 +216,16 @@ class Tensor(ArrayBase):
         torch.Tensor
             Gradients pass through it to the values.
         """
-        pattern, slots = self._pattern, self._tracked_slots()
-        if slots is None:
-            return interop.to_torch(pattern, self._slot_values(), copy)
-        slots = slots.clone() if copy else slots
+        pattern, stored = self._pattern, self._tracked_values()
+        if stored is None:
+            return interop.to_torch(pattern, self._stored_values(), copy)
+        stored = stored.clone() if copy else stored
         if not is_dense(self.format):
-            return interop.sparse_torch(pattern, slots, coalesces=copy)
+            return interop.sparse_torch(pattern, stored, coalesces=copy)
         if not pattern.is_array:
-            return moved(slots, conversion(pattern, dense_format(range(self.ndim)))).reshape(self.shape)
+            return moved(stored, conversion(pattern, dense_format(range(self.ndim)))).reshape(self.shape)
         order = array_order(pattern)
-        return slots.reshape([self.shape[axis] for axis in order]).permute([*map(order.index, range(self.ndim))])
+        return stored.reshape([self.shape[axis] for axis in order]).permute([*map(order.index, range(self.ndim))])
 
     def matvec(self, x: TensorLike) -> ArrayResult:
         """`self @ x`, by which SciPy's solvers take a matrix as a linear operator. See `sparsa.matmul`."""
@@ -250,14 +250,14 @@ class Tensor(ArrayBase):
         return bool(self.item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        is_fixed = self._values.gpu is None and self._tracked_slots() is None
+        is_fixed = self._values.gpu is None and self._tracked_values() is None
         if is_dense(self.format) and is_fixed:
             return np.array(self.to_numpy(), dtype, copy=copy)
         if (answer := answer_to_scipy(self if is_fixed else None)) is not None:
             return answer
         if is_dense(self.format) and self._values.gpu is None:
             raise SparsaTypeError("NumPy would lose the tensor's gradient; call its detach() or to_torch()")
-        self._slot_values()  # raises if they are on a GPU
+        self._stored_values()  # raises if they are on a GPU
         raise SparsaTypeError("a sparse tensor is never made dense implicitly; call its to_numpy() or to_scipy()")
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -307,16 +307,16 @@ class Tensor(ArrayBase):
             source, moves = values.source
             steps = moves and (moves.sources, moves.runs, moves.gathered, moves.targets)
             return {"entries": carrier, "learned": source, "steps": steps}
-        return {"entries": carrier, "values": self._slot_values(), "is_constant": values.is_constant}
+        return {"entries": carrier, "values": self._stored_values(), "is_constant": values.is_constant}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._pattern = pattern = state["entries"]._pattern if "entries" in state else restored(*state["pattern"])
         if "learned" in state:
             self._values = TorchValues(state["learned"], state["steps"] and ValuePermutation(pattern, *state["steps"]))
-            _checked_slots(pattern, self._values.read(pattern))
+            _checked_values(pattern, self._values.read(pattern))
             return
-        slots = _checked_slots(pattern, state.get("values"))
-        self._values = frozen(pattern, slots)._values if state.get("is_constant") else Values(slots)
+        stored = _checked_values(pattern, state.get("values"))
+        self._values = frozen(pattern, stored)._values if state.get("is_constant") else Values(stored)
 
 
 def array_order(pattern: Pattern) -> list[int]:
@@ -337,21 +337,21 @@ def _address_of_view(view: Any) -> object:
     return _address_of(view.values if isinstance(view, Tensor) else view)
 
 
-def frozen(pattern: Pattern, slot_values: Array | None) -> Tensor:
+def frozen(pattern: Pattern, stored_values: Array | None) -> Tensor:
     """A constant with its own copy of the values."""
-    if slot_values is not None:
-        own = aligned_empty(len(slot_values), slot_values.dtype)
-        own[:] = slot_values
+    if stored_values is not None:
+        own = aligned_empty(len(stored_values), stored_values.dtype)
+        own[:] = stored_values
         # NumPy refuses to make a view of a read-only array writeable again.
         for array in own, own.base:
             cast(Array, array).setflags(write=False)
-        slot_values = own
-    return Tensor._sharing(pattern, Values(slot_values, is_constant=True))
+        stored_values = own
+    return Tensor._sharing(pattern, Values(stored_values, is_constant=True))
 
 
-def _checked_slots(pattern: Pattern, values: Array | None) -> Array | None:
+def _checked_values(pattern: Pattern, values: Array | None) -> Array | None:
     if values is None:
         return None
-    if values.shape != (pattern.slots,):
-        raise SparsaValueError(f"the pickled tensor is damaged: it has {values.size} values, not {pattern.slots}")
+    if values.shape != (pattern.value_count,):
+        raise SparsaValueError(f"the pickled tensor is damaged: it has {values.size} values, not {pattern.value_count}")
     return np.require(np.asarray(values), checked_dtype(values.dtype), ("C", "A", "W"))

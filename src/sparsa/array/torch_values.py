@@ -16,7 +16,7 @@ from sparsa.storage.values import Values, checked_dtype
 
 
 class TorchValues(Values):
-    """`source` is the PyTorch tensor, and the movement that takes its elements to the slots, if one is needed.
+    """`source` is the PyTorch tensor, and the movement that takes its elements to the positions, if one is needed.
 
     Each use goes back to that tensor, so an optimizer's step, a cast and `requires_grad_` are all followed.
     """
@@ -30,7 +30,7 @@ class TorchValues(Values):
 
     @classmethod
     def of_entries(cls, pattern: Pattern, entries: Any) -> TorchValues:
-        return cls(entries, ValuePermutation(pattern, targets=pattern.entry_slots))
+        return cls(entries, ValuePermutation(pattern, targets=pattern.entry_positions))
 
     @property
     def has_values(self) -> bool:
@@ -44,8 +44,8 @@ class TorchValues(Values):
     def requires_grad(self) -> bool:
         return bool(self.source[0].requires_grad)
 
-    def slot_tensor(self) -> Any:
-        """One value a slot, by steps that autograd records."""
+    def value_tensor(self) -> Any:
+        """One value a position, by steps that autograd records."""
         tensor, permutation = self.source
         if interop.is_sparse_torch(tensor):
             tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
@@ -53,8 +53,8 @@ class TorchValues(Values):
         return flat.contiguous() if permutation is None else moved(flat, permutation)
 
     def read(self, pattern: Pattern) -> Array:
-        slots: Array = interop.from_dense_torch(self.slot_tensor())
-        return slots if slots.flags.aligned else slots.copy()
+        stored: Array = interop.from_dense_torch(self.value_tensor())
+        return stored if stored.flags.aligned else stored.copy()
 
     def is_shared(self, pattern: Pattern) -> bool:
         """Whether the PyTorch tensor's elements are the entries, in their order."""
@@ -62,15 +62,15 @@ class TorchValues(Values):
         if interop.is_sparse_torch(tensor) or not (tensor.ndim == 1 or tensor.is_contiguous()):
             return False
         if permutation is None:
-            return pattern.entry_slots is None
+            return pattern.entry_positions is None
         return permutation.sources is None and permutation.runs is None and len(tensor.reshape(-1)) == pattern.nnz
 
     def entry_tensor(self, pattern: Pattern) -> Any:
         if self.is_shared(pattern):
             tensor = self.source[0]
             return tensor if tensor.ndim == 1 else tensor.view(-1)
-        slots = self.slot_tensor()
-        return slots if pattern.entry_slots is None else slots[_as_indices(pattern.entry_slots)]
+        stored = self.value_tensor()
+        return stored if pattern.entry_positions is None else stored[_as_indices(pattern.entry_positions)]
 
     def lend(self, pattern: Pattern) -> Any:
         entries = self.entry_tensor(pattern)
@@ -100,7 +100,9 @@ def moved(values: Any, permutation: ValuePermutation) -> Any:
         values = values[_as_indices(np.arange(len(values))[sources] if isinstance(sources, slice) else sources)]
     if (runs := permutation.runs) is not None:
         values = placed(values, np.repeat(np.arange(len(runs)), np.diff(runs, append=len(values))), len(runs))
-    return values if permutation.targets is None else placed(values, permutation.targets, permutation.pattern.slots)
+    return (
+        values if permutation.targets is None else placed(values, permutation.targets, permutation.pattern.value_count)
+    )
 
 
 def untaped() -> AbstractContextManager[Any]:
@@ -117,4 +119,4 @@ def is_learned(source: Any) -> bool:
 def following(source: Any, permutation: ValuePermutation) -> TorchValues:
     """The values of a new tensor. A leaf is what an optimizer changes, so it is sorted and merged at each use."""
     values = TorchValues(source, permutation)
-    return values if source.is_leaf else TorchValues(values.slot_tensor())
+    return values if source.is_leaf else TorchValues(values.value_tensor())

@@ -12,7 +12,7 @@ from sparsa.array.operands import add_value
 from sparsa.autotune.measuring import OnBackend
 from sparsa.backends.cuda.dlpack import View
 from sparsa.compiler.backend import Backend
-from sparsa.compiler.graph.conversions import Convert
+from sparsa.compiler.graph.format_changes import Convert
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
 from sparsa.compiler.graph.views import store_views

@@ -81,7 +81,9 @@ def stored_values(result: Result) -> Array:
     if not isinstance(result, Stored):
         return result
     pattern, values = result
-    return np.ones(0) if values is None else values if pattern.entry_slots is None else values[pattern.entry_slots]
+    return (
+        np.ones(0) if values is None else values if pattern.entry_positions is None else values[pattern.entry_positions]
+    )
 
 
 def agrees(result: Result, expected: Result) -> bool:

@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from sparsa import heuristics
 from sparsa.autotune.measuring import Run, seconds_per_call
 from sparsa.autotune.posterior import Posterior
 from sparsa.autotune.trials import Trials
@@ -14,13 +15,6 @@ from sparsa.backends.cpu.runtime.failures import PaddingError
 from sparsa.compiler.candidates import Candidate, Candidates
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.records.record import Choice, Option
-
-_NEAR, _HOPELESS = 1.3, 1.5  # times the best so far
-_COST_OF_A_COPY = 0.002  # of the innermost body, which takes time to compile
-_FINALISTS, _SEMIFINALISTS = 3, 8
-_SLOW_SECONDS = 0.02  # a call this long has operands too large to keep in many layouts, and no time to race them
-_PROMISING_LAYOUTS, _SECONDS_TO_DESCEND = 4, 1.0
-LEAST_GAIN = 1.02  # below which the default stays
 
 
 class Search:
@@ -47,20 +41,20 @@ class Search:
     def run(self, candidates: Candidates, deadline: float, report: Callable[[], None]) -> None:
         posterior, longest = Posterior(candidates.default, self.default.seconds), 0.0
         self._seen.add(candidates.default)
-        if time.perf_counter() + _SECONDS_TO_DESCEND < deadline:  # what needs several changes at once to pay
-            self._offer(candidates.promising(_PROMISING_LAYOUTS))
+        if time.perf_counter() + heuristics.SECONDS_TO_DESCEND < deadline:  # what needs several changes at once to pay
+            self._offer(candidates.promising(heuristics.PROMISING_LAYOUTS))
         self._vary(candidates, candidates.default, True, deadline)
         while self._pending and time.perf_counter() + longest / 2 < deadline:
             hopes = zip(self._pending, posterior.hopes(self._pending))
             totals = {c: self._total(c.option._replace(seconds=seconds)) for c, seconds in hopes}
-            candidate = min(totals, key=lambda c: totals[c] * (1 + c.copies * _COST_OF_A_COPY))
-            if totals[candidate] > _HOPELESS * self._total(self.best):
+            candidate = min(totals, key=lambda c: totals[c] * (1 + c.copies * heuristics.COST_OF_A_COPY))
+            if totals[candidate] > heuristics.HOPELESS_RATIO * self._total(self.best):
                 break
             self._pending.remove(candidate)
             began = time.perf_counter()
             if option := self._measure(candidate):
                 posterior.observe(candidate, option.seconds)
-                if self._total(option) < _NEAR * self._total(self.best):
+                if self._total(option) < heuristics.NEAR_RATIO * self._total(self.best):
                     self._vary(candidates, candidate, option is self.best, deadline)
             longest = max(longest * 0.8, time.perf_counter() - began)
             report()
@@ -86,14 +80,17 @@ class Search:
                 self.wrong += 1
                 return None
             option = candidate.option._replace(seconds=self._beside_best(run))
-            if option.seconds < _NEAR * self._total(self.best):
+            if option.seconds < heuristics.NEAR_RATIO * self._total(self.best):
                 seconds = statistics.median([option.seconds, *(self._anchored(run) for _ in range(2))])
                 conversions = (  # a constant's is only needed by other programs, for which the estimate will do
                     estimate if self.task.operands[item[0]] in self.task.constants else trials.conversion_seconds(*item)
                     for item, estimate in zip(choice.layout, option.conversions)
                 )
                 option = Option(choice, seconds, tuple(conversions))
-                if self._total(option) * _NEAR < self._total(self.best) and self.best.choice in self._runs:
+                if (
+                    self._total(option) * heuristics.NEAR_RATIO < self._total(self.best)
+                    and self.best.choice in self._runs
+                ):
                     self._overtaken.append(self.best.choice)
                 self.measured[choice], self._runs[choice] = option, run
                 self._runs = {option.choice: self._runs[option.choice] for option in self._semifinalists()}
@@ -113,7 +110,7 @@ class Search:
     def _anchored(self, run: Run) -> float:
         """Beside the default too. Otherwise each lucky best would hand its luck on to all that are timed after it."""
         best, default = self.best, self.default
-        if best is default or default.seconds > _SLOW_SECONDS:
+        if best is default or default.seconds > heuristics.SLOW_TASK_SECONDS:
             return self._beside_best(run)
         usual, theirs, ours = seconds_per_call([self.trials.default, self._runs[best.choice], run], 1, 0)
         return ours * math.sqrt(best.seconds / theirs * default.seconds / usual)
@@ -127,7 +124,7 @@ class Search:
             kinds.setdefault(any(o.is_sparse or o in self.task.constants for o, _ in changed), option)
             if len(kinds) < 8:
                 kinds.setdefault(tuple(item for item in changed if item[0] in self.shares), option)
-        return list(dict.fromkeys([*ranked[:_FINALISTS], *kinds.values()]))
+        return list(dict.fromkeys([*ranked[: heuristics.FINALISTS], *kinds.values()]))
 
     def _semifinalists(self) -> list[Option]:
         """The finalists, and the best of each layout that is near. Which wins depends on how busy the machine is.
@@ -135,9 +132,9 @@ class Search:
         So those that were last overtaken by far stay too: another program may just then have taken their cores.
         """
         ranked = sorted((self.measured[choice] for choice in self._runs), key=self._total)
-        near = [option for option in ranked if self._total(option) < _NEAR * self._total(ranked[0])]
+        near = [option for option in ranked if self._total(option) < heuristics.NEAR_RATIO * self._total(ranked[0])]
         leaders = [o for n, o in enumerate(near) if all(o.choice.layout != other.choice.layout for other in near[:n])]
-        room = _SEMIFINALISTS if self.default.seconds < _SLOW_SECONDS else 0
+        room = heuristics.SEMIFINALISTS if self.default.seconds < heuristics.SLOW_TASK_SECONDS else 0
         overtaken = [option for option in ranked if option.choice in self._overtaken[-2:]]
         others = list(dict.fromkeys([*overtaken, *leaders, *near]))[:room]
         return list(dict.fromkeys([*self._finalists(self._runs), *others]))
@@ -166,5 +163,7 @@ class Search:
         """One that is no faster by itself may still spare a neighbour's conversion."""
         spares = (any(self.task.operands[n] in self.shares for n, _ in option.choice.layout) for option in options)
         return [
-            option for option, may in zip(options, spares) if may or option.seconds * LEAST_GAIN < self.default.seconds
+            option
+            for option, may in zip(options, spares)
+            if may or option.seconds * heuristics.LEAST_GAIN < self.default.seconds
         ]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.autotune.isolation import isolated
 from sparsa.autotune.measuring import OnBackend, Run, agrees, seconds_per_call, stored_values
 from sparsa.backends.cpu.executable import Result
@@ -24,7 +25,6 @@ from sparsa.storage.conversion import convert, dense_pattern
 from sparsa.storage.pattern import Stored
 from sparsa.storage.values import aligned_empty
 
-_MOST_KEPT = 4  # converted operands
 _MOST_RANDOMISED = 1 << 23  # elements of an operand; a table may be far larger than the memory that it takes
 
 
@@ -80,7 +80,7 @@ class Trials:
                 found = self._convert(operand, value, format, rewriter.forms[operand, format].has_values)
             self.packing_seconds[number, format] = time.perf_counter() - start
         self._converted[operand, format] = found
-        if len(self._converted) > _MOST_KEPT + len(self._values):
+        if len(self._converted) > heuristics.MOST_KEPT_CONVERSIONS + len(self._values):
             del self._converted[next(iter(self._converted))]
         return found
 
@@ -91,7 +91,7 @@ class Trials:
             if operand.structure and (other.structure, other_format) == (operand.structure, format):
                 pattern = twin.pattern
         if has_values:
-            values = _aligned(np.ones(pattern.slots, operand.dtype) if values is None else values)
+            values = _aligned(np.ones(pattern.value_count, operand.dtype) if values is None else values)
         return Stored(pattern, values)
 
     def is_right(self, choice: Choice, run: Run) -> bool:

@@ -12,12 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.array.type_aliases import PyTree
 from sparsa.autotune.isolation import operand_values, without_updates
 from sparsa.autotune.listing import public_candidate, traced_for_tuning
 from sparsa.autotune.measuring import OnBackend, agrees, seconds_per_call
 from sparsa.autotune.report import Report, TaskReport, is_interactive, progress_bar
-from sparsa.autotune.search import LEAST_GAIN, Search
+from sparsa.autotune.search import Search
 from sparsa.autotune.trials import Trials
 from sparsa.backends.cpu.adaptive import Variant
 from sparsa.backends.cpu.runtime.failures import PaddingError
@@ -28,8 +29,6 @@ from sparsa.compiler.records.log import append_records
 from sparsa.compiler.records.record import Choice, Option, Record, Situation
 from sparsa.dispatch.programs import TracedCall, forget_programs
 from sparsa.errors import CompilerError, SparsaTypeError, SparsaValueError
-
-_RACING, _CONFIRMING = 0.25, 0.05  # of the time, for timing the finalists again; and for the whole program
 
 
 def tune(
@@ -76,7 +75,7 @@ def tune(
     with traced_for_tuning(f, arguments, keywords) as traced, progress_bar(float(seconds), is_shown) as show:
         tuning = _Tuning(*traced)
         try:
-            report = tuning.run(deadline, float(seconds) * _CONFIRMING, show)
+            report = tuning.run(deadline, float(seconds) * heuristics.CONFIRMING_SHARE, show)
         except KeyboardInterrupt:
             found = {task: search.options_so_far() for task, search in tuning.searches.items()}
             tuning.save(
@@ -134,7 +133,7 @@ class _Tuning:
             del weights[task]
             if left * share < 0.15:
                 continue
-            end = time.perf_counter() + left * share * (1 - _RACING)
+            end = time.perf_counter() + left * share * (1 - heuristics.RACING_SHARE)
             search = self.searches[task] = Search(Trials(task, values, self.backend), shares)
 
             def report() -> None:
@@ -142,7 +141,7 @@ class _Tuning:
                 show(f"task {number + 1} of {len(tasks)}: {search.tried} tried, {gain:.2f}x")  # noqa: B023
 
             search.run(spaces[task], end, report)
-            options[task] = search.confirm(left * share * _RACING)
+            options[task] = search.confirm(left * share * heuristics.RACING_SHARE)
         show("checking the whole program")
         return self._conclude(default, options, deadline, confirming)
 
@@ -158,7 +157,7 @@ class _Tuning:
                 tuned = self._program(choices)
                 if all(map(agrees, tuned.results(), default.results())):
                     before, after = seconds_per_call([default, tuned], 11, confirming)
-                    if after * LEAST_GAIN < before:
+                    if after * heuristics.LEAST_GAIN < before:
                         break
             except PaddingError:  # these very arguments have an infinity, so the program cannot be timed on them
                 before = sum(own[0].seconds for own in options.values())

@@ -162,12 +162,12 @@ class Candidates:
         if not (operand.has_values or is_dense(format)):
             return 0.0
         if profile := self.profiles.get(operand):
-            slots = profile.slots(format) if isinstance(format, Format) else profile.count
-            return conversion_estimate(slots, operand.dtype.itemsize + 8, is_native=True)
+            stored = profile.value_count(format) if isinstance(format, Format) else profile.count
+            return conversion_estimate(stored, operand.dtype.itemsize + 8, is_native=True)
         access = convertible(self.task, operand)
         assert isinstance(access, Access)
-        slots = math.prod(self.sizes[self.task.node.indices.index(index)] for index in access.indices)
-        return conversion_estimate(slots, operand.dtype.itemsize, is_turn(operand, format))
+        stored = math.prod(self.sizes[self.task.node.indices.index(index)] for index in access.indices)
+        return conversion_estimate(stored, operand.dtype.itemsize, is_turn(operand, format))
 
     def _arrange(self, layout: Layout) -> _Arrangement | None:
         if layout not in self._arrangements:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime.counters import COUNTERS
 from sparsa.compiler.backend import Backend
 from sparsa.compiler.candidates import Candidates
@@ -25,8 +26,6 @@ from sparsa.compiler.scheduling import initial_stage
 from sparsa.errors import SparsaError
 from sparsa.storage.pattern import Pattern
 from sparsa.storage.profile import Profile, sketch
-
-ESTIMATED_BATCHES = 1, 8, 64  # that the cost model plans for; any other gets the plan of the nearest
 
 
 class Call:
@@ -107,7 +106,8 @@ class Planner:
         sizes = [
             call.size(size)
             if size.constant is not None or size.root in own
-            else batch or min(ESTIMATED_BATCHES, key=lambda own: abs(math.log(own / max(call.size(size), 1))))
+            else batch
+            or min(heuristics.ESTIMATED_BATCHES, key=lambda own: abs(math.log(own / max(call.size(size), 1))))
             for size in (index.extent for index in task.node.indices)
         ]
         if (key := (task, *sizes, call.situation(task, self.threads).sketches)) not in self._estimates:

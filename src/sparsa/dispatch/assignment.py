@@ -80,11 +80,11 @@ def _assign_tensor(target: Tensor, new: Any) -> None:
         assign(values.entry_tensor(pattern), entries)
         return
     if not values.has_values:
-        values.slots = np.zeros(pattern.slots, target.dtype)
+        values.stored = np.zeros(pattern.value_count, target.dtype)
     own = target.values
     _assign_array(own, entries.detach() if interop.is_torch(entries) else entries)
     if interop.wants_gradient(entries):
         # The transposes share this object, so it changes its class, and they get the gradient too.
         source = TorchValues.of_entries(pattern, interop.to_dense_torch(own).copy_(entries)).source
-        values.__class__, values.source, values.slots, values.entries = TorchValues, source, None, None
+        values.__class__, values.source, values.stored, values.entries = TorchValues, source, None, None
     values.adopts = False

@@ -34,16 +34,16 @@ def from_torch(value: Any, name: str) -> tuple[Any, Any]:
     if interop.is_sparse_torch(value):
         value = normalised(value, name)
     if type(value) is Tensor and type(value._values) is TorchValues:
-        pattern, slots = value._pattern, value._tracked_slots()
-        if slots is None:
+        pattern, stored = value._pattern, value._tracked_values()
+        if stored is None:
             return Tensor._of(pattern, value._values.read(pattern)), None
         if not pattern.is_array:
-            return _on_slots(pattern, slots), slots
+            return _on_values(pattern, stored), stored
         value = value.to_torch(copy=False)
     return (normalised(value, name), value) if interop.is_torch(value) else (value, None)
 
 
-def _on_slots(pattern: Pattern | None, tensor: Any) -> Any:
+def _on_values(pattern: Pattern | None, tensor: Any) -> Any:
     if pattern is None:
         return normalised(tensor, "an operand")
     return Tensor._of(pattern, np.require(interop.from_dense_torch(tensor), requirements=("C", "A")))
@@ -120,24 +120,24 @@ class _Node:
         self._require_unchanged()
         values, tensors, cotangents = list(self.values), [None] * len(self.values), {}
         for (number, pattern), tensor in zip(self.saved, saved):
-            values[number], tensors[number] = _on_slots(pattern, tensor), tensor
+            values[number], tensors[number] = _on_values(pattern, tensor), tensor
         for (number, pattern), cotangent in zip(self.outputs.items(), given):
             if cotangent is not None:
                 tensors.append(dense := cotangent.to_dense().contiguous())
-                cotangents[number] = _on_slots(pattern, dense)
+                cotangents[number] = _on_values(pattern, dense)
         if not cotangents:
             return [None] * len(self.wanted)
         program, operands, outputs = self.backward.run(values, self.unread, self.wanted, cotangents)
         outputs = to_torch(program, operands, [parameter for parameter, _ in self.versions], tensors, outputs)
-        return [_slot_tensor(gradient) for gradient in pytrees.unflatten(program.shape, iter(outputs))]
+        return [_value_tensor(gradient) for gradient in pytrees.unflatten(program.shape, iter(outputs))]
 
 
-def _slot_tensor(value: Any) -> Any:
+def _value_tensor(value: Any) -> Any:
     """What stands for a value in PyTorch's graph."""
     if type(value) is not Tensor:
         return interop.to_dense_torch(value) if type(value) is _ndarray else value
     values = value._values
-    return values.slot_tensor() if type(values) is TorchValues else interop.to_dense_torch(_memory_of(value))
+    return values.value_tensor() if type(values) is TorchValues else interop.to_dense_torch(_memory_of(value))
 
 
 @functools.cache
@@ -192,7 +192,7 @@ def _record(
         elif type(memory := _memory_of(value)) is _ndarray and not is_constant_array(memory):
             node.checksums.append((number, checksum(memory)))
     node.outputs = {number: output._pattern if type(output) is Tensor else None for number, output in floats.items()}
-    recorded = _function().apply(node, saved, [*map(_slot_tensor, floats.values())], *[tensors[n] for n in wanted])
+    recorded = _function().apply(node, saved, [*map(_value_tensor, floats.values())], *[tensors[n] for n in wanted])
     results = list(outputs)
     for (number, pattern), tensor in zip(node.outputs.items(), recorded):
         results[number] = tensor if pattern is None else Tensor._sharing(pattern, TorchValues(tensor))

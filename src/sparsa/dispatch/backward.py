@@ -11,6 +11,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from sparsa.array.dynamo import shielded
 from sparsa.array.operands import add_value
 from sparsa.array.tensor import Tensor
 from sparsa.compiler.graph.autodiff import backpropagate
@@ -19,14 +20,13 @@ from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.expressions import Access, Operand, apply, cast
 from sparsa.compiler.notation.sizes import Size
-from sparsa.dispatch.dynamo import shielded
 from sparsa.dispatch.programs import Program, Programs, TracedCall, named
 from sparsa.errors import CompilerError, SparsaError, SparsaTypeError
 from sparsa.storage.pattern import Pattern
 from sparsa.tracing import guard_evaluation
 from sparsa.tracing.cotangents import in_form_of
 from sparsa.tracing.trace import Trace
-from sparsa.tracing.traced_entries import count_positions, slots_of, with_slots
+from sparsa.tracing.traced_entries import count_positions, stored_values_of, with_stored_values
 from sparsa.tracing.tracer import TensorTracer, Tracer
 
 Shapes = Mapping[int, tuple[int, ...]]  # of the dense operands whose values a backward pass does not get
@@ -142,7 +142,7 @@ def _pull_back(
     for output, given in zip(outputs, traced):
         seed = trace.tensor_of(given)
         if output.is_sparse and seed.operand.structure is not output.structure:
-            seed = with_slots(TensorTracer(trace, output), slots_of(seed))
+            seed = with_stored_values(TensorTracer(trace, output), stored_values_of(seed))
         for size, other in zip(output.shape, seed.sizes):
             size.unify(other)
         seeds[output] = seed.operand

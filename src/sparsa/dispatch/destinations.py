@@ -55,7 +55,7 @@ def call_into(
         v if type(v) is np.ndarray or isinstance(v, ParameterBase) else normalised(v, name) for name, v in labelled
     ]
     memories = [
-        a._slot_values() if type(a) is Tensor else a._weights if isinstance(a, ParameterBase) else a for a in plain
+        a._stored_values() if type(a) is Tensor else a._weights if isinstance(a, ParameterBase) else a for a in plain
     ]
     overlaps = any(type(memory) is np.ndarray and np.may_share_memory(memory, array) for memory in memories)
     if array.ndim and array.flags.carray and array.dtype.isnative and not overlaps:

@@ -67,9 +67,9 @@ class DeviceTrace(Trace):
         with nullcontext() if self.session else session:
             view = view_of(value, name, session)
         if isinstance(value, Tensor) and not value._pattern.is_array:
-            stand_in = Tensor._of(value._pattern, None if view is None else np.empty(0, view.dtype))
-            stand_in._values.adopts = value._values.adopts
-            traced = super().argument(name, stand_in)
+            placeholder = Tensor._of(value._pattern, None if view is None else np.empty(0, view.dtype))
+            placeholder._values.adopts = value._values.adopts
+            traced = super().argument(name, placeholder)
             self._arguments[-1] = Stored(value._pattern, view)  # type: ignore[arg-type]
         else:
             assert view is not None

@@ -10,6 +10,7 @@ import numpy as np
 
 from sparsa.array import interop
 from sparsa.array.devices import any_on_gpu
+from sparsa.array.dynamo import shielded
 from sparsa.array.operands import NUMBER_TYPES, add_value, normalised
 from sparsa.array.parameter_base import ParameterBase
 from sparsa.array.tensor import Tensor
@@ -21,7 +22,6 @@ from sparsa.compiler.explanation import Explanation
 from sparsa.compiler.pipeline import explain_plan
 from sparsa.dispatch import autograd
 from sparsa.dispatch.assignment import assign, require_apart
-from sparsa.dispatch.dynamo import shielded
 from sparsa.dispatch.programs import Operator, Program, Programs, TracedCall, named, spread, trace_call
 from sparsa.errors import CompilerError
 from sparsa.storage.pattern import Pattern
@@ -62,9 +62,9 @@ def call(
         if kind is _ndarray and argument.ndim:
             flat.append(argument)
         elif kind is Tensor and type(values := argument._values) is Values:
-            if not (pattern := argument._pattern).is_array or values.slots is None:
+            if not (pattern := argument._pattern).is_array or values.stored is None:
                 patterns.append(pattern)
-                flat += pattern.handle, values.slots if values.entries is None else values.refreshed(pattern)
+                flat += pattern.handle, values.stored if values.entries is None else values.refreshed(pattern)
             elif values.is_constant and pattern.shape:
                 flat.append(argument._as_array())
             else:

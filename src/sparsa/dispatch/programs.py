@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.array.operands import NUMBER_TYPES, add_value, normalised
 from sparsa.array.parameter_base import ParameterBase, TableLayout
 from sparsa.array.tensor import Tensor
@@ -31,7 +32,6 @@ from sparsa.tracing.tracer import TensorTracer, Tracer
 
 # Takes the trace, then the static arguments, then the traced ones. It gives a traced value, or a tree of them.
 Operator = Callable[..., Any]
-_MOST_SET_ASIDE = 8  # programs for other values of a function's outside variables, such as a module's other mode
 
 
 def named(arguments: Sequence[Any], names: Sequence[str]) -> list[tuple[str, Any]]:
@@ -203,7 +203,7 @@ class Programs(dict[Hashable, list[Any]]):
         failing = [program for program in known if program.guard and not program.guard.holds()]
         if not failing:
             return Observer(root, self._numbers)
-        kept = [program for program in failing if program.guard.may_hold_again()][:_MOST_SET_ASIDE]
+        kept = [program for program in failing if program.guard.may_hold_again()][: heuristics.MOST_SET_ASIDE]
         self[key], self.latest = [program for program in known if program in kept or program not in failing], None
         return Observer(root, self._numbers, is_retrace=True)
 

@@ -115,7 +115,7 @@ def shape_comment(shape: Sequence[int]) -> bytes:
 
 def has_values(tensor: Tensor) -> bool:
     """Whether a tensor stores values, or only a pattern."""
-    return tensor._slot_values() is not None
+    return tensor._stored_values() is not None
 
 
 def checked_cast(values: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[np.bool_]]:

@@ -20,7 +20,7 @@ from sparsa.errors import SparsaValueError
 from sparsa.keras import keras_rules
 from sparsa.keras.layers import is_table
 from sparsa.optim.finishing import to_the_end
-from sparsa.torch.rows import coalesced
+from sparsa.torch.sparse_gradients import coalesced
 from sparsa.torch.stepping import Stepper
 from sparsa.torch.tables import link_of
 

@@ -33,11 +33,11 @@ def asformat(x: Any, format: Any) -> Any:
     if is_tensor and is_dense(x.format):
         if x._values.gpu is not None and wanted != dense_format(range(x.ndim)):
             raise ScheduleError('converting a dense tensor has no GPU schedule. Convert it after to("cpu").')
-        if x._tracked_slots() is not None and wanted != dense_format(range(x.ndim)):
-            listed = x._pattern.entries() if is_dense(wanted) else nonzero_entries(x._pattern, x._slot_values())
+        if x._tracked_values() is not None and wanted != dense_format(range(x.ndim)):
+            listed = x._pattern.entries() if is_dense(wanted) else nonzero_entries(x._pattern, x._stored_values())
             return x._moved(pack(listed, x.shape, wanted, distinct=True, value_bytes=x.dtype.itemsize))
     if is_tensor and not needs_program(x):
-        return x._apart(Tensor._of(*convert(x._pattern, x._slot_values(), wanted)))
+        return x._apart(Tensor._of(*convert(x._pattern, x._stored_values(), wanted)))
     if isinstance(x, TensorTracer) and not x.has_pattern:  # a plain array is in the format `dense` already
         return as_view(x, lambda array: call(traced_entries.converted, (format,), (array,)), lambda _, new: new)
     return call(traced_entries.converted, (format,), (x,))
@@ -50,8 +50,8 @@ def astype(x: Any, dtype: Any, copy: bool = True) -> Any:
         return x
     if not isinstance(x, Tensor) or needs_program(x):
         return call(traced_entries.with_dtype, (dtype,), (x,))
-    values = x._slot_values()
-    return Tensor._of(x._pattern, np.ones(x._pattern.slots, dtype) if values is None else values.astype(dtype))
+    values = x._stored_values()
+    return Tensor._of(x._pattern, np.ones(x._pattern.value_count, dtype) if values is None else values.astype(dtype))
 
 
 def copy(x: Any) -> Any:
@@ -59,11 +59,11 @@ def copy(x: Any) -> Any:
         return x.fork() if isinstance(x, TensorTracer) else x
     if isinstance(x, ParameterBase) or (x._values.gpu is not None and x._values.has_values):
         return x.astype(x.dtype)
-    if (slots := x._tracked_slots()) is not None:
-        return Tensor._sharing(x._pattern, TorchValues(slots.clone()))
+    if (stored := x._tracked_values()) is not None:
+        return Tensor._sharing(x._pattern, TorchValues(stored.clone()))
     if x._values.gpu is not None:
         return x.pattern
-    values = x._slot_values()
+    values = x._stored_values()
     result = Tensor._of(x._pattern, None if values is None else values.copy())
     result._values.adopts = x._values.adopts
     return result
@@ -115,5 +115,7 @@ def _comparable(value: Any) -> Any:
     value = value.to("cpu") if isinstance(value, Tensor | ParameterBase) else value
     plain = normalised(value.detach() if isinstance(value, Tensor) else value, "an operand")
     if isinstance(plain, Tensor) and may_repeat(plain.format):
-        return Tensor._of(*convert(plain._pattern, plain._slot_values(), default_format(plain.ndim, dense_rows=False)))
+        return Tensor._of(
+            *convert(plain._pattern, plain._stored_values(), default_format(plain.ndim, dense_rows=False))
+        )
     return plain

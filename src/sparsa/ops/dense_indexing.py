@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.array import interop
 from sparsa.compiler.graph.indirect import checked_subscript
 from sparsa.compiler.graph.views import densified, reshaped
@@ -32,8 +33,6 @@ from sparsa.tracing.number_tracers import LiteralTracer, NumberTracer, derived_s
 from sparsa.tracing.terms import Term, apply_terms, kinds_of, literal, typed
 from sparsa.tracing.trace import Trace, broadcast
 from sparsa.tracing.tracer import TensorTracer, Tracer, misuse
-
-_MOST_JOINED = 24
 
 
 def as_array(trace: Trace, x: Tracer) -> TensorTracer:
@@ -151,17 +150,17 @@ def getitem(trace: Trace, x: Tracer, key: Any) -> Tracer:
         i if i is None or i is Ellipsis or isinstance(i, slice) else trace.lift(i, "ids")
         for i in expanded_key(key, x.ndim)
     ]
-    picks = [place for place, item in enumerate(items) if isinstance(item, Tracer)]
-    for ids in (items[place] for place in picks):
+    selectors = [place for place, item in enumerate(items) if isinstance(item, Tracer)]
+    for ids in (items[place] for place in selectors):
         if ids.dtype == bool and ids.ndim:
             raise misuse("the size of this result depends on a mask", "Use sa.where, or pass the mask's indices.")
         require_ids(ids, "ids")
-    looked_up, terms = broadcast([items[place] for place in picks]) if picks else ((), [])
+    looked_up, terms = broadcast([items[place] for place in selectors]) if selectors else ((), [])
     indices: list[Index] = []
     subscripts: list[Expression] = []
-    is_adjacent = picks == list(range(picks[0], picks[-1] + 1)) if picks else True
+    is_adjacent = selectors == list(range(selectors[0], selectors[-1] + 1)) if selectors else True
     for place, item in enumerate(items):
-        if picks and place == (picks[0] if is_adjacent else 0):
+        if selectors and place == (selectors[0] if is_adjacent else 0):
             indices += looked_up
         if item is Ellipsis:
             continue
@@ -175,7 +174,7 @@ def getitem(trace: Trace, x: Tracer, key: Any) -> Tracer:
         elif isinstance(item, LiteralTracer):
             subscripts.append(_position(trace, item, size, len(subscripts)))
         else:
-            subscripts.append(checked_subscript(trace.graph, terms[picks.index(place)].expression, size))
+            subscripts.append(checked_subscript(trace.graph, terms[selectors.index(place)].expression, size))
     return trace.define(indices, (x if x.is_sparse else as_array(trace, x)).at(subscripts))
 
 
@@ -194,7 +193,10 @@ def _runs(pieces: Sequence[Tracer]) -> list[Sequence[Tracer]]:
         pieces = [
             p if isinstance(p.kind, np.dtype) and p.kind == dtype else _with_type(trace, p, dtype) for p in pieces
         ]
-    return [pieces[start : start + _MOST_JOINED] for start in range(0, len(pieces), _MOST_JOINED)]
+    return [
+        pieces[start : start + heuristics.MOST_JOINED_ARRAYS]
+        for start in range(0, len(pieces), heuristics.MOST_JOINED_ARRAYS)
+    ]
 
 
 def _with_type(trace: Trace, piece: Tracer, dtype: DType) -> Tracer:
@@ -204,7 +206,7 @@ def _with_type(trace: Trace, piece: Tracer, dtype: DType) -> Tracer:
 
 def concatenate(trace: Trace, pieces: Sequence[Tracer], axis: int) -> Tracer:
     """Each element picks its piece. The subscripts into the others are clamped, so every read is in range."""
-    if len(pieces) > _MOST_JOINED:
+    if len(pieces) > heuristics.MOST_JOINED_ARRAYS:
         return concatenate(trace, [concatenate(trace, run, axis) for run in _runs(pieces)], axis)
     first, graph = pieces[0], trace.graph
     for piece in pieces:
@@ -227,7 +229,7 @@ def concatenate(trace: Trace, pieces: Sequence[Tracer], axis: int) -> Tracer:
 
 
 def stack(trace: Trace, pieces: Sequence[Tracer], axis: int) -> Tracer:
-    if len(pieces) > _MOST_JOINED:
+    if len(pieces) > heuristics.MOST_JOINED_ARRAYS:
         return concatenate(trace, [stack(trace, run, axis) for run in _runs(pieces)], axis)
     inner, terms = broadcast(pieces)
     dtype, which = promote(*kinds_of(terms)), Index("which", constant_size(len(pieces)))

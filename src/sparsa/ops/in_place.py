@@ -13,7 +13,7 @@ from typing import Any
 
 from sparsa.array.tensor import Tensor
 from sparsa.compiler.formats.format import may_repeat
-from sparsa.compiler.graph.conversions import convert
+from sparsa.compiler.graph.format_changes import convert
 from sparsa.compiler.graph.views import densified
 from sparsa.compiler.notation.expressions import Access, DType, cast, everywhere
 from sparsa.compiler.notation.notation_printer import public_format

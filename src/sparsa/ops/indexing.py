@@ -26,7 +26,7 @@ from sparsa.storage import selection
 from sparsa.tracing.number_tracers import NumberTracer
 from sparsa.tracing.terms import literal
 from sparsa.tracing.trace import CURRENT, Trace
-from sparsa.tracing.traced_entries import slots_of, with_slots
+from sparsa.tracing.traced_entries import stored_values_of, with_stored_values
 from sparsa.tracing.tracer import TensorTracer, Tracer
 from sparsa.transforms.jit import run_traced
 
@@ -89,7 +89,7 @@ def _plain_item(item: Any) -> Any:
         return interop.from_dense_torch(item)
     if is_dense(item.format):
         return item.to_numpy()
-    if (values := item._slot_values()) is None or values.dtype != bool:
+    if (values := item._stored_values()) is None or values.dtype != bool:
         raise selection.BadIndexError(f"a sparse index must be a mask of booleans, not of {item.dtype}")
     return selection.sparse_mask(item._pattern, values)
 
@@ -103,7 +103,7 @@ def _is_major_range(x: Tensor, items: Sequence[Any]) -> bool:
 
 
 def _in_python(x: Tensor, given: Sequence[Any]) -> Any:
-    items, is_tracked = tuple(map(_plain_item, given)), x._tracked_slots() is not None
+    items, is_tracked = tuple(map(_plain_item, given)), x._tracked_values() is not None
     chosen = selection.parse_key(items, x.shape)
     if not is_dense(x.format):
         result = x._moved(selection.select(x._pattern, chosen), may_share=_is_major_range(x, items))
@@ -135,7 +135,7 @@ def _traced(x: Tracer, key: Any) -> Any:
     trace, items = x.trace, dense_indexing.expanded_key(key, x.ndim)
     if not x.is_sparse or all(_is_mark(item) or (isinstance(item, slice) and item == slice(None)) for item in items):
         return dense_indexing.getitem(trace, x, key)
-    # The same key on a dense stand-in, which is never computed, gives the shape and checks the ids.
+    # The same key on a dense placeholder, which is never computed, gives the shape and checks the ids.
     indices = indices_for(x.sizes)
     sizes = dense_indexing.getitem(trace, trace.define(indices, literal(0)), key).sizes
     parts = [
@@ -165,14 +165,14 @@ def _select_by_mask(trace: Trace, tensor: Tensor, items: Sequence[Any]) -> Any:
 
     chosen = parse()
     permutation = selection.select(tensor._pattern, chosen)
-    numbers = permutation.apply(np.arange(1, tensor._pattern.slots + 1))  # which leaves zero in padding
+    numbers = permutation.apply(np.arange(1, tensor._pattern.value_count + 1))  # which leaves zero in padding
     assert numbers is not None
 
     def is_unchanged(flat: Sequence[Any]) -> bool:
-        picks = zip(parse().picks, chosen.picks)
-        return all(isinstance(new, range) or np.array_equal(new, old) for new, old in picks)
+        selectors = zip(parse().selectors, chosen.selectors)
+        return all(isinstance(new, range) or np.array_equal(new, old) for new, old in selectors)
 
     trace.graph.conditions.append(is_unchanged)
-    slots = slots_of(trace.tensor_of(tensor))[np.maximum(numbers - 1, 0)]
-    values = ufuncs.where(numbers > 0, slots, tensor.dtype.type(0))
-    return with_slots(trace.tensor_of(Tensor._of(permutation.pattern, None)), values)
+    stored = stored_values_of(trace.tensor_of(tensor))[np.maximum(numbers - 1, 0)]
+    values = ufuncs.where(numbers > 0, stored, tensor.dtype.type(0))
+    return with_stored_values(trace.tensor_of(Tensor._of(permutation.pattern, None)), values)

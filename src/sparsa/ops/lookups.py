@@ -10,8 +10,8 @@ import numpy as np
 
 from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.formats.format import as_format
-from sparsa.compiler.graph.conversions import decide_widths
 from sparsa.compiler.graph.folding import Groups, count_all
+from sparsa.compiler.graph.format_changes import decide_widths
 from sparsa.compiler.graph.graph_builder import store
 from sparsa.compiler.graph.group_by import Bags
 from sparsa.compiler.graph.indirect import checked_subscript, scatter

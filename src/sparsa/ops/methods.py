@@ -58,8 +58,12 @@ _BINARY = {
 _COMPARISONS = {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
 _COMPARISONS |= {"eq": "equal", "ne": "not_equal"}
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "abs", "invert": "invert"}
-OPERATORS: dict[str, Callable[..., Any]] = {name: ELEMENTWISE[name] for name in _COMPARISONS.values()}
-OPERATORS |= {name: products.matmul if name == "matmul" else ELEMENTWISE[name] for name, _ in _BINARY.values()}
+_OPERATOR_NAMES = {short: name for short, (name, _) in _BINARY.items()} | _COMPARISONS
+
+
+def function_for(ufunc: np.ufunc) -> Callable[..., Any] | None:
+    """Sparsa's function that does what one of NumPy's does."""
+    return products.matmul if ufunc is np.matmul else ELEMENTWISE.get(ufunc.__name__)
 
 
 def _on_numbers(name: str, pythons: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,9 +97,8 @@ def _only_on_numbers(*operands: Any) -> NoReturn:
 
 
 def _add_operators() -> None:
-    names = {short: name for short, (name, _) in _BINARY.items()} | _COMPARISONS | _UNARY
-    for short, name in names.items():
-        ours = OPERATORS.get(name) or ELEMENTWISE[name]
+    for short, name in (_OPERATOR_NAMES | _UNARY).items():
+        ours = products.matmul if name == "matmul" else ELEMENTWISE[name]
         for kind, function in (
             (ArrayBase, ours),
             (NumberTracer, _on_numbers(name, getattr(operator, f"__{short}__"), ours)),
@@ -373,12 +376,12 @@ class _TracedMethods:
     def __array_ufunc__(self: Any, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
         """An array's own `+` or `@` comes here too, so the functions behind Python's operators are let through."""
         name = {"absolute": "abs", "conjugate": "conj", "true_divide": "divide"}.get(ufunc.__name__, ufunc.__name__)
-        if method != "__call__" or keywords or name not in OPERATORS:
+        if method != "__call__" or keywords or name not in _OPERATOR_NAMES.values() or not (own := function_for(ufunc)):
             advice = (
                 f"Use sa.{name} instead." if name in ELEMENTWISE and not keywords else "Use Sparsa's operators instead."
             )
             raise misuse(f"this gives np.{ufunc.__name__} a traced value", advice)
-        return OPERATORS[name](*operands)
+        return own(*operands)
 
 
 @_extend(TensorTracer)

@@ -7,11 +7,11 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.array.constructors import optional_dtype
 from sparsa.array.type_aliases import ArrayResult, AxisLike, DTypeLike, TensorLike
 from sparsa.compiler.formats.format import dense_format
 from sparsa.compiler.graph import folding
-from sparsa.compiler.graph.conversions import MOST_DENSE_ROWS
 from sparsa.compiler.graph.folding import count_present
 from sparsa.compiler.graph.graph_builder import store
 from sparsa.compiler.graph.views import copy
@@ -321,7 +321,9 @@ def _softmax(trace: Trace, axes: Axes, takes_logarithm: bool, x: Tracer) -> Trac
     element, stored = cast(element, accumulator_dtype(dtype)), presence(element)
     largest = Reduce(MAX, over, element)
     is_wide = [
-        not graph.is_at_most(index.extent, MOST_DENSE_ROWS) for index in indices if index not in over and x.is_sparse
+        not graph.is_at_most(index.extent, heuristics.MOST_DENSE_ROWS)
+        for index in indices
+        if index not in over and x.is_sparse
     ]
     rows = presence(count_present(graph, over, element, any(is_wide) or None)) if x.is_sparse else ALWAYS
     shift = store(graph, masked(rows, largest))  # it cancels, so no gradient need pass through it

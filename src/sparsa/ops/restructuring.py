@@ -1,6 +1,6 @@
 """Structural operations on sparse tensors under a trace.
 
-Python applies the operation to tensors whose values number their own slots. That gives the new
+Python applies the operation to tensors whose values number their own positions. That gives the new
 pattern, and where each of its values comes from. The values then move by a look-up, which fuses and
 differentiates like any other.
 """
@@ -15,10 +15,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.array.tensor import Tensor
 from sparsa.compiler.formats.format import AnyFormat, is_plain, may_repeat, parts_of, stores_only_entries
 from sparsa.compiler.graph.callbacks import HostCallback
-from sparsa.compiler.graph.conversions import MOST_DENSE_ROWS, decide_widths
+from sparsa.compiler.graph.format_changes import decide_widths
 from sparsa.compiler.graph.views import densified, pattern_of
 from sparsa.compiler.notation.expressions import INDEX_DTYPE, Access, Operand, Structure, everywhere
 from sparsa.compiler.notation.notation_printer import public_format
@@ -29,12 +30,12 @@ from sparsa.storage.pattern import Pattern, Stored
 from sparsa.storage.structure import default_format
 from sparsa.tracing.number_tracers import LiteralTracer
 from sparsa.tracing.trace import Trace
-from sparsa.tracing.traced_entries import slots_of, with_slots
+from sparsa.tracing.traced_entries import stored_values_of, with_stored_values
 from sparsa.tracing.tracer import TensorTracer, Tracer
 
 
 def _is_listed(format: AnyFormat) -> bool:
-    """Whether every slot is an entry, whatever the pattern."""
+    """Whether every position is an entry, whatever the pattern."""
     has_padding = any(level.has_padding for level in parts_of(format)[0].levels)
     return is_plain(format) and stores_only_entries(format) and not has_padding
 
@@ -85,11 +86,11 @@ class Restructure(HostCallback):
         numbered, first = [], 0
         for source in sources:
             pattern = source.pattern if isinstance(source, Stored) else dense_pattern(source.shape)
-            tensor = Tensor._of(pattern, np.arange(first, first := first + pattern.slots))
+            tensor = Tensor._of(pattern, np.arange(first, first := first + pattern.value_count))
             listed = default_format(tensor.ndim, may_repeat(pattern.format), dense_rows=False)
             numbered.append(tensor if pattern.format == self.format or pattern.is_array else tensor.asformat(listed))
         result = self.operation(*numbered, *arguments).asformat(self.format)
-        return [Stored(result._pattern, result._slot_values())]
+        return [Stored(result._pattern, result._stored_values())]
 
 
 def restructure(
@@ -106,7 +107,7 @@ def restructure(
     format = public_format(sources[0].operand)
     if not (len(sources) == 1 and format.ndim == len(shape) and _is_listed(format)):
         repeats = any(may_repeat(source.operand.format) for source in sources)
-        format = default_format(len(shape), repeats, graph.is_at_most(shape[0], MOST_DENSE_ROWS))
+        format = default_format(len(shape), repeats, graph.is_at_most(shape[0], heuristics.MOST_DENSE_ROWS))
     numbers = Operand(graph.fresh_name(), INDEX_DTYPE, tuple(shape), decide_widths(graph, format, shape), Structure())
 
     read = [pattern_of(graph, s.operand) if s.is_sparse else densified(graph, s.operand) for s in sources]
@@ -116,8 +117,8 @@ def restructure(
     else:
         read += (densified(graph, trace.tensor_of(argument).operand) for argument in arguments)
     graph.nodes.append(Restructure((numbers,), tuple(read), label, operation, format, len(sources), written))
-    flat = [slots_of(source) if source.is_sparse else source.reshape(-1) for source in sources]
+    flat = [stored_values_of(source) if source.is_sparse else source.reshape(-1) for source in sources]
     values = flat[0] if len(flat) == 1 else dense_indexing.concatenate(trace, flat, 0)
-    places = slots_of(TensorTracer(trace, numbers)).operand
+    places = stored_values_of(TensorTracer(trace, numbers)).operand
     moved = trace.define(indices := everywhere(places), values.at([Access(places, indices)]))
-    return with_slots(TensorTracer(trace, numbers), moved)
+    return with_stored_values(TensorTracer(trace, numbers), moved)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.graph.graph_builder import store
 from sparsa.compiler.notation.expressions import Expression, Index, Reduce, apply, product_of
@@ -20,7 +21,6 @@ from sparsa.tracing.tracer import Tracer
 
 # Each step is a function's name and the numbers of its operands, counting the arguments and then the steps.
 _Steps = tuple[tuple[str, tuple[int, ...]], ...]
-_MOST_OPERATIONS = 64  # in one expression, which repeats a value for each use of it; more go through a temporary
 
 
 def on(tensor: TensorLike, function: Callable[..., TensorLike], *operands: TensorLike) -> ArrayResult:
@@ -95,7 +95,7 @@ def _on(trace: Trace, steps: _Steps, last: int, *arguments: Tracer) -> Tracer:
     for number, (name, operands) in enumerate(steps, 1):
         value = apply_terms(name, [values[operand] for operand in operands])
         count = 1 + sum(operations[operand] for operand in operands)
-        if count > _MOST_OPERATIONS and isinstance(value.kind, np.dtype):
+        if count > heuristics.MOST_SAMPLED_OPERATIONS and isinstance(value.kind, np.dtype):
             wanted = both(presence(stored), presence(value.expression))
             value, count = trace.define(indices, typed(masked(wanted, value.expression))).at(indices), 0
         values[-number], operations[-number] = value, count

@@ -294,7 +294,7 @@ def _join(arrays: list[Any], axis: Any, new_axis: bool) -> Any:
         return _dense_result(np.stack(dense, axis) if new_axis else np.concatenate(dense, axis), *arrays)
     tensors = [asarray(operand) for operand in operands]
     permutation = structure.join([tensor._pattern for tensor in tensors], axis, new_axis)
-    given = [tensor._slot_values() for tensor in tensors]
+    given = [tensor._stored_values() for tensor in tensors]
     dtypes = [values.dtype for values in given if values is not None]
     if not dtypes:
         return Tensor._of(permutation.pattern, permutation.apply(None))
@@ -302,7 +302,7 @@ def _join(arrays: list[Any], axis: Any, new_axis: bool) -> Any:
         dtype = np.result_type(*dtypes)
     except TypeError:
         raise SparsaTypeError(f"{', '.join(map(str, dtypes))} have no common type; use astype") from None
-    pieces = [np.ones(t._pattern.slots, dtype) if values is None else values for t, values in zip(tensors, given)]
+    pieces = [np.ones(t._pattern.value_count, dtype) if values is None else values for t, values in zip(tensors, given)]
     return Tensor._of(permutation.pattern, permutation.apply(np.concatenate(pieces, dtype=dtype)))
 
 

@@ -248,7 +248,7 @@ class Adam(Optimizer):
         first, second = options.betas
         average = state["exp_avg"] = first * state["exp_avg"] + (1 - first) * gradient
         square = state["exp_avg_sq"] = second * state["exp_avg_sq"] + (1 - second) * gradient * gradient
-        if options.amsgrad:  # without a gradient the square only shrinks; saying so lets the maximum rest
+        if options.amsgrad:  # without a gradient the square only shrinks; saying so lets the maximum stand still
             largest = state["max_exp_avg_sq"]
             square = state["max_exp_avg_sq"] = where(gradient != 0, maximum(largest, square), largest)
         rate, correction = options.lr / (1 - first**step), 1 / sqrt(1 - second**step)

@@ -14,7 +14,7 @@ from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Compute, Graph, Node
 from sparsa.compiler.notation.expressions import Access, Index, Number, Operand, total
 from sparsa.compiler.notation.presence import masked
-from sparsa.optim.table_layout import TICKS, Table
+from sparsa.optim.table_layout import SPARSE_STEPS, Table
 from sparsa.optim.table_nodes import CatchUp, grouped_rows
 from sparsa.tracing.trace import Trace, TracedTable
 
@@ -24,12 +24,12 @@ def may_lag(trace: Trace, table: Table, whole: bool) -> bool:
 
     A parameter that is read whole needs no code for that until a sparse step has left some row idle.
     """
-    if table.layout.draws or table.layout.rest is None or not whole:
-        return table.layout.draws or table.layout.rest is not None
+    if table.layout.is_lazy or table.layout.idle_step is None or not whole:
+        return table.layout.is_lazy or table.layout.idle_step is not None
     place, clock = trace.example_of(table.array("clock"))
-    if not clock[TICKS]:
-        trace.graph.conditions.append(lambda flat: not flat[place][TICKS])
-    return bool(clock[TICKS])
+    if not clock[SPARSE_STEPS]:
+        trace.graph.conditions.append(lambda flat: not flat[place][SPARSE_STEPS])
+    return bool(clock[SPARSE_STEPS])
 
 
 def catch_up_reads(trace: Trace, traced: Sequence[TracedTable], outputs: Sequence[Operand]) -> None:

@@ -1,6 +1,6 @@
 """Checkpoints: a ZIP archive of a JSON manifest and raw little-endian arrays, written and read block by block.
 
-Rows are stored as they lie, each with its stamp, beside the log of past steps' options. So neither saving nor
+Rows are stored as they lie, each with its last update, beside the log of past steps' options. So neither saving nor
 loading catches a row up, and a resumed run rounds as the original does. Rows with no bit set are left out.
 """
 
@@ -27,7 +27,7 @@ from sparsa.io.streams import open_atomic
 from sparsa.optim.parameter import Parameter
 from sparsa.optim.rule_tracing import PerRow
 from sparsa.optim.state import State
-from sparsa.optim.table_layout import SCALE, SEED, SETTLED, STD, STEPS, TICKS, UNDRAWN
+from sparsa.optim.table_layout import INIT_STEP, SCALE, SEED, SETTLED, SPARSE_STEPS, STD, STEPS
 
 _KIND, _VERSION, _MANIFEST = "sparsa checkpoint", 1, "manifest.json"
 _INT64, _FLOAT64 = np.dtype("<i8"), np.dtype("<f8")
@@ -109,28 +109,31 @@ def _write_state(archive: zipfile.ZipFile, folder: str, state: State) -> dict[st
         _add(archive, f"{block}/weight", parameter._weights[rows])
         for number, piece in enumerate(state.pieces):
             _add(archive, f"{block}/{piece.name}", state.stored(number, rows))
-        if state.rest:
-            _add(archive, f"{block}/stamps", state.stamps(rows))
-    for scalar, log in zip(state.rule.scalars, state.log) if state.rest else ():
+        if state.idle_step:
+            _add(archive, f"{block}/stamps", state.last_updates(rows))
+    for scalar, log in zip(state.rule.scalars, state.log) if state.idle_step else ():
         _add(archive, f"{folder}/log/{scalar.operand.name}", log)
     return {
         "shape": parameter.shape,
         "dtype": parameter.dtype.name,
         "normal": _normal(state),
         "state": _pieces(state),
-        "has_stamps": state.rest is not None,
-        **{name: int(state.clock[word]) for name, word in (("steps", STEPS), ("ticks", TICKS), ("settled", SETTLED))},
+        "has_stamps": state.idle_step is not None,
+        **{
+            name: int(state.clock[word])
+            for name, word in (("steps", STEPS), ("ticks", SPARSE_STEPS), ("settled", SETTLED))
+        },
         "earlier_steps": state.earlier_steps,
         "blocks": blocks,
     }
 
 
 def _normal(state: State) -> dict[str, Any] | None:
-    """A row that is left out was `scale` times its draw at the tick `since`."""
-    if (draw := state.parameter._draw) is None:
+    """A row that is left out was `scale` times its initial value at the step `since`."""
+    if (lazy_init := state.parameter._lazy_init) is None:
         return None
-    std, scale = draw.view(np.float64)[[STD, SCALE]].tolist()
-    return {"seed": int(draw[SEED]), "std": std, "scale": scale, "since": int(state.clock[UNDRAWN])}
+    std, scale = lazy_init.view(np.float64)[[STD, SCALE]].tolist()
+    return {"seed": int(lazy_init[SEED]), "std": std, "scale": scale, "since": int(state.clock[INIT_STEP])}
 
 
 def _pieces(state: State) -> dict[str, Any]:
@@ -242,7 +245,7 @@ class Checkpoint:
         return np.frombuffer(self._archive.read(name), np.uint8).view(dtype).reshape(shape)
 
     def _blocks(self, number: int, state: State) -> Iterator[tuple[Array | slice, Array, list[Array], Array | None]]:
-        """The rows of each block, and their weights, pieces and stamps."""
+        """The rows of each block, and their weights, pieces and last updates."""
         weights, saved = state.parameter._weights, self._manifest["parameters"][number]
         for place, block in enumerate(saved["blocks"]):
             name, count = f"{number}/{place}", _count(block["count"], len(weights))
@@ -253,30 +256,39 @@ class Checkpoint:
                 rows = _within(self._array(f"{name}/rows", _INT64, count), len(weights) - 1)
             widths = {piece.name: 1 if piece.per_row else state.width for piece in state.pieces}
             pieces = [self._array(f"{name}/{piece}", state.rule.dtype, count, width) for piece, width in widths.items()]
-            stamps = (
-                _within(self._array(f"{name}/stamps", state.stamp_dtype, count), saved["ticks"]) if state.rest else None
+            last_updates = (
+                _within(self._array(f"{name}/stamps", state.last_update_dtype, count), saved["ticks"])
+                if state.idle_step
+                else None
             )
-            yield rows, self._array(f"{name}/weight", weights.dtype, count, *weights.shape[1:]), pieces, stamps
+            yield rows, self._array(f"{name}/weight", weights.dtype, count, *weights.shape[1:]), pieces, last_updates
 
     def verify(self, states: Sequence[State]) -> None:
         """Reads all that `restore` will, and puts the clocks and logs into the states, which are new."""
         with self.blamed():
             for number, (state, saved) in enumerate(zip(states, self._manifest["parameters"])):
-                own = _pieces(state), state.rest is not None
+                own = _pieces(state), state.idle_step is not None
                 self._require_same(f"the state of parameter {number}", (saved["state"], saved["has_stamps"]), own)
-                steps, ticks = _count(saved["steps"], 2**62), _count(saved["ticks"], 2**31 - 2 if state.rest else 0)
-                names = [scalar.operand.name for scalar in state.rule.scalars] if state.rest else []
-                logs = [self._array(f"{number}/log/{name}", _FLOAT64, ticks) for name in names]
-                state.clock[[STEPS, TICKS, SETTLED]] = steps, ticks, _count(saved["settled"], ticks)
+                steps, sparse_steps = (
+                    _count(saved["steps"], 2**62),
+                    _count(saved["ticks"], 2**31 - 2 if state.idle_step else 0),
+                )
+                names = [scalar.operand.name for scalar in state.rule.scalars] if state.idle_step else []
+                logs = [self._array(f"{number}/log/{name}", _FLOAT64, sparse_steps) for name in names]
+                state.clock[[STEPS, SPARSE_STEPS, SETTLED]] = (
+                    steps,
+                    sparse_steps,
+                    _count(saved["settled"], sparse_steps),
+                )
                 state.earlier_steps = _count(saved.get("earlier_steps", 0), 2**62)
-                if state.rest:
-                    state.reserve(ticks)
+                if state.idle_step:
+                    state.reserve(sparse_steps)
                     state.log = np.array(logs)
                 if normal := saved["normal"]:
                     types = [type(normal[name]) for name in ("seed", "std", "scale")]
                     if types != [int, float, float] or not 0 < normal["std"] < math.inf:
                         raise ValueError("a seed, a standard deviation or a scale is not allowed")
-                    state.clock[UNDRAWN] = _count(normal["since"], ticks)
+                    state.clock[INIT_STEP] = _count(normal["since"], sparse_steps)
                 for _ in self._blocks(number, state):
                     pass
 
@@ -284,15 +296,15 @@ class Checkpoint:
         for number, (state, saved) in enumerate(zip(states, self._manifest["parameters"])):
             parameter, normal = state.parameter, saved["normal"] or {"seed": None}
             parameter._mark_changed()
-            parameter._set_draw(normal["seed"], normal.get("std", 0.0), normal.get("scale", 1.0))
+            parameter._set_lazy_init(normal["seed"], normal.get("std", 0.0), normal.get("scale", 1.0))
             parameter._clear()
             with self.blamed():
-                for rows, weights, pieces, stamps in self._blocks(number, state):
+                for rows, weights, pieces, last_updates in self._blocks(number, state):
                     parameter._weights[rows] = weights
                     for piece, values in enumerate(pieces):
                         state.store(piece, rows, values)
-                    if stamps is not None:
-                        state.set_stamps(rows, stamps)
+                    if last_updates is not None:
+                        state.set_last_updates(rows, last_updates)
 
 
 def _initial(piece: Mapping[str, Any]) -> Any:
@@ -307,5 +319,5 @@ def _count(value: Any, most: int) -> int:
 
 def _within(numbers: Array, most: int) -> Array:
     if numbers.size and (numbers.min() < 0 or numbers.max() > most):
-        raise ValueError("a row or a stamp is out of range")
+        raise ValueError("a row or its last update is out of range")
     return numbers

@@ -1,6 +1,6 @@
-"""Derives from a rule what happens to a row while it rests, which is while its gradient is zero.
+"""Derives from a rule what happens to a row while it is idle, which is while its gradient is zero.
 
-At rest, each variable's formula is split into a part that is linear in the variables, and a remainder.
+In an idle step, each variable's formula is split into a part that is linear in the variables, and a remainder.
 Any number of linear steps are one small matrix. A remainder is allowed for the weight alone, in two forms:
 it is all that the weight is, so only the last step counts; or it fades geometrically, so only the first few do.
 """
@@ -44,7 +44,7 @@ class NoCatchUpError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class IdleStep:
-    """One step at rest: `x[row] = sum(matrix[row, column] * x[column])`, and the weight also gets `remainder`.
+    """One idle step: `x[row] = sum(matrix[row, column] * x[column])`, and the weight also gets `remainder`.
 
     Variables that have no row in the matrix stand still, except for a weight that is only its remainder.
     """
@@ -110,7 +110,7 @@ class IdleStep:
 
 
 def derive_idle_step(rule: Rule) -> IdleStep | None:
-    """None if a row at rest stands still."""
+    """None if an idle row stands still."""
     symbols = [variable.symbol for variable in rule.variables]
     values = [_zeroed(value, rule.gradient) for value in rule.values]
     forms = [_split(rule, value) for value in values]
@@ -127,24 +127,28 @@ def derive_idle_step(rule: Rule) -> IdleStep | None:
     matrix = {(row, symbols.index(read)): factor for row in moving for read, factor in forms[row][0].items()}
     for number in {*moving, *(column for _, column in matrix)}:
         matrix.setdefault((number, number), Number(FLOAT64, 0.0) if number in moving else _ONE)
-    rest = IdleStep(rule, matrix, remainder)
+    idle_step = IdleStep(rule, matrix, remainder)
     if remainder is not None:
-        _check_remainder(rest, remainder, 0 in moving)
-    return rest
+        _check_remainder(idle_step, remainder, 0 in moving)
+    return idle_step
 
 
-def _check_remainder(rest: IdleStep, remainder: Expression, is_replayed: bool) -> None:
-    rule = rest.rule
+def _check_remainder(idle_step: IdleStep, remainder: Expression, is_replayed: bool) -> None:
+    rule = idle_step.rule
     read = [number for number, variable in enumerate(rule.variables) if variable.symbol in accesses(remainder)]
-    feeds_back = 0 in read or any(column == 0 and (row or not is_replayed) for row, column in rest.matrix)
-    if feeds_back or outer_reductions(remainder) or any(row in read and row != column for row, column in rest.matrix):
+    feeds_back = 0 in read or any(column == 0 and (row or not is_replayed) for row, column in idle_step.matrix)
+    if (
+        feeds_back
+        or outer_reductions(remainder)
+        or any(row in read and row != column for row, column in idle_step.matrix)
+    ):
         raise NoCatchUpError("with a zero gradient, each step of a weight depends on the last in a non-linear way")
-    if rest.fading if not is_replayed else rest.driver is None:
+    if idle_step.fading if not is_replayed else idle_step.driver is None:
         raise NoCatchUpError("with a zero gradient, the steps of a weight do not die away")
-    if any(scalar in rule.scalars[:2] or scalar.operand.name == "lr" for scalar in rest.frozen):
+    if any(scalar in rule.scalars[:2] or scalar.operand.name == "lr" for scalar in idle_step.frozen):
         raise NoCatchUpError("its state fades at a rate that changes from step to step")
     if is_replayed:  # raises if the rate of fading cannot be worked out
-        rest.window(rest.factors(dict.fromkeys(rest.frozen, 0.5)))
+        idle_step.window(idle_step.factors(dict.fromkeys(idle_step.frozen, 0.5)))
 
 
 def _is_zero(expression: Expression) -> bool:

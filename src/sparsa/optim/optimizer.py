@@ -459,7 +459,7 @@ class Optimizer:
                 self._refresh(group, restored)
             for parameter in self.params:
                 parameter._set_half_loaded(False)
-                if parameter._draw is not None and parameter.device != "cpu":
+                if parameter._lazy_init is not None and parameter.device != "cpu":
                     parameter._settle()
                 parameter._protect_shared_memory()
             self._is_half_loaded = False

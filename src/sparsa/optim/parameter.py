@@ -25,13 +25,12 @@ from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaError, SparsaIndexError, SparsaTypeError, SparsaValueError
 from sparsa.ops.dense_indexing import expanded_key
-from sparsa.ops.elementwise import ELEMENTWISE
 from sparsa.ops.indexing import getitem
-from sparsa.ops.methods import OPERATORS
+from sparsa.ops.methods import function_for
 from sparsa.optim import table_programs
 from sparsa.optim.host_memory import HostMemory
 from sparsa.optim.shared_memory import PrivateMemory, SharedMemory, count_holders, shared_memory
-from sparsa.optim.table_layout import DRAW_WORDS, SCALE, SEED, SETTLED, STD, TICKS, Layout
+from sparsa.optim.table_layout import LAZY_INIT_WORDS, SCALE, SEED, SETTLED, SPARSE_STEPS, STD, Layout
 from sparsa.storage.checks import checked_integer, checked_shape
 from sparsa.storage.pages import Pages
 from sparsa.storage.values import checked_dtype
@@ -41,7 +40,6 @@ from sparsa.tracing.tracer import misuse
 _BLOCK_ELEMENTS = 1 << 22
 _LARGE_TABLE = 1 << 22  # elements; past this, a pass over the table takes far longer than a batch
 _PASSES_BEFORE_WARNING = 20
-_UFUNCS = ELEMENTWISE | OPERATORS
 
 
 @contextlib.contextmanager
@@ -95,8 +93,8 @@ class Parameter(ParameterBase):
     _layout: Layout
     __slots__ = (
         "__weakref__",
-        "_draw",
         "_is_half_loaded",
+        "_lazy_init",
         "_memory",
         "_optimizers",
         "_pages",
@@ -126,7 +124,7 @@ class Parameter(ParameterBase):
         self._changes, self._torch_tensor = 0, _torch_tensor_under(source)
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pages: Pages | None = None  # if the memory is its own
-        self._draw: Array | None = None
+        self._lazy_init: Array | None = None
         self._attach(None, Layout(), ())
 
     @classmethod
@@ -181,24 +179,24 @@ class Parameter(ParameterBase):
             raise SparsaValueError(f"std must be finite and not negative, not {std}")
         parameter, seed = cls.zeros(shape, dtype), checked_integer(seed, "seed")
         if std and parameter.size:
-            parameter._set_draw(seed, float(std))
+            parameter._set_lazy_init(seed, float(std))
         return parameter
 
-    def _set_draw(self, seed: int | None, std: float = 0.0, scale: float = 1.0) -> None:
-        words = self._memory.words(np.zeros(DRAW_WORDS, np.int64))
+    def _set_lazy_init(self, seed: int | None, std: float = 0.0, scale: float = 1.0) -> None:
+        words = self._memory.words(np.zeros(LAZY_INIT_WORDS, np.int64))
         words.view(np.uint64)[SEED] = (seed or 0) % 2**64
         words.view(np.float64)[[STD, SCALE]] = std, scale
-        self._draw = None if seed is None else words
+        self._lazy_init = None if seed is None else words
         self._attach(None, Layout(), ())
 
     def _attach(self, trainer: Any, layout: Layout, arrays: Sequence[Array]) -> None:
-        """Reads need an optimizer's arrays only if its rule moves the rows that rest."""
-        draw = [] if self._draw is None else [self._draw]
+        """Reads need an optimizer's arrays only if its rule moves the idle rows."""
+        lazy_init = [] if self._lazy_init is None else [self._lazy_init]
         # A new object even if it is empty, since programs that captured this parameter tell by its identity.
-        own = (_HalfLoadedArrays if self._is_half_loaded else list)([*draw, *(arrays if layout.rest else ())])
+        own = (_HalfLoadedArrays if self._is_half_loaded else list)([*lazy_init, *(arrays if layout.idle_step else ())])
         # The last call comes first, so that Ctrl-C cannot land between these three.
-        self._layout = (layout if layout.rest else Layout())._replace(draws=bool(draw))
-        self._trainer = trainer if layout.rest else None
+        self._layout = (layout if layout.idle_step else Layout())._replace(is_lazy=bool(lazy_init))
+        self._trainer = trainer if layout.idle_step else None
         self._arrays = own
 
     def _set_half_loaded(self, is_half_loaded: bool) -> None:
@@ -212,12 +210,12 @@ class Parameter(ParameterBase):
     @property
     def _is_behind(self) -> bool:
         trainer = self._trainer
-        return trainer is not None and trainer.clock.item(SETTLED) < trainer.clock.item(TICKS)
+        return trainer is not None and trainer.clock.item(SETTLED) < trainer.clock.item(SPARSE_STEPS)
 
     @property
     def _lags(self) -> bool:
         """Whether memory that is shared differs from the values."""
-        return not self._shared.is_private and (self._is_behind or self._draw is not None)
+        return not self._shared.is_private and (self._is_behind or self._lazy_init is not None)
 
     def _protect_shared_memory(self) -> None:
         """After a step or a load, which may have left rows behind."""
@@ -237,16 +235,23 @@ class Parameter(ParameterBase):
                     stacklevel=2,
                 )
 
-    def _settle(self, draws: bool = False) -> None:
-        """Catches up every row. Those that are yet to be drawn stay so, unless it `draws` or the array is shared."""
+    def _settle(self, initializes: bool = False) -> None:
+        """Catches up every row.
+
+        Those that are yet to be initialized stay so, unless it `initializes` or the array is shared.
+        """
         if not self._is_half_loaded:
-            draws = self._draw is not None and (draws or self._pages is None)
-            if self._is_behind or draws:  # in a context of its own, or it would join a trace that is under way
+            initializes = self._lazy_init is not None and (initializes or self._pages is None)
+            if self._is_behind or initializes:  # in a context of its own, or it would join a trace that is under way
                 contextvars.Context().run(
-                    call, table_programs.settle, (self._layout, draws), (self._weights, *self._arrays)
+                    call, table_programs.settle, (self._layout, initializes), (self._weights, *self._arrays)
                 )
-            if draws and self._draw is not None:  # so that a zero that is written into the array stays one
-                self._draw, self._layout, self._arrays = None, self._layout._replace(draws=False), self._arrays[1:]
+            if initializes and self._lazy_init is not None:  # so that a zero that is written into the array stays one
+                self._lazy_init, self._layout, self._arrays = (
+                    None,
+                    self._layout._replace(is_lazy=False),
+                    self._arrays[1:],
+                )
         self._shared.unlock()
         self._memory.wait()
 
@@ -343,7 +348,7 @@ class Parameter(ParameterBase):
     def _copy_into(self, result: Array) -> None:
         self._require_loaded()
         for start, stop in self._blocks():
-            if self._is_behind or self._layout.draws:
+            if self._is_behind or self._layout.is_lazy:
                 (result[start:stop],) = self._read(np.arange(start, stop), self._layout, self._arrays, (0,))
             else:
                 result[start:stop] = self._weights[start:stop]
@@ -364,7 +369,7 @@ class Parameter(ParameterBase):
         if self._is_scalar or not starts_with_rows(items):
             return self.to_numpy()[key]
         rows = self._rows(items[0])
-        if self._is_behind or self._layout.draws:
+        if self._is_behind or self._layout.is_lazy:
             (picked,) = self._read(np.ascontiguousarray(rows.reshape(-1)), self._layout, self._arrays, (0,))
         else:
             picked = self._weights[rows.reshape(-1)]
@@ -395,7 +400,7 @@ class Parameter(ParameterBase):
         rows = self._rows(items[0] if starts_with_rows(items) else slice(None)).reshape(-1)
         self._catch_up(rows)
         self._weights.reshape(self.shape)[key] = value
-        if self._draw is not None:  # no bit set would mean that the row is yet to be drawn
+        if self._lazy_init is not None:  # no bit set would mean that the row is yet to be initialized
             first = self._weights.T[(0,) * (self._weights.ndim - 1)]
             first[rows[first[rows] == 0]] = -0.0
 
@@ -426,7 +431,7 @@ class Parameter(ParameterBase):
         if isinstance(other, numbers.Real) and name != "matmul" and self.device == "cpu":
             self._apply_number(getattr(np, name), other)
             return self
-        result = OPERATORS[name](self, other)
+        result = self.__array_ufunc__(getattr(np, name), "__call__", self, other)
         if tuple(result.shape) != self.shape:
             raise SparsaValueError(f"a parameter of shape {self.shape} cannot hold a result of {tuple(result.shape)}")
         self[...] = result.asformat("dense") if isinstance(result, Tensor) else result
@@ -444,7 +449,7 @@ class Parameter(ParameterBase):
         self._mark_changed()
         if self._trainer is not None:
             self._trainer.release()
-        self._settle(draws=not scales)
+        self._settle(initializes=not scales)
         if self._pages is None or not scales:
             ufunc(self._weights, number, out=self._weights, casting="unsafe")
             return
@@ -454,11 +459,11 @@ class Parameter(ParameterBase):
             is_used = block.reshape(len(block), block[:1].size).view(f"i{block.itemsize}").any(axis=1)
             rows = (np.arange(start, stop) if rows is None else rows)[is_used]
             self._assign(rows, ufunc(block[is_used], number))
-        if self._draw is not None:
-            self._draw.view(np.float64)[SCALE] *= of_one
+        if self._lazy_init is not None:
+            self._lazy_init.view(np.float64)[SCALE] *= of_one
 
     def _catch_up(self, rows: Array) -> None:
-        if self._is_behind or self._layout.draws:
+        if self._is_behind or self._layout.is_lazy:
             call(table_programs.touch, (), (self, self._memory.placed(rows)))
 
     def __bool__(self) -> bool:
@@ -484,7 +489,7 @@ class Parameter(ParameterBase):
         """An array's own `@` comes here too, so NumPy gets a copy only for what Sparsa has no operator for."""
         if trace := CURRENT.get():
             return trace.lift(self).__array_ufunc__(ufunc, method, *operands, **keywords)
-        if method == "__call__" and not keywords and (own := _UFUNCS.get(ufunc.__name__)):
+        if method == "__call__" and not keywords and (own := function_for(ufunc)):
             return own(*operands)
         if any(isinstance(written, Parameter) for written in (*keywords.get("out", ()), *operands[: method == "at"])):
             raise SparsaTypeError("NumPy cannot write into a parameter; assign to it, as in p[:] = values")

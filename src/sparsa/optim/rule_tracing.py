@@ -66,10 +66,10 @@ class PerRow(NamedTuple):
 
 
 class Derivation(NamedTuple):
-    """A rule and what it does at rest; or else the `obstacle` to catching rows up."""
+    """A rule and its idle step; or else the `obstacle` to catching rows up."""
 
     rule: Rule
-    rest: IdleStep | None
+    idle_step: IdleStep | None
     obstacle: str | None
 
 

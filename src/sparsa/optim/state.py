@@ -15,7 +15,7 @@ from sparsa.optim.kernels.history import BLOCK
 from sparsa.optim.parameter import Parameter
 from sparsa.optim.rule_tracing import Derivation, PerRow
 from sparsa.optim.step_programs import Member
-from sparsa.optim.table_layout import CLOCK_WORDS, SCALE, SETTLED, STEPS, TICKS, UNDRAWN, WINDOW, Layout
+from sparsa.optim.table_layout import CLOCK_WORDS, INIT_STEP, SCALE, SETTLED, SPARSE_STEPS, STEPS, WINDOW, Layout
 from sparsa.optim.update_rules import Variable
 from sparsa.storage.pages import Pages
 
@@ -30,9 +30,9 @@ class State:
 
     def __init__(self, parameter: Parameter, derivation: Derivation, is_lazy: bool, folder: str | None) -> None:
         self.parameter, self.rule = parameter, derivation.rule
-        self.rest, self.obstacle = (None, None) if is_lazy else derivation[1:]
+        self.idle_step, self.obstacle = (None, None) if is_lazy else derivation[1:]
         self.width = math.prod(parameter._weights.shape[1:])
-        *self._starts, pitch = Layout(False, self.rule, self.rest).state_columns(self.width)
+        *self._starts, pitch = Layout(False, self.rule, self.idle_step).state_columns(self.width)
         try:
             self.rows, self.pages = parameter._memory.zeros((len(parameter._weights), pitch), self.rule.dtype, folder)
         except OSError as error:
@@ -45,7 +45,7 @@ class State:
         self.earlier_steps = 0  # those before the rule's own count began
         self._calls = 0
         self._stale = True  # whether the parameter has yet to be given the present arrays
-        if self.rest:
+        if self.idle_step:
             self._history["powers"] = parameter._memory.placed(np.zeros((0, _LEAST_CAPACITY), self.rule.dtype))
             self.reserve(0)
 
@@ -64,27 +64,27 @@ class State:
 
     @property
     def log(self) -> Array:
-        """Each of the rule's scalars at each tick."""
-        return self._history["log"][:, : self.clock[TICKS]]
+        """Each of the rule's scalars at each step."""
+        return self._history["log"][:, : self.clock[SPARSE_STEPS]]
 
     @log.setter
     def log(self, values: Array) -> None:
-        self._history["log"][:, : self.clock[TICKS]] = values
+        self._history["log"][:, : self.clock[SPARSE_STEPS]] = values
 
-    def reserve(self, ticks: int) -> None:
+    def reserve(self, steps: int) -> None:
         """For a state that has yet to be attached."""
-        self._history = self._grown(ticks)
+        self._history = self._grown(steps)
 
-    def _grown(self, ticks: int) -> dict[str, Array]:
-        """A copy of the history with room for twice the ticks."""
-        assert self.rest is not None
-        capacity, history = max(_LEAST_CAPACITY, 2 * ticks), dict(self._history)
-        length, entries = capacity + _SKEW, len(self.rest.entries)
+    def _grown(self, steps: int) -> dict[str, Array]:
+        """A copy of the history with room for twice the steps."""
+        assert self.idle_step is not None
+        capacity, history = max(_LEAST_CAPACITY, 2 * steps), dict(self._history)
+        length, entries = capacity + _SKEW, len(self.idle_step.entries)
         shapes = {
             "log": (len(self.rule.scalars), length),
             "near": (entries, length),
             "far": (entries, max(_LEAST_CAPACITY, length // BLOCK) + _SKEW),
-            "coefficients": (len(self.rest.coefficients), length),
+            "coefficients": (len(self.idle_step.coefficients), length),
         }
         for name, shape in shapes.items():
             grown = np.zeros(shape, self.rule.dtype if name == "coefficients" else np.float64)
@@ -94,49 +94,50 @@ class State:
         return history
 
     def set_options(self, numbers: Mapping[str, Any]) -> None:
-        if self.rest and self.rest.is_replayed:
-            frozen: dict[Any, float] = {scalar: numbers[scalar.operand.name] for scalar in self.rest.frozen}
+        if self.idle_step and self.idle_step.is_replayed:
+            frozen: dict[Any, float] = {scalar: numbers[scalar.operand.name] for scalar in self.idle_step.frozen}
             if not self._factors or frozen != self._frozen:
                 self._set_factors(frozen)
         self._options[:] = [numbers[name] for name in self._names]
 
     def _set_factors(self, frozen: dict[Any, float]) -> None:
-        """A replay takes the rates at which the state fades to be constant, so no row may rest across a change."""
-        assert self.rest is not None
+        """A replay takes the rates at which the state fades to be constant, so no row may be idle across a change."""
+        assert self.idle_step is not None
         self.release()
-        factors = self.rest.factors(frozen)
-        window = self.rest.window(factors)
+        factors = self.idle_step.factors(frozen)
+        window = self.idle_step.window(factors)
         powers = np.zeros((len(factors), max(window, _LEAST_CAPACITY) + _SKEW), self.rule.dtype)
         powers[:, :window] = np.array([*factors.values()])[:, None] ** np.arange(window)
         self._history["powers"], self._stale = self.parameter._memory.placed(powers), True
         self.clock[WINDOW], self._frozen, self._factors = window, frozen, factors  # last, in case of Ctrl-C
 
     def release(self) -> None:
-        """Gives the parameter all that its rows are owed, those yet to be drawn too, so that it needs no history."""
+        """Catches up every row of the parameter, and initializes the lazy ones, so that it needs no history."""
         parameter = self.parameter
         if parameter._trainer is not self:
             return
         parameter._settle()
-        if parameter._draw is not None and self.clock[UNDRAWN] < self.clock[TICKS]:
-            if (factor := self._factor_on_undrawn()) is not None:
-                parameter._draw.view(np.float64)[SCALE] *= factor
+        if parameter._lazy_init is not None and self.clock[INIT_STEP] < self.clock[SPARSE_STEPS]:
+            if (factor := self._factor_on_uninitialized()) is not None:
+                parameter._lazy_init.view(np.float64)[SCALE] *= factor
             else:
                 size = parameter._weights.nbytes + self.rows.nbytes
                 advice = f"they hold state of their own in {self.rule.label}, so keep that optimizer and its options"
                 require_memory(f"drawing the unused rows of {parameter!r}", size, advice)
-                parameter._settle(draws=True)
-        self.clock[UNDRAWN] = self.clock[TICKS]
+                parameter._settle(initializes=True)
+        self.clock[INIT_STEP] = self.clock[SPARSE_STEPS]
 
-    def _factor_on_undrawn(self) -> float | None:
-        """What resting has multiplied an undrawn row by, or None if it has done more, as by giving it momentum.
+    def _factor_on_uninitialized(self) -> float | None:
+        """What idle steps have multiplied an uninitialized row by, or None if it has done more, as by giving it
+        momentum.
 
         It is affine in the weight, so two stand-in rows tell. They get copies, since a read tabulates the history.
         """
-        layout, dtype = Layout(False, self.rule, self.rest), self.rule.dtype
+        layout, dtype = Layout(False, self.rule, self.idle_step), self.rule.dtype
         arrays = {name: array.copy() for name, array in self._history.items()}
         arrays |= {"state": np.zeros(2 * layout.state_columns(1)[-1], dtype), "options": self._options}
         arrays["clock"] = self.clock.copy()
-        arrays["clock"][SETTLED] = self.clock[UNDRAWN]
+        arrays["clock"][SETTLED] = self.clock[INIT_STEP]
         (offset, factor), *pieces = Parameter(np.array([0, 1], dtype))._read(
             np.arange(2), layout, [arrays[name] for name in layout.names], tuple(range(len(self.rule.variables)))
         )
@@ -152,18 +153,18 @@ class State:
         parameter = self.parameter
         if parameter._trainer is not self and isinstance(parameter._trainer, State):
             parameter._trainer.release()
-        layout = Layout(parameter._draw is not None, self.rule, self.rest)
+        layout = Layout(parameter._lazy_init is not None, self.rule, self.idle_step)
         own = {
             "state": self.rows.reshape((self.rows.size,)),
             "clock": self.clock,
             "options": self._options,
             **history,
         }
-        kept = [own[name] for name in layout.names if name != "draw"]
+        kept = [own[name] for name in layout.names if name != "lazy_init"]
         member = Member(layout, parameter._is_scalar, self.obstacle)
-        if self.rest or parameter._layout.rest:
+        if self.idle_step or parameter._layout.idle_step:
             parameter._attach(self, layout, kept)
-        self.layout, self._history, self.arrays = layout, history, [*parameter._arrays[: layout.draws], *kept]
+        self.layout, self._history, self.arrays = layout, history, [*parameter._arrays[: layout.is_lazy], *kept]
         self.member, self._seen, self._stale = member, parameter._arrays, False
 
     def make_current(self) -> None:
@@ -172,8 +173,8 @@ class State:
 
     def prepare(self) -> None:
         """Before each step."""
-        if self.rest and (ticks := int(self.clock[TICKS])) + _SKEW >= self._history["log"].shape[1]:
-            self._attach(self._grown(ticks))
+        if self.idle_step and (steps := int(self.clock[SPARSE_STEPS])) + _SKEW >= self._history["log"].shape[1]:
+            self._attach(self._grown(steps))
         self.make_current()
         self._calls += 1
         if self._calls & self._calls - 1 == 0 or self._calls % 1024 == 0:
@@ -181,17 +182,17 @@ class State:
                 pages.grow_pages_if_full()
 
     @property
-    def stamp_dtype(self) -> np.dtype[Any]:
+    def last_update_dtype(self) -> np.dtype[Any]:
         return np.dtype(f"i{self.rule.dtype.itemsize}")
 
     def _toggled(self, number: int, values: Array) -> Array:
         """A piece, numbered from zero, is stored XORed with its initial value."""
-        mask = np.array(self.pieces[number].initial, self.rule.dtype).view(self.stamp_dtype)
-        toggled: Array = (values.view(self.stamp_dtype) ^ mask).view(self.rule.dtype)
+        mask = np.array(self.pieces[number].initial, self.rule.dtype).view(self.last_update_dtype)
+        toggled: Array = (values.view(self.last_update_dtype) ^ mask).view(self.rule.dtype)
         return toggled
 
     def stored(self, number: int, rows: Array | slice) -> Array:
-        """A piece as it was at each row's stamp."""
+        """A piece as it was at each row's last update."""
         return self._toggled(number, self.rows[rows, self._starts[number] : self._starts[number + 1]])
 
     def store(self, number: int, rows: Array | slice, values: Array) -> None:
@@ -203,12 +204,12 @@ class State:
         for name, values in mender(lambda name: self.stored(numbers[name], rows)).items():
             self.store(numbers[name], rows, values)
 
-    def stamps(self, rows: Array | slice) -> Array:
-        stamps: Array = self.rows[rows, -1:].view(self.stamp_dtype)[:, 0]
-        return stamps
+    def last_updates(self, rows: Array | slice) -> Array:
+        last_updates: Array = self.rows[rows, -1:].view(self.last_update_dtype)[:, 0]
+        return last_updates
 
-    def set_stamps(self, rows: Array | slice, stamps: Array) -> None:
-        self.rows[rows, -1:] = stamps.view(self.rule.dtype)[:, None]
+    def set_last_updates(self, rows: Array | slice, last_updates: Array) -> None:
+        self.rows[rows, -1:] = last_updates.view(self.rule.dtype)[:, None]
 
     def used_rows(self, with_weights: bool) -> Iterator[Array | slice]:
         """Block by block, the rows in which any bit is set, or the whole block if that is most of it."""

@@ -32,7 +32,7 @@ def take_step(states: Sequence[State], *arguments: Any) -> Any:
         return call(*arguments)
     finally:
         for state in states:
-            if state.rest:
+            if state.idle_step:
                 state.parameter._protect_shared_memory()
 
 

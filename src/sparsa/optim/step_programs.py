@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sparsa.compiler.formats.format import as_format
 from sparsa.compiler.graph.autodiff import backpropagate
-from sparsa.compiler.graph.conversions import convert
+from sparsa.compiler.graph.format_changes import convert
 from sparsa.compiler.graph.gather_analysis import hoist_lookups
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Graph

@@ -8,31 +8,43 @@ from sparsa.compiler.notation.expressions import Operand
 from sparsa.optim.idle_steps import IdleStep
 from sparsa.optim.update_rules import Rule
 
-# The words of a clock: the steps taken; those of them that let rows rest, which are called ticks; the tick that
-# every drawn row has reached; the ticks that the history has taken in; a lock; how many ticks a replay covers; and
-# the tick from which a row that is yet to be drawn has rested.
-STEPS, TICKS, SETTLED, TABULATED, LOCK, WINDOW, UNDRAWN = range(CLOCK_WORDS := 7)
+# The words of a clock:
+#   STEPS         all the steps that were taken
+#   SPARSE_STEPS  those that left some rows idle; the other words count in these
+#   SETTLED       the step to which every initialized row has been caught up
+#   TABULATED     how many steps the history has taken in
+#   LOCK          held while rows are caught up
+#   WINDOW        how many steps a replay covers
+#   INIT_STEP     rows are initialized on first use, and this is the step from which such a row owes its decay
+STEPS, SPARSE_STEPS, SETTLED, TABULATED, LOCK, WINDOW, INIT_STEP = range(CLOCK_WORDS := 7)
 
 
-# The words of a draw. The standard deviation and the scale, which multiplies what is drawn, are float64.
-SEED, STD, SCALE, DRAW_LOCK = range(DRAW_WORDS := 4)
+# The words of a lazy initialization. The standard deviation, and the scale that multiplies each value, are float64.
+SEED, STD, SCALE, LAZY_INIT_LOCK = range(LAZY_INIT_WORDS := 4)
 
 
 class Layout(NamedTuple):
-    """What decides the code for a table. With `draws`, a row whose first element has no bit set is yet to be drawn."""
+    """What decides the code for a table.
 
-    draws: bool = False
+    With `is_lazy`, a row whose first element has no bit set is yet to be initialized.
+    """
+
+    is_lazy: bool = False
     rule: Rule | None = None
-    rest: IdleStep | None = None
+    idle_step: IdleStep | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
         """The arrays that follow the weights."""
         kept = ("state", "clock", "options") if self.rule else ()
-        return ("draw",) * self.draws + kept + (("log", "near", "far", "coefficients", "powers") if self.rest else ())
+        return (
+            ("lazy_init",) * self.is_lazy
+            + kept
+            + (("log", "near", "far", "coefficients", "powers") if self.idle_step else ())
+        )
 
     def state_columns(self, width: Any) -> list[Any]:
-        """Where each piece starts in a row of the state, then the row's stamp, and then the row's length.
+        """Where each piece starts in a row of the state, then the row's last update, and then the row's length.
 
         A row's pieces lie together, so that a narrow one is one cache line. Each is stored XORed with its
         initial value, so that memory that was never touched reads as that.
@@ -40,7 +52,7 @@ class Layout(NamedTuple):
         starts = [0]
         for variable in self.rule.variables[1:] if self.rule else ():
             starts.append(starts[-1] + (1 if variable.per_row else width))
-        return [*starts, starts[-1] + bool(self.rest)]
+        return [*starts, starts[-1] + bool(self.idle_step)]
 
 
 class Table(NamedTuple):

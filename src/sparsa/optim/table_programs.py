@@ -17,8 +17,8 @@ def _table(layout: Layout, arrays: Sequence[TensorTracer]) -> Table:
     return Table(arrays[0].operand, layout, tuple(array.operand for array in arrays[1:]))
 
 
-def settle(trace: Trace, layout: Layout, draws: bool, *arrays: TensorTracer) -> None:
-    trace.graph.nodes.append(CatchUp(_table(layout, arrays), None, draws))
+def settle(trace: Trace, layout: Layout, initializes: bool, *arrays: TensorTracer) -> None:
+    trace.graph.nodes.append(CatchUp(_table(layout, arrays), None, initializes))
 
 
 def touch(trace: Trace, value: TensorTracer, rows: TensorTracer) -> None:

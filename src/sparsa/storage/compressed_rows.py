@@ -1,5 +1,7 @@
 """Takes in compressed rows, checking and copying them natively, since that may happen at every call."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Callable
 
@@ -22,11 +24,9 @@ from sparsa.storage.permutation import ValuePermutation
 from sparsa.storage.values import suits_kernels
 
 _LANES = 16
-_FEWEST_TO_REPAY_COMPILING = 1 << 21
 _CALLS, _COPIES = itertools.count(), itertools.count()
 _INVALID, _VALID, _CANONICAL = range(3)
 _FAULTS, _UNEXPLAINED = range(2)
-_MOVES_PER_ENTRY = 12  # past this, a radix sort is quicker
 
 Span = tuple[Expression, Expression]
 
@@ -152,7 +152,7 @@ def _sort_nearly_sorted(
     builder: Builder, offsets: routine.Array, coordinates: routine.Array, order: routine.Array
 ) -> Expression:
     """Insertion-sorts each row, and `order` with it. Returns the number of moves, or gives up and returns -1."""
-    moves, budget = builder.variable(0, "moves"), _MOVES_PER_ENTRY * coordinates.length
+    moves, budget = builder.variable(0, "moves"), heuristics.MOST_INSERTION_MOVES * coordinates.length
     with builder.loop(0, offsets.length - 1) as row:
         start = builder.let(as_index(offsets.data[row]))
         with builder.loop(start + 1, offsets.data[row + 1]) as position:
@@ -220,7 +220,9 @@ def pack_rows(
     rows, columns, count = shape[major], shape[1 - major], len(indices)
     index_dtype = np.int32 if columns < 2**31 else np.int64
     # For a program's one matrix of modest size, NumPy is done before the native check would be compiled.
-    is_native = count >= heuristics.FEWEST_FOR_NATIVE and (next(_CALLS) or count >= _FEWEST_TO_REPAY_COMPILING)
+    is_native = count >= heuristics.FEWEST_FOR_NATIVE and (
+        next(_CALLS) or count >= heuristics.FEWEST_TO_REPAY_COMPILING
+    )
     if is_native and len(indptr) == rows + 1:
         offsets: Array = np.empty(rows + 1, np.int64)
         coordinates = np.empty(count, index_dtype)

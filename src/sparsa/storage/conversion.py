@@ -20,7 +20,7 @@ from sparsa.storage.entries import Entries
 from sparsa.storage.packing import pack
 from sparsa.storage.pattern import Part, Pattern
 from sparsa.storage.permutation import ValuePermutation
-from sparsa.storage.transpose import can_transpose, swap
+from sparsa.storage.transpose import can_transpose, transpose_rows
 from sparsa.storage.values import aligned_empty
 
 
@@ -32,8 +32,8 @@ def conversion(pattern: Pattern, format: AnyFormat, value_bytes: int = 1) -> Val
     if sized_for(format, pattern.shape) == pattern.sized_format:
         return ValuePermutation(Pattern(format, pattern.shape, pattern.parts, pattern.identity))
     if can_transpose(pattern, format):
-        sources = np.empty(pattern.slots, np.int64)
-        return ValuePermutation(swap(pattern, format, None, sources), sources)
+        sources = np.empty(pattern.value_count, np.int64)
+        return ValuePermutation(transpose_rows(pattern, format, None, sources), sources)
     distinct = not may_repeat(pattern.format)
     return pack(pattern.entries(), pattern.shape, format, distinct=distinct, value_bytes=value_bytes)
 
@@ -41,7 +41,7 @@ def conversion(pattern: Pattern, format: AnyFormat, value_bytes: int = 1) -> Val
 def convert(
     pattern: Pattern, values: Array | None, format: AnyFormat, dtype: Any = np.float64
 ) -> tuple[Pattern, Array | None]:
-    """A pattern and its slots' values (None for all ones) in another concrete format.
+    """A pattern and its positions' values (None for all ones) in another concrete format.
 
     Stored zeros stay, except from a dense format to a sparse one. Repeats stay if the format can hold them,
     and are summed otherwise. Values stay None unless sums or padding zeros need real ones, of type `dtype`.
@@ -56,7 +56,7 @@ def convert(
     elif can_transpose(pattern, format):  # moving the values at once saves a pass
         require_shape(format, pattern.shape)
         moved = None if values is None else np.empty_like(values)
-        return swap(pattern, format, values, moved), moved
+        return transpose_rows(pattern, format, values, moved), moved
     else:
         permutation = conversion(pattern, format, value_bytes)
     return permutation.pattern, permutation.apply(values, dtype)
@@ -91,12 +91,12 @@ def _blocked(array: Array, format: AnyFormat) -> tuple[Pattern, Array]:
     coordinates = parts_of(format)[0].coordinates
     digits = sorted(coordinates, key=lambda coordinate: (coordinate.base.dimension, -coordinate.divisor))
     pattern = dense_pattern(array.shape, format)
-    require_memory(f"a tensor of shape {array.shape} in the format {format}", pattern.slots * array.itemsize)
+    require_memory(f"a tensor of shape {array.shape} in the format {format}", pattern.value_count * array.itemsize)
     padded = tuple(c.extent(array.shape) * c.divisor for c in digits if c.modulus is None)
     if padded != array.shape:
         array = np.pad(array, [(0, whole - size) for whole, size in zip(padded, array.shape)])
     cut = array.reshape([coordinate.extent(pattern.shape) for coordinate in digits])
-    blocks, values = cut.transpose([*map(digits.index, coordinates)]), aligned_empty(pattern.slots, array.dtype)
+    blocks, values = cut.transpose([*map(digits.index, coordinates)]), aligned_empty(pattern.value_count, array.dtype)
     values.reshape(blocks.shape)[...] = blocks
     return pattern, values
 
@@ -115,11 +115,11 @@ def nonzero_entries(pattern: Pattern, values: Array) -> Entries:
     """The entries of a dense format that are not zero."""
     if not (pattern.shape and values.size and is_plain(pattern.format)):
         entries = pattern.entries()
-        return entries.select((values if entries.slots is None else values[entries.slots]) != 0)
+        return entries.select((values if entries.positions is None else values[entries.positions]) != 0)
     order = [coordinate.base.dimension for coordinate in parts_of(pattern.format)[0].coordinates]
-    slots = np.flatnonzero(values != 0)
-    digits = np.unravel_index(slots, [pattern.shape[dimension] for dimension in order])
-    return Entries(tuple(digits[order.index(dimension)] for dimension in range(len(order))), slots, len(slots))
+    stored = np.flatnonzero(values != 0)
+    digits = np.unravel_index(stored, [pattern.shape[dimension] for dimension in order])
+    return Entries(tuple(digits[order.index(dimension)] for dimension in range(len(order))), stored, len(stored))
 
 
 def to_array(pattern: Pattern, values: Array | None) -> Array:

@@ -13,14 +13,14 @@ from sparsa.storage.handle import Orders
 
 
 class Entries(NamedTuple):
-    """Stored entries: an int64 index along each dimension, and a slot in the value array."""
+    """Stored entries: an int64 index along each dimension, and a position in the value array."""
 
     indices: tuple[Array, ...]
-    slots: Array | None  # None if entry n is in slot n
+    positions: Array | None  # None if entry n is in position n
     size: int
 
-    def slot_numbers(self) -> Array:
-        return np.arange(self.size) if self.slots is None else self.slots
+    def position_numbers(self) -> Array:
+        return np.arange(self.size) if self.positions is None else self.positions
 
     def stacked(self) -> Array:
         """The indices, as a new array with a row for each dimension."""
@@ -29,8 +29,8 @@ class Entries(NamedTuple):
     def select(self, chosen: Array) -> "Entries":
         """Some of the entries, by a mask or by their numbers."""
         numbers = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-        slots = numbers if self.slots is None else self.slots[numbers]
-        return Entries(tuple(index[numbers] for index in self.indices), slots, len(numbers))
+        stored = numbers if self.positions is None else self.positions[numbers]
+        return Entries(tuple(index[numbers] for index in self.indices), stored, len(numbers))
 
 
 def overhangs(format: Format, shape: Sequence[int]) -> bool:
@@ -39,7 +39,7 @@ def overhangs(format: Format, shape: Sequence[int]) -> bool:
 
 
 def is_unpadded(format: Format, shape: Sequence[int]) -> bool:
-    """Whether the format and shape alone show that every slot holds an entry."""
+    """Whether the format and shape alone show that every position holds an entry."""
     if any(level.has_padding for level in format.levels):
         return False
     return not format.levels or format.levels[-1].stores_coordinates or not overhangs(format, shape)

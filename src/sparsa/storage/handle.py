@@ -30,7 +30,7 @@ class PartView(NamedTuple):
     orders: Mapping[int, tuple[Expression, Expression]]
 
     @property
-    def slots(self) -> Expression:
+    def value_count(self) -> Expression:
         return self.levels[-1].size if self.levels else ONE
 
 

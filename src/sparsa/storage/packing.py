@@ -42,7 +42,9 @@ def pack(
     if isinstance(sized, Composite):
         return _pack_composite(entries, shape, format, sized, merge, budget)
     part, order, runs, targets = _pack_part(entries.indices, entries.size, shape, sized, merge, budget)
-    return ValuePermutation(Pattern(format, shape, (part,)), _then(entries.slots, order), runs, entries.size, targets)
+    return ValuePermutation(
+        Pattern(format, shape, (part,)), _then(entries.positions, order), runs, entries.size, targets
+    )
 
 
 class _Budget:
@@ -103,7 +105,7 @@ def _orders(
 def _pack_part(
     indices: Sequence[Array], count: int, shape: tuple[int, ...], format: Format, merge: bool, budget: _Budget
 ) -> tuple[Part, Array | None, Array | None, Array | None]:
-    """A part, and the order, runs and targets that take the entries to its slots."""
+    """A part, and the order, runs and targets that take the entries to its positions."""
     orders = _orders(indices, shape, format, merge, budget)
     bases = {c.base: c.base.value(indices, shape, lambda d, index: orders[d][1][index]) for c in format.coordinates}
     digits = [coordinate.digit(bases[coordinate.base]) for coordinate in format.coordinates]
@@ -162,7 +164,7 @@ def _pack_composite(
         part, part_order, _, positions = _pack_part(indices, len(chosen), shape, part_format, False, budget)
         targets[_then(chosen, part_order)] = base + (np.arange(len(chosen)) if positions is None else positions)
         parts.append(part)
-        base += part.slots
+        base += part.value_count
     return ValuePermutation(
-        Pattern(format, shape, tuple(parts)), _then(entries.slots, order), runs, entries.size, targets
+        Pattern(format, shape, tuple(parts)), _then(entries.positions, order), runs, entries.size, targets
     )

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime.settings import describe_bytes, memory_limit
 from sparsa.compiler.formats.levels import Array, ranges
 from sparsa.errors import SparsaMemoryError
@@ -20,9 +21,7 @@ from sparsa.errors import SparsaMemoryError
 _IS_LINUX = sys.platform == "linux"
 _NO_RESERVE, _COLLAPSE = (0x4000, 25) if _IS_LINUX else (0, 0)  # Python does not name them in every version
 _PRESENT_OR_SWAPPED = 3 << 62
-_SMALLEST_MAPPED = 1 << 16
-_SMALLEST_FOR_HUGE_PAGES = 1 << 23
-_SAMPLES, _SHARE_FOR_HUGE_PAGES = 256, 0.4
+_SAMPLES = 256
 
 
 class Pages:
@@ -32,7 +31,7 @@ class Pages:
         size = math.prod(shape) * dtype.itemsize
         self._map: mmap.mmap | None = None  # if it is anonymous
         self._may_grow_pages = False
-        if size < _SMALLEST_MAPPED:
+        if size < heuristics.SMALLEST_MAPPED:
             self.array: Array = np.zeros(shape, dtype)
             return
         if folder is not None:
@@ -53,7 +52,7 @@ class Pages:
             self._map.madvise(advice)
 
     def _start_small(self) -> None:
-        if _IS_LINUX and self._map is not None and len(self._map) >= _SMALLEST_FOR_HUGE_PAGES:
+        if _IS_LINUX and self._map is not None and len(self._map) >= heuristics.SMALLEST_FOR_HUGE_PAGES:
             self._advise(mmap.MADV_NOHUGEPAGE)
             self._may_grow_pages = 2 * len(self._map) <= memory_limit()
 
@@ -65,7 +64,7 @@ class Pages:
         pages = words[: len(words) // mmap.PAGESIZE * mmap.PAGESIZE].view(np.uint64).reshape(-1, mmap.PAGESIZE // 8)
         # Unseeded, or it would find just the rows that a caller drew with the same seed. No result depends on it.
         sample = pages[np.random.default_rng().integers(len(pages), size=_SAMPLES)]
-        if sample.any(axis=1).mean() >= _SHARE_FOR_HUGE_PAGES:
+        if sample.any(axis=1).mean() >= heuristics.SHARE_FOR_HUGE_PAGES:
             self._may_grow_pages = False
             self._advise(mmap.MADV_HUGEPAGE)
             self._advise(_COLLAPSE)

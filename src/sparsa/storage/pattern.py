@@ -39,7 +39,7 @@ class Part:
     orders: Mapping[int, tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]] = field(default_factory=dict)
 
     @property
-    def slots(self) -> int:
+    def value_count(self) -> int:
         return self.levels[-1].size if self.levels else 1
 
 
@@ -47,7 +47,7 @@ class Part:
 class Pattern:
     """Checked, sorted, read-only index arrays, with one `Part` for each part of the format.
 
-    A value array has one slot for each position of the last level, part after part. Slots that are
+    A value array has one position for each position of the last level, part after part. Positions that are
     padding or outside the shape hold no entry, and kernels never read them.
 
     Patterns with the same `identity` share their index arrays, so a kernel walks them once for all.
@@ -59,8 +59,8 @@ class Pattern:
     identity: int = field(default_factory=lambda: next(_IDENTITIES))
 
     @Memo
-    def slots(self) -> int:
-        return sum(part.slots for part in self.parts)
+    def value_count(self) -> int:
+        return sum(part.value_count for part in self.parts)
 
     @Memo
     def sized_format(self) -> AnyFormat:
@@ -83,30 +83,30 @@ class Pattern:
         return {}
 
     @Memo
-    def entry_slots(self) -> Array | None:
-        """The slot of each entry, in storage order. None if the slots are just the entries."""
+    def entry_positions(self) -> Array | None:
+        """The position of each entry, in storage order. None if the positions are just the entries."""
         if all(is_unpadded(format, self.shape) for format in parts_of(self.format)):
             return None
-        return self.entries().slots
+        return self.entries().positions
 
     @property
     def nnz(self) -> int:
-        return self.slots if self.entry_slots is None else len(self.entry_slots)
+        return self.value_count if self.entry_positions is None else len(self.entry_positions)
 
     def entries(self) -> Entries:
         """Every stored entry, in storage order: part after part, each sorted by its levels' coordinates."""
         formats = parts_of(self.format)
         found = [unpack(format, self.shape, part.levels, part.orders) for format, part in zip(formats, self.parts)]
         if len(found) == 1:
-            indices, slots, count = found[0]
+            indices, stored, count = found[0]
         else:
-            bases = itertools.accumulate((part.slots for part in self.parts), initial=0)
+            bases = itertools.accumulate((part.value_count for part in self.parts), initial=0)
             indices = tuple(np.concatenate(pieces) for pieces in zip(*(entries.indices for entries in found)))
-            slots = np.concatenate([entries.slot_numbers() + base for entries, base in zip(found, bases)])
-            count = len(slots)
-        if slots is not None and count == self.slots and (slots[:-1] < slots[1:]).all():
-            slots = None
-        return Entries(indices, slots, count)
+            stored = np.concatenate([entries.position_numbers() + base for entries, base in zip(found, bases)])
+            count = len(stored)
+        if stored is not None and count == self.value_count and (stored[:-1] < stored[1:]).all():
+            stored = None
+        return Entries(indices, stored, count)
 
     def transposed(self, axes: Sequence[int]) -> Pattern:
         """The same arrays with the dimensions in another order. Asking again gives the same object."""
@@ -132,7 +132,7 @@ class Pattern:
     def extended(self, sizes: Sequence[int]) -> Pattern:
         """This pattern with more dimensions, each entry becoming a dense block."""
         (format,), (part,) = parts_of(self.format), self.parts
-        counts = itertools.accumulate(sizes, lambda count, size: count * size, initial=part.slots)
+        counts = itertools.accumulate(sizes, lambda count, size: count * size, initial=part.value_count)
         levels = (*part.levels, *(LevelArrays(count) for count in list(counts)[1:]))
         return Pattern(extended(format, len(sizes)), (*self.shape, *sizes), (Part(levels, part.orders),), self.identity)
 
@@ -167,7 +167,7 @@ def restored(format: AnyFormat, shape: tuple[int, ...], saved: list[tuple[Any, A
 
 
 class Stored(NamedTuple):
-    """A pattern, and one value for each of its slots or None for all ones."""
+    """A pattern, and one value for each of its positions or None for all ones."""
 
     pattern: Pattern
     values: Array | None

@@ -20,20 +20,20 @@ from sparsa.storage.values import suits_kernels
 
 @dataclass(frozen=True, eq=False)
 class ValuePermutation:
-    """A new pattern, and the linear map from the old slots to its own: gather, sum runs, scatter into zeros.
+    """A new pattern, and the linear map from the old positions to its own: gather, sum runs, scatter into zeros.
 
     It depends on patterns alone, so it can be applied to any number of value arrays. A step that is None
     does nothing.
     """
 
     pattern: Pattern
-    sources: Array | slice | None = None  # the old slot of each gathered value
+    sources: Array | slice | None = None  # the old position of each gathered value
     runs: Array | None = None  # where each run of gathered values starts
     gathered: int = 0  # how many values the runs cover
-    targets: Array | None = None  # the new slot of each sum
+    targets: Array | None = None  # the new position of each sum
 
     def apply(self, values: Array | None, dtype: Any = np.float64) -> Array | None:
-        """The new slots' values, which share the old ones' memory where nothing moves.
+        """The new positions' values, which share the old ones' memory where nothing moves.
 
         None stands for all ones. It stays None unless sums or stored zeros need real values, of type `dtype`.
         Axes of `values` after the first move along with it.
@@ -49,10 +49,12 @@ class ValuePermutation:
                 values = _sum_runs(values, self.runs)
         if self.targets is None:
             return values
-        require_memory(f"the values of a tensor of shape {self.pattern.shape}", self.pattern.slots * values.itemsize)
-        slots = np.zeros((self.pattern.slots, *values.shape[1:]), values.dtype)
-        slots[self.targets] = values
-        return slots
+        require_memory(
+            f"the values of a tensor of shape {self.pattern.shape}", self.pattern.value_count * values.itemsize
+        )
+        stored = np.zeros((self.pattern.value_count, *values.shape[1:]), values.dtype)
+        stored[self.targets] = values
+        return stored
 
 
 def _run_lengths(runs: Array, total: int, dtype: Any) -> Array:

@@ -25,7 +25,7 @@ def sketch(pattern: Pattern) -> tuple[float, ...]:
     """
     known: tuple[float, ...] | None = pattern.derived.get("sketch")
     if known is None:
-        levels = max(pattern.parts, key=lambda part: part.slots).levels
+        levels = max(pattern.parts, key=lambda part: part.value_count).levels
         last = next((level for level in reversed(levels) if level.coordinates is not None), None)
         spread = gap = checksum = 0.0
         if last is not None and last.coordinates is not None and last.size > 1:
@@ -33,7 +33,7 @@ def sketch(pattern: Pattern) -> tuple[float, ...]:
             checksum = zlib.crc32(last.coordinates[: last.size : last.size // _SKETCHED | 1].astype("<i8"))
             if last.offsets is not None and len(last.offsets) > 1:
                 spread = float(_logarithms_of_steps(last.offsets).std())
-        count = round(math.log2(pattern.slots + 1), 6)
+        count = round(math.log2(pattern.value_count + 1), 6)
         known = pattern.derived["sketch"] = count, round(spread, 3), round(gap, 3), checksum
     return known
 
@@ -91,7 +91,7 @@ class Profile:
         digits = [c.digit(c.base.value(indices, self.shape, lambda _, index: index)) for c in coordinates]
         return _distinct(digits) * (self._scale if by_rows else 1)
 
-    def slots(self, format: Format) -> float:
+    def value_count(self, format: Format) -> float:
         """How many values it would store, with padding."""
         last = format.levels[-1]
         if not last.has_padding or not self.count:

@@ -25,7 +25,7 @@ class BadIndexError(SparsaIndexError, SparsaTypeError):
 class Selection(NamedTuple):
     """An index key, checked against a shape."""
 
-    picks: tuple[range | Array, ...]  # for each old dimension; arrays have the broadcast rank, and no negatives
+    selectors: tuple[range | Array, ...]  # for each old dimension; arrays have the broadcast rank, and no negatives
     # Where each new dimension comes from: an old one's range, an axis of the broadcast arrays, or nowhere.
     origins: tuple[tuple[str, int], ...]
     shape: tuple[int, ...]
@@ -92,28 +92,28 @@ def parse_key(key: Sequence[Any], shape: tuple[int, ...]) -> Selection:
         raise SparsaIndexError("an index can have only one ellipsis")
     if used > len(shape):
         raise SparsaIndexError(f"too many indices: the tensor has {len(shape)} dimensions, and {used} were indexed")
-    picks: list[range | Array] = []
+    selectors: list[range | Array] = []
     origins: list[tuple[str, int]] = []
     shapes, array_places, first_array = [], [], None
     for place, item in enumerate(items if ellipses else [*items, Ellipsis]):
-        axis = len(picks)
+        axis = len(selectors)
         if item is None:
             origins.append(("new", 0))
         elif not isinstance(item, np.ndarray | Mask):
             for piece in [slice(None)] * (len(shape) - used) if item is Ellipsis else [item]:
-                origins.append(("range", len(picks)))
-                picks.append(_as_range(piece, shape[len(picks)]))
+                origins.append(("range", len(selectors)))
+                selectors.append(_as_range(piece, shape[len(selectors)]))
         else:
             array_places.append(place)
             first_array = len(origins) if first_array is None else first_array
             if not isinstance(item, Mask):
                 shapes.append(item.shape)
-                picks.append(_in_range(item, axis, shape[axis]))
+                selectors.append(_in_range(item, axis, shape[axis]))
             elif item.shape != (covered := shape[axis : axis + len(item.shape)]):
                 raise SparsaIndexError(f"a mask of shape {item.shape} cannot index dimensions of size {covered}")
             else:
                 shapes.append((item.size,))
-                picks += item.indices
+                selectors += item.indices
     try:
         broadcast = np.broadcast_shapes(*shapes)
     except ValueError:
@@ -121,27 +121,27 @@ def parse_key(key: Sequence[Any], shape: tuple[int, ...]) -> Selection:
     # As in NumPy, the arrays' dimensions stand in their place if the arrays are adjacent, and otherwise first.
     start = first_array if array_places and array_places[-1] - array_places[0] < len(array_places) else 0
     origins[start:start] = [("array", axis) for axis in range(len(broadcast))]
-    sizes = (len(picks[n]) if kind == "range" else broadcast[n] if kind == "array" else 1 for kind, n in origins)
-    aligned = (p if isinstance(p, range) else p.reshape((1,) * (len(broadcast) - p.ndim) + p.shape) for p in picks)
+    sizes = (len(selectors[n]) if kind == "range" else broadcast[n] if kind == "array" else 1 for kind, n in origins)
+    aligned = (p if isinstance(p, range) else p.reshape((1,) * (len(broadcast) - p.ndim) + p.shape) for p in selectors)
     return Selection(tuple(aligned), tuple(origins), tuple(sizes))
 
 
 def select(pattern: Pattern, selection: Selection) -> ValuePermutation:
-    picks, origins, shape = selection
-    only_ranges = origins == tuple(("range", axis) for axis in range(len(picks)))
-    if only_ranges and all(pick == range(size) for pick, size in zip(picks, pattern.shape)):
+    selectors, origins, shape = selection
+    only_ranges = origins == tuple(("range", axis) for axis in range(len(selectors)))
+    if only_ranges and all(selector == range(size) for selector, size in zip(selectors, pattern.shape)):
         return ValuePermutation(pattern)
-    if only_ranges and (section := _section(pattern, picks)):
+    if only_ranges and (section := _section(pattern, selectors)):
         return section
-    entries = _candidates(pattern, picks) if all(shape) else _nothing(len(picks))
+    entries = _candidates(pattern, selectors) if all(shape) else _nothing(len(selectors))
     found: dict[tuple[str, int], Array] = {}
-    for axis, pick in enumerate(picks):
-        if isinstance(pick, range) and pick != range(pattern.shape[axis]):
-            steps, rest = np.divmod(entries.indices[axis] - pick.start, pick.step)
+    for axis, selector in enumerate(selectors):
+        if isinstance(selector, range) and selector != range(pattern.shape[axis]):
+            steps, rest = np.divmod(entries.indices[axis] - selector.start, selector.step)
             indices = (*entries.indices[:axis], steps, *entries.indices[axis + 1 :])
-            entries = entries._replace(indices=indices).select((rest == 0) & (steps >= 0) & (steps < len(pick)))
-    for axes, group in _groups(picks) if entries.size else ():
-        wanted = np.broadcast_arrays(*(picks[axis] for axis in group))
+            entries = entries._replace(indices=indices).select((rest == 0) & (steps >= 0) & (steps < len(selector)))
+    for axes, group in _groups(selectors) if entries.size else ():
+        wanted = np.broadcast_arrays(*(selectors[axis] for axis in group))
         numbers, places = _matches(
             [entries.indices[axis] for axis in group], [a.ravel() for a in wanted], [pattern.shape[a] for a in group]
         )
@@ -153,7 +153,7 @@ def select(pattern: Pattern, selection: Selection) -> ValuePermutation:
     indices = tuple(found.get(origin, np.zeros(entries.size, np.int64)) for origin in origins)
     # Slices leave a plain format's dense rows whole, so it adds no zeros.
     whole = only_ranges and is_plain(pattern.format) and not may_repeat(pattern.format)
-    selected = Entries(indices, entries.slot_numbers(), entries.size)
+    selected = Entries(indices, entries.position_numbers(), entries.size)
     return repack(selected, shape, [pattern], whole or keeps_pattern(pattern.format))
 
 
@@ -161,16 +161,16 @@ def _nothing(ndim: int) -> Entries:
     return Entries((np.zeros(0, np.int64),) * ndim, None, 0)
 
 
-def _section(pattern: Pattern, picks: Sequence[range | Array]) -> ValuePermutation | None:
+def _section(pattern: Pattern, selectors: Sequence[range | Array]) -> ValuePermutation | None:
     """A range of the first level, if that is dense and all that is cut. Its values are a view of the old ones."""
     format = pattern.format
     if not (isinstance(format, Format) and is_plain(format) and format.levels[0] == Dense()):
         return None
     major = format.coordinates[0].base.dimension
-    span, shape = picks[major], tuple(map(len, picks))
+    span, shape = selectors[major], tuple(map(len, selectors))
     if not (isinstance(span, range) and span.step == 1):
         return None
-    if any(pick != range(pattern.shape[axis]) for axis, pick in enumerate(picks) if axis != major):
+    if any(selector != range(pattern.shape[axis]) for axis, selector in enumerate(selectors) if axis != major):
         return None
     levels = [LevelArrays(len(span))]
     for coordinate, level, arrays in list(zip(format.coordinates, format.levels, pattern.parts[0].levels))[1:]:
@@ -181,15 +181,19 @@ def _section(pattern: Pattern, picks: Sequence[range | Array]) -> ValuePermutati
     return ValuePermutation(Pattern(format, shape, (frozen_part(levels),)), slice(span.start, span.stop))
 
 
-def _candidates(pattern: Pattern, picks: Sequence[range | Array]) -> Entries:
+def _candidates(pattern: Pattern, selectors: Sequence[range | Array]) -> Entries:
     """At least the entries that are picked. Where the first level can be searched, the rest are never listed."""
     format, part = pattern.format, pattern.parts[0]
     if not (isinstance(format, Format) and format.levels and format.coordinates[0].is_plain):
         return pattern.entries()
-    pick, stored = picks[format.coordinates[0].base.dimension], part.levels[0].coordinates
-    if (len(pick) if isinstance(pick, range) else pick.size) >= part.levels[0].size:
+    selector, stored = selectors[format.coordinates[0].base.dimension], part.levels[0].coordinates
+    if (len(selector) if isinstance(selector, range) else selector.size) >= part.levels[0].size:
         return pattern.entries()
-    roots = np.sort(pick.start + pick.step * np.arange(len(pick))) if isinstance(pick, range) else np.unique(pick)
+    roots = (
+        np.sort(selector.start + selector.step * np.arange(len(selector)))
+        if isinstance(selector, range)
+        else np.unique(selector)
+    )
     if stored is not None:
         if not isinstance(format.levels[0], Compressed):
             return pattern.entries()
@@ -199,15 +203,15 @@ def _candidates(pattern: Pattern, picks: Sequence[range | Array]) -> Entries:
     return unpack(format, pattern.shape, part.levels, part.orders, roots)
 
 
-def _groups(picks: Sequence[range | Array]) -> list[tuple[set[int], list[int]]]:
+def _groups(selectors: Sequence[range | Array]) -> list[tuple[set[int], list[int]]]:
     """The dimensions picked by arrays, grouped by the broadcast axes along which they vary.
 
     Groups are matched one after another, so `A[rows[:, None], columns]` never lists all the pairs.
     """
     groups: list[tuple[set[int], list[int]]] = []
-    for dimension, pick in enumerate(picks):
-        if not isinstance(pick, range):
-            axes, members = {axis for axis, size in enumerate(pick.shape) if size != 1}, [dimension]
+    for dimension, selector in enumerate(selectors):
+        if not isinstance(selector, range):
+            axes, members = {axis for axis, size in enumerate(selector.shape) if size != 1}, [dimension]
             for group in [group for group in groups if group[0] & axes]:
                 groups.remove(group)
                 axes, members = axes | group[0], members + group[1]

@@ -133,8 +133,8 @@ def triangle(pattern: Pattern, diagonal: int, lower: bool) -> ValuePermutation:
 
 
 def join(patterns: Sequence[Pattern], axis: int, new_axis: bool) -> ValuePermutation:
-    """Concatenates, or stacks along a new axis. The old slots are those of the patterns, end to end."""
-    pieces, slots, start, base = [], [], 0, 0
+    """Concatenates, or stacks along a new axis. The old positions are those of the patterns, end to end."""
+    pieces, stored, start, base = [], [], 0, 0
     sizes = list(patterns[0].shape)
     sizes[axis : axis + (not new_axis)] = [sum(1 if new_axis else pattern.shape[axis] for pattern in patterns)]
     shape = checked_shape(sizes)
@@ -145,7 +145,7 @@ def join(patterns: Sequence[Pattern], axis: int, new_axis: bool) -> ValuePermuta
             indices.insert(axis, np.zeros(entries.size, np.int64))
         indices[axis] = indices[axis] + start
         pieces.append(indices)
-        slots.append(entries.slot_numbers() + base)
-        start, base = start + (1 if new_axis else pattern.shape[axis]), base + pattern.slots
-    joined = Entries(tuple(map(np.concatenate, zip(*pieces))), np.concatenate(slots), sum(map(len, slots)))
+        stored.append(entries.position_numbers() + base)
+        start, base = start + (1 if new_axis else pattern.shape[axis]), base + pattern.value_count
+    joined = Entries(tuple(map(np.concatenate, zip(*pieces))), np.concatenate(stored), sum(map(len, stored)))
     return repack(joined, shape, patterns, keeps_pattern(patterns[0].format))

@@ -1,9 +1,12 @@
 """The counting transpose: compressed rows as compressed columns, or the reverse."""
 
+from __future__ import annotations
+
 import functools
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime import routine
 from sparsa.backends.cpu.runtime.routine import Routine
 from sparsa.backends.cpu.runtime.settings import require_memory
@@ -15,15 +18,9 @@ from sparsa.compiler.loop.loop_expressions import ZERO, Expression, as_index, ca
 from sparsa.storage.compressed_rows import rows_pattern
 from sparsa.storage.pattern import Pattern
 
-# Past both of these, the lines that are being filled no longer fit a core's cache.
-_ENTRIES_TO_PREFETCH, _COLUMNS_TO_PREFETCH = 1 << 17, 1 << 12
-_ENTRIES_AHEAD = 16
-# A task with fewer entries, in all or in each column, loses more on the lines that it shares than it gains.
-_TASK_ENTRIES, _TASK_ENTRIES_IN_A_COLUMN, _MOST_TASKS = 1 << 18, 8, 8
-
 
 @Routine
-def _swap(
+def _counting_transpose(
     builder: Builder,
     offsets: routine.Array,
     coordinates: routine.Array,
@@ -66,7 +63,9 @@ def _swap(
 
     def prefetch(cursors: Expression, position: Expression) -> None:
         """First an entry's cursor, and later the places that the cursor names."""
-        near, far = (column_at(minimum(position + steps * _ENTRIES_AHEAD, entries - 1)) for steps in (1, 2))
+        near, far = (
+            column_at(minimum(position + steps * heuristics.TRANSPOSE_ENTRIES_AHEAD, entries - 1)) for steps in (1, 2)
+        )
         builder.prefetch(cursors, far)
         for array in filter(None, (new_coordinates, moved)):
             builder.prefetch(array.data, cursors[near])
@@ -86,7 +85,9 @@ def _swap(
                     builder.store(moved.data, target, value)
 
     with builder.parallel(tasks) as task:
-        is_large = (entries > _ENTRIES_TO_PREFETCH) & (columns > _COLUMNS_TO_PREFETCH)
+        is_large = (entries > heuristics.TRANSPOSE_ENTRIES_TO_PREFETCH) & (
+            columns > heuristics.TRANSPOSE_COLUMNS_TO_PREFETCH
+        )
         builder.branch(is_large, lambda: scatter(task, True), lambda: scatter(task, False))
 
 
@@ -96,21 +97,27 @@ def _is_rows(format: AnyFormat) -> bool:
 
 
 def can_transpose(pattern: Pattern, format: AnyFormat) -> bool:
-    """Whether `swap` does this conversion."""
-    if not (pattern.slots and _is_rows(pattern.format) and _is_rows(format)):
+    """Whether `transpose_rows` does this conversion."""
+    if not (pattern.value_count and _is_rows(pattern.format) and _is_rows(format)):
         return False
     (source,), (target,) = parts_of(pattern.format), parts_of(format)
     return source.coordinates != target.coordinates and source.levels[1].is_unique >= target.levels[1].is_unique
 
 
-def swap(pattern: Pattern, format: AnyFormat, values: Array | None, moved: Array | None) -> Pattern:
-    """Compressed rows as compressed columns, or the reverse. Fills `moved` as `_swap` does."""
+def transpose_rows(pattern: Pattern, format: AnyFormat, values: Array | None, moved: Array | None) -> Pattern:
+    """Compressed rows as compressed columns, or the reverse. Fills `moved` as `_counting_transpose` does."""
     (target,), arrays = parts_of(sized_for(format, pattern.shape)), pattern.parts[0].levels[1]
     assert arrays.coordinates is not None
     rows = pattern.shape[target.coordinates[0].base.dimension]
     require_memory(f"the offsets of {rows} rows or columns", 8 * rows, "coo and csf take memory only for their entries")
     offsets, coordinates = np.zeros(rows + 1, np.int64), np.empty(arrays.size, target.levels[1].index_dtype)
-    tasks = max(1, min(_MOST_TASKS, arrays.size // max(_TASK_ENTRIES, _TASK_ENTRIES_IN_A_COLUMN * rows)))
+    tasks = max(
+        1,
+        min(
+            heuristics.MOST_TRANSPOSE_TASKS,
+            arrays.size // max(heuristics.TRANSPOSE_TASK_ENTRIES, heuristics.TRANSPOSE_TASK_ENTRIES_IN_A_COLUMN * rows),
+        ),
+    )
     spare = np.zeros((tasks - 1) * rows, np.int64)
-    _swap(arrays.offsets, arrays.coordinates[: arrays.size], values, spare, offsets, coordinates, moved)
+    _counting_transpose(arrays.offsets, arrays.coordinates[: arrays.size], values, spare, offsets, coordinates, moved)
     return rows_pattern(format, pattern.shape, offsets, coordinates)

@@ -1,4 +1,4 @@
-"""A tensor's values: one per slot for kernels, and one per entry for users."""
+"""A tensor's values: one per position for kernels, and one per entry for users."""
 
 import sys
 import weakref
@@ -82,29 +82,29 @@ def copy_with_strides(array: Array) -> Array:
 class Values:
     """The values of a tensor, shared with its transposes. Subclasses keep them in PyTorch or on a GPU.
 
-    Mostly `slots` is all there is, and users get that very array. Where the pattern has padding, the user's
+    Mostly `value_count` is all there is, and users get that very array. Where the pattern has padding, the user's
     array is strided, or a change must be noticed, the user holds `entries` instead and may change it at any
-    time, so each use copies it to the slots. That ends when nobody else can reach it.
+    time, so each use copies it to the positions. That ends when nobody else can reach it.
     """
 
-    __slots__ = ("adopts", "arrays", "entries", "is_constant", "slots", "source")
+    __slots__ = ("adopts", "arrays", "entries", "is_constant", "source", "stored")
     source: Any  # in a subclass, the other library's array
 
-    def __init__(self, slots: Array | None, entries: Array | None = None, is_constant: bool = False) -> None:
-        self.slots, self.entries, self.is_constant = slots, entries, is_constant
+    def __init__(self, stored: Array | None, entries: Array | None = None, is_constant: bool = False) -> None:
+        self.stored, self.entries, self.is_constant = stored, entries, is_constant
         self.adopts = False  # whether these are only counts of repeats, which take the other operand's dtype
-        if is_constant and slots is not None:
+        if is_constant and stored is not None:
             self.arrays: dict[Pattern, Array] = {}
-            _CONSTANT_ARRAYS[id(slots)] = slots
+            _CONSTANT_ARRAYS[id(stored)] = stored
 
     @property
     def has_values(self) -> bool:
         """False for all ones."""
-        return self.slots is not None
+        return self.stored is not None
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return _FLOAT64 if self.slots is None else self.slots.dtype
+        return _FLOAT64 if self.stored is None else self.stored.dtype
 
     @property
     def gpu(self) -> int | None:
@@ -116,8 +116,8 @@ class Values:
         return False
 
     def read(self, pattern: Pattern) -> Array | None:
-        """What kernels read: a plain, aligned, contiguous, native array of one value a slot. None for all ones."""
-        return self.slots if self.entries is None else self.refreshed(pattern)
+        """What kernels read: a plain, aligned, contiguous, native array of one value a position. None for all ones."""
+        return self.stored if self.entries is None else self.refreshed(pattern)
 
     def constant_array(self, pattern: Pattern, make: Callable[[], Array]) -> Array:
         """A dense constant as an array. It is the same object every time, so work on it can be found again."""
@@ -129,43 +129,43 @@ class Values:
     @classmethod
     def of_entries(cls, pattern: Pattern, entries: Array) -> "Values":
         """Shares an array of one value per entry."""
-        if pattern.entry_slots is None and suits_kernels(entries):
+        if pattern.entry_positions is None and suits_kernels(entries):
             return cls(entries)
-        return cls(np.zeros(pattern.slots, entries.dtype.newbyteorder("=")), entries)
+        return cls(np.zeros(pattern.value_count, entries.dtype.newbyteorder("=")), entries)
 
     def _references(self) -> int:
         return sys.getrefcount(self.entries)
 
     def refreshed(self, pattern: Pattern) -> Array | None:
-        """The slots, brought up to date with `entries`."""
+        """The stored values, brought up to date with `entries`."""
         # Every view of an array that owns its memory refers to that array, so the count covers views too.
         unshared = self._references() <= _UNSHARED
-        entries, slots = self.entries, self.slots
-        if entries is not None and slots is not None:
-            places = slice(None) if pattern.entry_slots is None else pattern.entry_slots
-            if self.adopts and not np.array_equal(slots[places], entries):  # they are counts no longer
+        entries, stored = self.entries, self.stored
+        if entries is not None and stored is not None:
+            places = slice(None) if pattern.entry_positions is None else pattern.entry_positions
+            if self.adopts and not np.array_equal(stored[places], entries):  # they are counts no longer
                 self.adopts = False
-            slots[places] = entries
+            stored[places] = entries
             if unshared and entries.flags.owndata:
                 self.entries = None
-        return slots
+        return stored
 
     def lend(self, pattern: Pattern) -> Any:
         """One value per entry. Changes to it are seen, unless the tensor is constant or has no values."""
         if (entries := self.entries) is not None:
             return entries
-        if self.slots is None:
+        if self.stored is None:
             entries = np.ones(pattern.nnz)
-        elif pattern.entry_slots is not None:
-            entries = self.slots[pattern.entry_slots]
+        elif pattern.entry_positions is not None:
+            entries = self.stored[pattern.entry_positions]
         elif self.adopts:
-            entries = self.slots.copy()
+            entries = self.stored.copy()
         else:
-            return self.slots
-        if self.slots is None or self.is_constant:
+            return self.stored
+        if self.stored is None or self.is_constant:
             entries.setflags(write=False)
         else:
-            self.slots, self.entries = self.slots.copy(), entries  # the old slots may be the caller's array
+            self.stored, self.entries = self.stored.copy(), entries  # the old values may be the caller's array
         return entries
 
 

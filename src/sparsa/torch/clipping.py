@@ -9,7 +9,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsa.errors import SparsaValueError
-from sparsa.torch.rows import coalesced
+from sparsa.torch.sparse_gradients import coalesced
 
 Parameters = torch.Tensor | Iterable[torch.Tensor]
 

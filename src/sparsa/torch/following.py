@@ -15,7 +15,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._python_dispatch import _disable_current_modes
 
-from sparsa.dispatch.dynamo import shielded
+from sparsa.array.dynamo import shielded
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.torch.snapshots import Snapshot, recorded_code
 from sparsa.torch.writes import Alias, Stamp, is_dense

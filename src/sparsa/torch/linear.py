@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 import sparsa as sa
+from sparsa.array.dynamo import shielded
 from sparsa.array.interop import recorder
-from sparsa.dispatch.dynamo import shielded
 from sparsa.torch.fusing.fx_nodes import tensor_objection
 from sparsa.torch.reporting import Decision
 from sparsa.torch.writes import Stamp

@@ -13,7 +13,7 @@ from sparsa.array import interop
 from sparsa.array.interop import from_dense_torch, to_dense_torch
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.torch.maxima import find_winners, pick_winners
-from sparsa.torch.rows import add_by_id, sparse_rows, to_sparse_rows
+from sparsa.torch.sparse_gradients import add_by_id, sparse_rows, to_sparse_rows
 from sparsa.torch.tables import raw, readable
 
 _ROWS, _BAGS = sa.Format("csr"), sa.Format("(i, j) -> (i: dense, j: compressed(nonunique))")

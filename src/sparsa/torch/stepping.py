@@ -9,7 +9,7 @@ import torch
 
 import sparsa as sa
 from sparsa.array.interop import from_dense_torch
-from sparsa.torch.rows import to_row_sparse
+from sparsa.torch.sparse_gradients import to_row_sparse
 from sparsa.torch.tables import let_rows_lag, link_of
 
 Rule = Callable[[list[dict[str, Any]]], sa.optim.Optimizer]  # makes an optimizer from its groups

@@ -1,6 +1,6 @@
 """Cotangents in the form that users get them."""
 
-from sparsa.compiler.graph.conversions import convert
+from sparsa.compiler.graph.format_changes import convert
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.views import densified
 from sparsa.compiler.notation.expressions import Access, Number, Operand, everywhere

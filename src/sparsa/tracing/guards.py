@@ -43,7 +43,7 @@ def arrays_in(value: Any) -> list[Any]:
     if isinstance(value, Tensor):
         values = value._values
         is_changeable = type(values) is Values and not values.is_constant
-        return [values.slots if values.entries is None else values.entries] * is_changeable
+        return [values.stored if values.entries is None else values.entries] * is_changeable
     if not interop.is_scipy(value):
         return [] if is_constant_array(value) else [value]
     matrix = value.tocoo() if value.format in ("lil", "dok") else value

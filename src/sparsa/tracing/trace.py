@@ -159,7 +159,7 @@ class Trace:
             self.graph.example_arguments.append(value.item() if isinstance(value, np.generic) else value)
         if isinstance(value, Tensor):
             pattern, values = value._pattern, value._values.read(value._pattern)
-            density = min(0.5, max(pattern.slots, 1) / max(math.prod(pattern.shape), 1))
+            density = min(0.5, max(pattern.value_count, 1) / max(math.prod(pattern.shape), 1))
             structure = self.structures.setdefault(pattern.identity, Structure(density))
             self.graph.examples.setdefault(structure, pattern)
             shape = tuple(map(Size, pattern.shape))

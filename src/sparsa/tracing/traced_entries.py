@@ -9,7 +9,7 @@ from sparsa.array.operands import add_value
 from sparsa.backends.cpu.backend import CpuBackend
 from sparsa.compiler.formats.format import as_format, dense_format, parts_of
 from sparsa.compiler.graph.callbacks import ListEntries
-from sparsa.compiler.graph.conversions import convert
+from sparsa.compiler.graph.format_changes import convert
 from sparsa.compiler.graph.indirect import scatter
 from sparsa.compiler.graph.nodes import SizeRule
 from sparsa.compiler.graph.views import densified, on_pattern, pattern_of, reshaped, set_outputs
@@ -75,7 +75,7 @@ def count_positions(pattern: Pattern) -> int:
     return sum(part.levels[deciding_depth(own) - 1].size for part, own in zip(pattern.parts, parts_of(pattern.format)))
 
 
-def _slot_count(trace: Trace, operand: Operand) -> Size:
+def _value_count(trace: Trace, operand: Operand) -> Size:
     structure, graph, (format, *_) = operand.structure, trace.graph, parts_of(operand.format)
     assert structure is not None
     if not operand.is_sparse:
@@ -91,15 +91,15 @@ def _slot_count(trace: Trace, operand: Operand) -> Size:
     return size
 
 
-def slots_of(x: TensorTracer) -> TensorTracer:
-    """Every slot's value, padding included."""
-    return TensorTracer(x.trace, reshaped(x.trace.graph, x.operand, [_slot_count(x.trace, x.operand)]), x.kind)
+def stored_values_of(x: TensorTracer) -> TensorTracer:
+    """Every position's value, padding included."""
+    return TensorTracer(x.trace, reshaped(x.trace.graph, x.operand, [_value_count(x.trace, x.operand)]), x.kind)
 
 
-def with_slots(x: TensorTracer, slots: TensorTracer) -> TensorTracer:
-    slots.sizes[0].unify(_slot_count(x.trace, x.operand))
+def with_stored_values(x: TensorTracer, stored: TensorTracer) -> TensorTracer:
+    stored.sizes[0].unify(_value_count(x.trace, x.operand))
     return TensorTracer(
-        x.trace, on_pattern(x.trace.graph, densified(x.trace.graph, slots.operand), x.operand), slots.kind
+        x.trace, on_pattern(x.trace.graph, densified(x.trace.graph, stored.operand), x.operand), stored.kind
     )
 
 
@@ -125,24 +125,24 @@ def _from_pattern(
     return result
 
 
-def _entry_slots(trace: Trace, x: TensorTracer) -> Operand:
+def _entry_positions(trace: Trace, x: TensorTracer) -> Operand:
     example = _example_pattern(trace, x.operand)
-    slots = _from_pattern(trace, x, "entry positions", (Size(example.nnz) if example else _unknown_size(trace),))
-    trace.graph.measured.append(slots)
-    return slots
+    stored = _from_pattern(trace, x, "entry positions", (Size(example.nnz) if example else _unknown_size(trace),))
+    trace.graph.measured.append(stored)
+    return stored
 
 
 def entry_count(trace: Trace, x: TensorTracer) -> Size:
-    return _entry_slots(trace, x).shape[0] if _may_be_padded(x.operand) else _slot_count(trace, x.operand)
+    return _entry_positions(trace, x).shape[0] if _may_be_padded(x.operand) else _value_count(trace, x.operand)
 
 
 def values_of(trace: Trace, x: TensorTracer) -> Tracer:
     if not x.has_pattern:
         return x.reshape(-1)  # type: ignore[no-any-return]
     if not _may_be_padded(x.operand):
-        return slots_of(x)
-    indices = everywhere(slots := _entry_slots(trace, x))
-    return trace.define(indices, slots_of(x).at([Access(slots, indices)]))
+        return stored_values_of(x)
+    indices = everywhere(stored := _entry_positions(trace, x))
+    return trace.define(indices, stored_values_of(x).at([Access(stored, indices)]))
 
 
 def with_entry_values(trace: Trace, x: TensorTracer, values: Tracer) -> Tracer:
@@ -156,11 +156,11 @@ def with_entry_values(trace: Trace, x: TensorTracer, values: Tracer) -> Tracer:
     count.unify(values.sizes[0])
     values = trace.tensor_of(values)
     if not _may_be_padded(x.operand):
-        return with_slots(x, values)
-    indices = everywhere(slots := _entry_slots(trace, x))
-    shape = [_slot_count(trace, x.operand)]
-    spread = scatter(trace.graph, shape, [Access(slots, indices)], indices, Access(values.operand, indices))
-    return with_slots(x, TensorTracer(trace, spread))
+        return with_stored_values(x, values)
+    indices = everywhere(stored_values := _entry_positions(trace, x))
+    shape = [_value_count(trace, x.operand)]
+    spread = scatter(trace.graph, shape, [Access(stored_values, indices)], indices, Access(values.operand, indices))
+    return with_stored_values(x, TensorTracer(trace, spread))
 
 
 def ones_on(trace: Trace, x: TensorTracer) -> Tracer:

@@ -17,7 +17,7 @@ from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.compiler.notation.sizes import Size
 from sparsa.tracing.cotangents import in_form_of
 from sparsa.tracing.trace import Trace
-from sparsa.tracing.traced_entries import slots_of, with_slots
+from sparsa.tracing.traced_entries import stored_values_of, with_stored_values
 from sparsa.tracing.tracer import TensorTracer
 
 
@@ -105,9 +105,11 @@ def _backward(
     parts: list[Operand | None] = [None] * len(inputs)
     for number, part in zip(chosen, add_loop(graph, body, carries, slices, loop.steps, not loop.reverse)):
         primal = TensorTracer(outer, loop.operands[number])
-        parts[number] = with_slots(primal, TensorTracer(outer, part)).operand if primal.is_sparse else part
+        parts[number] = with_stored_values(primal, TensorTracer(outer, part)).operand if primal.is_sparse else part
     return parts
 
 
 def _as_array(trace: Trace, operand: Operand) -> Operand:
-    return densified(trace.graph, slots_of(TensorTracer(trace, operand)).operand if operand.is_sparse else operand)
+    return densified(
+        trace.graph, stored_values_of(TensorTracer(trace, operand)).operand if operand.is_sparse else operand
+    )

@@ -11,6 +11,7 @@ from gpu_training import OPTIMIZERS, READS, ROWS, Batch, Reference, loss_of, opt
 from mock_cuda import to_gpu, to_numpy
 
 import sparsa as sa
+from sparsa import heuristics
 from sparsa.compiler.graph.passes import specialization
 
 SAMPLE = cases(sample_matrix())
@@ -100,7 +101,7 @@ def assembled(function, arguments, target, tmp_path):
 @pytest.mark.parametrize("name", NAMES)
 def test_ptxas_accepts_a_program_without_spills(name, target, knows_widths, tmp_path, monkeypatch):
     monkeypatch.setattr(specialization, "_SEEN", {})
-    monkeypatch.setattr(specialization, "_HANDFUL", int(knows_widths))
+    monkeypatch.setattr(heuristics, "MOST_SPECIALIZATIONS", int(knows_widths))
     case = cases(sample_matrix(), 64)[name]()
     assert ("mma.sync" in assembled(sa.jit(case.function), case.arguments, target, tmp_path)) == name.endswith("blocks")
 

@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.backends.cpu.executable import Executable, Result
 from sparsa.backends.cpu.runtime.failures import PaddingError
 from sparsa.compiler.graph.nodes import Compute
 from sparsa.compiler.graph.tasks import Task
 from sparsa.compiler.pipeline import link, plan_graph
-from sparsa.compiler.planner import ESTIMATED_BATCHES, Call, Planner
+from sparsa.compiler.planner import Call, Planner
 from sparsa.compiler.records.record import Choice
 from sparsa.storage.pattern import Pattern, Stored
 from sparsa.storage.values import is_constant_array
-
-_MOST_REMEMBERED = 1024
 
 
 class Prepared(NamedTuple):
@@ -131,7 +130,7 @@ class Adaptive:
         planner = self._planner
         call = Call(planner.graph, flat, patterns)
         if planner.weights and not self._variants:  # so that no later batch size has to wait for the compiler
-            for batch in ESTIMATED_BATCHES:
+            for batch in heuristics.ESTIMATED_BATCHES:
                 self._variant(planner.choose(call, counts=False, batch=batch))
         choices = planner.choose(call) if planner.has_choices else {}
         try:
@@ -144,7 +143,7 @@ class Adaptive:
             if executable.entry and self.entry is None and executable.pattern_owner in (None, *range(len(patterns))):
                 self.pattern_owner, self.entry = executable.pattern_owner, self._enter
             entry = executable.entry if executable.pattern_owner == self.pattern_owner else None
-            if len(self._plans) > _MOST_REMEMBERED:
+            if len(self._plans) > heuristics.MOST_REMEMBERED_PLANS:
                 self._plans = _Remembered()
             plan = _declining(entry) if entry and variant.pads else entry, prepared.flat, prepared
             self._plans.remember(self._key(flat), plan, [flat[place] for place in self._identified])

@@ -77,4 +77,4 @@ class Arguments:
 
         values = caller.array(place + 1, operand.dtype, 1, operand.name) if operand.has_values else None
         self.binder.bind_tensor(operand, values.data if values else None, read)
-        caller.require(equal(values.shape[0], self.frame.slots(operand)) if values else caller.is_none(place + 1))
+        caller.require(equal(values.shape[0], self.frame.value_count(operand)) if values else caller.is_none(place + 1))

@@ -85,8 +85,8 @@ class CpuBackend:
         )
 
     def shared_axis(self, plan: Plan) -> Axis | None:
-        first = plan.moves[0]
-        return first.axis if first.opens_tasks and first.loop.variable is first.axis else None
+        first = plan.loops[0]
+        return first.axis if first.opens_tasks and first.origin.variable is first.axis else None
 
     def share_rows(self, stages: Sequence[Scheduled]) -> Sequence[Scheduled]:
         return stages

@@ -9,18 +9,17 @@ from __future__ import annotations
 
 import math
 
+from sparsa import heuristics
 from sparsa.backends.cpu.product_tiles import product_tiles
 from sparsa.backends.cpu.row_tiles import row_tiles
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.schedule.flat import flat_access
-from sparsa.compiler.schedule.legality import carried_axes, gains_by_runs, gathered, walkers
+from sparsa.compiler.schedule.legality import carried_axes, gains_by_runs, gathered, level_iterators
 from sparsa.compiler.schedule.nest import Stage
 from sparsa.compiler.schedule.provenance import Axis
 from sparsa.compiler.schedule.schedule import Schedule
 from sparsa.compiler.schedule.space import level_coordinates, part_format
 from sparsa.compiler.schedule.stage_analysis import StageAnalysis, names
-
-_WIDE_ROW = 192  # bytes
 
 
 def flat_schedule(stage: Stage, target: Target) -> Schedule | None:
@@ -135,14 +134,16 @@ def _transposing(analysis: StageAnalysis, vector: Axis) -> Schedule | None:
 
 
 def _plain_order(analysis: StageAnalysis, vector: Axis | None) -> Schedule:
-    """One vectorized loop inside the others: elementwise work, dot products, and walks with nothing dense."""
+    """One vectorized loop inside the others: elementwise work, dot products, and sparse loops with nothing dense."""
     others = analysis.result_order(axis for axis in analysis.movable if axis is not vector)
     if vector is None and not analysis.held:
         order = others
     else:
         # A small block within a row that is scattered to, such as a few heads, is added while that row is at hand.
-        picking = next((n for n, a in enumerate(others) if a not in (*analysis.free, *analysis.reducing)), len(others))
-        within = [axis for axis in others[picking:] if axis in analysis.blocks]
+        gathering = next(
+            (n for n, a in enumerate(others) if a not in (*analysis.free, *analysis.reducing)), len(others)
+        )
+        within = [axis for axis in others[gathering:] if axis in analysis.blocks]
         outer = [axis for axis in others if axis in analysis.free and axis not in within and not analysis.iterators]
         order = [*outer, *analysis.held, *(axis for axis in others if axis not in outer), *([vector] if vector else [])]
     schedule = Schedule() if order == analysis.axes else Schedule().reorder(*names(order))
@@ -163,7 +164,7 @@ def _plain_order(analysis: StageAnalysis, vector: Axis | None) -> Schedule:
     elif innermost in analysis.movable or innermost in analysis.blocks:
         schedule = analysis.unroll_blocks(schedule, order[1:])
         schedule = schedule if innermost in analysis.held else analysis.prefetch(schedule, innermost)
-    elif analysis.walks_alone(innermost):
+    elif analysis.iterates_alone(innermost):
         if across_rows := _across_rows(analysis, schedule, order):
             return across_rows
         schedule = _sparse_innermost(analysis, schedule, innermost)
@@ -181,14 +182,18 @@ def _shared_axis(analysis: StageAnalysis, order: list[Axis]) -> Axis | None:
         shared not in analysis.reducing
         or len(order) < 3
         or order[1] not in analysis.free
-        or analysis.is_walked(order[0])
+        or analysis.is_iterated(order[0])
     ):
         return shared
-    if not analysis.is_walked(order[1]):
+    if not analysis.is_iterated(order[1]):
         return analysis.choose("shared", order[1], shared)  # within each panel of columns, the rows are independent
     # A thread either searches for its own rows of the result, or needs a copy of them all. Wide rows repay a search.
-    row_bytes = math.prod(axis.extent or _WIDE_ROW for axis in order[2:]) * analysis.stage.term.dtype.itemsize
-    is_wide = row_bytes >= _WIDE_ROW and analysis.walks_alone(order[1]) and order[2] in analysis.movable
+    row_bytes = (
+        math.prod(axis.extent or heuristics.WIDE_ROW_BYTES for axis in order[2:]) * analysis.stage.term.dtype.itemsize
+    )
+    is_wide = (
+        row_bytes >= heuristics.WIDE_ROW_BYTES and analysis.iterates_alone(order[1]) and order[2] in analysis.movable
+    )
     return analysis.choose("shared", order[1] if is_wide else shared, order[1], shared)
 
 
@@ -229,12 +234,14 @@ def _pack_strided(analysis: StageAnalysis, schedule: Schedule, order: list[Axis]
 def _can_repeat(analysis: StageAnalysis) -> bool:
     is_matrix = len(analysis.held) == 2 and analysis.held[0] in analysis.free and analysis.held[1] in analysis.reducing
     return (
-        is_matrix and analysis.walks_alone(analysis.held[1]) and all(axis in analysis.free for axis in analysis.movable)
+        is_matrix
+        and analysis.iterates_alone(analysis.held[1])
+        and all(axis in analysis.free for axis in analysis.movable)
     )
 
 
 def _one_by_one(analysis: StageAnalysis) -> Schedule:
-    """Dense axes that are too short to fill a vector go outside, and the sparse operand is walked for each."""
+    """Dense axes that are too short to fill a vector go outside, and the sparse operand is iterated for each."""
     schedule, (rows, entries) = Schedule().reorder(*names([*analysis.movable, *analysis.held])), analysis.held
     return _across_rows(analysis, schedule, analysis.held) or _sparse_innermost(analysis, schedule, entries).parallel(
         rows.name
@@ -243,11 +250,11 @@ def _one_by_one(analysis: StageAnalysis) -> Schedule:
 
 def _across_rows(analysis: StageAnalysis, schedule: Schedule, order: list[Axis]) -> Schedule | None:
     """Where the rows of a slice interleave, each lane of a vector takes a row."""
-    (iterator,) = walkers(analysis.space, analysis.iterators, order[-1])
+    (iterator,) = level_iterators(analysis.space, analysis.iterators, order[-1])
     rows = getattr(iterator.level, "slice", None)
     if not rows or len(order) != 2 or order[0] not in analysis.free or order[1] not in analysis.reducing:
         return None
-    if analysis.is_walked(order[0]) or not analysis.choose("across rows", analysis.target.masked_memory, True, False):
+    if analysis.is_iterated(order[0]) or not analysis.choose("across rows", analysis.target.masked_memory, True, False):
         return None
     name = order[0].name
     return (
@@ -256,7 +263,7 @@ def _across_rows(analysis: StageAnalysis, schedule: Schedule, order: list[Axis])
 
 
 def _sparse_innermost(analysis: StageAnalysis, schedule: Schedule, axis: Axis) -> Schedule:
-    (iterator,) = walkers(analysis.space, analysis.iterators, axis)
+    (iterator,) = level_iterators(analysis.space, analysis.iterators, axis)
     if iterator.level.is_single and not gains_by_runs(analysis.stage, iterator):
         return schedule
     if axis in analysis.reducing and not analysis.inputs and analysis.stage.term.dtype.kind in "iu":

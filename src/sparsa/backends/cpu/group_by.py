@@ -54,7 +54,7 @@ class SortedKeys:
         self.builder, self.keys, count = frame.builder, frame.buffers[keys].data, frame.builder.variable(0, "count")
         with self.builder.when(frame.status.ok):
             self.builder.assign(
-                count, self.builder.first_where(0, frame.slots(keys), lambda at: self.key(at) >= extent)
+                count, self.builder.first_where(0, frame.value_count(keys), lambda at: self.key(at) >= extent)
             )
         self.count = self.builder.let(count, "count")
 
@@ -102,7 +102,9 @@ class _Compression:
                 coordinates = frame.allocate(self.keys[depth].type.element, [sizes[depth]], "coordinates")
                 views.append(sparse_level(sizes[depth], offsets, coordinates, self.extents[depth]))
             elif node.members:
-                views.append(sparse_level(count, offsets, frame.buffers[node.order].data, frame.slots(node.order)))
+                views.append(
+                    sparse_level(count, offsets, frame.buffers[node.order].data, frame.value_count(node.order))
+                )
             else:
                 views.append(sparse_level(count, offsets, self.keys[depth], self.extents[depth]))
         with frame.kernel():

@@ -41,8 +41,12 @@ def check_range(frame: Frame, check: BoundsCheck) -> None:
     loops = tuple(Loop(axis.name, axis, vectorized=axis is axes[-1]) for axis in axes)
     nowhere = notation.Access(notation.array_operand("", check.subscript.dtype, ()), ())
     stage = Stage(nowhere, check.subscript, Space(indices, axes), loops)
-    emitter, moves, size = LoopEmitter(frame, stage, stage.walked, ALWAYS), expand(stage), frame.size(check.size)
-    lanes = emitter.shape(moves[-1]).lanes if moves else 1
+    emitter, lowered_loops, size = (
+        LoopEmitter(frame, stage, stage.iterated, ALWAYS),
+        expand(stage),
+        frame.size(check.size),
+    )
+    lanes = emitter.shape(lowered_loops[-1]).lanes if lowered_loops else 1
 
     def id_at(point: Point) -> tuple[Expression, Expression]:
         id = builder.let(Evaluator(frame, emitter.cursors, point).subscript(check.subscript), "id")
@@ -64,10 +68,10 @@ def check_range(frame: Frame, check: BoundsCheck) -> None:
         bad = builder.local(ZERO.type, lanes, "bad")
         with builder.lanes(lanes) as lane:
             builder.store(bad, lane, 0)
-        emitter.run(moves, Point(), note)
+        emitter.run(lowered_loops, Point(), note)
         found = sum((bad[lane] for lane in range(lanes)), ZERO)
         with builder.when(not_equal(found, 0)):
-            emitter.run([replace(move, is_marked=False) for move in moves], Point(), report)
+            emitter.run([replace(loop, is_marked=False) for loop in lowered_loops], Point(), report)
 
 
 def check_offsets(frame: Frame, node: Bags) -> None:

@@ -33,13 +33,13 @@ def plan_memory(nest: Nest, unread: Sequence[Operand], target: Target) -> Nest:
 
 
 def _plan(plan: Plan, target: Target, is_private: bool) -> MemoryPlan:
-    loops = (loop for loop in plan.moves if loop.is_last and loop.axis)
+    loops = (loop for loop in plan.loops if loop.is_last and loop.axis)
     rules = tuple(
-        _prefetch_rule(prefetch, next(iter(plan.walked_by(loop)), None), target)
+        _prefetch_rule(prefetch, next(iter(plan.iterators_of(loop)), None), target)
         for loop in loops
-        for prefetch in loop.loop.prefetches
+        for prefetch in loop.origin.prefetches
     )
-    last = plan.moves[-1] if plan.moves else None
+    last = plan.loops[-1] if plan.loops else None
     by_coordinate = gathered(plan.stage, last.axis) if last and last.axis and last.vectorized else []
     return MemoryPlan(
         rules,
@@ -81,12 +81,12 @@ def _gathered_width(plan: Plan, target: Target) -> int | None:
     result = plan.stage.target
     if result.operand.structure or len(result.subscripts) < 2 or plan.needs_fill or not plan.stage.reduction:
         return None
-    first, width = plan.moves[0], math.prod(size.constant or 0 for size in result.operand.shape[1:])
-    is_row_loop = first.opens_tasks and first.axis and first.loop.variable is first.axis
+    first, width = plan.loops[0], math.prod(size.constant or 0 for size in result.operand.shape[1:])
+    is_row_loop = first.opens_tasks and first.axis and first.origin.variable is first.axis
     is_row_loop = is_row_loop and first.axes == plan.stage.space.axes_of(result.indices[0])
-    is_plain = all(axis.coordinate.is_plain for axis in first.axes) and not plan.walked_by(first)
+    is_plain = all(axis.coordinate.is_plain for axis in first.axes) and not plan.iterators_of(first)
     fits = target.line_bytes < width * result.dtype.itemsize <= heuristics.BAND_BYTES
-    return width if is_row_loop and is_plain and fits and any(map(plan.walked_by, plan.moves)) else None
+    return width if is_row_loop and is_plain and fits and any(map(plan.iterators_of, plan.loops)) else None
 
 
 def _writes_aligned_lines(plan: Plan, target: Target) -> bool:
@@ -94,14 +94,14 @@ def _writes_aligned_lines(plan: Plan, target: Target) -> bool:
     stage, result = plan.stage, plan.stage.target
     if result.operand.structure or not result.subscripts or result.is_scatter:
         return False
-    move, last = plan.moves[-1], result.indices[-1]
-    if not move.vectorized or move.loop.parallel or move.axis is None or move.axes != stage.space.axes_of(last):
+    loop, last = plan.loops[-1], result.indices[-1]
+    if not loop.vectorized or loop.origin.parallel or loop.axis is None or loop.axes != stage.space.axes_of(last):
         return False
     lanes, width = vector_lanes(stage, target), last.extent.constant or 1
-    makers = [stage.provenance.maker.get(variable) for variable in stage.provenance.ancestry(move.loop.variable)[:-1]]
+    makers = [stage.provenance.maker.get(variable) for variable in stage.provenance.ancestry(loop.origin.variable)[:-1]]
     return (
         all(axis.coordinate.is_plain for axis in stage.space.axes)
-        and not plan.walked_by(move)
+        and not plan.iterators_of(loop)
         and all(isinstance(cut, Cut) and cut.size and cut.size % lanes == 0 for cut in makers)
         and width % lanes == 0
         and width * result.dtype.itemsize % target.line_bytes == 0

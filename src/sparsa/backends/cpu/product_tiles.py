@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
+from sparsa import heuristics
 from sparsa.compiler.notation.expressions import Access
 from sparsa.compiler.schedule.intrinsics import INTRINSICS, DotProduct
 from sparsa.compiler.schedule.provenance import Axis
 from sparsa.compiler.schedule.schedule import Schedule
 from sparsa.compiler.schedule.stage_analysis import StageAnalysis, names
-
-_PANEL_DEPTH = 1024  # steps of the reduction in a packed panel
-_ROW_TILES_PER_BLOCK = 48  # that share one packed panel
-_MOST_ROWS = 12
-_FEW_BLOCKS, _SHARED_DEPTH = 2, 128
 
 
 def product_tiles(analysis: StageAnalysis) -> Schedule | None:
@@ -57,7 +53,9 @@ def _tile_shape(analysis: StageAnalysis, rows: Axis | None, columns: Axis, dot: 
     # Bytes that are widened on the way in take twice the registers.
     loaded = vectors * each * (2 if dot and dot.depth == 4 and not analysis.target.has_byte_dots else 1)
     shifted = bool(dot and analysis.target.has_only_signed_dots)
-    tallest = max(1, min(_MOST_ROWS, (registers - loaded - 2) // (vectors * each) - shifted)) if rows else 1
+    tallest = (
+        max(1, min(heuristics.MOST_TILE_ROWS, (registers - loaded - 2) // (vectors * each) - shifted)) if rows else 1
+    )
     return analysis.choose("rows", tallest, *(height for height in (8, 4, 1) if height <= tallest)), vectors * lanes
 
 
@@ -78,22 +76,26 @@ def _tiles(analysis: StageAnalysis, rows: Axis | None, columns: Axis, dot: DotPr
         if panels
         else width
     )
-    tiles = analysis.choose("panel", max(1, analysis.target.cache_bytes // 2 // step_bytes // _PANEL_DEPTH), 1)
+    tiles = analysis.choose(
+        "panel", max(1, analysis.target.cache_bytes // 2 // step_bytes // heuristics.PANEL_DEPTH), 1
+    )
     schedule = (
         Schedule().split(n, f"{n}_tiles", f"{n}_lane", width).split(f"{n}_tiles", f"{n}_block", f"{n}_tile", tiles)
     )
     if dot:
         schedule, steps = schedule.split(k, f"{k}_steps", f"{k}_term", dot.depth), f"{k}_steps"
-    block = height * _ROW_TILES_PER_BLOCK, width * tiles
+    block = height * heuristics.ROW_TILES_PER_BLOCK, width * tiles
     is_small = not dot and _has_few_blocks(analysis, rows, columns, block)
     shares_terms = is_small and analysis.choose("share terms", True, False)
-    schedule = schedule.split(steps, f"{k}_block", f"{k}_step", _SHARED_DEPTH if shares_terms else _PANEL_DEPTH)
+    schedule = schedule.split(
+        steps, f"{k}_block", f"{k}_step", heuristics.SHARED_PANEL_DEPTH if shares_terms else heuristics.PANEL_DEPTH
+    )
     m_block = m_tile = m_row = list[str]()
     if rows:
         m = rows.name
         m_block, m_tile, m_row = [f"{m}_block"], [f"{m}_tile"], [f"{m}_row"]
         schedule = schedule.split(m, f"{m}_tiles", f"{m}_row", height)
-        schedule = schedule.split(f"{m}_tiles", f"{m}_block", f"{m}_tile", _ROW_TILES_PER_BLOCK)
+        schedule = schedule.split(f"{m}_tiles", f"{m}_block", f"{m}_tile", heuristics.ROW_TILES_PER_BLOCK)
     blocks = [*names(axis for axis in analysis.result_order(analysis.free) if axis not in (rows, columns)), *m_block]
     outer = [*blocks, f"{n}_block", f"{k}_block"]
     schedule = schedule.reorder(
@@ -119,7 +121,7 @@ def _has_few_blocks(analysis: StageAnalysis, rows: Axis | None, columns: Axis, b
     is_open = len(analysis.axes) == 3 and len(analysis.reducing) == 1 and analysis.reducing[0].extent is None
     if not (is_open and rows and rows.extent and columns.extent):
         return False
-    return -(-rows.extent // block[0]) * -(-columns.extent // block[1]) <= _FEW_BLOCKS
+    return -(-rows.extent // block[0]) * -(-columns.extent // block[1]) <= heuristics.FEW_BLOCKS
 
 
 def _can_broadcast(analysis: StageAnalysis, dot: DotProduct, access: Access, depth: Axis) -> bool:

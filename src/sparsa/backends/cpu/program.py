@@ -70,7 +70,7 @@ class CpuEmitter(StepEmitter):
         for place, operand in interface.received:
             arguments.read(place, operand, is_users=False)
         self.derive_sizes(after_work=False)
-        caller.detach_for(sum(map(frame.slots, frame.buffers), self._elements(steps)))
+        caller.detach_for(sum(map(frame.value_count, frame.buffers), self._elements(steps)))
         self.run(steps, interface.outputs)
         self.leave_if_failed()
         results = [value for operand in interface.patterns for value in self._pattern(operand)]
@@ -79,14 +79,16 @@ class CpuEmitter(StepEmitter):
     def _elements(self, steps: Sequence[Step]) -> Expression:
         """About how many the steps write."""
         results = (result for step in steps if isinstance(step, Nest) for result in step.results)
-        return sum((self.frame.slots(r) for r in results if r.structure is None and self.frame.knows(*r.shape)), ZERO)
+        return sum(
+            (self.frame.value_count(r) for r in results if r.structure is None and self.frame.knows(*r.shape)), ZERO
+        )
 
     def emit(self, node: Node) -> None:
         if isinstance(node, HostCallback):
             self._call_back(node)
         elif isinstance(node, Repeat):
             frame, loop = self.frame, node.loop
-            work = sum((frame.slots(operand) for operand in loop.borrowed), self._elements(node.steps))
+            work = sum((frame.value_count(operand) for operand in loop.borrowed), self._elements(node.steps))
             temporaries = [own for own in _temporaries(frame, node.steps) if own.operand not in loop.body.outputs]
             repeat(self.caller, self, loop, temporaries, work, lambda: self.run(node.steps, loop.body.outputs))
         else:
@@ -134,7 +136,10 @@ class CpuEmitter(StepEmitter):
             return [self.caller.sizes(frame.shape(operand)), (NOTHING,)]
         if operand.structure is None:
             return [self._give(values, operand.dtype, frame.shape(operand))]
-        return [self.caller.sizes(frame.shape(operand)), self._give(values, operand.dtype, [frame.slots(operand)])]
+        return [
+            self.caller.sizes(frame.shape(operand)),
+            self._give(values, operand.dtype, [frame.value_count(operand)]),
+        ]
 
     def _pattern(self, operand: Operand) -> list[Words]:
         """The shape, then the offsets and coordinates of each sparse level. Nothing stands for what no array holds."""

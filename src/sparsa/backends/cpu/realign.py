@@ -33,7 +33,7 @@ def realigned(frame: Frame, planned: Sequence[Realignment]) -> Iterator[None]:
 def _copy(frame: Frame, operand: Operand, gathers: Expression) -> Expression:
     """Null if it would not pay."""
     builder, buffer, line = frame.builder, frame.buffers[operand], frame.target.line_bytes
-    element, count = buffer.data.type.element, builder.let(frame.slots(operand), "count")
+    element, count = buffer.data.type.element, builder.let(frame.value_count(operand), "count")
     size, row = count * element.size, buffer.strides[operand.order[0]] * element.size
     straddles = equal(row & line - 1, 0) & not_equal(cast(buffer.data, INDEX) & line - 1, 0)
     copy = builder.variable(cast(NULL, buffer.data.type), "aligned")

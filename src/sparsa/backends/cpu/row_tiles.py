@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 
+from sparsa import heuristics
 from sparsa.compiler.notation.expressions import Access
 from sparsa.compiler.notation.presence import deciding_indices
 from sparsa.compiler.schedule.intrinsics import INTRINSICS, DotProduct
 from sparsa.compiler.schedule.provenance import Axis
 from sparsa.compiler.schedule.schedule import Schedule
 from sparsa.compiler.schedule.stage_analysis import StageAnalysis, names
-
-_STREAMED_TILE = 1024
-_BLOCK_ROWS = 4
 
 
 def row_tiles(analysis: StageAnalysis, vector: Axis) -> Schedule | None:
@@ -46,7 +44,7 @@ def row_tiles(analysis: StageAnalysis, vector: Axis) -> Schedule | None:
     rows = math.prod(axis.extent or 1 for axis in blocks)
     if is_long and not vector.extent:
         # Each step of the reduction reads another long run, such as a diagonal. Memory streams only long pieces.
-        tile, tiles = analysis.choose("run", _STREAMED_TILE, 4 * analysis.lanes, 8 * analysis.lanes), None
+        tile, tiles = analysis.choose("run", heuristics.STREAMED_TILE, 4 * analysis.lanes, 8 * analysis.lanes), None
     else:
         tile, tiles = _tile_width(analysis, vector, rows, dot.lanes if dot else analysis.lanes, narrow=tiles_first)
     tile_outer, tile_inner = f"{name}_tile", f"{name}_lane"
@@ -80,7 +78,7 @@ def row_tiles(analysis: StageAnalysis, vector: Axis) -> Schedule | None:
         inner
         and totals <= 4
         and not (dot or scatters)
-        and analysis.walks_alone(inner[0])
+        and analysis.iterates_alone(inner[0])
         and set(inner[1:]) <= set(analysis.movable)
     ):
         # So few totals would each wait for their last addition. Operands are packed for long rows, which repay more.
@@ -93,18 +91,21 @@ def row_tiles(analysis: StageAnalysis, vector: Axis) -> Schedule | None:
 def _large_blocks(analysis: StageAnalysis, vector: Axis, others: list[Axis]) -> Schedule | None:
     """A dense block is a small dense product. If it is too tall to hold whole, a few of its rows share each load."""
     inside = [axis for axis in others if axis in analysis.movable and not axis.coordinate.is_plain and axis.extent]
-    rows = next((axis for axis in inside if axis in analysis.free and (axis.extent or 0) >= 2 * _BLOCK_ROWS), None)
+    rows = next(
+        (axis for axis in inside if axis in analysis.free and (axis.extent or 0) >= 2 * heuristics.BLOCK_TILE_ROWS),
+        None,
+    )
     terms = [axis for axis in others if axis in analysis.reducing]
     outer = [axis for axis in others if axis is not rows and axis not in terms]
     if rows is None or not analysis.held or analysis.held[0] not in analysis.free or not vector.coordinate.is_plain:
         return None
-    is_product = any(axis in terms and (axis.extent or 0) > _BLOCK_ROWS for axis in inside)
+    is_product = any(axis in terms and (axis.extent or 0) > heuristics.BLOCK_TILE_ROWS for axis in inside)
     is_in_order = all(axis in analysis.free and _is_outer(analysis, axis) for axis in outer)
     is_in_order &= not any(_is_outer(analysis, axis) for axis in terms)
     is_strided = any(analysis.is_strided(access, vector) for access in (*analysis.inputs, analysis.stage.target))
     if not (is_product and is_in_order) or is_strided or analysis.stage.own_iterators:
         return None
-    height = analysis.choose("rows", _BLOCK_ROWS, 2, 8)
+    height = analysis.choose("rows", heuristics.BLOCK_TILE_ROWS, 2, 8)
     width = _tile_width(analysis, vector, height, analysis.lanes, narrow=False)[0]
     bands, row, tiles, lane = f"{rows.name}_band", f"{rows.name}_row", f"{vector.name}_tile", f"{vector.name}_lane"
     schedule = Schedule().split(rows.name, bands, row, height).split(vector.name, tiles, lane, width)
@@ -117,7 +118,7 @@ def _is_outer(analysis: StageAnalysis, axis: Axis) -> bool:
     if axis in analysis.movable:
         return axis not in analysis.reducing
     place = analysis.held.index(axis)
-    if any(earlier in analysis.reducing and analysis.is_walked(earlier) for earlier in analysis.held[: place + 1]):
+    if any(earlier in analysis.reducing and analysis.is_iterated(earlier) for earlier in analysis.held[: place + 1]):
         return False
     later = analysis.held[place:]
     rows = next((number for number, a in enumerate(later) if a not in analysis.reducing), None)
@@ -127,7 +128,7 @@ def _is_outer(analysis: StageAnalysis, axis: Axis) -> bool:
 
 
 def _can_turn(analysis: StageAnalysis, axis: Axis) -> bool:
-    is_dense = axis in analysis.free and not analysis.is_walked(axis)
+    is_dense = axis in analysis.free and not analysis.is_iterated(axis)
     return is_dense and analysis.steps_by_one(analysis.stage.target, axis) and not analysis.stage.shares_target
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime.calling_convention import Caller
 from sparsa.backends.cpu.runtime.failures import UNEVEN_STACK, is_null
 from sparsa.compiler.graph.nodes import Scan
@@ -29,8 +30,6 @@ from sparsa.compiler.lower.binding import Binder
 from sparsa.compiler.lower.frame import Buffer, Frame
 from sparsa.compiler.notation.expressions import Operand
 
-_SMALL_STEP = 4096  # elements; reading the clock after each such step would show
-_SMALL_STEPS_BETWEEN_SIGNALS = 64
 _MANY = 1 << 30  # counts are capped at this, so that their product cannot overflow
 
 
@@ -67,7 +66,7 @@ def repeat(
     def turn(pair: Sequence[Expression], step: Expression) -> Expression:
         return builder.let(select(equal(step & 1, 0), *pair), "carry")
 
-    period = builder.let(select(work < _SMALL_STEP, _SMALL_STEPS_BETWEEN_SIGNALS - 1, 0), "period")
+    period = builder.let(select(work < heuristics.SMALL_STEP, heuristics.SMALL_STEPS_BETWEEN_SIGNALS - 1, 0), "period")
     taken = builder.variable(0, "taken")
     with builder.loop(0, steps, name="step") as step, binder.size_scope():
         for link, pair in zip(loop.carries, turns):
@@ -110,7 +109,7 @@ def _allocate(frame: Frame, operand: Operand) -> Expression:
 
 
 def _copy(frame: Frame, target: Expression, source: Expression, like: Operand) -> None:
-    frame.builder.evaluate(call("memcpy", ADDRESS, target, source, frame.slots(like) * like.dtype.itemsize))
+    frame.builder.evaluate(call("memcpy", ADDRESS, target, source, frame.value_count(like) * like.dtype.itemsize))
 
 
 def _reserve(frame: Frame, temporaries: Sequence[Temporary]) -> list[Expression]:

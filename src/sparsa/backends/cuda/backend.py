@@ -84,7 +84,7 @@ class CudaBackend:
         if row_index(scheduled, self) is None:
             return ()
         space, own = stage.space, stage.space.axes_of(stage.target)
-        sparse = [iterator for iterator in space.iterators(stage.walked) if iterator.is_sparse]
+        sparse = [iterator for iterator in space.iterators(stage.iterated) if iterator.is_sparse]
         if len(sparse) == 1 and (sparse[0].depth, sparse[0].level.keyword) == (1, "compressed"):
             if (pattern := sparse[0].operand.structure) and not pattern.is_bags:
                 other = self._rescheduled(node, lambda stage: balanced_schedule(stage, target))
@@ -111,8 +111,8 @@ class CudaBackend:
 
     def shared_axis(self, plan: Plan) -> Axis | None:
         assert isinstance(plan, DevicePlan)
-        is_mapped = [plan.bound.get(axis) for axis in ("block", "warp")] == list(plan.moves[:2]) and not plan.matrix
-        cut = plan.stage.provenance.maker.get(plan.moves[0].variable) if is_mapped else None
+        is_mapped = [plan.bound.get(axis) for axis in ("block", "warp")] == list(plan.loops[:2]) and not plan.matrix
+        cut = plan.stage.provenance.maker.get(plan.loops[0].variable) if is_mapped else None
         return cut.whole if isinstance(cut, Cut) and isinstance(cut.whole, Axis) else None
 
     def share_rows(self, stages: Sequence[Scheduled]) -> Sequence[Scheduled] | None:

@@ -8,25 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sparsa.backends.cuda.device_plan import USUAL_THREADS, DevicePlan, plan_device, power_of_two_from
+from sparsa import heuristics
+from sparsa.backends.cuda.device_plan import DevicePlan, plan_device, power_of_two_from
 from sparsa.backends.cuda.matrix_plans import half_factors
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.loop.device import MATRIX_COLUMNS, MATRIX_DEPTH, MATRIX_ROWS, WARP
 from sparsa.compiler.notation.notation_printer import show
-from sparsa.compiler.schedule.legality import carried_axes, walkers
+from sparsa.compiler.schedule.legality import carried_axes, level_iterators
 from sparsa.compiler.schedule.nest import MATRIX_PRODUCT, Stage
 from sparsa.compiler.schedule.provenance import Axis
 from sparsa.compiler.schedule.schedule import Schedule, apply_steps
 from sparsa.compiler.schedule.stage_analysis import StageAnalysis, names
 from sparsa.errors import ScheduleError
-
-CHUNK = 256  # entries that a group takes, when they are balanced
-_LANES_FOR_ENTRIES = 8  # the rows of most graphs would leave most of a whole warp idle
-_MOST_TURNS = 4  # vectors of the result that a thread holds at once
-_MOST_COPIES = 4  # of a block's rows, unrolled
-_WIDEST_PRIVATE_DOT = 64
-_TERMS_FOR_A_BLOCK = 4096
-_SHORT = 64  # an axis that one thread may walk alone
 
 Planned = tuple[Schedule, DevicePlan]
 
@@ -48,7 +41,11 @@ def balanced_schedule(stage: Stage, target: Target) -> Planned | None:
 
 
 def _balanced(analysis: StageAnalysis) -> Planned | None:
-    if len(analysis.held) != 2 or analysis.held[0] not in analysis.free or not analysis.walks_alone(analysis.held[1]):
+    if (
+        len(analysis.held) != 2
+        or analysis.held[0] not in analysis.free
+        or not analysis.iterates_alone(analysis.held[1])
+    ):
         return None
     rows, columns = analysis.held
     nest = _Nest(analysis, analysis.held)
@@ -57,7 +54,12 @@ def _balanced(analysis: StageAnalysis) -> Planned | None:
     )
     nest.replace(rows.name, "entry")
     nest.replace(columns.name)
-    chunk, inside = nest.split("entry", "chunk", "member", analysis.choose("chunk", CHUNK, CHUNK // 4, CHUNK * 4))
+    chunk, inside = nest.split(
+        "entry",
+        "chunk",
+        "member",
+        analysis.choose("chunk", heuristics.GPU_CHUNK, heuristics.GPU_CHUNK // 4, heuristics.GPU_CHUNK * 4),
+    )
     if (axis := _thread_axis(analysis, rows)) in analysis.movable and axis:
         nest.outside = inside
         lanes = nest.along_elements(axis, None)
@@ -99,7 +101,7 @@ def _candidates(analysis: StageAnalysis, lanes: int | None) -> Iterator[Schedule
             yield _by_rows(analysis, row, lanes, is_threaded)
     if outermost and analysis.stage.reduction:
         yield from (_by_terms(analysis, outermost[0], is_threaded) for is_threaded in (True, False))
-    if all(axis.extent is not None and axis.extent <= _SHORT for axis in analysis.axes):
+    if all(axis.extent is not None and axis.extent <= heuristics.GPU_SHORT_AXIS for axis in analysis.axes):
         yield Schedule()
 
 
@@ -132,16 +134,18 @@ class _Nest:
 
     def counted(self, axis: Axis) -> str:
         """A loop over the axis whose iterations can be counted off: its entries, if it is a sparse level."""
-        if not self.analysis.is_walked(axis):
+        if not self.analysis.is_iterated(axis):
             return axis.name
-        if not self.analysis.walks_alone(axis):  # each coordinate is searched for
+        if not self.analysis.iterates_alone(axis):  # each coordinate is searched for
             return self.split(axis.name, "each", "found", 1)[0]
         self.schedule = self.schedule.pos(axis.name, f"{axis.name}_entry", _owner(self.analysis, axis))
         self.replace(axis.name, f"{axis.name}_entry")
         return f"{axis.name}_entry"
 
     def map_rows(self, name: str, lanes: int) -> None:
-        threads = self.analysis.choose("threads", USUAL_THREADS, USUAL_THREADS // 2, USUAL_THREADS * 2)
+        threads = self.analysis.choose(
+            "threads", heuristics.GPU_THREADS, heuristics.GPU_THREADS // 2, heuristics.GPU_THREADS * 2
+        )
         block, warp = self.split(name, "block", "warp", threads // lanes)
         self.bindings |= {block: "block", warp: "warp"}
 
@@ -158,7 +162,7 @@ class _Nest:
         """Threads take consecutive vectors of a dense axis. Gives how many threads."""
         name, extent = self.in_vectors(axis)
         is_free = axis in self.analysis.free
-        size = min(power_of_two_from(extent or 2 * WARP), WARP * (_MOST_TURNS if is_free else 1))
+        size = min(power_of_two_from(extent or 2 * WARP), WARP * (heuristics.GPU_MOST_TURNS if is_free else 1))
         size = self.analysis.choose("width", size, *(size // n for n in (2, 4) if size // n >= 4))
         tile, thread = self.split(name, "tile", "thread", max(size, lanes or 1))
         if is_free:  # totals stay in registers while the whole reduction runs
@@ -181,7 +185,7 @@ class _Nest:
         analysis, first, copies, unrolled = self.analysis, self.first_reducing(), 1, list[str]()
         for axis in (axis for axis in analysis.movable if axis in analysis.free and axis.name in self.order):
             if first and axis.name not in self.bindings and self.order.index(axis.name) > self.order.index(first):
-                if axis.extent and copies * axis.extent <= _MOST_COPIES:
+                if axis.extent and copies * axis.extent <= heuristics.GPU_MOST_UNROLLED_ROWS:
                     copies, unrolled = copies * axis.extent, [*unrolled, axis.name]
                 else:
                     self.move(axis.name, before=first)
@@ -194,15 +198,15 @@ class _Nest:
 
 
 def _owner(analysis: StageAnalysis, axis: Axis) -> str:
-    return walkers(analysis.space, analysis.iterators, axis)[0].operand.name
+    return level_iterators(analysis.space, analysis.iterators, axis)[0].operand.name
 
 
 def _entry_axis(analysis: StageAnalysis, taken: Axis | None = None) -> Axis | None:
     """The last sparse level, if it has many entries under each parent."""
     axis = analysis.held[-1] if analysis.held else None
-    if axis is None or axis is taken or not analysis.walks_alone(axis):
+    if axis is None or axis is taken or not analysis.iterates_alone(axis):
         return None
-    return None if walkers(analysis.space, analysis.iterators, axis)[0].level.is_single else axis
+    return None if level_iterators(analysis.space, analysis.iterators, axis)[0].level.is_single else axis
 
 
 def _dense_axis(analysis: StageAnalysis, taken: Axis) -> Axis | None:
@@ -216,7 +220,11 @@ def _thread_axis(analysis: StageAnalysis, taken: Axis) -> Axis | None:
     """A short dot product for each entry is best left to one thread, which needs no shuffles."""
     dense, entries = _dense_axis(analysis, taken), _entry_axis(analysis, taken)
     if entries and dense and dense in analysis.reducing and dense.extent:
-        return entries if analysis.choose("private dots", dense.extent <= _WIDEST_PRIVATE_DOT, True, False) else dense
+        return (
+            entries
+            if analysis.choose("private dots", dense.extent <= heuristics.GPU_WIDEST_PRIVATE_DOT, True, False)
+            else dense
+        )
     return dense or entries
 
 
@@ -234,7 +242,9 @@ def _by_rows(analysis: StageAnalysis, row: Axis, lanes: int | None, is_threaded:
     elif axis is dense:
         lanes = nest.along_elements(axis, lanes)
     else:
-        lanes = nest.along_entries(axis, lanes or analysis.choose("lanes", _LANES_FOR_ENTRIES, 2, 4, 16, WARP))
+        lanes = nest.along_entries(
+            axis, lanes or analysis.choose("lanes", heuristics.GPU_LANES_FOR_ENTRIES, 2, 4, 16, WARP)
+        )
         if dense:
             nest.in_vectors(dense)
             # Every thread reads all of such an operand's row, so the group loads it once.
@@ -254,7 +264,9 @@ def _by_terms(analysis: StageAnalysis, term: Axis, is_threaded: bool) -> Schedul
     nest = _Nest(analysis, [term])
     axis = _thread_axis(analysis, term) if is_threaded else None
     is_alone = is_threaded and axis is None and not analysis.free
-    block, rest = nest.split(nest.counted(term), "block", "term", _TERMS_FOR_A_BLOCK if is_alone else _SHORT)
+    block, rest = nest.split(
+        nest.counted(term), "block", "term", heuristics.GPU_TERMS_FOR_A_BLOCK if is_alone else heuristics.GPU_SHORT_AXIS
+    )
     nest.bindings[block], nest.outside = "block", rest
     if is_alone:
         rest, thread = nest.split(rest, "warp", "thread", WARP)
@@ -262,7 +274,7 @@ def _by_terms(analysis: StageAnalysis, term: Axis, is_threaded: bool) -> Schedul
     elif axis in analysis.movable and axis:
         nest.along_elements(axis, None)
     elif axis:
-        nest.along_entries(axis, _LANES_FOR_ENTRIES)
+        nest.along_entries(axis, heuristics.GPU_LANES_FOR_ENTRIES)
     if other := next(
         (a for a in analysis.movable if a in analysis.free and a not in (axis, term) and is_threaded), None
     ):

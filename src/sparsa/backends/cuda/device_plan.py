@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
+from sparsa import heuristics
 from sparsa.backends.cuda.matrix_plans import MatrixProduct, plan_matrix_product
 from sparsa.compiler.loop.device import MOST_SHARED_BYTES, MOST_THREADS, WARP
 from sparsa.compiler.notation.notation_printer import show
 from sparsa.compiler.notation.promotion import accumulator_dtype
-from sparsa.compiler.schedule.legality import carried_axes, has_repeats, merges, walkers
+from sparsa.compiler.schedule.legality import carried_axes, has_repeats, level_iterators, merges
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
 from sparsa.compiler.schedule.nest import GPU_AXES, MATRIX_PRODUCT, Stage
 from sparsa.compiler.schedule.plan import Plan, Roles, Temporary, make_plan
@@ -19,7 +20,6 @@ from sparsa.compiler.schedule.provenance import Cut, Fusion, Positions
 from sparsa.compiler.schedule.space import LevelIterator
 from sparsa.errors import ScheduleError
 
-USUAL_THREADS = 128
 _MOST_THREADS_IN_GROUPS = 256  # so that each may have all 255 registers
 _MOST_PRIVATE_ELEMENTS = 1024
 
@@ -51,16 +51,16 @@ class DevicePlan(Plan):
     chunks: Chunks | None
     matrix: MatrixProduct | None
 
-    def is_inside(self, move: LoweredLoop, axis: str) -> bool:
-        """Whether a move is the one that is bound to this axis, or lies within it."""
-        return axis in self.bound and self.moves.index(move) >= self.moves.index(self.bound[axis])
+    def is_inside(self, loop: LoweredLoop, axis: str) -> bool:
+        """Whether a loop is the one that is bound to this axis, or lies within it."""
+        return axis in self.bound and self.loops.index(loop) >= self.loops.index(self.bound[axis])
 
     def shares_terms(self, axis: str) -> bool:
         """Whether the units along this axis each accumulate a part of the same totals."""
-        return self.bound.get(axis) in self.moves[self.inner :] and self.bound[axis] not in self.tile
+        return self.bound.get(axis) in self.loops[self.inner :] and self.bound[axis] not in self.tile
 
     def scope(self, at: LoweredLoop) -> str:
-        """The GPU axis each of whose units has its own temporaries at this move."""
+        """The GPU axis each of whose units has its own temporaries at this loop."""
         if self.is_inside(at, "warp" if self.team.lanes == 1 and "warp" in self.bound else "thread"):
             return "thread"
         return "warp" if self.is_inside(at, "warp") else "block"
@@ -69,25 +69,25 @@ class DevicePlan(Plan):
 def plan_device(stage: Stage) -> DevicePlan:
     _check_marks(stage)
     plan, roles = make_plan(stage), Roles(stage)
-    chunks, block = _find_chunks(stage, roles), _bound_moves(plan).get("block")
+    chunks, block = _find_chunks(stage, roles), _bound_loops(plan).get("block")
     if block and not _is_private(stage, roles, block) and not _is_chunk(stage, chunks, block) and stage.reduction:
-        loops = tuple(replace(loop, parallel=loop is block.loop) for loop in stage.loops)
+        loops = tuple(replace(loop, parallel=loop is block.origin) for loop in stage.loops)
         plan = make_plan(stage := replace(stage, loops=loops))
     plan, matrix = plan_matrix_product(plan, roles)
-    bound = _bound_moves(plan)
-    if not any(_is_chunk(stage, chunks, move) for move in bound.values()):
+    bound = _bound_loops(plan)
+    if not any(_is_chunk(stage, chunks, lowered) for lowered in bound.values()):
         chunks = None
     shared = {own.name: getattr(plan, own.name) for own in fields(plan)}
     device = DevicePlan(**shared, team=_team(stage, roles, bound, matrix), bound=bound, chunks=chunks, matrix=matrix)
-    for move in (move for move in plan.moves if move.is_marked and move.loop.binding):
-        _check_dealing(plan, move)
-        _check_ownership(device, roles, move)
+    for lowered in (lowered for lowered in plan.loops if lowered.is_marked and lowered.origin.binding):
+        _check_mapping(plan, lowered)
+        _check_ownership(device, roles, lowered)
     _check_memory(device)
     return device
 
 
-def _bound_moves(plan: Plan) -> dict[str, LoweredLoop]:
-    return {str(move.loop.binding): move for move in plan.moves if move.is_marked and move.loop.binding in GPU_AXES}
+def _bound_loops(plan: Plan) -> dict[str, LoweredLoop]:
+    return {str(loop.origin.binding): loop for loop in plan.loops if loop.is_marked and loop.origin.binding in GPU_AXES}
 
 
 def _check_marks(stage: Stage) -> None:
@@ -115,35 +115,37 @@ def power_of_two_from(number: int) -> int:
 
 def _team(stage: Stage, roles: Roles, bound: dict[str, LoweredLoop], matrix: MatrixProduct | None) -> Team:
     warp, thread = (
-        stage.provenance.exact_extent(bound[axis].loop.variable) or 0 if axis in bound else None
+        stage.provenance.exact_extent(bound[axis].origin.variable) or 0 if axis in bound else None
         for axis in GPU_AXES[1:]
     )
     if thread is None:
         lanes = WARP if matrix else 1
     elif warp is None and not roles.reduces(bound["thread"]):
-        lanes = min(thread or USUAL_THREADS, MOST_THREADS)
+        lanes = min(thread or heuristics.GPU_THREADS, MOST_THREADS)
     else:
         lanes = min(power_of_two_from(thread or WARP), WARP)
-    return Team(1 if warp is None else min(warp or USUAL_THREADS // lanes, _MOST_THREADS_IN_GROUPS // lanes), lanes)
-
-
-def _is_private(stage: Stage, roles: Roles, move: LoweredLoop) -> bool:
-    """Whether no two of its iterations touch one element of the result."""
-    counts_entries = move.axis is not None or bool(stage.provenance.positions(move.variable))
-    return (
-        roles.is_free(move)
-        and not (counts_entries and has_repeats(stage, move))
-        and not move.axes & carried_axes(stage)
+    return Team(
+        1 if warp is None else min(warp or heuristics.GPU_THREADS // lanes, _MOST_THREADS_IN_GROUPS // lanes), lanes
     )
 
 
-def _is_steady(stage: Stage, move: LoweredLoop) -> bool:
+def _is_private(stage: Stage, roles: Roles, loop: LoweredLoop) -> bool:
+    """Whether no two of its iterations touch one element of the result."""
+    counts_entries = loop.axis is not None or bool(stage.provenance.positions(loop.variable))
+    return (
+        roles.is_free(loop)
+        and not (counts_entries and has_repeats(stage, loop))
+        and not loop.axes & carried_axes(stage)
+    )
+
+
+def _is_steady(stage: Stage, loop: LoweredLoop) -> bool:
     """Whether an element goes to the same unit each time that the loop runs."""
     provenance, space = stage.provenance, stage.space
-    makers = (provenance.maker.get(variable) for variable in provenance.ancestry(move.loop.variable))
-    is_walked = move.axis is not None and bool(walkers(space, space.iterators(stage.walked), move.axis))
+    makers = (provenance.maker.get(variable) for variable in provenance.ancestry(loop.origin.variable))
+    is_iterated = loop.axis is not None and bool(level_iterators(space, space.iterators(stage.iterated), loop.axis))
     is_skewed = any(axis.coordinate.base.other is not None for axis in space.axes)
-    return not (is_walked or is_skewed or any(isinstance(maker, Fusion | Positions) for maker in makers))
+    return not (is_iterated or is_skewed or any(isinstance(maker, Fusion | Positions) for maker in makers))
 
 
 def _find_chunks(stage: Stage, roles: Roles) -> Chunks | None:
@@ -162,16 +164,16 @@ def _find_chunks(stage: Stage, roles: Roles) -> Chunks | None:
     return None
 
 
-def _is_chunk(stage: Stage, chunks: Chunks | None, move: LoweredLoop) -> bool:
-    return chunks is not None and chunks.cut.outer in stage.provenance.ancestry(move.loop.variable)
+def _is_chunk(stage: Stage, chunks: Chunks | None, loop: LoweredLoop) -> bool:
+    return chunks is not None and chunks.cut.outer in stage.provenance.ancestry(loop.origin.variable)
 
 
-def _check_dealing(plan: Plan, move: LoweredLoop) -> None:
-    stage, name = plan.stage, move.loop.name
-    is_outer = move in plan.moves[: plan.inner] and stage.reduction and not plan.scatters
-    found = walkers(stage.space, stage.space.iterators(stage.walked), move.axis) if move.axis else []
-    if merges(stage, move, stage.coverage if is_outer else stage.formula) or (
-        found and not move.positions and move in plan.tile
+def _check_mapping(plan: Plan, loop: LoweredLoop) -> None:
+    stage, name = plan.stage, loop.origin.name
+    is_outer = loop in plan.loops[: plan.inner] and stage.reduction and not plan.scatters
+    found = level_iterators(stage.space, stage.space.iterators(stage.iterated), loop.axis) if loop.axis else []
+    if merges(stage, loop, stage.coverage if is_outer else stage.formula) or (
+        found and not loop.positions and loop in plan.tile
     ):
         raise ScheduleError(
             f"{name!r} finds each coordinate from the one before, so its iterations cannot be dealt out. "
@@ -183,16 +185,16 @@ def _check_dealing(plan: Plan, move: LoweredLoop) -> None:
         raise ScheduleError(f"{name!r} runs over a grouped level, which threads cannot share. Bind another loop.")
 
 
-def _check_ownership(device: DevicePlan, roles: Roles, move: LoweredLoop) -> None:
+def _check_ownership(device: DevicePlan, roles: Roles, loop: LoweredLoop) -> None:
     """Each element of the result, or of a block's copy of it, must have one thread that updates it."""
-    plan, stage, name, axis = device, device.stage, move.loop.name, str(move.loop.binding)
-    result, earlier = stage.target.operand.name, plan.moves[: min(plan.moves.index(move), plan.inner)]
-    if (move.opens_tasks or (axis == "block" and move.loop.parallel)) and plan.privatised:
+    plan, stage, name, axis = device, device.stage, loop.origin.name, str(loop.origin.binding)
+    result, earlier = stage.target.operand.name, plan.loops[: min(plan.loops.index(loop), plan.inner)]
+    if (loop.opens_tasks or (axis == "block" and loop.origin.parallel)) and plan.privatised:
         return
-    if _is_chunk(stage, device.chunks, move):
+    if _is_chunk(stage, device.chunks, loop):
         if all(_is_chunk(stage, device.chunks, m) or _is_private(stage, roles, m) for m in earlier):
             return
-    elif axis != "block" and move in plan.moves[plan.inner :] and move not in plan.tile:
+    elif axis != "block" and loop in plan.loops[plan.inner :] and loop not in plan.tile:
         is_tiled = device.matrix or ("thread" in device.bound and not device.shares_terms("thread"))
         if axis == "warp" and is_tiled:
             raise ScheduleError(
@@ -202,8 +204,8 @@ def _check_ownership(device: DevicePlan, roles: Roles, move: LoweredLoop) -> Non
         if axis == "thread" and device.team.lanes > WARP:
             raise ScheduleError(f"{name!r} is combined by shuffles, within one warp. Split it to {WARP} iterations.")
         return
-    elif _is_private(stage, roles, move) and (axis != "block" or move not in plan.tile):
-        if _is_steady(stage, move) or all(m.single or _is_private(stage, roles, m) for m in earlier):
+    elif _is_private(stage, roles, loop) and (axis != "block" or loop not in plan.tile):
+        if _is_steady(stage, loop) or all(m.single or _is_private(stage, roles, m) for m in earlier):
             return
     raise ScheduleError(
         f"two {'thread' if axis == MATRIX_PRODUCT else axis}s along {name!r} could update one element of {result}. "
@@ -211,10 +213,10 @@ def _check_ownership(device: DevicePlan, roles: Roles, move: LoweredLoop) -> Non
     )
 
 
-def temporary_size(stage: Stage, moves: Sequence[LoweredLoop]) -> int:
-    limits = [stage.provenance.limit(move.span) for move in moves if move.span]
+def temporary_size(stage: Stage, loops: Sequence[LoweredLoop]) -> int:
+    limits = [stage.provenance.limit(loop.span) for loop in loops if loop.span]
     if None in limits:
-        name = [move for move in moves if move.span][limits.index(None)].loop.name
+        name = [loop for loop in loops if loop.span][limits.index(None)].origin.name
         raise ScheduleError(f"on a GPU a temporary has a constant size, and {name!r} does not. Split or bound it.")
     return math.prod(limit or 1 for limit in limits)
 
@@ -226,16 +228,16 @@ def _check_memory(device: DevicePlan) -> None:
     shared = 64 * team.groups * device.shares_terms("warp")
     for at, temporaries in plan.temporaries.items():
         if "block" in device.bound and not device.is_inside(at, "block"):
-            raise ScheduleError(f"blocks share no memory, so no temporary can lie outside them, at {at.loop.name!r}.")
+            raise ScheduleError(f"blocks share no memory, so no temporary can lie outside them, at {at.origin.name!r}.")
         for temporary in temporaries:
-            size = temporary_size(stage, temporary.moves)
+            size = temporary_size(stage, temporary.loops)
             if (scope := device.scope(at)) != "thread":
                 _check_filling(stage, temporary)
                 itemsize = accumulator_dtype(temporary.expression.dtype).itemsize
                 shared += -(-size * itemsize // 16) * 16 * (team.groups if scope == "warp" else 1)
             elif size > _MOST_PRIVATE_ELEMENTS:
                 raise ScheduleError(
-                    f"each thread would hold {size} elements at {at.loop.name!r}, and the limit is "
+                    f"each thread would hold {size} elements at {at.origin.name!r}, and the limit is "
                     f"{_MOST_PRIVATE_ELEMENTS}. Use smaller tiles, or cache outside the bound loops."
                 )
     if shared > MOST_SHARED_BYTES:
@@ -246,11 +248,11 @@ def _check_memory(device: DevicePlan) -> None:
 
 
 def _check_filling(stage: Stage, temporary: Temporary) -> None:
-    iterators = stage.space.iterators(temporary.walked)
-    for move in temporary.moves:
-        found = walkers(stage.space, iterators, move.axis) if move.axis else []
-        if found and not (move.positions and all(t.level.is_sorted and (t.parent or t).level.is_sorted for t in found)):
+    iterators = stage.space.iterators(temporary.iterated)
+    for loop in temporary.loops:
+        found = level_iterators(stage.space, iterators, loop.axis) if loop.axis else []
+        if found and not (loop.positions and all(t.level.is_sorted and (t.parent or t).level.is_sorted for t in found)):
             raise ScheduleError(
                 f"threads fill the temporary for {show(temporary.expression, casts=False)} together, so they must be "
-                f"able to count along {move.loop.name!r}. Take pos of it first."
+                f"able to count along {loop.origin.name!r}. Take pos of it first."
             )

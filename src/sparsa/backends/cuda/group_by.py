@@ -25,7 +25,7 @@ from sparsa.compiler.notation.expressions import Operand
 
 
 def sort(frame: DeviceFrame, node: GroupBy) -> None:
-    builder, count, extent = frame.builder, frame.slots(node.order), frame.size(node.extents[0])
+    builder, count, extent = frame.builder, frame.value_count(node.order), frame.size(node.extents[0])
 
     def key_at(place: Expression) -> Expression:
         key = builder.let(as_index(frame.buffers[node.keys[0]].data[place]), "key")
@@ -39,7 +39,7 @@ def sort(frame: DeviceFrame, node: GroupBy) -> None:
 
 def expand(frame: DeviceFrame, node: Coordinates) -> None:
     if not (level := Expansion(frame, node)).is_ready:
-        with frame.each("coordinates", frame.slots(node.result)) as place:
+        with frame.each("coordinates", frame.value_count(node.result)) as place:
             position = frame.builder.first_where(0, level.view.size, lambda at: level.first_place(at + 1) > place)
             frame.builder.store(level.values, place, level.coordinate(position))
 
@@ -47,7 +47,7 @@ def expand(frame: DeviceFrame, node: Coordinates) -> None:
 def compress(frame: DeviceFrame, node: Compress) -> None:
     """The members' level counts the padding too, since only the device knows how much there is."""
     assert node.members is not None
-    builder, keys, count = frame.builder, frame.buffers[node.sorted_keys[0]].data, frame.slots(node.order)
+    builder, keys, count = frame.builder, frame.buffers[node.sorted_keys[0]].data, frame.value_count(node.order)
     extent = frame.size(node.extents[0])
     groups, ids = _distinct(frame, node.pattern, keys, count, extent) if node.pattern else (extent, None)
     offsets = frame.allocate(INDEX, [groups + 1], "offsets")

@@ -70,7 +70,7 @@ def check_range(frame: DeviceFrame, node: BoundsCheck) -> None:
 
 
 def check_offsets(frame: DeviceFrame, node: Bags) -> None:
-    """Kernels walk a widened copy."""
+    """Kernels iterate over a widened copy."""
     builder, given, (bags, count) = frame.builder, frame.buffers[node.offsets], frame.shape(node.result)
     offsets = allocate_bags(frame, node)
 

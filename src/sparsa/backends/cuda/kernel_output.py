@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sparsa import heuristics
 from sparsa.backends.cuda.device_plan import Chunks, DevicePlan, Team
 from sparsa.backends.cuda.launch_frame import ELEMENT_THREADS, DeviceFrame
 from sparsa.backends.cuda.thread_mapping import SharedTemporaries, ThreadMappedEmitter, Units
@@ -31,12 +32,10 @@ from sparsa.compiler.lower.reduce import combine
 from sparsa.compiler.notation.expressions import Reduce
 from sparsa.compiler.schedule.nest import Stage
 
-_MOST_COPIES, _MOST_COPIED_ELEMENTS = 1024, 1 << 24
-
 
 def fill(frame: DeviceFrame, stage: Stage) -> None:
     """Sets the whole result to what it is where the loops do not go."""
-    frame.fill(frame.buffers[stage.target.operand].data, frame.slots(stage.target.operand), _identity(stage))
+    frame.fill(frame.buffers[stage.target.operand].data, frame.value_count(stage.target.operand), _identity(stage))
 
 
 def _identity(stage: Stage) -> Expression:
@@ -72,8 +71,11 @@ def write(frame: DeviceFrame, plans: Sequence[DevicePlan]) -> None:
 def _write_copies(frame: DeviceFrame, plan: DevicePlan, reduction: Reduce, blocks: Expression) -> None:
     """Each block folds into its own copy of the result. Then a warp for each element combines the copies."""
     builder, stage = frame.builder, plan.stage
-    data, size = frame.buffers[stage.target.operand].data, frame.slots(stage.target.operand)
-    blocks = minimum(blocks, minimum(_MOST_COPIES, 1 + as_index(_MOST_COPIED_ELEMENTS) // maximum(size, 1)))
+    data, size = frame.buffers[stage.target.operand].data, frame.value_count(stage.target.operand)
+    blocks = minimum(
+        blocks,
+        minimum(heuristics.GPU_MOST_COPIES, 1 + as_index(heuristics.GPU_MOST_COPIED_ELEMENTS) // maximum(size, 1)),
+    )
     element = _carried_type(reduction, data)
     identity, copies = Constant(element, reduction.identity.value), frame.allocate(element, [blocks, size], "copies")
     frame.fill(copies, blocks * size, identity)
@@ -96,7 +98,7 @@ def _write_copies(frame: DeviceFrame, plan: DevicePlan, reduction: Reduce, block
 def _write_chunks(frame: DeviceFrame, plan: DevicePlan, chunks: Chunks, reduction: Reduce, blocks: Expression) -> None:
     """The chunk in which a row begins writes it. Later chunks leave carries, which are then folded in, in order."""
     builder, stage = frame.builder, plan.stage
-    ranges, cursors = Ranges(frame, stage), Cursors(frame, stage.space, stage.walked)
+    ranges, cursors = Ranges(frame, stage), Cursors(frame, stage.space, stage.iterated)
     count, size = ranges.extent(chunks.cut.outer, None), ranges.extent(chunks.cut.inner, None)
     data, width = frame.buffers[stage.target.operand].data, frame.buffers[stage.target.operand].strides[0]
     carries = frame.allocate(data.type.element, [count, width], "carries")
@@ -104,18 +106,18 @@ def _write_chunks(frame: DeviceFrame, plan: DevicePlan, chunks: Chunks, reductio
     with frame.launch("kernel", blocks, plan.team.threads):
         _Writer(frame, plan, Units(builder, plan.team), carries).run_all(data)
 
-    def start_of(slot: Expression) -> Expression:
-        return chunks.entries.level.first_position(cursors.view(chunks.entries), slot)
+    def start_of(position: Expression) -> Expression:
+        return chunks.entries.level.first_position(cursors.view(chunks.entries), position)
 
     with frame.each("carry", count * width) as place:
         chunk, column = builder.let(place // width, "chunk"), builder.let(place % width, "column")
-        first, last = cursors.slots(chunks.rows, Point())
-        slot = builder.first_where(first, last, lambda slot: start_of(slot + 1) > chunk * size)
-        with builder.when(slot < last):
-            with builder.when(equal(start_of(slot) // size + 1, chunk)):
-                element = builder.let(cursors.coordinate(chunks.rows, slot, Point()) * width + column, "element")
+        first, last = cursors.position_range(chunks.rows, Point())
+        position = builder.first_where(first, last, lambda position: start_of(position + 1) > chunk * size)
+        with builder.when(position < last):
+            with builder.when(equal(start_of(position) // size + 1, chunk)):
+                element = builder.let(cursors.coordinate(chunks.rows, position, Point()) * width + column, "element")
                 total = builder.variable(cast(data[element], _carried_type(reduction, data)), "total")
-                with builder.loop(chunk, ceiling_divide(start_of(slot + 1), size), name="later") as later:
+                with builder.loop(chunk, ceiling_divide(start_of(position + 1), size), name="later") as later:
                     carry = cast(carries[later * width + column], total.type)
                     builder.assign(total, combine(builder, reduction, total, carry))
                 builder.store(data, element, cast(total, data.type.element))
@@ -127,12 +129,12 @@ class _Writer(Writer):
         super().__init__(frame, plan)
         self.device, self.units, self.carries = plan, units, carries
         self.emitter = ThreadMappedEmitter(
-            self.emitter, {move.loop.name: units.mappings[axis] for axis, move in plan.bound.items()}
+            self.emitter, {loop.origin.name: units.mappings[axis] for axis, loop in plan.bound.items()}
         )
         self.emitter.enter = SharedTemporaries(frame, plan, units)
 
     def run_all(self, data: Expression) -> None:
-        self.emitter.run(self.plan.moves[: self.plan.inner], Point(), lambda point: self._compute(point, data))
+        self.emitter.run(self.plan.loops[: self.plan.inner], Point(), lambda point: self._compute(point, data))
 
     def _compute(self, point: Point, data: Expression) -> None:
         reduction, chunks = self.stage.reduction, self.device.chunks

@@ -51,7 +51,7 @@ def half_factors(stage: Stage) -> tuple[Access, Access] | None:
 
 def plan_matrix_product(plan: Plan, roles: Roles) -> tuple[Plan, MatrixProduct | None]:
     stage, space = plan.stage, plan.stage.space
-    if not (moves := [move for move in plan.moves if move.loop.binding == MATRIX_PRODUCT]):
+    if not (loops := [lowered for lowered in plan.loops if lowered.origin.binding == MATRIX_PRODUCT]):
         return plan, None
     if (factors := half_factors(stage)) is None:
         raise ScheduleError(
@@ -61,19 +61,28 @@ def plan_matrix_product(plan: Plan, roles: Roles) -> tuple[Plan, MatrixProduct |
         raise ScheduleError(
             'mma uses all the threads of a warp and reads in place. Bind no "thread", and cache no input.'
         )
-    inner = min(plan.inner, len(plan.moves) - 3)
-    tile = tuple(move for move in plan.moves[inner:] if not roles.reduces(move))
+    inner = min(plan.inner, len(plan.loops) - 3)
+    tile = tuple(lowered for lowered in plan.loops[inner:] if not roles.reduces(lowered))
     sparse = frozenset().union(
-        *(space.axes_for(iterator) for iterator in space.iterators(stage.walked) if iterator.is_sparse)
+        *(space.axes_for(iterator) for iterator in space.iterators(stage.iterated) if iterator.is_sparse)
     )
-    is_plain = all(axis.coordinate.base.other is None for axis in space.axes) and tuple(moves) == plan.moves[-3:]
-    if is_plain and len(moves) == 3 and all(_is_tile(stage, move) and not move.axes & sparse for move in moves):
+    is_plain = all(axis.coordinate.base.other is None for axis in space.axes) and tuple(loops) == plan.loops[-3:]
+    if (
+        is_plain
+        and len(loops) == 3
+        and all(_is_tile(stage, lowered) and not lowered.axes & sparse for lowered in loops)
+    ):
         for left, right in factors, factors[::-1]:
-            uses = {(move.axes <= space.axes_of(left), move.axes <= space.axes_of(right)): move for move in moves}
+            uses = {
+                (lowered.axes <= space.axes_of(left), lowered.axes <= space.axes_of(right)): lowered
+                for lowered in loops
+            }
             if uses.keys() != {(True, False), (False, True), (True, True)}:
                 continue
             rows, columns, depth = uses[True, False], uses[False, True], uses[True, True]
-            m, n, k = (stage.provenance.exact_extent(move.loop.variable) or 1 for move in (rows, columns, depth))
+            m, n, k = (
+                stage.provenance.exact_extent(lowered.origin.variable) or 1 for lowered in (rows, columns, depth)
+            )
             fits = not (m % MATRIX_ROWS or n % MATRIX_COLUMNS or k % MATRIX_DEPTH) and k <= _DEEPEST
             if fits and m * n <= _MOST_TOTALS and set(tile) == {rows, columns} and depth not in plan.rounds:
                 if roles.can_tile(rows) and roles.can_tile(columns):
@@ -87,7 +96,7 @@ def plan_matrix_product(plan: Plan, roles: Roles) -> tuple[Plan, MatrixProduct |
     )
 
 
-def _is_tile(stage: Stage, move: LoweredLoop) -> bool:
-    maker = stage.provenance.maker.get(move.loop.variable)
-    is_piece = isinstance(maker, Cut) and maker.whole is move.axis and maker.inner is move.loop.variable
-    return move.axis is not None and not move.single and (maker is None or is_piece)
+def _is_tile(stage: Stage, loop: LoweredLoop) -> bool:
+    maker = stage.provenance.maker.get(loop.origin.variable)
+    is_piece = isinstance(maker, Cut) and maker.whole is loop.axis and maker.inner is loop.origin.variable
+    return loop.axis is not None and not loop.single and (maker is None or is_piece)

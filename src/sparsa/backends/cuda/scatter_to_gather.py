@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from sparsa.compiler.formats.format import Format, is_plain, make_format, may_repeat
 from sparsa.compiler.formats.levels import Compressed, Dense
-from sparsa.compiler.graph.conversions import convert, in_order, storage_order
+from sparsa.compiler.graph.format_changes import convert, in_order, storage_order
 from sparsa.compiler.graph.loop_order import Problem, arrange
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.graph.passes.scatter_grouping import leading_pattern

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from sparsa import heuristics
 from sparsa.backends.cuda.device_plan import DevicePlan, Team, temporary_size
 from sparsa.compiler.loop import device
 from sparsa.compiler.loop.builder import Builder
@@ -33,8 +34,6 @@ from sparsa.compiler.notation.presence import presence
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
 from sparsa.compiler.schedule.plan import Temporary
 from sparsa.compiler.schedule.provenance import Variable
-
-_MOST_TURNS_IN_LINE = 4
 
 
 class ThreadMapping(NamedTuple):
@@ -77,14 +76,14 @@ class ThreadMappedEmitter(LoopEmitter):
         vars(self).update(vars(like))
         self.mappings, self.in_runs = mappings, ()
 
-    def sharers(self, move: LoweredLoop) -> Expression:
-        return self.mappings[move.loop.name].units if move.is_marked and move.loop.name in self.mappings else ONE
+    def sharers(self, loop: LoweredLoop) -> Expression:
+        return self.mappings[loop.origin.name].units if loop.is_marked and loop.origin.name in self.mappings else ONE
 
-    def iterate(self, move: LoweredLoop, values: Range, point: Point, iteration: Iteration) -> None:
-        if not move.is_marked or move.loop.name not in self.mappings:
-            super().iterate(move, values, point, iteration)
+    def iterate(self, loop: LoweredLoop, values: Range, point: Point, iteration: Iteration) -> None:
+        if not loop.is_marked or loop.origin.name not in self.mappings:
+            super().iterate(loop, values, point, iteration)
             return
-        unit, units, turn = self.mappings[move.loop.name]
+        unit, units, turn = self.mappings[loop.origin.name]
         origin, step = values.low if values.window is None else values.origin, known(units)
         lows = [] if values.window is None else [low for low in values.lows if (low <= origin) != TRUE]
 
@@ -92,12 +91,12 @@ class ThreadMappedEmitter(LoopEmitter):
             with self.builder.when(all_of([*(low <= value for low in lows), *(value < high for high in highs)])):
                 iteration(value, replace(point, values={**point.values, turn: number}))
 
-        if values.window is not None and step and values.window <= _MOST_TURNS_IN_LINE * step:
+        if values.window is not None and step and values.window <= heuristics.GPU_MOST_TURNS_IN_LINE * step:
             for first in range(0, values.window, step):
                 highs = [high for high in values.highs if (origin + first + step <= high) != TRUE]
                 visit(origin + first + unit, as_index(first // step), highs)
             return
-        with self.builder.loop(unit, values.high - origin, units, move.loop.name) as place:
+        with self.builder.loop(unit, values.high - origin, units, loop.origin.name) as place:
             visit(origin + place, place // units, ())
 
 
@@ -109,10 +108,10 @@ class SharedTemporaries:
     device: DevicePlan
     units: Units
 
-    def __call__(self, move: LoweredLoop, point: Point, body: Body) -> None:
-        temporaries, scope = self.device.temporaries.get(move, ()), self.device.scope(move)
+    def __call__(self, loop: LoweredLoop, point: Point, body: Body) -> None:
+        temporaries, scope = self.device.temporaries.get(loop, ()), self.device.scope(loop)
         if scope == "thread" or not temporaries:
-            Temporaries(self.frame, self.device)(move, point, body)
+            Temporaries(self.frame, self.device)(loop, point, body)
             return
         self.units.synchronise(scope)  # others may still be reading the last iteration's
         for temporary in temporaries:
@@ -125,24 +124,24 @@ class SharedTemporaries:
         frame, builder, stage, units = self.frame, self.frame.builder, self.device.stage, self.units
         element = arithmetic_type(type_of(temporary.expression.dtype))
         lanes = frame.target.lanes(element.size)
-        size = -(-temporary_size(stage, temporary.moves) // lanes) * lanes
+        size = -(-temporary_size(stage, temporary.loops) // lanes) * lanes
         data: Expression = builder.local(element, size * (units.team.groups if scope == "warp" else 1), "packed", True)
         data = offset(data, units.group * size) if scope == "warp" else data
         everyone = units.mappings["thread"] if scope == "warp" else map_onto(device.THREAD, units.team.threads)
-        loops = [move for move in temporary.moves if move.is_marked]
-        names = [move.loop.name for move in loops if not move.vectorized or len(loops) == 1]
+        loops = [loop for loop in temporary.loops if loop.is_marked]
+        names = [loop.origin.name for loop in loops if not loop.vectorized or len(loops) == 1]
         mappings = dict.fromkeys(names[-1:], everyone)
         if scope == "block" and len(names) > 1 and units.team.groups > 1:
             mappings = {names[0]: units.mappings["warp"], names[-1]: units.mappings["thread"]}
         emitter = ThreadMappedEmitter(
-            LoopEmitter(frame, stage, temporary.walked, presence(temporary.expression)), mappings
+            LoopEmitter(frame, stage, temporary.iterated, presence(temporary.expression)), mappings
         )
-        layout = emitter.ranges.layout(temporary.moves)
+        layout = emitter.ranges.layout(temporary.loops)
 
         def store(inside: Point) -> None:
             value = Evaluator(frame, emitter.cursors, inside).value(temporary.expression)
             builder.store(data, inside.offset_in(layout), cast(value, element))
 
         with builder.when(TRUE if mappings else equal(everyone.unit, 0)):
-            emitter.run(temporary.moves, point, store)
+            emitter.run(temporary.loops, point, store)
         return Packed(data, layout)

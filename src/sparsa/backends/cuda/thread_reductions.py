@@ -38,13 +38,13 @@ class DeviceAccumulator(Accumulator):
     def __init__(self, frame: Frame, plan: DevicePlan, reduction: Reduce, units: Units) -> None:
         super().__init__(frame, plan, reduction)
         self.device, self.units = plan, units
-        mappings = {move.loop.name: units.mappings[axis] for axis, move in plan.bound.items()}
+        mappings = {loop.origin.name: units.mappings[axis] for axis, loop in plan.bound.items()}
         self.emitter, self.writer = (
             ThreadMappedEmitter(self.emitter, mappings),
             ThreadMappedEmitter(self.writer, mappings),
         )
         self.emitter.enter = SharedTemporaries(frame, plan, units)
-        mapped = {move.span: units.mappings[axis] for axis, move in plan.bound.items()}
+        mapped = {loop.span: units.mappings[axis] for axis, loop in plan.bound.items()}
         self.layout = tuple(
             (mapped[span].turn, ceiling_divide(extent, mapped[span].units)) if span in mapped else (span, extent)
             for span, extent in self.layout
@@ -108,7 +108,7 @@ class DeviceAccumulator(Accumulator):
                         Store(totals, fragment.index, device.matrix_product(lefts[m], rights[n], fragment), whole)
                     )
 
-        self.emitter.run(self.moves[:-3], point, add)
+        self.emitter.run(self.loops[:-3], point, add)
         for (m, n), fragment in zip(tiles, fragments):
             for number, (row, column) in enumerate(device.fragment_places(lane, "totals")):
                 total = totals[fragment.index + number]
@@ -118,7 +118,7 @@ class DeviceAccumulator(Accumulator):
     def _fragment(self, side: str, access: Access, corner: dict[LoweredLoop, int], point: Point) -> Expression:
         """Elements beyond the operand's shape are zeros."""
         builder, stored, places = self.builder, type_of(access.dtype), device.fragment_places(self.units.lane, side)
-        emitter = LoopEmitter(self.frame, self.plan.stage, self.plan.stage.walked, self.emitter.formula)
+        emitter = LoopEmitter(self.frame, self.plan.stage, self.plan.stage.iterated, self.emitter.formula)
         elements = builder.local(stored, len(places), side)
         for number, place in enumerate(places):
 
@@ -127,15 +127,17 @@ class DeviceAccumulator(Accumulator):
                 builder.store(elements, number, pointer[index])
 
             builder.store(elements, number, 0)
-            self._at(emitter, {move: start + at for (move, start), at in zip(corner.items(), place)}, point, load)
+            self._at(emitter, {loop: start + at for (loop, start), at in zip(corner.items(), place)}, point, load)
         return builder.let(
             Load(stored.vector(len(places)), elements, ZERO, Constant(BOOL.vector(len(places)), True)), side
         )
 
     def _at(self, emitter: LoopEmitter, places: dict[LoweredLoop, Expression], point: Point, body: Body) -> None:
-        """Runs the body at one iteration of each move, if that exists: as if there were a unit for every iteration."""
+        """Runs the body at one iteration of each loop, if that exists: as if there were a unit for every iteration."""
         extent = self.plan.stage.provenance.exact_extent
-        mappings = {move.loop.name: map_onto(place, extent(move.loop.variable) or 1) for move, place in places.items()}
+        mappings = {
+            loop.origin.name: map_onto(place, extent(loop.origin.variable) or 1) for loop, place in places.items()
+        }
         ThreadMappedEmitter(emitter, mappings).run(
-            [move for move in self.moves if move in places], replace(point, temporaries={}), body
+            [loop for loop in self.loops if loop in places], replace(point, temporaries={}), body
         )

@@ -37,10 +37,10 @@ def _extreme(name: str, comparison: str) -> Emit:
             return writer.call(type, f"llvm.{'s' if type.is_signed else 'u'}{name}.{suffix(type)}", left, right)
         mask = BOOL.vector(type.lanes)
         wins = writer.compute(mask, f"fcmp {comparison} {left}, {right.name}")
-        picked = writer.compute(type, f"select {wins}, {left}, {right}")
+        gathered_rows = writer.compute(type, f"select {wins}, {left}, {right}")
         is_nan = writer.compute(mask, f"fcmp uno {left}, {left.name}")
         # Given `left` again, LLVM would merge the selections into one branch that no processor can predict.
-        return writer.compute(type, f"select {is_nan}, {constant(type, math.nan)}, {picked}")
+        return writer.compute(type, f"select {is_nan}, {constant(type, math.nan)}, {gathered_rows}")
 
     return emit
 

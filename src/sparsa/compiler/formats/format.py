@@ -272,7 +272,7 @@ def may_repeat(format: AnyFormat) -> bool:
 
 
 def keeps_repeats(format: AnyFormat) -> bool:
-    """Whether packing gives each entry a slot of its own: only singletons follow a non-unique level."""
+    """Whether packing gives each entry a position of its own: only singletons follow a non-unique level."""
     branching = ([level for level in part.levels if not level.is_single] for part in parts_of(format))
     return all(levels and not levels[-1].is_unique for levels in branching)
 

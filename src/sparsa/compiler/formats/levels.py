@@ -1,6 +1,6 @@
 """The level kinds. Each says where its entries are, as Loop code, and packs and unpacks them with NumPy.
 
-A level maps each position of its parent to a run of *slots*, mostly sorted by coordinate. A slot has a
+A level maps each position of its parent to a run of *positions*, mostly sorted by coordinate. A position has a
 *position*, which indexes the level's coordinates and is the parent of the next level.
 """
 
@@ -118,7 +118,7 @@ class Level:
     stores_coordinates: ClassVar[bool] = True
     has_padding: ClassVar[bool] = False
     is_sorted: ClassVar[bool] = True
-    is_single: ClassVar[bool] = False  # whether each parent has exactly one slot
+    is_single: ClassVar[bool] = False  # whether each parent has exactly one position
     is_appendable: ClassVar[bool] = False  # whether a kernel can build it, entry by entry in order
 
     index: int | None = None  # the bits of a coordinate; by default 32, or 64 if the extent needs them
@@ -134,7 +134,7 @@ class Level:
 
     @property
     def is_contiguous(self) -> bool:
-        """Whether slots are positions, and those of consecutive parents follow each other."""
+        """Whether every position holds an entry, and those of consecutive parents follow each other."""
         return True
 
     @property
@@ -155,24 +155,24 @@ class Level:
         return f"{self.keyword}({', '.join(options)})" if options else self.keyword
 
     def first_position(self, view: LevelView, parent: Expression) -> Expression:
-        """Where a parent's slots start. A contiguous level also answers for the parent after the last."""
+        """Where a parent's positions start. A contiguous level also answers for the parent after the last."""
         raise NotImplementedError
 
     def end_position(self, view: LevelView, parent: Expression) -> Expression:
         return self.first_position(view, parent + 1)
 
-    def position(self, parent: Expression, slot: Expression) -> Expression:
-        return slot
+    def position(self, parent: Expression, position: Expression) -> Expression:
+        return position
 
     def positions_before(self, view: LevelView, parent: Expression) -> Expression:
         """About how many positions the earlier parents have, for sharing out work."""
         return self.first_position(view, parent)
 
-    def coordinate(self, view: LevelView, parent: Expression, slot: Expression) -> Expression:
-        return as_index(view.coordinates[self.position(parent, slot)])
+    def coordinate(self, view: LevelView, parent: Expression, position: Expression) -> Expression:
+        return as_index(view.coordinates[self.position(parent, position)])
 
     def groups(self, view: LevelView, parent: Expression, extent: int) -> list[Group]:
-        """Runs of slots under which the next level, of this extent, is known to hold the same coordinates."""
+        """Runs of positions under which the next level, of this extent, is known to hold the same coordinates."""
         return []
 
     def pack(self, entries: Packing) -> tuple[LevelArrays, Array]:
@@ -206,8 +206,8 @@ class Dense(Level):
     def end_position(self, view: LevelView, parent: Expression) -> Expression:
         return self.first_position(view, parent) + view.extent
 
-    def coordinate(self, view: LevelView, parent: Expression, slot: Expression) -> Expression:
-        return slot - self.first_position(view, parent)
+    def coordinate(self, view: LevelView, parent: Expression, position: Expression) -> Expression:
+        return position - self.first_position(view, parent)
 
     def pack(self, entries: Packing) -> tuple[LevelArrays, Array]:
         size = entries.parent_size * entries.extent
@@ -304,10 +304,10 @@ class Singleton(Level):
 
 @dataclass(frozen=True)
 class Fixed(Level):
-    """Every parent has `width` slots. The first `lengths[p]` are used, and the rest hold -1.
+    """Every parent has `width` positions. The first `lengths[p]` are used, and the rest hold -1.
 
-    With a `slice`, each so many parents share a width and interleave: slice `s` has the slots from
-    `offsets[s]` to `offsets[s + 1]`, and a slot has one position for each of its parents.
+    With a `slice`, each so many parents share a width and interleave: slice `s` has the positions from
+    `offsets[s]` to `offsets[s + 1]`, and a position has one position for each of its parents.
     Coordinates may repeat, as they do in a padded batch of ids.
     """
 
@@ -334,8 +334,8 @@ class Fixed(Level):
     def end_position(self, view: LevelView, parent: Expression) -> Expression:
         return self.first_position(view, parent) + as_index(view.lengths[parent])
 
-    def position(self, parent: Expression, slot: Expression) -> Expression:
-        return slot if self.slice is None else slot * self.slice + divide_index(parent, self.slice)[1]
+    def position(self, parent: Expression, position: Expression) -> Expression:
+        return position if self.slice is None else position * self.slice + divide_index(parent, self.slice)[1]
 
     def positions_before(self, view: LevelView, parent: Expression) -> Expression:
         return self.first_position(view, parent) * (self.slice or 1)
@@ -344,8 +344,8 @@ class Fixed(Level):
         if self.slice is None:
             return ranges(parents * arrays.width, counts)
         assert arrays.offsets is not None
-        slots = ranges(arrays.offsets[parents // self.slice], counts)
-        positions: Array = slots * self.slice + np.repeat(parents % self.slice, counts)
+        places = ranges(arrays.offsets[parents // self.slice], counts)
+        positions: Array = places * self.slice + np.repeat(parents % self.slice, counts)
         return positions
 
     def _widths(self, lengths: Array) -> Array:
@@ -387,9 +387,9 @@ class Fixed(Level):
 
 @dataclass(frozen=True)
 class Grouped(Level):
-    """As `compressed`, but a parent's slots are grouped by which coordinates the next level holds under them.
+    """As `compressed`, but a parent's positions are grouped by which coordinates the next level holds under them.
 
-    That set, as a bit mask, is `g + 1` for the slots from `offsets[p * width + g]` on. A kernel can then have a
+    That set, as a bit mask, is `g + 1` for the positions from `offsets[p * width + g]` on. A kernel can then have a
     loop for each set, with no test inside it: the register tiling of Wilkinson, Cheshmi and Dehnavi (PLDI 2023).
     """
 

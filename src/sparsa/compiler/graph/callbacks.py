@@ -66,6 +66,6 @@ class ListEntries(HostCallback):
             entries = given[0].pattern.entries()
             is_coords = self.wanted == "coords"
             known[self.wanted] = (
-                entries.stacked() if is_coords else np.ascontiguousarray(entries.slot_numbers(), np.int64)
+                entries.stacked() if is_coords else np.ascontiguousarray(entries.position_numbers(), np.int64)
             )
         return [known[self.wanted]]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from sparsa import heuristics
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.expressions import (
     Access,
@@ -27,12 +28,6 @@ from sparsa.compiler.notation.expressions import (
 from sparsa.compiler.notation.monoids import SUM
 from sparsa.compiler.notation.presence import fold, footprint, presence
 from sparsa.compiler.notation.promotion import is_inexact, promote
-
-_LEAST_EXTENT = 32  # a plan outlives the call that it was made for, whose sizes may be tiny
-_DENSE_DISCOUNT = 0.25  # dense products run from register tiles
-_STORE_COST = 4
-_OVERLAP = 0.25  # of a sparse product's terms, the share that start a new entry
-_MOST_SEARCHED = 5  # summed indices; past this, each step takes the cheapest
 
 
 def flatten(expression: Expression) -> Expression:
@@ -121,7 +116,9 @@ def _density(factor: Expression, seen: set[object]) -> float:
 
 
 def _volume(indices: frozenset[Index]) -> float:
-    return math.prod(float(index.extent.constant or max(index.extent.example, _LEAST_EXTENT)) for index in indices)
+    return math.prod(
+        float(index.extent.constant or max(index.extent.example, heuristics.LEAST_PLANNED_EXTENT)) for index in indices
+    )
 
 
 def _terms(factors: Sequence[_Factor]) -> float:
@@ -131,7 +128,7 @@ def _terms(factors: Sequence[_Factor]) -> float:
 
 def _cost(factors: Sequence[_Factor]) -> float:
     is_dense_product = len(factors) == 2 and all(factor.density == 1 for factor in factors)
-    return _terms(factors) * (_DENSE_DISCOUNT if is_dense_product else 1)
+    return _terms(factors) * (heuristics.DENSE_PRODUCT_DISCOUNT if is_dense_product else 1)
 
 
 def _search(factors: Sequence[_Factor], summed: Sequence[Index]) -> tuple[float, list[_Step]]:
@@ -146,15 +143,19 @@ def _search(factors: Sequence[_Factor], summed: Sequence[Index]) -> tuple[float,
         gone = frozenset(i for i in summed if i in reach and not any(i in factor.indices for factor in rest))
         volume = _volume(reach - gone)
         is_sparse = sum(factor.density < 1 for factor in group) > 1
-        size = min(volume, _terms(group) * (_OVERLAP if is_sparse else 1))
+        size = min(volume, _terms(group) * (heuristics.SHARE_OF_NEW_ENTRIES if is_sparse else 1))
         density = min(size / volume, 0.999) if any(factor.density < 1 for factor in group) else 1.0
         members = frozenset[int]().union(*(factor.members for factor in group))
         options.append(
-            (_cost(group) + _STORE_COST * size, [*rest, _Factor(reach - gone, density, members)], _Step(members, gone))
+            (
+                _cost(group) + heuristics.STORE_COST * size,
+                [*rest, _Factor(reach - gone, density, members)],
+                _Step(members, gone),
+            )
         )
     options.sort(key=lambda option: option[0])
     best: tuple[float, list[_Step]] = _cost(factors), []
-    for cost, remaining, step in options if len(summed) <= _MOST_SEARCHED else options[:1]:
+    for cost, remaining, step in options if len(summed) <= heuristics.MOST_SEARCHED_INDICES else options[:1]:
         later, steps = _search(remaining, [index for index in summed if index not in step.summed])
         if cost + later < best[0] * (1 if best[1] else 0.7):
             best = cost + later, [step, *steps]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sparsa.compiler.graph.contraction import flatten
-from sparsa.compiler.graph.conversions import without_repeats
+from sparsa.compiler.graph.format_changes import without_repeats
 from sparsa.compiler.graph.graph_builder import store
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.expressions import (

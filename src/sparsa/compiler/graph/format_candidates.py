@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime.settings import memory_limit
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.formats.format import (
@@ -44,7 +45,6 @@ from sparsa.storage.profile import Profile
 
 _BLOCKS = (2, 2), (3, 3), (4, 4), (6, 6), (8, 8), (2, 1), (4, 1), (8, 1), (16, 1), (1, 4), (1, 8)
 _DOT_BLOCKS = (1, 4), (1, 2)
-_MOST_BLOCK_PADDING, _MOST_PADDING, _MOST_DENSE_PADDING = 2.2, 4.0, 60.0  # slots for each entry
 # Rows by length within windows, so that threads do not write to the same lines, and a band stays a band.
 _SORTED = "permuted(i, window=512)"
 
@@ -80,7 +80,7 @@ def is_factor(node: Compute, access: Access) -> bool:
 
 
 def row_dimension(task: Task, access: Access) -> int:
-    """The sparse dimension to walk first: one that the result has too, so that nothing is scattered."""
+    """The sparse dimension to iterate over first: one that the result has too, so that nothing is scattered."""
     dimensions = deciding_dimensions(access.operand.format)
     return next((d for d in dimensions if access.subscripts[d] in task.node.target.subscripts), dimensions[0])
 
@@ -91,13 +91,13 @@ def is_affordable(task: Task, access: Access, format: AnyFormat, profile: Profil
         return False
     if not (stores_only_entries(format) or _only_extends(access, format) or is_factor(task.node, access)):
         return False
-    slots = profile.slots(format) if isinstance(format, Format) else profile.count
+    stored = profile.value_count(format) if isinstance(format, Format) else profile.count
     index_size = max(max(profile.level_sizes(part)[:-1], default=0) for part in parts_of(format))
-    allowed = (_MOST_DENSE_PADDING if is_dense(format) else _MOST_PADDING) * profile.count + 1024
-    fits = slots * (access.dtype.itemsize + 24) < memory_limit() / 4
+    allowed = (heuristics.MOST_DENSE_PADDING if is_dense(format) else heuristics.MOST_PADDING) * profile.count + 1024
+    fits = stored * (access.dtype.itemsize + 24) < memory_limit() / 4
     return (
         fits
-        and slots <= allowed
+        and stored <= allowed
         and index_size <= allowed + max(profile.shape[profile.row], 1) * (profile.shape[profile.row] < 1 << 24)
     )
 
@@ -129,7 +129,7 @@ def formats_for(
 
 
 def twins(task: Task, access: Access) -> list[Access]:
-    """The accesses that are present wherever this one is. They change format together, to be walked as one."""
+    """The accesses that are present wherever this one is. They change format together, to be iterated as one."""
     same = (a for a in accesses(task.node.value) if a.operand.is_sparse and footprint(a) == footprint(access))
     return list(same) if access.operand.is_sparse else []
 
@@ -235,7 +235,7 @@ class _Rules:
             order = inner if self.wide or self.is_bytes else inner[::-1]
             format = transposed(parse_format(f"(i, j) -> ({top}, {', '.join(order)})"), dimensions)
             assert isinstance(format, Format)
-            if self.is_bytes or profile.slots(format) <= _MOST_BLOCK_PADDING * profile.count:
+            if self.is_bytes or profile.value_count(format) <= heuristics.MOST_BLOCK_PADDING * profile.count:
                 yield format
 
 

@@ -18,7 +18,7 @@ from sparsa.compiler.formats.format import (
 )
 from sparsa.compiler.graph import result_formats
 from sparsa.compiler.graph.contraction import flatten, hoist, order_contraction
-from sparsa.compiler.graph.conversions import convert, decide_widths
+from sparsa.compiler.graph.format_changes import convert, decide_widths
 from sparsa.compiler.graph.loop_order import Problem, arrange
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.notation.expressions import (

@@ -22,7 +22,7 @@ from sparsa.compiler.formats.format import (
     plain_format,
 )
 from sparsa.compiler.formats.levels import Compressed, Dense
-from sparsa.compiler.graph.conversions import decide_widths
+from sparsa.compiler.graph.format_changes import decide_widths
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Graph, Node, names_of
 from sparsa.compiler.graph.places import position_count
@@ -89,7 +89,7 @@ class Compress(Node):
 class Bags(Node):
     """Groups that offsets mark out already, as a pattern with an entry at (bag, place) for each place.
 
-    It checks the offsets while it widens them, so kernels walk a copy that no other thread can change.
+    It checks the offsets while it widens them, so kernels iterate over a copy that no other thread can change.
     """
 
     result: Operand

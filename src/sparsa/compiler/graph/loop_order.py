@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sparsa import heuristics
 from sparsa.compiler.formats.coordinates import Base, Coordinate, solve_indices
 from sparsa.compiler.formats.format import Composite, dense_format, is_plain, may_repeat, parts_of
-from sparsa.compiler.graph.conversions import convert, in_order, storage_order
+from sparsa.compiler.graph.format_changes import convert, in_order, storage_order
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.expressions import (
     Access,
@@ -29,10 +30,6 @@ from sparsa.compiler.notation.presence import (
     requires,
 )
 from sparsa.compiler.schedule.space import Space, level_coordinates, make_axis, part_format
-
-# A typical matrix, for comparing loop orders without looking at data.
-_ROWS, _ROW_LENGTH, _CONVERSION_COST = 10_000.0, 10.0, 3.0
-_MOST_PERMUTED = 5
 
 
 @dataclass(frozen=True)
@@ -125,7 +122,7 @@ def _is_simple(access: Access) -> bool:
 
 
 def _may_lead(problem: Problem, access: Access, sparse: Sequence[Access]) -> bool:
-    """Any format can be walked if it alone decides where there is work."""
+    """Any format can be iterated if it alone decides where there is work."""
     alone = all(footprint(other) == footprint(access) or problem.is_source(other) for other in sparse)
     if problem.source and (may_repeat(problem.source.operand.format) or isinstance(access.operand.format, Composite)):
         return False
@@ -219,13 +216,13 @@ def _choose_order(
         ]
         for access in kept
     }
-    walkable = [access for access in kept if not _searches_repeats(space, access)]
+    iterable = [access for access in kept if not _searches_repeats(space, access)]
 
     def strays(order: Sequence[Coordinate]) -> list[Access]:
         def follows(access: Access) -> bool:
             return all(order.index(above) <= order.index(level) for aboves, level in before[access] for above in aboves)
 
-        return [access for access in sparse if access not in walkable or not follows(access)]
+        return [access for access in sparse if access not in iterable or not follows(access)]
 
     def is_feasible(order: Sequence[Coordinate]) -> bool:
         if any(problem.is_source(a) or (a in kept and not is_plain(a.operand.format)) for a in strays(order)):
@@ -241,7 +238,7 @@ def _choose_order(
     if problem.source:
         seeds.insert(0, [c for c in level_coordinates(problem.source, problem.indices, part) if c in bound])
     candidates = [tuple(dict.fromkeys([*seed, *itertools.chain(*own), *bound])) for seed in seeds]
-    if len(bound) <= _MOST_PERMUTED and (len(sparse) > 1 or problem.built is not None):
+    if len(bound) <= heuristics.MOST_PERMUTED_AXES and (len(sparse) > 1 or problem.built is not None):
         candidates += itertools.permutations(candidates[0])
     feasible = [order for order in dict.fromkeys(candidates) if is_feasible(order)]
     if not feasible:  # the maps agree, but ask for opposite orders
@@ -257,13 +254,22 @@ def _choose_order(
 
 def _cost(problem: Problem, order: Sequence[Coordinate], strays: Sequence[Access]) -> float:
     """An axis is short if the work vanishes outside levels that lie under some earlier axis."""
-    cost = sum(_CONVERSION_COST * _ROWS * _ROW_LENGTH ** (len(access.indices) - 1) for access in strays)
+    cost = sum(
+        heuristics.CONVERSION_COST
+        * heuristics.TYPICAL_ROWS
+        * heuristics.TYPICAL_ROW_LENGTH ** (len(access.indices) - 1)
+        for access in strays
+    )
     numbers = {a: {problem.indices.index(i) for i in deciding_indices(a)} for a in atoms(problem.formula)}
     points, seen = 1.0, set[int]()
     for coordinate in order:
         here = set(coordinate.base.dimensions)
         narrowing = {access for access, own in numbers.items() if own & here and own & seen}
-        points *= _ROWS if holds(problem.formula, lambda access: access not in narrowing) else _ROW_LENGTH  # noqa: B023
+        points *= (
+            heuristics.TYPICAL_ROWS
+            if holds(problem.formula, lambda access: access not in narrowing)  # noqa: B023
+            else heuristics.TYPICAL_ROW_LENGTH
+        )
         cost += points
         seen |= here
     return cost

@@ -70,7 +70,9 @@ def position_count(graph: Graph, operand: Operand, example: int | None = None) -
     assert operand.structure is not None
     if (key := ("places", operand.structure)) not in graph.known:
         known = graph.examples.get(operand.structure)
-        graph.known[key] = Size(known.slots if known else operand.shape[0].example if example is None else example)
+        graph.known[key] = Size(
+            known.value_count if known else operand.shape[0].example if example is None else example
+        )
         graph.size_rules.append(SizeRule(graph.known[key], "positions", operand.structure))
     size: Size = graph.known[key]
     return size

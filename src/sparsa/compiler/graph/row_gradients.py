@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
+from sparsa import heuristics
 from sparsa.compiler.formats.format import as_format, dense_format
 from sparsa.compiler.graph.gather_analysis import RowLookup, find_lookup, is_elementwise, value_at
 from sparsa.compiler.graph.graph_builder import define
@@ -36,8 +37,6 @@ from sparsa.compiler.notation.presence import masked, presence
 from sparsa.compiler.notation.simplification import simplified
 from sparsa.compiler.notation.sizes import constant_size
 from sparsa.errors import SparsaTypeError
-
-_MOST_RECOMPUTED_OPERATIONS = 12
 
 
 class WholeReadError(SparsaTypeError):
@@ -177,7 +176,7 @@ def _next_to_inline(
         value = value_at(producer, access)
         work = sum(isinstance(part, Apply) for part in evaluated(simplified(unmasked(producer.value))))
         is_large = set(lookup.indices) <= set(free_indices(access))
-        if (not work or (is_large and work <= _MOST_RECOMPUTED_OPERATIONS)) and is_local(value):
+        if (not work or (is_large and work <= heuristics.MOST_RECOMPUTED_OPERATIONS)) and is_local(value):
             return {access: unmasked(value)}
     return {}
 

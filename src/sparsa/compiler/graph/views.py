@@ -120,7 +120,7 @@ def set_outputs(graph: Graph, operands: Sequence[Operand]) -> None:
 
 
 def reshaped(graph: Graph, source: Operand, shape: Sequence[Size]) -> Operand:
-    """The values of an array in C order, or the slots of a tensor, as an array of this shape."""
+    """The values of an array in C order, or the stored values of a tensor, as an array of this shape."""
     if source.structure is None:
         source = densified(graph, source)
     elif not source.has_values:
@@ -130,19 +130,19 @@ def reshaped(graph: Graph, source: Operand, shape: Sequence[Size]) -> Operand:
     return result
 
 
-def on_pattern(graph: Graph, slots: Operand, like: Operand, has_values: bool = True) -> Operand:
-    """A tensor with the pattern of `like`, whose slots are those of a packed array."""
+def on_pattern(graph: Graph, stored: Operand, like: Operand, has_values: bool = True) -> Operand:
+    """A tensor with the pattern of `like`, whose stored values are those of a packed array."""
     indices = everywhere(like)
     root = pattern_root(Access(like, indices))
     owner = root.operand, tuple(map(indices.index, root.indices))
     result = replace(
         like,
         name=graph.fresh_name(),
-        dtype=slots.dtype if has_values else np.dtype(np.float64),
+        dtype=stored.dtype if has_values else np.dtype(np.float64),
         has_values=has_values,
         pattern_owner=owner,
     )
-    graph.nodes.append(View(result, slots))
+    graph.nodes.append(View(result, stored))
     return result
 
 

@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from sparsa import heuristics
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import Constant, Expression, Load, Operation, Sum, cast, known, shuffle
 from sparsa.compiler.loop.statements import Block, For, If, Let, Statement, Store
 from sparsa.compiler.loop.types import BOOL
-
-_LONGEST_RUN = 16
 
 
 def transpose_runs(block: Block) -> Block:
@@ -74,7 +73,9 @@ def _runs(block: Sequence[Statement]) -> Iterator[list[int]]:
     for (*_, stride, lanes), places in groups.items():
         while places:
             first, length, step = min(places), 1, known(stride) or lanes
-            while length < _LONGEST_RUN and all(first + n in places for n in range(length, 2 * length)):
+            while length < heuristics.LONGEST_TRANSPOSED_RUN and all(
+                first + n in places for n in range(length, 2 * length)
+            ):
                 length *= 2
             if length < step < lanes and all(first + n in places for n in range(step)):
                 length = step

@@ -41,7 +41,7 @@ class Dots:
     """
 
     def __init__(self, emitter: LoopEmitter, plan: Plan, intrinsic: DotProduct) -> None:
-        stage, (self.lane, self.depth) = plan.stage, plan.moves[-2:]
+        stage, (self.lane, self.depth) = plan.stage, plan.loops[-2:]
         assert self.lane.axis and self.depth.axis
         operands, dtypes = intrinsic.operands(stage, self.lane.axis), intrinsic.factors(stage)
         assert operands and dtypes
@@ -61,13 +61,13 @@ class Dots:
         unsigned = [factor for factor, dtype in dtypes.items() if dtype.kind == "u"]
         self.shifts = bool(unsigned) and emitter.frame.target.has_only_signed_dots
         signed_axes = stage.space.axes_of(*(factor for factor in operands if factor not in unsigned))
-        self.sharing = [move.span for move in plan.tile if move.span and not move.axes & signed_axes]
+        self.sharing = [lowered.span for lowered in plan.tile if lowered.span and not lowered.axes & signed_axes]
 
     def add(
         self, point: Point, totals: Expression, excesses: Expression, place_of: Callable[[Point], Expression]
     ) -> None:
         builder, emitter = self.builder, self.emitter
-        lanes, terms = (emitter.counted_range(move, point) for move in (self.lane, self.depth))
+        lanes, terms = (emitter.counted_range(loop, point) for loop in (self.lane, self.depth))
         assert lanes and terms and lanes.window and self.lane.axis and self.depth.axis
         is_full = all_of(map(point.simplified, lanes.fills_window()))
         count = None if point.simplified(self.is_whole) == TRUE else terms.high - terms.origin

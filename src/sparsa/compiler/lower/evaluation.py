@@ -62,7 +62,7 @@ class Evaluator:
         earlier = buffer.parts[: space.part] if len(buffer.parts) > 1 else ()
         chain = space.chain(access)
         position = self.point.cursors[chain[-1]].position if chain else ZERO
-        return buffer.data, sum((part.slots for part in earlier), position)
+        return buffer.data, sum((part.value_count for part in earlier), position)
 
     def _present(self, expression: notation.Expression) -> Expression:
         return self.cursors.holds(presence(expression), self.point)

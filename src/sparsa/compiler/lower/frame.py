@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime.failures import Status
 from sparsa.backends.cpu.runtime.threads import count_tasks, even_share
 from sparsa.backends.llvm.target import Target
@@ -29,8 +30,6 @@ from sparsa.compiler.notation.sizes import Size
 from sparsa.compiler.schedule.nest import Prefetch
 from sparsa.compiler.schedule.space import LevelIterator
 from sparsa.storage.handle import PartView
-
-_LARGEST_LOCAL_BYTES = 1 << 14
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -100,11 +99,11 @@ class Frame:
     def level(self, iterator: LevelIterator, part: int) -> LevelView:
         return self.part(iterator.operand, part).levels[iterator.depth]
 
-    def slots(self, operand: Operand) -> Expression:
+    def value_count(self, operand: Operand) -> Expression:
         """How many values an operand holds, padding included."""
         if operand.structure is None:
             return product(self.shape(operand))
-        return sum((part.slots for part in self.buffers[operand].parts), as_index(0))
+        return sum((part.value_count for part in self.buffers[operand].parts), as_index(0))
 
     def allocate(self, element: Type, shape: Sequence[Value], name: str) -> Expression:
         """A buffer that lasts between kernels. It is null if this or anything before it has failed."""
@@ -162,7 +161,7 @@ class Frame:
         """A temporary inside a kernel, with a vector's worth of slack at its end."""
         count, slack = product(shape), self.target.vector_bytes
         if isinstance(count, Constant) and isinstance(count.value, int):
-            if count.value * element.size <= _LARGEST_LOCAL_BYTES:
+            if count.value * element.size <= heuristics.LARGEST_LOCAL_BYTES:
                 yield self.builder.local(element, count.value + slack, name)
                 return
         with self.status.temporary(element, shape, name, slack) as buffer:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime.failures import is_null
 from sparsa.compiler.loop.compensated import two_sum
 from sparsa.compiler.loop.loop_expressions import (
@@ -40,8 +41,6 @@ from sparsa.compiler.schedule import summation
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
 from sparsa.compiler.schedule.plan import Plan
 from sparsa.compiler.schedule.summation import InnerCut, Lengths
-
-_MOST_UNROLLED = 16  # totals; with no loop over them, a GPU's thread keeps their sums in registers
 
 # Calls its argument with each total's place, and with its number among the totals that are flushed together.
 EachTotal = Callable[[Callable[[Expression, Expression], object]], None]
@@ -98,7 +97,7 @@ class SecondLevel:
         with builder.when(pitch > totals.size), builder.lanes(totals.lanes) as lane:
             builder.store(memory, 3 * pitch - totals.lanes + lane, 0)
         totals.each(take)
-        if (count := known(pitch)) is not None and count <= _MOST_UNROLLED:
+        if (count := known(pitch)) is not None and count <= heuristics.MOST_TOTALS_IN_LINE:
             for start in range(0, count, totals.lanes):
                 self._add_vector(as_index(start))
         else:
@@ -140,7 +139,7 @@ class Blocks:
             level.finish()
 
     def count(
-        self, values: Range, shape: Shape, spread: Expression, is_walk: bool, run: Callable[[Range], None]
+        self, values: Range, shape: Shape, spread: Expression, is_sparse_loop: bool, run: Callable[[Range], None]
     ) -> None:
         """Consecutive iterations add to `spread` different totals."""
         builder, each = self.totals.frame.builder, self.cut.additions
@@ -149,14 +148,14 @@ class Blocks:
             return
 
         def run_long() -> None:
-            with self.second_level(None if is_walk else self.terms) as level:
+            with self.second_level(None if is_sparse_loop else self.terms) as level:
                 self._in_blocks(level, values, shape, spread, run)
 
         def run_short() -> None:
             builder.evaluate(Operation(VOID, "assume", (values.low < values.high,)))
             run(values)
 
-        if is_walk:  # a row may hold so few entries that setting up blocks would show
+        if is_sparse_loop:  # a row may hold so few entries that setting up blocks would show
             # One test serves for both an empty row and a long one, so a short row takes no more branches than it must.
             last, limit = (
                 cast(n, UINT64) for n in (values.high - values.low - 1, max(1, self.lengths.short // each) * spread)
@@ -266,18 +265,18 @@ def row_counts(
 
 
 @contextmanager
-def in_rounds(frame: Frame, plan: Plan, move: LoweredLoop, data: Expression, values: Range) -> Iterator[Iteration]:
+def in_rounds(frame: Frame, plan: Plan, loop: LoweredLoop, data: Expression, values: Range) -> Iterator[Iteration]:
     """Encloses an outer loop of a sum, and gives what each of its iterations must start with.
 
     What was flushed returns to the result before the last round, which may apply an epilogue to it.
     """
     builder, stage, element, rounds = frame.builder, plan.stage, data.type.element, summation.ROUNDS
     emitter = LoopEmitter(frame, stage, [stage.target], stage.coverage)
-    inside = [replace(m, is_marked=False) for m in (*plan.moves[plan.moves.index(move) + 1 : plan.inner], *plan.tile)]
+    inside = [replace(m, is_marked=False) for m in (*plan.loops[plan.loops.index(loop) + 1 : plan.inner], *plan.tile)]
     low, high = builder.let(values.low, "low"), builder.let(values.high, "high")
     memory = builder.variable(Constant(element.pointer, 0), "flushed")
     with builder.when(high - low > rounds + 1):
-        builder.assign(memory, frame.status.allocate(element, [frame.slots(stage.target.operand)], "flushed"))
+        builder.assign(memory, frame.status.allocate(element, [frame.value_count(stage.target.operand)], "flushed"))
     flushed = builder.let(memory, "flushed")
 
     def start_round(value: Expression, point: Point) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime.threads import count_tasks, even_share
 from sparsa.compiler.loop.loop_expressions import (
     ZERO,
@@ -33,10 +34,6 @@ from sparsa.compiler.schedule.plan import Plan
 from sparsa.compiler.schedule.provenance import Axis, Cut
 from sparsa.compiler.schedule.space import LevelIterator
 
-TASKS_PER_THREAD = 8
-_ROW_WEIGHT = 4  # starting a row costs about as much as this many entries
-_MERGE_CYCLES, _SEARCH_CYCLES = 6, 16
-_SAMPLES = 256
 _MOST_WORK = 2.0**62
 
 
@@ -54,49 +51,53 @@ def estimate_work(frame: Frame, plan: Plan) -> Expression:
     entries: Expression = Constant(FLOAT64, 0)
     union: Expression = entries
     for access in sparse:
-        slots, full = _real(frame.part(access.operand, space.part).slots), _real(1)
+        positions, full = _real(frame.part(access.operand, space.part).value_count), _real(1)
         for index in dict.fromkeys(access.indices):
             full *= _real(maximum(frame.size(index.extent), 1))
-        entries += slots
+        entries += positions
         if requires(stage.formula, access):
-            volume *= slots / full
+            volume *= positions / full
         else:
-            union += slots / full
+            union += positions / full
     if not all(requires(stage.formula, access) for access in sparse):
         volume *= minimum(union, 1.0)
     operations = 1 + sum(isinstance(node, Apply) for node in subexpressions(stage.term))
     lanes = frame.target.lanes(arithmetic_type(type_of(stage.term.dtype)).size)
-    is_vector = any(move.vectorized for move in plan.moves)
+    is_vector = any(loop.vectorized for loop in plan.loops)
     lanes *= plan.intrinsic.depth if plan.intrinsic else 1
-    cycles = _MERGE_CYCLES if len(sparse) > 1 else operations / 2 / (lanes if is_vector else 1)
-    written = ZERO if stage.assembles else frame.slots(stage.target.operand)
+    cycles = heuristics.MERGE_CYCLES if len(sparse) > 1 else operations / 2 / (lanes if is_vector else 1)
+    written = ZERO if stage.assembles else frame.value_count(stage.target.operand)
     total = volume * cycles + entries * 2.0 + _real(written) * (2 / lanes)
     return frame.builder.let(cast(minimum(total, _MOST_WORK), INDEX), "work")
 
 
 def choose_task_count(frame: Frame, plan: Plan) -> Expression:
     """How many tasks the stage's parallel loop is cut into, each time that it runs."""
-    place = next((number for number, move in enumerate(plan.moves) if move.opens_tasks), None)
+    place = next((number for number, loop in enumerate(plan.loops) if loop.opens_tasks), None)
     if place is None:
         return as_index(1)
     ranges, work = Ranges(frame, plan.stage), estimate_work(frame, plan)
-    launches = product(extent for _, extent in ranges.layout(plan.moves[:place]))
-    limit, per_thread = ranges.extent(plan.moves[place].loop.variable, None), TASKS_PER_THREAD
+    launches = product(extent for _, extent in ranges.layout(plan.loops[:place]))
+    limit, per_thread = ranges.extent(plan.loops[place].origin.variable, None), heuristics.TASKS_PER_THREAD
     if plan.privatised:  # each further task costs a copy of the result, to clear and to combine
-        limit, per_thread = minimum(limit, 1 + work // (frame.slots(plan.stage.target.operand) + 1)), 1
+        limit, per_thread = minimum(limit, 1 + work // (frame.value_count(plan.stage.target.operand) + 1)), 1
     elif plan.assembly and plan.assembly.has_workspace:  # and here, a workspace to clear
         per_thread //= 2
     elif plan.ranged:  # and here, a search under every parent
-        limit, per_thread, launches = minimum(limit, 1 + work // (_SEARCH_CYCLES * launches + 1)), 1, as_index(1)
+        limit, per_thread, launches = (
+            minimum(limit, 1 + work // (heuristics.SEARCH_CYCLES * launches + 1)),
+            1,
+            as_index(1),
+        )
     return frame.builder.let(count_tasks(work // maximum(launches, 1), limit, per_thread), "tasks")
 
 
 def in_tasks(
-    emitter: LoopEmitter, move: LoweredLoop, tasks: Expression, point: Point, body: Callable[[Point, Expression], None]
+    emitter: LoopEmitter, loop: LoweredLoop, tasks: Expression, point: Point, body: Callable[[Point, Expression], None]
 ) -> None:
-    """Runs the body once for each task, with the move's loop limited to that task's share."""
-    builder, variable = emitter.builder, move.loop.variable
-    point = emitter.with_spans(move, point)
+    """Runs the body once for each task, with the parallel loop limited to that task's share."""
+    builder, variable = emitter.builder, loop.origin.variable
+    point = emitter.with_spans(loop, point)
     extent = builder.let(emitter.ranges.extent(variable, point), "extent")
     cut = emitter.stage.provenance.maker.get(variable)
     axis, size = (cut.whole, cut.size) if isinstance(cut, Cut) and variable is cut.outer else (variable, 1)
@@ -113,16 +114,16 @@ def in_tasks(
 def in_ranges(emitter: LoopEmitter, plan: Plan, tasks: Expression, body: Callable[[Point, Expression], None]) -> None:
     """As `in_tasks`, but around all the loops. Each range of coordinates holds as many of a sample of the entries."""
     assert plan.ranged is not None
-    builder, axis, view = emitter.builder, plan.ranged.variable, emitter.cursors.view(plan.walked_by(plan.ranged)[0])
+    builder, axis, view = emitter.builder, plan.ranged.variable, emitter.cursors.view(plan.iterators_of(plan.ranged)[0])
     extent = emitter.ranges.extent(axis, None)
 
     def cut(task: Expression) -> Expression:
         def is_reached(coordinate: Expression) -> Expression:
             below = builder.variable(0, "below")
-            with builder.loop(0, _SAMPLES) as sample:
-                found = view.coordinates[even_share(view.size, sample, as_index(_SAMPLES))]
+            with builder.loop(0, heuristics.PARTITION_SAMPLES) as sample:
+                found = view.coordinates[even_share(view.size, sample, as_index(heuristics.PARTITION_SAMPLES))]
                 builder.assign(below, below + as_index(as_index(found) < coordinate))
-            return below * tasks >= task * _SAMPLES
+            return below * tasks >= task * heuristics.PARTITION_SAMPLES
 
         place = builder.variable(select(equal(task, 0), 0, extent), "cut")
         with builder.when((task > 0) & (task < tasks) & (view.size > 0)):
@@ -157,20 +158,20 @@ def _balanced_cut(
     """The coordinate at which a task starts, so that tasks get equal numbers of entries."""
     builder, cursors = emitter.builder, emitter.cursors
 
-    def weight_before(slot: Expression) -> Expression:
-        position = slot
+    def weight_before(place: Expression) -> Expression:
+        position = place
         for iterator in chain[1:]:
             position = iterator.level.positions_before(cursors.view(iterator), position)
-        return position + _ROW_WEIGHT * slot
+        return position + heuristics.ROW_WEIGHT * place
 
     cut = builder.variable(select(equal(task, 0), 0, extent), "cut")
     with builder.when((task > 0) & (task < tasks) & point.cursors[chain[0].parent].present):
-        start, stop = cursors.slots(chain[0], point)
+        start, stop = cursors.position_range(chain[0], point)
         least = builder.let(weight_before(start), "least")
         wanted = builder.let(least + even_share(builder.let(weight_before(stop) - least), task, tasks), "wanted")
-        slot = builder.first_where(start, stop, lambda slot: weight_before(slot) >= wanted)
-        with builder.when(slot < stop):
-            builder.assign(cut, cursors.coordinate(chain[0], slot, point))
+        place = builder.first_where(start, stop, lambda place: weight_before(place) >= wanted)
+        with builder.when(place < stop):
+            builder.assign(cut, cursors.coordinate(chain[0], place, point))
     return builder.let(cut, "cut")
 
 

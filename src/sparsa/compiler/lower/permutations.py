@@ -11,7 +11,7 @@ from sparsa.compiler.lower.frame import Buffer, Frame
 
 
 def permute_values(frame: Frame, node: PermuteValues) -> None:
-    count, stored = frame.slots(node.pattern), type_of(node.result.dtype)
+    count, stored = frame.value_count(node.pattern), type_of(node.result.dtype)
     values = frame.allocate(stored, [count], node.result.name) if node.result.has_values else None
     frame.buffers[node.result] = Buffer(values, (), frame.buffers[node.pattern].parts)
     if values is not None:
@@ -24,14 +24,16 @@ def _value_at(frame: Frame, node: PermuteValues, place: Expression) -> Expressio
     sources, *runs = (frame.buffers[table].data for table in node.tables)
     wide = double_precision(stored) if runs else arithmetic_type(stored)
 
-    def element(slot: Expression, is_stored: Expression) -> Expression:
+    def element(position: Expression, is_stored: Expression) -> Expression:
         return (
-            select(is_stored, Constant(wide, 1), 0) if old is None else cast(Load(stored, old, slot, is_stored), wide)
+            select(is_stored, Constant(wide, 1), 0)
+            if old is None
+            else cast(Load(stored, old, position, is_stored), wide)
         )
 
     if not runs:
-        slot = builder.let(as_index(sources[place]), "slot")
-        return cast(element(slot, slot >= 0), stored)
+        position = builder.let(as_index(sources[place]), "position")
+        return cast(element(position, position >= 0), stored)
     total = builder.variable(Constant(wide, 0), "total")
     with builder.loop(runs[0][place], runs[1][place]) as member:
         term = element(as_index(sources[member]), TRUE)
@@ -42,5 +44,5 @@ def _value_at(frame: Frame, node: PermuteValues, place: Expression) -> Expressio
 def concatenate(frame: Frame, node: Concatenate) -> None:
     values, start = frame.allocate_array(node.result), ZERO
     for piece in node.pieces:
-        frame.copy(offset(values, start), frame.buffers[piece].data, frame.slots(piece))
-        start += frame.slots(piece)
+        frame.copy(offset(values, start), frame.buffers[piece].data, frame.value_count(piece))
+        start += frame.value_count(piece)

@@ -33,8 +33,6 @@ from sparsa.compiler.schedule.plan import Plan
 from sparsa.compiler.schedule.provenance import Cut, Variable
 from sparsa.compiler.schedule.space import LevelIterator
 
-_MOST_LINES, _USUAL_ELEMENTS = 16, 32
-
 
 def check_prefetch_rules(frame: Frame, plan: Plan) -> None:
     builder = frame.builder
@@ -42,7 +40,7 @@ def check_prefetch_rules(frame: Frame, plan: Plan) -> None:
         operand = rule.prefetch.access.operand
         row = frame.size(operand.shape[operand.order[-1]]) * operand.dtype.itemsize
         least = select(row > frame.target.line_bytes, as_index(rule.least_bytes), rule.least_for_short_rows)
-        is_worth = builder.variable(frame.slots(operand) * operand.dtype.itemsize > least, "prefetches")
+        is_worth = builder.variable(frame.value_count(operand) * operand.dtype.itemsize > least, "prefetches")
         if rule.level and rule.is_sampled:
             with builder.when(is_worth):
                 builder.assign(is_worth, _jumps_far(frame, frame.level(rule.level, plan.stage.space.part), row))
@@ -84,24 +82,24 @@ def prefetch(
     frame: Frame,
     cursors: Cursors,
     ranges: Ranges,
-    move: LoweredLoop,
+    loop: LoweredLoop,
     now: Expression,
     end: Expression,
     iterator: LevelIterator | None,
     point: Point,
 ) -> None:
-    """`now` is the loop's slot on the level iterator, or else its coordinate. The look-ahead stays before `end`."""
-    if not (move.is_last and move.axis) or move.vectorized:
+    """`now` is the loop's position on the level iterator, or else its coordinate. The look-ahead stays before `end`."""
+    if not (loop.is_last and loop.axis) or loop.vectorized:
         return
     builder = frame.builder
-    for wanted in move.loop.prefetches:
+    for wanted in loop.origin.prefetches:
         access = wanted.access
         with builder.when(frame.prefetching[wanted]):
             ahead, start = minimum(now + wanted.distance, end - 1), point
-            if not iterator and (row := _row_of_ids(cursors, access, move, point)) is not None:
+            if not iterator and (row := _row_of_ids(cursors, access, loop, point)) is not None:
                 ahead, start = _in_later_row(builder, now, wanted.distance, end, row, point)
             value = builder.let(cursors.coordinate(iterator, ahead, point) if iterator else ahead, "ahead")
-            future, elements = _start_of_tile(cursors, ranges, access, start, move, value)
+            future, elements = _start_of_tile(cursors, ranges, access, start, loop, value)
             if future is None:
                 continue
             # A prefetch cannot fault, but the look-up of an id can.
@@ -110,18 +108,18 @@ def prefetch(
             with builder.when(all_of((guess >= 0) & (guess < extent) for guess, extent in guesses)):
                 first = builder.let(offset(*Evaluator(frame, cursors, future).place(access)), "line")
                 per_line = max(1, frame.target.line_bytes // access.dtype.itemsize)
-                reach = min(elements, _MOST_LINES * per_line)
+                reach = min(elements, heuristics.MOST_PREFETCHED_LINES * per_line)
                 # NumPy does not align arrays to lines, so the last element may lie on one more.
                 for element in dict.fromkeys([*range(0, reach, per_line), reach - 1]):
                     builder.prefetch(first, element)
 
 
-def _row_of_ids(cursors: Cursors, access: Access, move: LoweredLoop, point: Point) -> int | None:
+def _row_of_ids(cursors: Cursors, access: Access, loop: LoweredLoop, point: Point) -> int | None:
     """If the loop runs along a row of ids: the number of the index that counts those rows."""
     space = cursors.space
     for ids in (ids for ids in accesses(*access.subscripts) if len(ids.subscripts) > 1 and not ids.is_scatter):
         row, place = ids.indices[-2:]
-        if space.axes_of(place) == {move.axis} and row is not place and space.indices.index(row) in point.indices:
+        if space.axes_of(place) == {loop.axis} and row is not place and space.indices.index(row) in point.indices:
             return space.indices.index(row)
     return None
 
@@ -138,7 +136,7 @@ def _in_later_row(
 
 
 def _start_of_tile(
-    cursors: Cursors, ranges: Ranges, access: Access, point: Point, move: LoweredLoop, value: Expression
+    cursors: Cursors, ranges: Ranges, access: Access, point: Point, loop: LoweredLoop, value: Expression
 ) -> tuple[Point | None, int]:
     """The point where the inner loops will start to read the access, and how many elements they will read."""
     space, provenance, elements = cursors.space, ranges.provenance, 1
@@ -146,14 +144,14 @@ def _start_of_tile(
     if any(axis.coordinate.base.permuted for axis in needed):
         return None, 0  # the look-up of a wrong guess could read outside the permutation
     for axis in space.axes:
-        if axis is move.axis or (axis in needed and axis not in point.values):
+        if axis is loop.axis or (axis in needed and axis not in point.values):
             start = value
-            if axis is not move.axis:
+            if axis is not loop.axis:
                 start = ZERO
                 inner: Variable = axis
                 while isinstance(cut := provenance.user.get(inner), Cut) and cut.outer in point.values:
                     start, inner = start + point.values[cut.outer] * ranges.extent(cut.inner, point), cut.inner
-                elements *= point.lengths.get(inner, (0, provenance.limit(inner)))[1] or _USUAL_ELEMENTS
+                elements *= point.lengths.get(inner, (0, provenance.limit(inner)))[1] or heuristics.PREFETCHED_ELEMENTS
             indices = cursors.solve(axis, start, point)[0]
             point = replace(point, values={**point.values, axis: start}, indices={**point.indices, **indices})
     return point, elements

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
+from sparsa import heuristics
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.folds import fold_lanes
 from sparsa.compiler.loop.loop_expressions import ONE, TRUE, ZERO, Constant, Expression, Load, as_index, known, product
@@ -27,9 +28,7 @@ from sparsa.compiler.schedule.lowered_loops import LoweredLoop
 from sparsa.compiler.schedule.nest import WHOLLY
 from sparsa.compiler.schedule.plan import Plan
 from sparsa.compiler.schedule.strides import is_strided
-from sparsa.compiler.schedule.summation import InnerCut, Lengths, inner_cut, scattered_tile, sum_lengths, summed_moves
-
-_MOST_STORES_IN_LINE = 64
+from sparsa.compiler.schedule.summation import InnerCut, Lengths, inner_cut, scattered_tile, sum_lengths, summed_loops
 
 # Receives the reduction's value at a point where the target's element is known.
 Deliver = Callable[[Point, Expression], None]
@@ -40,7 +39,7 @@ def combine(builder: Builder, reduction: Reduce, total: Expression, value: Expre
 
 
 class Accumulator:
-    """Emits the moves from `plan.inner` on.
+    """Emits the loops from `plan.inner` on.
 
     The accumulator has an element for each point of the tile. If the innermost loop is a vectorized or
     unrolled reduction, each element is a row of partial results, one for each lane of each copy, with
@@ -51,30 +50,30 @@ class Accumulator:
     def __init__(self, frame: Frame, plan: Plan, reduction: Reduce) -> None:
         stage = plan.stage
         self.frame, self.builder, self.plan, self.reduction = frame, frame.builder, plan, reduction
-        self.moves = plan.moves[plan.inner :]
+        self.loops = plan.loops[plan.inner :]
         self.type = arithmetic_type(type_of(reduction.dtype))
         self.identity = Constant(self.type, reduction.identity.value)
-        self.emitter = LoopEmitter(frame, stage, stage.walked, stage.formula, Temporaries(frame, plan))
+        self.emitter = LoopEmitter(frame, stage, stage.iterated, stage.formula, Temporaries(frame, plan))
         epilogue = accesses(substitute(stage.value, {reduction: reduction.identity}))
         self.writer = LoopEmitter(
             frame, stage, epilogue if stage.assembles else [*epilogue, stage.target], stage.coverage
         )
         self.layout = self.emitter.ranges.layout(plan.tile)
         self.dots = Dots(self.emitter, plan, plan.intrinsic) if plan.intrinsic else None
-        last = self.moves[-2 if self.dots else -1] if self.moves else None
+        last = self.loops[-2 if self.dots else -1] if self.loops else None
         self.innermost = self.emitter.shape(last) if last else Shape()
         self.partial = Shape() if last in plan.tile else self.innermost
         self.row = self.partial.ways + self.partial.has_tail
-        factors = [move.unroll for move in self.moves if move not in plan.tile and move.unroll > 1]
+        factors = [loop.unroll for loop in self.loops if loop not in plan.tile and loop.unroll > 1]
         is_small = known(product(extent for _, extent in self.layout)) is not None and self.row == 1 and not self.dots
         self.copies = max(factors) if factors and is_small else 1
 
     def run(self, point: Point, deliver: Deliver) -> None:
-        if not self.moves:
+        if not self.loops:
             deliver(point, Evaluator(self.frame, self.emitter.cursors, point).value(self.reduction.body))
             return
         is_whole = self.dots.is_whole if self.dots else TRUE
-        tile = [move for move in self.plan.tile if move is not self.plan.overrunning]
+        tile = [loop for loop in self.plan.tile if loop is not self.plan.overrunning]
         self.builder.branch(
             is_whole,
             lambda: self.emitter.by_fullness(tile, point.knowing(is_whole), lambda inside: self._run(inside, deliver)),
@@ -111,13 +110,13 @@ class Accumulator:
 
             start = replace(self._as_if_full(point), way=None)
             if dots:
-                self.emitter.run(self.moves[:-2], start, lambda inside: dots.add(inside, totals, excesses, place_of))
+                self.emitter.run(self.loops[:-2], start, lambda inside: dots.add(inside, totals, excesses, place_of))
             else:
                 self._add_terms(totals, start, add)
             if rows := self._rows_to_fold_together():
-                folded, (move,) = self._fold_together(totals, rows), plan.tile
+                folded, (loop,) = self._fold_together(totals, rows), plan.tile
                 self.writer.run(
-                    [replace(move, loop=replace(move.loop, vectorized=True, unroll=1))],
+                    [replace(loop, origin=replace(loop.origin, vectorized=True, unroll=1))],
                     replace(point, temporaries={}),
                     lambda p: deliver(p, Load(self.type, folded, p.offset_in(self.layout), TRUE, padded=True)),
                 )
@@ -129,16 +128,16 @@ class Accumulator:
             )
 
     def _add_terms(self, totals: Expression, point: Point, add: Body) -> None:
-        plan, emitter, moves, lengths = self.plan, self.emitter, self.moves, sum_lengths(self.plan)
+        plan, emitter, loops, lengths = self.plan, self.emitter, self.loops, sum_lengths(self.plan)
 
         def run(start: int, inside: Point) -> None:
             if self._reads_across():
-                run_copy(emitter, moves[start:], inside, add, ())
+                run_copy(emitter, loops[start:], inside, add, ())
             else:
-                emitter.run(moves[start:], inside, add)
+                emitter.run(loops[start:], inside, add)
 
         if lengths and (along := scattered_tile(plan)) is not None and not plan.stage.is_bound:
-            split = len(self.layout) - sum(move.span is not None for move in along)
+            split = len(self.layout) - sum(loop.span is not None for loop in along)
             rows, width = (product(extent for _, extent in part) for part in (self.layout[:split], self.layout[split:]))
             with row_counts(
                 self.frame, lengths, Rows([rows * self.copies], [0], width), ONE, lambda _: totals
@@ -146,29 +145,29 @@ class Accumulator:
                 counts = counts_of(ZERO)
 
                 def add_row(inside: Point) -> None:
-                    run(len(moves) - len(along), inside)
+                    run(len(loops) - len(along), inside)
                     counts.note([inside.copy % self.copies * rows + inside.offset_in(self.layout[:split])])
 
-                emitter.run(moves[: len(moves) - len(along)], point, add_row)
+                emitter.run(loops[: len(loops) - len(along)], point, add_row)
         elif lengths and (cut := inner_cut(plan, lengths, self._totals_of)):
-            first = moves.index(summed_moves(plan)[0])
+            first = loops.index(summed_loops(plan)[0])
 
             def run_blocks(inside: Point) -> None:
                 with self._in_blocks(self._totals_within(totals, first, inside), cut, lengths):
                     run(first, inside)
 
-            emitter.run(moves[:first], point, run_blocks)
+            emitter.run(loops[:first], point, run_blocks)
         else:
             run(0, point)
 
-    def _totals_of(self, move: LoweredLoop) -> int:
+    def _totals_of(self, loop: LoweredLoop) -> int:
         """How many totals take turns at the iterations of a summed loop."""
-        own = self.partial.ways if move is self.moves[-1] else self.copies if move.unroll == self.copies else 1
-        return own * (known(self.emitter.sharers(move)) or 1)
+        own = self.partial.ways if loop is self.loops[-1] else self.copies if loop.unroll == self.copies else 1
+        return own * (known(self.emitter.sharers(loop)) or 1)
 
     def _totals_within(self, totals: Expression, first: int, point: Point) -> Totals:
-        """Those that the moves from `first` on add to."""
-        known_already = sum(move.span is not None for move in self.moves[:first])
+        """Those that the loops from `first` on add to."""
+        known_already = sum(loop.span is not None for loop in self.loops[:first])
         extents = [extent for _, extent in self.layout[known_already:]]
         size, whole = product([*extents, self.row]), product([*(extent for _, extent in self.layout), self.row])
         start = point.offset_in(self.layout[:known_already]) * size
@@ -185,32 +184,32 @@ class Accumulator:
 
     @contextmanager
     def _in_blocks(self, totals: Totals, cut: InnerCut, lengths: Lengths) -> Iterator[None]:
-        emitter, stage, move = self.emitter, self.plan.stage, cut.move
-        summed = frozenset().union(*(move.axes for move in summed_moves(self.plan)))
+        emitter, stage, loop = self.emitter, self.plan.stage, cut.loop
+        summed = frozenset().union(*(loop.axes for loop in summed_loops(self.plan)))
         is_dense = not any(iterator.is_sparse for iterator in emitter.cursors.iterators)
         terms = product(emitter.ranges.extent(axis, None) for axis in stage.space.axes if axis in summed)
         blocks, enter = Blocks(totals, cut, lengths, terms if is_dense else None), emitter.enter
-        spread = self._totals_of(move) // (known(emitter.sharers(move)) or 1) * emitter.sharers(move)
+        spread = self._totals_of(loop) // (known(emitter.sharers(loop)) or 1) * emitter.sharers(loop)
 
         def count_blocks(values: Range, point: Point, iteration: Iteration) -> None:
-            is_walk = bool(self.plan.walked_by(move))
+            is_sparse_loop = bool(self.plan.iterators_of(loop))
             blocks.count(
                 values,
-                emitter.shape(move),
+                emitter.shape(loop),
                 spread,
-                is_walk,
-                lambda block: emitter.iterate(move, block, point, iteration),
+                is_sparse_loop,
+                lambda block: emitter.iterate(loop, block, point, iteration),
             )
 
         def enter_merge(entered: LoweredLoop, point: Point, body: Body) -> None:
             assert enter and blocks.shared
-            if entered is move:
+            if entered is loop:
                 blocks.shared.make_room(cut.additions)
             enter(entered, point, body)
 
-        is_merge = merges(stage, move, stage.formula)
+        is_merge = merges(stage, loop, stage.formula)
         with blocks.second_level(blocks.terms) if cut.is_nested or is_merge else nullcontext() as blocks.shared:
-            emitter.counted_by, emitter.enter = ({}, enter_merge) if is_merge else ({move: count_blocks}, enter)
+            emitter.counted_by, emitter.enter = ({}, enter_merge) if is_merge else ({loop: count_blocks}, enter)
             yield
             emitter.counted_by, emitter.enter = {}, enter
 
@@ -219,16 +218,21 @@ class Accumulator:
         plan = self.plan
         if len(plan.tile) != 1 or plan.scatters or plan.rounds or self.dots or not 1 < self.partial.ways == self.row:
             return None
-        move = plan.tile[0]
-        is_plain = move.unroll == WHOLLY and (move.positions or not plan.walked_by(move))
+        loop = plan.tile[0]
+        is_plain = loop.unroll == WHOLLY and (loop.positions or not plan.iterators_of(loop))
         return known(self.layout[0][1]) if is_plain and self.partial.lanes > 1 else None
 
     def _reads_across(self) -> bool:
         """Whether the innermost loops read an array's rows with a lane for each, so that loads can be transposed."""
-        stage, moves = self.plan.stage, self.moves
-        if len(moves) < 2 or moves[-2].unroll != WHOLLY or stage.space.iterators(stage.walked) or self.plan.temporaries:
+        stage, loops = self.plan.stage, self.loops
+        if (
+            len(loops) < 2
+            or loops[-2].unroll != WHOLLY
+            or stage.space.iterators(stage.iterated)
+            or self.plan.temporaries
+        ):
             return False
-        lane = moves[-1].axis
+        lane = loops[-1].axis
         return lane is not None and any(is_strided(stage.space, access, lane) for access in accesses(stage.term))
 
     def _as_if_full(self, point: Point) -> Point:
@@ -249,7 +253,7 @@ class Accumulator:
             count(builder, values, shape, Point(), lambda place, _: visit(place))
 
         row_count, row_width = known(rows), known(width)
-        if row_count is None or row_width is None or row_count * row_width > _MOST_STORES_IN_LINE * lanes:
+        if row_count is None or row_width is None or row_count * row_width > heuristics.MOST_STORES_IN_LINE * lanes:
             run(Range((ZERO,), (rows * width,)), Shape(self.frame.target.lanes(self.type.size)))
             return
         for row in range(row_count):

@@ -94,7 +94,7 @@ def result_layout(frame: Frame, stage: Scheduled) -> tuple[Buffer, tuple[Express
     own = stage.initial.target.indices
     dimensions = [own.index(index) if index in own else -1 for index in source.indices]
     parts = _shared_parts(frame, operand, source.operand, dimensions)
-    return Buffer(None, (), parts), (sum((part.slots for part in parts), ZERO),)
+    return Buffer(None, (), parts), (sum((part.value_count for part in parts), ZERO),)
 
 
 def _shared_parts(frame: Frame, operand: Operand, owner: Operand, dimensions: Sequence[int]) -> tuple[PartView, ...]:

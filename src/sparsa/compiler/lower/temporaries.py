@@ -29,16 +29,16 @@ class Temporaries:
     frame: Frame
     plan: Plan
 
-    def __call__(self, move: LoweredLoop, point: Point, body: Body) -> None:
-        self._fill_all(self.plan.temporaries.get(move, ()), move, point, body)
+    def __call__(self, loop: LoweredLoop, point: Point, body: Body) -> None:
+        self._fill_all(self.plan.temporaries.get(loop, ()), loop, point, body)
 
     def _fill_all(self, pending: Sequence[Temporary], at: LoweredLoop, point: Point, body: Body) -> None:
         if not pending:
             body(point)
             return
         temporary, frame = pending[0], self.frame
-        emitter = LoopEmitter(frame, self.plan.stage, temporary.walked, presence(temporary.expression))
-        layout = emitter.ranges.layout(temporary.moves)
+        emitter = LoopEmitter(frame, self.plan.stage, temporary.iterated, presence(temporary.expression))
+        layout = emitter.ranges.layout(temporary.loops)
         element, extents = self._element(temporary), [extent for _, extent in layout]
         with frame.scratch(element, extents, "packed") as data:
 
@@ -47,16 +47,16 @@ class Temporaries:
                 frame.builder.store(data, inside.offset_in(layout), cast(value, element))
 
             def fill(start: Point, task: Expression | None = None) -> None:
-                run_copy(emitter, moves, start, store, temporary.walked)
+                run_copy(emitter, loops, start, store, temporary.iterated)
 
             self._clear_if_overrun(emitter, data, product(extents))
 
-            moves = self._reading_order(temporary)
-            threads_are_idle = any(move.opens_tasks for move in self.plan.moves[self.plan.moves.index(at) + 1 :])
-            if threads_are_idle and moves and moves[0].is_first:
+            loops = self._reading_order(temporary)
+            threads_are_idle = any(loop.opens_tasks for loop in self.plan.loops[self.plan.loops.index(at) + 1 :])
+            if threads_are_idle and loops and loops[0].is_first:
                 work: Expression = product(extents)
                 tasks = frame.builder.let(count_tasks(work, work, 1), "tasks")
-                in_tasks(emitter, moves[0], tasks, point, fill)
+                in_tasks(emitter, loops[0], tasks, point, fill)
             else:
                 fill(point)
             filled = replace(point, temporaries={**point.temporaries, temporary.expression: Packed(data, layout)})
@@ -64,7 +64,7 @@ class Temporaries:
 
     def _element(self, temporary: Temporary) -> Type:
         """A factor that a dot product broadcasts is widened here, once, and not at each use."""
-        stage, dot, lane = self.plan.stage, self.plan.intrinsic, self.plan.moves[-2:][0]
+        stage, dot, lane = self.plan.stage, self.plan.intrinsic, self.plan.loops[-2:][0]
         if dot and not lane.axes & stage.space.axes_of(temporary.expression):
             if dtype := (dot.factors(stage) or {}).get(temporary.expression):
                 return type_of(dtype)
@@ -73,10 +73,10 @@ class Temporaries:
     def _clear_if_overrun(self, emitter: LoopEmitter, data: Expression, size: Expression) -> None:
         """A dot product reads whole runs of terms, and a tile may read whole vectors, even where the last is short."""
         plan, builder, is_short = self.plan, self.frame.builder, FALSE
-        for move in plan.overrunning, plan.moves[-1] if plan.intrinsic else None:
-            if move and move.axis:
-                length = plan.stage.provenance.limit(move.loop.variable) or 1
-                is_short |= not_equal(emitter.ranges.shape[move.axis.coordinate.base.dimension] % length, 0)
+        for loop in plan.overrunning, plan.loops[-1] if plan.intrinsic else None:
+            if loop and loop.axis:
+                length = plan.stage.provenance.limit(loop.origin.variable) or 1
+                is_short |= not_equal(emitter.ranges.shape[loop.axis.coordinate.base.dimension] % length, 0)
         with builder.when(is_short):
             shape = Shape(self.frame.target.lanes(data.type.element.size))
             count(builder, Range((ZERO,), (size,)), shape, Point(), lambda place, _: builder.store(data, place, 0))
@@ -84,17 +84,19 @@ class Temporaries:
     def _reading_order(self, temporary: Temporary) -> Sequence[LoweredLoop]:
         """A plain array is read in its own storage order, as far as the vectorized loop allows."""
         access, space = temporary.expression, self.plan.stage.space
-        moves = temporary.moves
-        is_plain_array = isinstance(access, Access) and len(temporary.walked) == 1 and access.operand.structure is None
-        if not is_plain_array or not all(move.is_first and move.is_last and len(move.axes) == 1 for move in moves):
-            return moves
+        loops = temporary.loops
+        is_plain_array = (
+            isinstance(access, Access) and len(temporary.iterated) == 1 and access.operand.structure is None
+        )
+        if not is_plain_array or not all(loop.is_first and loop.is_last and len(loop.axes) == 1 for loop in loops):
+            return loops
         assert isinstance(access, Access)
         stored = [access.subscripts[dimension] for dimension in access.operand.order]
         if not all(isinstance(subscript, Index) for subscript in stored):
-            return moves
+            return loops
 
-        def depth(move: LoweredLoop) -> tuple[bool, bool, int]:
-            level = next(n for n, index in enumerate(stored) if move.axes <= space.axes_of(index))
-            return move.vectorized, bool(self.plan.intrinsic) and move is self.plan.moves[-1], level
+        def depth(loop: LoweredLoop) -> tuple[bool, bool, int]:
+            level = next(n for n, index in enumerate(stored) if loop.axes <= space.axes_of(index))
+            return loop.vectorized, bool(self.plan.intrinsic) and loop is self.plan.loops[-1], level
 
-        return sorted(moves, key=depth)
+        return sorted(loops, key=depth)

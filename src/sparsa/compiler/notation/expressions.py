@@ -21,7 +21,7 @@ Strides = Literal["packed", "unit", "any"]
 
 @dataclass(frozen=True, eq=False)
 class Structure:
-    """Stands for a set of index arrays. Operands with the same structure are walked once for all."""
+    """Stands for a set of index arrays. Operands with the same structure are iterated once for all."""
 
     density: float = 0.01  # in the call being traced; it only guides the order of contractions
     is_bags: bool = False  # whether each coordinate of its last level is its own position

@@ -21,8 +21,8 @@ def promote(*kinds: Kind) -> DType:
     if not any(map(is_bfloat16, dtypes)):
         return np.result_type(*dtypes, *numbers)
     # bfloat16 holds the same integer dtypes as float16 does, but neither of the two holds the other.
-    stand_in = _FLOAT32 if _FLOAT16 in dtypes else _FLOAT16
-    common = np.result_type(*(stand_in if is_bfloat16(dtype) else dtype for dtype in dtypes), *numbers)
+    placeholder = _FLOAT32 if _FLOAT16 in dtypes else _FLOAT16
+    common = np.result_type(*(placeholder if is_bfloat16(dtype) else dtype for dtype in dtypes), *numbers)
     return bfloat16_dtype() if common == _FLOAT16 else common
 
 

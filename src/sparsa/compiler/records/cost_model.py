@@ -17,7 +17,6 @@ from sparsa.compiler.schedule.strides import is_strided
 from sparsa.storage.profile import Profile
 
 CYCLE = 3e-10  # seconds
-_NEAREST_CACHE = 33 << 10
 _LINE_CYCLES = 0.5, 1.9, 4.0  # to load a line from the nearest cache, from the core's own, and from beyond
 _UNALIGNED = 1.5
 _ROW_CYCLES, _SORTED_ROW_CYCLES = 9.0, 4.0  # to start and leave a loop whose length is not known
@@ -25,9 +24,9 @@ _LATENCY = 4.0
 _LAUNCH_CYCLES = 3000.0
 
 
-def conversion_estimate(slots: float, itemsize: int, is_native: bool) -> float:
+def conversion_estimate(stored: float, itemsize: int, is_native: bool) -> float:
     """The seconds to move this many values."""
-    return CYCLE * (_LAUNCH_CYCLES + slots * (0.1 * itemsize if is_native else 4))
+    return CYCLE * (_LAUNCH_CYCLES + stored * (0.1 * itemsize if is_native else 4))
 
 
 def kernel_estimate(
@@ -40,22 +39,22 @@ def kernel_estimate(
 def count_copies(plan: Plan, target: Target) -> int:
     """About how many times the innermost body stands in the code."""
     lanes, copies = target.lanes(accumulator_dtype(plan.stage.term.dtype).itemsize), 1
-    for move in plan.moves[: -1 if plan.intrinsic else None]:
-        limit = (plan.stage.provenance.limit(move.span) if move.span else None) or 1
-        copies *= -(-limit // lanes) if move.vectorized else move.unroll or limit
-        if move.unroll == WHOLLY and any(not iterator.level.is_sorted for iterator in plan.stage.space.known_iterators):
+    for loop in plan.loops[: -1 if plan.intrinsic else None]:
+        limit = (plan.stage.provenance.limit(loop.span) if loop.span else None) or 1
+        copies *= -(-limit // lanes) if loop.vectorized else loop.unroll or limit
+        if loop.unroll == WHOLLY and any(not iterator.level.is_sorted for iterator in plan.stage.space.known_iterators):
             copies *= 2 ** (limit - 1)
     return copies
 
 
 class _Model:
     def __init__(self, plan: Plan, sizes: Sequence[int], profiles: Mapping[Structure, Profile], target: Target) -> None:
-        self.plan, self.stage, self.space, self.moves = plan, plan.stage, plan.stage.space, plan.moves
+        self.plan, self.stage, self.space, self.loops = plan, plan.stage, plan.stage.space, plan.loops
         self.sizes, self.profiles, self.target = sizes, profiles, target
-        self.walked = {move: plan.walked_by(move) for move in plan.moves}
+        self.iterated = {loop: plan.iterators_of(loop) for loop in plan.loops}
         self.lanes = target.lanes(accumulator_dtype(self.stage.term.dtype).itemsize)
-        self.vector = next((move for move in self.moves if move.vectorized), None)
-        self.trips = {move: self._trips(move) for move in self.moves}
+        self.vector = next((loop for loop in self.loops if loop.vectorized), None)
+        self.trips = {loop: self._trips(loop) for loop in self.loops}
 
     def _extent(self, variable: Variable) -> float:
         match self.stage.provenance.maker.get(variable):
@@ -78,56 +77,56 @@ class _Model:
         extent = max(1, iterator.coordinate.extent(self.sizes))
         return float(self._positions(iterator.parent) * (min(extent, 10) if iterator.is_sparse else extent))
 
-    def _trips(self, move: LoweredLoop) -> float:
-        if walked := self.walked[move]:
-            trips = sum(self._positions(iterator) / self._positions(iterator.parent) for iterator in walked)
+    def _trips(self, loop: LoweredLoop) -> float:
+        if iterated := self.iterated[loop]:
+            trips = sum(self._positions(iterator) / self._positions(iterator.parent) for iterator in iterated)
         else:
-            trips = self._extent(move.span) if move.span else 1
-        if self.plan.intrinsic and move is self.moves[-1]:
+            trips = self._extent(loop.span) if loop.span else 1
+        if self.plan.intrinsic and loop is self.loops[-1]:
             return 1
-        if move is self.plan.overrunning:
-            trips = self.stage.provenance.limit(move.loop.variable) or trips
-        return math.ceil(trips / self.lanes) if move.vectorized else trips
+        if loop is self.plan.overrunning:
+            trips = self.stage.provenance.limit(loop.origin.variable) or trips
+        return math.ceil(trips / self.lanes) if loop.vectorized else trips
 
-    def _points(self, moves: Sequence[LoweredLoop]) -> float:
-        return math.prod(self.trips[move] for move in moves)
+    def _points(self, loops: Sequence[LoweredLoop]) -> float:
+        return math.prod(self.trips[loop] for loop in loops)
 
     def cycles(self, threads: int) -> float:
-        plan, points = self.plan, self._points(self.moves)
+        plan, points = self.plan, self._points(self.loops)
         parts = evaluated(self.stage.term)
-        converts = (isinstance(part, Cast) and not plan.intrinsic and self.moves[-1] is self.vector for part in parts)
+        converts = (isinstance(part, Cast) and not plan.intrinsic and self.loops[-1] is self.vector for part in parts)
         operations = max(1, sum(isinstance(part, Apply) for part in parts) + any(converts))
         operations *= plan.intrinsic.depth**1.3 if plan.intrinsic and not self.target.has_byte_dots else 1
-        held = [move for move in plan.tile if move.vectorized or move.unroll == WHOLLY]
-        totals = self._points(held) * max((m.unroll or 1 for m in self.moves if m not in plan.tile), default=1)
+        held = [loop for loop in plan.tile if loop.vectorized or loop.unroll == WHOLLY]
+        totals = self._points(held) * max((m.unroll or 1 for m in self.loops if m not in plan.tile), default=1)
         latency = _LATENCY / max(1, min(totals, 8)) if self.stage.reduction else 0
         loads = sum(self._loads(part) for part in parts if isinstance(part, Access) and part.subscripts)
         lesser, greater = sorted([points * max(operations / 2, latency), loads])  # they never overlap fully
         work = greater + lesser / 3 + self._loops() + self._stores() + self._packing()
-        place = next((number for number, move in enumerate(self.moves) if move.opens_tasks), None)
+        place = next((number for number, loop in enumerate(self.loops) if loop.opens_tasks), None)
         if place is None:
             return work
         if plan.ranged:
-            return min(work, work / threads + _LAUNCH_CYCLES + 2 * _ROW_CYCLES * self._points(self.moves[:place]))
-        tasks = max(1, self._extent(self.moves[place].loop.variable))
+            return min(work, work / threads + _LAUNCH_CYCLES + 2 * _ROW_CYCLES * self._points(self.loops[:place]))
+        tasks = max(1, self._extent(self.loops[place].origin.variable))
         share = math.ceil(tasks / threads) / tasks
-        if self.vector and self.moves[place].axes == self.vector.axes and self.moves[place] is not self.vector:
+        if self.vector and self.loops[place].axes == self.vector.axes and self.loops[place] is not self.vector:
             work += self._stores() / 2  # threads that write neighbouring lines prefetch each other's
-        return min(work, work * share + _LAUNCH_CYCLES * self._points(self.moves[:place]))
+        return min(work, work * share + _LAUNCH_CYCLES * self._points(self.loops[:place]))
 
     def _loops(self) -> float:
         is_sorted = any(axis.coordinate.base.permuted for axis in self.space.axes)
         cycles = 0.0
-        for number, move in enumerate(self.moves):
-            if move.unroll != WHOLLY and (walked := self.walked[move]):
-                entries, steps = self._points(self.moves[:number]), self.trips[move]
+        for number, loop in enumerate(self.loops):
+            if loop.unroll != WHOLLY and (iterated := self.iterated[loop]):
+                entries, steps = self._points(self.loops[:number]), self.trips[loop]
                 groups = (
-                    1 if walked[0].level.is_sorted else min(steps, 2 ** self._extent(self.moves[number + 1].variable))
+                    1 if iterated[0].level.is_sorted else min(steps, 2 ** self._extent(self.loops[number + 1].variable))
                 )
                 cycles += entries * (groups * (_SORTED_ROW_CYCLES if is_sorted else _ROW_CYCLES) + steps * 0.3)
-                coordinate_bytes = entries * steps * walked[0].level.index_dtype.itemsize
+                coordinate_bytes = entries * steps * iterated[0].level.index_dtype.itemsize
                 cycles += self._streamed(
-                    coordinate_bytes * (self.lanes if self.vector in self.moves[: number + 1] else 1)
+                    coordinate_bytes * (self.lanes if self.vector in self.loops[: number + 1] else 1)
                 )
         return cycles
 
@@ -136,10 +135,10 @@ class _Model:
 
     def _loads(self, access: Access) -> float:
         axes = self.space.axes_of(access)
-        used = [move for move in self.moves if move.axes & axes]
+        used = [lowered for lowered in self.loops if lowered.axes & axes]
         if not used:
             return 0
-        above = [m for m in self.moves[: self.moves.index(used[-1]) + 1] if m in used or m.unroll != WHOLLY]
+        above = [m for m in self.loops[: self.loops.index(used[-1]) + 1] if m in used or m.unroll != WHOLLY]
         count = self._points(above)
         is_packed = any(access in loop.temporaries for loop in self.stage.loops)
         vector = self.vector if self.vector in used else None
@@ -149,7 +148,7 @@ class _Model:
                 count * 0.5 + self._streamed(count * each * (self.lanes if vector else 1)) * access.operand.has_values
             )
         factor = _UNALIGNED if vector and not (is_packed or access.operand.structure) else 1.0
-        gathers = self.vector is not None and any(map(self.walked.get, self.moves[self.moves.index(self.vector) :]))
+        gathers = self.vector is not None and any(map(self.iterated.get, self.loops[self.loops.index(self.vector) :]))
         if (
             vector
             and vector.axis
@@ -157,23 +156,24 @@ class _Model:
             and is_strided(self.space, access, vector.axis)
         ):
             factor = self.lanes
-        elif gathers and any(map(self.walked.get, used)):
+        elif gathers and any(map(self.iterated.get, used)):
             factor = self.lanes * (1.0 if self.target.gathers_fast([access.dtype]) else 2.0)
         # What is read between one use and the next decides which cache it comes from.
-        again = max((self.moves.index(m) for m in above if m not in used and self.trips[m] > 1), default=-1)
-        between = [move for move in used if self.moves.index(move) > again]
-        size = access.dtype.itemsize * math.prod(self._extent(move.span) for move in between if move.span)
-        line = _LINE_CYCLES[(size > _NEAREST_CACHE) + (size > self.target.cache_bytes * 0.75)]
-        if pickers := [
-            t.operand.structure for m in between for t in self.walked[m] if t.operand.structure in self.profiles
+        again = max((self.loops.index(m) for m in above if m not in used and self.trips[m] > 1), default=-1)
+        between = [lowered for lowered in used if self.loops.index(lowered) > again]
+        size = access.dtype.itemsize * math.prod(self._extent(lowered.span) for lowered in between if lowered.span)
+        nearest = self.target.nearest_cache_bytes + 1024  # a tile of just its size still mostly hits
+        line = _LINE_CYCLES[(size > nearest) + (size > self.target.cache_bytes * 0.75)]
+        if gatherers := [
+            t.operand.structure for m in between for t in self.iterated[m] if t.operand.structure in self.profiles
         ]:
-            assert pickers[0] is not None
-            profile = self.profiles[pickers[0]]
+            assert gatherers[0] is not None
+            profile = self.profiles[gatherers[0]]
             row = access.dtype.itemsize * math.prod(
-                self._extent(m.span) for m in between if m.span and not self.walked[m]
+                self._extent(m.span) for m in between if m.span and not self.iterated[m]
             )
             near = min(size, row * profile.columns_nearby)
-            for room, cycles in (self.target.cache_bytes * 0.75, _LINE_CYCLES[1]), (_NEAREST_CACHE, _LINE_CYCLES[0]):
+            for room, cycles in (self.target.cache_bytes * 0.75, _LINE_CYCLES[1]), (nearest, _LINE_CYCLES[0]):
                 line -= max(0, line - cycles) * max(profile.reuse * room / max(near, room), room / max(size, room))
         elif not vector:
             line = _LINE_CYCLES[0]
@@ -181,9 +181,11 @@ class _Model:
 
     def _stores(self) -> float:
         plan, target = self.plan, self.stage.target
-        count = self._points(self.moves[: plan.inner]) * self._points(plan.tile)
+        count = self._points(self.loops[: plan.inner]) * self._points(plan.tile)
         if self.vector and self.vector.axis and is_strided(self.space, target, self.vector.axis):
-            is_full = self._extent(self.vector.loop.variable) == self.stage.provenance.limit(self.vector.loop.variable)
+            is_full = self._extent(self.vector.origin.variable) == self.stage.provenance.limit(
+                self.vector.origin.variable
+            )
             count *= 5 if len(plan.tile) > 1 and is_full and not plan.scatters else self.lanes
         return count * (1 + self._line(target) * (2.5 if plan.scatters else 1))
 
@@ -194,11 +196,11 @@ class _Model:
 
     def _packing(self) -> float:
         return sum(
-            self._points(self.moves[: self.moves.index(move) + 1])
-            * math.prod(self._extent(inner.span) for inner in temporary.moves if inner.span)
-            * max(1 + 3 * self._line(access) for access in temporary.walked)
-            / (self.lanes if any(inner.vectorized for inner in temporary.moves) else 4)
-            for move, temporaries in self.plan.temporaries.items()
+            self._points(self.loops[: self.loops.index(loop) + 1])
+            * math.prod(self._extent(inner.span) for inner in temporary.loops if inner.span)
+            * max(1 + 3 * self._line(access) for access in temporary.iterated)
+            / (self.lanes if any(inner.vectorized for inner in temporary.loops) else 4)
+            for loop, temporaries in self.plan.temporaries.items()
             for temporary in temporaries
-            if temporary.walked
+            if temporary.iterated
         )

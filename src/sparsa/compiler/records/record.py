@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from sparsa import heuristics
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.formats.format import AnyFormat, parse_format
 from sparsa.compiler.schedule.schedule import Schedule
 from sparsa.errors import SparsaError
 
 VERSION = 1
-# How far a situation may be from a record's, for each size and for each measure in a pattern's sketch.
-_SIZE_REACH = 2.0
-_SKETCH_REACH = 2.0, 0.75, 2.0
 
 Layout = tuple[tuple[int, AnyFormat], ...]  # the operands that change format, by number; the result is zero
 
@@ -70,9 +68,11 @@ class Record:
             return None
         if any(is_fixed and a != b for a, b, is_fixed in zip(own.sizes, situation.sizes, fixed)):
             return None
-        gaps = [math.log2(max(a, 1) / max(b, 1)) / _SIZE_REACH for a, b in zip(own.sizes, situation.sizes)]
+        gaps = [
+            math.log2(max(a, 1) / max(b, 1)) / heuristics.RECORD_SIZE_REACH for a, b in zip(own.sizes, situation.sizes)
+        ]
         for mine, theirs in zip(own.sketches, situation.sketches):
-            gaps += ((a - b) / reach for a, b, reach in zip(mine, theirs, _SKETCH_REACH))
+            gaps += ((a - b) / reach for a, b, reach in zip(mine, theirs, heuristics.RECORD_SKETCH_REACH))
         if any(abs(gap) > 1 for gap in gaps):
             return None
         return (

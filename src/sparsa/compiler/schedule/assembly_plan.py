@@ -16,9 +16,9 @@ from sparsa.errors import ScheduleError
 class Assembly:
     """The result has dense levels, then compressed ones, then dense ones again.
 
-    `levels` holds the moves that give the coordinates of each level up to the last compressed one.
-    If a reduction encloses that level, its moves include the reduction's, and fill a workspace.
-    The `block` moves compute what is stored under one of its coordinates.
+    `levels` holds the loops that give the coordinates of each level up to the last compressed one.
+    If a reduction encloses that level, its loops include the reduction's, and fill a workspace.
+    The `block` loops compute what is stored under one of its coordinates.
     """
 
     axes: tuple[Axis, ...]
@@ -27,26 +27,26 @@ class Assembly:
     has_workspace: bool
 
 
-def _ascends(provenance: Provenance, moves: Sequence[LoweredLoop]) -> bool:
+def _ascends(provenance: Provenance, loops: Sequence[LoweredLoop]) -> bool:
     """Whether, for each split, all of its outer piece is counted before any of its inner piece."""
-    ancestries = [provenance.ancestry(move.variable) for move in moves]
+    ancestries = [provenance.ancestry(loop.variable) for loop in loops]
     for cut in (relation for relation in provenance.relations if isinstance(relation, Cut)):
         is_inner = [cut.inner in own for own in ancestries if (cut.inner in own) != (cut.outer in own)]
         if is_inner != sorted(is_inner):
             return False
-    return not any(move.single for move in moves)
+    return not any(loop.single for loop in loops)
 
 
-def plan_assembly(stage: Stage, moves: Sequence[LoweredLoop]) -> Assembly:
+def plan_assembly(stage: Stage, loops: Sequence[LoweredLoop]) -> Assembly:
     name, format = stage.target.operand.name, part_format(stage.target.operand, 0)
     axes = tuple(stage.space.axis_at[c] for c in level_coordinates(stage.target, stage.space.indices))
     last = max(depth for depth, level in enumerate(format.levels) if level.stores_coordinates)
-    rest, levels = list(moves), []
+    rest, levels = list(loops), []
     has_workspace = False
     for depth, axis in enumerate(axes[: last + 1]):
-        end = next(number for number, move in enumerate(rest) if move.variable is axis) + 1
-        in_order = all(move.axes == {axis} for move in rest[:end]) and _ascends(stage.provenance, rest[:end])
-        if not in_order and depth == len(axes) - 1 and not any(move.axes & set(axes[:depth]) for move in rest):
+        end = next(number for number, loop in enumerate(rest) if loop.variable is axis) + 1
+        in_order = all(loop.axes == {axis} for loop in rest[:end]) and _ascends(stage.provenance, rest[:end])
+        if not in_order and depth == len(axes) - 1 and not any(loop.axes & set(axes[:depth]) for loop in rest):
             has_workspace, end = True, len(rest)
         elif not in_order:
             order = ", ".join(repr(axis.name) for axis in axes[: last + 1])
@@ -56,13 +56,13 @@ def plan_assembly(stage: Stage, moves: Sequence[LoweredLoop]) -> Assembly:
             )
         levels.append(tuple(rest[:end]))
         rest = rest[end:]
-    for move in moves:
-        if move.vectorized and move not in rest:
+    for loop in loops:
+        if loop.vectorized and loop not in rest:
             raise ScheduleError(
-                f"{move.loop.name!r} adds entries to {name} one by one. Vectorize a loop under its sparse levels."
+                f"{loop.origin.name!r} adds entries to {name} one by one. Vectorize a loop under its sparse levels."
             )
-        alone = stage.provenance.axes(move.loop.variable) == axes[:1]
-        if move.opens_tasks and not (move is moves[0] and alone and not (has_workspace and last == 0)):
+        alone = stage.provenance.axes(loop.origin.variable) == axes[:1]
+        if loop.opens_tasks and not (loop is loops[0] and alone and not (has_workspace and last == 0)):
             raise ScheduleError(
                 f"each task builds a separate run of the pattern of {name}, so only an outermost loop over "
                 f"{axes[0].name!r} alone can be parallel. Or ask for format='dense'."

@@ -20,7 +20,7 @@ def flat_access(stage: Stage) -> Access | None:
     order = [space.indices[axis.coordinate.base.dimension] for axis in space.axes]
     first, chain = touched[0], space.chain(touched[0])
     if not chain:
-        is_flat = not space.iterators(stage.walked) and all(
+        is_flat = not space.iterators(stage.iterated) and all(
             access.operand.strides == "packed" and [access.subscripts[d] for d in access.operand.order] == order
             for access in touched
         )
@@ -33,7 +33,7 @@ def flat_access(stage: Stage) -> Access | None:
             and not any(iterator.level.has_padding for iterator in chain)
             and all(iterator.level.is_contiguous for iterator in chain)
             and all(space.chain(access) == chain for access in touched)
-            and space.iterators(stage.walked) == chain
+            and space.iterators(stage.iterated) == chain
         )
     return first if is_flat else None
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.compiler.notation.expressions import Access, Cast, DType, Expression, Index, accesses, factors_of
 from sparsa.compiler.notation.notation_printer import show
 from sparsa.compiler.notation.promotion import is_inexact
@@ -17,8 +18,6 @@ from sparsa.compiler.schedule.nest import WHOLLY, Loop, Stage
 from sparsa.compiler.schedule.provenance import Axis, Cut
 from sparsa.compiler.schedule.space import part_format
 from sparsa.errors import ScheduleError
-
-LARGEST_TILE = 1024  # elements, of an accumulator that nobody asked for
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,10 @@ class RegisterTile(Intrinsic):
             raise ScheduleError(f"the extent of {name!r} is not a constant. Split it, and keep the inner piece inside.")
         own = stage.space.axes_of(stage.target)
         size = math.prod(n or 1 for n, loop in zip(limits, nest) if own & set(stage.provenance.axes(loop.variable)))
-        if size > LARGEST_TILE:
-            raise ScheduleError(f"a tile of {size} totals cannot stay in registers. Split to at most {LARGEST_TILE}.")
+        if size > heuristics.LARGEST_TILE:
+            raise ScheduleError(
+                f"a tile of {size} totals cannot stay in registers. Split to at most {heuristics.LARGEST_TILE}."
+            )
         return [*(replace(loop, unroll=WHOLLY) for loop in nest[:-1]), replace(nest[-1], vectorized=True)]
 
 
@@ -95,14 +96,14 @@ class DotProduct(Intrinsic):
         is_split = lane in stage.space.axes_of(first) and lane not in stage.space.axes_of(second)
         return DotOperands(first, second) if is_split else None
 
-    def check(self, stage: Stage, moves: Sequence[LoweredLoop]) -> None:
+    def check(self, stage: Stage, loops: Sequence[LoweredLoop]) -> None:
         if self.factors(stage) is None:
             raise ScheduleError(
                 f"{self.name} computes {self.definition}, and this is {show(stage.value)}. Use vectorize instead."
             )
-        if len(moves) < 2 or moves[-2].loop.intrinsic is not self:
+        if len(loops) < 2 or loops[-2].origin.intrinsic is not self:
             raise ScheduleError(self._loop_fault())
-        (lane, width), (depth, terms) = (self._whole_tile(stage, move) for move in moves[-2:])
+        (lane, width), (depth, terms) = (self._whole_tile(stage, lowered) for lowered in loops[-2:])
         own, operands = stage.space.axes_of(stage.target), self.operands(stage, lane)
         if width % self.lanes or terms != self.depth or lane not in own or depth in own or operands is None:
             raise ScheduleError(self._loop_fault())
@@ -122,14 +123,14 @@ class DotProduct(Intrinsic):
                     f"so. Cache it, or use a format such as nc{self.lanes}n{self.depth}c."
                 )
 
-    def _whole_tile(self, stage: Stage, move: LoweredLoop) -> tuple[Axis, int]:
-        """The axis of a move whose tiles start at multiples of their length, and that length."""
-        axis, maker = move.axis, stage.provenance.maker.get(move.loop.variable)
-        if axis and not move.single and axis.coordinate.divisor == 1 and not axis.coordinate.base.permuted:
-            is_piece = isinstance(maker, Cut) and maker.whole is axis and maker.inner is move.loop.variable
+    def _whole_tile(self, stage: Stage, loop: LoweredLoop) -> tuple[Axis, int]:
+        """The axis of a loop whose tiles start at multiples of their length, and that length."""
+        axis, maker = loop.axis, stage.provenance.maker.get(loop.origin.variable)
+        if axis and not loop.single and axis.coordinate.divisor == 1 and not axis.coordinate.base.permuted:
+            is_piece = isinstance(maker, Cut) and maker.whole is axis and maker.inner is loop.origin.variable
             length = maker.size if is_piece and isinstance(maker, Cut) else None if maker else axis.extent
             if length and axis.coordinate.base.other is None and (axis.coordinate.modulus or 0) % length == 0:
-                if stage.provenance.limit(move.loop.variable) == length:
+                if stage.provenance.limit(loop.origin.variable) == length:
                     return axis, length
         raise ScheduleError(self._loop_fault())
 

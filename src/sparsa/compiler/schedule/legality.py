@@ -19,9 +19,9 @@ def names(axes: frozenset[Axis] | set[Axis]) -> str:
     return " and ".join(sorted(repr(axis.name) for axis in axes))
 
 
-def walkers(space: Space, iterators: Sequence[LevelIterator], axis: Axis) -> list[LevelIterator]:
+def level_iterators(space: Space, iterators: Sequence[LevelIterator], axis: Axis) -> list[LevelIterator]:
     """The sparse levels that a loop over this axis goes through, as opposed to searching afterwards."""
-    on_axis = (iterator for iterator in iterators if space.is_walked(iterator, axis))
+    on_axis = (iterator for iterator in iterators if space.is_iterated(iterator, axis))
     found = [iterator for iterator in on_axis if axis not in space.axes_for(iterator.parent)]
     # A level with repeats cannot be merged. It leads, and the others are searched.
     return [iterator for iterator in found if not iterator.level.is_unique] or found
@@ -32,35 +32,35 @@ def is_driven_by(space: Space, formula: Presence, iterators: Sequence[LevelItera
     return not holds(formula, lambda access: not any(iterator in iterators for iterator in space.chain(access)))
 
 
-def merges(stage: Stage, move: LoweredLoop, formula: Presence) -> bool:
-    if move.axis is None or move.positions:
+def merges(stage: Stage, loop: LoweredLoop, formula: Presence) -> bool:
+    if loop.axis is None or loop.positions:
         return False
-    found = walkers(stage.space, stage.space.iterators(stage.walked), move.axis)
+    found = level_iterators(stage.space, stage.space.iterators(stage.iterated), loop.axis)
     return len(found) > 1 or (len(found) == 1 and not is_driven_by(stage.space, formula, found))
 
 
 def gathered(stage: Stage, axis: Axis) -> list[Access]:
-    """What a walk of a sparse level reads or writes by the coordinates that it finds."""
+    """What a loop over a sparse level reads or writes by the coordinates that it finds."""
     space = stage.space
-    found = walkers(space, space.iterators(stage.walked), axis)
+    found = level_iterators(space, space.iterators(stage.iterated), axis)
     touched = [part for part in evaluated(stage.term) if isinstance(part, Access)] + [stage.target]
     return [a for a in touched if found and axis in space.axes_of(a) and space.chain(a)[-1:] != (found[0],)]
 
 
-def has_repeats(stage: Stage, move: LoweredLoop, own: bool = False) -> bool:
-    """Whether the move may meet one coordinate several times, among the target's own entries or another's."""
+def has_repeats(stage: Stage, loop: LoweredLoop, own: bool = False) -> bool:
+    """Whether the loop may meet one coordinate several times, among the target's own entries or another's."""
     iterators = [
-        t for t in stage.space.iterators(stage.walked) if (t in stage.own_iterators) == own and not t.level.is_unique
+        t for t in stage.space.iterators(stage.iterated) if (t in stage.own_iterators) == own and not t.level.is_unique
     ]
-    return any(stage.space.axis_at[iterator.coordinate] in move.axes for iterator in iterators)
+    return any(stage.space.axis_at[iterator.coordinate] in loop.axes for iterator in iterators)
 
 
 def gains_by_runs(stage: Stage, iterator: LevelIterator) -> bool:
-    """Whether a level has one slot for each repeat of the coordinate above, and a loop over those could be a row's."""
+    """Whether a level has a position for each repeat of the coordinate above, so that its loop could be a row's."""
     parent, space = iterator.parent, stage.space
     if not (iterator.level.is_single and parent and not parent.level.is_unique and not parent.level.has_padding):
         return False
-    is_alone = all(iterator in space.chain(access) for access in stage.walked if access.operand.is_sparse)
+    is_alone = all(iterator in space.chain(access) for access in stage.iterated if access.operand.is_sparse)
     is_summed = space.axis_at.get(iterator.coordinate) not in space.axes_of(stage.target)
     return (
         is_alone and parent.level.is_sorted and not stage.assembles and (is_summed or iterator in stage.own_iterators)
@@ -79,76 +79,77 @@ def colliding_axes(stage: Stage) -> frozenset[Axis]:
     return stage.space.axes_of(*indices)
 
 
-def check_order(stage: Stage, moves: Sequence[LoweredLoop]) -> None:
+def check_order(stage: Stage, loops: Sequence[LoweredLoop]) -> None:
     space, bound = stage.space, set[Axis]()
-    iterators = space.iterators(stage.walked)
+    iterators = space.iterators(stage.iterated)
     if len({iterator.operand.structure for iterator in iterators if not iterator.level.is_unique}) > 1:
         raise CompilerError("two patterns with repeats meet in one stage")
-    for move in moves:
-        for relation in stage.provenance.positions(move.loop.variable) if move.is_first else ():
+    for loop in loops:
+        for relation in stage.provenance.positions(loop.origin.variable) if loop.is_first else ():
             if missing := space.axes_for(space.chain(relation.access)[relation.depths[0]].parent) - bound:
                 raise ScheduleError(
-                    f"{move.loop.name!r} counts the entries of {relation.access.operand.name} under {names(missing)}, "
+                    f"{loop.origin.name!r} counts the entries of {relation.access.operand.name} "
+                    f"under {names(missing)}, "
                     f"so it must lie inside every loop over {names(missing)}. To count across them, fuse first and "
                     "take pos of the fused loop."
                 )
-        if move.axis is None:
+        if loop.axis is None:
             continue
-        for iterator in (iterator for iterator in iterators if space.is_walked(iterator, move.axis)):
-            if missing := space.axes_for(iterator.parent) - bound - {move.axis}:
+        for iterator in (iterator for iterator in iterators if space.is_iterated(iterator, loop.axis)):
+            if missing := space.axes_for(iterator.parent) - bound - {loop.axis}:
                 raise ScheduleError(
-                    f"{iterator.operand.name} stores {move.axis.name!r} in a {iterator.level.keyword} level under "
+                    f"{iterator.operand.name} stores {loop.axis.name!r} in a {iterator.level.keyword} level under "
                     f"{names(missing)}, so its last loop must lie inside every loop over {names(missing)}. Split "
-                    f"{move.axis.name!r} and move only the outer piece, or give {iterator.operand.name} a format that "
-                    f"stores {move.axis.name!r} first."
+                    f"{loop.axis.name!r} and move only the outer piece, or give {iterator.operand.name} a format that "
+                    f"stores {loop.axis.name!r} first."
                 )
-        bound.add(move.axis)
+        bound.add(loop.axis)
 
 
-def check_marks(stage: Stage, moves: Sequence[LoweredLoop], formulas: Sequence[Presence]) -> None:
-    """`formulas` gives the one that drives each move."""
+def check_marks(stage: Stage, loops: Sequence[LoweredLoop], formulas: Sequence[Presence]) -> None:
+    """`formulas` gives the one that drives each loop."""
     parallel = [loop.name for loop in stage.loops if loop.parallel]
     if len(parallel) > 1:
         raise ScheduleError(f"only one loop can be parallel. Fuse {parallel[0]!r} and {parallel[1]!r} first.")
     copies = 1
-    for move, formula in zip(moves, formulas):
-        name = move.loop.name
-        if (move.vectorized or move.unroll != 1) and merges(stage, move, formula):
-            operands = dict.fromkeys(access.operand.name for access in stage.walked if access.operand.is_sparse)
+    for lowered, formula in zip(loops, formulas):
+        name = lowered.origin.name
+        if (lowered.vectorized or lowered.unroll != 1) and merges(stage, lowered, formula):
+            operands = dict.fromkeys(access.operand.name for access in stage.iterated if access.operand.is_sparse)
             raise ScheduleError(
                 f"{name!r} merges the coordinates of {' and '.join(operands)}, so each iteration depends on the "
                 "last. Unroll or vectorize a loop over a dense dimension instead."
             )
-        if move.vectorized:
-            _check_vector(stage, move, moves[moves.index(move) + 1 :])
-        limit = stage.provenance.limit(move.span) if move.span else None
-        if move.unroll == WHOLLY and limit is None:
+        if lowered.vectorized:
+            _check_vector(stage, lowered, loops[loops.index(lowered) + 1 :])
+        limit = stage.provenance.limit(lowered.span) if lowered.span else None
+        if lowered.unroll == WHOLLY and limit is None:
             raise ScheduleError(
                 f"the extent of {name!r} is not a constant. Give unroll a factor, or split or bound {name!r} first."
             )
-        copies *= -(-(limit or 1) // (16 if move.vectorized else 1)) if move.unroll == WHOLLY else move.unroll
+        copies *= -(-(limit or 1) // (16 if lowered.vectorized else 1)) if lowered.unroll == WHOLLY else lowered.unroll
         if copies > MOST_COPIES:
             raise ScheduleError(
                 f"unrolling {name!r} would copy the body over {MOST_COPIES} times. Use a smaller factor."
             )
 
 
-def _check_vector(stage: Stage, move: LoweredLoop, inside: Sequence[LoweredLoop]) -> None:
-    name, target, own = move.loop.name, stage.target, stage.space.axes_of(stage.target)
-    is_reduction = move.axes <= own and not stage.assembles and not any(inner.axes & own for inner in inside)
-    is_plain = all(m.loop is not move.loop and not (m.loop.vectorized or m.loop.parallel) for m in inside)
-    has_temporaries = any(m.loop.temporaries or m.loop.accumulates or m.loop.prefetches for m in inside)
+def _check_vector(stage: Stage, loop: LoweredLoop, inside: Sequence[LoweredLoop]) -> None:
+    name, target, own = loop.origin.name, stage.target, stage.space.axes_of(stage.target)
+    is_reduction = loop.axes <= own and not stage.assembles and not any(inner.axes & own for inner in inside)
+    is_plain = all(m.origin is not loop.origin and not (m.origin.vectorized or m.origin.parallel) for m in inside)
+    has_temporaries = any(m.origin.temporaries or m.origin.accumulates or m.origin.prefetches for m in inside)
     if (
         (inside and not (is_reduction and is_plain))
         or has_temporaries
-        or move.loop.temporaries
-        or move.loop.accumulates
+        or loop.origin.temporaries
+        or loop.origin.accumulates
     ):
         raise ScheduleError(
             f"{name!r} is vectorized, so no temporary can lie inside it, and no loops but those of a reduction for "
             "each lane. Reorder it to be innermost; of a split, vectorize the inner piece."
         )
-    if move.axes & colliding_axes(stage) or (move.axes & stage.space.axes_of(target) and has_repeats(stage, move)):
+    if loop.axes & colliding_axes(stage) or (loop.axes & stage.space.axes_of(target) and has_repeats(stage, loop)):
         raise ScheduleError(
             f"an id or coordinate may repeat along {name!r}, so two lanes could update one element of "
             f"{target.operand.name}. Unroll {name!r} instead."

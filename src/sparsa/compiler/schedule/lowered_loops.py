@@ -1,7 +1,7 @@
-"""Expands a stage's loops into moves, each of which becomes one loop of generated code.
+"""Expands a stage's scheduled loops into lowered loops, each of which becomes one loop of generated code.
 
-A move either *counts* through a piece of a split, or *walks* an axis over the range that the pieces
-around it leave. A fused loop is a move for each of its halves, so nothing divides per iteration.
+A lowered loop either *counts* through a piece of a split, or *iterates* over an axis, within the range that the pieces
+around it leave. A fused loop becomes one for each of its halves, so nothing divides at each iteration.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from sparsa.compiler.schedule.provenance import Axis, Cut, Fusion, Positions, Pr
 
 @dataclass(frozen=True, eq=False)
 class LoweredLoop:
-    loop: Loop
-    variable: Variable  # an axis that is walked, or a piece that is counted
-    span: Variable | None  # the variable that numbers this move's iterations, if there is one
+    origin: Loop  # the scheduled loop that it is all or part of
+    variable: Variable  # an axis that is iterated, or a piece that is counted
+    span: Variable | None  # the variable that numbers this loop's iterations, if there is one
     axes: frozenset[Axis]  # the axes along which it moves
-    positions: Positions | None = None  # the stored entries that it walks
+    positions: Positions | None = None  # the stored entries that it iterates over
     single: bool = False  # at most one iteration: all the pieces of its variable are known already
     is_flat: bool = False  # whether it counts through every stored value, and finds no coordinates
     is_first: bool = False  # of its loop
@@ -33,15 +33,15 @@ class LoweredLoop:
 
     @property
     def vectorized(self) -> bool:
-        return self.is_marked and self.loop.vectorized
+        return self.is_marked and self.origin.vectorized
 
     @property
     def unroll(self) -> int:
-        return self.loop.unroll if self.is_marked else 1
+        return self.origin.unroll if self.is_marked else 1
 
     @property
     def opens_tasks(self) -> bool:
-        return self.is_first and self.loop.parallel
+        return self.is_first and self.origin.parallel
 
 
 def expand(stage: Stage) -> tuple[LoweredLoop, ...]:
@@ -53,21 +53,21 @@ def expand(stage: Stage) -> tuple[LoweredLoop, ...]:
             ),
         )
     known: set[Variable] = set()
-    moves: list[LoweredLoop] = []
+    loops: list[LoweredLoop] = []
     for loop in stage.loops:
         own = list(_resolve(stage.provenance, known, loop, loop.variable, loop.variable))
-        marked = max(number for number, move in enumerate(own) if not move.single)
-        for number, move in enumerate(own):
-            moves.append(
-                replace(move, is_first=number == 0, is_last=number == len(own) - 1, is_marked=number == marked)
+        marked = max(number for number, lowered in enumerate(own) if not lowered.single)
+        for number, lowered in enumerate(own):
+            loops.append(
+                replace(lowered, is_first=number == 0, is_last=number == len(own) - 1, is_marked=number == marked)
             )
-    return tuple(moves)
+    return tuple(loops)
 
 
 def _resolve(
     provenance: Provenance, known: set[Variable], loop: Loop, variable: Variable, span: Variable | None
 ) -> Iterator[LoweredLoop]:
-    """The moves that bind a variable whose range has become known. With no span, that range is one value."""
+    """The loops that bind a variable whose range has become known. With no span, that range is one value."""
     known.add(variable)
     own = LoweredLoop(loop, variable, span, frozenset(provenance.axes(variable)), single=span is None)
     match provenance.maker.get(variable):

@@ -14,7 +14,7 @@ class PrefetchRule(NamedTuple):
     """A prefetch is issued if its operand is over `least_bytes`, or over `least_for_short_rows` if a row is a line at
     most.
 
-    `level` is the sparse one that its loop walks. If that `is_sampled`, a banded pattern gets no prefetches.
+    `level` is the sparse one that its loop iterates over. If that `is_sampled`, a banded pattern gets no prefetches.
     """
 
     prefetch: Prefetch

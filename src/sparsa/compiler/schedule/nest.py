@@ -78,7 +78,7 @@ class Stage:
         return both(self.coverage, presence(self.term))
 
     @functools.cached_property
-    def walked(self) -> list[Access]:
+    def iterated(self) -> list[Access]:
         """The accesses whose levels the loops go through."""
         return accesses(self.value) if self.assembles else accesses(self.value, self.target)
 
@@ -95,5 +95,5 @@ class Stage:
     @property
     def shares_target(self) -> bool:
         """Whether the stages for a composite's other parts fold into the same elements."""
-        composites = [isinstance(access.operand.format, Composite) for access in self.walked]
+        composites = [isinstance(access.operand.format, Composite) for access in self.iterated]
         return any(composites) and not isinstance(self.target.operand.format, Composite)

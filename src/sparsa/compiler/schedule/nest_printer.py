@@ -48,26 +48,26 @@ def format_plan(plan: Plan) -> str:
         through = ", through a workspace" if plan.assembly.has_workspace else ""
         line(f"# {stage.target.operand.name}: a new pattern{through}")
     elif plan.panels:
-        line(f"# the first {plan.panels.loop.name} overwrites {stage.target.operand.name}")
+        line(f"# the first {plan.panels.origin.name} overwrites {stage.target.operand.name}")
     elif plan.needs_fill:
         line(f"{stage.target.operand.name}[...] = {reduction.identity.value if reduction else 0}")
     if plan.privatised:
         unit = "block" if stage.is_bound else "task"
         line(f"# each {unit} has its own {stage.target.operand.name}; they are combined in order")
     if plan.ranged:
-        line(f"# each task runs all the loops, for its own range of {plan.ranged.loop.name}")
+        line(f"# each task runs all the loops, for its own range of {plan.ranged.origin.name}")
     write_depth = None
-    for number, move in enumerate(plan.moves):
+    for number, loop in enumerate(plan.loops):
         if reduction and number == plan.inner:
-            line(f"total[{','.join(m.loop.name for m in plan.tile)}] = {reduction.identity.value}".replace("[]", ""))
+            line(f"total[{','.join(m.origin.name for m in plan.tile)}] = {reduction.identity.value}".replace("[]", ""))
             write_depth = depth
-        line(_header(plan, move))
+        line(_header(plan, loop))
         depth += 1
-        for prefetch in move.loop.prefetches if move.is_last else ():
+        for prefetch in loop.origin.prefetches if loop.is_last else ():
             rule = next((f", {own}" for own in plan.memory.prefetches if own.prefetch == prefetch), "")
             line(f"prefetch {show(prefetch.access)}, {prefetch.distance} ahead{rule}")
-        for temporary in plan.temporaries.get(move, ()):
-            over = ", ".join(dict.fromkeys(inner.loop.name for inner in temporary.moves))
+        for temporary in plan.temporaries.get(loop, ()):
+            over = ", ".join(dict.fromkeys(inner.origin.name for inner in temporary.loops))
             line(f"temporary[{over}] = {show(temporary.expression, casts=False)}")
     if reduction is None:
         line(f"{target} = {show(stage.value, casts=False)}")
@@ -95,27 +95,27 @@ def _fold(place: str, reduction: Reduce, value: str) -> str:
     return f"{place} += {value}" if reduction.is_sum else f"{place} = {reduction.monoid.combine.name}({place}, {value})"
 
 
-def _header(plan: Plan, move: LoweredLoop) -> str:
+def _header(plan: Plan, loop: LoweredLoop) -> str:
     stage = plan.stage
-    found = plan.walked_by(move)
-    limit = stage.provenance.limit(move.span) if move.span else None
-    if move.is_flat:
+    found = plan.iterators_of(loop)
+    limit = stage.provenance.limit(loop.span) if loop.span else None
+    if loop.is_flat:
         source = "values"
-    elif move.positions:
-        source = f"positions({move.positions.access.operand.name})"
+    elif loop.positions:
+        source = f"positions({loop.positions.access.operand.name})"
     elif found:
         source = f"stored({', '.join(iterator.operand.name for iterator in found)})"
     else:
-        source = "one" if move.single else f"range({'...' if limit is None else limit})"
-    marks = ["parallel"] * move.opens_tasks + ["vectorized"] * move.vectorized
-    if move.is_marked and move.loop.binding:
-        marks = [move.loop.binding]
-    if move.loop.intrinsic:
-        marks[-1] = f"with the next loop, {move.loop.intrinsic.name}"
-    if move in plan.runs:
+        source = "one" if loop.single else f"range({'...' if limit is None else limit})"
+    marks = ["parallel"] * loop.opens_tasks + ["vectorized"] * loop.vectorized
+    if loop.is_marked and loop.origin.binding:
+        marks = [loop.origin.binding]
+    if loop.origin.intrinsic:
+        marks[-1] = f"with the next loop, {loop.origin.intrinsic.name}"
+    if loop in plan.runs:
         marks.append("repeats together")
-    if move.unroll != 1:
-        marks.append("unrolled" if move.unroll == WHOLLY else f"unrolled by {move.unroll}")
-    alone = move.is_first and move.is_last
-    name = move.loop.name if alone else f"{move.variable.name} of {move.loop.name}"
+    if loop.unroll != 1:
+        marks.append("unrolled" if loop.unroll == WHOLLY else f"unrolled by {loop.unroll}")
+    alone = loop.is_first and loop.is_last
+    name = loop.origin.name if alone else f"{loop.variable.name} of {loop.origin.name}"
     return f"for {name} in {source}:" + (f"  # {', '.join(marks)}" if marks else "")

@@ -15,7 +15,7 @@ from sparsa.compiler.schedule.provenance import Axis
 
 @dataclass(frozen=True, eq=False)
 class LevelIterator:
-    """One storage level as a stage walks it. Accesses that reach it the same way share the level iterator."""
+    """One storage level as a stage iterates over it. Accesses that reach it the same way share the level iterator."""
 
     parent: LevelIterator | None
     level: Level
@@ -65,7 +65,7 @@ class Space:
     def axis_at(self) -> dict[Coordinate, Axis]:
         return {axis.coordinate: axis for axis in self.axes}
 
-    def is_walked(self, iterator: LevelIterator, axis: Axis) -> bool:
+    def is_iterated(self, iterator: LevelIterator, axis: Axis) -> bool:
         """Whether this is a sparse level that loops over the axis must reach in storage order."""
         return (
             iterator.is_sparse

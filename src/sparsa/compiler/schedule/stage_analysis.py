@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from sparsa import heuristics
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.notation.expressions import Access, Index, accesses, evaluated
 from sparsa.compiler.notation.promotion import accumulator_dtype
 from sparsa.compiler.schedule import strides
-from sparsa.compiler.schedule.legality import carried_axes, colliding_axes, is_driven_by, walkers
+from sparsa.compiler.schedule.legality import carried_axes, colliding_axes, is_driven_by, level_iterators
 from sparsa.compiler.schedule.nest import Stage
 from sparsa.compiler.schedule.provenance import Axis
 from sparsa.compiler.schedule.schedule import Schedule
@@ -19,10 +20,6 @@ T = TypeVar("T")
 Knobs = Mapping[str, object]
 
 FINE_CHOICES = "prefetch", "unroll"  # which seldom change the time by much, so the tuner leaves them for last
-SMALL_BLOCK = 16  # the largest constant extent that is unrolled whole
-_MOST_UNROLLED = 64
-_PREFETCH_BYTES = 4096  # in flight ahead of a loop
-_ROWS_AHEAD, _ELEMENTS_AHEAD = 4, 96
 
 
 def names(axes: Iterable[Axis]) -> list[str]:
@@ -38,7 +35,7 @@ class StageAnalysis:
         self.offered: dict[str, list[object]] = {}  # the answers that each choice so far did not take
         self.taken: dict[str, object] = {}  # the knobs that made a difference
         self.axes = list(self.space.axes)
-        self.iterators = self.space.iterators(stage.walked)
+        self.iterators = self.space.iterators(stage.iterated)
         self.inputs = [part for part in evaluated(stage.term) if isinstance(part, Access) and part.subscripts]
         self.lanes = target.lanes(accumulator_dtype(stage.term.dtype).itemsize)
         plain = {self.space.indices.index(s) for s in stage.target.subscripts if isinstance(s, Index)}
@@ -61,7 +58,9 @@ class StageAnalysis:
         self.blocks = [
             axis
             for axis in self.axes
-            if (axis in self.movable or axis.coordinate in members) and axis.extent and axis.extent <= SMALL_BLOCK
+            if (axis in self.movable or axis.coordinate in members)
+            and axis.extent
+            and axis.extent <= heuristics.SMALL_BLOCK
         ]
 
     def choose(self, name: str, default: T, *others: T) -> T:
@@ -102,20 +101,20 @@ class StageAnalysis:
             axes, key=lambda a: next((n for n, s in enumerate(stored) if a in self.space.axes_of(s)), len(stored))
         )
 
-    def is_walked(self, axis: Axis) -> bool:
-        return bool(walkers(self.space, self.iterators, axis))
+    def is_iterated(self, axis: Axis) -> bool:
+        return bool(level_iterators(self.space, self.iterators, axis))
 
-    def walks_alone(self, axis: Axis) -> bool:
-        found = walkers(self.space, self.iterators, axis)
+    def iterates_alone(self, axis: Axis) -> bool:
+        found = level_iterators(self.space, self.iterators, axis)
         return len(found) == 1 and is_driven_by(self.space, self.stage.formula, found)
 
     def unroll_blocks(self, schedule: Schedule, axes: Sequence[Axis], copies: int = 1) -> Schedule:
         """Unrolls small blocks, such as those of a blocked format, from the inside out."""
         for axis in reversed(axes):
             copies *= axis.extent or 1
-            if axis not in self.blocks or copies > _MOST_UNROLLED:
+            if axis not in self.blocks or copies > heuristics.MOST_UNROLLED:
                 break
-            if axis in self.movable or self.walks_alone(axis):
+            if axis in self.movable or self.iterates_alone(axis):
                 schedule = schedule.unroll(axis.name)
         return schedule
 
@@ -126,19 +125,21 @@ class StageAnalysis:
         """
         ids = [s for access in self.inputs for s in access.subscripts if any(a.subscripts for a in accesses(s))]
         looking_up = [axis for axis in self.movable if axis in self.space.axes_of(*ids) and axis is not inner]
-        walking = [axis for axis in self.held if self.walks_alone(axis) and axis not in self.blocks]
-        picker = next(reversed([*walking, *looking_up]), None)
+        iterating = [axis for axis in self.held if self.iterates_alone(axis) and axis not in self.blocks]
+        gatherer = next(reversed([*iterating, *looking_up]), None)
         row = max(1, width or inner.extent or 64) * self.stage.term.dtype.itemsize
-        picked = [a for a in self.inputs if picker and a.operand.structure is None and self.uses(a, picker)]
-        picked = [a for a in picked if picker not in looking_up or a.is_scatter]
-        usual = _ELEMENTS_AHEAD if row < 16 else max(8, min(32, _PREFETCH_BYTES // row))
-        if picker is None or not picked or not (distance := self.choose("prefetch", usual, 0, usual // 2)):
+        gathered_rows = [a for a in self.inputs if gatherer and a.operand.structure is None and self.uses(a, gatherer)]
+        gathered_rows = [a for a in gathered_rows if gatherer not in looking_up or a.is_scatter]
+        usual = heuristics.ELEMENTS_AHEAD if row < 16 else max(8, min(32, heuristics.PREFETCH_BYTES // row))
+        if gatherer is None or not gathered_rows or not (distance := self.choose("prefetch", usual, 0, usual // 2)):
             return schedule
-        for name in dict.fromkeys(access.operand.name for access in picked if self.steps_by_one(access, inner)):
-            schedule = schedule.prefetch(name, picker.name, distance)
+        for name in dict.fromkeys(access.operand.name for access in gathered_rows if self.steps_by_one(access, inner)):
+            schedule = schedule.prefetch(name, gatherer.name, distance)
         # Among so many scattered reads, the hardware also falls behind on the rows that are read in order.
-        for access in self.inputs if self.held and self.held[0] is not picker else ():
-            is_streamed = access not in picked and access.operand.structure is None and self.uses(access, self.held[0])
+        for access in self.inputs if self.held and self.held[0] is not gatherer else ():
+            is_streamed = (
+                access not in gathered_rows and access.operand.structure is None and self.uses(access, self.held[0])
+            )
             if is_streamed and self.steps_by_one(access, inner):
-                schedule = schedule.prefetch(access.operand.name, rows or self.held[0].name, _ROWS_AHEAD)
+                schedule = schedule.prefetch(access.operand.name, rows or self.held[0].name, heuristics.ROWS_AHEAD)
         return schedule

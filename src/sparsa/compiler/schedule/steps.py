@@ -129,7 +129,7 @@ class Steps:
         wanted = [axis.coordinate for axis in provenance.axes(variable)]
         matches = [
             (access, range(depth, depth + len(wanted)))
-            for access in _accesses_to(operand, stage.walked)
+            for access in _accesses_to(operand, stage.iterated)
             for chain in [stage.space.chain(access)]
             for depth in range(len(chain))
             if [iterator.coordinate for iterator in chain[depth : depth + len(wanted)]] == wanted
@@ -323,7 +323,7 @@ class Steps:
     @step
     @staticmethod
     def bind(stage: Stage, v: str, gpu_axis: str) -> Stage:
-        """Deals the iterations of loop `v` out to each "block", "warp" or "thread" of a GPU.
+        """Maps the iterations of loop `v` onto each "block", "warp" or "thread" of a GPU.
 
         Before:  for v in range(n): ...
         After:   for v in range(this unit, n, units): ...
@@ -400,7 +400,7 @@ def _check_positions(stage: Stage, v: str, operand: str, access: Access, depths:
         )
     chain = stage.space.chain(access)
     covered = [chain[depth].coordinate for depth in depths]
-    for iterator in stage.space.iterators(stage.walked):
+    for iterator in stage.space.iterators(stage.iterated):
         if iterator not in chain and not iterator.level.is_unique and iterator.coordinate in covered:
             raise ScheduleError(
                 f"{iterator.operand.name} may repeat a coordinate, so it cannot be searched, and must lead the loop. "

@@ -37,13 +37,13 @@ class InnerCut(NamedTuple):
     If it `is_nested`, the same totals go through it several times, so a block can span its runs.
     """
 
-    move: LoweredLoop
+    loop: LoweredLoop
     additions: int
     is_nested: bool
 
 
 class ScatteredRows(NamedTuple):
-    """The moves from `start` on add once to each element of a row, which is the `dimensions` that are stored last.
+    """The loops from `start` on add once to each element of a row, which is the `dimensions` that are stored last.
 
     `order` holds the places in storage of the other dimensions, in the order that the loops reach them.
     """
@@ -70,70 +70,70 @@ def sum_lengths(plan: Plan) -> Lengths | None:
     return Lengths(max(block, LONGEST_SHORT_PRODUCT) if is_matrix_product and not is_cut else block, block)
 
 
-def most_iterations(plan: Plan, move: LoweredLoop) -> float:
-    walked = plan.walked_by(move)
-    follows_runs = any(iterator.parent in plan.walked_by(run) for iterator in walked for run in plan.runs)
-    if move.single or (walked and all(iterator.level.is_single for iterator in walked) and not follows_runs):
+def most_iterations(plan: Plan, loop: LoweredLoop) -> float:
+    iterated = plan.iterators_of(loop)
+    follows_runs = any(iterator.parent in plan.iterators_of(run) for iterator in iterated for run in plan.runs)
+    if loop.single or (iterated and all(iterator.level.is_single for iterator in iterated) and not follows_runs):
         return 1
-    limit = plan.stage.provenance.limit(move.span) if move.span else None
-    may_repeat = move.span is move.axis and not all(iterator.level.is_unique for iterator in walked)
+    limit = plan.stage.provenance.limit(loop.span) if loop.span else None
+    may_repeat = loop.span is loop.axis and not all(iterator.level.is_unique for iterator in iterated)
     return math.inf if limit is None or may_repeat else limit
 
 
-def summed_moves(plan: Plan) -> list[LoweredLoop]:
-    return [move for move in plan.moves[plan.inner :] if move not in plan.tile]
+def summed_loops(plan: Plan) -> list[LoweredLoop]:
+    return [loop for loop in plan.loops[plan.inner :] if loop not in plan.tile]
 
 
 def inner_cut(plan: Plan, lengths: Lengths, totals_of: Callable[[LoweredLoop], int]) -> InnerCut | None:
     """The innermost loop that could outrun a block. `totals_of` gives how many totals a loop spreads its terms over."""
-    summed, additions = summed_moves(plan), 1.0
-    in_all = [most_iterations(plan, move) / totals_of(move) for move in (*repeating_moves(plan), *summed)]
+    summed, additions = summed_loops(plan), 1.0
+    in_all = [most_iterations(plan, loop) / totals_of(loop) for loop in (*repeating_loops(plan), *summed)]
     if math.prod(in_all) <= lengths.short:
         return None
-    for move in reversed(summed):
-        own = max(1.0, most_iterations(plan, move) / totals_of(move))
-        around = plan.moves[plan.moves.index(summed[0]) : plan.moves.index(move)]
-        if additions * own > 2 * lengths.block and move.unroll != WHOLLY and not any(m.vectorized for m in around):
+    for loop in reversed(summed):
+        own = max(1.0, most_iterations(plan, loop) / totals_of(loop))
+        around = plan.loops[plan.loops.index(summed[0]) : plan.loops.index(loop)]
+        if additions * own > 2 * lengths.block and loop.unroll != WHOLLY and not any(m.vectorized for m in around):
             is_nested = any(most_iterations(plan, outer) > 1 or outer in plan.tile for outer in around)
-            is_grouped = not all(iterator.level.is_sorted for iterator in plan.walked_by(move))
-            return InnerCut(move, math.ceil(min(additions, lengths.block)), is_nested or is_grouped)
+            is_grouped = not all(iterator.level.is_sorted for iterator in plan.iterators_of(loop))
+            return InnerCut(loop, math.ceil(min(additions, lengths.block)), is_nested or is_grouped)
         additions *= own
     return None
 
 
-def repeating_moves(plan: Plan) -> list[LoweredLoop]:
+def repeating_loops(plan: Plan) -> list[LoweredLoop]:
     """The loops around the accumulator whose iterations may add to the same element of the result."""
     stage, roles = plan.stage, Roles(plan.stage)
-    others = [move for move in plan.moves[: plan.inner] if not roles.covers(move) and move not in plan.runs]
+    others = [loop for loop in plan.loops[: plan.inner] if not roles.covers(loop) and loop not in plan.runs]
     computed = [subscript for subscript in stage.target.subscripts if not isinstance(subscript, Index)]
     overlaps = len(free_indices(*computed)) > len(computed)  # as windows do, in `Y[i + k]`
     return [
-        move
-        for move in others
+        loop
+        for loop in others
         if overlaps
-        or roles.reduces(move)
-        or not move.axes <= roles.addressing - colliding_axes(stage)
-        or not roles.walks_target(move)
-        or (move.axis and has_repeats(stage, move))
+        or roles.reduces(loop)
+        or not loop.axes <= roles.addressing - colliding_axes(stage)
+        or not roles.iterates_target(loop)
+        or (loop.axis and has_repeats(stage, loop))
     ]
 
 
 def repeats_often(plan: Plan) -> bool:
-    return math.prod(most_iterations(plan, move) for move in repeating_moves(plan)) > ROUNDS
+    return math.prod(most_iterations(plan, loop) for loop in repeating_loops(plan)) > ROUNDS
 
 
 def outer_cut(plan: Plan) -> LoweredLoop | None:
     """A loop around the accumulator, each iteration of which adds to all the elements that the loops inside reach."""
-    repeating, roles = [move for move in repeating_moves(plan) if most_iterations(plan, move) > 1], Roles(plan.stage)
+    repeating, roles = [loop for loop in repeating_loops(plan) if most_iterations(plan, loop) > 1], Roles(plan.stage)
     if len(repeating) != 1 or plan.ranged:
         return None
-    (move,), place = repeating, plan.moves.index(repeating[0])
-    inside = plan.moves[place + 1 : plan.inner]
-    is_counted = roles.reduces(move) and move.variable is move.loop.variable and not plan.walked_by(move)
-    is_whole = all(roles.covers(m) and {*plan.walked_by(m)} <= {*plan.stage.own_iterators} for m in inside)
+    (loop,), place = repeating, plan.loops.index(repeating[0])
+    inside = plan.loops[place + 1 : plan.inner]
+    is_counted = roles.reduces(loop) and loop.variable is loop.origin.variable and not plan.iterators_of(loop)
+    is_whole = all(roles.covers(m) and {*plan.iterators_of(m)} <= {*plan.stage.own_iterators} for m in inside)
     has_copies = plan.privatised and any(other.opens_tasks for other in inside)
-    in_lanes = any(other.vectorized for other in plan.moves[: place + 1])
-    return move if is_counted and is_whole and not has_copies and not in_lanes else None
+    in_lanes = any(other.vectorized for other in plan.loops[: place + 1])
+    return loop if is_counted and is_whole and not has_copies and not in_lanes else None
 
 
 def scattered_rows(plan: Plan) -> ScatteredRows | None:
@@ -141,14 +141,14 @@ def scattered_rows(plan: Plan) -> ScatteredRows | None:
     target, space, roles = plan.stage.target, plan.stage.space, Roles(plan.stage)
     subscripts = [target.subscripts[d] for d in target.operand.order] if target.operand.structure is None else []
     for dimensions in range(len(subscripts), 0, -1):
-        own, picking = space.axes_of(*subscripts[-dimensions:]), space.axes_of(*subscripts[:-dimensions])
-        start = next(number for number, move in enumerate((*plan.moves, None)) if move is None or move.axes & own)
-        inside = plan.moves[start:]
-        is_row = start <= plan.inner and all(roles.covers(move) for move in plan.moves[start : plan.inner])
-        is_row &= not any(move.axes & picking or move.opens_tasks for move in inside)
-        if is_row and not any(move.axes & own and plan.walked_by(move) for move in inside):
+        own, gathering = space.axes_of(*subscripts[-dimensions:]), space.axes_of(*subscripts[:-dimensions])
+        start = next(number for number, loop in enumerate((*plan.loops, None)) if loop is None or loop.axes & own)
+        inside = plan.loops[start:]
+        is_row = start <= plan.inner and all(roles.covers(loop) for loop in plan.loops[start : plan.inner])
+        is_row &= not any(loop.axes & gathering or loop.opens_tasks for loop in inside)
+        if is_row and not any(loop.axes & own and plan.iterators_of(loop) for loop in inside):
             reached = [
-                max((n for n, m in enumerate(plan.moves) if m.axes & space.axes_of(s)), default=0)
+                max((n for n, m in enumerate(plan.loops) if m.axes & space.axes_of(s)), default=0)
                 for s in subscripts[:-dimensions]
             ]
             return ScatteredRows(start, dimensions, tuple(sorted(range(len(reached)), key=reached.__getitem__)))
@@ -170,7 +170,7 @@ def scatters_single_values(plan: Plan) -> bool:
 
 def scattered_tile(plan: Plan) -> Sequence[LoweredLoop] | None:
     """If a sparse level picks which of the accumulator's totals a term goes to: the moves along a row of them."""
-    moves, summed = plan.moves[plan.inner :], summed_moves(plan)
-    later = moves[moves.index(summed[-1]) + 1 :] if summed else ()
-    picking = [n for n, move in enumerate(later) if plan.walked_by(move) and most_iterations(plan, move) > BLOCK]
-    return later[picking[-1] + 1 :] if picking else None
+    loops, summed = plan.loops[plan.inner :], summed_loops(plan)
+    later = loops[loops.index(summed[-1]) + 1 :] if summed else ()
+    gathering = [n for n, loop in enumerate(later) if plan.iterators_of(loop) and most_iterations(plan, loop) > BLOCK]
+    return later[gathering[-1] + 1 :] if gathering else None

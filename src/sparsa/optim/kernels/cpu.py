@@ -28,15 +28,14 @@ from sparsa.compiler.lower.iterate.counted_loops import Shape, count
 from sparsa.compiler.lower.iterate.point import Point
 from sparsa.compiler.lower.iterate.ranges import Range
 from sparsa.compiler.lower.long_sums import SecondLevel, Totals
-from sparsa.compiler.lower.partitioning import TASKS_PER_THREAD
 from sparsa.compiler.notation.expressions import Apply, accesses, free_indices
 from sparsa.compiler.notation.internal_functions import QUOTIENT
 from sparsa.compiler.schedule.summation import BLOCK
 from sparsa.optim.kernels.catch_up import Catcher, store_results
 from sparsa.optim.kernels.history import History
-from sparsa.optim.kernels.rows import Columns, Row, TableView, evaluator
+from sparsa.optim.kernels.table_rows import Columns, Row, TableView, evaluator
 from sparsa.optim.kernels.update import Gradient, Stepper, entry_term, in_lookup
-from sparsa.optim.table_layout import DRAW_LOCK, LOCK, SETTLED, STEPS
+from sparsa.optim.table_layout import LAZY_INIT_LOCK, LOCK, SETTLED, STEPS
 from sparsa.optim.table_nodes import CatchUp, EntryTerm, ReadRows, Rows, Update
 
 InTask = Callable[[ExitStack], Callable[[Row], None]]  # sets a task up, and gives the body for each of its rows
@@ -58,7 +57,7 @@ def _update(frame: Frame, node: Update) -> None:
         is_flat = is_direct and view.columns.lanes == 1 and view.layout.state_columns(1)[-1] <= 1  # or it would gather
         lanes = frame.target.lanes(view.element.size) if is_flat else 1
         _each_row(view, rows, cycles, in_task, lanes, parts)
-        if stepper.ticks:
+        if stepper.sparse_steps:
             History(view).record(stepper.scalars)
         view.set_clock(STEPS, view.data("clock")[STEPS] + 1)
 
@@ -95,9 +94,9 @@ def _catch_up(frame: Frame, node: CatchUp) -> None:
             advance = catcher.for_task(stack)
             return lambda row: catcher.bring_up(row.id, advance, node.rows is None, node.initializes)
 
-        with builder.when((catcher.settled < catcher.now) | (view.layout.draws and node.initializes)):
+        with builder.when((catcher.settled < catcher.now) | (view.layout.is_lazy and node.initializes)):
             _each_row(view, node.rows, catcher.cycles, in_task)
-        if view.layout.rest and node.rows is None:
+        if view.layout.idle_step and node.rows is None:
             view.set_clock(SETTLED, cast(catcher.now, INT64))
 
 
@@ -117,11 +116,11 @@ def _read_rows(frame: Frame, node: ReadRows) -> None:
 
 @contextmanager
 def _locked(view: TableView) -> Iterator[None]:
-    """Threads may read one table at once, and a row must not be caught up twice. Drawing twice does no harm."""
-    if view.layout.rest is None and not view.layout.draws:
+    """Threads may read one table at once, and a row must not be caught up twice. Initializing twice does no harm."""
+    if view.layout.idle_step is None and not view.layout.is_lazy:
         yield
         return
-    words, word = (view.data("clock"), LOCK) if view.layout.rest else (view.data("draw"), DRAW_LOCK)
+    words, word = (view.data("clock"), LOCK) if view.layout.idle_step else (view.data("lazy_init"), LAZY_INIT_LOCK)
     with without_forks(view.builder):
         wait_until_zero(view.builder, atomic("exchange", cast(words, INDEX.pointer), word, 1))
         yield
@@ -129,7 +128,7 @@ def _locked(view: TableView) -> Iterator[None]:
 
 
 def _tabulated(view: TableView) -> Catcher:
-    if view.layout.rest is not None:
+    if view.layout.idle_step is not None:
         with view.frame.kernel(checks_status=False):
             History(view).tabulate()
     return Catcher(view)
@@ -146,8 +145,8 @@ def _each_row(
     """`cycles` is the work for one entry. All the rows may go `lanes` at a time."""
     frame, builder, extent = view.frame, view.builder, view.frame.size(view.table.weight.shape[0])
     keys = SortedKeys(frame, rows.ids, extent) if rows and rows.order else None
-    total = builder.let(keys.count if keys else frame.slots(rows.ids) if rows else extent, "entries")
-    tasks = builder.let(count_tasks(total * cycles, total, TASKS_PER_THREAD), "tasks")
+    total = builder.let(keys.count if keys else frame.value_count(rows.ids) if rows else extent, "entries")
+    tasks = builder.let(count_tasks(total * cycles, total, heuristics.TASKS_PER_THREAD), "tasks")
     with builder.parallel(tasks) as task, ExitStack() as stack:
         body, lines = in_task(stack), _lines_of_row(view)
         distance = max(4, heuristics.LINES_IN_FLIGHT // len(lines))

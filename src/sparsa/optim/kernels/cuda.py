@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from sparsa import heuristics
 from sparsa.backends.cuda.group_by import opens_group
 from sparsa.backends.cuda.launch_frame import DeviceFrame, GetWord, SetWord
 from sparsa.backends.cuda.program import LOWERINGS
@@ -30,14 +31,14 @@ from sparsa.compiler.loop.types import FLOAT64, INDEX, INT64
 from sparsa.compiler.lower.reduce import combine
 from sparsa.compiler.notation.expressions import Reduce, accesses
 from sparsa.optim.kernels.catch_up import Catcher, Deliver, store_results
-from sparsa.optim.kernels.gpu_groups import ENTRIES_IN_A_CHUNK, Entries, Gradients, GroupColumns
+from sparsa.optim.kernels.gpu_groups import Entries, Gradients, GroupColumns
 from sparsa.optim.kernels.history import History
-from sparsa.optim.kernels.rows import Column, Row, TableView, evaluator
+from sparsa.optim.kernels.table_rows import Column, Row, TableView, evaluator
 from sparsa.optim.kernels.update import Stepper, entry_term
-from sparsa.optim.table_layout import SETTLED, STEPS, TABULATED, TICKS, Table
+from sparsa.optim.table_layout import SETTLED, SPARSE_STEPS, STEPS, TABULATED, Table
 from sparsa.optim.table_nodes import CatchUp, ReadRows, Rows, Update
 
-_WORD_TYPES = {"clock": INDEX, "options": FLOAT64, "draw": INT64}
+_WORD_TYPES = {"clock": INDEX, "options": FLOAT64, "lazy_init": INT64}
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -76,13 +77,13 @@ class _View(TableView):
         else:
             super().store(number, id, column, value)
 
-    def set_stamp(self, id: Expression, tick: Expression) -> None:
+    def set_last_update(self, id: Expression, step: Expression) -> None:
         with self.columns.alone():
-            super().set_stamp(id, tick)
+            super().set_last_update(id, step)
 
     def count(self, rows: Rows | None) -> Expression:
         """Of the places in `each_row`."""
-        return self.frame.slots(rows.ids) if rows else self.frame.size(self.table.weight.shape[0])
+        return self.frame.value_count(rows.ids) if rows else self.frame.size(self.table.weight.shape[0])
 
     @contextmanager
     def each_row(self, rows: Rows | None) -> Iterator[Row]:
@@ -109,7 +110,7 @@ def update(frame: DeviceFrame, node: Update) -> None:
     frame.first_change = len(frame.steps) if frame.first_change is None else frame.first_change
     if rows and rows.order:
         # Chunks of one entry store every term before any row moves.
-        chunk = 1 if _reads_across_columns(node) else ENTRIES_IN_A_CHUNK
+        chunk = 1 if _reads_across_columns(node) else heuristics.GPU_ENTRIES_IN_A_CHUNK
         gradients = Gradients(Entries(frame, node.table, rows), view.columns, node.parts, chunk)
     with view.columns.launch("update", view.count(rows)):
         stepper = _Stepper(view, rows)
@@ -118,7 +119,7 @@ def update(frame: DeviceFrame, node: Update) -> None:
                 row,
                 functools.partial(gradients.of, row) if gradients else entry_term(frame, node.parts[0], row, row.place),
             )
-        if stepper.ticks:
+        if stepper.sparse_steps:
             with builder.when(equal(device.BLOCK + device.THREAD, 0)):
                 History(view).record(stepper.scalars)
     view.set_clock(STEPS, view.data("clock")[STEPS] + 1)
@@ -137,41 +138,43 @@ class _Catcher(Catcher):
 
     def start(self, id: Expression) -> tuple[Expression, Expression]:
         found = super().start(id)
-        self.view.columns.synchronise()  # or one thread could draw the element that tells the others to
+        self.view.columns.synchronise()  # or one thread could initialize the element that tells the others to
         return found
 
     def advance(self, id: Expression, start: Expression, is_new: Expression, deliver: Deliver) -> None:
-        is_replayed = self.rest is not None and self.rest.is_replayed
+        is_replayed = self.idle_step is not None and self.idle_step.is_replayed
         self._advance(id, start, is_new, functools.partial(self._replay, id, start) if is_replayed else None, deliver)
 
     def _replay(self, id: Expression, start: Expression, column: Column) -> Expression:
-        assert self.rest is not None and self.rest.driver is not None
+        assert self.idle_step is not None and self.idle_step.driver is not None
         builder, values = self.builder, self._sources(id, column)
         total = builder.variable(Constant(self.view.element, 0), "replayed")
-        with builder.when(not_equal(values[self.rest.driver], 0)), self._pieces(start) as (ticks, factor):
-            with builder.loop(ticks.low, ticks.high, name="tick") as tick:
-                builder.assign(total, total + self._remainder(values, tick, tick - start) * self._carried(tick, factor))
+        with builder.when(not_equal(values[self.idle_step.driver], 0)), self._pieces(start) as (steps, factor):
+            with builder.loop(steps.low, steps.high, name="step") as step:
+                builder.assign(total, total + self._remainder(values, step, step - start) * self._carried(step, factor))
         return total
 
 
 def _tabulate(view: _View) -> None:
-    if view.layout.rest is not None:
+    if view.layout.idle_step is not None:
         clock = view.data("clock")
-        with view.frame.launch("tabulate", minimum(clock[TICKS] - clock[TABULATED], 1), 1):
+        with view.frame.launch("tabulate", minimum(clock[SPARSE_STEPS] - clock[TABULATED], 1), 1):
             History(view).tabulate()
 
 
 def catch_up(frame: DeviceFrame, node: CatchUp) -> None:
     view, rows = _View(frame, node.table), node.rows
     _tabulate(view)
-    clock = view.data("clock") if view.layout.rest else None
-    is_due = TRUE if clock is None or (view.layout.draws and node.initializes) else clock[SETTLED] < clock[TICKS]
+    clock = view.data("clock") if view.layout.idle_step else None
+    is_due = (
+        TRUE if clock is None or (view.layout.is_lazy and node.initializes) else clock[SETTLED] < clock[SPARSE_STEPS]
+    )
     with frame.only_if(is_due), view.columns.launch("catch_up", view.count(rows)):
         catcher = _Catcher(view)
         with view.each_row(rows) as row:
             catcher.bring_up(row.id, catcher.advance, rows is None, node.initializes)
     if clock is not None and rows is None:
-        view.set_clock(SETTLED, clock[TICKS])
+        view.set_clock(SETTLED, clock[SPARSE_STEPS])
 
 
 def read_rows(frame: DeviceFrame, node: ReadRows) -> None:

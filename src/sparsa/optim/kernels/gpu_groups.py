@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from sparsa.backends.cuda.device_plan import USUAL_THREADS, power_of_two_from
+from sparsa import heuristics
+from sparsa.backends.cuda.device_plan import power_of_two_from
 from sparsa.backends.cuda.launch_frame import DeviceFrame
 from sparsa.compiler.loop import device
 from sparsa.compiler.loop.compensated import double_precision
@@ -25,12 +26,10 @@ from sparsa.compiler.loop.loop_expressions import (
 )
 from sparsa.compiler.loop.types import Type
 from sparsa.compiler.notation.expressions import Operand
-from sparsa.optim.kernels.rows import Column, Columns, Row
+from sparsa.optim.kernels.table_rows import Column, Columns, Row
 from sparsa.optim.kernels.update import entry_term, in_lookup
 from sparsa.optim.table_layout import Table
 from sparsa.optim.table_nodes import EntryTerm, Rows
-
-ENTRIES_IN_A_CHUNK = 64
 
 
 class GroupColumns(Columns):
@@ -41,12 +40,12 @@ class GroupColumns(Columns):
     def __init__(self, frame: DeviceFrame, operand: Operand, element: Type) -> None:
         super().__init__(frame, operand, element)
         self.threads = min(power_of_two_from(known(self.width) or device.WARP), device.WARP)
-        self.lane, self._groups = device.THREAD & self.threads - 1, USUAL_THREADS // self.threads
+        self.lane, self._groups = device.THREAD & self.threads - 1, heuristics.GPU_THREADS // self.threads
 
     @contextmanager
     def launch(self, name: str, rows: Expression) -> Iterator[None]:
         """It runs even if there are no rows."""
-        with self.frame.launch(name, maximum(ceiling_divide(rows, self._groups), 1), USUAL_THREADS):
+        with self.frame.launch(name, maximum(ceiling_divide(rows, self._groups), 1), heuristics.GPU_THREADS):
             yield
 
     @contextmanager
@@ -84,7 +83,7 @@ class Entries:
         self.ids, self._order, self.count = (
             frame.buffers[rows.ids].data,
             frame.buffers[rows.order].data,
-            frame.slots(rows.ids),
+            frame.value_count(rows.ids),
         )
 
     def id(self, entry: Expression) -> Expression:

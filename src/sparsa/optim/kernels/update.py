@@ -9,8 +9,8 @@ from sparsa.compiler.lower.frame import Frame
 from sparsa.compiler.lower.reduce import combine
 from sparsa.compiler.notation import expressions as notation
 from sparsa.compiler.notation.expressions import Reduce, subexpressions
-from sparsa.optim.kernels.rows import Column, Row, TableView, evaluator, fold_parts
-from sparsa.optim.table_layout import TICKS
+from sparsa.optim.kernels.table_rows import Column, Row, TableView, evaluator, fold_parts
+from sparsa.optim.table_layout import SPARSE_STEPS
 from sparsa.optim.table_nodes import EntryTerm, Rows
 
 Gradient = Callable[[Column], Expression]
@@ -40,14 +40,14 @@ class Stepper:
     def __init__(self, view: TableView, rows: Rows | None) -> None:
         assert view.layout.rule is not None
         self.view, self.frame, self.builder, self.rule = view, view.frame, view.builder, view.layout.rule
-        self.ticks = rows is not None and view.layout.rest is not None
+        self.sparse_steps = rows is not None and view.layout.idle_step is not None
         self.scalars = self.view.scalars()
         given = dict[notation.Expression, Expression](zip(self.rule.scalars, self.scalars))
         shared = evaluator(self.frame, given)
         self.given = given | {part: shared.value(part) for part in self.rule.scalar_parts(*self.rule.values)}
         found = (part for value in self.rule.values for part in reversed([*subexpressions(value)]))
         self.reductions = list(dict.fromkeys(part for part in found if isinstance(part, Reduce)))  # inner ones first
-        self.tick = self.builder.let(as_index(self.view.data("clock")[TICKS]) + 1, "tick")
+        self.next_step = self.builder.let(as_index(self.view.data("clock")[SPARSE_STEPS]) + 1, "step")
 
     def step(self, row: Row, gradient: Callable[[Column], Expression]) -> None:
         view, builder, variables = self.view, self.builder, list(enumerate(self.rule.variables))
@@ -72,8 +72,8 @@ class Stepper:
                 view.store(number, row.id, column, value)
 
         view.columns.each(store)
-        if self.ticks:
-            view.set_stamp(row.id, self.tick)
+        if self.sparse_steps:
+            view.set_last_update(row.id, self.next_step)
 
     def fold(self, reduction: Reduce, term: Callable[[Column], Expression]) -> Expression:
         builder, columns = self.builder, self.view.columns

@@ -13,7 +13,7 @@ import torch
 from sparsa.errors import SparsaTypeError
 from sparsa.torch.distributed.collectives import World
 from sparsa.torch.distributed.shards import Shard
-from sparsa.torch.rows import add_by_id, as_rows, coalesced, to_sparse_rows
+from sparsa.torch.sparse_gradients import add_by_id, as_rows, coalesced, to_sparse_rows
 from sparsa.torch.tables import uncompiled
 
 _ABSENT, _DENSE, _SPARSE = range(3)

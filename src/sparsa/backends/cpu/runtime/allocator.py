@@ -4,8 +4,11 @@ Page faults on a fresh buffer cost more than most kernels that fill it, so large
 for reuse, up to a budget, and ask for huge pages.
 """
 
+from __future__ import annotations
+
 import mmap
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime.threads import atomic, wait_until_zero
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import (
@@ -30,7 +33,6 @@ RELEASE_CAPSULE = "sparsa_release_capsule"
 RESET = "sparsa_reset_memory"  # (limit, budget)
 
 _ALIGNMENT = 64
-_SMALLEST_POOLED = 1 << 15
 _HUGE_PAGE = 1 << 21
 _SLOTS = 64
 
@@ -86,7 +88,7 @@ def _define_allocate(builder: Builder) -> None:
         with builder.when(requested > cast(_state[_LIMIT], FLOAT64)):
             builder.finish(NULL)
         size = builder.let(maximum(cast(requested, INDEX), 1))
-        with builder.when(size >= _SMALLEST_POOLED):
+        with builder.when(size >= heuristics.SMALLEST_POOLED):
             _lock(builder)
             with builder.loop(0, _state[_KEPT_COUNT]) as age:
                 slot = builder.let(_state[_KEPT_COUNT] - 1 - age)  # the newest is likeliest to be in a cache
@@ -116,7 +118,7 @@ def _define_release(builder: Builder) -> None:
     with builder.function(RELEASE, [buffer], exported=True):
         with builder.when(not_equal(buffer, NULL)):
             capacity = builder.let(_header(buffer)[_CAPACITY])
-            with builder.when((capacity < _SMALLEST_POOLED) | (capacity > _state[_BUDGET])):
+            with builder.when((capacity < heuristics.SMALLEST_POOLED) | (capacity > _state[_BUDGET])):
                 _free(builder, buffer)
                 builder.finish()
             _lock(builder)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime import allocator, forking, interpreter, python_entry, threads
 from sparsa.backends.cpu.runtime.calling_convention import PROGRAM
 from sparsa.backends.cpu.runtime.linker import Library, define_symbol, load_library
@@ -19,7 +20,6 @@ from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.outline import RUN_TASKS
 from sparsa.compiler.loop.statements import Module
 
-_MOST_POOLED_BYTES = 1 << 30
 _EXPORTS = (
     RUN_TASKS,
     threads.COUNT_TASKS,
@@ -46,9 +46,9 @@ def _call(library: Library, name: str, *words: int) -> None:
 def _reset(library: Library) -> None:
     """Forgets the workers and pooled buffers: a forked child has neither the threads nor their locks."""
     # With more threads than cores, one that spins would keep another from its work.
-    spin = threads.SPIN_NANOSECONDS if thread_count() <= core_count() else 0
-    _call(library, threads.RESET, thread_count(), threads.GRAIN, spin)
-    _call(library, allocator.RESET, memory_limit(), min(_MOST_POOLED_BYTES, memory_limit() // 8))
+    spin = heuristics.SPIN_NANOSECONDS if thread_count() <= core_count() else 0
+    _call(library, threads.RESET, thread_count(), heuristics.GRAIN, spin)
+    _call(library, allocator.RESET, memory_limit(), min(heuristics.MOST_POOLED_BYTES, memory_limit() // 8))
 
 
 @functools.cache

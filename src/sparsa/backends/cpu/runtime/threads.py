@@ -8,8 +8,11 @@ tasks by itself. Which thread runs a task never affects a result.
 Two pools that spin would fight for the cores, so a host's OpenMP team can stand in for the workers.
 """
 
+from __future__ import annotations
+
 import time
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime.settings import MAXIMUM_THREADS
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import (
@@ -39,10 +42,6 @@ JOIN_HOST = (
     "sparsa_join_host"  # (GOMP_parallel, omp_get_thread_num, omp_get_max_threads, whether a smaller team will do)
 )
 
-# The work, in about cycles, that repays handing a share to one more thread.
-GRAIN = 6000
-_GRAINS_PER_EXTRA_TASK = 8
-SPIN_NANOSECONDS = 250_000
 
 # The state is 64-bit words. Those that different threads write lie 128 bytes apart.
 _LINE = 16
@@ -107,7 +106,7 @@ def _define_count_tasks(builder: Builder) -> None:
             builder.finish(1)
         grains = builder.let(work // _state[_GRAIN])
         team = builder.let(minimum(grains, _state[_THREADS]))
-        each = minimum(per_thread, 1 + grains // (team * _GRAINS_PER_EXTRA_TASK))
+        each = minimum(per_thread, 1 + grains // (team * heuristics.GRAINS_PER_EXTRA_TASK))
         builder.finish(maximum(1, minimum(limit, team * each)))
 
 
@@ -202,7 +201,9 @@ def _define_run(builder: Builder) -> None:
             builder.evaluate(Call(VOID, function, (closure, task)))
 
 
-def _deal(builder: Builder, function: Expression, closure: Expression, count: Expression, team: Expression) -> None:
+def _partition(
+    builder: Builder, function: Expression, closure: Expression, count: Expression, team: Expression
+) -> None:
     with builder.loop(0, team) as owner:
         builder.store(_state, _CURSORS + owner * _LINE, count * owner // team)
     for word, value in (_FUNCTION, function), (_CLOSURE, closure), (_COUNT, count), (_TEAM, team):
@@ -213,7 +214,7 @@ def _share_with_host(
     builder: Builder, function: Expression, closure: Expression, count: Expression, team: Expression
 ) -> None:
     """Calls on the whole of its team, since GNU OpenMP ends the threads that a smaller region leaves out."""
-    _deal(builder, function, closure, count, team)
+    _partition(builder, function, closure, count, team)
     arguments = Global(ADDRESS, "host_worker"), NULL, typed(0, INT32), typed(0, INT32)
     builder.evaluate(Call(VOID, cast(_state[_HOST_PARALLEL], ADDRESS), arguments))
 
@@ -225,7 +226,7 @@ def _share(builder: Builder, function: Expression, closure: Expression, count: E
         failed = call("pthread_create", INT32, thread, NULL, Global(ADDRESS, "worker"), cast(member, ADDRESS))
         builder.leave(not_equal(failed, 0))
         builder.store(_state, _STARTED, member)
-    _deal(builder, function, closure, count, builder.let(minimum(wanted, _state[_STARTED] + 1)))
+    _partition(builder, function, closure, count, builder.let(minimum(wanted, _state[_STARTED] + 1)))
     builder.evaluate(atomic("add", _state, _EPOCH, 1))
     with builder.when(atomic("load", _state, _SLEEPERS) > 0):
         builder.evaluate(call("pthread_mutex_lock", INT32, _mutex))

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from sparsa.compiler.formats.coordinates import Base, Coordinate
 from sparsa.compiler.formats.format import AnyFormat, is_dense, is_plain, parts_of
-from sparsa.compiler.graph.conversions import convert
 from sparsa.compiler.graph.format_candidates import adds_zeros, convertible, is_factor, twins
+from sparsa.compiler.graph.format_changes import convert
 from sparsa.compiler.graph.loop_order import Problem, arrange
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.graph.passes.loop_invariants import rewrite_bodies

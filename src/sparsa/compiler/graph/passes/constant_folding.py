@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from sparsa.compiler.graph.conversions import Convert
+from sparsa.compiler.graph.format_changes import Convert
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.graph.views import viewed
 from sparsa.compiler.notation.expressions import Access, Extent, Operand, subexpressions

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from sparsa import heuristics
 from sparsa.compiler.formats.format import AnyFormat
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.tasks import Task
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.records.record import Option
-
-_MOST_STEPS = 50_000  # of the search, which then keeps the best plan so far
 
 # The formats that each value is at hand in. None is the one that the program gave it.
 _Forms = frozenset[tuple[Operand, AnyFormat | None]]
@@ -52,7 +51,7 @@ class _Search:
         least, steps = sum(option.seconds for option in best), 0
         # Each state: its cost, the options taken, the forms at hand, and the cost of turning each result back.
         pending: list[tuple[float, tuple[Option, ...], _Forms, dict[Operand, float]]] = [(0.0, (), frozenset(), {})]
-        while pending and steps < _MOST_STEPS:
+        while pending and steps < heuristics.MOST_PLANNING_STEPS:
             cost, taken, forms, owed = pending.pop()
             if cost + self.least_left[len(taken)] >= least:
                 continue

@@ -12,6 +12,7 @@ import collections
 from collections.abc import Sequence
 from dataclasses import replace
 
+from sparsa import heuristics
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.loop_order import Problem, arrange
 from sparsa.compiler.graph.nodes import Compute, Graph, Node
@@ -38,9 +39,7 @@ from sparsa.compiler.notation.internal_functions import WINDOW
 from sparsa.compiler.notation.presence import ALWAYS, both, deciding_indices, footprint, presence
 from sparsa.compiler.notation.simplification import simplified
 
-_LARGEST_EXPRESSION = 250  # nodes
 _DEEPEST_EXPRESSION = 64  # the passes recurse, with several of Python's frames for each level
-_MOST_REPEATED_OPERATIONS = 4
 _CHEAP = frozenset(
     {"add", "subtract", "multiply", "divide", "floor_divide", "remainder", "negative", "positive", "square", "abs"}
     | {"relu", "leaky_relu", "maximum", "minimum", "where", "padded", "window", "quotient"}
@@ -65,7 +64,7 @@ def fuse(graph: Graph) -> None:
     graph.nodes = [_with_distinct_names(node) if isinstance(node, Compute) else node for node in graph.nodes]
 
 
-def is_manageable(expression: Expression, largest: int = _LARGEST_EXPRESSION) -> bool:
+def is_manageable(expression: Expression, largest: int = heuristics.LARGEST_FUSED_EXPRESSION) -> bool:
     level = [expression]
     for _ in range(_DEEPEST_EXPRESSION):
         largest -= len(level)
@@ -140,7 +139,7 @@ def _is_worth_inlining(producer: Compute, loops: tuple[Index, ...], uses: list[A
     work = [part for part in parts if isinstance(part, Apply) and part not in in_subscripts]
     if not work or not producer.indices:
         return True  # a copy, gather or cast; or one number, which is hoisted out of the loops
-    is_cheap = len(work) <= _MOST_REPEATED_OPERATIONS and all(part.function.name in _CHEAP for part in work)
+    is_cheap = len(work) <= heuristics.MOST_REPEATED_OPERATIONS and all(part.function.name in _CHEAP for part in work)
     # A result that is larger than all of its operands costs more to store than to compute again.
     expands = not any(set(producer.indices) <= _spanned(read) for read in reads)
     is_per_entry = producer.source is not None and set(deciding_indices(producer.source)) == set(producer.indices)

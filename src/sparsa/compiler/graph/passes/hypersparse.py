@@ -11,9 +11,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.compiler.formats.format import parts_of
-from sparsa.compiler.graph.conversions import MOST_DENSE_ROWS, without_repeats
 from sparsa.compiler.graph.folding import count_all, count_present
+from sparsa.compiler.graph.format_changes import without_repeats
 from sparsa.compiler.graph.graph_builder import store
 from sparsa.compiler.graph.loop_order import Problem, arrange
 from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
@@ -44,7 +45,6 @@ from sparsa.compiler.notation.presence import ALWAYS, both, deciding_indices, ei
 from sparsa.compiler.notation.sizes import Size
 from sparsa.compiler.notation.symbolic import evaluate_rule
 
-_LARGEST_EXPRESSION = 2000  # nodes
 _TRUE, _FIRST = Number(np.dtype(bool), True), Number(INDEX_DTYPE, 0)
 
 
@@ -87,7 +87,7 @@ def _long_sizes(graph: Graph) -> set[Size]:
     )
     long = set[Size]()
     for shape in dict.fromkeys(shapes):
-        if not all(graph.is_at_most(size, round(MOST_DENSE_ROWS ** (1 / len(shape)))) for size in shape):
+        if not all(graph.is_at_most(size, round(heuristics.MOST_DENSE_ROWS ** (1 / len(shape)))) for size in shape):
             long.update(shape)
     return long
 
@@ -150,7 +150,7 @@ class _Rewriter:
             return map_children(expression, self._inlined)
         indices, formula = self.formulas[expression.operand]
         formula = substitute(formula, dict(zip(indices, map(self._inlined, expression.subscripts))))
-        is_large = not is_manageable(formula, _LARGEST_EXPRESSION)
+        is_large = not is_manageable(formula, heuristics.LARGEST_HYPERSPARSE_EXPRESSION)
         if is_large or any(not isinstance(s, Index) for a in sparse_accesses(formula) for s in a.subscripts):
             raise _NeedsDenseError
         return masked(ALWAYS, formula)

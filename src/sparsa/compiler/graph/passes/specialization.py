@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from sparsa import heuristics
 from sparsa.compiler.graph.fingerprint import fingerprint
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Compute, Graph
@@ -11,9 +12,6 @@ from sparsa.compiler.notation.expressions import Access, Operand, accesses, oute
 from sparsa.compiler.notation.presence import deciding_dimensions
 from sparsa.compiler.notation.sizes import Size
 
-_WIDEST = 1024
-_MOST_HEADS = 16
-_HANDFUL = 6
 _SEEN: dict[str, set[tuple[int, ...]]] = {}
 
 
@@ -42,12 +40,18 @@ def _widths(graph: Graph) -> list[Size]:
             innermost = operand.order[-1] if operand.structure is None else len(operand.shape) - 1
             found[operand.shape[innermost].root] = None
             if has_patterns:
-                found.update((size.root, None) for size in operand.shape[1:] if size.example <= _MOST_HEADS)
+                found.update((size.root, None) for size in operand.shape[1:] if size.example <= heuristics.MOST_HEADS)
                 found[operand.shape[-1].root] = None
-            heads |= {size.root for size in operand.shape[1:-1] if has_patterns and size.example <= _MOST_HEADS}
+            heads |= {
+                size.root for size in operand.shape[1:-1] if has_patterns and size.example <= heuristics.MOST_HEADS
+            }
     counts_rows |= first - heads  # each head may have a row of weights
     counts_rows |= {size.root for operand in _ids(graph) for size in operand.shape}
-    return [size for size in found if size not in counts_rows and size.constant is None and 0 < size.example <= _WIDEST]
+    return [
+        size
+        for size in found
+        if size not in counts_rows and size.constant is None and 0 < size.example <= heuristics.WIDEST_SPECIALIZED
+    ]
 
 
 def _is_batch_free(node: Compute, access: Access) -> bool:
@@ -69,7 +73,7 @@ def specialize_widths(
 ) -> None:
     if widths := list(dict.fromkeys([*_widths(graph), *_weight_sizes(graph, constants, weights)])):
         seen, values = _SEEN.setdefault(fingerprint(graph), set()), tuple(size.example for size in widths)
-        if values in seen or len(seen) < _HANDFUL:
+        if values in seen or len(seen) < heuristics.MOST_SPECIALIZATIONS:
             if remember:
                 seen.add(values)
             for size in widths:

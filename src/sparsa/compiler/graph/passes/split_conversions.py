@@ -11,7 +11,7 @@ import numpy as np
 from sparsa.compiler.formats.format import AnyFormat, keeps_repeats, may_repeat
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.graph.callbacks import HostCallback
-from sparsa.compiler.graph.conversions import Convert
+from sparsa.compiler.graph.format_changes import Convert
 from sparsa.compiler.graph.nodes import Compute, Graph, Node
 from sparsa.compiler.graph.passes.loop_invariants import rewrite_bodies
 from sparsa.compiler.graph.views import densified, pattern_of
@@ -111,15 +111,15 @@ def _convert(format: AnyFormat, tables: int, value_bytes: int, pattern: Pattern)
     if not tables:
         return [Stored(new, None)]
     if not isinstance(sources, np.ndarray):
-        sources = np.arange(pattern.slots)[sources or slice(None)]
+        sources = np.arange(pattern.value_count)[sources or slice(None)]
     sources = np.ascontiguousarray(sources, np.int64)
 
     def spread(table: Array, padding: int) -> Array:
         if targets is None:
             return np.ascontiguousarray(table, np.int64)
-        slots = np.full(new.slots, padding, np.int64)
-        slots[targets] = table
-        return slots
+        stored = np.full(new.value_count, padding, np.int64)
+        stored[targets] = table
+        return stored
 
     if tables == 1:
         return [Stored(new, None), spread(sources, -1)]

@@ -38,36 +38,36 @@ def merge(
 ) -> None:
     builder = cursors.builder
 
-    def walker_of(access: Access) -> LevelIterator | None:
+    def iterator_of(access: Access) -> LevelIterator | None:
         return next((iterator for iterator in cursors.space.chain(access) if iterator in iterators), None)
 
     def may_lag(iterator: LevelIterator) -> bool:
         return not holds(
-            formula, lambda a: walker_of(a) is iterator if walker_of(a) else cursors.is_present(a, point) == TRUE
+            formula, lambda a: iterator_of(a) is iterator if iterator_of(a) else cursors.is_present(a, point) == TRUE
         )
 
     is_innermost = sum(axis not in point.values for axis in cursors.space.axes) == 1
-    is_union = not any(map(may_lag, iterators)) and not holds(formula, lambda access: walker_of(access) is None)
+    is_union = not any(map(may_lag, iterators)) and not holds(formula, lambda access: iterator_of(access) is None)
     if is_innermost and is_union and len(iterators) == 2:
         _unite_pair(cursors, iterators, values, point, iteration)
         return
 
     low, high = builder.let(values.low, "low"), builder.let(values.high, "high")
-    slots, stops = {}, {}
+    positions, stops = {}, {}
     for iterator in iterators:
-        start, stops[iterator] = cursors.slots(iterator, point)
+        start, stops[iterator] = cursors.position_range(iterator, point)
         first = start if values.whole else cursors.search(iterator, (start, stops[iterator]), low, point)
-        slots[iterator] = builder.variable(first, "slot")
-    least = builder.variable(low, "least")  # the next coordinate of whatever is not walked here
+        positions[iterator] = builder.variable(first, "position")
+    least = builder.variable(low, "least")  # the next coordinate of whatever is not iterated here
     heads = {iterator: builder.variable(_END, "head") for iterator in iterators}
 
     def read_head(iterator: LevelIterator) -> None:
         builder.assign(heads[iterator], _END)
-        with builder.when(slots[iterator] < stops[iterator]):
-            builder.assign(heads[iterator], cursors.coordinate(iterator, slots[iterator], point))
+        with builder.when(positions[iterator] < stops[iterator]):
+            builder.assign(heads[iterator], cursors.coordinate(iterator, positions[iterator], point))
 
     def next_of(access: Access) -> Expression:
-        iterator = walker_of(access)
+        iterator = iterator_of(access)
         return heads[iterator] if iterator else select(cursors.is_present(access, point), least, _END)
 
     for iterator in iterators:
@@ -77,18 +77,18 @@ def merge(
         builder.leave(coordinate >= high)
         for iterator in filter(may_lag, iterators):
             with builder.when(heads[iterator] < coordinate):
-                _gallop(cursors, iterator, slots[iterator], stops[iterator], coordinate, point)
+                _gallop(cursors, iterator, positions[iterator], stops[iterator], coordinate, point)
                 read_head(iterator)
         found = {}
         for iterator in iterators:
-            slot, present = (
-                builder.let(slots[iterator], "slot"),
+            position, present = (
+                builder.let(positions[iterator], "position"),
                 builder.let(equal(heads[iterator], coordinate), "present"),
             )
-            found[iterator] = Cursor(cursors.position(iterator, slot, point), present)
+            found[iterator] = Cursor(cursors.position(iterator, position, point), present)
             # A branch, not arithmetic: real patterns are regular enough to predict, which hides the loads.
             with builder.when(present):
-                builder.assign(slots[iterator], slot + 1)
+                builder.assign(positions[iterator], position + 1)
                 read_head(iterator)
         builder.assign(least, coordinate + 1)
         inside = point.with_cursors(found)
@@ -98,9 +98,9 @@ def merge(
         )
 
 
-def slots_within(cursors: Cursors, iterator: LevelIterator, values: Range, point: Point) -> Interval:
-    """The slots of a level whose coordinates are among these values."""
-    start, stop = cursors.slots(iterator, point)
+def positions_within(cursors: Cursors, iterator: LevelIterator, values: Range, point: Point) -> Interval:
+    """The positions of a level whose coordinates are among these values."""
+    start, stop = cursors.position_range(iterator, point)
     if values.whole:
         return start, stop
     builder = cursors.builder
@@ -119,25 +119,26 @@ def _unite_pair(
     point: Point,
     iteration: Callable[[Expression, Point], object],
 ) -> None:
-    """Merges while both levels last, and then walks what is left of either."""
+    """Merges while both levels last, and then iterates over what is left of either."""
     builder, (left, right) = cursors.builder, iterators
-    spans = {iterator: slots_within(cursors, iterator, values, point) for iterator in iterators}
-    slots = {iterator: builder.variable(spans[iterator][0], "slot") for iterator in iterators}
-    lasts = {iterator: slots[iterator] < spans[iterator][1] for iterator in iterators}
+    spans = {iterator: positions_within(cursors, iterator, values, point) for iterator in iterators}
+    places = {iterator: builder.variable(spans[iterator][0], "position") for iterator in iterators}
+    lasts = {iterator: places[iterator] < spans[iterator][1] for iterator in iterators}
 
     def head(iterator: LevelIterator) -> Expression:
-        return builder.let(cursors.coordinate(iterator, slots[iterator], point), "head")
+        return builder.let(cursors.coordinate(iterator, places[iterator], point), "head")
 
     def take(coordinate: Expression, *present: LevelIterator) -> None:
         positions = {
-            iterator: cursors.position(iterator, builder.let(slots[iterator], "slot"), point) for iterator in iterators
+            iterator: cursors.position(iterator, builder.let(places[iterator], "position"), point)
+            for iterator in iterators
         }
         found = {
             iterator: Cursor(positions[iterator], TRUE if iterator in present else FALSE) for iterator in iterators
         }
         iteration(coordinate, point.with_cursors(found))
         for iterator in present:
-            builder.assign(slots[iterator], slots[iterator] + 1)
+            builder.assign(places[iterator], places[iterator] + 1)
 
     with builder.repeat(lasts[left] & lasts[right]):
         first, second = head(left), head(right)
@@ -152,13 +153,13 @@ def _unite_pair(
 
 
 def _gallop(
-    cursors: Cursors, iterator: LevelIterator, slot: Symbol, stop: Expression, wanted: Expression, point: Point
+    cursors: Cursors, iterator: LevelIterator, position: Symbol, stop: Expression, wanted: Expression, point: Point
 ) -> None:
     """Skips to a coordinate in doubling steps, so that a short list meets a long one in logarithmic time."""
     builder = cursors.builder
     step = builder.variable(1, "step")
-    with builder.repeat(slot + step < stop):
-        builder.leave(cursors.coordinate(iterator, slot + step, point) >= wanted)
-        builder.assign(slot, slot + step)
+    with builder.repeat(position + step < stop):
+        builder.leave(cursors.coordinate(iterator, position + step, point) >= wanted)
+        builder.assign(position, position + step)
         builder.assign(step, step * 2)
-    builder.assign(slot, cursors.search(iterator, (slot + 1, minimum(slot + step, stop)), wanted, point))
+    builder.assign(position, cursors.search(iterator, (position + 1, minimum(position + step, stop)), wanted, point))

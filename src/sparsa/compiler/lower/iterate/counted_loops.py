@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from sparsa import heuristics
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import (
     TRUE,
@@ -20,8 +21,6 @@ from sparsa.compiler.loop.loop_expressions import (
 from sparsa.compiler.lower.iterate.point import Point
 from sparsa.compiler.lower.iterate.ranges import Range
 from sparsa.compiler.schedule.nest import WHOLLY
-
-_MOST_VECTORS_IN_LINE = 32
 
 Iteration = Callable[[Expression, Point], object]
 
@@ -64,7 +63,9 @@ class _Counter:
 
     def emit(self, values: Range) -> None:
         shape, window = self.shape, values.window
-        in_line = shape.unroll == WHOLLY or (window or 0) <= (shape.lanes > 1) * _MOST_VECTORS_IN_LINE * shape.lanes
+        in_line = (
+            shape.unroll == WHOLLY or (window or 0) <= (shape.lanes > 1) * heuristics.MOST_VECTORS_IN_LINE * shape.lanes
+        )
         if window is not None and (in_line or window == 1):
             self.tile(values, window)
         elif shape.ways == 1:

@@ -27,9 +27,9 @@ class Constraint(NamedTuple):
 
 
 class Cursors:
-    def __init__(self, frame: Frame, space: Space, walked: Sequence[Access]) -> None:
+    def __init__(self, frame: Frame, space: Space, iterated: Sequence[Access]) -> None:
         self.frame, self.builder, self.space = frame, frame.builder, space
-        self.iterators = space.iterators(walked)
+        self.iterators = space.iterators(iterated)
         self.shape = [frame.size(index.extent) for index in space.indices]
 
     def view(self, iterator: LevelIterator) -> LevelView:
@@ -63,8 +63,8 @@ class Cursors:
         constraints += (Constraint(index, self.shape[n], True) for n, index in indices.items() if n not in plain)
         return indices, constraints
 
-    def slots(self, iterator: LevelIterator, point: Point) -> Interval:
-        """A level's slots under its parent; none if the parent is absent."""
+    def position_range(self, iterator: LevelIterator, point: Point) -> Interval:
+        """A level's positions under its parent; none if the parent is absent."""
         builder, view, parent = self.builder, self.view(iterator), point.cursors[iterator.parent]
         last = parent.position + parent.repeats
         bounds = iterator.level.first_position(view, parent.position), iterator.level.end_position(view, last)
@@ -77,18 +77,20 @@ class Cursors:
                 builder.assign(variable, bound)
         return builder.let(variables[0], "start"), builder.let(variables[1], "stop")
 
-    def coordinate(self, iterator: LevelIterator, slot: Expression, point: Point) -> Expression:
-        return iterator.level.coordinate(self.view(iterator), point.cursors[iterator.parent].position, slot)
+    def coordinate(self, iterator: LevelIterator, position: Expression, point: Point) -> Expression:
+        return iterator.level.coordinate(self.view(iterator), point.cursors[iterator.parent].position, position)
 
-    def position(self, iterator: LevelIterator, slot: Expression, point: Point) -> Expression:
-        return iterator.level.position(point.cursors[iterator.parent].position, slot)
+    def position(self, iterator: LevelIterator, position: Expression, point: Point) -> Expression:
+        return iterator.level.position(point.cursors[iterator.parent].position, position)
 
-    def search(self, iterator: LevelIterator, slots: Interval, wanted: Expression, point: Point) -> Expression:
-        """The first of these slots whose coordinate is at least the wanted one."""
-        return self.builder.first_where(*slots, lambda slot: self.coordinate(iterator, slot, point) >= wanted)
+    def search(self, iterator: LevelIterator, positions: Interval, wanted: Expression, point: Point) -> Expression:
+        """The first of these positions whose coordinate is at least the wanted one."""
+        return self.builder.first_where(
+            *positions, lambda position: self.coordinate(iterator, position, point) >= wanted
+        )
 
     def settle(self, point: Point) -> Point:
-        """Locates every level whose parent and coordinate are known, and that no loop has walked."""
+        """Locates every level whose parent and coordinate are known, and that no loop has iterated."""
         for iterator in self.iterators:
             if iterator not in point.cursors and iterator.parent in point.cursors:
                 if (coordinate := self._known_coordinate(iterator, point)) is not None:
@@ -111,11 +113,11 @@ class Cursors:
             return Cursor(
                 iterator.level.first_position(self.view(iterator), parent.position) + coordinate, parent.present
             )
-        slots = self.slots(iterator, point)
-        slot, found = self.search(iterator, slots, coordinate, point), self.builder.variable(FALSE, "found")
-        with self.builder.when(slot < slots[1]):
-            self.builder.assign(found, equal(self.coordinate(iterator, slot, point), coordinate))
-        return Cursor(self.position(iterator, slot, point), self.builder.let(found, "present"))
+        positions = self.position_range(iterator, point)
+        position, found = self.search(iterator, positions, coordinate, point), self.builder.variable(FALSE, "found")
+        with self.builder.when(position < positions[1]):
+            self.builder.assign(found, equal(self.coordinate(iterator, position, point), coordinate))
+        return Cursor(self.position(iterator, position, point), self.builder.let(found, "present"))
 
     def is_present(self, access: Access, point: Point) -> Expression:
         """Whether an access can still be present, going by the levels reached so far."""

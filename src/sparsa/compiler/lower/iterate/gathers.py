@@ -1,4 +1,4 @@
-"""Decides at run time whether a walk that could gather a vector at a time should go one entry at a time instead."""
+"""Decides at run time whether a sparse loop gathers a vector at a time, or goes one entry at a time."""
 
 from collections.abc import Callable
 
@@ -14,9 +14,9 @@ def by_gathering(frame: Frame, plan: Plan, emit: Callable[[], None]) -> None:
     if not plan.memory.gathered:
         emit()
         return
-    cursors, iterator = Cursors(frame, plan.stage.space, plan.stage.walked), plan.walked_by(plan.moves[-1])[0]
+    cursors, iterator = Cursors(frame, plan.stage.space, plan.stage.iterated), plan.iterators_of(plan.loops[-1])[0]
     rows = cursors.view(iterator.parent).size if iterator.parent else 1
-    sizes = (frame.slots(access.operand) * access.dtype.itemsize for access in plan.memory.gathered)
+    sizes = (frame.value_count(access.operand) * access.dtype.itemsize for access in plan.memory.gathered)
     are_near = all_of(size < heuristics.MOST_GATHERED_BYTES for size in sizes)
 
     def one_by_one() -> None:

@@ -7,10 +7,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from sparsa import heuristics
 from sparsa.compiler.loop.loop_expressions import ONE, TRUE, ZERO, Expression, Sum, Symbol, all_of, as_index, maximum
 from sparsa.compiler.loop.types import INDEX
 from sparsa.compiler.lower.frame import Frame
-from sparsa.compiler.lower.iterate.coiteration import merge, slots_within
+from sparsa.compiler.lower.iterate.coiteration import merge, positions_within
 from sparsa.compiler.lower.iterate.counted_loops import Iteration, Shape, count
 from sparsa.compiler.lower.iterate.cursors import Constraint, Cursors
 from sparsa.compiler.lower.iterate.point import Body, Cursor, Interval, Point
@@ -20,14 +21,12 @@ from sparsa.compiler.lower.iterate.repeat_runs import each_run
 from sparsa.compiler.lower.prefetch import prefetch
 from sparsa.compiler.notation.expressions import Access
 from sparsa.compiler.notation.presence import Presence
-from sparsa.compiler.schedule.legality import carried_axes, gathered, is_driven_by, walkers
+from sparsa.compiler.schedule.legality import carried_axes, gathered, is_driven_by, level_iterators
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
 from sparsa.compiler.schedule.nest import WHOLLY, Stage
 from sparsa.compiler.schedule.plan import vector_lanes
 from sparsa.compiler.schedule.provenance import Axis, Positions
 from sparsa.compiler.schedule.space import LevelIterator, part_format
-
-_MOST_EXITS = 8
 
 # Runs a loop's body at a point, having set up whatever the schedule attaches to that loop.
 Enter = Callable[[LoweredLoop, Point, Body], None]
@@ -36,40 +35,40 @@ Count = Callable[[Range, Point, Iteration], None]
 
 
 class LoopEmitter:
-    """Visits the points where `formula` holds, following the levels of the `walked` accesses.
+    """Visits the points where `formula` holds, following the levels of the `iterated` accesses.
 
     An emitter with no `enter` is a side trip, such as writing a tile out: it has no temporaries or prefetches.
-    The `at_least_once` moves run even when their range is empty. Those `in_runs` step over repeats together.
+    The `at_least_once` loops run even when their range is empty. Those `in_runs` step over repeats together.
     """
 
     def __init__(
         self,
         frame: Frame,
         stage: Stage,
-        walked: Sequence[Access],
+        iterated: Sequence[Access],
         formula: Presence,
         enter: Enter | None = None,
         at_least_once: Sequence[LoweredLoop] = (),
         in_runs: Sequence[LoweredLoop] = (),
     ) -> None:
         self.frame, self.builder, self.stage, self.formula = frame, frame.builder, stage, formula
-        self.cursors, self.ranges = Cursors(frame, stage.space, walked), Ranges(frame, stage)
+        self.cursors, self.ranges = Cursors(frame, stage.space, iterated), Ranges(frame, stage)
         self.enter, self.at_least_once, self.in_runs = enter, at_least_once, in_runs
         self.counted_by: dict[LoweredLoop, Count] = {}
 
-    def run(self, moves: Sequence[LoweredLoop], point: Point, body: Body) -> None:
+    def run(self, loops: Sequence[LoweredLoop], point: Point, body: Body) -> None:
         def onward(inside: Point) -> None:
-            self.run(moves[1:], inside, body)
+            self.run(loops[1:], inside, body)
 
         condition = self.cursors.holds(self.formula, point)
         with self.builder.when(condition):
             point = point if condition == TRUE else self._assuming(condition, point)
-            if not moves:
+            if not loops:
                 body(point)
             elif (enter := self.enter) is None:
-                self._move(moves[0], point, onward)
+                self._emit_loop(loops[0], point, onward)
             else:
-                self._move(moves[0], point, lambda inside: enter(moves[0], inside, onward))
+                self._emit_loop(loops[0], point, lambda inside: enter(loops[0], inside, onward))
 
     def _assuming(self, condition: Expression, point: Point) -> Point:
         reached = [iterator for iterator in self.cursors.iterators if iterator in point.cursors]
@@ -77,79 +76,84 @@ class LoopEmitter:
         point = point.with_cursors({iterator: point.cursors[iterator]._replace(present=TRUE) for iterator in required})
         return point.knowing(condition, self.cursors.holds(self.formula, point))
 
-    def shape(self, move: LoweredLoop) -> Shape:
-        if not move.vectorized:
-            return Shape(1, move.unroll, exits=1 < move.unroll <= _MOST_EXITS and self._may_exit(move))
-        if move.loop.intrinsic:
-            return Shape(move.loop.intrinsic.lanes, WHOLLY)
+    def shape(self, loop: LoweredLoop) -> Shape:
+        if not loop.vectorized:
+            return Shape(1, loop.unroll, exits=1 < loop.unroll <= heuristics.MOST_LOOP_EXITS and self._may_exit(loop))
+        if loop.origin.intrinsic:
+            return Shape(loop.origin.intrinsic.lanes, WHOLLY)
         target, lanes = self.frame.target, vector_lanes(self.stage, self.frame.target)
-        dtypes = [access.dtype for access in gathered(self.stage, move.axis)] if move.axis else []
+        dtypes = [access.dtype for access in gathered(self.stage, loop.axis)] if loop.axis else []
         if not target.gathers_fast(dtypes):
-            return Shape(lanes, move.unroll, scalar_tail=True)
+            return Shape(lanes, loop.unroll, scalar_tail=True)
         if not dtypes:
-            return Shape(lanes, move.unroll)
-        return Shape(min(lanes, target.gather_lanes), move.unroll, ends_masked=True) if self.frame.gathers else Shape()
+            return Shape(lanes, loop.unroll)
+        return Shape(min(lanes, target.gather_lanes), loop.unroll, ends_masked=True) if self.frame.gathers else Shape()
 
-    def _may_exit(self, move: LoweredLoop) -> bool:
-        """Whether it walks a sparse level, whose rows differ in length. Lanes and GPU threads would exit apart."""
+    def _may_exit(self, lowered: LoweredLoop) -> bool:
+        """Whether it iterates over a sparse level, whose rows differ in length.
+
+        Lanes and GPU threads would exit apart.
+        """
         stage = self.stage
-        outer = itertools.takewhile(lambda loop: loop.name != move.loop.name, stage.loops)
-        is_walk = move.axis is not None and bool(walkers(stage.space, self.cursors.iterators, move.axis))
-        return is_walk and not stage.is_bound and not any(loop.vectorized for loop in outer)
+        outer = itertools.takewhile(lambda loop: loop.name != lowered.origin.name, stage.loops)
+        is_sparse_loop = lowered.axis is not None and bool(
+            level_iterators(stage.space, self.cursors.iterators, lowered.axis)
+        )
+        return is_sparse_loop and not stage.is_bound and not any(loop.vectorized for loop in outer)
 
-    def count(self, move: LoweredLoop, values: Range, point: Point, iteration: Iteration) -> None:
-        self.counted_by.get(move, functools.partial(self.iterate, move))(values, point, iteration)
+    def count(self, loop: LoweredLoop, values: Range, point: Point, iteration: Iteration) -> None:
+        self.counted_by.get(loop, functools.partial(self.iterate, loop))(values, point, iteration)
 
-    def sharers(self, move: LoweredLoop) -> Expression:
+    def sharers(self, loop: LoweredLoop) -> Expression:
         """How many threads of a device take turns at a loop."""
         return ONE
 
-    def iterate(self, move: LoweredLoop, values: Range, point: Point, iteration: Iteration) -> None:
+    def iterate(self, loop: LoweredLoop, values: Range, point: Point, iteration: Iteration) -> None:
         """Every counted loop comes through here, so that a device can map its iterations onto threads."""
-        if lengths := move.vectorized and point.lengths.get(move.loop.variable):
+        if lengths := loop.vectorized and point.lengths.get(loop.origin.variable):
             values = replace(values, filled=lengths[0], window=lengths[1])
-        count(self.builder, values, self.shape(move), point, iteration)
+        count(self.builder, values, self.shape(loop), point, iteration)
 
-    def with_spans(self, move: LoweredLoop, point: Point) -> Point:
-        """Reads the extents of the position loops that a move's loop was made from."""
-        for relation in self.stage.provenance.positions(move.loop.variable):
+    def with_spans(self, loop: LoweredLoop, point: Point) -> Point:
+        """Reads the extents of the position loops that a lowered loop was made from."""
+        for relation in self.stage.provenance.positions(loop.origin.variable):
             if relation not in point.spans:
                 first, *deeper = (self.stage.space.chain(relation.access)[depth] for depth in relation.depths)
-                spans = [self.cursors.slots(first, point)]
+                spans = [self.cursors.position_range(first, point)]
                 for iterator in deeper:
                     start, stop = (iterator.level.first_position(self.cursors.view(iterator), end) for end in spans[-1])
                     spans.append((self.builder.let(start, "start"), self.builder.let(stop, "stop")))
                 point = replace(point, spans={**point.spans, relation: tuple(spans)})
         return point
 
-    def counted_range(self, move: LoweredLoop, point: Point) -> Range | None:
-        """What a move counts through, if that is a plain range: values, or the positions of one level."""
-        if move.positions:
-            if len(move.positions.depths) > 1:
+    def counted_range(self, loop: LoweredLoop, point: Point) -> Range | None:
+        """What a loop counts through, if that is a plain range: coordinates, or the positions of one level."""
+        if loop.positions:
+            if len(loop.positions.depths) > 1:
                 return None
-            return self.ranges.of(move.positions.position, point).shifted(point.spans[move.positions][0][0])
-        if move.axis is None:
-            return self.ranges.of(move.variable, point)
-        if walkers(self.stage.space, self.cursors.iterators, move.axis):
+            return self.ranges.of(loop.positions.position, point).shifted(point.spans[loop.positions][0][0])
+        if loop.axis is None:
+            return self.ranges.of(loop.variable, point)
+        if level_iterators(self.stage.space, self.cursors.iterators, loop.axis):
             return None
         lows, highs, unknown = [], [], Symbol(INDEX, "unknown")
-        for constraint in self.cursors.solve(move.axis, unknown, point)[1]:
+        for constraint in self.cursors.solve(loop.axis, unknown, point)[1]:
             if (weight := _weight(constraint, unknown)) in (1, -1):
                 rest = constraint.value - weight * unknown
                 bounds = (-rest, constraint.extent - rest) if weight == 1 else (rest - constraint.extent + 1, rest + 1)
                 lows += [bounds[0]] * (constraint.may_be_negative or weight == -1)
                 highs.append(bounds[1])
-        return self.ranges.of(move.axis, point).within(lows, highs)
+        return self.ranges.of(loop.axis, point).within(lows, highs)
 
     def by_fullness(self, tile: Sequence[LoweredLoop], point: Point, body: Body) -> None:
         """A full tile and a partial one get separate code, so that the first needs no masks or tests."""
         conditions: list[Expression] = []
-        for number, move in enumerate(tile):
+        for number, loop in enumerate(tile):
             earlier = tile[:number]
-            is_ready = not any(move.axes & other.axes for other in earlier) and not (earlier and move.positions)
-            if is_ready and move.axis and (move.vectorized or move.unroll == WHOLLY):
-                point = self.with_spans(move, point)
-                if (values := self.counted_range(move, point)) and values.window is not None:
+            is_ready = not any(loop.axes & other.axes for other in earlier) and not (earlier and loop.positions)
+            if is_ready and loop.axis and (loop.vectorized or loop.unroll == WHOLLY):
+                point = self.with_spans(loop, point)
+                if (values := self.counted_range(loop, point)) and values.window is not None:
                     conditions += values.fills_window()
         self.builder.branch(
             all_of(map(point.simplified, conditions)),
@@ -159,17 +163,17 @@ class LoopEmitter:
 
     def _by_length(self, tile: Sequence[LoweredLoop], point: Point, body: Body) -> None:
         """A wide tile of an axis that may be far narrower gets code for one vector, for two, for four and so on."""
-        move = tile[0] if len(tile) == 1 and self.enter else None
-        is_open = move and move.vectorized and move.axis and move.axis.extent is None and not move.loop.intrinsic
-        values = self.counted_range(move, point) if move and is_open else None
-        if not (move and values and values.window and values.low == values.origin):
+        loop = tile[0] if len(tile) == 1 and self.enter else None
+        is_open = loop and loop.vectorized and loop.axis and loop.axis.extent is None and not loop.origin.intrinsic
+        values = self.counted_range(loop, point) if loop and is_open else None
+        if not (loop and values and values.window and values.low == values.origin):
             body(point)
             return
-        lanes, window, length = self.shape(move).lanes, values.window, values.high - values.origin
+        lanes, window, length = self.shape(loop).lanes, values.window, values.high - values.origin
 
         def branch(least: int, most: int) -> None:
             def run() -> None:
-                body(replace(point, lengths={move.loop.variable: (least, min(most, window))}))
+                body(replace(point, lengths={loop.origin.variable: (least, min(most, window))}))
 
             if most >= window:
                 run()
@@ -183,22 +187,22 @@ class LoopEmitter:
         indices = self.cursors.solve(axis, value, point)[0]
         return self.cursors.settle(self.cursors.with_indices(indices, self.ranges.with_value(axis, value, point)))
 
-    def _move(self, move: LoweredLoop, point: Point, body: Body) -> None:
-        point, axis = self.with_spans(move, point), move.axis
-        if move.is_flat:
-            self.count(move, self.ranges.of(move.variable, point), point, lambda v, p: body(self._at_value(v, p)))
+    def _emit_loop(self, loop: LoweredLoop, point: Point, body: Body) -> None:
+        point, axis = self.with_spans(loop, point), loop.axis
+        if loop.is_flat:
+            self.count(loop, self.ranges.of(loop.variable, point), point, lambda v, p: body(self._at_value(v, p)))
         elif axis is None:
-            values = self.ranges.of(move.variable, point)
-            if move in self.at_least_once:
+            values = self.ranges.of(loop.variable, point)
+            if loop in self.at_least_once:
                 window = None if values.window is None else max(values.window, 1)
                 values = replace(values, highs=(maximum(values.high, values.low + 1),), window=window)
-            self.count(move, values, point, lambda v, p: body(self.ranges.with_value(move.variable, v, p)))
-        elif move.positions:
-            self._walk_positions(move, axis, move.positions, point, body)
-        elif (values_or_none := self.counted_range(move, point)) is not None:
-            self._walk_coordinates(move, axis, values_or_none, point, body)
+            self.count(loop, values, point, lambda v, p: body(self.ranges.with_value(loop.variable, v, p)))
+        elif loop.positions:
+            self._iterate_positions(loop, axis, loop.positions, point, body)
+        elif (values_or_none := self.counted_range(loop, point)) is not None:
+            self._iterate_coordinates(loop, axis, values_or_none, point, body)
         else:
-            self._walk_levels(move, axis, point, body)
+            self._iterate_levels(loop, axis, point, body)
 
     def _at_value(self, place: Expression, point: Point) -> Point:
         """A packed array's element at this place is also that of its first row, if that ran on past its end."""
@@ -206,11 +210,11 @@ class LoopEmitter:
         point = replace(point, indices={**dict.fromkeys(outer, ZERO), last: place})
         return point.with_cursors(dict.fromkeys(self.cursors.iterators, Cursor(place)))
 
-    def _walk_coordinates(self, move: LoweredLoop, axis: Axis, values: Range, point: Point, body: Body) -> None:
+    def _iterate_coordinates(self, loop: LoweredLoop, axis: Axis, values: Range, point: Point, body: Body) -> None:
         def iteration(value: Expression, inside: Point) -> None:
             if self.enter:
                 prefetch(
-                    self.frame, self.cursors, self.ranges, move, value, self.ranges.extent(axis, point), None, inside
+                    self.frame, self.cursors, self.ranges, loop, value, self.ranges.extent(axis, point), None, inside
                 )
             self._bind(axis, value, inside, body, tightened=True)
 
@@ -218,13 +222,13 @@ class LoopEmitter:
             # With the first step apart, the last element is read without a test, and LLVM keeps it in a register.
             with self.builder.when(values.high > 0):
                 iteration(ZERO, point)
-            self.count(move, values.within([as_index(1)]), point, lambda v, p: iteration(v, p.knowing(v > 0)))
+            self.count(loop, values.within([as_index(1)]), point, lambda v, p: iteration(v, p.knowing(v > 0)))
         else:
-            self.count(move, values, point, iteration)
+            self.count(loop, values, point, iteration)
 
-    def _walk_levels(self, move: LoweredLoop, axis: Axis, point: Point, body: Body) -> None:
+    def _iterate_levels(self, loop: LoweredLoop, axis: Axis, point: Point, body: Body) -> None:
         cursors, values = self.cursors, self.ranges.of(axis, point)
-        iterators = walkers(self.stage.space, cursors.iterators, axis)
+        iterators = level_iterators(self.stage.space, cursors.iterators, axis)
         if len(iterators) > 1 or not is_driven_by(self.stage.space, self.formula, iterators):
             self._merge(axis, iterators, values, point, body)
             return
@@ -234,10 +238,10 @@ class LoopEmitter:
                 body(self.at(axis, as_index(member), point.with_cursors({iterators[0]: Cursor(first + number)})))
             return
         if not iterators[0].level.is_sorted:
-            self._walk_groups(move, axis, iterators[0], values, point, body)
+            self._iterate_groups(loop, axis, iterators[0], values, point, body)
             return
-        start, stop = slots_within(cursors, iterators[0], values, point)
-        self._walk_slots(move, axis, iterators[0], Range((start,), (stop,)), point, body)
+        start, stop = positions_within(cursors, iterators[0], values, point)
+        self._iterate_level(loop, axis, iterators[0], Range((start,), (stop,)), point, body)
 
     def _merge(self, axis: Axis, iterators: Sequence[LevelIterator], values: Range, point: Point, body: Body) -> None:
         def iteration(value: Expression, inside: Point) -> None:
@@ -249,7 +253,7 @@ class LoopEmitter:
         is_intersection = all(is_driven_by(self.stage.space, self.formula, [iterator]) for iterator in iterators)
         if (
             point.table
-            and {point.table.tabled, point.table.walked} == {*iterators}
+            and {point.table.tabled, point.table.iterated} == {*iterators}
             and is_intersection
             and values.whole
         ):
@@ -257,8 +261,8 @@ class LoopEmitter:
         else:
             merge_all()
 
-    def _walk_groups(
-        self, move: LoweredLoop, axis: Axis, iterator: LevelIterator, values: Range, point: Point, body: Body
+    def _iterate_groups(
+        self, lowered: LoweredLoop, axis: Axis, iterator: LevelIterator, values: Range, point: Point, body: Body
     ) -> None:
         """If the level below is unrolled, each group gets a loop that knows its members. Nothing can be searched."""
         builder, cursors = self.builder, self.cursors
@@ -271,9 +275,9 @@ class LoopEmitter:
                 body(inside)
 
         if not (is_unrolled and values.whole and parent.present == TRUE):
-            start, stop = cursors.slots(iterator, point)
-            self._walk_slots(
-                move, axis, iterator, Range((start,), (stop,)), point, body if values.whole else within_range
+            start, stop = cursors.position_range(iterator, point)
+            self._iterate_level(
+                lowered, axis, iterator, Range((start,), (stop,)), point, body if values.whole else within_range
             )
             return
         groups = iterator.level.groups(cursors.view(iterator), parent.position, child.coordinate.modulus or 0)
@@ -286,21 +290,25 @@ class LoopEmitter:
                 position = first + (inside.cursors[iterator].position - start) * len(members)  # noqa: B023
                 body(replace(inside, members={**inside.members, child: (members, position)}))  # noqa: B023
 
-            self._walk_slots(move, axis, iterator, Range((start,), (stop,)), point, knowing_members)
+            self._iterate_level(lowered, axis, iterator, Range((start,), (stop,)), point, knowing_members)
             start, first = stop, builder.let(first + (stop - start) * len(members), "first")
 
-    def _walk_slots(
-        self, move: LoweredLoop, axis: Axis, iterator: LevelIterator, slots: Range, point: Point, body: Body
+    def _iterate_level(
+        self, loop: LoweredLoop, axis: Axis, iterator: LevelIterator, positions: Range, point: Point, body: Body
     ) -> None:
-        cursors, relation = self.cursors, move.positions
+        cursors, relation = self.cursors, loop.positions
 
-        def iteration(slot: Expression, inside: Point, repeats: Expression = ZERO) -> None:
+        def iteration(position: Expression, inside: Point, repeats: Expression = ZERO) -> None:
             if self.enter and iterator.level.is_contiguous:
-                prefetch(self.frame, cursors, self.ranges, move, slot, cursors.view(iterator).size, iterator, inside)
+                prefetch(
+                    self.frame, cursors, self.ranges, loop, position, cursors.view(iterator).size, iterator, inside
+                )
             if relation and iterator.depth == relation.depths[-1]:
-                inside = self.ranges.with_value(relation.position, slot - inside.spans[relation][-1][0], inside)
-            coordinate = self.builder.let(cursors.coordinate(iterator, slot, inside), axis.name)
-            inside = inside.with_cursors({iterator: Cursor(cursors.position(iterator, slot, inside), TRUE, repeats)})
+                inside = self.ranges.with_value(relation.position, position - inside.spans[relation][-1][0], inside)
+            coordinate = self.builder.let(cursors.coordinate(iterator, position, inside), axis.name)
+            inside = inside.with_cursors(
+                {iterator: Cursor(cursors.position(iterator, position, inside), TRUE, repeats)}
+            )
             if (
                 iterator.is_sparse
                 and iterator.depth == len(part_format(iterator.operand, self.stage.space.part).levels) - 1
@@ -309,25 +317,28 @@ class LoopEmitter:
             else:
                 self._bind(axis, coordinate, inside, body)
 
-        if move in self.in_runs:
+        if loop in self.in_runs:
             each_run(
-                self.frame, cursors.view(iterator).coordinates, slots, lambda slot, more: iteration(slot, point, more)
+                self.frame,
+                cursors.view(iterator).coordinates,
+                positions,
+                lambda position, more: iteration(position, point, more),
             )
         else:
-            self.count(move, slots, point, iteration)
+            self.count(loop, positions, point, iteration)
 
-    def _walk_positions(self, move: LoweredLoop, axis: Axis, relation: Positions, point: Point, body: Body) -> None:
+    def _iterate_positions(self, loop: LoweredLoop, axis: Axis, relation: Positions, point: Point, body: Body) -> None:
         """A run of positions across rows is a search for its first and last rows, and then a row loop."""
         iterators = [self.stage.space.chain(relation.access)[depth] for depth in relation.depths]
         level = [iterator.coordinate for iterator in iterators].index(axis.coordinate)
-        if (slots := self.counted_range(move, point)) is not None:
-            self._walk_slots(move, axis, iterators[0], slots, point, body)
+        if (positions := self.counted_range(loop, point)) is not None:
+            self._iterate_level(loop, axis, iterators[0], positions, point, body)
             return
         if level == 0:
             point = replace(point, windows={**point.windows, relation: self._windows(relation, iterators, point)})
-        start, stop = self.cursors.slots(iterators[level], point)
+        start, stop = self.cursors.position_range(iterators[level], point)
         low, high = point.windows[relation][level]
-        self._walk_slots(move, axis, iterators[level], Range((start, low), (stop, high)), point, body)
+        self._iterate_level(loop, axis, iterators[level], Range((start, low), (stop, high)), point, body)
 
     def _windows(self, relation: Positions, iterators: Sequence[LevelIterator], point: Point) -> tuple[Interval, ...]:
         builder, spans, values = self.builder, point.spans[relation], self.ranges.of(relation.position, point)

@@ -28,11 +28,11 @@ class Packed(NamedTuple):
 
 
 class PositionTable(NamedTuple):
-    """If it `fits`, `slots` gives the `tabled` level's slot for each coordinate that it has under `parent`."""
+    """If it `fits`, `positions` gives the `tabled` level's position for each coordinate that it has under `parent`."""
 
     tabled: LevelIterator
-    walked: LevelIterator
-    slots: Expression
+    iterated: LevelIterator
+    positions: Expression
     fits: Expression
     parent: Symbol
 
@@ -46,8 +46,8 @@ class Point:
     indices: Mapping[int, Expression] = field(default_factory=dict)  # by their numbers in the stage's space
     cursors: Mapping[LevelIterator | None, Cursor] = field(default_factory=lambda: {None: Cursor(ZERO)})
     shares: Mapping[Variable, Interval] = field(default_factory=dict)  # of a loop, for the task at hand
-    spans: Mapping[Positions, tuple[Interval, ...]] = field(default_factory=dict)  # all the slots, level by level
-    windows: Mapping[Positions, tuple[Interval, ...]] = field(default_factory=dict)  # those being walked now
+    spans: Mapping[Positions, tuple[Interval, ...]] = field(default_factory=dict)  # all the positions, level by level
+    windows: Mapping[Positions, tuple[Interval, ...]] = field(default_factory=dict)  # those being iterated now
     temporaries: Mapping[notation.Expression, Packed] = field(default_factory=dict)
     # For a level under a grouped one: the coordinates that it holds, and the position of the first.
     members: Mapping[LevelIterator, tuple[tuple[int, ...], Expression]] = field(default_factory=dict)

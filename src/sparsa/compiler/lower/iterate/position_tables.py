@@ -1,7 +1,7 @@
 """Intersections of one row with many others, as in a masked product.
 
-A task notes the slot of each of that row's coordinates in a table. Each other row is then walked alone, with a
-look-up for each entry in place of a merge. The table is never cleared: another row's slots lie outside this one's.
+A task notes the position of each of that row's coordinates in a table. Each other row is then iterated alone, with a
+look-up for each entry in place of a merge. The table is never cleared: another row's positions lie outside this one's.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from sparsa import heuristics
 from sparsa.compiler.loop.loop_expressions import ZERO, Expression, as_index, cast, not_equal, select
 from sparsa.compiler.loop.types import INT32, UINT64
 from sparsa.compiler.lower.iterate.counted_loops import Shape, count
@@ -18,9 +19,6 @@ from sparsa.compiler.lower.iterate.point import Cursor, Point, PositionTable
 from sparsa.compiler.lower.iterate.ranges import Range
 from sparsa.compiler.schedule.plan import Plan
 
-_ALWAYS_AFFORDABLE = 4096  # coordinates; past this, clearing a table must cost less than reading the entries
-_MOST_TIMES_LONGER = 16  # than the tabled row; galloping through a longer one is faster
-
 
 @contextmanager
 def with_position_table(cursors: Cursors, plan: Plan, point: Point) -> Iterator[Point]:
@@ -28,14 +26,16 @@ def with_position_table(cursors: Cursors, plan: Plan, point: Point) -> Iterator[
     if plan.tabled is None:
         yield point
         return
-    frame, builder, (tabled, walked) = cursors.frame, cursors.builder, plan.tabled
+    frame, builder, (tabled, iterated) = cursors.frame, cursors.builder, plan.tabled
     view = cursors.view(tabled)
-    fits = builder.let((view.extent <= cursors.view(walked).size + _ALWAYS_AFFORDABLE) & (view.size < 2**31), "fits")
+    fits = builder.let(
+        (view.extent <= cursors.view(iterated).size + heuristics.AFFORDABLE_TABLE) & (view.size < 2**31), "fits"
+    )
     length = builder.let(select(fits, view.extent, 0), "length")
-    with frame.scratch(INT32, [length], "slots") as slots:
+    with frame.scratch(INT32, [length], "positions") as positions:
         shape = Shape(frame.target.lanes(INT32.size))
-        count(builder, Range((ZERO,), (length,)), shape, Point(), lambda place, _: builder.store(slots, place, -1))
-        yield replace(point, table=PositionTable(tabled, walked, slots, fits, builder.variable(-1, "parent")))
+        count(builder, Range((ZERO,), (length,)), shape, Point(), lambda place, _: builder.store(positions, place, -1))
+        yield replace(point, table=PositionTable(tabled, iterated, positions, fits, builder.variable(-1, "parent")))
 
 
 def intersect(
@@ -43,19 +43,19 @@ def intersect(
 ) -> None:
     """Visits the coordinates that the table's two levels share; or calls `merge`, where that is faster."""
     assert point.table is not None
-    builder, (tabled, walked, slots, fits, noted) = cursors.builder, point.table
-    (first, last), (start, stop) = cursors.slots(tabled, point), cursors.slots(walked, point)
+    builder, (tabled, iterated, positions, fits, noted) = cursors.builder, point.table
+    (first, last), (start, stop) = cursors.position_range(tabled, point), cursors.position_range(iterated, point)
 
     def look_up() -> None:
         parent = point.cursors[tabled.parent].position
         with builder.when(not_equal(noted, parent)):
             builder.assign(noted, parent)
-            with builder.loop(first, last) as slot:
-                builder.store(slots, cursors.coordinate(tabled, slot, point), cast(slot, INT32))
-        with builder.loop(start, stop) as slot:
-            coordinate = builder.let(cursors.coordinate(walked, slot, point), "coordinate")
-            found = builder.let(as_index(slots[coordinate]), "found")
+            with builder.loop(first, last) as position:
+                builder.store(positions, cursors.coordinate(tabled, position, point), cast(position, INT32))
+        with builder.loop(start, stop) as position:
+            coordinate = builder.let(cursors.coordinate(iterated, position, point), "coordinate")
+            found = builder.let(as_index(positions[coordinate]), "found")
             with builder.when(cast(found - first, UINT64) < cast(last - first, UINT64)):
-                iteration(coordinate, point.with_cursors({tabled: Cursor(found), walked: Cursor(slot)}))
+                iteration(coordinate, point.with_cursors({tabled: Cursor(found), iterated: Cursor(position)}))
 
-    builder.branch(fits & (stop - start < (last - first) * _MOST_TIMES_LONGER), look_up, merge)
+    builder.branch(fits & (stop - start < (last - first) * heuristics.TIMES_LONGER_TO_GALLOP), look_up, merge)

@@ -75,9 +75,9 @@ class Ranges:
                 start, stop = point.spans[relation][-1]
                 return stop - start
 
-    def layout(self, moves: Sequence[LoweredLoop]) -> tuple[tuple[Variable, Expression], ...]:
-        """The dimensions of a temporary that has an element for each point of these moves."""
-        spans = [(move.span, self.provenance.limit(move.span)) for move in moves if move.span]
+    def layout(self, loops: Sequence[LoweredLoop]) -> tuple[tuple[Variable, Expression], ...]:
+        """The dimensions of a temporary that has an element for each point of these loops."""
+        spans = [(loop.span, self.provenance.limit(loop.span)) for loop in loops if loop.span]
         return tuple((span, self.extent(span, None) if limit is None else as_index(limit)) for span, limit in spans)
 
     def of(self, variable: Variable, point: Point) -> Range:

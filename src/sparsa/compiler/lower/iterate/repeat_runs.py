@@ -21,20 +21,20 @@ _COMPARED = 16  # coordinates at once, so that the end of a short run costs no m
 
 
 def each_run(
-    frame: Frame, coordinates: Expression, slots: Range, visit: Callable[[Expression, Expression], None]
+    frame: Frame, coordinates: Expression, positions: Range, visit: Callable[[Expression, Expression], None]
 ) -> None:
-    """`visit` takes a run's first slot, and how many more it has."""
+    """`visit` takes a run's first position, and how many more it has."""
     builder, vector = frame.builder, coordinates.type.element.vector(_COMPARED)
-    slot, stop = builder.variable(slots.low, "slot"), builder.let(slots.high, "stop")
-    with builder.repeat(slot < stop):
-        first = builder.let(slot, "first")
+    position, stop = builder.variable(positions.low, "position"), builder.let(positions.high, "stop")
+    with builder.repeat(position < stop):
+        first = builder.let(position, "first")
         coordinate = builder.let(coordinates[first], "coordinate")
-        builder.assign(slot, first + 1)
-        with builder.repeat(slot < stop):
-            builder.leave(not_equal(coordinates[slot], coordinate))
-            with builder.when(slot + _COMPARED <= stop):
-                ahead = Load(vector, coordinates, slot, Constant(BOOL.vector(_COMPARED), True))
+        builder.assign(position, first + 1)
+        with builder.repeat(position < stop):
+            builder.leave(not_equal(coordinates[position], coordinate))
+            with builder.when(position + _COMPARED <= stop):
+                ahead = Load(vector, coordinates, position, Constant(BOOL.vector(_COMPARED), True))
                 same = Operation(Type("uint", _COMPARED), "reinterpret", (equal(ahead, splat(coordinate, _COMPARED)),))
-                builder.assign(slot, slot + as_index(unary("count_ones", same)) - 1)
-            builder.assign(slot, slot + 1)
-        visit(first, builder.let(slot - first - 1, "repeats"))
+                builder.assign(position, position + as_index(unary("count_ones", same)) - 1)
+            builder.assign(position, position + 1)
+        visit(first, builder.let(position - first - 1, "repeats"))

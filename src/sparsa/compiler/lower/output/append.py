@@ -34,7 +34,7 @@ from sparsa.compiler.loop.loop_expressions import (
 from sparsa.compiler.loop.types import FLOAT64, INDEX, Type, arithmetic_type, type_of
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.frame import Buffer, Frame
-from sparsa.compiler.lower.iterate.coiteration import slots_within
+from sparsa.compiler.lower.iterate.coiteration import positions_within
 from sparsa.compiler.lower.iterate.counted_loops import Shape, count
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
 from sparsa.compiler.lower.iterate.point import Point
@@ -48,7 +48,7 @@ from sparsa.compiler.lower.temporaries import Temporaries
 from sparsa.compiler.notation.expressions import Access
 from sparsa.compiler.notation.presence import fold
 from sparsa.compiler.schedule.assembly_plan import Assembly
-from sparsa.compiler.schedule.legality import is_driven_by, walkers
+from sparsa.compiler.schedule.legality import is_driven_by, level_iterators
 from sparsa.compiler.schedule.plan import Plan
 from sparsa.compiler.schedule.space import LevelIterator
 
@@ -63,15 +63,15 @@ class Layout(NamedTuple):
 
 
 class _Pass:
-    """Walks the levels above the last compressed one, and leaves each task's counts in the ledger."""
+    """Iterates over the levels above the last compressed one, and leaves each task's counts in the ledger."""
 
     def __init__(self, frame: Frame, plan: Plan, layout: Layout, ledger: Ledger) -> None:
         stage = plan.stage
         self.frame, self.builder, self.plan, self.stage, self.ledger = frame, frame.builder, plan, stage, ledger
         self.assembly, self.extents, self.compressed, self.entry_bytes = layout
         self.last = self.compressed[-1]
-        self.moves, self.axis = self.assembly.levels[self.last], self.assembly.axes[self.last]
-        self.emitter = LoopEmitter(frame, stage, stage.walked, stage.formula)
+        self.loops, self.axis = self.assembly.levels[self.last], self.assembly.axes[self.last]
+        self.emitter = LoopEmitter(frame, stage, stage.iterated, stage.formula)
         self.counters: dict[int, Symbol] = {}
         self.task = ZERO
 
@@ -85,8 +85,8 @@ class _Pass:
             for depth, counter in self.counters.items():
                 self.ledger.write(task, self.ledger.counts[depth], counter - firsts[depth])
 
-        if self.plan.moves[0].opens_tasks:
-            in_tasks(self.emitter, self.plan.moves[0], self.ledger.tasks, Point(), run_task)
+        if self.plan.loops[0].opens_tasks:
+            in_tasks(self.emitter, self.plan.loops[0], self.ledger.tasks, Point(), run_task)
         else:
             run_task(Point(), ZERO)
 
@@ -138,12 +138,12 @@ class Bounding(_Pass):
 
     @property
     def _cut(self) -> int:
-        return next(number for number, move in enumerate(self.moves) if move.variable is self.axis)
+        return next(number for number, loop in enumerate(self.loops) if loop.variable is self.axis)
 
     @property
     def applies(self) -> bool:
         """Dense blocks cost more to move than to count, and a loop over positions has no range of coordinates."""
-        return self.last == len(self.extents) - 1 and not any(move.positions for move in self.moves)
+        return self.last == len(self.extents) - 1 and not any(loop.positions for loop in self.loops)
 
     @contextmanager
     def _in_task(self, point: Point) -> Iterator[Point]:
@@ -153,33 +153,33 @@ class Bounding(_Pass):
 
     def _row(self, point: Point) -> None:
         builder, cursors, counter = self.builder, self.emitter.cursors, self.counters[self.last]
-        iterators = walkers(self.stage.space, cursors.iterators, self.axis)
+        iterators = level_iterators(self.stage.space, cursors.iterators, self.axis)
         most, least = builder.variable(0, "most"), builder.variable(0, "least")
 
         def measure(inside: Point) -> None:
-            values = self.emitter.ranges.of(self.axis, self.emitter.with_spans(self.moves[self._cut], inside))
+            values = self.emitter.ranges.of(self.axis, self.emitter.with_spans(self.loops[self._cut], inside))
             width = minimum(maximum(values.high - values.low, 0), _COUNTLESS)
-            slots = {iterator: slots_within(cursors, iterator, values, inside) for iterator in iterators}
+            positions = {iterator: positions_within(cursors, iterator, values, inside) for iterator in iterators}
 
             def length(access: Access) -> Expression:
-                lengths = (slots[t][1] - slots[t][0] for t in cursors.space.chain(access) if t in slots)
+                lengths = (positions[t][1] - positions[t][0] for t in cursors.space.chain(access) if t in positions)
                 return next(lengths, select(cursors.is_present(access, inside), width, 0))
 
             entries = builder.let(fold(self.stage.formula, length, minimum, operator.add, width), "entries")
             builder.assign(most, minimum(most + entries, minimum(self.extents[self.last], _COUNTLESS)))
-            if self._stores_every_slot(iterators, inside):
-                builder.assign(least, maximum(least, slots[iterators[0]][1] - slots[iterators[0]][0]))
+            if self._stores_every_entry(iterators, inside):
+                builder.assign(least, maximum(least, positions[iterators[0]][1] - positions[iterators[0]][0]))
 
-        self.emitter.run(self.moves[: self._cut], point, measure)
+        self.emitter.run(self.loops[: self._cut], point, measure)
         for iterator in iterators if self._cut else ():  # a mask's row limits the result's, however many terms meet it
             if iterator.parent in point.cursors and is_driven_by(self.stage.space, self.stage.formula, [iterator]):
-                start, stop = cursors.slots(iterator, point)
+                start, stop = cursors.position_range(iterator, point)
                 builder.assign(most, minimum(most, stop - start))
         builder.assign(counter, minimum(counter + most, _COUNTLESS))
         builder.assign(self._least, self._least + least)
 
-    def _stores_every_slot(self, iterators: Sequence[LevelIterator], point: Point) -> bool:
-        """Whether one level is walked, and each of its slots is sure to give a different entry of the row."""
+    def _stores_every_entry(self, iterators: Sequence[LevelIterator], point: Point) -> bool:
+        """Whether one level is iterated, and each of its positions is sure to give a different entry of the row."""
         space, unreached = self.stage.space, [t for t in self.emitter.cursors.iterators if t not in point.cursors]
         return (
             len(iterators) == 1
@@ -222,13 +222,13 @@ class Counting(_Pass):
         if self._workspace:
             self._through(self._workspace, point)
         else:
-            self.emitter.run(self.moves, point, self._visit)
+            self.emitter.run(self.loops, point, self._visit)
 
     def _through(self, workspace: Workspace, point: Point) -> None:
         """Counting stops once one task alone has more than memory holds. The refusal gives the size so far."""
         with self.builder.when(self.frame.status.ok):
             found = workspace.count_row(
-                lambda note: self.emitter.run(self.moves, point, lambda inside: note(inside.values[self.axis]))
+                lambda note: self.emitter.run(self.loops, point, lambda inside: note(inside.values[self.axis]))
             )
             self.builder.assign(self.counters[self.last], self.counters[self.last] + found)
             self.fail_if_too_large(self.counters[self.last])
@@ -239,9 +239,9 @@ class Counting(_Pass):
         found: Expression = TRUE
         if any(iterator.is_sparse and iterator not in point.cursors for iterator in self.emitter.cursors.iterators):
             found = variable = builder.variable(FALSE, "found")
-            probe = LoopEmitter(self.frame, stage, stage.walked, stage.formula)
+            probe = LoopEmitter(self.frame, stage, stage.iterated, stage.formula)
             probe.run(
-                [replace(move, is_marked=False) for move in block], point, lambda _: builder.assign(variable, TRUE)
+                [replace(loop, is_marked=False) for loop in block], point, lambda _: builder.assign(variable, TRUE)
             )
         with builder.when(found):
             self._entry(point, self._append(self.last, point.values[self.axis]))
@@ -303,7 +303,7 @@ class Filling(Counting):
         def append(coordinate: Expression, total: Expression) -> None:
             builder.store(data, self._append(self.last, coordinate), cast(total, data.type.element))
 
-        workspace.sum_row(lambda add: self.emitter.run(self.moves, point, lambda inside: add_term(add, inside)))
+        workspace.sum_row(lambda add: self.emitter.run(self.loops, point, lambda inside: add_term(add, inside)))
         workspace.drain(append)
 
     def _entry(self, point: Point, position: Expression) -> None:
@@ -336,5 +336,5 @@ class Filling(Counting):
             else:
                 deliver(inside, Evaluator(self.frame, self.emitter.cursors, inside).value(self.stage.value))
 
-        first = len(self.plan.moves) - len(self.assembly.block)
-        self.emitter.run(self.plan.moves[first : self.plan.inner], point, compute)
+        first = len(self.plan.loops) - len(self.assembly.block)
+        self.emitter.run(self.plan.loops[first : self.plan.inner], point, compute)

@@ -70,7 +70,9 @@ def fill(frame: Frame, plan: Plan) -> None:
     value = cast(Constant(arithmetic_type(element), reduction.identity.value if reduction else 0), element)
     is_needed = equal(Ranges(frame, plan.stage).extent(plan.panels.variable, None), 0) if plan.panels else TRUE
     with frame.builder.when(is_needed):
-        for_each_element(frame, element, frame.slots(operand), lambda place: frame.builder.store(data, place, value))
+        for_each_element(
+            frame, element, frame.value_count(operand), lambda place: frame.builder.store(data, place, value)
+        )
 
 
 def write(frame: Frame, plan: Plan) -> None:
@@ -84,7 +86,7 @@ def write(frame: Frame, plan: Plan) -> None:
 def _write_privately(frame: Frame, plan: Plan, reduction: Reduce, data: Expression, tasks: Expression) -> None:
     """The first task folds into the result, and the others into copies that are folded in afterwards, in order."""
     builder, element = frame.builder, data.type.element
-    size = builder.let(frame.slots(plan.stage.target.operand), "size")
+    size = builder.let(frame.value_count(plan.stage.target.operand), "size")
     # Copies start on cache lines of their own.
     pitch = builder.let((size + frame.target.line_bytes) & -frame.target.line_bytes, "pitch")
     with frame.status.temporary(element, [tasks - 1, pitch], "copies") as copies:
@@ -104,7 +106,7 @@ class Writer:
     def __init__(self, frame: Frame, plan: Plan, is_private: bool = False) -> None:
         """A private result has slack at its end, and one thread fills it."""
         stage = plan.stage
-        axes = [move.variable for move in plan.moves if move.axes & stage.space.axes_of(stage.target)]
+        axes = [loop.variable for loop in plan.loops if loop.axes & stage.space.axes_of(stage.target)]
         stored = level_coordinates(stage.target, stage.space.indices) if is_private else []
         self.is_private = is_private
         self.streamed: Expression = FALSE  # whether the loops being emitted write past the caches
@@ -113,7 +115,7 @@ class Writer:
         self.frame, self.builder, self.plan, self.stage = frame, frame.builder, plan, stage
         formula = stage.coverage if stage.reduction and (plan.panels or not plan.scatters) else stage.formula
         self.emitter = LoopEmitter(
-            frame, stage, stage.walked, formula, Temporaries(frame, plan), plan.rounds, plan.runs
+            frame, stage, stage.iterated, formula, Temporaries(frame, plan), plan.rounds, plan.runs
         )
         self.lengths = sum_lengths(plan) if stage.reduction and not stage.is_bound and repeats_often(plan) else None
         self.cut = outer_cut(plan) if self.lengths else None
@@ -137,8 +139,8 @@ class Writer:
         data_of: Callable[[Expression], Expression],
         counts_of: Callable[[Expression], RowCounts | None],
     ) -> None:
-        moves, emitter = self.plan.moves, self.emitter
-        place = next((number for number, move in enumerate(moves) if move.opens_tasks), None)
+        loops, emitter = self.plan.loops, self.emitter
+        place = next((number for number, loop in enumerate(loops) if loop.opens_tasks), None)
 
         def rest(start: int, point: Point, task: Expression) -> None:
             with with_position_table(emitter.cursors, self.plan, point) as inside:
@@ -153,9 +155,9 @@ class Writer:
         else:
             self._flush_between_rounds(data_of(ZERO))
             emitter.run(
-                moves[:place],
+                loops[:place],
                 Point(),
-                lambda p: in_tasks(emitter, moves[place], tasks, p, lambda q, task: rest(place, q, task)),
+                lambda p: in_tasks(emitter, loops[place], tasks, p, lambda q, task: rest(place, q, task)),
             )
 
     def run_from(self, start: int, point: Point, data: Expression) -> None:
@@ -169,13 +171,13 @@ class Writer:
             self.frame.status.fail(PADDING_SHOWED)
 
     def _run_from(self, start: int, point: Point, data: Expression) -> None:
-        moves, stage = self.plan.moves[start : self.plan.inner], self.stage
+        lowered_loops, stage = self.plan.loops[start : self.plan.inner], self.stage
         compute = functools.partial(self._compute, data=data)
         self.streamed = streams(self.frame, self.plan, data)
 
         def copy(streamed: Expression) -> None:
             self.streamed = streamed
-            run_copy(self.emitter, moves, point, compute, ())
+            run_copy(self.emitter, lowered_loops, point, compute, ())
 
         if stage.reduction is None and not carried_axes(stage) and not self.spills:
             by_prefetching(self.frame, self.plan, copy, self.streamed)
@@ -185,28 +187,28 @@ class Writer:
             by_prefetching(self.frame, self.plan, lambda _: by_gathering(self.frame, self.plan, loops))
 
     def _flush_between_rounds(self, data: Expression) -> None:
-        def count_rounds(move: LoweredLoop, values: Range, point: Point, iteration: Iteration) -> None:
-            with in_rounds(self.frame, self.plan, move, data, values) as start_round:
-                self.emitter.iterate(move, values, point, lambda v, p: (start_round(v, p), iteration(v, p)))
+        def count_rounds(loop: LoweredLoop, values: Range, point: Point, iteration: Iteration) -> None:
+            with in_rounds(self.frame, self.plan, loop, data, values) as start_round:
+                self.emitter.iterate(loop, values, point, lambda v, p: (start_round(v, p), iteration(v, p)))
 
         self.emitter.counted_by = {self.cut: functools.partial(count_rounds, self.cut)} if self.cut else {}
 
     def _run_loops(self, start: int, point: Point, compute: Body) -> None:
-        moves, target, counts, rows = self.plan.moves[: self.plan.inner], self.stage.target, self.counts, self.rows
+        loops, target, counts, rows = self.plan.loops[: self.plan.inner], self.stage.target, self.counts, self.rows
         if not (counts and rows):
-            self.emitter.run(moves[start:], point, compute)
+            self.emitter.run(loops[start:], point, compute)
             return
 
         def add_row(inside: Point) -> None:
-            evaluator, picking = (
+            evaluator, gathering = (
                 Evaluator(self.frame, self.emitter.cursors, inside),
                 target.operand.order[: -rows.dimensions],
             )
-            row = [self.builder.let(evaluator.subscript(target.subscripts[dimension])) for dimension in picking]
-            self.emitter.run(moves[rows.start :], inside, compute)
+            row = [self.builder.let(evaluator.subscript(target.subscripts[dimension])) for dimension in gathering]
+            self.emitter.run(loops[rows.start :], inside, compute)
             counts.note(row)
 
-        self.emitter.run(moves[start : rows.start], point, add_row)
+        self.emitter.run(loops[start : rows.start], point, add_row)
 
     def _compute(self, point: Point, data: Expression) -> None:
         reduction = self.stage.reduction

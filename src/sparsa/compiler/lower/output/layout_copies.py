@@ -16,26 +16,26 @@ from sparsa.compiler.schedule.strides import is_strided, steps_by_one
 
 
 def run_copy(
-    emitter: LoopEmitter, moves: Sequence[LoweredLoop], point: Point, body: Body, touched: Sequence[Access]
+    emitter: LoopEmitter, loops: Sequence[LoweredLoop], point: Point, body: Body, touched: Sequence[Access]
 ) -> None:
     """Runs moves whose body writes each element once, and reads none that another iteration writes."""
     builder, space = emitter.builder, emitter.stage.space
-    if len(moves) < 2 or not moves[-1].vectorized or not (lane := moves[-1].axis) or not (across := moves[-2].axis):
-        emitter.run(moves, point, body)
+    if len(loops) < 2 or not loops[-1].vectorized or not (lane := loops[-1].axis) or not (across := loops[-2].axis):
+        emitter.run(loops, point, body)
         return
-    unrolled = list(moves)
-    if moves[-2].unroll == 1 and moves[-2].is_marked:
+    unrolled = list(loops)
+    if loops[-2].unroll == 1 and loops[-2].is_marked:
         if any(is_strided(space, access, lane) and steps_by_one(space, access, across) for access in touched):
-            side, limit = emitter.shape(moves[-1]).lanes, emitter.stage.provenance.limit(moves[-2].loop.variable)
+            side, limit = emitter.shape(loops[-1]).lanes, emitter.stage.provenance.limit(loops[-2].origin.variable)
             unrolled[-2] = replace(
-                moves[-2], loop=replace(moves[-2].loop, unroll=WHOLLY if limit and limit <= side else side)
+                loops[-2], origin=replace(loops[-2].origin, unroll=WHOLLY if limit and limit <= side else side)
             )
 
     def emit(inside: Point) -> None:
         with builder.capture(lambda block: builder.emit(*transpose_runs(vectorize_block(block)))):
-            emitter.run(moves[-2:] if inside.ragged else unrolled[-2:], inside, body)
+            emitter.run(loops[-2:] if inside.ragged else unrolled[-2:], inside, body)
 
     if unrolled[-2].unroll == 1:
-        emitter.run(moves, point, body)
+        emitter.run(loops, point, body)
     else:
-        emitter.run(moves[:-2], point, lambda inside: emitter.by_fullness(unrolled[-2:], inside, emit))
+        emitter.run(loops[:-2], point, lambda inside: emitter.by_fullness(unrolled[-2:], inside, emit))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime import allocator
 from sparsa.compiler.formats.format import is_plain
 from sparsa.compiler.formats.levels import LevelView
@@ -27,9 +28,6 @@ from sparsa.compiler.schedule.plan import Plan
 from sparsa.compiler.schedule.space import part_format
 from sparsa.storage.handle import PartView
 
-# The most that is set aside on the strength of a bound. Pages that no task reaches are never touched.
-MOST_BOUNDED_BYTES = 1 << 28
-
 
 def assemble(frame: Frame, plan: Plan, assembly: Assembly) -> None:
     """Allocates and fills the target, and gives it its buffer."""
@@ -46,7 +44,7 @@ def assemble(frame: Frame, plan: Plan, assembly: Assembly) -> None:
         with frame.kernel():
             bounding.run()
         bounding.fail_if_too_large(ledger.total(ledger.least))
-        affordable = minimum(allocator.LIMIT >> 4, MOST_BOUNDED_BYTES) // entry_bytes
+        affordable = minimum(allocator.LIMIT >> 4, heuristics.MOST_BOUNDED_BYTES) // entry_bytes
         must_count = ledger.total(ledger.counts[compressed[-1]]) > affordable
     with builder.when(must_count), frame.kernel():
         Counting(frame, plan, layout, ledger).run()
@@ -82,5 +80,5 @@ def _refuse_huge_broadcasts(frame: Frame, plan: Plan) -> None:
         used = [index for access in operands for index in access.indices]
         spread = [frame.size(index.extent) for index in stage.target.indices if index not in used]
         if len(operands) == len(factors) and len(set(used)) == len(used) and len(operands) + len(spread) > 1:
-            least = [*(frame.slots(access.operand) for access in operands), *spread]
+            least = [*(frame.value_count(access.operand) for access in operands), *spread]
             frame.release(frame.allocate(type_of(stage.target.dtype), least, "least"))

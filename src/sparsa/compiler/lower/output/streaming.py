@@ -21,7 +21,7 @@ def footprint(frame: Frame, stages: Sequence[Stage], private: Collection[Operand
     """In bytes. A table of which ids gather a few rows does not count."""
     touched = (access for stage in stages for access in accesses(stage.value, stage.target) if not access.is_scatter)
     whole = (operand for operand in dict.fromkeys(access.operand for access in touched) if operand not in private)
-    return sum((frame.slots(operand) * operand.dtype.itemsize for operand in whole), ZERO)
+    return sum((frame.value_count(operand) * operand.dtype.itemsize for operand in whole), ZERO)
 
 
 def streams(frame: Frame, plan: Plan, data: Expression) -> Expression:
@@ -32,7 +32,7 @@ def streams(frame: Frame, plan: Plan, data: Expression) -> Expression:
 
 def _pays(frame: Frame, plan: Plan, streaming: Streaming, data: Expression) -> Expression:
     """Streaming stores fault unless they are aligned."""
-    size = frame.slots(plan.stage.target.operand) * plan.stage.target.dtype.itemsize
+    size = frame.value_count(plan.stage.target.operand) * plan.stage.target.dtype.itemsize
     is_huge = (frame.footprint > streaming.least_touched) & (size > streaming.least_bytes)
     return is_huge & equal(cast(data, INDEX) & frame.target.line_bytes - 1, 0)
 
@@ -42,7 +42,7 @@ def in_bands(frame: Frame, plan: Plan, point: Point, data: Expression, run: Run)
     if not (streaming := plan.memory.streaming) or not streaming.band:
         run(point, data)
         return
-    builder, element, row = frame.builder, data.type.element, plan.moves[0].variable
+    builder, element, row = frame.builder, data.type.element, plan.loops[0].variable
     (low, high), (height, width) = point.shares[row], streaming.band
     band, pays = (
         builder.local(element, height * width, "band"),

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from sparsa import heuristics
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import (
     FALSE,
@@ -30,10 +31,8 @@ from sparsa.compiler.loop.loop_expressions import (
 from sparsa.compiler.loop.types import INDEX, UINT32, UINT64, Type
 from sparsa.compiler.lower.frame import Frame
 
-_ALWAYS_DIRECT = 1 << 16
 _FIBONACCI = Constant(UINT64, 0x9E3779B97F4A7C15)  # 2**64 over the golden ratio: Knuth's multiplicative hash
 _BIT = Constant(UINT64, 1)
-_TERMS_TO_PREDICT = 4  # with this many terms for each coordinate, a branch on whether it is new is mostly right
 
 # Adds a term: takes its coordinate, and a function from the total so far to the new one.
 Add = Callable[[Expression, Callable[[Expression], Expression]], None]
@@ -44,10 +43,10 @@ class Workspace:
     builder: Builder
     is_hashed: Expression
     size: Expression
-    stamp: Symbol  # marks the places used by this row, so that nothing is cleared between rows
+    row_mark: Symbol  # marks the places used by this row, so that nothing is cleared between rows
     found: Symbol
     terms: Symbol  # how many were added to this row
-    stamps: Expression
+    marks: Expression
     keys: Expression
     # Only when values are computed:
     totals: Expression
@@ -64,7 +63,7 @@ class Workspace:
     def sum_row(self, loops: Callable[[Add], None]) -> None:
         """The loops are emitted for each way to add, which all give the same sums. The row before chooses."""
         builder = self.builder
-        mostly_repeats = builder.let(self.terms > self.found * _TERMS_TO_PREDICT, "mostly_repeats")
+        mostly_repeats = builder.let(self.terms > self.found * heuristics.TERMS_TO_PREDICT, "mostly_repeats")
         hashed, direct = replace(self, is_hashed=TRUE), replace(self, is_hashed=FALSE)
         self._begin_row()
         builder.branch(
@@ -74,7 +73,7 @@ class Workspace:
         )
 
     def _begin_row(self) -> None:
-        self.builder.assign(self.stamp, self.stamp + 1)
+        self.builder.assign(self.row_mark, self.row_mark + 1)
         self.builder.assign(self.found, 0)
         self.builder.assign(self.terms, 0)
 
@@ -84,7 +83,7 @@ class Workspace:
         with builder.when(self.is_hashed):
             mixed = cast(cast(coordinate, UINT64) * _FIBONACCI >> 24, INDEX)
             builder.assign(place, mixed & self.size - 1)
-            with builder.repeat(equal(self.stamps[place], self.stamp)):
+            with builder.repeat(equal(self.marks[place], self.row_mark)):
                 builder.leave(equal(self.keys[place], coordinate))
                 builder.assign(place, place + 1 & self.size - 1)
             builder.store(self.keys, place, coordinate)
@@ -93,14 +92,14 @@ class Workspace:
     def _note(self, coordinate: Expression) -> Expression:
         """Counts a coordinate if it is new to this row, with no branch. Gives its place."""
         place = self._place(coordinate)
-        self.builder.assign(self.found, self.found + as_index(not_equal(self.stamps[place], self.stamp)))
-        self.builder.store(self.stamps, place, self.stamp)
+        self.builder.assign(self.found, self.found + as_index(not_equal(self.marks[place], self.row_mark)))
+        self.builder.store(self.marks, place, self.row_mark)
         return place
 
     def _add(self, coordinate: Expression, fold: Callable[[Expression], Expression]) -> None:
         builder, place = self.builder, self._place(coordinate)
-        with builder.when(not_equal(self.stamps[place], self.stamp)):
-            builder.store(self.stamps, place, self.stamp)
+        with builder.when(not_equal(self.marks[place], self.row_mark)):
+            builder.store(self.marks, place, self.row_mark)
             builder.store(self.coordinates, self.found, coordinate)
             builder.assign(self.found, self.found + 1)
         self._fold_into(place, fold)
@@ -175,12 +174,12 @@ class Workspace:
 def open_workspace(frame: Frame, extent: Expression, distinct: Expression, element: Type | None) -> Iterator[Workspace]:
     """`distinct` limits how many coordinates a row can have. Without an `element`, they are only counted."""
     builder, status = frame.builder, frame.status
-    is_hashed = builder.let((extent > _ALWAYS_DIRECT) & (extent >> 3 > distinct), "is_hashed")
+    is_hashed = builder.let((extent > heuristics.LARGEST_DIRECT_WORKSPACE) & (extent >> 3 > distinct), "is_hashed")
     size = builder.let(select(is_hashed, as_index(4) << 63 - unary("leading_zeros", distinct + 1), extent), "size")
     computed = size if element else ZERO
     mapped = select(is_hashed, 0, computed)
     arrays = [
-        (UINT32, size, "stamps", True),
+        (UINT32, size, "marks", True),
         (INDEX, select(is_hashed, size, 0), "keys", False),
         (element or INDEX, computed, "totals", True),
         (INDEX, minimum(computed, distinct) + 1, "coordinates", False),
@@ -192,7 +191,7 @@ def open_workspace(frame: Frame, extent: Expression, distinct: Expression, eleme
         for buffer, (_, length, _, starts_zero) in zip(buffers, arrays):
             with builder.loop(0, length if starts_zero else 0) as place:
                 builder.store(buffer, place, 0)
-        stamp, found = builder.variable(Constant(UINT32, 0), "stamp"), builder.variable(0, "found")
-        yield Workspace(builder, is_hashed, size, stamp, found, builder.variable(0, "terms"), *buffers)
+        row_mark, found = builder.variable(Constant(UINT32, 0), "row_mark"), builder.variable(0, "found")
+        yield Workspace(builder, is_hashed, size, row_mark, found, builder.variable(0, "terms"), *buffers)
     for buffer in buffers:
         status.release(buffer)

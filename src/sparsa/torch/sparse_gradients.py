@@ -26,7 +26,7 @@ def sparse_rows(ids: torch.Tensor, values: torch.Tensor, shape: Sequence[int], i
 
 def to_sparse_rows(rows: sa.Tensor) -> torch.Tensor:
     """It shares the values of the `row_sparse` tensor."""
-    level, values = rows._pattern.parts[0].levels[0], rows._slot_values()
+    level, values = rows._pattern.parts[0].levels[0], rows._stored_values()
     assert level.coordinates is not None and values is not None
     ids = torch.from_numpy(level.coordinates[: level.size].astype(np.int64))
     return sparse_rows(ids, to_dense_torch(values.reshape(level.size, *rows.shape[1:])), rows.shape)

@@ -82,7 +82,7 @@ class Linear:
         super().__setattr__(name, value)
 
     def _start(self) -> None:
-        mark_as_weights(self._weight._as_array() if is_dense(self._weight.format) else self._weight._slot_values())
+        mark_as_weights(self._weight._as_array() if is_dense(self._weight.format) else self._weight._stored_values())
         self._program = Jitted(self._forward, ())
 
     def _forward(self, x: Any) -> Any:
@@ -157,7 +157,7 @@ def _checked_weight(weight: Any) -> Tensor:
         raise SparsaValueError(f"weight must be out x in, and has shape {matrix.shape}")
     if matrix.dtype.kind == "c":
         raise SparsaTypeError(f"weight must be real, not {matrix.dtype}")
-    has_type = is_inexact(matrix.dtype) and matrix._slot_values() is not None
+    has_type = is_inexact(matrix.dtype) and matrix._stored_values() is not None
     matrix = matrix if has_type else matrix.astype(np.float32)
     return asarray(matrix.to_numpy()) if is_dense(matrix.format) else matrix.asformat("csr")
 

@@ -148,19 +148,19 @@ class TableView:
     def store(self, number: int, id: Expression, column: Column, value: Expression) -> None:
         data, place = self._place(number, id, column)
         value = self.builder.let(cast(self._toggled(number, value), data.type.element))
-        if not number and self.layout.draws:  # a drawn zero is stored as -0.0
+        if not number and self.layout.is_lazy:  # an initialized zero is stored as -0.0
             bits = self.builder.let(reinterpret(value, _bits(value.type)))
             value = reinterpret(select(equal(bits, 0), -(1 << bits.type.bits - 1), bits), value.type)
         self.builder.store(data, place, value)
 
-    def is_undrawn(self, id: Expression) -> Expression:
+    def is_uninitialized(self, id: Expression) -> Expression:
         data, place = self._place(0, id, self.first)
-        return self.builder.let(equal(reinterpret(data[place], _bits(data.type.element)), 0), "is_undrawn")
+        return self.builder.let(equal(reinterpret(data[place], _bits(data.type.element)), 0), "is_uninitialized")
 
-    def stamp(self, id: Expression) -> Expression:
-        """The tick that a row has reached, unless the whole table has been settled since."""
+    def last_update(self, id: Expression) -> Expression:
+        """The step that a row has reached, unless the whole table has been settled since."""
         return as_index(reinterpret(self.data("state")[id * self.pitch + self._starts[-1]], _bits(self.element)))
 
-    def set_stamp(self, id: Expression, tick: Expression) -> None:
-        stamp = reinterpret(cast(tick, _bits(self.element)), self.element)
-        self.builder.store(self.data("state"), id * self.pitch + self._starts[-1], stamp)
+    def set_last_update(self, id: Expression, step: Expression) -> None:
+        last_update = reinterpret(cast(step, _bits(self.element)), self.element)
+        self.builder.store(self.data("state"), id * self.pitch + self._starts[-1], last_update)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from sparsa import heuristics
 from sparsa.compiler.formats.format import (
     AnyFormat,
     Format,
@@ -23,8 +24,6 @@ from sparsa.compiler.graph.nodes import Backward, Graph, Node
 from sparsa.compiler.notation.expressions import Access, Index, Operand, Structure, everywhere
 from sparsa.compiler.notation.notation_printer import format_name, public_format
 from sparsa.compiler.notation.sizes import Size
-
-MOST_DENSE_ROWS = 1 << 24  # past this, a top level that nobody asked for is compressed
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +64,7 @@ def convert(graph: Graph, source: Operand, format: AnyFormat, name: str | None =
         if isinstance(node, Convert) and node.source is source and node.format == format:
             return node.result
     stays_ones = stores_only_entries(format) and (keeps_repeats(format) or not may_repeat(source.format))
-    # Operands that share a pattern share its conversion too, so they are still walked together.
+    # Operands that share a pattern share its conversion too, so they are still iterated together.
     structure = Structure(source.structure.density if source.structure else 1.0)
     structure = graph.known.setdefault(("converted", source.structure or source, source.format, format), structure)
     result = Operand(
@@ -99,7 +98,7 @@ def in_order(
     elif repeats == "last":
         format = plain_format(order, [*[Compressed()] * (len(order) - 1), Compressed(nonunique=True)])
     else:
-        has_rows = len(order) == 2 and graph.is_at_most(operand.shape[order[0]], MOST_DENSE_ROWS)
+        has_rows = len(order) == 2 and graph.is_at_most(operand.shape[order[0]], heuristics.MOST_DENSE_ROWS)
         format = plain_format(order, [Dense() if has_rows else Compressed(), *[Compressed()] * (len(order) - 1)])
     return Access(convert(graph, operand, format), access.subscripts)
 
