@@ -258,8 +258,8 @@ def make_cupy(mock):
 def install(monkeypatch):
     mock, compile = Driver(), executable.compiled_ptx
 
-    def remembering(program):
-        mock.kernels[ptx := compile(program)] = {kernel.name: kernel for kernel in program.module.functions}
+    def remembering(module, target):
+        mock.kernels[ptx := compile(module, target)] = {kernel.name: kernel for kernel in module.functions}
         return ptx
 
     monkeypatch.setattr(executable, "compiled_ptx", remembering)

@@ -37,7 +37,7 @@ def speeds(monkeypatch):
         Speeds.prepared += 1
         real = Speeds.alter(choice, prepare(self, choice))
         run = lambda: real()  # noqa: E731
-        run.seconds = Speeds.of(choice)
+        run.seconds, run.results = Speeds.of(choice), real
         return run
 
     def vary_briefly(self, *arguments):

@@ -180,4 +180,4 @@ def test_a_step_compiles_for_other_processors(target):
     tables = [sa.Parameter.normal((9, width)) for width in (1, 12)]
     step = sa.optim.AdamW(tables).minimize(lambda U, V, ids: sa.sum(U[ids] * V[ids]))
     explanation = step.explain(np.array([1]), target=target)
-    assert str(explanation).count("= group(") == 1 and "sqrt" in explanation.assembly
+    assert str(explanation).count("= group by") == 1 and "sqrt" in explanation.assembly

@@ -11,7 +11,8 @@ import sys
 
 import numpy as np
 
-from sparsa.backends.cpu.runtime import allocator
+from sparsa import heuristics
+from sparsa.backends.cpu.runtime import allocator, interpreter, python_entry
 from sparsa.backends.cpu.runtime.linker import define_symbol, load_library
 from sparsa.backends.cpu.runtime.support import ensure_support
 from sparsa.compiler.loop.builder import Builder
@@ -29,7 +30,7 @@ from sparsa.compiler.loop.loop_expressions import (
     typed,
 )
 from sparsa.compiler.loop.types import ADDRESS, FLOAT64, INDEX, INT32, UINT8, VOID
-from sparsa.storage import pages, values
+from sparsa.storage import values
 
 PAGE, POISON, MOST_POISONED = mmap.PAGESIZE, 0xFF, 1 << 24
 _STATE = Global(INDEX.pointer, "guard_state")  # whether arrays begin at a guard; how many have been guarded
@@ -109,6 +110,11 @@ def _build():
     return builder.module([("guard_state", 16)])
 
 
+def _build_entry():
+    python_entry.define_entry(builder := Builder())
+    return builder.module()
+
+
 class _Handler(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char * 127), ("version", ctypes.c_uint8), ("words", ctypes.c_void_p * 5))
 
@@ -136,9 +142,13 @@ class Guards:
         define_symbol(allocator.ALLOCATE, library.address("guard_allocate"))
         define_symbol(allocator.RELEASE, library.address("guard_release"))
         define_symbol(allocator.RELEASE_CAPSULE, library.address("guard_release_capsule"))
+        # The support library's entry gives results to its own allocator, so programs get another.
+        self._entry = load_library("guarded entry", _build_entry)
+        as_builtin, entry = interpreter.as_builtin, self._entry.address(python_entry.ENTRY)
+        interpreter.as_builtin = lambda _, program: as_builtin(entry, program)
         _replace_numpys_allocator(library)
         # These two would leave room after an array, where a stray read would go unseen.
-        pages._SMALLEST_MAPPED = sys.maxsize
+        heuristics.SMALLEST_MAPPED = sys.maxsize
         values.aligned_empty.__code__ = (lambda count, dtype: np.empty(count, dtype)[:]).__code__
 
     def place(self, side):

@@ -172,6 +172,7 @@ def from_coo(
     array([[2., 0., 0.],
            [0., 0., 4.]])
     """
+    listed = interop.from_dense_torch(coords)
     sizes, keep, dtype = checked_shape(shape), _keeps(duplicates), optional_dtype(dtype)
     target = default_format(len(sizes), keep) if format is None else as_format(format, len(sizes))
     if keep and not keeps_repeats(target):
@@ -179,7 +180,6 @@ def from_coo(
             f'duplicates="keep" needs a format that ends in a non-unique level, and {target.name or target} does '
             f"not; use coo or {default_format(len(sizes), True)}"
         )
-    listed = interop.from_dense_torch(coords)
     coords = listed if isinstance(listed, list | tuple) else np.asarray(listed)
     if isinstance(coords, np.ndarray) and coords.ndim != 2:
         raise SparsaValueError(f"coords must have shape (ndim, nnz), not {np.shape(coords)}")

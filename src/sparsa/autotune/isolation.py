@@ -10,12 +10,11 @@ import numpy as np
 
 from sparsa.array.operands import add_value
 from sparsa.autotune.measuring import OnBackend
-from sparsa.backends.cuda.dlpack import View
 from sparsa.compiler.backend import Backend
 from sparsa.compiler.graph.format_changes import Convert
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
-from sparsa.compiler.graph.views import store_views
+from sparsa.compiler.graph.views import View, store_views
 from sparsa.compiler.notation.expressions import Extent, Operand, subexpressions
 from sparsa.compiler.notation.sizes import Size
 from sparsa.compiler.pipeline import link

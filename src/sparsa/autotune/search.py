@@ -48,7 +48,8 @@ class Search:
             hopes = zip(self._pending, posterior.hopes(self._pending))
             totals = {c: self._total(c.option._replace(seconds=seconds)) for c, seconds in hopes}
             candidate = min(totals, key=lambda c: totals[c] * (1 + c.copies * heuristics.COST_OF_A_COPY))
-            if totals[candidate] > heuristics.HOPELESS_RATIO * self._total(self.best):
+            has_model = candidates.default.option.seconds > 0
+            if has_model and totals[candidate] > heuristics.HOPELESS_RATIO * self._total(self.best):
                 break
             self._pending.remove(candidate)
             began = time.perf_counter()

@@ -25,11 +25,13 @@ from sparsa.compiler.notation.expressions import INDEX_DTYPE, Access, Operand, S
 from sparsa.compiler.notation.notation_printer import public_format
 from sparsa.compiler.notation.sizes import Size
 from sparsa.ops import dense_indexing
+from sparsa.ops.placement import as_program, needs_program
 from sparsa.storage.conversion import dense_pattern
 from sparsa.storage.pattern import Pattern, Stored
+from sparsa.storage.permutation import ValuePermutation
 from sparsa.storage.structure import default_format
 from sparsa.tracing.number_tracers import LiteralTracer
-from sparsa.tracing.trace import Trace
+from sparsa.tracing.trace import CURRENT, Trace
 from sparsa.tracing.traced_entries import stored_values_of, with_stored_values
 from sparsa.tracing.tracer import TensorTracer, Tracer
 
@@ -122,3 +124,21 @@ def restructure(
     places = stored_values_of(TensorTracer(trace, numbers)).operand
     moved = trace.define(indices := everywhere(places), values.at([Access(places, indices)]))
     return with_stored_values(TensorTracer(trace, numbers), moved)
+
+
+def structural(move: Callable[..., ValuePermutation]) -> Callable[..., Any]:
+    """Makes a method of sparse tensors from a function that takes a pattern and integers, and keeps the shape.
+
+    The method works at once, under a trace, in autograd and on a GPU.
+    """
+
+    @functools.wraps(move)
+    def method(x: Any, *numbers: Any) -> Any:
+        if trace := CURRENT.get():
+            x = trace.lift(x)
+            return restructure(trace, move.__name__, method, [x], x.sizes, [trace.lift(number) for number in numbers])
+        if needs_program(x):
+            return as_program(method, [x], *numbers)
+        return x._moved(move(x._pattern, *map(int, numbers)))
+
+    return method

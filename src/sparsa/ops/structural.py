@@ -20,7 +20,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import dense_indexing
 from sparsa.ops.in_place import as_view
 from sparsa.ops.placement import as_program, needs_program
-from sparsa.ops.restructuring import restructure
+from sparsa.ops.restructuring import restructure, structural
 from sparsa.storage import structure
 from sparsa.storage.checks import checked_integer
 from sparsa.tracing.number_tracers import SizeTracer, derived_size
@@ -191,6 +191,9 @@ def triu(x: TensorLike, k: SupportsIndex = 0) -> ArrayResult:
     return _triangle(x, k, lower=False)
 
 
+_sparse_triangle = structural(structure.triangle)
+
+
 def _triangle(x: Any, k: Any, lower: bool) -> Any:
     trace = CURRENT.get()
     if not trace and needs_program(x):
@@ -201,13 +204,11 @@ def _triangle(x: Any, k: Any, lower: bool) -> Any:
     if trace and isinstance(operand, Tracer):
         if (k := trace.lift(k)).ndim or k.dtype.kind not in "iu":
             raise SparsaTypeError(f"k must be an integer, not {k.dtype} of shape {k.example_shape}")
-        if not operand.is_sparse:
-            return dense_indexing.triangle(trace, operand, k, lower)
-        return restructure(trace, "triangle", functools.partial(_triangle, lower=lower), [operand], operand.sizes, [k])
-    diagonal = checked_integer(k, "k")
-    diagonal = max(-operand.shape[-2], min(diagonal, operand.shape[-1]))
+        is_sparse = operand.is_sparse
+        return _sparse_triangle(operand, k, lower) if is_sparse else dense_indexing.triangle(trace, operand, k, lower)
+    diagonal = max(-operand.shape[-2], min(checked_integer(k, "k"), operand.shape[-1]))
     if isinstance(operand, Tensor):
-        return operand._moved(structure.triangle(operand._pattern, diagonal, lower))
+        return _sparse_triangle(operand, diagonal, lower)
     return _dense_result(np.tril(operand, diagonal) if lower else np.triu(operand, diagonal), x)
 
 

@@ -11,7 +11,7 @@ from sparsa.compiler.graph.gather_analysis import RowLookup, find_lookup, hoist_
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.group_by import GroupBy
 from sparsa.compiler.graph.indirect import BoundsCheck
-from sparsa.compiler.graph.nodes import Compute, Graph, Node
+from sparsa.compiler.graph.nodes import Compute, Graph, Node, operands_in
 from sparsa.compiler.notation.expressions import Access, Index, Number, Operand, total
 from sparsa.compiler.notation.presence import masked
 from sparsa.optim.table_layout import SPARSE_STEPS, Table
@@ -73,11 +73,11 @@ def catch_up_reads(trace: Trace, traced: Sequence[TracedTable], outputs: Sequenc
 
 def _is_for_grouping(key: object) -> bool:
     """A sparse gradient has grouped the same ids already."""
-    return isinstance(key, tuple) and key[0] in ("listed", "group by")
+    return isinstance(key, tuple) and key[0] in ("listed", "group by", "table length")
 
 
-def _makes(known: Operand | GroupBy) -> set[Operand]:
-    return {known} if isinstance(known, Operand) else set(known.results)
+def _makes(known: object) -> set[Operand]:
+    return set(known.results if isinstance(known, GroupBy) else operands_in(known))
 
 
 def _reads(nodes: Sequence[Node], table: Operand, outputs: Sequence[Operand]) -> list[tuple[Node, RowLookup]] | None:

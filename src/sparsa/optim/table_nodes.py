@@ -26,11 +26,14 @@ class Rows(NamedTuple):
 
 
 def grouped_rows(graph: Graph, table: Table, lookups: Sequence[RowLookup]) -> Rows:
-    """The places of the lookups are numbered end to end. Tables that are read by the same ids share one sort."""
+    """The places of the lookups are numbered end to end. Equally long tables that the same ids read share a sort."""
     ids = [lookup.ids(graph) for lookup in {lookup.key: lookup for lookup in lookups}.values()]
     if (key := ("concatenated", *ids)) not in graph.known:
         graph.known[key] = concatenated(graph, ids)
-    groups = group_by(graph, [graph.known[key]], table.weight.shape[:1])
+    rows = table.weight.shape[0]
+    # Later calls whose tables are not equally long are traced again.
+    rows.unify(graph.known.setdefault(("table length", graph.known[key], rows.example), rows))
+    groups = group_by(graph, [graph.known[key]], [rows])
     return Rows(groups.sorted_keys[0], groups.order)
 
 

@@ -90,3 +90,12 @@ def test_the_cache_keeps_to_its_bound_and_keeps_what_is_used(tmp_path, monkeypat
         assert sum(file.st_size for file in kernels.entries().values()) <= 2**20
     assert kernels.load("0") is None and kernels.load("199") == code
     assert [path.exists() for path in others] == [True, True, False]
+
+
+def test_a_change_anywhere_in_the_source_misses(tmp_path, monkeypatch):
+    """Lowering, far from the cache's own folder, decides the code too."""
+    package = shutil.copytree(os.path.dirname(kernels.errors.__file__), tmp_path / "sparsa")
+    monkeypatch.setattr(kernels.errors, "__file__", str(package / "errors.py"))
+    before = kernels._compiler_digest.__wrapped__()
+    (package / "compiler" / "lower" / "reduce.py").write_text("changed = True")
+    assert kernels._compiler_digest.__wrapped__() != before

@@ -66,7 +66,8 @@ class RowLookup:
     def has_places(self) -> bool:
         """As it does in every format that batches come in."""
         format = self.pattern and self.pattern.operand.format
-        return not format or (has_places(format) and deciding_depth(parts_of(format)[0]) == len(self.indices))
+        is_last = bool(self.indices) and self.id is self.indices[-1]  # so that the padding has a negative id
+        return not format or (has_places(format, is_last) and deciding_depth(parts_of(format)[0]) == len(self.indices))
 
     def ids(self, graph: Graph) -> Operand:
         return Places(graph, self.indices, self.pattern).listed(self.id)

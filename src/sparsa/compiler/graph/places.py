@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparsa.compiler.formats.format import AnyFormat, Format, is_plain, parts_of
+from sparsa.compiler.formats.levels import Fixed
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Graph, Node, SizeRule
 from sparsa.compiler.graph.views import View, is_packed, reshaped
@@ -58,11 +59,17 @@ class EntryValues(View):
     skips_copies = False
 
 
-def has_places(format: AnyFormat) -> bool:
-    """Whether the positions of its last sparse level are its entries, row after row."""
+def has_places(format: AnyFormat, may_be_padded: bool = False) -> bool:
+    """Whether the positions of its last sparse level are its entries, row after row.
+
+    If it `may_be_padded`, that level can also have positions whose coordinate is negative.
+    """
     if not (isinstance(format, Format) and is_plain(format)):
         return False
-    return all(level.is_contiguous and level.is_sorted and not level.has_padding for level in format.levels)
+    *upper, last = format.levels
+    is_padded = may_be_padded and isinstance(last, Fixed) and last.is_contiguous and last.index_dtype.kind == "i"
+    exact = upper if is_padded else format.levels
+    return all(level.is_contiguous and level.is_sorted and not level.has_padding for level in exact)
 
 
 def position_count(graph: Graph, operand: Operand, example: int | None = None) -> Size:

@@ -151,8 +151,8 @@ def _contribution(graph: Graph, table: Operand, given: RowTerm, changing: Collec
 
     summed = tuple(index for index in indices if index not in own)
     if not summed and is_safe(term):
-        # Only a step changes arrays, and nothing differentiates a step, so it may read through a stopped gradient.
-        computed = (node for node in graph.nodes if isinstance(node, Compute) and (changing or node.differentiable))
+        # Only a step changes arrays, and nothing differentiates a step, so it may read through any node.
+        computed = (node for node in graph.nodes if isinstance(node, Compute) and (changing or not _is_marker(node)))
         producers, term = {node.result: node for node in computed if is_elementwise(node)}, unmasked(term)
         while found := _next_to_inline(term, lookup, producers, is_safe):
             term = substitute(term, found)
@@ -162,6 +162,13 @@ def _contribution(graph: Graph, table: Operand, given: RowTerm, changing: Collec
     else:
         stored = define(graph, own, total(summed, term), format=dense_format(range(len(own))))
     return Contribution(lookup, columns, Access(stored, own))
+
+
+def _is_marker(node: Compute) -> bool:
+    """Whether it may be the copy at which an enclosing `grad` collects a gradient, or one that stops a gradient."""
+    return not node.differentiable or (
+        isinstance(node.value, Access) and node.value.subscripts == node.target.subscripts
+    )
 
 
 def _next_to_inline(

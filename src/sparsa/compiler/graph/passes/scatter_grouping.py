@@ -11,7 +11,15 @@ from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.group_by import compress, fold_groups, group_by
 from sparsa.compiler.graph.nodes import Compute, Graph, Scan
 from sparsa.compiler.graph.places import Places, has_places, is_local
-from sparsa.compiler.notation.expressions import Access, Expression, Index, Reduce, free_indices, sparse_accesses
+from sparsa.compiler.notation.expressions import (
+    Access,
+    Expression,
+    Index,
+    Reduce,
+    accesses,
+    free_indices,
+    sparse_accesses,
+)
 from sparsa.compiler.notation.presence import deciding_indices, distinct_footprints, pattern_root, presence, requires
 
 
@@ -35,7 +43,7 @@ def _grouped(graph: Graph, node: Compute) -> Compute | None:
     if len(computed) != 1 or len(set(columns)) < len(columns) or not isinstance(reduction, Reduce):
         return None
     id, term, indices = subscripts[computed[0]], reduction.body, [i for i in node.indices if i not in columns]
-    if not indices or set(free_indices(id)) & set(columns):
+    if not indices or not accesses(id) or set(free_indices(id)) & set(columns):
         return None
     if pattern := leading_pattern(term):
         deciding = deciding_indices(pattern)
