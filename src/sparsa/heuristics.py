@@ -36,6 +36,8 @@ MOST_CACHE_BYTES = 128 << 10, 2 << 20, 32 << 20
 # Sorting
 FEWEST_FOR_NATIVE = 2048  # entries; below this NumPy is quick enough, and nothing has to be compiled
 MOST_DIGIT_BITS = 11  # with more buckets, the lines that they are filling no longer stay in the cache
+SORT_BUCKET_BITS = 10  # a bucket has about 2**9 words, which stay in the nearest cache with their counts
+MOST_TOP_BITS = 9  # of the digit that partitions, each of whose buckets is a page being filled
 MOST_SORT_TASKS = 16  # each has a histogram, and those are added up by one thread
 SORT_CYCLES = 1  # for an entry in a pass, set low because each pass moves the words from core to core
 

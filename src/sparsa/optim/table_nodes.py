@@ -32,7 +32,7 @@ def grouped_rows(graph: Graph, table: Table, lookups: Sequence[RowLookup]) -> Ro
         graph.known[key] = concatenated(graph, ids)
     rows = table.weight.shape[0]
     # Later calls whose tables are not equally long are traced again.
-    rows.unify(graph.known.setdefault(("table length", graph.known[key], rows.example), rows))
+    graph.known.setdefault(("table length", graph.known[key], rows.example), rows).unify(rows)
     groups = group_by(graph, [graph.known[key]], [rows])
     return Rows(groups.sorted_keys[0], groups.order)
 

@@ -1,7 +1,8 @@
 """The one native sort: a stable, parallel radix sort of places by their keys, as Loop code.
 
 Each place is packed into a word under as many bits of its keys as fit, so a pass moves one word for each. Keys that
-are longer take further rounds, from their least significant bits up. The passes also go from the least digit up.
+are longer take further rounds, from their least significant bits up. One pass partitions the words by their top digit,
+so they cross between cores only once. Each bucket is then sorted in one core's cache.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from sparsa import heuristics
 from sparsa.backends.cpu.runtime.threads import count_tasks, even_share
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import (
+    FALSE,
     ZERO,
     Expression,
     Symbol,
@@ -27,6 +29,7 @@ from sparsa.compiler.loop.loop_expressions import (
     equal,
     maximum,
     minimum,
+    not_equal,
     offset,
     select,
     unary,
@@ -133,39 +136,64 @@ class _Sort:
         builder.branch(self.all_bits <= self.room, lambda: self._in_vectors(start, stop, pack_whole), pack_part)
 
     def _sort_words(self, bits: Expression) -> None:
-        builder, cursors = self.builder, self.cursors
-        widest = builder.let(maximum(4, minimum(heuristics.MOST_DIGIT_BITS, self.place_bits - 1)), "widest")
-        width = builder.let(ceiling_divide(bits, ceiling_divide(bits, widest)), "width")
-        digits = builder.let(as_index(1) << width, "digits")
-        with builder.loop(self.place_bits, self.place_bits + bits, width, "shift") as shift:
+        builder, cursors, words, other = self.builder, self.cursors, self.words, self.other
+        wanted = minimum(maximum(1, self.place_bits - heuristics.SORT_BUCKET_BITS), heuristics.MOST_TOP_BITS)
+        low_bits = builder.let(select(bits <= heuristics.MOST_DIGIT_BITS, 0, bits - wanted), "low_bits")
+        top = _Digit(builder, self.place_bits + low_bits, bits - low_bits)
+        with self._shares() as (task, start, stop):
+            top.count(words, start, stop, builder.let(offset(cursors, task * top.values)))
+        placed = builder.variable(0, "placed")
+        with builder.loop(0, top.values) as digit, builder.loop(0, self.tasks) as task:
+            _advance(builder, cursors, task * top.values + digit, placed)
+        with self._shares() as (task, start, stop):
+            top.move(words, start, stop, builder.let(offset(cursors, task * top.values)), other)
+        ends = builder.let(offset(cursors, (self.tasks - 1) * top.values), "ends")
+        with builder.when(low_bits > 0), self._shares() as (_, start, stop):
+            counts = builder.local(INDEX, 1 << heuristics.MOST_DIGIT_BITS, "counts")
+            first, last = (builder.first_where(0, top.values, lambda at: ends[at] > cut) for cut in (start, stop))  # noqa: B023
+            with builder.loop(first, last) as bucket:
+                begin = builder.let(select(bucket > 0, ends[maximum(bucket - 1, 0)], 0), "begin")
+                self._sort_bucket(begin, builder.let(ends[bucket], "end"), low_bits, counts)
+        with builder.when(equal(low_bits, 0)):
+            _swap(builder, words, other)
 
-            def take_turns(task: Expression, start: Expression, stop: Expression, moves: bool) -> None:
-                """Each batch is loaded first: where speculation is restricted, a load waits for all earlier stores."""
-                own, end = builder.let(offset(cursors, task * digits)), builder.let(stop - (stop - start & _BATCH - 1))
-                with builder.loop(0, 0 if moves else digits) as digit:
-                    builder.store(own, digit, 0)
-                for low, high, size in (start, end, _BATCH), (end, stop, 1):
-                    with builder.loop(low, high, size) as first:
-                        batch, turns = [builder.let(self.words[first + step], "word") for step in range(size)], []
-                        for word in batch:
-                            digit = builder.let(word >> shift & digits - 1, "digit")
-                            turns.append(builder.let(own[digit], "turn"))
-                            builder.store(own, digit, turns[-1] + 1)
-                        for word, turn in zip(batch, turns) if moves else ():
-                            builder.store(self.other, turn, word)
+    def _sort_bucket(self, start: Expression, stop: Expression, bits: Expression, counts: Expression) -> None:
+        """From `other` into `words`. After a digit with a value for each word, few words are out of order."""
+        builder, is_done = self.builder, self.builder.variable(FALSE, "is_done")
+        widest = builder.let(maximum(4, minimum(heuristics.MOST_DIGIT_BITS, bit_length(stop - start) + 1)), "widest")
+        source, target = builder.variable(self.other, "source"), builder.variable(self.words, "target")
+        passes = builder.let(ceiling_divide(bits, widest), "passes")
+        width = builder.let(ceiling_divide(bits, passes), "width")
+        # The turn -1 is that attempt. If it fails, the digits follow from the least up.
+        with builder.loop(select(passes > 1, -1, 0), select(stop > start, passes, -1), 1, "turn") as turn:
+            builder.leave(is_done)
+            shift = self.place_bits + select(turn < 0, bits - widest, turn * width)
+            digit, placed = _Digit(builder, shift, select(turn < 0, widest, width)), builder.variable(start, "placed")
+            digit.count(source, start, stop, counts)
+            with builder.loop(0, digit.values) as value:
+                _advance(builder, counts, value, placed)
+            digit.move(source, start, stop, counts, target)
+            _swap(builder, source, target)
+            with builder.when(turn < 0):
+                builder.assign(is_done, self._insertion_sort(source, start, stop))
+        with builder.when(not_equal(cast(source, INDEX), cast(self.words, INDEX))), builder.loop(start, stop) as at:
+            builder.store(target, at, source[at])
 
-            with self._shares() as share:
-                take_turns(*share, moves=False)
-            placed = builder.variable(0, "placed")
-            with builder.loop(0, digits) as digit, builder.loop(0, self.tasks) as task:
-                counted = builder.let(cursors[task * digits + digit], "counted")
-                builder.store(cursors, task * digits + digit, placed)
-                builder.assign(placed, placed + counted)
-            with self._shares() as share:
-                take_turns(*share, moves=True)
-            filled = builder.let(self.other, "filled")
-            builder.assign(self.other, self.words)
-            builder.assign(self.words, filled)
+    def _insertion_sort(self, words: Expression, start: Expression, stop: Expression) -> Expression:
+        """Whether it finished before it had moved each word a few times."""
+        builder, moves = self.builder, self.builder.variable(2 * (stop - start), "moves_left")
+        with builder.loop(start + 1, stop) as at:
+            builder.leave(moves < 0)
+            word = builder.let(words[at], "word")
+            with builder.when(words[at - 1] > word | self.place_mask):
+                hole = builder.variable(at, "hole")
+                with builder.repeat(hole > start):
+                    builder.leave(words[hole - 1] <= word | self.place_mask)
+                    builder.store(words, hole, words[hole - 1])
+                    builder.assign(hole, hole - 1)
+                builder.store(words, hole, word)
+                builder.assign(moves, moves - (at - hole))
+        return moves >= 0
 
     def _unpack(self, start: Expression, stop: Expression) -> None:
         """The words may lie in `order` itself, so it is reached through them alone."""
@@ -187,6 +215,47 @@ class _Sort:
 
         builder.branch(self.all_bits <= self.room, lambda: self._in_vectors(start, stop, unpack_whole), gather)
         builder.branch(equal(cast(words, INDEX), cast(self.order, INDEX)), keep_places(words), keep_places(self.order))
+
+
+class _Digit:
+    """So many bits of a word, from `shift` up."""
+
+    def __init__(self, builder: Builder, shift: Expression, bits: Expression) -> None:
+        self.builder, self.shift, self.values = builder, builder.let(shift), builder.let(as_index(1) << bits, "values")
+
+    def count(self, words: Expression, start: Expression, stop: Expression, counts: Expression) -> None:
+        with self.builder.loop(0, self.values) as value:
+            self.builder.store(counts, value, 0)
+        self.move(words, start, stop, counts, None)
+
+    def move(
+        self, words: Expression, start: Expression, stop: Expression, cursors: Expression, target: Expression | None
+    ) -> None:
+        """Each batch is loaded first: where speculation is restricted, a load waits for all earlier stores."""
+        builder, end = self.builder, self.builder.let(stop - (stop - start & _BATCH - 1))
+        for low, high, size in (start, end, _BATCH), (end, stop, 1):
+            with builder.loop(low, high, size) as first:
+                batch, turns = [builder.let(words[first + step], "word") for step in range(size)], []
+                for word in batch:
+                    digit = builder.let(word >> self.shift & self.values - 1, "digit")
+                    turns.append(builder.let(cursors[digit], "turn"))
+                    builder.store(cursors, digit, turns[-1] + 1)
+                if target is not None:
+                    for word, turn in zip(batch, turns):
+                        builder.store(target, turn, word)
+
+
+def _advance(builder: Builder, counts: Expression, at: Expression, placed: Symbol) -> None:
+    """One step of the scan that turns counts into cursors."""
+    counted = builder.let(counts[at], "counted")
+    builder.store(counts, at, placed)
+    builder.assign(placed, placed + counted)
+
+
+def _swap(builder: Builder, one: Symbol, other: Symbol) -> None:
+    kept = builder.let(one)
+    builder.assign(one, other)
+    builder.assign(other, kept)
 
 
 def _ones(bits: Expression) -> Expression:
