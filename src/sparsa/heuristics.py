@@ -43,6 +43,13 @@ SORT_CYCLES = 1  # for an entry in a pass, set low because each pass moves the w
 
 
 ROW_BYTES_TO_GROUP = 128  # a scatter of shorter rows adds them in place, which is faster than sorting their ids
+ROW_BYTES_TO_SORT_EDGES = 64  # in all the scatters along them, since edges mostly come again, or serve several layers
+ROW_BYTES_TO_TRANSPOSE = 256  # in all the scatters along a pattern; a scatter takes two or three times an SpMM's time
+LARGEST_FUSED_WEIGHT = 1 << 16  # elements; beside a larger product, the elementwise work around it hardly shows
+MOST_NEW_PRELUDES = 3  # of ids that have come once, which serves the layers of one step
+MOST_KEPT_PRELUDES = 256  # of ids that have come again, such as those of each relation in a graph
+BYTES_OF_KEPT_PRELUDES = 256 << 20  # or a few times the largest of late
+BYTES_TO_COMPARE_ON_THREADS = 1 << 16  # below this, a call of the routine takes as long as copying the bytes
 USUAL_ROW_ELEMENTS = 64  # of a dimension whose size a kernel is not compiled for
 
 

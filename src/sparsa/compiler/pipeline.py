@@ -1,10 +1,10 @@
 """The list of passes, which is the same for every backend.
 
-optimize   keep hypersparse temporaries sparse; fuse; specialize on widths; group the ids of scatters
+optimize   keep hypersparse temporaries sparse; fuse; specialize on widths; sort edges; group the ids of scatters
 plan       apply the tuned formats and schedules; split off the work on constants
 finish     split conversions into work on patterns and on values; verify
 `Program`  schedule each stage; fuse rows; plan memory; lower to Loop
-link       compile, or find the code in a cache
+link       split off the work on ids alone; compile, or find the code in a cache
 """
 
 from __future__ import annotations
@@ -20,9 +20,11 @@ from sparsa.compiler.graph.graph_verifier import verify
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.apply_choices import apply_choices
 from sparsa.compiler.graph.passes.constant_folding import split_off_constants
+from sparsa.compiler.graph.passes.edge_sorting import sort_edges
 from sparsa.compiler.graph.passes.fusion import fuse
 from sparsa.compiler.graph.passes.hypersparse import avoid_dense_temporaries
 from sparsa.compiler.graph.passes.loop_invariants import rewrite_bodies
+from sparsa.compiler.graph.passes.prelude import prelude_nodes, split_off_prelude
 from sparsa.compiler.graph.passes.scatter_grouping import group_scatters
 from sparsa.compiler.graph.passes.specialization import specialize_widths
 from sparsa.compiler.graph.passes.split_conversions import split_conversions
@@ -49,6 +51,8 @@ def optimize(graph: Graph, backend: Backend, specialize: Callable[[Graph], None]
         avoid_dense_temporaries(graph)
     _fuse(graph)
     specialize(graph)
+    if backend.builds_patterns and (copies := sort_edges(graph)):
+        fuse(graph, {*copies, *(result for node in prelude_nodes(graph) for result in node.results)})
     group_scatters(graph, backend.scatters_directly)
     backend.prepare(graph)
 
@@ -77,6 +81,8 @@ def finish(graph: Graph, backend: Backend) -> Program:
 
 def link(graph: Graph, backend: Backend) -> Any:
     """The backend's executable for an optimized graph."""
+    if backend.builds_patterns:
+        split_off_prelude(graph)
     executable = backend.load(program := finish(graph, backend))
     if (level := debug_level()) and (key := (backend.processor, program.key)) not in _SHOWN:
         _SHOWN.add(key)

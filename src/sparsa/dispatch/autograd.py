@@ -20,6 +20,7 @@ from sparsa.array.torch_values import TorchValues
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.dispatch.backward import Backward
 from sparsa.dispatch.programs import Program, named
+from sparsa.dispatch.training import Kept, Training
 from sparsa.errors import SparsaTypeError, StaleOperandError
 from sparsa.storage.checksums import checksum
 from sparsa.storage.pattern import Pattern
@@ -74,18 +75,26 @@ def require_eager_mode() -> None:
         raise SparsaTypeError(f"{recorder} cannot follow Sparsa's operators; backward() and torch.compile can")
 
 
+def wanted_among(tensors: Sequence[Any]) -> tuple[int, ...]:
+    """The numbers of those that expect a gradient of what is now computed."""
+    if not interop.torch().is_grad_enabled():
+        return ()
+    return tuple([number for number, tensor in enumerate(tensors) if tensor is not None and tensor.requires_grad])
+
+
 def to_torch(
-    program: Program, values: Sequence[Any], originals: Sequence[Any], tensors: Any, outputs: Sequence[Any]
+    program: Program,
+    values: Sequence[Any],
+    originals: Sequence[Any],
+    tensors: Any,
+    outputs: Sequence[Any],
+    kept: Kept | None = None,
 ) -> list[Any]:
     """A call's outputs, with the dense ones as PyTorch's, and recorded if an operand requires a gradient."""
-    if interop.torch().is_grad_enabled():
-        wanted = tuple([n for n, tensor in enumerate(tensors) if tensor is not None and tensor.requires_grad])
-        if wanted:
-            parameters = [
-                *program.outside.parameters,
-                *(value for value in originals if isinstance(value, ParameterBase)),
-            ]
-            outputs = _record(program, values, tensors, wanted, parameters, outputs)
+    if wanted := wanted_among(tensors):
+        parameters = [*program.outside.parameters, *(value for value in originals if isinstance(value, ParameterBase))]
+        kept = kept if program.training and program.training.wanted == wanted else None
+        outputs = _record(program, values, tensors, wanted, parameters, outputs, kept)
     return [interop.to_dense_torch(output) if type(output) is _ndarray else output for output in outputs]
 
 
@@ -98,6 +107,7 @@ class _Node:
 
     def __init__(self, backward: Backward, values: list[Any], wanted: tuple[int, ...]) -> None:
         self.backward, self.values, self.wanted = backward, values, wanted
+        self.training: Training | None = None  # if it is set, the last saved tensor holds what that has kept
         self.unread: dict[int, tuple[int, ...]] = {}
         self.saved: list[tuple[int, Pattern | None]] = []
         self.outputs: dict[int, Pattern | None] = {}
@@ -118,6 +128,11 @@ class _Node:
     def gradients(self, saved: Sequence[Any], given: Sequence[Any]) -> list[Any]:
         require_eager_mode()
         self._require_unchanged()
+        # Hooks on saved tensors drop what was kept, and only a program from the operands has a backward pass itself.
+        if self.training and (kept := getattr(saved[-1], "kept", None)) and not interop.torch().is_grad_enabled():
+            if all(cotangent is not None for cotangent in given):
+                arrays = [normalised(cotangent.to_dense().contiguous(), "a gradient") for cotangent in given]
+                return [*map(_value_tensor, self.training.gradients(kept, arrays))]
         values, tensors, cotangents = list(self.values), [None] * len(self.values), {}
         for (number, pattern), tensor in zip(self.saved, saved):
             values[number], tensors[number] = _on_values(pattern, tensor), tensor
@@ -162,9 +177,12 @@ def _record(
     wanted: tuple[int, ...],
     parameters: Sequence[ParameterBase],
     outputs: Sequence[Any],
+    kept: Kept | None,
 ) -> Sequence[Any]:
     """Attaches outputs that have been computed to PyTorch's graph."""
     floats = {n: o for n, o in enumerate(outputs) if is_inexact(o.dtype) and _memory_of(o) is not None}
+    if kept and program.training:
+        floats = {number: outputs[number] for number in program.training.active}
     if not floats:
         return outputs
     if program.backward is None:
@@ -192,6 +210,9 @@ def _record(
         elif type(memory := _memory_of(value)) is _ndarray and not is_constant_array(memory):
             node.checksums.append((number, checksum(memory)))
     node.outputs = {number: output._pattern if type(output) is Tensor else None for number, output in floats.items()}
+    if kept:  # autograd frees it with the saved tensors
+        saved.append(holder := interop.torch().empty(0))
+        node.training, holder.kept = program.training, kept
     recorded = _function().apply(node, saved, [*map(_value_tensor, floats.values())], *[tensors[n] for n in wanted])
     results = list(outputs)
     for (number, pattern), tensor in zip(node.outputs.items(), recorded):

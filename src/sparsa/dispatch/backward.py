@@ -1,8 +1,8 @@
 """The backward pass of a program, derived from the graph that was traced for its forward pass.
 
 The user's function is not run again, so nothing that has changed since can give the two passes different meanings.
-The backward pass computes again those intermediate values that it needs. It is itself a program with a source, which
-gives higher derivatives.
+It starts from the operands alone, and is itself a program with a source, which gives higher derivatives. Where the
+forward pass has values that are worth keeping, `training.py` gives first derivatives instead.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.expressions import Access, Operand, apply, cast
 from sparsa.compiler.notation.sizes import Size
-from sparsa.dispatch.programs import Program, Programs, TracedCall, named
+from sparsa.dispatch.programs import Program, Programs, TracedCall, flat_places, named
 from sparsa.errors import CompilerError, SparsaError, SparsaTypeError
 from sparsa.storage.pattern import Pattern
 from sparsa.tracing import guard_evaluation
@@ -48,7 +48,7 @@ class Backward:
                 self._unread[wanted] = []
             else:
                 graph.drop_dead_nodes()
-                read, places = {*graph.reads(), *graph.measured}, _places(values)
+                read, places = {*graph.reads(), *graph.measured}, flat_places(values)
                 unread = {p for p, o in graph.inputs if o.structure is None and not o.by_value and o not in read}
                 self._unread[wanted] = [number for number, place in enumerate(places) if place in unread]
         return self._unread[wanted]
@@ -79,7 +79,7 @@ class Backward:
         # The forward call held the conditions, and brought the rows that it read up to date.
         graph.conditions, graph.nodes = [], [node for node in graph.nodes if not node.writes]
         graph.example_arguments, trace = list(values), Trace(graph)
-        places, at_place = _places(values), dict[int, list[Operand]]()
+        places, at_place = flat_places(values), dict[int, list[Operand]]()
         for place, operand in graph.inputs:
             at_place.setdefault(place, []).append(operand)
         inputs = [at_place.get(place, []) for place in places]  # a number has one for each dtype that it is used as
@@ -102,14 +102,6 @@ class Backward:
 
 
 _COTANGENT_NAMES = [f"cotangent{number}" for number in range(8)]
-
-
-def _places(values: Sequence[Any]) -> list[int]:
-    places, place = [], 0
-    for value in values:
-        places.append(place)
-        place += 2 if isinstance(value, Tensor) else 1
-    return places
 
 
 def _set_examples(

@@ -81,6 +81,8 @@ def call(
             key = key, kind, len(flat)
         else:
             return _call_converted(operator, static, arguments, names, programs, given)
+    wanted = autograd.wanted_among(given[1]) if given and given[1] and programs is not _PROGRAMS else ()
+    key = (key, wanted) if wanted else key
     for program in programs.get(key, ()):
         if (guard := program.guard) is not None and not guard.holds():
             continue
@@ -103,7 +105,7 @@ def call(
     plain = _normalised(arguments, names)
     if any(type(old) is _ndarray and new is not old for old, new in zip(arguments, plain)):
         return call(operator, static, _keeping_constants(arguments, plain), names, programs, given or (arguments, None))
-    program, made = shielded(_compile)(operator, static, plain, names, programs, key)
+    program, made = shielded(_compile)(operator, static, plain, names, programs, key, wanted)
     if (outcome := _run(program, flat, patterns, arguments, given, made)) is None:
         raise CompilerError("a program refused the arguments that it was compiled for")
     programs.add(key, program)
@@ -111,11 +113,20 @@ def call(
 
 
 def _compile(
-    operator: Operator, static: tuple[Any, ...], plain: list[Any], names: Sequence[str], programs: Programs, key: Any
+    operator: Operator,
+    static: tuple[Any, ...],
+    plain: list[Any],
+    names: Sequence[str],
+    programs: Programs,
+    key: Any,
+    wanted: tuple[int, ...],
 ) -> tuple[Program, Sequence[Any]]:
     """The program, and the tensors that PyTorch made while it was traced."""
     traced = trace_call(operator, static, plain, names, programs.observer(key, (operator, static)))
-    return Program(traced), traced.made
+    captures = enumerate(traced.trace.captures, len(traced.values) - len(traced.trace.captures))
+    learned = tuple(number for number, capture in captures if type(capture) is TorchCapture and capture.is_learned)
+    is_recorded = wanted or (learned and interop.torch().is_grad_enabled())
+    return Program(traced, wanted + learned if is_recorded else ()), traced.made
 
 
 def _run(
@@ -146,8 +157,11 @@ def _run(
         return None
     if outside.written and outside.has_users_code:
         require_apart(arguments, outside.written)
+    kept = None
+    if training := program.training:
+        leaves, kept = leaves[: program.output_count], training.kept(flat, patterns, leaves[program.output_count :])
     if tensors is not None:
-        leaves = autograd.to_torch(program, arguments, originals, tensors, leaves)
+        leaves = autograd.to_torch(program, arguments, originals, tensors, leaves, kept)
     if outside.written:
         for number, value in zip(outside.written, leaves[-len(outside.written) :]):
             assign(originals[number], value)

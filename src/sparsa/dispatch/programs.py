@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -12,16 +13,14 @@ from sparsa import heuristics
 from sparsa.array.operands import NUMBER_TYPES, add_value, normalised
 from sparsa.array.parameter_base import ParameterBase, TableLayout
 from sparsa.array.tensor import Tensor
-from sparsa.backends.cpu.adaptive import Adaptive
+from sparsa.backends.cpu.adaptive import executable_for
 from sparsa.backends.cpu.backend import CpuBackend
-from sparsa.backends.cpu.executable import Executable
-from sparsa.backends.cpu.runtime.counters import COUNTERS
 from sparsa.compiler.backend import Backend
 from sparsa.compiler.graph.nodes import Graph
-from sparsa.compiler.graph.passes.constant_folding import derived_constants
 from sparsa.compiler.graph.views import set_outputs
-from sparsa.compiler.pipeline import link, start_planning
+from sparsa.compiler.pipeline import start_planning
 from sparsa.compiler.planner import Planner
+from sparsa.dispatch.training import plan_training
 from sparsa.storage.pattern import Pattern, Stored
 from sparsa.tracing import pytrees
 from sparsa.tracing.captures import Capture
@@ -36,6 +35,11 @@ Operator = Callable[..., Any]
 
 def named(arguments: Sequence[Any], names: Sequence[str]) -> list[tuple[str, Any]]:
     return [(names[n] if n < len(names) else f"operand{n}", argument) for n, argument in enumerate(arguments)]
+
+
+def flat_places(values: Sequence[Any]) -> list[int]:
+    """Where each value starts among a program's flat arguments, of which a tensor takes two."""
+    return [0, *itertools.accumulate(2 if isinstance(value, Tensor) else 1 for value in values)][:-1]
 
 
 def spread(
@@ -147,27 +151,26 @@ class Program:
     """If it `is_direct`, its executable's entry takes the arguments and then the `extras`, and gives the result."""
 
     @within_the_stack()
-    def __init__(self, traced: TracedCall) -> None:
-        planner, self.outside = traced.planner(CpuBackend()), Outside.of(traced)
-        if not planner.has_choices:
-            COUNTERS["tuned_misses"] += len(planner.tasks)
-        has_early_work = len(derived_constants(planner.graph, planner.constants)) > len(planner.constants)
-        self.executable: Executable | Adaptive
-        self.executable = (
-            Adaptive(planner) if planner.has_choices or has_early_work else link(planner.graph, planner.backend)
-        )
+    def __init__(self, traced: TracedCall, wanted: tuple[int, ...] = ()) -> None:
+        """`wanted` numbers the operands whose gradients autograd is likely to ask for."""
+        self.outside, self.training = Outside.of(traced), None
+        if wanted and isinstance(traced.source, Graph) and not traced.written:
+            places = flat_places(traced.values)
+            self.training = plan_training(traced.source, places, traced.flat, traced.patterns, wanted)
+        planner = self.training.forward if self.training else traced.planner(CpuBackend())
+        self.executable = executable_for(planner)
         self.tasks = frozenset(task.key for task in planner.tasks)
         self.guard, self.shape, self.source = traced.guard, traced.shape, traced.source
-        self._adopting = traced.adopting
-        self._gives_arrays = all(output.structure is None for output in planner.graph.outputs)
+        self._adopting, self.output_count = traced.adopting, len(traced.adopting)
+        self._gives_arrays = all(output.structure is None for output in planner.graph.outputs) or bool(self.training)
         captures = self.outside.captures
         self.extras = [c.value for c in captures if type(c) is Capture and type(c.value) in (np.ndarray, *NUMBER_TYPES)]
-        is_plain = len(self.extras) == len(captures) and not (self.outside.tape or traced.written)
+        is_plain = len(self.extras) == len(captures) and not (self.outside.tape or traced.written or self.training)
         self.is_direct = is_plain and pytrees.is_leaf(traced.shape) and not any(traced.adopting)
         self.backward: Any = None  # what the autograd bridge derives from `source`
 
     def run(self, flat: Sequence[Any], patterns: Sequence[Pattern]) -> Sequence[Any] | None:
-        """The outputs, from the arguments and the captures. None if it was compiled for other kinds of them."""
+        """The outputs and any residuals, from the arguments and the captures. None if it is for other kinds of them."""
         results = self.executable.run(flat, patterns)
         return results if results is None or self._gives_arrays else [*map(_as_result, results, self._adopting)]
 

@@ -58,7 +58,12 @@ def resolved_sizes(trace: Trace, x: Tracer, shape: Any) -> list[Size]:
     multiply = functools.partial(derived_size, trace, "multiply")
     count, given = (functools.reduce(multiply, filter(None, side), constant_size(1)) for side in (x.sizes, sizes))
     if sizes.count(None) == 1 and not trace.graph.is_at_most(given, 0):
-        sizes[sizes.index(None)] = rest = derived_size(trace, "floor_divide", count, given)
+        # Rows that are only split or merged keep their count, by which later steps know them to be the same rows.
+        keeps_rows = (
+            sizes[0] is None and len(sizes) > 1 < x.ndim and x.sizes[0].example * given.example == count.example
+        )
+        rest = x.sizes[0] if keeps_rows else derived_size(trace, "floor_divide", count, given)
+        sizes[sizes.index(None)] = rest
         given = multiply(given, rest)
     if None in sizes or given.example != count.example:
         raise SparsaValueError(

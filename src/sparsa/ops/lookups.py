@@ -11,9 +11,8 @@ import numpy as np
 from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.formats.format import as_format
 from sparsa.compiler.graph.folding import Groups, count_all
-from sparsa.compiler.graph.format_changes import decide_widths
 from sparsa.compiler.graph.graph_builder import store
-from sparsa.compiler.graph.group_by import Bags
+from sparsa.compiler.graph.group_by import bags
 from sparsa.compiler.graph.indirect import checked_subscript, scatter
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.expressions import (
@@ -23,9 +22,7 @@ from sparsa.compiler.notation.expressions import (
     Expression,
     Index,
     Number,
-    Operand,
     Reduce,
-    Structure,
     apply,
     cast,
     indices_for,
@@ -143,8 +140,8 @@ def _embedding_bag(
     if table.is_sparse or not table.ndim:
         raise SparsaTypeError("the table must be a dense array with a row for each id")
     places, width = indices_for(ids.sizes), tuple(Index(f"k{n}", size) for n, size in enumerate(table.sizes[1:]))
-    bags = _bags(trace, given["offsets"], places[0]) if "offsets" in given else None
-    bag, member, within = (bags.indices[0], places[0], bags) if bags else (places[0], places[1], ALWAYS)
+    pattern = _bags(trace, given["offsets"], places[0]) if "offsets" in given else None
+    bag, member, within = (pattern.indices[0], places[0], pattern) if pattern else (places[0], places[1], ALWAYS)
     id, is_padding = cast(ids.at(places).expression, INDEX_DTYPE), None
     if "padding_id" in given:
         require_ids(given["padding_id"], "padding_id", 0)
@@ -189,12 +186,7 @@ def _bags(trace: Trace, offsets: Tracer, place: Index) -> Access:
     if trace.graph.is_at_most(offsets.sizes[0], 0):
         raise SparsaValueError("offsets has one more entry than there are bags, so it cannot be empty")
     shape = derived_size(trace, "subtract", offsets.sizes[0], 1), place.extent
-    graph, given = trace.graph, as_array(trace, offsets).operand
-    if (key := ("bags", given, place.extent.root)) not in graph.known:
-        format = decide_widths(graph, as_format("csr", 2), shape)
-        graph.known[key] = Operand("bags", np.dtype(np.float64), shape, format, Structure(is_bags=True), False)
-        graph.nodes.append(Bags(graph.known[key], given))
-    return Access(graph.known[key], (Index("bag", shape[0]), place))
+    return Access(bags(trace.graph, as_array(trace, offsets).operand, shape), (Index("bag", shape[0]), place))
 
 
 def segment_sum(data: TensorLike, segment_ids: TensorLike, n: SupportsIndex) -> ArrayResult:

@@ -10,8 +10,10 @@ import numpy as np
 
 from sparsa import heuristics
 from sparsa.backends.cpu.executable import Executable, Result
+from sparsa.backends.cpu.runtime.counters import COUNTERS
 from sparsa.backends.cpu.runtime.failures import PaddingError
 from sparsa.compiler.graph.nodes import Compute
+from sparsa.compiler.graph.passes.constant_folding import derived_constants
 from sparsa.compiler.graph.tasks import Task
 from sparsa.compiler.pipeline import link, plan_graph
 from sparsa.compiler.planner import Call, Planner
@@ -173,3 +175,12 @@ def _declining(entry: Callable[..., Any]) -> Callable[..., Any]:
             return None
 
     return enter
+
+
+def executable_for(planner: Planner) -> Executable | Adaptive:
+    if not planner.has_choices:
+        COUNTERS["tuned_misses"] += len(planner.tasks)
+    has_early_work = len(derived_constants(planner.graph, planner.constants)) > len(planner.constants)
+    executable: Executable | Adaptive
+    executable = Adaptive(planner) if planner.has_choices or has_early_work else link(planner.graph, planner.backend)
+    return executable

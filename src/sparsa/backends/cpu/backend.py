@@ -111,7 +111,7 @@ class CpuBackend:
         is_new = not is_loaded(program.key)
         entry, library = load_program(program.key, lambda: program.module)
         COUNTERS["compiles" if library.compiled else "cache_hits"] += is_new
-        return Executable(program.graph, program.boundary, entry)
+        return Executable(program.graph, program.boundary, entry, lambda body: self.load(Program(body, self)))
 
     def estimate(self, plan: Plan, sizes: Sequence[int], profiles: Mapping[Structure, Profile]) -> float:
         return kernel_estimate(plan, sizes, profiles, self.target, self.threads)

@@ -6,13 +6,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sparsa.backends.cpu.prelude_cache import CachedPrelude
 from sparsa.compiler.boundary import Boundary
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.graph.callbacks import Adopt
 from sparsa.compiler.graph.nodes import Graph
+from sparsa.compiler.graph.passes.prelude import Prelude
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.pattern_recovery import Held, built_pattern, recover_pattern
-from sparsa.errors import SparsaError
+from sparsa.errors import CompilerError, SparsaError
 from sparsa.storage import handle
 from sparsa.storage.pattern import Pattern, Stored
 
@@ -27,7 +29,15 @@ class Executable:
     Both give None if the arguments are not those that the graph was traced for.
     """
 
-    def __init__(self, graph: Graph, boundary: Boundary, entry: Callable[..., Any]) -> None:
+    def __init__(
+        self, graph: Graph, boundary: Boundary, entry: Callable[..., Any], load: Callable[[Graph], Executable]
+    ) -> None:
+        places = {operand: place for place, operand in graph.inputs}
+        self._preludes = {
+            node: CachedPrelude(node, [places[operand] for operand in node.inputs], load(node.body).run)
+            for node in boundary.lookups
+            if isinstance(node, Prelude)
+        }
         self._entry, self._outputs, self._conditions = entry, graph.outputs, graph.conditions
         self._argument_count, self._built = graph.argument_count, boundary.interface.patterns
         self._lookups, self._callbacks, self._origins = boundary.lookups, boundary.callbacks, boundary.origins
@@ -53,10 +63,12 @@ class Executable:
             if not self._is_plain:
                 if not self._holds(flat):
                     return None
+                if self._preludes and not self._accepts(flat):
+                    return None
                 try:
                     flat = self._with_lookups(flat, held)
                 except SparsaError:  # it counts only if this is the program for these arguments
-                    if self._entry(*flat, *[None] * (self._entry_count - len(flat))) is None:
+                    if not self._accepts(flat):
                         return None
                     raise
         returned = self._entry(*flat)
@@ -77,6 +89,9 @@ class Executable:
                 results.append(Stored(recover_pattern(output, next(pieces), held, self._origins), next(pieces)))
         return results
 
+    def _accepts(self, flat: Sequence[Any]) -> bool:
+        return self._entry(*flat, *[None] * (self._entry_count - len(flat))) is not None
+
     def _holds(self, flat: Sequence[Any]) -> bool:
         """The part of the guard that the entry cannot check, or that look-ups rely on before it does."""
         for place, signature in self._signatures:
@@ -86,8 +101,12 @@ class Executable:
 
     def _with_lookups(self, flat: Sequence[Any], held: Held) -> list[Any]:
         arguments = list(flat)
+        made: Sequence[Any] | None
         for lookup in self._lookups:
-            made = lookup.run(Stored(recover_pattern(lookup.inputs[0], None, held, self._origins), None))
+            if not isinstance(lookup, Prelude):
+                made = lookup.run(Stored(recover_pattern(lookup.inputs[0], None, held, self._origins), None))
+            elif (made := self._preludes[lookup].results(flat, held)) is None:
+                raise CompilerError("a prelude refused the arguments that its program accepted")
             _lend(lookup.results, made, arguments, held)
         if self._callbacks:
             arguments.append(functools.partial(self._call_back, held))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from sparsa.backends.cpu.runtime.threads import count_tasks, even_share
 from sparsa.compiler.formats.levels import Dense, LevelView
-from sparsa.compiler.graph.group_by import Compress, GroupBy
+from sparsa.compiler.graph.group_by import Compress, GroupBy, Offsets
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.loop.loop_expressions import (
     FALSE,
@@ -18,6 +18,7 @@ from sparsa.compiler.loop.loop_expressions import (
     cast,
     equal,
     maximum,
+    minimum,
     not_equal,
     select,
 )
@@ -45,6 +46,26 @@ def expand(frame: Frame, node: Coordinates) -> None:
         coordinate = frame.builder.let(level.coordinate(position), "coordinate")
         with frame.builder.loop(level.first_place(position), level.first_place(position + 1)) as place:
             frame.builder.store(level.values, place, coordinate)
+
+
+def find_offsets(frame: Frame, node: Offsets) -> None:
+    """Each task searches for its first id, and then follows the keys."""
+    builder, keys = frame.builder, frame.buffers[node.sorted_keys].data
+    offsets = builder.let(cast(frame.allocate_array(node.result), INDEX.pointer), "offsets")
+    count, ids = frame.value_count(node.sorted_keys), frame.value_count(node.result)
+    with frame.kernel(), builder.parallel(tasks := builder.let(count_tasks(count + 8 * ids, ids, 1))) as task:
+        first, last = (builder.let(even_share(ids, number, tasks), "cut") for number in (task, task + 1))
+        start, stop = (builder.first_where(0, count, lambda at: as_index(keys[at]) >= id) for id in (first, last))  # noqa: B023
+        with builder.loop(first, last) as id:
+            builder.store(offsets, id, stop)
+        with builder.loop(start, stop) as step:  # backwards, so that a run's first place is written last
+            place = builder.let(stop - 1 - (step - start), "place")
+            builder.store(offsets, as_index(keys[place]), place)
+        least = builder.variable(stop, "least")
+        with builder.loop(first, last) as step:
+            id = builder.let(last - 1 - (step - first), "id")
+            builder.assign(least, minimum(least, offsets[id]))
+            builder.store(offsets, id, least)
 
 
 class SortedKeys:

@@ -14,7 +14,7 @@ from sparsa.backends.llvm.target import Target
 from sparsa.compiler.boundary import Interface
 from sparsa.compiler.graph.assertions import Assert
 from sparsa.compiler.graph.callbacks import Adopt, HostCallback
-from sparsa.compiler.graph.group_by import Bags, Compress, GroupBy
+from sparsa.compiler.graph.group_by import Bags, Compress, GroupBy, Offsets
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Node
 from sparsa.compiler.graph.places import Coordinates
@@ -38,6 +38,7 @@ LOWERINGS.register(Bags, id_checks.check_offsets)
 LOWERINGS.register(Assert, id_checks.check_convergence)
 LOWERINGS.register(GroupBy, group_by.sort)
 LOWERINGS.register(Compress, group_by.compress)
+LOWERINGS.register(Offsets, group_by.find_offsets)
 LOWERINGS.register(Coordinates, group_by.expand)
 
 

@@ -36,6 +36,7 @@ from sparsa.compiler.notation.expressions import (
     cast,
     everywhere,
     free_indices,
+    sparse_accesses,
     subexpressions,
     substitute,
     total,
@@ -61,15 +62,22 @@ def backpropagate(
 
     An input in `by_rows` gets none: what reaches each read of its rows is appended to its list instead.
     """
-    nodes, backward = graph.nodes[start:], _Backward(graph, set(inputs), by_rows or {})
-    for node in nodes:
-        if node.passes_gradients and backward.active.intersection(node.operands):
-            backward.active.update(r for r in node.results if is_inexact(r.dtype) and r.has_values)
+    nodes = graph.nodes[start:]
+    backward = _Backward(graph, depending_on(nodes, inputs), by_rows or {})
     for result, seed in seeds.items():
         backward.parts.setdefault(result, []).append(seed)
     for node in reversed(nodes):
         backward.visit(node)
     return [backward.cotangent(operand) for operand in inputs]
+
+
+def depending_on(nodes: Sequence[Node], inputs: Sequence[Operand]) -> set[Operand]:
+    """The inputs, and the results that pass a gradient to them."""
+    active = set(inputs)
+    for node in nodes:
+        if node.passes_gradients and active.intersection(node.operands):
+            active.update(r for r in node.results if is_inexact(r.dtype) and r.has_values)
+    return active
 
 
 class _Backward:
@@ -196,10 +204,20 @@ class _Backward:
                     term = apply("where", apply("equal", index, twin), term, Number(term.dtype, 0))
             access = Access(operand, own)
         access, term, indices = _through_windows(access, term, indices)
+        if operand.structure is None:  # a broadcast reads the one element of a dimension, and its transpose is a sum
+            pairs = zip(access.subscripts, operand.shape)
+            subscripts = [
+                Index("unit", size) if isinstance(s, Number) and size.constant == 1 else s for s, size in pairs
+            ]
+            if not (whole := Access(operand, tuple(subscripts))).is_scatter:
+                access = whole
         if access.is_scatter:
             self.add(operand, scatter(graph, operand.shape, access.subscripts, indices, term))
             return
         own, summed = access.indices, tuple(index for index in indices if index not in access.indices)
+        if not sparse_accesses(term) and not operand.is_sparse:
+            units = {index: Number(INDEX_DTYPE, 0) for index in summed if index.extent.constant == 1}
+            term, summed = substitute(term, units), tuple(index for index in summed if index not in units)
         if operand.is_sparse:
             self.add(operand, define(graph, own, masked(access, total(summed, term))))
         else:

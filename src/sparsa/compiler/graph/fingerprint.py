@@ -12,7 +12,7 @@ from sparsa.compiler.notation.notation_printer import show
 from sparsa.compiler.notation.sizes import Size
 
 
-def fingerprint(graph: Graph) -> str:
+def fingerprint(graph: Graph, with_names: bool = True) -> str:
     """All that the generated code depends on. Graphs that differ only in example sizes have the same one."""
     numbers: dict[object, str] = {}
     lines: list[object] = [graph.argument_count]
@@ -21,7 +21,7 @@ def fingerprint(graph: Graph) -> str:
         thing = thing.root if isinstance(thing, Size) else thing
         if thing not in numbers:
             numbers[thing] = f"_{len(numbers)}"
-            lines.append((numbers[thing], _describe(thing, name)))
+            lines.append((numbers[thing], _describe(thing, name, with_names)))
         return numbers[thing]
 
     def text(value: Any) -> object:
@@ -42,11 +42,17 @@ def fingerprint(graph: Graph) -> str:
     return "\n".join(map(str, [*lines, ends]))
 
 
-def _describe(thing: object, name: Name) -> object:
+def _describe(thing: object, name: Name, with_names: bool) -> object:
     if isinstance(thing, Operand):
         kind = thing.dtype.name, str(thing.format), thing.has_values, thing.strides, thing.by_value
         owner = thing.pattern_owner and (name(thing.pattern_owner[0]), thing.pattern_owner[1])
-        return thing.name, kind, [*map(name, thing.shape)], thing.structure and name(thing.structure), owner
+        return (
+            thing.name * with_names,
+            kind,
+            [*map(name, thing.shape)],
+            thing.structure and name(thing.structure),
+            owner,
+        )
     if isinstance(thing, Index):
-        return thing.name, name(thing.extent)
+        return thing.name * with_names, name(thing.extent)
     return thing.constant if isinstance(thing, Size) else None

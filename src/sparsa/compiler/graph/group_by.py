@@ -42,7 +42,7 @@ from sparsa.compiler.notation.expressions import (
 )
 from sparsa.compiler.notation.monoids import SUM, Monoid
 from sparsa.compiler.notation.presence import masked
-from sparsa.compiler.notation.sizes import Size
+from sparsa.compiler.notation.sizes import Size, constant_size
 
 _MEMBERS = plain_format([0, 1], [Dense(), Compressed(64)])
 
@@ -83,6 +83,17 @@ class Compress(Node):
 
     def describe(self) -> str:
         return f"{names_of(self.results)} = compress {names_of(self.sorted_keys)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Offsets(Node):
+    """For each id from zero to the extent, where its run starts among sorted keys."""
+
+    result: Operand
+    sorted_keys: Operand
+
+    def describe(self) -> str:
+        return f"{self.result.name} = offsets of the runs in {self.sorted_keys.name}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,6 +146,24 @@ def compress(graph: Graph, groups: GroupBy, format: AnyFormat | None = None) -> 
         graph.nodes.append(graph.known[key])
     node: Compress = graph.known[key]
     return node
+
+
+def bags(graph: Graph, offsets: Operand, shape: tuple[Size, Size]) -> Operand:
+    if (key := ("bags", offsets, shape[1].root)) not in graph.known:
+        format = decide_widths(graph, as_format("csr", 2), shape)
+        graph.known[key] = Operand("bags", np.dtype(np.float64), shape, format, Structure(is_bags=True), False)
+        graph.nodes.append(Bags(graph.known[key], offsets))
+    pattern: Operand = graph.known[key]
+    return pattern
+
+
+def sorted_bags(graph: Graph, groups: GroupBy) -> Operand:
+    """The pattern with a row for each id, and an entry for each sorted place that has it. There is no padding."""
+    if (key := ("offsets", groups)) not in graph.known:
+        length = graph.derived("add", groups.extents[0], constant_size(1))
+        graph.known[key] = array_operand(f"{groups.order.name}.offsets", INDEX_DTYPE, (length,))
+        graph.nodes.append(Offsets(graph.known[key], groups.sorted_keys[0]))
+    return bags(graph, graph.known[key], (groups.extents[0], groups.order.shape[0]))
 
 
 def fold_groups(members: Operand, place: Index, term: Expression, monoid: Monoid = SUM) -> tuple[Index, Reduce]:

@@ -246,6 +246,8 @@ class Graph:
     limits: list[tuple[Size, int, int]] = field(default_factory=list)
     conditions: list[Callable[[Sequence[Any]], bool]] = field(default_factory=list)
     measured: list[Operand] = field(default_factory=list)  # those that a size is read from
+    id_inputs: list[Operand] = field(default_factory=list)  # what follows from these alone is kept between calls
+    internal: list[Operand] = field(default_factory=list)  # outputs that only another program reads
     examples: dict[Structure, Pattern] = field(default_factory=dict)  # the patterns in the traced call
     example_numbers: dict[int, Any] = field(default_factory=dict)  # and by their places, the numbers
     example_arguments: list[Any] | None = None  # while it is traced, unless it is a loop's body

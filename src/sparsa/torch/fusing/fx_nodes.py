@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import inspect
 import operator
+import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +14,11 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from sparsa.torch.fusing import arithmetic_rules, lookup_rules, view_rules
+from sparsa.torch.fusing import arithmetic_rules, lookup_rules, product_rules, view_rules
 from sparsa.torch.fusing.fx_values import UnsupportedError
-from sparsa.torch.fusing.translation import RULES, Role, Rule
+from sparsa.torch.fusing.translation import COMPUTING, RULES, Role, Rule
 
-_DEFINING_RULES = arithmetic_rules, lookup_rules, view_rules
+_DEFINING_RULES = arithmetic_rules, lookup_rules, product_rules, view_rules
 Examples = Mapping[Node, Any]  # each node's value on some input; a tensor need not have contents
 
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool}
@@ -26,10 +28,11 @@ NUMBERS = int, float, torch.SymInt, torch.SymFloat
 _OTHER_SIGNATURES = torch.embedding, torch.embedding_bag
 AUGMENTED = {f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")}
 AUGMENTED |= {"ilshift", "irshift", "imatmul"}
+NO_RULE = "it is not a lookup, a scatter or elementwise"
 _UPDATING = "setitem", "batch_norm", "instance_norm", "backward"
 
 
-def _spelling(node: Node) -> str | None:
+def spelling(node: Node) -> str | None:
     """The name of a method, or of a function of PyTorch's or of Python's operators."""
     if node.op == "call_method":
         return str(node.target)
@@ -42,11 +45,18 @@ def _spelling(node: Node) -> str | None:
 
 def name_of(node: Node) -> str:
     """Without the mark of an in-place form."""
-    name = _spelling(node) or getattr(node.target, "__name__", None) or str(node.target)
+    name = spelling(node) or getattr(node.target, "__name__", None) or str(node.target)
     return name[1:] if name in AUGMENTED else name.strip("_")
 
 
-def _arguments(node: Node) -> Mapping[str, Any]:
+def line_of(node: Node) -> str:
+    """For a report: where the node was written, if Dynamo says."""
+    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(os.path.dirname(torch.__file__) + os.sep)]
+    return f" ({os.path.basename(own[-1][0])}, line {own[-1][1]})" if own else ""
+
+
+def arguments_of(node: Node) -> Mapping[str, Any]:
     with contextlib.suppress(TypeError, ValueError):
         if inspect.isfunction(node.target):
             return inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments
@@ -55,22 +65,22 @@ def _arguments(node: Node) -> Mapping[str, Any]:
 
 def is_in_place(node: Node, examples: Examples) -> bool:
     """Whether it overwrites its first operand, and gives that."""
-    name = _spelling(node) or ""
+    name = spelling(node) or ""
     is_marked = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_", "not_", "is_")
     first = node.args[0] if node.args else None
     is_tensor = isinstance(first, Node) and isinstance(examples.get(first), torch.Tensor)
-    if name == "dropout" and not _arguments(node).get("training", True):
+    if name == "dropout" and not arguments_of(node).get("training", True):
         return False
-    return is_tensor and (is_marked or name.strip("_") in AUGMENTED or bool(_arguments(node).get("inplace")))
+    return is_tensor and (is_marked or name.strip("_") in AUGMENTED or bool(arguments_of(node).get("inplace")))
 
 
 def may_have_effects(node: Node, examples: Examples) -> bool:
     """Whether it may write to a tensor or change a mode, so that nothing can be moved past it."""
     if node.op in ("placeholder", "get_attr"):
         return False
-    arguments = _arguments(node)
+    arguments = arguments_of(node)
     return (
-        _spelling(node) is None
+        spelling(node) is None
         or examples.get(node) is None
         or is_in_place(node, examples)
         or name_of(node) in _UPDATING
@@ -97,7 +107,7 @@ def tensor_objection(tensor: torch.Tensor) -> str | None:
 
 def _rule_named(node: Node, examples: Examples) -> Rule | None:
     name, inputs = name_of(node), [examples.get(operand) for operand in node.all_input_nodes]
-    if _spelling(node) is None:
+    if spelling(node) is None:
         return None
     if not isinstance(examples.get(node), torch.Tensor):
         found = RULES.get(name if any(isinstance(value, torch.Tensor) for value in inputs) else f"size.{name}")
@@ -113,7 +123,7 @@ def _rule_named(node: Node, examples: Examples) -> Rule | None:
 def rule_for(node: Node, examples: Examples, queries: Mapping[Node, Any]) -> Rule:
     """Raises `UnsupportedError` if there is none. `queries` has the earlier nodes that a region can work out."""
     if (found := _rule_named(node, examples)) is None:
-        raise UnsupportedError("it is not a lookup, a scatter or elementwise")
+        raise UnsupportedError(NO_RULE)
     for other in (*node.all_input_nodes, node):
         if isinstance(value := examples.get(other), torch.Tensor):
             if objection := tensor_objection(value):
@@ -129,7 +139,7 @@ def rule_for(node: Node, examples: Examples, queries: Mapping[Node, Any]) -> Rul
     bound.apply_defaults()
     if objection := found.objection and found.objection(**bound.arguments):
         raise UnsupportedError(objection)
-    if found.role in (Role.LOOKUP, Role.ARITHMETIC) and not _is_row_major(examples[node]):
+    if found.role in COMPUTING and not _is_row_major(examples[node]):
         raise UnsupportedError("its result is not contiguous")
     return found
 

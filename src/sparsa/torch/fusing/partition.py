@@ -13,13 +13,21 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from sparsa.torch.fusing.fx_nodes import Examples, is_in_place, may_have_effects, name_of, overwritten, rule_for
+from sparsa.torch.fusing.fx_nodes import (
+    NO_RULE,
+    Examples,
+    is_in_place,
+    line_of,
+    may_have_effects,
+    name_of,
+    overwritten,
+    rule_for,
+)
 from sparsa.torch.fusing.fx_values import UnsupportedError
 from sparsa.torch.fusing.regions import Place, Region
-from sparsa.torch.fusing.translation import Role, Rule
+from sparsa.torch.fusing.translation import COMPUTING, Role, Rule
 from sparsa.torch.reporting import Decision
 
-_COMPUTING = Role.LOOKUP, Role.ARITHMETIC
 _GIVING_NEW_TENSORS = "linear", "matmul", "mm", "bmm", "layer_norm", "cat", "stack"
 
 
@@ -35,9 +43,13 @@ def fuse(
     label: str = "",
     pure: Collection[Node] = (),
     place_of: Callable[[Node], Place | None] = lambda node: None,
+    is_dynamos: bool = False,
 ) -> Fusion:
-    """`pure` nodes are known to have no effects. `place_of` tells where a region can find an input by itself."""
-    partition = _Partition(graph, examples, label, place_of)
+    """`pure` nodes are known to have no effects. `place_of` tells where a region can find an input by itself.
+
+    If the graph `is_dynamos`, every call has the shapes that its examples show, and its products are taken over too.
+    """
+    partition = _Partition(graph, examples, label, place_of, is_dynamos)
     for node in graph.nodes:
         partition.visit(node, node in pure)
     partition.remove_unused()
@@ -46,8 +58,10 @@ def fuse(
 
 
 class _Partition:
-    def __init__(self, graph: Graph, examples: Examples, label: str, place_of: Callable[[Node], Place | None]) -> None:
-        self.examples, self.label, self.place_of = examples, label, place_of
+    def __init__(
+        self, graph: Graph, examples: Examples, label: str, place_of: Callable[[Node], Place | None], is_dynamos: bool
+    ) -> None:
+        self.examples, self.label, self.place_of, self.is_dynamos = examples, label, place_of, is_dynamos
         self.order = {node: number for number, node in enumerate(graph.nodes)}
         self.result, self.copies = Graph(), dict[Node, Node]()
         self.regions: list[Region] = []
@@ -71,9 +85,9 @@ class _Partition:
             return
         self.rules[node] = rule
         members = {member for other in node.all_input_nodes for member in self.groups.get(other, ())}
-        if rule.role not in _COMPUTING:
+        if rule.role not in COMPUTING:
             self.cheap[node] = rule
-        if rule.role in _COMPUTING or members:
+        if rule.role in COMPUTING or members:
             group = [*sorted(members, key=self.order.__getitem__), node]
             self.groups.update(dict.fromkeys(group, group))
         else:
@@ -84,32 +98,41 @@ class _Partition:
             return None
         try:
             rule = rule_for(node, self.examples, self.cheap)
+            if rule.role is Role.PRODUCT and not self.is_dynamos:
+                raise UnsupportedError(NO_RULE)
             if is_in_place(node, self.examples):
                 self._take_over_target(node, rule)
             return rule
         except UnsupportedError as error:
             takes_tensors = any(isinstance(self.examples.get(other), torch.Tensor) for other in node.all_input_nodes)
-            if takes_tensors and name_of(node) not in ("getattr", "size", "dim"):
-                self.kept[name_of(node), str(error)] = None
+            if takes_tensors and name_of(node) not in ("getattr", "size", "dim", "item"):
+                self._keep(node, str(error))
             return None
+
+    def _keep(self, node: Node, reason: str) -> None:
+        self.kept[name_of(node), reason + line_of(node)] = None
 
     def _take_over_target(self, node: Node, rule: Rule) -> None:
         """An in-place node is as good as a pure one if nothing else can see the old values."""
         target = node.args[0]
         assert isinstance(target, Node)
         if target in self.rules:
-            is_new = self.rules[target].role in (*_COMPUTING, Role.CREATION)
+            is_new = self.rules[target].role in (*COMPUTING, Role.CREATION)
         else:
             is_new = target.op == "call_function" and name_of(target) in _GIVING_NEW_TENSORS
         earlier = [user for user in target.users if self.order[user] < self.order[node]]
-        is_unread = all(user in self.rules and self.rules[user].role is Role.QUERY for user in earlier)
-        if not (rule.role in _COMPUTING and is_new and is_unread):
+        group = self.groups.get(target, ())  # whose members have read the old values by then, fused or not
+        is_unread = all(
+            user in self.rules and (self.rules[user].role is Role.QUERY or (user in group and user not in self.cheap))
+            for user in earlier
+        )
+        if not (rule.role in COMPUTING and is_new and is_unread):
             raise UnsupportedError("it overwrites a tensor that others can see")
         target.replace_all_uses_with(node, lambda user: self.order[user] > self.order[node])
 
     def _copy(self, node: Node) -> None:
         self.copies[node] = self.result.node_copy(node, self.copies.__getitem__)
-        if node.op == "get_attr" or (node in self.rules and self.rules[node].role not in _COMPUTING):
+        if node.op == "get_attr" or (node in self.rules and self.rules[node].role not in COMPUTING):
             self.removable.add(self.copies[node])
 
     def _close(self, group: list[Node]) -> None:
@@ -121,13 +144,14 @@ class _Partition:
             if any(user not in group or (user in needed and user in self.cheap) for user in node.users):
                 needed.add(node)
         outputs = [node for node in group if node in needed and node not in self.cheap]
-        if outputs and any(self.rules[node].role is Role.LOOKUP for node in group):
+        roles = [self.rules[node].role for node in group]
+        if outputs and (Role.LOOKUP in roles or (Role.PRODUCT in roles and Role.ARITHMETIC in roles)):
             self._call_region(group, outputs)
             group = [node for node in group if node in needed and node in self.cheap]
         for node in group:
             self._copy(node)
             if node not in self.cheap:
-                self.kept[name_of(node), "it is next to no lookup or scatter"] = None
+                self._keep(node, "it is next to no lookup or scatter")
 
     def _call_region(self, group: list[Node], outputs: list[Node]) -> None:
         members, inputs, waiting = set(group), set[Node](), list(group)
@@ -141,7 +165,9 @@ class _Partition:
         places = {node: self.place_of(node) for node in sorted(inputs, key=self.order.__getitem__)}
         given, found = [n for n, place in places.items() if not place], {n: p for n, p in places.items() if p}
         rules = {node: self.rules[node] for node in sorted(members, key=self.order.__getitem__)}
-        region = Region(rules, [*given, *found], outputs, list(found.values()), self.examples, self.label)
+        region = Region(
+            rules, [*given, *found], outputs, list(found.values()), self.examples, self.label, self.is_dynamos
+        )
         self.regions.append(region)
         call = self.result.call_function(region.run, tuple(self._operand(node, group[-1], region) for node in given))
         for number, node in enumerate(outputs):

@@ -10,19 +10,36 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 import sparsa as sa
+from sparsa import heuristics
 from sparsa.array.interop import recorder
 from sparsa.torch.fusing.fx_nodes import Examples, is_in_place, name_of, tensor_objection
 from sparsa.torch.fusing.fx_values import UnsupportedError, Value
-from sparsa.torch.fusing.translation import Role, Rule
+from sparsa.torch.fusing.translation import COMPUTING, Role, Rule
 from sparsa.torch.reporting import Decision
 from sparsa.torch.writes import Alias
 
 Place = tuple[dict[str, Any], str]  # where a module keeps a parameter or a buffer
+_FIXED = object()
 _Tensor, _from_numpy = torch.Tensor, torch.from_numpy
 
 
 def _type_of(value: Any) -> tuple[torch.dtype, int] | None:
     return (value.dtype, value.ndim) if isinstance(value, _Tensor | Value) else None
+
+
+def _known_sizes(example: Any) -> list[Any]:
+    """For each size of an input, the name of its symbol, or that it is a fixed width, or None."""
+    if not isinstance(example, _Tensor):
+        return [str(example)] if isinstance(example, torch.SymInt) else []
+    first_width = 0 if isinstance(example, torch.nn.Parameter) else 1 if example.is_floating_point() else example.ndim
+    return [
+        str(size)
+        if isinstance(size, torch.SymInt)
+        else _FIXED
+        if axis >= first_width and size <= heuristics.WIDEST_SPECIALIZED
+        else None
+        for axis, size in enumerate(example.shape)
+    ]
 
 
 class Region:
@@ -36,6 +53,7 @@ class Region:
         places: Sequence[Place],
         examples: Examples,
         label: str,
+        is_guarded: bool,
     ) -> None:
         sa.asarray(torch.zeros(1))  # calls pass only arrays, and kernels move to PyTorch's threads on seeing a tensor
         graph = Graph()
@@ -46,6 +64,7 @@ class Region:
         graph.output(self._outputs[0] if len(outputs) == 1 else tuple(self._outputs))
         self._original: Callable[..., Any] = GraphModule(torch.nn.Module(), graph).forward
         self._inputs = {copies[node]: isinstance(examples[node], _Tensor) for node in inputs}
+        self._shapes = {copies[node]: _known_sizes(examples[node]) for node in inputs if is_guarded}
         self._steps = [(copies[node], rule, is_in_place(node, examples)) for node, rule in rules.items()]
         self._types = {copy: _type_of(examples[node]) for node, copy in copies.items()}
         self.is_trained = any(getattr(examples[node], "requires_grad", False) for node in inputs)
@@ -55,7 +74,7 @@ class Region:
         # With each place, an alias of its tensor and an array on that.
         self._places: list[list[Any]] = [[*place, None, None] for place in places]
         self._refused: set[tuple[Any, ...]] = set()
-        names = [name_of(node) for node, rule in rules.items() if rule.role in (Role.LOOKUP, Role.ARITHMETIC)]
+        names = [name_of(node) for node, rule in rules.items() if rule.role in COMPUTING]
         self.decision = Decision(label or names[0], "fused", f"one call for {', '.join(names)}")
         self._summary = self.decision.reason
 
@@ -63,6 +82,7 @@ class Region:
         values: dict[Node, Any] = {
             node: Value(x) if is_tensor else x for (node, is_tensor), x in zip(self._inputs.items(), traced)
         }
+        self._relate_sizes(values)
         is_like_example = all(_type_of(value) == self._types[node] for node, value in values.items())
         for node, rule, overwrites in self._steps:
             arguments: Any = map_arg(node.args, values.__getitem__)
@@ -76,6 +96,19 @@ class Region:
                 raise UnsupportedError(f"{name_of(node)}: PyTorch gives it another dtype or rank")
         results = [values[node].array for node in self._outputs]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _relate_sizes(self, values: dict[Node, Any]) -> None:
+        """Sizes that Dynamo's guards keep equal become one, and widths that they keep fixed become constants."""
+        first: dict[str, Any] = {}
+        for node, known in self._shapes.items():
+            for name, size in zip(known, values[node].shape) if self._inputs[node] else ():
+                if name is _FIXED:
+                    size.specialize()
+                elif name is not None:
+                    first.setdefault(name, size).symbol().unify(size.symbol())
+        for node, known in self._shapes.items():
+            if not self._inputs[node] and known and known[0] in first:
+                values[node] = first[known[0]]
 
     def run(self, *inputs: Any) -> Any:
         if recorder() or (self._refused and self._kinds(inputs) in self._refused):

@@ -11,10 +11,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class Role(enum.Enum):
     LOOKUP = enum.auto()  # a region is worth taking over if it has one
+    PRODUCT = enum.auto()  # or one of these, with work to fuse around it
     ARITHMETIC = enum.auto()
     CREATION = enum.auto()  # from here on they cost little, so each region that needs one has its own
     VIEW = enum.auto()
     QUERY = enum.auto()  # gives no tensor
+
+
+COMPUTING = Role.LOOKUP, Role.PRODUCT, Role.ARITHMETIC
 
 
 class Rule(NamedTuple):

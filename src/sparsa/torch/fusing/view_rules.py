@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +73,16 @@ def _transpose(input: Value, dim0: int, dim1: int) -> Any:
 
 
 @rule(Role.VIEW)
+def _t(input: Value) -> Any:
+    return sa.transpose(input.array)
+
+
+@rule(Role.VIEW)
+def _permute(input: Value, *dims: Any) -> Any:
+    return sa.transpose(input.array, sizes(dims))
+
+
+@rule(Role.VIEW)
 def _contiguous(input: Value) -> Value:
     return input
 
@@ -128,6 +139,50 @@ _define_filled("ones", 1)
 @rule(Role.CREATION)
 def _new_full(input: Value, size: Any, fill_value: Any, *, dtype: torch.dtype | None = None) -> Value:
     return _full(size, fill_value, dtype=dtype or input.dtype)
+
+
+def _range_objection(start: Any, end: Any, dtype: Any, **_: Any) -> str | None:
+    are_integers = all(isinstance(bound, int | torch.SymInt | None) for bound in (start, end))
+    return None if are_integers and dtype in (None, torch.int64) else "it is not a range of integers"
+
+
+@rule(Role.CREATION, unless=_range_objection)
+def _arange(start: Any, end: Any = None, *, dtype: torch.dtype | None = None, device: Any = None) -> Any:
+    if end is None or is_literal(start, 0):
+        return sa.arange(start if end is None else end)
+    return sa.arange(end - start) + start
+
+
+def _repeat_objection(input: Any, counts: Any) -> str | None:
+    pairs = zip(reversed(input.shape), reversed(sizes(counts)))
+    return None if all(is_literal(size, 1) or is_literal(count, 1) for size, count in pairs) else "it tiles a dimension"
+
+
+@rule(Role.ARITHMETIC, unless=_repeat_objection)
+def _repeat(input: Value, *counts: Any) -> Any:
+    own = (*[1] * (len(wanted := sizes(counts)) - input.ndim), *input.shape)
+    return sa.full([size if is_literal(count, 1) else count for size, count in zip(own, wanted)], input.array)
+
+
+def _join_objection(tensors: Any, **_: Any) -> str | None:
+    return None if len({tensor.ndim for tensor in tensors}) == 1 else "its tensors differ in their dimensions"
+
+
+@rule(Role.ARITHMETIC, "cat", "concat", "concatenate", unless=_join_objection)
+def _cat(tensors: Sequence[Value], dim: int = 0) -> Any:
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    return sa.concatenate([tensor.to(dtype) for tensor in tensors], dim)
+
+
+@rule(Role.ARITHMETIC)
+def _stack(tensors: Sequence[Value], dim: int = 0) -> Any:
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    return sa.stack([tensor.to(dtype) for tensor in tensors], dim)
+
+
+@rule(Role.QUERY, "size.Size")
+def _shape(sizes: Sequence[Any]) -> Any:
+    return tuple(sizes)
 
 
 @rule(Role.QUERY)

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import bisect
 import collections
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from sparsa import heuristics
@@ -47,17 +48,19 @@ _CHEAP = frozenset(
 )
 
 
-def fuse(graph: Graph) -> None:
+def fuse(graph: Graph, kept: Collection[Operand] = ()) -> None:
+    """The `kept` results stay stored."""
     readers = collections.defaultdict[Operand, list[int]](list)  # fusion adds readers only to earlier results
     for place, node in enumerate(graph.nodes):
         for operand in dict.fromkeys(node.operands):
             readers[operand].append(place)
     barriers = [*(place for place, node in enumerate(graph.nodes) if node.writes), len(graph.nodes)]
+    computed = {result for node in graph.nodes if isinstance(node, Compute) for result in node.results}
     for place, producer in enumerate(graph.nodes):
-        if isinstance(producer, Compute) and producer.schedule is None:
+        if isinstance(producer, Compute) and producer.schedule is None and producer.result not in kept:
             producer = graph.nodes[place] = replace(producer, value=simplified(producer.value))
             if _can_move(producer):
-                _offer(graph, producer, readers[producer.result], barriers[bisect.bisect(barriers, place)])
+                _offer(graph, producer, readers[producer.result], barriers[bisect.bisect(barriers, place)], computed)
             elif producer.assembles:
                 graph.nodes[place] = with_mask(graph, producer) or producer
     graph.drop_dead_nodes()
@@ -90,13 +93,13 @@ def _can_move(node: Compute) -> bool:
     return is_plain and node.schedule is None and not (node.assembles or has_order or has_others)
 
 
-def _offer(graph: Graph, producer: Compute, places: Sequence[int], barrier: int) -> None:
+def _offer(graph: Graph, producer: Compute, places: Sequence[int], barrier: int, computed: Collection[Operand]) -> None:
     readers = [place for place in places if producer.result in graph.nodes[place].operands]
     is_only_use = len(readers) == 1 and producer.result not in graph.outputs
     for number in (reader for reader in readers if reader <= barrier):
         consumer = graph.nodes[number]
         if not outer_reductions(producer.value):
-            graph.nodes[number] = _inline(producer, consumer, is_only_use) or consumer
+            graph.nodes[number] = _inline(producer, consumer, is_only_use, computed) or consumer
         elif is_only_use and isinstance(consumer, Compute):
             graph.nodes[number] = _as_epilogue(producer, consumer) or consumer
 
@@ -111,14 +114,14 @@ def _with_value(producer: Compute, expression: Expression) -> Expression:
     return _value_at(producer, expression) if is_read and isinstance(expression, Access) else expression
 
 
-def _inline(producer: Compute, consumer: Node, is_only_use: bool) -> Node | None:
+def _inline(producer: Compute, consumer: Node, is_only_use: bool, computed: Collection[Operand]) -> Node | None:
     if not isinstance(consumer, Compute | BoundsCheck):
         return _skip_copy(producer, consumer)
     read = [consumer.subscript] if isinstance(consumer, BoundsCheck) else [consumer.value, *consumer.target.subscripts]
     uses = [access for access in accesses(*read) if access.operand is producer.result]
     if isinstance(consumer, Compute) and (consumer.schedule is not None or (consumer.source in uses)):
         return _skip_copy(producer, consumer)
-    if not _is_worth_inlining(producer, consumer.indices, uses, is_only_use):
+    if not _is_worth_inlining(producer, consumer.indices, uses, is_only_use, computed):
         return None
     value, *subscripts = (simplified(_with_value(producer, expression)) for expression in read)
     if not all(map(is_manageable, (value, *subscripts))):
@@ -128,7 +131,9 @@ def _inline(producer: Compute, consumer: Node, is_only_use: bool) -> Node | None
     return replace(consumer, value=value, target=Access(consumer.result, tuple(subscripts)))
 
 
-def _is_worth_inlining(producer: Compute, loops: tuple[Index, ...], uses: list[Access], is_only_use: bool) -> bool:
+def _is_worth_inlining(
+    producer: Compute, loops: tuple[Index, ...], uses: list[Access], is_only_use: bool, computed: Collection[Operand]
+) -> bool:
     parts = evaluated(producer.value)
     reads = [part for part in parts if isinstance(part, Access)]
     for read in reads:
@@ -143,10 +148,18 @@ def _is_worth_inlining(producer: Compute, loops: tuple[Index, ...], uses: list[A
     # A result that is larger than all of its operands costs more to store than to compute again.
     expands = not any(set(producer.indices) <= _spanned(read) for read in reads)
     is_per_entry = producer.source is not None and set(deciding_indices(producer.source)) == set(producer.indices)
+    if producer.source is None and any(accesses(*read.subscripts) for read in reads):  # a few values for each id
+        is_per_entry = math.prod(index.extent.example for index in producer.indices[1:]) <= heuristics.MOST_HEADS
     is_looked_up = any(not isinstance(subscript, Index) for use in uses for subscript in use.subscripts)
+    # An array that the program computes whole is no table, of which a few rows are wanted.
+    is_whole = any(read.operand in computed and set(producer.indices) <= _spanned(read) for read in reads)
+    if is_whole and any(accesses(*use.subscripts) for use in uses):
+        return False
     if is_looked_up or any(not set(loops) <= set(free_indices(use)) for use in uses):  # each element is read often
         return is_cheap and (expands or (is_only_use and (is_looked_up or producer.source is not None)))
-    return (is_only_use and len(uses) == 1) or (expands and (is_cheap or not is_per_entry))
+    # Cheap work on one array is done again for no more traffic than reading its stored result would take.
+    is_unary = is_cheap and len(reads) == 1
+    return (is_only_use and len(uses) == 1) or is_unary or (expands and (is_cheap or not is_per_entry))
 
 
 def _spanned(read: Access) -> set[Expression]:

@@ -31,7 +31,9 @@ def _widths(graph: Graph) -> list[Size]:
     """
     found: dict[Size, None] = {}
     counts_rows, first, heads = set(), set(), set()
-    has_patterns = any(operand.is_sparse for _, operand in graph.inputs)
+    has_patterns = any(operand.is_sparse for _, operand in graph.inputs) or any(
+        isinstance(node, Compute) and accesses(*node.target.subscripts) for node in graph.nodes
+    )
     for _, operand in graph.inputs:
         if operand.structure is not None:
             counts_rows |= {operand.shape[dimension].root for dimension in deciding_dimensions(operand.format)}
