@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparsa import heuristics
 from sparsa.array import interop
+from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.indirect import checked_subscript
-from sparsa.compiler.graph.views import densified, reshaped
+from sparsa.compiler.graph.nodes import Compute, Graph
+from sparsa.compiler.graph.views import View, densified, is_packed, reshaped
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
+    Access,
     Apply,
     DType,
     Expression,
     Extent,
     Index,
     Number,
+    Operand,
+    accesses,
     apply,
+    free_indices,
     indices_for,
+    substitute,
 )
 from sparsa.compiler.notation.internal_functions import WINDOW
 from sparsa.compiler.notation.promotion import promote
@@ -33,6 +40,8 @@ from sparsa.tracing.number_tracers import LiteralTracer, NumberTracer, derived_s
 from sparsa.tracing.terms import Term, apply_terms, kinds_of, literal, typed
 from sparsa.tracing.trace import Trace, broadcast
 from sparsa.tracing.tracer import TensorTracer, Tracer, misuse
+
+_ZERO = Number(INDEX_DTYPE, 0)
 
 
 def as_array(trace: Trace, x: Tracer) -> TensorTracer:
@@ -74,9 +83,42 @@ def resolved_sizes(trace: Trace, x: Tracer, shape: Any) -> list[Size]:
 
 
 def reshape(trace: Trace, x: Tracer, shape: Any) -> Tracer:
-    return TensorTracer(
-        trace, reshaped(trace.graph, as_array(trace, x).operand, resolved_sizes(trace, x, shape)), x.kind
-    )
+    """A view needs its source stored, so what can be said with subscripts is."""
+    sizes, array = resolved_sizes(trace, x, shape), as_array(trace, x)
+    old, new = ([size for size in own if size.constant != 1] for own in (array.sizes, sizes))
+    indices = indices_for(sizes)
+    if len(old) == len(new) and all(_is_same(*pair) for pair in zip(old, new)):
+        kept = (index for index in indices if index.extent.constant != 1)
+        element = Access(array.operand, tuple(_ZERO if size.constant == 1 else next(kept) for size in array.sizes))
+    elif sizes and (gather := _gathered_rows(trace.graph, array.operand)) and sizes[0].root is array.sizes[0].root:
+        table, id = gather.value.operand, substitute(gather.value.subscripts[0], {gather.row: indices[0]})
+        element = Access(reshaped(trace.graph, table, [table.shape[0], *sizes[1:]]), (id, *indices[1:]))
+    else:
+        return TensorTracer(trace, reshaped(trace.graph, array.operand, sizes), x.kind)
+    return TensorTracer(trace, define(trace.graph, indices, element), x.kind)
+
+
+def _is_same(one: Size, other: Size) -> bool:
+    return one.root is other.root or (one.constant is not None and one.constant == other.constant)
+
+
+class _Gather(NamedTuple):
+    value: Access
+    row: Index
+
+
+def _gathered_rows(graph: Graph, array: Operand) -> _Gather | None:
+    """How an array was made, if that is as `table[ids]` from a table that the program computes."""
+    made = {node.result: node for node in graph.nodes if isinstance(node, Compute | View)}
+    node = made.get(array)
+    if not (isinstance(node, Compute) and node.differentiable and isinstance(value := node.value, Access)):
+        return None
+    if not (array.shape and value.subscripts and value.operand in made and is_packed(value.operand)):
+        return None
+    row, *columns = node.target.subscripts
+    is_lookup = bool(accesses(value.subscripts[0])) and free_indices(value.subscripts[0]) == [row]
+    is_whole = [*value.subscripts[1:]] == columns and all(map(_is_same, value.operand.shape[1:], array.shape[1:]))
+    return _Gather(value, node.target.indices[0]) if is_lookup and is_whole else None
 
 
 def triangle(trace: Trace, x: Tracer, k: Tracer, lower: bool) -> Tracer:

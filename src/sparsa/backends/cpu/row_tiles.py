@@ -19,7 +19,12 @@ def row_tiles(analysis: StageAnalysis, vector: Axis) -> Schedule | None:
     others = [*analysis.held, *analysis.result_order(axis for axis in analysis.movable if axis is not vector)]
     if schedule := _large_blocks(analysis, vector, others):
         return schedule
-    blocks = [axis for axis in others if axis in analysis.blocks and axis in analysis.free and analysis.held]
+    blocks = [axis for axis in others if axis in analysis.blocks and axis in analysis.free]
+    if not analysis.held:  # a result that fits the registers is held whole, so that a long sum reads each row once
+        is_small = math.prod(axis.extent or 2**31 for axis in analysis.free) <= 8 * analysis.lanes
+        is_long = any(axis.extent is None or axis.extent > heuristics.LARGEST_TILE for axis in analysis.reducing)
+        blocks = blocks if is_small and is_long else []
+        others = [*(axis for axis in others if axis not in blocks), *blocks]
     outer = [axis for axis in others if axis not in blocks and _is_outer(analysis, axis)]
     inner = [axis for axis in others if axis not in outer]
     scatters = any(axis not in analysis.reducing and axis not in blocks for axis in inner)

@@ -19,6 +19,7 @@ from sparsa.compiler.loop.loop_expressions import (
     maximum,
     minimum,
     offset,
+    product,
     select,
     unary,
 )
@@ -38,7 +39,8 @@ def check_prefetch_rules(frame: Frame, plan: Plan) -> None:
     builder = frame.builder
     for rule in plan.memory.prefetches:
         operand = rule.prefetch.access.operand
-        row = frame.size(operand.shape[operand.order[-1]]) * operand.dtype.itemsize
+        later = operand.order[1:] if rule.prefetch.access.is_scatter else operand.order[-1:]
+        row = product(frame.size(operand.shape[dimension]) for dimension in later) * operand.dtype.itemsize
         least = select(row > frame.target.line_bytes, as_index(rule.least_bytes), rule.least_for_short_rows)
         is_worth = builder.variable(frame.value_count(operand) * operand.dtype.itemsize > least, "prefetches")
         if rule.level and rule.is_sampled:

@@ -133,7 +133,13 @@ class StageAnalysis:
         usual = heuristics.ELEMENTS_AHEAD if row < 16 else max(8, min(32, heuristics.PREFETCH_BYTES // row))
         if gatherer is None or not gathered_rows or not (distance := self.choose("prefetch", usual, 0, usual // 2)):
             return schedule
-        for name in dict.fromkeys(access.operand.name for access in gathered_rows if self.steps_by_one(access, inner)):
+        # A few values for each id, such as its heads' weights, are as far apart as its rows are.
+        fetched = (
+            a
+            for a in gathered_rows
+            if self.steps_by_one(a, inner) or (a.is_scatter and len(a.subscripts) > 1 and not self.uses(a, inner))
+        )
+        for name in dict.fromkeys(access.operand.name for access in fetched):
             schedule = schedule.prefetch(name, gatherer.name, distance)
         # Among so many scattered reads, the hardware also falls behind on the rows that are read in order.
         for access in self.inputs if self.held and self.held[0] is not gatherer else ():
