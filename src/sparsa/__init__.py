@@ -2,8 +2,8 @@
 
 from sparsa import io, nn, optim
 from sparsa import old_pickles as _old_pickles
-from sparsa.array.constructors import asarray, constant, from_coo, from_csr, from_padded
-from sparsa.array.generators import diags, eye, random
+from sparsa.array.constructors import asarray, constant, from_padded
+from sparsa.array.generators import eye, random
 from sparsa.array.tensor import Tensor
 from sparsa.autotune import tasks, tune
 from sparsa.backends.cpu.runtime.counters import stats
@@ -12,6 +12,7 @@ from sparsa.compiler.schedule.schedule import Schedule
 from sparsa.errors import ConvergenceError, ScheduleError, SparsaError
 from sparsa.io import read, read_libsvm, stream_libsvm, stream_records, write
 from sparsa.ops import methods as _methods  # noqa: F401  (it gives tensors their methods)
+from sparsa.ops.assembling import diags, from_coo, from_csr
 from sparsa.ops.creation import arange, dropout, full, ones, zeros
 from sparsa.ops.index_notation import compute, explain
 from sparsa.ops.linalg.solve import solve

@@ -38,6 +38,8 @@ FEWEST_FOR_NATIVE = 2048  # entries; below this NumPy is quick enough, and nothi
 MOST_DIGIT_BITS = 11  # with more buckets, the lines that they are filling no longer stay in the cache
 SORT_BUCKET_BITS = 10  # a bucket has about 2**9 words, which stay in the nearest cache with their counts
 MOST_TOP_BITS = 9  # of the digit that partitions, each of whose buckets is a page being filled
+LONGEST_INSERTION_SORT = 12  # words; with more, a pass by a digit spares more mispredictions than it costs
+SPLICED_ROWS_AHEAD = 8  # of a selection, whose rows are short and far apart
 MOST_SORT_TASKS = 16  # each has a histogram, and those are added up by one thread
 SORT_CYCLES = 1  # for an entry in a pass, set low because each pass moves the words from core to core
 

@@ -173,13 +173,8 @@ def from_coo(
            [0., 0., 4.]])
     """
     listed = interop.from_dense_torch(coords)
-    sizes, keep, dtype = checked_shape(shape), _keeps(duplicates), optional_dtype(dtype)
-    target = default_format(len(sizes), keep) if format is None else as_format(format, len(sizes))
-    if keep and not keeps_repeats(target):
-        raise SparsaValueError(
-            f'duplicates="keep" needs a format that ends in a non-unique level, and {target.name or target} does '
-            f"not; use coo or {default_format(len(sizes), True)}"
-        )
+    sizes, keep, dtype = checked_shape(shape), keeps_duplicates(duplicates), optional_dtype(dtype)
+    target = coordinates_format(format, len(sizes), keep)
     coords = listed if isinstance(listed, list | tuple) else np.asarray(listed)
     if isinstance(coords, np.ndarray) and coords.ndim != 2:
         raise SparsaValueError(f"coords must have shape (ndim, nnz), not {np.shape(coords)}")
@@ -235,7 +230,7 @@ def from_csr(
     array([[1., 0., 2.],
            [0., 3., 0.]])
     """
-    sizes, keep = _matrix_shape(shape), _keeps(duplicates)
+    sizes, keep = _matrix_shape(shape), keeps_duplicates(duplicates)
     indptr, indices = _integers(indptr, "indptr", 1), _integers(indices, "indices", 1)
     permutation = pack_rows(
         indptr, indices, sizes, _MULTIGRAPH if keep else interop.CSR, ("indptr", "indices"), not keep
@@ -283,7 +278,17 @@ def optional_dtype(dtype: Any) -> np.dtype[Any] | None:
     return None if dtype is None else checked_dtype(interop.numpy_dtype(dtype))
 
 
-def _keeps(duplicates: str) -> bool:
+def coordinates_format(format: str | AnyFormat | None, rank: int, keep: bool) -> AnyFormat:
+    target = default_format(rank, keep) if format is None else as_format(format, rank)
+    if keep and not keeps_repeats(target):
+        raise SparsaValueError(
+            f'duplicates="keep" needs a format that ends in a non-unique level, and {target.name or target} does '
+            f"not; use coo or {default_format(rank, True)}"
+        )
+    return target
+
+
+def keeps_duplicates(duplicates: str) -> bool:
     if duplicates not in ("sum", "keep"):
         raise SparsaValueError(f'duplicates must be "sum" or "keep", not {duplicates!r}')
     return duplicates == "keep"

@@ -81,7 +81,8 @@ def built_pattern(operand: Operand, pieces: Iterator[Any]) -> Pattern:
             offsets.setflags(write=False)
         coordinates.setflags(write=False)
         levels.append(LevelArrays(size := len(coordinates), 0, offsets, None, coordinates))
-    return Pattern(format, shape, (Part(tuple(levels), {}),))
+    pattern = Pattern(format, shape, (Part(tuple(levels), {}),))
+    return pattern if pattern.sized_format == operand.format else replace(pattern, format=operand.format)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,6 +1,6 @@
 """The list of passes, which is the same for every backend.
 
-optimize   keep hypersparse temporaries sparse; fuse; specialize on widths; sort edges; group the ids of scatters
+optimize   keep hypersparse temporaries sparse; fuse; specialize on widths; hoist batches; sort edges; group scatters
 plan       apply the tuned formats and schedules; split off the work on constants
 finish     split conversions into work on patterns and on values; verify
 `Program`  schedule each stage; fuse rows; plan memory; lower to Loop
@@ -19,6 +19,7 @@ from sparsa.compiler.explanation import Explanation, debug_text
 from sparsa.compiler.graph.graph_verifier import verify
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.apply_choices import apply_choices
+from sparsa.compiler.graph.passes.batch_loops import hoist_batches
 from sparsa.compiler.graph.passes.constant_folding import split_off_constants
 from sparsa.compiler.graph.passes.edge_sorting import sort_edges
 from sparsa.compiler.graph.passes.fusion import fuse
@@ -46,23 +47,30 @@ def _fuse(graph: Graph) -> None:
     store_views(graph)
 
 
-def optimize(graph: Graph, backend: Backend, specialize: Callable[[Graph], None] = specialize_widths) -> None:
+def optimize(
+    graph: Graph, backend: Backend, specialize: Callable[[Graph], None] = specialize_widths, is_joint: bool = False
+) -> None:
+    """A joint graph has a forward and a backward pass, which no loop may join."""
     if backend.builds_patterns:
         avoid_dense_temporaries(graph)
     _fuse(graph)
     specialize(graph)
+    if backend.builds_patterns and not is_joint:
+        hoist_batches(graph)
     if backend.builds_patterns and (copies := sort_edges(graph)):
         fuse(graph, {*copies, *(result for node in prelude_nodes(graph) for result in node.results)})
     group_scatters(graph, backend.scatters_directly)
     backend.prepare(graph)
 
 
-def start_planning(graph: Graph, flat: Sequence[Any], backend: Backend, remember: bool = True) -> Planner:
+def start_planning(
+    graph: Graph, flat: Sequence[Any], backend: Backend, remember: bool = True, is_joint: bool = False
+) -> Planner:
     """`flat` are the arguments that the graph was traced with."""
     values = {operand: flat[place + bool(operand.structure)] for place, operand in graph.inputs}
     constants = [operand for operand, value in values.items() if is_constant_array(value)]
     weights = [operand for operand in constants if are_weights(values[operand])]
-    optimize(graph, backend, lambda fused: specialize_widths(fused, remember, constants, weights))
+    optimize(graph, backend, lambda fused: specialize_widths(fused, remember, constants, weights), is_joint)
     return Planner(graph, constants, weights, backend)
 
 

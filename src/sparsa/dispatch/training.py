@@ -13,6 +13,7 @@ from sparsa.backends.cpu.executable import Executable
 from sparsa.compiler.graph.autodiff import backpropagate, depending_on
 from sparsa.compiler.graph.copying import with_own_sizes
 from sparsa.compiler.graph.nodes import Compute, Graph
+from sparsa.compiler.graph.passes.batch_loops import hoist_batches
 from sparsa.compiler.graph.passes.residuals import Passes, split_passes
 from sparsa.compiler.graph.views import set_outputs
 from sparsa.compiler.notation.expressions import Operand, array_operand, outer_reductions
@@ -60,6 +61,7 @@ class Training:
 
 
 def _planner_for(graph: Graph, joint: Planner) -> Planner:
+    hoist_batches(graph)
     inputs = {operand for _, operand in graph.inputs}
     constants, weights = ([operand for operand in own if operand in inputs] for own in (joint.constants, joint.weights))
     return Planner(graph, constants, weights, joint.backend)
@@ -98,6 +100,6 @@ def plan_training(
         return None
     set_outputs(graph, [*results, *gradients])
     graph.examples.clear()
-    joint = start_planning(graph, [*flat, *[None] * len(seeds)], CpuBackend())
+    joint = start_planning(graph, [*flat, *[None] * len(seeds)], CpuBackend(), is_joint=True)
     passes = split_passes(graph, len(results), list(seeds.values()))
     return passes and Training(joint, passes, wanted, active, [part is None for part in found])

@@ -16,12 +16,13 @@ from sparsa.compiler.formats.format import is_dense
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.notation.expressions import indices_for
 from sparsa.compiler.notation.sizes import constant_size
-from sparsa.ops import dense_indexing, ufuncs
+from sparsa.errors import SparsaIndexError
+from sparsa.ops import dense_indexing, splicing, ufuncs
 from sparsa.ops.creation import arange
 from sparsa.ops.in_place import as_view
 from sparsa.ops.lookups import segment_sum
 from sparsa.ops.placement import is_captured
-from sparsa.ops.restructuring import restructure
+from sparsa.ops.restructuring import is_looked_up, restructure
 from sparsa.storage import selection
 from sparsa.tracing.number_tracers import NumberTracer
 from sparsa.tracing.terms import literal
@@ -106,6 +107,8 @@ def _in_python(x: Tensor, given: Sequence[Any]) -> Any:
     items, is_tracked = tuple(map(_plain_item, given)), x._tracked_values() is not None
     chosen = selection.parse_key(items, x.shape)
     if not is_dense(x.format):
+        if (spliced := splicing.selected(x, chosen)) is not None:
+            return spliced
         result = x._moved(selection.select(x._pattern, chosen), may_share=_is_major_range(x, items))
         return result if result.ndim else result.to_torch() if is_tracked else result.to_numpy()[()]
     key = tuple(itertools.chain(*(item.indices if isinstance(item, selection.Mask) else (item,) for item in items)))
@@ -135,6 +138,8 @@ def _traced(x: Tracer, key: Any) -> Any:
     trace, items = x.trace, dense_indexing.expanded_key(key, x.ndim)
     if not x.is_sparse or all(_is_mark(item) or (isinstance(item, slice) and item == slice(None)) for item in items):
         return dense_indexing.getitem(trace, x, key)
+    if (spliced := _spliced(x, items)) is not None:
+        return spliced
     # The same key on a dense placeholder, which is never computed, gives the shape and checks the ids.
     indices = indices_for(x.sizes)
     sizes = dense_indexing.getitem(trace, trace.define(indices, literal(0)), key).sizes
@@ -148,6 +153,43 @@ def _traced(x: Tracer, key: Any) -> Any:
     select = functools.partial(_select, tuple(marks), tuple(are_slices), bool(sizes))
     result = restructure(trace, "select", select, [x], sizes or [constant_size(1)], arguments)
     return result if sizes else result.sum()
+
+
+def _spliced(x: Any, items: Sequence[Any]) -> Tracer | None:
+    """None unless the key chooses rows and columns apart, of a matrix that has one of them compressed."""
+    trace = x.trace
+    if not (trace.is_on_cpu and splicing.can_splice([x])) or any(map(_is_mark, items)):
+        return None
+    given = {axis: trace.lift(item, "ids") for axis, item in enumerate(items) if not isinstance(item, slice)}
+    shapes = [own.example_shape for own in given.values()]
+    is_outer = (
+        len(given) == 2 and len(shapes[0]) == 2 and shapes[0][1] == 1 and shapes[1][:-1] in ((), (1,)) and shapes[1]
+    )
+    if not (is_outer or [*map(len, shapes)] in ([], [1])) or any(own.is_sparse for own in given.values()):
+        return None
+    bounds = (part for item in items if isinstance(item, slice) for part in (item.start, item.stop, item.step))
+    if not given and is_looked_up(trace, x, [trace.lift(part) for part in bounds if part is not None]):
+        return None
+    axes = tuple(axis for axis, item in enumerate(items) if axis in given or not _is_whole(item))
+    if axes != (int(x.format == interop.CSC),) and not splicing.can_take_columns(trace, x):
+        return None
+    for axis, own in given.items():
+        for size in own.sizes[1:] if axis == 0 else own.sizes[:-1]:
+            size.specialize()
+        if own.dtype == bool and own.ndim == 1 and not is_outer:
+            if own.example_shape != x.example_shape[axis : axis + 1]:
+                raise SparsaIndexError(
+                    f"a mask of shape {own.example_shape} cannot index axis {axis} of {x.example_shape}"
+                )
+            own.sizes[0].unify(x.sizes[axis])
+            given[axis] = own = splicing.places_where(trace, own)
+        dense_indexing.require_ids(own, "ids")
+    ids = (given[axis].reshape(-1) if axis in given else arange(x.shape[axis])[items[axis]] for axis in axes)
+    return splicing.take(trace, axes, False, x, *ids)
+
+
+def _is_whole(item: slice) -> bool:
+    return item.start is None and item.stop is None and item.step is None
 
 
 def _select(marks: Sequence[Any], are_slices: Sequence[bool], has_sizes: bool, tensor: Tensor, *values: Array) -> Any:

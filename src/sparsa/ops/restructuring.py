@@ -23,6 +23,7 @@ from sparsa.compiler.graph.format_changes import decide_widths
 from sparsa.compiler.graph.views import densified, pattern_of
 from sparsa.compiler.notation.expressions import INDEX_DTYPE, Access, Operand, Structure, everywhere
 from sparsa.compiler.notation.notation_printer import public_format
+from sparsa.compiler.notation.presence import pattern_root
 from sparsa.compiler.notation.sizes import Size
 from sparsa.ops import dense_indexing
 from sparsa.ops.placement import as_program, needs_program
@@ -95,6 +96,21 @@ class Restructure(HostCallback):
         return [Stored(result._pattern, result._stored_values())]
 
 
+def restructured_format(trace: Trace, sources: Sequence[TensorTracer], shape: Sequence[Size]) -> AnyFormat:
+    format = public_format(sources[0].operand)
+    if len(sources) == 1 and format.ndim == len(shape) and _is_listed(format):
+        return format
+    repeats = any(may_repeat(source.operand.format) for source in sources)
+    return default_format(len(shape), repeats, trace.graph.is_at_most(shape[0], heuristics.MOST_DENSE_ROWS))
+
+
+def is_looked_up(trace: Trace, x: TensorTracer, arguments: Sequence[Tracer]) -> bool:
+    """Whether Python would restructure it only once for each pattern, and before the call."""
+    root = pattern_root(Access(x.operand, everywhere(x.operand))).operand
+    is_given = any(root is operand for _, operand in trace.root.graph.inputs)
+    return is_given and all(isinstance(argument, LiteralTracer) for argument in arguments)
+
+
 def restructure(
     trace: Trace,
     label: str,
@@ -106,10 +122,7 @@ def restructure(
     """`operation(*tensors, *arguments)` takes the arguments as NumPy arrays, and gives a tensor of this shape."""
     graph = trace.graph
     sources = [t if isinstance(t, TensorTracer) and t.is_sparse else dense_indexing.as_array(trace, t) for t in tensors]
-    format = public_format(sources[0].operand)
-    if not (len(sources) == 1 and format.ndim == len(shape) and _is_listed(format)):
-        repeats = any(may_repeat(source.operand.format) for source in sources)
-        format = default_format(len(shape), repeats, graph.is_at_most(shape[0], heuristics.MOST_DENSE_ROWS))
+    format = restructured_format(trace, sources, shape)
     numbers = Operand(graph.fresh_name(), INDEX_DTYPE, tuple(shape), decide_widths(graph, format, shape), Structure())
 
     read = [pattern_of(graph, s.operand) if s.is_sparse else densified(graph, s.operand) for s in sources]
@@ -119,6 +132,11 @@ def restructure(
     else:
         read += (densified(graph, trace.tensor_of(argument).operand) for argument in arguments)
     graph.nodes.append(Restructure((numbers,), tuple(read), label, operation, format, len(sources), written))
+    return gathered_values(trace, numbers, sources)
+
+
+def gathered_values(trace: Trace, numbers: Operand, sources: Sequence[TensorTracer]) -> Tracer:
+    """The tensor whose values are the sources', end to end, at the positions that `numbers` holds."""
     flat = [stored_values_of(source) if source.is_sparse else source.reshape(-1) for source in sources]
     values = flat[0] if len(flat) == 1 else dense_indexing.concatenate(trace, flat, 0)
     places = stored_values_of(TensorTracer(trace, numbers)).operand

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.array import interop
 from sparsa.array.constructors import asarray
 from sparsa.array.tensor import Tensor
@@ -16,11 +18,13 @@ from sparsa.compiler.formats.format import is_dense
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.graph.views import is_packed
 from sparsa.compiler.notation.sizes import constant_size
+from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.ops import dense_indexing
+from sparsa.ops import dense_indexing, splicing
+from sparsa.ops.assembling import can_map_entries, map_entries
 from sparsa.ops.in_place import as_view
 from sparsa.ops.placement import as_program, needs_program
-from sparsa.ops.restructuring import restructure, structural
+from sparsa.ops.restructuring import is_looked_up, restructure, restructured_format, structural
 from sparsa.storage import structure
 from sparsa.storage.checks import checked_integer
 from sparsa.tracing.number_tracers import SizeTracer, derived_size
@@ -114,8 +118,20 @@ def reshape(x: TensorLike, shape: ShapeLike) -> ArrayResult:
     operand = _operand(x)
     sizes = structure.resolved_shape(shape, operand.shape)
     if isinstance(operand, Tensor):
+        is_usual = (
+            operand.format == interop.CSR
+            and sizes != operand.shape
+            and len(sizes) > 0
+            and sizes[0] <= heuristics.MOST_DENSE_ROWS
+        )
+        if is_usual and splicing.repays_compiling("reshape", operand.nnz):
+            return call(_reshape_to, (), (operand, *sizes))
         return operand._moved(structure.reshape(operand._pattern, sizes))
     return _dense_result(operand.reshape(sizes), x)
+
+
+def _reshape_to(trace: Trace, x: Tracer, *shape: Tracer) -> Any:
+    return _reshape_traced(trace, x, shape)
 
 
 def _sizes_in(shape: Any) -> Iterable[Any]:
@@ -130,6 +146,21 @@ def _reshaped(tensor: Tensor, *sizes: Array) -> Any:
     return tensor.reshape(*map(int, sizes))
 
 
+def _fits_an_index(trace: Trace, x: Tracer) -> bool:
+    return all(trace.graph.is_at_most(size, 2 ** (62 // x.ndim)) for size in x.sizes)
+
+
+def _renumbered(coordinates: Sequence[Any], old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
+    """The coordinates in a new shape of the same places in C order."""
+    place, digits = coordinates[0], []
+    for coordinate, size in zip(coordinates[1:], old[1:]):
+        place = place * size + coordinate
+    for size in reversed(new[1:]):
+        digits.append(place % size)
+        place = place // size
+    return [place, *reversed(digits)]
+
+
 def _reshape_traced(trace: Trace, x: Tracer, shape: Any) -> Any:
     if not x.is_sparse:
         # NumPy shares the memory of a row-major array, and copies most others.
@@ -138,6 +169,11 @@ def _reshape_traced(trace: Trace, x: Tracer, shape: Any) -> Any:
         return as_view(x, lambda array: dense_indexing.reshape(trace, array, shape), write)
     sizes = dense_indexing.resolved_sizes(trace, x, shape)
     numbers = [SizeTracer(trace, size) for size in sizes]
+    tensor = trace.tensor_of(x)
+    format = restructured_format(trace, [tensor], sizes) if sizes else None
+    is_fixed = is_looked_up(trace, tensor, [trace.lift(size) for size in _sizes_in(shape)])
+    if format and not is_fixed and can_map_entries(trace, [x], format) and _fits_an_index(trace, x):
+        return map_entries(trace, [x], lambda _, *own: _renumbered(own, x.shape, numbers), sizes, format)
     return restructure(trace, "reshape", _reshaped, [x], sizes, numbers)
 
 
@@ -294,6 +330,12 @@ def _join(arrays: list[Any], axis: Any, new_axis: bool) -> Any:
     if len(dense) == len(operands):
         return _dense_result(np.stack(dense, axis) if new_axis else np.concatenate(dense, axis), *arrays)
     tensors = [asarray(operand) for operand in operands]
+    is_usual = not dense and splicing.can_splice(tensors) and len({tensor.dtype for tensor in tensors}) == 1
+    if is_usual and splicing.repays_compiling(f"join {new_axis}", sum(tensor.nnz for tensor in tensors)):
+        if new_axis:
+            return as_program(_join_each, tensors, axis, new_axis)
+        if sum(shape[axis] for shape in shapes) <= heuristics.MOST_DENSE_ROWS:
+            return call(splicing.join, (axis, True), tensors)
     permutation = structure.join([tensor._pattern for tensor in tensors], axis, new_axis)
     given = [tensor._stored_values() for tensor in tensors]
     dtypes = [values.dtype for values in given if values is not None]
@@ -311,6 +353,20 @@ def _joined(axis: int, new_axis: bool, *tensors: Tensor) -> Any:
     return _join(list(tensors), axis, new_axis)
 
 
+def _placing(pieces: Sequence[Any], axis: int, new_axis: bool) -> Callable[..., list[Any]]:
+    """Gives the coordinates in the whole of one piece's entries."""
+    for piece, dimension in itertools.product(pieces, range(pieces[0].ndim)):
+        if new_axis or dimension != axis:
+            piece.sizes[dimension].unify(pieces[0].sizes[dimension])
+
+    def place(number: int, *own: Any) -> list[Any]:
+        if new_axis:
+            return [*own[:axis], number, *own[axis:]]
+        return [*own[:axis], own[axis] + sum(piece.shape[axis] for piece in pieces[:number]), *own[axis + 1 :]]
+
+    return place
+
+
 def _join_traced(trace: Trace, pieces: list[Tracer], axis: int, new_axis: bool) -> Tracer:
     if not any(piece.is_sparse for piece in pieces):
         return (dense_indexing.stack if new_axis else dense_indexing.concatenate)(trace, pieces, axis)
@@ -319,4 +375,12 @@ def _join_traced(trace: Trace, pieces: list[Tracer], axis: int, new_axis: bool) 
         sizes.insert(axis, constant_size(len(pieces)))
     else:
         sizes[axis] = functools.reduce(functools.partial(derived_size, trace, "add"), (p.sizes[axis] for p in pieces))
+    if trace.is_on_cpu and not new_axis and splicing.can_splice(pieces):
+        if trace.graph.is_at_most(sizes[axis], heuristics.MOST_DENSE_ROWS):
+            return splicing.join(trace, axis, False, *pieces)
+    tensors: list[Any] = [*pieces]
+    if all(piece.is_sparse for piece in pieces):
+        format = restructured_format(trace, tensors, sizes)
+        if can_map_entries(trace, pieces, format):
+            return map_entries(trace, pieces, _placing(tensors, axis, new_axis), sizes, format)
     return restructure(trace, "join", functools.partial(_joined, axis, new_axis), pieces, sizes)

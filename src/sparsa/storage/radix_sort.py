@@ -153,47 +153,11 @@ class _Sort:
             first, last = (builder.first_where(0, top.values, lambda at: ends[at] > cut) for cut in (start, stop))  # noqa: B023
             with builder.loop(first, last) as bucket:
                 begin = builder.let(select(bucket > 0, ends[maximum(bucket - 1, 0)], 0), "begin")
-                self._sort_bucket(begin, builder.let(ends[bucket], "end"), low_bits, counts)
+                sort_bucket(
+                    builder, other, words, begin, builder.let(ends[bucket], "end"), self.place_bits, low_bits, counts
+                )
         with builder.when(equal(low_bits, 0)):
             _swap(builder, words, other)
-
-    def _sort_bucket(self, start: Expression, stop: Expression, bits: Expression, counts: Expression) -> None:
-        """From `other` into `words`. After a digit with a value for each word, few words are out of order."""
-        builder, is_done = self.builder, self.builder.variable(FALSE, "is_done")
-        widest = builder.let(maximum(4, minimum(heuristics.MOST_DIGIT_BITS, bit_length(stop - start) + 1)), "widest")
-        source, target = builder.variable(self.other, "source"), builder.variable(self.words, "target")
-        passes = builder.let(ceiling_divide(bits, widest), "passes")
-        width = builder.let(ceiling_divide(bits, passes), "width")
-        # The turn -1 is that attempt. If it fails, the digits follow from the least up.
-        with builder.loop(select(passes > 1, -1, 0), select(stop > start, passes, -1), 1, "turn") as turn:
-            builder.leave(is_done)
-            shift = self.place_bits + select(turn < 0, bits - widest, turn * width)
-            digit, placed = _Digit(builder, shift, select(turn < 0, widest, width)), builder.variable(start, "placed")
-            digit.count(source, start, stop, counts)
-            with builder.loop(0, digit.values) as value:
-                _advance(builder, counts, value, placed)
-            digit.move(source, start, stop, counts, target)
-            _swap(builder, source, target)
-            with builder.when(turn < 0):
-                builder.assign(is_done, self._insertion_sort(source, start, stop))
-        with builder.when(not_equal(cast(source, INDEX), cast(self.words, INDEX))), builder.loop(start, stop) as at:
-            builder.store(target, at, source[at])
-
-    def _insertion_sort(self, words: Expression, start: Expression, stop: Expression) -> Expression:
-        """Whether it finished before it had moved each word a few times."""
-        builder, moves = self.builder, self.builder.variable(2 * (stop - start), "moves_left")
-        with builder.loop(start + 1, stop) as at:
-            builder.leave(moves < 0)
-            word = builder.let(words[at], "word")
-            with builder.when(words[at - 1] > word | self.place_mask):
-                hole = builder.variable(at, "hole")
-                with builder.repeat(hole > start):
-                    builder.leave(words[hole - 1] <= word | self.place_mask)
-                    builder.store(words, hole, words[hole - 1])
-                    builder.assign(hole, hole - 1)
-                builder.store(words, hole, word)
-                builder.assign(moves, moves - (at - hole))
-        return moves >= 0
 
     def _unpack(self, start: Expression, stop: Expression) -> None:
         """The words may lie in `order` itself, so it is reached through them alone."""
@@ -215,6 +179,60 @@ class _Sort:
 
         builder.branch(self.all_bits <= self.room, lambda: self._in_vectors(start, stop, unpack_whole), gather)
         builder.branch(equal(cast(words, INDEX), cast(self.order, INDEX)), keep_places(words), keep_places(self.order))
+
+
+def sort_bucket(
+    builder: Builder,
+    given: Expression,
+    wanted: Expression,
+    start: Expression,
+    stop: Expression,
+    low_bit: Expression,
+    bits: Expression,
+    counts: Expression,
+) -> None:
+    """Sorts words by so many bits, from one array into the same places of another, with room for a digit's `counts`.
+
+    After a digit that has a value for each word, few words are out of order.
+    """
+    is_done = builder.variable(FALSE, "is_done")
+    widest = builder.let(maximum(4, minimum(heuristics.MOST_DIGIT_BITS, bit_length(stop - start) + 1)), "widest")
+    source, target = builder.variable(given, "source"), builder.variable(wanted, "target")
+    passes = builder.let(ceiling_divide(bits, widest), "passes")
+    width = builder.let(ceiling_divide(bits, passes), "width")
+    # The turn -1 is that attempt. If it fails, the digits follow from the least up.
+    with builder.loop(select(passes > 1, -1, 0), select(stop > start, passes, -1), 1, "turn") as turn:
+        builder.leave(is_done)
+        shift = low_bit + select(turn < 0, bits - widest, turn * width)
+        digit, placed = _Digit(builder, shift, select(turn < 0, widest, width)), builder.variable(start, "placed")
+        digit.count(source, start, stop, counts)
+        with builder.loop(0, digit.values) as value:
+            _advance(builder, counts, value, placed)
+        digit.move(source, start, stop, counts, target)
+        _swap(builder, source, target)
+        with builder.when(turn < 0):
+            builder.assign(is_done, insertion_sort(builder, source, start, stop, low_bit, 2 * (stop - start)))
+    with builder.when(not_equal(cast(source, INDEX), cast(wanted, INDEX))), builder.loop(start, stop) as at:
+        builder.store(target, at, source[at])
+
+
+def insertion_sort(
+    builder: Builder, words: Expression, start: Expression, stop: Expression, low_bit: Expression, most_moves: Value
+) -> Expression:
+    """Whether it finished within so many moves."""
+    moves, ignored = builder.variable(most_moves, "moves_left"), builder.let(_ones(low_bit), "ignored")
+    with builder.loop(start + 1, stop) as at:
+        builder.leave(moves < 0)
+        word = builder.let(words[at], "word")
+        with builder.when(words[at - 1] > word | ignored):
+            hole = builder.variable(at, "hole")
+            with builder.repeat(hole > start):
+                builder.leave(words[hole - 1] <= word | ignored)
+                builder.store(words, hole, words[hole - 1])
+                builder.assign(hole, hole - 1)
+            builder.store(words, hole, word)
+            builder.assign(moves, moves - (at - hole))
+    return moves >= 0
 
 
 class _Digit:

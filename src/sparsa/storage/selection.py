@@ -66,12 +66,13 @@ def _as_item(item: Any) -> Any:
 
 
 def _in_range(array: Array, axis: int, size: int) -> Array:
-    if array.size and (int(array.min()) < -size or int(array.max()) >= size):
+    least = int(array.min()) if array.size else 0
+    if least < -size or (array.size and int(array.max()) >= size):
         place = np.unravel_index(np.argmax((array < -size) | (array >= size)), array.shape)
         where = f" (at position {', '.join(map(str, place))})" if place else ""
         raise SparsaIndexError(f"index {array[place]}{where} is out of range for axis {axis} of size {size}")
     array = array.astype(np.int64)
-    return np.where(array < 0, array + size, array)
+    return np.where(array < 0, array + size, array) if least < 0 else array
 
 
 def _as_range(item: slice, size: int) -> range:

@@ -15,7 +15,7 @@ from sparsa.compiler.loop.builder import Builder
 from sparsa.storage.radix_sort import scratch_words, sort_places
 
 
-def _is_sorted(keys: Sequence[Array]) -> bool:
+def is_sorted(keys: Sequence[Array]) -> bool:
     in_order = keys[-1][:-1] <= keys[-1][1:]
     for key in reversed(keys[:-1]):
         in_order = (key[:-1] < key[1:]) | ((key[:-1] == key[1:]) & in_order)
@@ -25,7 +25,7 @@ def _is_sorted(keys: Sequence[Array]) -> bool:
 def sorting_order(keys: Sequence[Array], extents: Sequence[int]) -> Array | None:
     """The stable order that sorts by int64 keys, the first most significant. None if they are sorted."""
     # Trailing keys that are in order need no pass: a stable sort by the others keeps them so.
-    unsorted = next((first for first in range(len(keys)) if _is_sorted(keys[first:])), len(keys))
+    unsorted = next((first for first in range(len(keys)) if is_sorted(keys[first:])), len(keys))
     if not unsorted:
         return None
     count = len(keys[0])

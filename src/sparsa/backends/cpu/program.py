@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from sparsa.backends.cpu import group_by, id_checks
+from sparsa.backends.cpu import group_by, id_checks, splicing
 from sparsa.backends.cpu.arguments import Arguments
 from sparsa.backends.cpu.fused_rows import write_by_rows
 from sparsa.backends.cpu.realign import realigned
@@ -18,6 +18,7 @@ from sparsa.compiler.graph.group_by import Bags, Compress, GroupBy, Offsets
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Node
 from sparsa.compiler.graph.places import Coordinates
+from sparsa.compiler.graph.splices import Splice
 from sparsa.compiler.graph.views import View
 from sparsa.compiler.loop.loop_expressions import NULL, ONE, ZERO, Expression
 from sparsa.compiler.loop.types import INDEX, type_of
@@ -39,6 +40,7 @@ LOWERINGS.register(Assert, id_checks.check_convergence)
 LOWERINGS.register(GroupBy, group_by.sort)
 LOWERINGS.register(Compress, group_by.compress)
 LOWERINGS.register(Offsets, group_by.find_offsets)
+LOWERINGS.register(Splice, splicing.splice)
 LOWERINGS.register(Coordinates, group_by.expand)
 
 

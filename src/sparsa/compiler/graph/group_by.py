@@ -173,7 +173,13 @@ def fold_groups(members: Operand, place: Index, term: Expression, monoid: Monoid
 
 
 def sum_by_keys(
-    graph: Graph, groups: GroupBy, format: AnyFormat, place: Index, columns: Sequence[Index], term: Expression
+    graph: Graph,
+    groups: GroupBy,
+    format: AnyFormat,
+    place: Index,
+    columns: Sequence[Index],
+    term: Expression,
+    are_distinct: bool = False,
 ) -> Operand:
     """The tensor that has an entry for each distinct key, or for each place if the format keeps repeats.
 
@@ -181,7 +187,7 @@ def sum_by_keys(
     """
     built = compress(graph, groups, format)
     assert built.pattern is not None
-    if built.members is None:
+    if built.members is None or are_distinct:
         group = Index("entry", position_count(graph, built.pattern))
         value = substitute(term, {place: cast(Access(groups.order, (group,)), INDEX_DTYPE)})
     else:

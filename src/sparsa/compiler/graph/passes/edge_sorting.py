@@ -21,6 +21,7 @@ from sparsa.compiler.graph.group_by import group_by, sorted_bags
 from sparsa.compiler.graph.indirect import scatter
 from sparsa.compiler.graph.loop_order import Problem, arrange
 from sparsa.compiler.graph.nodes import Compute, Graph, operands_in
+from sparsa.compiler.graph.passes.batch_loops import leading_batch
 from sparsa.compiler.graph.passes.prelude import fixed_by, id_inputs_of
 from sparsa.compiler.graph.passes.scatter_grouping import leading_pattern
 from sparsa.compiler.graph.places import Places, has_places, is_local
@@ -261,6 +262,10 @@ def _across_rows(node: object) -> Access | None:
 def _transpose_patterns(graph: Graph, copies: set[Operand]) -> None:
     """Several wide scatters along one pattern repay its transpose, even if the pattern never comes again."""
     across = {node: pattern for node in graph.nodes if isinstance(node, Compute) and (pattern := _across_rows(node))}
+    batched = {
+        node.results[0].structure for node in graph.nodes if leading_batch(node)
+    }  # whose loops are yet to be hoisted
+    across = {node: pattern for node, pattern in across.items() if pattern.operand.structure not in batched}
     traffic, nodes = dict[Operand, list[int]](), graph.nodes
     for node, pattern in across.items():
         axis = node.target.indices.index(deciding_indices(pattern)[1])

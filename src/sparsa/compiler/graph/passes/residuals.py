@@ -12,6 +12,7 @@ from typing import NamedTuple
 from sparsa.compiler.graph.callbacks import HostCallback
 from sparsa.compiler.graph.extraction import SizeSource, extract, needed_by
 from sparsa.compiler.graph.nodes import Compute, Graph, Node
+from sparsa.compiler.graph.passes.batch_loops import leading_batch
 from sparsa.compiler.graph.passes.prelude import REPEATED, prelude_nodes
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.graph.views import copy, viewed
@@ -44,6 +45,10 @@ def split_passes(graph: Graph, result_count: int, cotangents: Sequence[Operand])
     early = {*needed_by(graph.nodes, wanted), *checks, *prelude}
     kept = {r for node in early if node in prelude or _is_worth_keeping(node) for r in node.results}
     kept -= {result for node in early if isinstance(node, REPEATED) for result in node.results}
+    if batches := [node for node in early if leading_batch(node)]:  # a value for each entry and each head is too much
+        kept -= {
+            r for r in kept if any(r.structure is node.results[0].structure for node in batches) and len(r.shape) > 2
+        }
     back = needed_by(graph.nodes, [*gradients, *graph.measured, *(o for n in later for o in n.operands)], kept)
     back = [node for node in graph.nodes if node in later or node in back]
     read, made = Graph(nodes=back, outputs=gradients).reads(), {result for node in back for result in node.results}
