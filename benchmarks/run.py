@@ -26,7 +26,8 @@ def commands(data: Path | None, chart: Path | None, scratch: Path) -> dict[str, 
         **dict.fromkeys(("cliffs", "formats", "startup", "programs", "training", "streaming", "frameworks"), ([], [])),
         "gcn": ([folder for folder in cora if folder.is_dir()], []),
         "torch_lookup": ([], []),
-        "torch_gat": (graphs[:1] or [scratch / "graph.mtx"], ["torch_geometric"]),
+        "torch_gat": (graphs[:1] or [scratch / "graph.mtx"], []),
+        "torch_geometric_layers": (graphs[:1] or [scratch / "graph.mtx"], []),
         "torch_distilbert": ([], ["transformers", "onnx", "onnxruntime"]),
     }
 

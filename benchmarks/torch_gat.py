@@ -1,4 +1,4 @@
-"""A graph attention layer written with Sparsa, beside PyTorch Geometric's GATConv. Needs torch_geometric."""
+"""A graph attention layer written with Sparsa, beside PyTorch Geometric's GATConv."""
 
 import argparse
 from pathlib import Path

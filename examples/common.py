@@ -14,7 +14,7 @@ Array = Any  # a NumPy array, or its stand-in under sa.jit
 
 FOLDER_HELP = (
     "a folder with net.txt (source, target), feature.txt (a node, then id:value pairs), label.txt (node, class), "
-    "train.txt and test.txt (nodes), each perhaps gzipped; without it, a graph is generated"
+    "train.txt, test.txt and perhaps dev.txt (nodes), each perhaps gzipped; without it, a graph is generated"
 )
 
 
@@ -28,6 +28,7 @@ class Citations(NamedTuple):
     features: sa.Tensor  # each row sums to one
     classes: int
     train: Split
+    validation: Split
     test: Split
 
 
@@ -35,6 +36,9 @@ def citations(folder: Path | None = None) -> Citations:
     """The graph in a folder laid out as FOLDER_HELP says, or a generated one of about Cora's size."""
     edges, words, labels, train, test = _generate() if folder is None else _read(folder)
     count = words.shape[0]
+    has_own = folder is not None and any(folder.glob("dev.txt*"))
+    spare = np.setdiff1d(np.flatnonzero(labels >= 0), np.r_[train, test])[:500]
+    validation = np.array(_lines(folder, "dev"), np.int64).ravel() if folder and has_own else spare
     links = scipy.sparse.coo_array((np.ones(len(edges)), tuple(edges.T)), shape=(count, count))
     links = (links + links.T + scipy.sparse.eye_array(count)) > 0
     scale = scipy.sparse.diags_array(links.sum(axis=1) ** -0.5)
@@ -45,6 +49,7 @@ def citations(folder: Path | None = None) -> Citations:
         sa.asarray(features, "csr", "float32"),
         int(labels.max()) + 1,
         Split(train, labels[train]),
+        Split(validation, labels[validation]),
         Split(test, labels[test]),
     )
 

@@ -56,17 +56,28 @@ def train_step(
 def main(arguments: Sequence[str] | None = None) -> float:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help=FOLDER_HELP)
-    parser.add_argument("--epochs", type=int, default=200)
+    parser.add_argument("--epochs", type=int, default=1000, help="at most")
+    parser.add_argument("--patience", type=int, default=100, help="epochs with no better validation loss or accuracy")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
 
     graph = citations(options.folder)
     state = Adam.start(initial_parameters(graph, options.seed))
+    best, least_loss, most_right, improved = state.parameters, np.inf, 0.0, 0
     for step in range(1, options.epochs + 1):
         state, loss = train_step(state, graph.adjacency, graph.features, graph.train, step, options.seed)
+        logits = predict(state.parameters, graph.adjacency, graph.features)
+        held_out, right = float(cross_entropy(logits, graph.validation)), accuracy(logits, graph.validation)
+        # As in the paper, either measure renews the patience, and the weights are kept if both are at their best.
+        if held_out <= least_loss or right >= most_right:
+            best = state.parameters if held_out <= least_loss and right >= most_right else best
+            least_loss, most_right, improved = min(least_loss, held_out), max(most_right, right), step
         if step % 20 == 0:
-            print(f"epoch {step}: training loss {loss:.3f}")
-    score = accuracy(predict(state.parameters, graph.adjacency, graph.features), graph.test)
+            print(f"epoch {step}: training loss {loss:.3f}, validation loss {held_out:.3f} and accuracy {right:.1%}")
+        if step - improved >= options.patience:
+            print(f"stopped at epoch {step}")
+            break
+    score = accuracy(predict(best, graph.adjacency, graph.features), graph.test)
     print(f"test accuracy {score:.1%}")
     return score
 

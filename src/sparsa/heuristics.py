@@ -48,6 +48,8 @@ ROW_BYTES_TO_GROUP = 128  # a scatter of shorter rows adds them in place, which 
 ROW_BYTES_TO_SORT_EDGES = 64  # in all the scatters along them, since edges mostly come again, or serve several layers
 ROW_BYTES_TO_TRANSPOSE = 256  # in all the scatters along a pattern; a scatter takes two or three times an SpMM's time
 LARGEST_FUSED_WEIGHT = 1 << 16  # elements; beside a larger product, the elementwise work around it hardly shows
+MOST_TILE_PADDING = 2.0  # places for each entry; a place in a tile takes about half the time of an entry in a row
+FEWEST_TILED_ENTRIES = 1 << 14  # with fewer, the copies into tiles and the second program do not pay
 MOST_NEW_PRELUDES = 3  # of ids that have come once, which serves the layers of one step
 MOST_KEPT_PRELUDES = 256  # of ids that have come again, such as those of each relation in a graph
 BYTES_OF_KEPT_PRELUDES = 256 << 20  # or a few times the largest of late
@@ -81,6 +83,7 @@ MOST_RECOMPUTED_OPERATIONS = 12  # in place of storing a term that is as large a
 MOST_SAMPLED_OPERATIONS = 64  # in one expression of `on`, which repeats a value for each use of it
 MOST_JOINED_ARRAYS = 24  # in one expression, each of whose elements tests every piece
 FUSED_BLOCK_ROWS = 256  # rows of usual length keep their entries' temporaries in a core's own cache
+FUSED_BLOCK_BANDS = 2  # and so do this many rows of tiles
 MOST_FUSED_STAGES = 32  # in one kernel; the blocks of more would not stay in the cache together
 
 # Specializing and remembering

@@ -109,7 +109,10 @@ def test_messages_are_gathered_and_summed_without_being_stored():
     expected = np.zeros_like(x)
     np.add.at(expected, receivers, x[senders] * weights[:, None])
     assert_matches(sa.jit(passing)(x, weights, senders, receivers), expected)
-    assert len(sa.jit(passing).explain(x, weights, senders, receivers).kernels) == 1
+    *by_edge, product = (
+        kernel.expression for kernel in sa.jit(passing).explain(x, weights, senders, receivers).kernels
+    )
+    assert "x[" in product and not any("x[" in expression for expression in by_edge)
 
 
 def test_a_masked_dense_product_is_sampled():

@@ -202,11 +202,11 @@ def test_nothing_moves_past_a_change():
 
 def test_the_rest_is_left_to_pytorch_and_listed():
     def function(x, z):
-        hidden = F.dropout(F.linear(x[IDS] * 2, x), 0.5).softmax(-1)
+        hidden = F.dropout(F.linear(x[IDS] * 2, x.repeat(5000, 1)).transpose(0, 1), 0.5).softmax(-1)
         return hidden, F.embedding(IDS, x, sparse=True), z[IDS], x.half()[IDS].cumsum(0), x.to("meta")[IDS].shape[0] * x
 
     listed = str(check(function, floats(5, 3), floats(5, 3, dtype=torch.complex64).detach(), fused=2))
-    for words in "linear", "softmax", "random numbers", "sparse=True", "complex64", "on meta":
+    for words in "linear", "softmax", "random numbers", "sparse=True", "complex64", "on meta", "test_backend.py, line":
         assert words in listed
 
 

@@ -93,3 +93,16 @@ def test_the_missing_extra_is_named():
                 print(isinstance(error, sa.SparsaError) and 'pip install ".[torch]"' in str(error))
     """
     assert run(script).split() == ["True", "True"]
+
+
+def test_pytorchs_products_take_a_tensor():
+    script = """
+        import torch
+        (A, a), x = sparse(6, 6), torch.randn(6, 6, dtype=torch.float64, requires_grad=True)
+        for product in torch.matmul, torch.mm, torch.sparse.mm:
+            for ours, theirs in (product(A, x), torch.tensor(a) @ x), (product(x, A), x @ torch.tensor(a)):
+                torch.testing.assert_close(ours, theirs)
+                torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (ours, theirs)))
+        print(type(x * A).__name__, type(x + A) is torch.Tensor, (x * A).nnz == A.nnz)
+    """
+    assert run(script) == "Tensor True True"

@@ -42,6 +42,11 @@ def test_gat_learns(run):
     assert run("gat", "--epochs", 40) > 0.6
 
 
+def test_gat_stops_when_validation_stalls(run, capsys):
+    run("gat", "--patience", 1)
+    assert "stopped at epoch" in capsys.readouterr().out
+
+
 def test_block_attention_matches_numpy_with_a_ragged_last_block(run):
     assert run("block_attention", "--length", 203, "--block", 8, "--width", 16, "--window", 2) < 1e-5
 

@@ -29,6 +29,7 @@ from sparsa.compiler.graph.passes.prelude import prelude_nodes, split_off_prelud
 from sparsa.compiler.graph.passes.scatter_grouping import group_scatters
 from sparsa.compiler.graph.passes.specialization import specialize_widths
 from sparsa.compiler.graph.passes.split_conversions import split_conversions
+from sparsa.compiler.graph.passes.tiling import tiled_variant
 from sparsa.compiler.graph.tasks import Task
 from sparsa.compiler.graph.views import store_views
 from sparsa.compiler.planner import Call, Planner
@@ -100,6 +101,8 @@ def link(graph: Graph, backend: Backend) -> Any:
 
 def explain_plan(planner: Planner, flat: Sequence[Any], patterns: Sequence[Pattern]) -> Explanation:
     graph, once = plan_graph(planner, planner.choose(Call(planner.graph, flat, patterns), counts=False))
+    if not (planner.has_choices or once) and planner.backend.builds_patterns:
+        graph = (tiled_variant(graph, patterns) or (graph,))[0]
     tensors = (operand for _, operand in planner.graph.inputs if operand.structure is not None)
     plotted = [(operand.name, pattern) for operand, pattern in zip(tensors, patterns) if operand.is_sparse]
     return Explanation(finish(graph, planner.backend), once, plotted)

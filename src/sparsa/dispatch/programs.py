@@ -158,7 +158,7 @@ class Program:
             places = flat_places(traced.values)
             self.training = plan_training(traced.source, places, traced.flat, traced.patterns, wanted)
         planner = self.training.forward if self.training else traced.planner(CpuBackend())
-        self.executable = executable_for(planner)
+        self.executable = executable_for(planner, traced.patterns)
         self.tasks = frozenset(task.key for task in planner.tasks)
         self.guard, self.shape, self.source = traced.guard, traced.shape, traced.source
         self._adopting, self.output_count = traced.adopting, len(traced.adopting)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from sparsa.array.dynamo import shielded
-from sparsa.backends.cpu.adaptive import Adaptive, executable_for
+from sparsa.backends.cpu.adaptive import AnyExecutable, executable_for
 from sparsa.backends.cpu.backend import CpuBackend
-from sparsa.backends.cpu.executable import Executable
 from sparsa.compiler.graph.autodiff import backpropagate, depending_on
 from sparsa.compiler.graph.copying import with_own_sizes
 from sparsa.compiler.graph.nodes import Compute, Graph
@@ -35,11 +33,7 @@ class Training:
         self._arguments, self._sizes = passes.arguments, passes.sizes
         self._planner: Callable[[Graph], Planner] = lambda graph: _planner_for(graph, joint)
         self.forward, self._backward_graph = self._planner(passes.forward), passes.backward
-
-    @functools.cached_property
-    def _backward(self) -> Executable | Adaptive:
-        executable: Executable | Adaptive = shielded(executable_for)(self._planner(self._backward_graph))
-        return executable
+        self._backward: AnyExecutable | None = None
 
     def kept(self, flat: Sequence[Any], patterns: Sequence[Pattern], residuals: Sequence[Any]) -> Kept:
         arguments, patterns = [flat[place] for place in self._arguments], list(patterns)
@@ -54,6 +48,8 @@ class Training:
     def gradients(self, kept: Kept, cotangents: Sequence[Any]) -> list[Any]:
         """For each wanted operand an array, or its stored values, or None for zero."""
         arguments, patterns, sizes = kept
+        if self._backward is None:
+            self._backward = shielded(lambda: executable_for(self._planner(self._backward_graph), patterns))()
         if (results := self._backward.run([*arguments, *cotangents, *sizes], patterns)) is None:
             raise CompilerError("a backward pass refused the operands that it was compiled for")
         found = (result.values if type(result) is Stored else result for result in results)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from sparsa.array import interop
 from sparsa.array.base import ArrayBase
 from sparsa.array.constructors import asarray
 from sparsa.array.devices import parse_device
@@ -382,6 +383,25 @@ class _TracedMethods:
             )
             raise misuse(f"this gives np.{ufunc.__name__} a traced value", advice)
         return own(*operands)
+
+
+@_extend(Tensor)
+class _InTorch:
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        """PyTorch's products take a tensor.
+
+        Its other functions refuse, so its operators defer to the reflected ones.
+        """
+        torch = interop.torch()
+        is_product = function in (
+            torch.matmul,
+            torch.mm,
+            torch.sparse.mm,
+            torch.Tensor.matmul,
+            torch.Tensor.mm,
+        )
+        return products.matmul(*arguments) if is_product and len(arguments) == 2 and not keywords else NotImplemented
 
 
 @_extend(TensorTracer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,11 +15,13 @@ from sparsa.backends.cpu.runtime.counters import COUNTERS
 from sparsa.backends.cpu.runtime.failures import PaddingError
 from sparsa.compiler.graph.nodes import Compute
 from sparsa.compiler.graph.passes.constant_folding import derived_constants
+from sparsa.compiler.graph.passes.tiling import tiled_variant
 from sparsa.compiler.graph.tasks import Task
 from sparsa.compiler.pipeline import link, plan_graph
 from sparsa.compiler.planner import Call, Planner
 from sparsa.compiler.records.record import Choice
 from sparsa.storage.pattern import Pattern, Stored
+from sparsa.storage.tiles import fills_tiles
 from sparsa.storage.values import is_constant_array
 
 
@@ -177,10 +180,31 @@ def _declining(entry: Callable[..., Any]) -> Callable[..., Any]:
     return enter
 
 
-def executable_for(planner: Planner) -> Executable | Adaptive:
+class Tiled:
+    """Stands in for an `Executable`. It runs a second one for the patterns that fill their tiles."""
+
+    entry = pattern_owner = None
+
+    def __init__(self, plain: Executable, tiled: Executable, number: int) -> None:
+        self._plain, self._tiled, self._number = plain, tiled, number
+
+    def run(self, flat: Sequence[Any], patterns: Sequence[Pattern]) -> Sequence[Result] | None:
+        if self._number < len(patterns) and fills_tiles(patterns[self._number]):
+            with contextlib.suppress(PaddingError):
+                return self._tiled.run(flat, patterns)
+        return self._plain.run(flat, patterns)
+
+
+AnyExecutable = Executable | Adaptive | Tiled
+
+
+def executable_for(planner: Planner, patterns: Sequence[Pattern]) -> AnyExecutable:
+    """`patterns` are those of the call that is about to run."""
     if not planner.has_choices:
         COUNTERS["tuned_misses"] += len(planner.tasks)
     has_early_work = len(derived_constants(planner.graph, planner.constants)) > len(planner.constants)
-    executable: Executable | Adaptive
-    executable = Adaptive(planner) if planner.has_choices or has_early_work else link(planner.graph, planner.backend)
-    return executable
+    if planner.has_choices or has_early_work:
+        return Adaptive(planner)
+    variant = tiled_variant(planner.graph, patterns)
+    plain: Executable = link(planner.graph, planner.backend)
+    return Tiled(plain, link(variant[0], planner.backend), variant[1]) if variant else plain

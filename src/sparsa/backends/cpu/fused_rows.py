@@ -5,6 +5,7 @@ What only they read is kept in per-task temporaries that hold one block, so it n
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 
@@ -33,23 +34,27 @@ def write_by_rows(frame: Frame, plans: Sequence[Plan], private: Collection[Opera
         work * len(plans), leader.emitter.ranges.extent(row.variable, None), heuristics.TASKS_PER_THREAD
     )
 
+    entries = (math.prod(size.constant or 1 for size in operand.shape[2:]) for operand in private if operand.is_sparse)
+    has_tiles = max(entries, default=1) >= heuristics.SMALL_BLOCK**2
+    height = heuristics.FUSED_BLOCK_BANDS if has_tiles else heuristics.FUSED_BLOCK_ROWS
+
     def run_task(point: Point, task: Expression) -> None:
         low, high = point.shares[row.variable]
         with ExitStack() as stack:
             rooms = {}
             for operand in private:
                 largest = builder.variable(0, "largest")
-                with builder.loop(low, high, heuristics.FUSED_BLOCK_ROWS) as first:
+                with builder.loop(low, high, height) as first:
                     ends = (
                         _first_position(frame, operand, first),
-                        _first_position(frame, operand, minimum(first + heuristics.FUSED_BLOCK_ROWS, high)),
+                        _first_position(frame, operand, minimum(first + height, high)),
                     )
                     builder.assign(largest, maximum(largest, ends[1] - ends[0]))
                 rooms[operand] = stack.enter_context(
                     frame.scratch(type_of(operand.dtype), [builder.let(largest)], operand.name)
                 )
-            with builder.loop(low, high, heuristics.FUSED_BLOCK_ROWS, "block") as first:
-                rows = first, builder.let(minimum(first + heuristics.FUSED_BLOCK_ROWS, high), "last")
+            with builder.loop(low, high, height, "block") as first:
+                rows = first, builder.let(minimum(first + height, high), "last")
                 for operand, room in rooms.items():
                     shifted = builder.let(offset(room, -_first_position(frame, operand, first)), operand.name)
                     frame.buffers[operand] = frame.buffers[operand]._replace(values=shifted)

@@ -17,12 +17,12 @@ def product_tiles(analysis: StageAnalysis) -> Schedule | None:
     if not free:
         return None
     columns = free[-1]
-    rows = next((axis for axis in reversed(free[:-1]) if _reuses_every_load(analysis, axis, columns)), None)
+    rows = next((axis for axis in reversed(free[:-1]) if reuses_every_load(analysis, axis, columns)), None)
     dot = analysis.choose("intrinsic", *_dot_products(analysis, columns, needs_layout=rows is None), None)
     return _tiles(analysis, rows, columns, dot) if rows or dot else None
 
 
-def _reuses_every_load(analysis: StageAnalysis, rows: Axis, columns: Axis) -> bool:
+def reuses_every_load(analysis: StageAnalysis, rows: Axis, columns: Axis) -> bool:
     kinds = {(analysis.uses(access, rows), analysis.uses(access, columns)) for access in analysis.inputs}
     return (True, True) not in kinds and (True, False) in kinds and (False, True) in kinds
 

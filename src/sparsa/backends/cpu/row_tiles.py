@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from sparsa import heuristics
+from sparsa.backends.cpu.product_tiles import reuses_every_load
 from sparsa.compiler.notation.expressions import Access
 from sparsa.compiler.notation.presence import deciding_indices
 from sparsa.compiler.schedule.intrinsics import INTRINSICS, DotProduct
@@ -95,7 +96,11 @@ def row_tiles(analysis: StageAnalysis, vector: Axis) -> Schedule | None:
 
 def _large_blocks(analysis: StageAnalysis, vector: Axis, others: list[Axis]) -> Schedule | None:
     """A dense block is a small dense product. If it is too tall to hold whole, a few of its rows share each load."""
-    inside = [axis for axis in others if axis in analysis.movable and not axis.coordinate.is_plain and axis.extent]
+    inside = [axis for axis in others if axis in analysis.movable and axis.extent]
+    if all(axis.coordinate.is_plain for axis in inside):  # the rows of a tile share loads, and heads do not
+        inside = [axis for axis in inside if axis in analysis.reducing or reuses_every_load(analysis, axis, vector)]
+    else:
+        inside = [axis for axis in inside if not axis.coordinate.is_plain]
     rows = next(
         (axis for axis in inside if axis in analysis.free and (axis.extent or 0) >= 2 * heuristics.BLOCK_TILE_ROWS),
         None,
@@ -108,7 +113,11 @@ def _large_blocks(analysis: StageAnalysis, vector: Axis, others: list[Axis]) -> 
     is_in_order = all(axis in analysis.free and _is_outer(analysis, axis) for axis in outer)
     is_in_order &= not any(_is_outer(analysis, axis) for axis in terms)
     is_strided = any(analysis.is_strided(access, vector) for access in (*analysis.inputs, analysis.stage.target))
-    if not (is_product and is_in_order) or is_strided or analysis.stage.own_iterators:
+    if (
+        not (is_product and is_in_order)
+        or is_strided
+        or (analysis.stage.own_iterators and not rows.coordinate.is_plain)
+    ):
         return None
     height = analysis.choose("rows", heuristics.BLOCK_TILE_ROWS, 2, 8)
     width = _tile_width(analysis, vector, height, analysis.lanes, narrow=False)[0]

@@ -1,0 +1,73 @@
+"""Batched attention under an exact mask, head by head and in dense tiles, beside PyTorch's masked attention."""
+
+import numpy as np
+import pytest
+import torch
+
+import sparsa as sa
+from sparsa import heuristics
+
+ROW, COLUMN = np.ogrid[:117, :90]
+MASKS = {
+    "window": (abs(ROW - COLUMN) <= 25) | (COLUMN < 3),
+    "documents with an empty row": (COLUMN <= ROW) & (ROW // 50 == COLUMN // 50) & (ROW != 7),
+    "scattered": (ROW * 7 + COLUMN * 3) % 11 == 0,
+}
+
+
+@pytest.fixture(autouse=True)
+def _small_masks_are_tiled(monkeypatch):
+    monkeypatch.setattr(heuristics, "FEWEST_TILED_ENTRIES", 1)
+
+
+def attention(mask, q, k, v):
+    return sa.einsum("bhij,bhjd->bhid", sa.softmax(sa.einsum("ij,bhid,bhjd->bhij", mask, q, k) * 0.25, axis=3), v)
+
+
+def expected(weights, q, k, v):
+    scores = (weights * (q @ k.mT) * 0.25).masked_fill(weights == 0, -1e300)
+    return (scores.softmax(3) * (weights != 0)) @ v
+
+
+def operands(batch=2, heads=3):
+    torch.manual_seed(0)
+    return [torch.randn(batch, heads, size, 16, dtype=torch.float64, requires_grad=True) for size in (117, 90, 90)]
+
+
+@pytest.mark.parametrize("has_values", [False, True])
+def test_results_and_gradients_under_each_mask(has_values):
+    """The program is made for a mask that fills its tiles, and then meets one that does not."""
+    jitted, own = sa.jit(attention), operands()
+    for number, kept in enumerate(MASKS.values()):
+        weights = kept * (1 + has_values * np.cos(ROW + COLUMN) ** 2)
+        mask = sa.asarray(weights, "csr") if has_values else sa.asarray(weights, "csr").pattern
+        outcomes = [jitted(mask, *own), expected(torch.tensor(weights), *own)]
+        torch.testing.assert_close(*((y, torch.autograd.grad(y.sin().sum(), own)) for y in outcomes))
+        text = str(jitted.explain(mask, *(x.detach().numpy() for x in own)))
+        assert "= scan(" in text and ("= tiles(" in text) == (number < 2)
+
+
+def test_strided_heads_and_one_item():
+    kept = MASKS["window"]
+    own = [x.detach().transpose(1, 2).contiguous().transpose(1, 2) for x in operands(1, 4)]
+    torch.testing.assert_close(
+        sa.jit(attention)(sa.asarray(kept * 1.0, "csr"), *own), expected(torch.tensor(kept), *own)
+    )
+
+
+def test_what_is_masked_out_contributes_nothing_even_if_it_is_not_finite():
+    kept, (q, k, v) = MASKS["window"], (x.detach() for x in operands())
+    mask, jitted, clean = sa.asarray(kept * 1.0, "csr"), sa.jit(attention), expected(torch.tensor(kept), q, k, v)
+    spared = torch.tensor(~kept[:, 80])
+    for poisoned in k, v:
+        poisoned[:, :, 80] = np.inf
+        found = jitted(mask, q, k, v)
+        torch.testing.assert_close(found[:, :, spared], clean[:, :, spared])
+        assert not found[:, :, ~spared].isfinite().any()
+
+
+def test_the_gradient_of_the_masks_values_sums_over_the_batch():
+    weights, own = torch.tensor(MASKS["window"] * 1.5, requires_grad=True), operands()
+    values = weights[weights != 0]
+    found = sa.jit(attention)(sa.asarray(MASKS["window"], "csr").with_values(values), *own)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), weights) for y in (found, expected(weights, *own))))
