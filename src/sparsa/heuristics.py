@@ -48,6 +48,7 @@ ROW_BYTES_TO_GROUP = 128  # a scatter of shorter rows adds them in place, which 
 ROW_BYTES_TO_SORT_EDGES = 64  # in all the scatters along them, since edges mostly come again, or serve several layers
 ROW_BYTES_TO_TRANSPOSE = 256  # in all the scatters along a pattern; a scatter takes two or three times an SpMM's time
 LARGEST_FUSED_WEIGHT = 1 << 16  # elements; beside a larger product, the elementwise work around it hardly shows
+FEWEST_IN_A_FUSED_PRODUCT = 1 << 15  # elements of its result, on which a few passes take as long as a call
 MOST_TILE_PADDING = 2.0  # places for each entry; a place in a tile takes about half the time of an entry in a row
 FEWEST_TILED_ENTRIES = 1 << 14  # with fewer, the copies into tiles and the second program do not pay
 MOST_NEW_PRELUDES = 3  # of ids that have come once, which serves the layers of one step

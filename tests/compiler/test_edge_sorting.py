@@ -126,3 +126,14 @@ def test_the_backward_pass_runs_again_and_under_checkpointing():
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
         total = loss(jitted(*own))
     torch.testing.assert_close(torch.autograd.grad(total, own[:3]), expected)
+
+
+def test_constant_ids_are_sorted_once_and_a_graph_can_be_tuned(sorts, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARSA_CACHE_DIR", str(tmp_path))
+    *values, edges = graph(300)
+    jitted, constant, expected = sa.jit(attend), sa.constant(edges), in_torch(*map(torch.tensor, (*values, edges)))
+    for _ in range(2):
+        torch.testing.assert_close([*map(torch.tensor, jitted(*values, constant))], [*expected])
+    assert len(sorts) == 1
+    assert not any(task.wrong for task in sa.tune(jitted, *values, edges, seconds=0.5).tasks)
+    torch.testing.assert_close([*map(torch.tensor, jitted(*values, edges))], [*expected])

@@ -71,3 +71,10 @@ def test_the_gradient_of_the_masks_values_sums_over_the_batch():
     values = weights[weights != 0]
     found = sa.jit(attention)(sa.asarray(MASKS["window"], "csr").with_values(values), *own)
     torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), weights) for y in (found, expected(weights, *own))))
+
+
+def test_it_can_be_tuned(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARSA_CACHE_DIR", str(tmp_path))
+    mask, own, jitted = sa.asarray(MASKS["window"] * 1.0, "csr"), [x.detach() for x in operands()], sa.jit(attention)
+    assert not any(task.wrong for task in sa.tune(jitted, mask, *(x.numpy() for x in own), seconds=0.5).tasks)
+    torch.testing.assert_close(jitted(mask, *own), expected(torch.tensor(MASKS["window"]), *own))

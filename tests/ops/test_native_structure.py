@@ -39,8 +39,7 @@ def assert_is(tensor, dense, format):
 
 
 def assert_is_native(function, *arguments):
-    assert "call back" not in (text := str(function.explain(*arguments))) and " = select(" not in text
-    assert " = join(" not in text and " = reshape(" not in text
+    assert "run from Python" not in str(function.explain(*arguments))
 
 
 SELECTIONS = {

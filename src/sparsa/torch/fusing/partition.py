@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
+from sparsa import heuristics
 from sparsa.torch.fusing.fx_nodes import (
     NO_RULE,
     Examples,
@@ -145,13 +146,18 @@ class _Partition:
                 needed.add(node)
         outputs = [node for node in group if node in needed and node not in self.cheap]
         roles = [self.rules[node].role for node in group]
-        if outputs and (Role.LOOKUP in roles or (Role.PRODUCT in roles and Role.ARITHMETIC in roles)):
+        if outputs and (Role.LOOKUP in roles or (Role.ARITHMETIC in roles and any(map(self._is_large_product, group)))):
             self._call_region(group, outputs)
             group = [node for node in group if node in needed and node in self.cheap]
         for node in group:
             self._copy(node)
             if node not in self.cheap:
                 self._keep(node, "it is next to no lookup or scatter")
+
+    def _is_large_product(self, node: Node) -> bool:
+        """Whether fusing the work around it would repay a region's call."""
+        count = self.examples[node].numel() if self.rules[node].role is Role.PRODUCT else 0
+        return isinstance(count, torch.SymInt) or count >= heuristics.FEWEST_IN_A_FUSED_PRODUCT
 
     def _call_region(self, group: list[Node], outputs: list[Node]) -> None:
         members, inputs, waiting = set(group), set[Node](), list(group)

@@ -68,6 +68,7 @@ class Region:
         self._steps = [(copies[node], rule, is_in_place(node, examples)) for node, rule in rules.items()]
         self._types = {copy: _type_of(examples[node]) for node, copy in copies.items()}
         self.is_trained = any(getattr(examples[node], "requires_grad", False) for node in inputs)
+        self._is_recorded = is_guarded and self.is_trained  # so that its operands are as the examples were
         self._are_detached = [self.is_trained and not examples[node].requires_grad for node in outputs]
         self.program = sa.jit(self._translate)
         self._call = self.program.__call__  # Python calls a method sooner than an object
@@ -114,6 +115,8 @@ class Region:
         if recorder() or (self._refused and self._kinds(inputs) in self._refused):
             return self._original(*self._all(inputs))
         try:
+            if self._is_recorded:
+                return self._on_tensors(inputs)
             try:
                 arrays = []
                 for x in inputs:
@@ -152,7 +155,7 @@ class Region:
         return [*inputs, *(owner[name] for owner, name, *_ in self._places)]
 
     def _on_tensors(self, inputs: Sequence[Any]) -> Any:
-        for value in inputs:
+        for value in () if self._is_recorded else inputs:
             if isinstance(value, _Tensor) and (objection := tensor_objection(value)):
                 raise UnsupportedError(objection)
         result = self.program(*inputs)

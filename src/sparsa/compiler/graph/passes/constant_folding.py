@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from sparsa.compiler.graph.format_changes import Convert
 from sparsa.compiler.graph.nodes import Compute, Graph
+from sparsa.compiler.graph.passes.prelude import prelude_nodes
 from sparsa.compiler.graph.views import viewed
 from sparsa.compiler.notation.expressions import Access, Extent, Operand, subexpressions
 from sparsa.compiler.notation.sizes import Size
@@ -45,12 +46,13 @@ def split_off_constants(graph: Graph, arguments: Collection[Operand]) -> Graph |
     early = [node for node in graph.nodes if isinstance(node, Compute | Convert) and node.result in constants]
     if not early:
         return None
-    once = graph.fork()
+    once, of_ids = graph.fork(), {result for node in prelude_nodes(graph) for result in node.results}
     graph.nodes = [node for node in graph.nodes if node not in early]
     needed = {*graph.reads(), *graph.measured}
     once.nodes, once.outputs = [*early], [node.result for node in early if node.result in needed]
     once.destinations, once.measured = {}, [operand for operand in graph.measured if operand in constants]
     graph.supplied += once.outputs
+    graph.id_inputs += (operand for operand in once.outputs if operand in of_ids)
     for operand in once.outputs:
         graph.inputs.append((graph.argument_count, operand))
         graph.argument_count += 1 if operand.structure is None else 2

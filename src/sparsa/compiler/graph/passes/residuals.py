@@ -16,7 +16,7 @@ from sparsa.compiler.graph.passes.batch_loops import leading_batch
 from sparsa.compiler.graph.passes.prelude import REPEATED, prelude_nodes
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.graph.views import copy, viewed
-from sparsa.compiler.notation.expressions import Operand
+from sparsa.compiler.notation.expressions import Operand, accesses, outer_reductions
 
 
 class Passes(NamedTuple):
@@ -75,7 +75,11 @@ def split_passes(graph: Graph, result_count: int, cotangents: Sequence[Operand])
 
 
 def _is_worth_keeping(node: Node) -> bool:
-    """Work on patterns is looked up again, or has to be done again to give the pattern."""
+    """Elementwise work on what is gathered gives a value for each edge, which would outweigh all else that is kept.
+
+    Work on patterns is looked up again, or has to be done again to give the pattern.
+    """
     if isinstance(node, Compute):
-        return True
+        gathers = any(accesses(*access.subscripts) for access in accesses(node.value))
+        return not gathers or bool(outer_reductions(node.value)) or len(node.result.shape) < 2
     return not isinstance(node, HostCallback | Coordinates) and all(r.structure is None for r in node.results)
