@@ -10,7 +10,7 @@ import numpy as np
 
 from sparsa.array.operands import add_value
 from sparsa.autotune.measuring import OnBackend
-from sparsa.compiler.backend import Backend
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.graph.format_changes import Convert
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sparsa.backends.cpu.executable import Result
-from sparsa.compiler.backend import Backend
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.loop.types import is_bfloat16
 from sparsa.compiler.notation.promotion import is_inexact

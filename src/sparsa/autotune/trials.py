@@ -13,7 +13,7 @@ from sparsa import heuristics
 from sparsa.autotune.isolation import isolated
 from sparsa.autotune.measuring import OnBackend, Run, agrees, seconds_per_call, stored_values
 from sparsa.backends.cpu.executable import Result
-from sparsa.compiler.backend import Backend
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.formats.format import AnyFormat
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.apply_choices import Rewriter, is_turn, turning_order

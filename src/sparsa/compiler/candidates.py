@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from sparsa import heuristics
-from sparsa.compiler.backend import Backend
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.formats.format import AnyFormat, Format, is_dense
 from sparsa.compiler.graph.format_candidates import convertible, formats_for, row_dimension, twins
 from sparsa.compiler.graph.nodes import Graph

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sparsa.compiler import explanation_html
-from sparsa.compiler.backend import Backend
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.graph.callbacks import Adopt, HostCallback
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.split_conversions import is_conversion
 from sparsa.compiler.notation.notation_printer import format_operand
-from sparsa.compiler.program import Program
 from sparsa.compiler.schedule.nest_printer import format_assignment, format_nest
 from sparsa.compiler.schedule.schedule import Schedule
 from sparsa.compiler.schedule.sequence import Nest
+from sparsa.compiler.scheduled_program import Program
 from sparsa.compiler.scheduling import Repeat, Step
 from sparsa.storage.pattern import Pattern
 

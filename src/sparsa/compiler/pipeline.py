@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sparsa.backends.cpu.runtime.settings import debug_level
-from sparsa.compiler.backend import Backend
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.explanation import Explanation, debug_text
 from sparsa.compiler.graph.graph_verifier import verify
 from sparsa.compiler.graph.nodes import Graph
@@ -33,8 +33,8 @@ from sparsa.compiler.graph.passes.tiling import tiled_variant
 from sparsa.compiler.graph.tasks import Task
 from sparsa.compiler.graph.views import store_views
 from sparsa.compiler.planner import Call, Planner
-from sparsa.compiler.program import Program
 from sparsa.compiler.records.record import Choice
+from sparsa.compiler.scheduled_program import Program
 from sparsa.storage.pattern import Pattern
 from sparsa.storage.values import are_weights, is_constant_array
 

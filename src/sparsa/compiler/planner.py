@@ -8,7 +8,7 @@ from typing import Any
 
 from sparsa import heuristics
 from sparsa.backends.cpu.runtime.counters import COUNTERS
-from sparsa.compiler.backend import Backend
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.candidates import Candidates
 from sparsa.compiler.formats.format import shape_fault
 from sparsa.compiler.graph.format_candidates import adds_zeros, convertible, is_affordable, row_dimension

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from sparsa import heuristics
-from sparsa.compiler.backend import Backend
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.graph.nodes import Node
 from sparsa.compiler.notation.expressions import Index, accesses
 from sparsa.compiler.schedule.sequence import Nest, Scheduled, row_dimension

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from sparsa.compiler.backend import Backend
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.formats.format import Composite, parts_of
 from sparsa.compiler.graph.nodes import Compute, Node, Scan
 from sparsa.compiler.notation.expressions import Access, Operand, cast, everywhere, sparse_accesses, substitute

@@ -17,7 +17,7 @@ from sparsa.array.tensor import Tensor
 from sparsa.backends.cpu.backend import CpuBackend
 from sparsa.backends.cpu.executable import Executable
 from sparsa.backends.llvm.machine import find_target
-from sparsa.compiler.backend import Backend
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.explanation import Explanation
 from sparsa.compiler.pipeline import explain_plan
 from sparsa.dispatch import autograd

@@ -15,7 +15,7 @@ from sparsa.array.parameter_base import ParameterBase, TableLayout
 from sparsa.array.tensor import Tensor
 from sparsa.backends.cpu.adaptive import executable_for
 from sparsa.backends.cpu.backend import CpuBackend
-from sparsa.compiler.backend import Backend
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.views import set_outputs
 from sparsa.compiler.pipeline import start_planning

@@ -16,7 +16,7 @@ from sparsa.array.tensor import Tensor
 from sparsa.array.type_aliases import DTypeLike, ShapeLike, TensorLike
 from sparsa.compiler.formats.format import AnyFormat, Format, is_plain, may_repeat, parts_of
 from sparsa.compiler.formats.levels import Array, Compressed, Dense, Singleton
-from sparsa.compiler.graph.group_by import bags, compress, group_by, sum_by_keys
+from sparsa.compiler.graph.grouping import bags, compress, group_by, sum_by_keys
 from sparsa.compiler.graph.indirect import checked_subscript
 from sparsa.compiler.graph.passes.prelude import id_inputs_of
 from sparsa.compiler.graph.places import coordinates, has_places, position_count

@@ -12,7 +12,7 @@ from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.formats.format import as_format
 from sparsa.compiler.graph.folding import Groups, count_all
 from sparsa.compiler.graph.graph_builder import store
-from sparsa.compiler.graph.group_by import bags
+from sparsa.compiler.graph.grouping import bags
 from sparsa.compiler.graph.indirect import checked_subscript, scatter
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.expressions import (

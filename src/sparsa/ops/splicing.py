@@ -15,7 +15,7 @@ from sparsa.array.tensor import Tensor
 from sparsa.compiler.formats.format import as_format
 from sparsa.compiler.graph.format_changes import decide_widths
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.group_by import compress, group_by
+from sparsa.compiler.graph.grouping import compress, group_by
 from sparsa.compiler.graph.indirect import checked_subscript
 from sparsa.compiler.graph.places import coordinates, position_count
 from sparsa.compiler.graph.splices import Splice

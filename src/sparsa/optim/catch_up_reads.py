@@ -9,7 +9,7 @@ import numpy as np
 from sparsa.compiler.formats.format import as_format
 from sparsa.compiler.graph.gather_analysis import RowLookup, find_lookup, hoist_lookups, reads_of
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.group_by import GroupBy
+from sparsa.compiler.graph.grouping import GroupBy
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Compute, Graph, Node, operands_in
 from sparsa.compiler.notation.expressions import Access, Index, Number, Operand, total

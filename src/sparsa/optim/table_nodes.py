@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from sparsa.compiler.graph.gather_analysis import RowLookup
-from sparsa.compiler.graph.group_by import group_by
+from sparsa.compiler.graph.grouping import group_by
 from sparsa.compiler.graph.nodes import Graph, Node
 from sparsa.compiler.graph.places import Places
 from sparsa.compiler.graph.row_gradients import Contribution

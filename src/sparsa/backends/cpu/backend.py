@@ -27,7 +27,6 @@ from sparsa.compiler.loop.loop_printer import format_function
 from sparsa.compiler.loop.statements import Module
 from sparsa.compiler.loop.vectorize import vectorize
 from sparsa.compiler.notation.expressions import Index, Operand, Structure
-from sparsa.compiler.program import Program
 from sparsa.compiler.records.cost_model import kernel_estimate
 from sparsa.compiler.records.record import processor_name
 from sparsa.compiler.schedule.nest import Stage
@@ -36,6 +35,7 @@ from sparsa.compiler.schedule.provenance import Axis
 from sparsa.compiler.schedule.schedule import Schedule, apply_steps
 from sparsa.compiler.schedule.sequence import Nest, Scheduled
 from sparsa.compiler.schedule.stage_analysis import StageAnalysis
+from sparsa.compiler.scheduled_program import Program
 from sparsa.compiler.scheduling import Step
 from sparsa.errors import ScheduleError
 from sparsa.storage.profile import Profile

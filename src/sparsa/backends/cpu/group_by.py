@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from sparsa.backends.cpu.runtime.threads import count_tasks, even_share
 from sparsa.compiler.formats.levels import Dense, LevelView
-from sparsa.compiler.graph.group_by import Compress, GroupBy, Offsets
+from sparsa.compiler.graph.grouping import Compress, GroupBy, Offsets
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.loop.loop_expressions import (
     FALSE,

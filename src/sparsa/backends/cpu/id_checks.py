@@ -7,7 +7,7 @@ from dataclasses import replace
 from sparsa.backends.cpu.runtime.failures import BAD_ID, BAD_OFFSETS, MOST_POSITIONS, NOT_CONVERGED
 from sparsa.compiler.formats.coordinates import Base, Coordinate
 from sparsa.compiler.graph.assertions import Assert
-from sparsa.compiler.graph.group_by import Bags
+from sparsa.compiler.graph.grouping import Bags
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.loop.loop_expressions import (
     TRUE,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from sparsa.backends.cpu import group_by, id_checks, splicing
+from sparsa.backends.cpu import group_by, id_checks, splice_rows
 from sparsa.backends.cpu.arguments import Arguments
 from sparsa.backends.cpu.fused_rows import write_by_rows
 from sparsa.backends.cpu.realign import realigned
@@ -14,7 +14,7 @@ from sparsa.backends.llvm.target import Target
 from sparsa.compiler.boundary import Interface
 from sparsa.compiler.graph.assertions import Assert
 from sparsa.compiler.graph.callbacks import Adopt, HostCallback
-from sparsa.compiler.graph.group_by import Bags, Compress, GroupBy, Offsets
+from sparsa.compiler.graph.grouping import Bags, Compress, GroupBy, Offsets
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Node
 from sparsa.compiler.graph.places import Coordinates
@@ -40,7 +40,7 @@ LOWERINGS.register(Assert, id_checks.check_convergence)
 LOWERINGS.register(GroupBy, group_by.sort)
 LOWERINGS.register(Compress, group_by.compress)
 LOWERINGS.register(Offsets, group_by.find_offsets)
-LOWERINGS.register(Splice, splicing.splice)
+LOWERINGS.register(Splice, splice_rows.splice)
 LOWERINGS.register(Coordinates, group_by.expand)
 
 

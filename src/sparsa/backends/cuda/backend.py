@@ -16,13 +16,12 @@ from sparsa.backends.llvm.nvptx import emit_kernels, kernels_to_llvm, to_ptx
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.boundary import Interface
 from sparsa.compiler.graph.callbacks import HostCallback
-from sparsa.compiler.graph.group_by import GroupBy
+from sparsa.compiler.graph.grouping import GroupBy
 from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
 from sparsa.compiler.graph.views import copy
 from sparsa.compiler.loop.loop_printer import format_function
 from sparsa.compiler.loop.statements import Module
 from sparsa.compiler.notation.expressions import Operand, Structure
-from sparsa.compiler.program import Program
 from sparsa.compiler.row_fusion import row_index
 from sparsa.compiler.schedule.nest import Stage
 from sparsa.compiler.schedule.plan import Plan
@@ -30,6 +29,7 @@ from sparsa.compiler.schedule.provenance import Axis, Cut
 from sparsa.compiler.schedule.schedule import Schedule
 from sparsa.compiler.schedule.sequence import Nest, Scheduled
 from sparsa.compiler.schedule.stage_analysis import StageAnalysis
+from sparsa.compiler.scheduled_program import Program
 from sparsa.compiler.scheduling import Step, has_epilogue, initial_stage, schedule_computation, separate_epilogue
 from sparsa.errors import ScheduleError
 from sparsa.storage.pattern import Stored

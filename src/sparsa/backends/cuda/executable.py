@@ -25,7 +25,7 @@ from sparsa.compiler.loop.loop_expressions import ONE
 from sparsa.compiler.loop.statements import Function, Module
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.pattern_recovery import Held, built_pattern, recover_pattern
-from sparsa.compiler.program import Program
+from sparsa.compiler.scheduled_program import Program
 from sparsa.storage.pattern import Pattern, Stored
 
 _PTX: dict[str, str] = {}

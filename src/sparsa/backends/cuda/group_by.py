@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sparsa.backends.cuda.launch_frame import DeviceFrame, Fetch
 from sparsa.backends.cuda.merge_sort import merge_sort
-from sparsa.compiler.graph.group_by import Compress, GroupBy
+from sparsa.compiler.graph.grouping import Compress, GroupBy
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.loop.loop_expressions import (
     ONE,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from sparsa.backends.cpu.runtime.failures import BAD_ID, BAD_OFFSETS, MOST_POSITIONS, STATUS_WORDS
 from sparsa.backends.cuda.launch_frame import SOUND, Check, DeviceFrame
-from sparsa.compiler.graph.group_by import Bags
+from sparsa.compiler.graph.grouping import Bags
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.loop import device
 from sparsa.compiler.loop.loop_expressions import (

@@ -12,7 +12,7 @@ from sparsa.backends.cuda.kernel_output import fill, write
 from sparsa.backends.cuda.launch_frame import Allocate, Bound, Branch, DeviceFrame, Fetch
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.boundary import Interface
-from sparsa.compiler.graph.group_by import Bags, Compress, GroupBy
+from sparsa.compiler.graph.grouping import Bags, Compress, GroupBy
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.loop.loop_expressions import Expression, Operation, Symbol, children, maximum

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from sparsa.compiler.formats.composite_rules import Rule
 from sparsa.compiler.formats.coordinates import Base, Coordinate
 from sparsa.compiler.formats.format_parser import Sum, describe
-from sparsa.compiler.formats.levels import Compressed, Dense, Level
+from sparsa.compiler.formats.levels import Dense, Level
 from sparsa.compiler.formats.names import FAMILIES, FIXED_NAMES, family_levels
 from sparsa.errors import SparsaTypeError, SparsaValueError
 
@@ -245,10 +245,6 @@ def plain_format(order: Sequence[int], levels: Iterable[Level]) -> Format:
 
 def dense_format(order: Sequence[int]) -> Format:
     return plain_format(order, [Dense()] * len(order))
-
-
-def compressed_format(order: Sequence[int]) -> Format:
-    return plain_format(order, [Compressed()] * len(order))
 
 
 def parts_of(format: AnyFormat) -> tuple[Format, ...]:

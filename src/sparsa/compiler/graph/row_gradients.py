@@ -12,7 +12,7 @@ from sparsa import heuristics
 from sparsa.compiler.formats.format import as_format, dense_format
 from sparsa.compiler.graph.gather_analysis import RowLookup, find_lookup, is_elementwise, value_at
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.group_by import group_by, sum_by_keys
+from sparsa.compiler.graph.grouping import group_by, sum_by_keys
 from sparsa.compiler.graph.nodes import Compute, Graph, operands_in
 from sparsa.compiler.graph.places import Places, coordinates, is_local, position_count
 from sparsa.compiler.graph.views import View, concatenated, reshaped

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from sparsa.compiler.formats.levels import LevelView
-from sparsa.compiler.graph.group_by import Bags
+from sparsa.compiler.graph.grouping import Bags
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.loop.loop_expressions import NULL, ONE, ZERO, Expression, cast
 from sparsa.compiler.loop.types import INDEX, type_of

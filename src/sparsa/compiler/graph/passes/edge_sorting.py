@@ -17,7 +17,7 @@ import numpy as np
 
 from sparsa import heuristics
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.group_by import group_by, sorted_bags
+from sparsa.compiler.graph.grouping import group_by, sorted_bags
 from sparsa.compiler.graph.indirect import scatter
 from sparsa.compiler.graph.loop_order import Problem, arrange
 from sparsa.compiler.graph.nodes import Compute, Graph, operands_in

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from sparsa.compiler.graph.callbacks import HostCallback
 from sparsa.compiler.graph.extraction import Sizes, SizeSource, extract, needed_by, sizes_in
-from sparsa.compiler.graph.group_by import Bags, Compress, GroupBy, Offsets
+from sparsa.compiler.graph.grouping import Bags, Compress, GroupBy, Offsets
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Compute, Graph, Node
 from sparsa.compiler.graph.places import Coordinates

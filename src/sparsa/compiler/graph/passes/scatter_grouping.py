@@ -8,7 +8,7 @@ from dataclasses import replace
 from sparsa.compiler.formats.coordinates import Base, Coordinate
 from sparsa.compiler.formats.format import Format, dense_format
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.group_by import compress, fold_groups, group_by
+from sparsa.compiler.graph.grouping import compress, fold_groups, group_by
 from sparsa.compiler.graph.nodes import Compute, Graph, Scan
 from sparsa.compiler.graph.places import Places, has_places, is_local
 from sparsa.compiler.notation.expressions import (

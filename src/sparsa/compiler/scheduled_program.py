@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from sparsa.compiler.backend import Backend
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.boundary import Boundary
 from sparsa.compiler.graph.fingerprint import fingerprint
 from sparsa.compiler.graph.nodes import Graph
