@@ -106,6 +106,7 @@ def derivatives(function, arguments, order):
     for _ in range(order):
         scales = torch.arange(1.0, ROWS * WIDTH + 1).reshape(ROWS, WIDTH)
         loss = sum((value * (scales + n)).sum() for n, value in enumerate(last)) + sum(x.sum() for x in inputs) * 0
+        found += torch.autograd.grad(loss, inputs, retain_graph=True)  # from what the forward pass kept
         last = torch.autograd.grad(loss, inputs, create_graph=True)
         found += last
     return found

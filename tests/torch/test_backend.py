@@ -2,6 +2,7 @@ import tomllib
 from pathlib import Path
 from pkgutil import resolve_name
 
+import drawing_graph_programs
 import drawing_torch_programs
 import pytest
 import torch
@@ -229,3 +230,8 @@ def test_a_mistake_points_at_the_callers_line_though_dynamo_wraps_the_tracer():
     check(lambda x: x[IDS] * 2, floats(5, 3))
     with pytest.raises(TypeError, match=r"test_backend\.py"):
         sa.segment_sum(floats(3).detach(), torch.arange(3), torch.tensor([3]))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_drawn_message_passing_matches_pytorch(seed):
+    drawing_graph_programs.check_draw(seed)
