@@ -29,6 +29,8 @@ from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.schedule.space import part_format
 from sparsa.storage.radix_sort import scratch_words, sort_places
 
+_LANES = 16
+
 
 def sort(frame: Frame, node: GroupBy) -> None:
     count, extents = frame.size(node.order.shape[0]), [*map(frame.size, node.extents)]
@@ -43,9 +45,13 @@ def expand(frame: Frame, node: Coordinates) -> None:
     if (level := Expansion(frame, node)).is_ready:
         return
     with frame.each("parent", level.view.size) as position:
-        coordinate = frame.builder.let(level.coordinate(position), "coordinate")
-        with frame.builder.loop(level.first_place(position), level.first_place(position + 1)) as place:
-            frame.builder.store(level.values, place, coordinate)
+        builder, coordinate = frame.builder, frame.builder.let(level.coordinate(position), "coordinate")
+        start, stop = (builder.let(level.first_place(at), "place") for at in (position, position + 1))
+        end = builder.let(stop - (stop - start & _LANES - 1), "end")
+        with builder.loop(start, end, _LANES) as first, builder.lanes(_LANES) as lane:
+            builder.store(level.values, first + lane, coordinate)
+        with builder.loop(end, stop) as place:
+            builder.store(level.values, place, coordinate)
 
 
 def find_offsets(frame: Frame, node: Offsets) -> None:
