@@ -106,3 +106,42 @@ def test_pytorchs_products_take_a_tensor():
         print(type(x * A).__name__, type(x + A) is torch.Tensor, (x * A).nnz == A.nnz)
     """
     assert run(script) == "Tensor True True"
+
+
+def test_a_module_holds_a_tensor_as_a_buffer():
+    script = """
+        import copy, io, pytest, torch
+        (A, a), x = sparse(6, 6, dtype="f4"), torch.randn(6, 2, dtype=torch.float64)
+
+        def holding(tensor):
+            module = torch.nn.Module()
+            module.register_buffer("A", tensor), module.register_buffer("edges", A.pattern)
+            return module
+
+        saved, other = holding(A).to("cpu", torch.float64), holding(A * 0).double()
+        assert saved.A.dtype == np.float64 and "no values" in repr(saved.edges)
+        assert list(saved.state_dict()) == ["A", "edges"]
+        torch.save(saved.state_dict(), file := io.BytesIO())
+        state = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        other.load_state_dict(state)
+        for module in other, copy.deepcopy(other):
+            torch.testing.assert_close(module.A @ x, torch.tensor(a).double() @ x)
+        with pytest.raises(Exception) as refusal:
+            (unlike := holding(sa.eye(6))).load_state_dict(state)
+        assert "assign=True" in str(refusal.value.__context__) and unlike.A.nnz == 6
+        unlike.load_state_dict(state, assign=True)
+        print(np.array_equal(unlike.A.to_numpy(), a))
+    """
+    assert run(script) == "True"
+
+
+def test_a_jitted_loss_of_a_learned_number():
+    script = """
+        import torch
+        loss = lambda scale, x, total: total(total(x * x, 1) ** 2 * scale)
+        leaves = torch.tensor(1.5, requires_grad=True), torch.randn(5, 3, requires_grad=True)
+        ours, theirs = sa.jit(lambda *own: loss(*own, sa.sum))(*leaves), loss(*leaves, torch.sum)
+        torch.testing.assert_close(*(torch.autograd.grad(3 * own, leaves) for own in (ours, theirs)))
+        print("right")
+    """
+    assert run(script) == "right"

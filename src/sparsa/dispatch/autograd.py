@@ -131,7 +131,8 @@ class _Node:
         # Hooks on saved tensors drop what was kept, and only a program from the operands has a backward pass itself.
         if self.training and (kept := getattr(saved[-1], "kept", None)) and not interop.torch().is_grad_enabled():
             if all(cotangent is not None for cotangent in given):
-                arrays = [normalised(cotangent.to_dense().contiguous(), "a gradient") for cotangent in given]
+                arrays = [interop.from_dense_torch(cotangent.to_dense().contiguous()) for cotangent in given]
+                arrays = [array if array.flags.aligned else array.copy() for array in arrays]
                 return [*map(_value_tensor, self.training.gradients(kept, arrays))]
         values, tensors, cotangents = list(self.values), [None] * len(self.values), {}
         for (number, pattern), tensor in zip(self.saved, saved):

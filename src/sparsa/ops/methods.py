@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from sparsa.array import interop
 from sparsa.array.base import ArrayBase
 from sparsa.array.constructors import asarray
 from sparsa.array.devices import parse_device
@@ -21,6 +20,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import conversions, indexing, products, reductions, structural
 from sparsa.ops.elementwise import ELEMENTWISE
 from sparsa.ops.in_place import apply_in_place, as_view
+from sparsa.ops.torch_protocol import TorchProtocol
 from sparsa.storage.structure import checked_axis
 from sparsa.tracing import traced_entries
 from sparsa.tracing.number_arithmetic import combine
@@ -339,18 +339,26 @@ class _Methods:
 
 @_extend(Tensor)
 class _TensorMethods:
-    def to(self: Any, device: DeviceLike) -> Tensor:
+    def to(self: Any, device: DeviceLike | None, dtype: DTypeLike | None = None, non_blocking: bool = False) -> Tensor:
         """The tensor on a device, or itself if it is there. A pattern goes to each GPU only once.
 
         Parameters
         ----------
         device
-            "cpu", "cuda" or "cuda:N".
+            "cpu", "cuda" or "cuda:N"; or None for where it is.
+        dtype
+            A type to cast its values to.
+        non_blocking
+            Ignored. A PyTorch module passes it to its buffers.
 
         Returns
         -------
         Tensor
         """
+        if dtype is not None:
+            return self.astype(dtype, copy=False).to(device)  # type: ignore[no-any-return]
+        if device is None:
+            return self  # type: ignore[no-any-return]
         if parse_device(device) is None and self.device == "cpu":
             return self  # type: ignore[no-any-return]
         from sparsa.array.device_values import to_device  # which `import sparsa` should not wait for
@@ -385,23 +393,7 @@ class _TracedMethods:
         return own(*operands)
 
 
-@_extend(Tensor)
-class _InTorch:
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        """PyTorch's products take a tensor.
-
-        Its other functions refuse, so its operators defer to the reflected ones.
-        """
-        torch = interop.torch()
-        is_product = function in (
-            torch.matmul,
-            torch.mm,
-            torch.sparse.mm,
-            torch.Tensor.matmul,
-            torch.Tensor.mm,
-        )
-        return products.matmul(*arguments) if is_product and len(arguments) == 2 and not keywords else NotImplemented
+_extend(Tensor)(TorchProtocol)
 
 
 @_extend(TensorTracer)
