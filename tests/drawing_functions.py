@@ -386,6 +386,26 @@ def check_gradients(function):
         check_gradient(loss, arguments, numbers, function.rng, gradient)
 
 
+def check_autograd(function):
+    """A recorded call keeps values for its backward pass. Finite differences vouch for `grad`, which is the oracle."""
+    import torch
+
+    loss = sa.jit(lambda *arguments: sum(sa.sum(sa.arcsinh(output)) for output in function.run(*arguments)))
+    numbers = tuple(number for number, value in enumerate(function.arguments) if value.dtype.kind == "f")
+    for arguments in function.arguments, function.other_arguments():
+        given, leaves = list(arguments), []
+        for number in numbers:
+            is_tensor = isinstance(value := arguments[number], sa.Tensor)
+            leaves.append(torch.tensor(np.array(value.values if is_tensor else value), requires_grad=True))
+            given[number] = value.with_values(leaves[-1]) if is_tensor else leaves[-1]
+        total = loss(*given) + 0 * sum(leaf.sum() for leaf in leaves)
+        expected = sa.jit(sa.grad(loss, numbers))(*arguments)
+        for number, found, wanted in zip(numbers, torch.autograd.grad(total, leaves), expected, strict=True):
+            if isinstance(arguments[number], sa.Tensor):
+                wanted = wanted.values if isinstance(wanted, sa.Tensor) else wanted[tuple(arguments[number].coords)]
+            np.testing.assert_allclose(found.numpy(), wanted, rtol=1e-7, atol=1e-8)
+
+
 def check_tuning(function):
     """Which candidates a search reaches depends on the clock, so here they are drawn, for every task at once."""
 
@@ -409,7 +429,7 @@ def check_tuning(function):
             assert not isinstance(tuned, sa.Tensor) or stored(tuned) == stored(untuned)
 
 
-CHECKS = {"fusion": check_fusion, "gradients": check_gradients, "tuning": check_tuning}
+CHECKS = {"fusion": check_fusion, "gradients": check_gradients, "autograd": check_autograd, "tuning": check_tuning}
 
 
 def run_draw(check, seed):
