@@ -1,15 +1,17 @@
 """Each of PyTorch Geometric's layers, forward and backward, through the backend and beside eager PyTorch."""
 
 import argparse
+import runpy
 from pathlib import Path
 
 import torch
-from geometric_layers import EDGE_WIDTH, LAYERS
 from timing import compare
 
 import sparsa as sa
 
 WIDTH = 64
+_TESTED = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "geometric_layers.py"))
+EDGE_WIDTH, LAYERS = _TESTED["EDGE_WIDTH"], _TESTED["LAYERS"]
 
 
 def time_layer(name: str, edges: torch.Tensor, nodes: int, backends: list[str]) -> None:

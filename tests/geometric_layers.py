@@ -1,4 +1,4 @@
-"""PyTorch Geometric's layers: how each is made for a width, and how it is called. The tests use them too."""
+"""PyTorch Geometric's layers: how each is made for a width, and how it is called. A benchmark times them too."""
 
 import torch
 from torch.nn import Linear, ReLU, Sequential
