@@ -10,7 +10,7 @@ import scipy.sparse
 
 import sparsa as sa
 
-Array = Any  # a NumPy array, or its stand-in under sa.jit
+Array = Any  # a NumPy array, or its tracer under sa.jit
 
 FOLDER_HELP = (
     "a folder with net.txt (source, target), feature.txt (a node, then id:value pairs), label.txt (node, class), "

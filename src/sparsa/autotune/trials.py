@@ -87,7 +87,7 @@ class Trials:
     def _convert(self, operand: Operand, value: Any, format: AnyFormat, has_values: bool) -> Stored:
         source = value if isinstance(value, Stored) else Stored(dense_pattern(value.shape), value.reshape(-1))
         pattern, values = convert(*source, format, operand.dtype)
-        for (other, other_format), twin in self._converted.items():  # which is walked as one with it
+        for (other, other_format), twin in self._converted.items():  # which is iterated as one with it
             if operand.structure and (other.structure, other_format) == (operand.structure, format):
                 pattern = twin.pattern
         if has_values:

@@ -131,7 +131,7 @@ class State:
         """What idle steps have multiplied an uninitialized row by, or None if it has done more, as by giving it
         momentum.
 
-        It is affine in the weight, so two stand-in rows tell. They get copies, since a read tabulates the history.
+        It is affine in the weight, so two trial rows tell. They get copies, since a read tabulates the history.
         """
         layout, dtype = Layout(False, self.rule, self.idle_step), self.rule.dtype
         arrays = {name: array.copy() for name, array in self._history.items()}

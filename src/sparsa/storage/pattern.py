@@ -50,7 +50,7 @@ class Pattern:
     A value array has one position for each position of the last level, part after part. Positions that are
     padding or outside the shape hold no entry, and kernels never read them.
 
-    Patterns with the same `identity` share their index arrays, so a kernel walks them once for all.
+    Patterns with the same `identity` share their index arrays, so a kernel iterates them once for all.
     """
 
     format: AnyFormat

@@ -53,7 +53,7 @@ def _distinct(digits: Sequence[Array]) -> int:
 
 
 class Profile:
-    """Estimates from windows of neighbouring rows, where `row` is the dimension that a kernel would walk first."""
+    """Estimates from windows of neighbouring rows, where `row` is the dimension that a kernel would iterate first."""
 
     def __init__(self, pattern: Pattern, row: int) -> None:
         self.shape, self.row = pattern.shape, row

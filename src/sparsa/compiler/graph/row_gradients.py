@@ -151,7 +151,7 @@ def _contribution(graph: Graph, table: Operand, given: RowTerm, changing: Collec
 
     summed = tuple(index for index in indices if index not in own)
     if not summed and is_safe(term):
-        # Only a step changes arrays, and nothing differentiates a step, so it may read through any node.
+        # Arrays change only in an optimizer's step, which is never differentiated, so there any node may be inlined.
         computed = (node for node in graph.nodes if isinstance(node, Compute) and (changing or not _is_marker(node)))
         producers, term = {node.result: node for node in computed if is_elementwise(node)}, unmasked(term)
         while found := _next_to_inline(term, lookup, producers, is_safe):

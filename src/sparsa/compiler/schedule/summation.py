@@ -169,7 +169,7 @@ def scatters_single_values(plan: Plan) -> bool:
 
 
 def scattered_tile(plan: Plan) -> Sequence[LoweredLoop] | None:
-    """If a sparse level picks which of the accumulator's totals a term goes to: the moves along a row of them."""
+    """If a sparse level picks which of the accumulator's totals a term goes to: the loops along a row of them."""
     loops, summed = plan.loops[plan.inner :], summed_loops(plan)
     later = loops[loops.index(summed[-1]) + 1 :] if summed else ()
     gathering = [n for n, loop in enumerate(later) if plan.iterators_of(loop) and most_iterations(plan, loop) > BLOCK]

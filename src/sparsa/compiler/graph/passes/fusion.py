@@ -151,7 +151,7 @@ def _is_worth_inlining(
     if producer.source is None and any(accesses(*read.subscripts) for read in reads):  # a few values for each id
         is_per_entry = math.prod(index.extent.example for index in producer.indices[1:]) <= heuristics.MOST_HEADS
     is_looked_up = any(not isinstance(subscript, Index) for use in uses for subscript in use.subscripts)
-    # An array that the program computes whole is no table, of which a few rows are wanted.
+    # Inlining into a lookup spares a pass over a table. A temporary gets that pass anyway, as its producer's epilogue.
     is_whole = any(read.operand in computed and set(producer.indices) <= _spanned(read) for read in reads)
     if is_whole and any(accesses(*use.subscripts) for use in uses):
         return False

@@ -1,4 +1,4 @@
-"""Emits moves as nested loops: over coordinates, over one level's positions, or as a merge."""
+"""Emits a stage's nested loops: over coordinates, over one level's positions, or as a merge."""
 
 from __future__ import annotations
 
@@ -205,7 +205,10 @@ class LoopEmitter:
             self._iterate_levels(loop, axis, point, body)
 
     def _at_value(self, place: Expression, point: Point) -> Point:
-        """A packed array's element at this place is also that of its first row, if that ran on past its end."""
+        """The point of a flat loop.
+
+        Its place goes in the last index, with the others zero, which addresses packed arrays.
+        """
         *outer, last = (axis.coordinate.base.dimension for axis in self.stage.space.axes)
         point = replace(point, indices={**dict.fromkeys(outer, ZERO), last: place})
         return point.with_cursors(dict.fromkeys(self.cursors.iterators, Cursor(place)))

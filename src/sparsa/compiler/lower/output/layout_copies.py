@@ -18,7 +18,7 @@ from sparsa.compiler.schedule.strides import is_strided, steps_by_one
 def run_copy(
     emitter: LoopEmitter, loops: Sequence[LoweredLoop], point: Point, body: Body, touched: Sequence[Access]
 ) -> None:
-    """Runs moves whose body writes each element once, and reads none that another iteration writes."""
+    """Runs loops whose body writes each element once, and reads none that another iteration writes."""
     builder, space = emitter.builder, emitter.stage.space
     if len(loops) < 2 or not loops[-1].vectorized or not (lane := loops[-1].axis) or not (across := loops[-2].axis):
         emitter.run(loops, point, body)
