@@ -207,3 +207,8 @@ def test_diagonals_in_a_program():
         )
         assert np.array_equal(build(main, other, k).to_numpy(), expected.toarray())
     assert np.array_equal(sa.grad(lambda d: sa.sum(sa.diags(d) @ np.arange(3.0)))(np.ones(3)), np.arange(3.0))
+
+
+def test_a_negative_zero_keeps_its_sign():
+    tensor = sa.from_coo(np.array([[1, 0], [0, 1]]), np.array([-0.0, 0.0]), shape=(2, 2))
+    assert np.signbit(tensor.values).tolist() == [False, True]

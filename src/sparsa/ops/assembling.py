@@ -168,6 +168,9 @@ def _natively(coords: Any, values: Any, shape: Any, format: Any, keep: bool) -> 
         result: Tensor = call(_at_once, (wanted, keep, len(sizes)), (*sizes, *vectors))
     except SparsaIndexError:
         return None
+    if values is not None and values.dtype.kind not in "biu" and not result.values.all():
+        if np.signbit(values.real[values == 0]).any():  # a sum starts from +0.0, so it would lose that sign
+            return None
     if result.nnz < len(rows[0]):
         return result
     if values is None:
