@@ -9,7 +9,7 @@ import torch
 
 import sparsa as sa
 from sparsa import heuristics
-from sparsa.ops import splicing
+from sparsa.storage import compressed_rows
 
 RNG = np.random.default_rng(0)
 ROWS, COLUMNS = RNG.integers(61, size=90), RNG.integers(83, size=120)
@@ -19,7 +19,7 @@ MASK = RNG.random(61) < 0.5
 @pytest.fixture(autouse=True)
 def _compiled_from_the_first_call(monkeypatch):
     monkeypatch.setattr(heuristics, "FEWEST_FOR_NATIVE", 0)
-    monkeypatch.setattr(splicing, "_CALLS", collections.Counter())
+    monkeypatch.setattr(compressed_rows, "_CALLS", collections.Counter())
     monkeypatch.setattr(heuristics, "FEWEST_TO_REPAY_COMPILING", 0)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from sparsa.array.dynamo import shielded
@@ -31,8 +31,8 @@ class Training:
     def __init__(self, joint: Planner, passes: Passes, wanted: tuple[int, ...], active: list[int], is_zero: list[bool]):
         self.wanted, self.active, self._is_zero = wanted, active, is_zero
         self._arguments, self._sizes = passes.arguments, passes.sizes
-        self._planner: Callable[[Graph], Planner] = lambda graph: _planner_for(graph, joint)
-        self.forward, self._backward_graph = self._planner(passes.forward), passes.backward
+        self.forward, self._backward_graph = _planner_for(passes.forward, joint), passes.backward
+        self._joint = joint
         self._backward: AnyExecutable | None = None
 
     def kept(self, flat: Sequence[Any], patterns: Sequence[Pattern], residuals: Sequence[Any]) -> Kept:
@@ -49,7 +49,9 @@ class Training:
         """For each wanted operand an array, or its stored values, or None for zero."""
         arguments, patterns, sizes = kept
         if self._backward is None:
-            self._backward = shielded(lambda: executable_for(self._planner(self._backward_graph), patterns))()
+            self._backward = shielded(
+                lambda: executable_for(_planner_for(self._backward_graph, self._joint), patterns)
+            )()
         if (results := self._backward.run([*arguments, *cotangents, *sizes], patterns)) is None:
             raise CompilerError("a backward pass refused the operands that it was compiled for")
         found = (result.values if type(result) is Stored else result for result in results)

@@ -33,7 +33,7 @@ from sparsa.storage.sorting import is_sorted
 from sparsa.storage.structure import default_format
 from sparsa.tracing.number_tracers import NumberTracer, SizeTracer, derived_size
 from sparsa.tracing.trace import CURRENT, Trace
-from sparsa.tracing.traced_entries import converted, entry_count, stored_values_of
+from sparsa.tracing.traced_entries import converted, level_coordinates_of, stored_values_of
 from sparsa.tracing.tracer import TensorTracer, Tracer, misuse
 
 
@@ -90,13 +90,10 @@ def map_entries(
     trace: Trace, sources: Sequence[Any], move: Callable[..., Sequence[Any]], shape: Sequence[Size], format: AnyFormat
 ) -> Tracer:
     """`move(number, *coordinates)` gives the new coordinates of one source's entries, and brings no two together."""
-    graph, keys = trace.graph, []
+    keys = []
     for number, source in enumerate(sources):
-        count, places = entry_count(trace, source), position_count(graph, source.operand)
-        places.example = count.example
-        count.unify(places)
         depths = [coordinate.base.dimension for coordinate in parts_of(source.operand.format)[0].coordinates]
-        own = [TensorTracer(trace, coordinates(graph, source.operand, depths.index(d))) for d in range(source.ndim)]
+        own = [level_coordinates_of(trace, source, depths.index(d)) for d in range(source.ndim)]
         keys.append(
             [creation.full(own[0].shape, key, np.int64) for key in move(number, *(o.astype(np.int64) for o in own))]
         )

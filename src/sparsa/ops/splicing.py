@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +16,6 @@ from sparsa.compiler.graph.format_changes import decide_widths
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.grouping import compress, group_by
 from sparsa.compiler.graph.indirect import checked_subscript
-from sparsa.compiler.graph.places import coordinates, position_count
 from sparsa.compiler.graph.splices import Splice
 from sparsa.compiler.graph.views import copy, densified, pattern_of
 from sparsa.compiler.notation.expressions import INDEX_DTYPE, Access, Number, Operand, Structure, apply, everywhere
@@ -26,21 +24,17 @@ from sparsa.compiler.notation.sizes import Size
 from sparsa.dispatch.dispatcher import call
 from sparsa.ops.placement import needs_program
 from sparsa.ops.restructuring import gathered_values
+from sparsa.storage import compressed_rows
 from sparsa.storage.selection import Selection
 from sparsa.tracing.number_tracers import derived_size
 from sparsa.tracing.trace import CURRENT, Trace
-from sparsa.tracing.traced_entries import entry_count, with_dtype
+from sparsa.tracing.traced_entries import level_coordinates_of
 from sparsa.tracing.tracer import TensorTracer, Tracer
-
-_CALLS = collections.Counter[str]()
 
 
 def repays_compiling(kind: str, entries: int) -> bool:
-    """For a program's one call on a matrix of modest size, NumPy is done before the compiler would be."""
-    if entries < heuristics.FEWEST_FOR_NATIVE or CURRENT.get():
-        return False
-    _CALLS[kind] += 1
-    return _CALLS[kind] > 1 or entries >= heuristics.FEWEST_TO_REPAY_COMPILING
+    """For a call at once. One that is made while tracing would be recorded instead."""
+    return not CURRENT.get() and compressed_rows.repays_compiling(kind, entries)
 
 
 def can_splice(pieces: Sequence[Any]) -> bool:
@@ -59,12 +53,11 @@ def _major_axis(x: TensorTracer) -> int:
 def _spliced(
     trace: Trace, pieces: Sequence[TensorTracer], shape: Sequence[Size], is_direct: bool, **how: Any
 ) -> Tracer:
-    """Unless it `is_direct`, the values follow by a look-up, which fuses and has a gradient."""
+    """If it `is_direct`, the pieces have one dtype. If not, values follow by a look-up, which has a gradient."""
     graph, has_values = trace.graph, any(piece.operand.has_values for piece in pieces)
     if is_direct and has_values:
-        dtype = np.result_type(*(piece.dtype for piece in pieces if piece.operand.has_values))
-        cast = (piece if piece.dtype == dtype else trace.tensor_of(with_dtype(trace, dtype, piece)) for piece in pieces)
-        sources = [piece.operand if piece.operand.has_values else copy(graph, piece.operand) for piece in cast]
+        dtype = pieces[0].dtype
+        sources = [piece.operand if piece.operand.has_values else copy(graph, piece.operand) for piece in pieces]
     else:
         dtype, sources = INDEX_DTYPE if has_values else pieces[0].dtype, [pattern_of(graph, p.operand) for p in pieces]
     format, structure = public_format(pieces[0].operand), pieces[0].operand.structure
@@ -110,10 +103,7 @@ def places_where(trace: Trace, mask: Tracer) -> Tracer:
     keys = define(graph, [place], apply("where", mask.at([place]).expression, place, Number(INDEX_DTYPE, -1)))
     pattern = compress(graph, group_by(graph, [keys], mask.sizes), as_format("row_sparse", 1)).pattern
     assert pattern is not None
-    count = entry_count(trace, TensorTracer(trace, pattern))
-    position_count(graph, pattern).example = count.example
-    count.unify(position_count(graph, pattern))
-    return TensorTracer(trace, coordinates(graph, pattern, 0))
+    return level_coordinates_of(trace, TensorTracer(trace, pattern), 0)
 
 
 def selected(x: Tensor, selection: Selection) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Callable
 
@@ -24,7 +25,7 @@ from sparsa.storage.permutation import ValuePermutation
 from sparsa.storage.values import suits_kernels
 
 _LANES = 16
-_CALLS, _COPIES = itertools.count(), itertools.count()
+_CALLS, _COPIES = collections.Counter[str](), itertools.count()
 _INVALID, _VALID, _CANONICAL = range(3)
 _FAULTS, _UNEXPLAINED = range(2)
 
@@ -212,6 +213,14 @@ def rows_pattern(format: AnyFormat, shape: tuple[int, ...], offsets: Array, coor
     return Pattern(format, shape, (Part(levels),))
 
 
+def repays_compiling(kind: str, entries: int) -> bool:
+    """For a program's one call of a kind on a matrix of modest size, NumPy is done before the compiler would be."""
+    if entries < heuristics.FEWEST_FOR_NATIVE:
+        return False
+    _CALLS[kind] += 1
+    return _CALLS[kind] > 1 or entries >= heuristics.FEWEST_TO_REPAY_COMPILING
+
+
 def pack_rows(
     indptr: Array, indices: Array, shape: tuple[int, ...], format: Format, names: tuple[str, str], sum_repeats: bool
 ) -> ValuePermutation:
@@ -219,11 +228,7 @@ def pack_rows(
     major = format.coordinates[0].base.dimension
     rows, columns, count = shape[major], shape[1 - major], len(indices)
     index_dtype = np.int32 if columns < 2**31 else np.int64
-    # For a program's one matrix of modest size, NumPy is done before the native check would be compiled.
-    is_native = count >= heuristics.FEWEST_FOR_NATIVE and (
-        next(_CALLS) or count >= heuristics.FEWEST_TO_REPAY_COMPILING
-    )
-    if is_native and len(indptr) == rows + 1:
+    if repays_compiling("rows", count) and len(indptr) == rows + 1:
         offsets: Array = np.empty(rows + 1, np.int64)
         coordinates = np.empty(count, index_dtype)
         limit = min(columns, 1 << (8 * indices.itemsize - (indices.dtype.kind == "i")))

@@ -39,20 +39,19 @@ def _padding(pattern: Pattern, bands: range) -> float:
 
 
 def fills_tiles(pattern: Pattern) -> bool:
-    """Whether dense tiles would be faster than its entries one by one. A few bands of rows rule most patterns out."""
-    if (known := pattern.derived.get("fills tiles")) is None:
-        known, bands = (
-            pattern.format == CSR and pattern.nnz >= heuristics.FEWEST_TILED_ENTRIES,
-            -(-pattern.shape[0] // SIDE),
-        )
-        known = (
-            known
-            and _padding(pattern, range(0, bands, bands // _SAMPLED_BANDS or 1)) < 2 * heuristics.MOST_TILE_PADDING
-        )
-        known = pattern.derived["fills tiles"] = (
-            known and _count(pattern) * SIDE**2 < heuristics.MOST_TILE_PADDING * pattern.nnz
-        )
-    return bool(known)
+    """Whether dense tiles would be faster than its entries one by one."""
+    if "fills tiles" not in pattern.derived:
+        pattern.derived["fills tiles"] = _fills_tiles(pattern)
+    return bool(pattern.derived["fills tiles"])
+
+
+def _fills_tiles(pattern: Pattern) -> bool:
+    """A few bands of rows rule most patterns out, before all tiles are counted."""
+    if pattern.format != CSR or pattern.nnz < heuristics.FEWEST_TILED_ENTRIES:
+        return False
+    bands, most = -(-pattern.shape[0] // SIDE), heuristics.MOST_TILE_PADDING
+    sampled = range(0, bands, bands // _SAMPLED_BANDS or 1)
+    return _padding(pattern, sampled) < 2 * most and _count(pattern) * SIDE**2 < most * pattern.nnz
 
 
 def _count(pattern: Pattern) -> int:

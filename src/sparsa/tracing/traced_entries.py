@@ -12,6 +12,7 @@ from sparsa.compiler.graph.callbacks import ListEntries
 from sparsa.compiler.graph.format_changes import convert
 from sparsa.compiler.graph.indirect import scatter
 from sparsa.compiler.graph.nodes import SizeRule
+from sparsa.compiler.graph.places import coordinates, position_count
 from sparsa.compiler.graph.views import densified, on_pattern, pattern_of, reshaped, set_outputs
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
@@ -134,6 +135,14 @@ def _entry_positions(trace: Trace, x: TensorTracer) -> Operand:
 
 def entry_count(trace: Trace, x: TensorTracer) -> Size:
     return _entry_positions(trace, x).shape[0] if _may_be_padded(x.operand) else _value_count(trace, x.operand)
+
+
+def level_coordinates_of(trace: Trace, x: TensorTracer, depth: int) -> TensorTracer:
+    """One coordinate of each entry, listed natively. The pattern must be one that `has_places`."""
+    count, places = entry_count(trace, x), position_count(trace.graph, x.operand)
+    places.example = count.example
+    count.unify(places)
+    return TensorTracer(trace, coordinates(trace.graph, x.operand, depth))
 
 
 def values_of(trace: Trace, x: TensorTracer) -> Tracer:

@@ -17,6 +17,7 @@ from sparsa.compiler.notation.expressions import (
     DType,
     Expression,
     Extent,
+    Index,
     Number,
     Operand,
     apply,
@@ -109,6 +110,15 @@ def copy(graph: Graph, operand: Operand, differentiable: bool = True, name: str 
     assert isinstance(node, Compute)
     graph.nodes[-1] = replace(node, differentiable=differentiable)
     return result
+
+
+def copy_into(graph: Graph, result: Operand, indices: tuple[Index, ...], element: Access) -> None:
+    """Makes a plain array that later nodes already read, as a copy of these elements."""
+    known, graph.known = graph.known, {}
+    define(graph, indices, element)
+    graph.known, node = known, graph.nodes[-1]
+    assert isinstance(node, Compute)
+    graph.nodes[-1] = replace(node, target=Access(result, indices))
 
 
 def set_outputs(graph: Graph, operands: Sequence[Operand]) -> None:

@@ -8,13 +8,12 @@ less.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from sparsa.compiler.formats.format import dense_format
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Compute, Graph, Link, Node, Scan
 from sparsa.compiler.graph.passes.fusion import fuse
-from sparsa.compiler.graph.views import View, densified, is_packed, reshaped, set_outputs
+from sparsa.compiler.graph.views import View, copy_into, densified, is_packed, reshaped, set_outputs
 from sparsa.compiler.notation.expressions import (
     Access,
     Expression,
@@ -146,8 +145,5 @@ def _hoist(graph: Graph, members: Sequence[Compute], batch: Sequence[Size]) -> N
         if moved == [*indices] and is_packed(result):
             graph.nodes.append(View(result, stack))
             continue
-        define(graph, indices, Access(reshaped(graph, stack, [index.extent for index in moved]), tuple(moved)))
-        turn = graph.nodes.pop()
-        assert isinstance(turn, Compute)
-        graph.nodes.append(replace(turn, target=Access(result, indices)))
+        copy_into(graph, result, indices, Access(reshaped(graph, stack, [i.extent for i in moved]), tuple(moved)))
     graph.nodes += behind

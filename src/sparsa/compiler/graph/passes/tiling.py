@@ -18,7 +18,7 @@ from sparsa.compiler.graph.callbacks import HostCallback
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
 from sparsa.compiler.graph.places import position_count
-from sparsa.compiler.graph.views import View, reshaped
+from sparsa.compiler.graph.views import View, copy_into, reshaped
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
     Access,
@@ -180,10 +180,7 @@ class _Tiler:
         for result in (operand for operand in operands if operand in self.pending):
             (axis, tiled), indices = self.pending.pop(result), everywhere(result)
             rows = reshaped(self.graph, tiled, [self.graph.product(tiled.shape[:2]), *tiled.shape[2:]])
-            define(self.graph, indices, Access(rows, (indices[axis], *indices[:axis], *indices[axis + 1 :])))
-            copy = self.graph.nodes.pop()
-            assert isinstance(copy, Compute)
-            self.graph.nodes.append(replace(copy, target=Access(result, indices)))
+            copy_into(self.graph, result, indices, Access(rows, (indices[axis], *indices[:axis], *indices[axis + 1 :])))
 
     def _tiled(self, access: Access, is_inner: bool) -> Expression:
         """If the place in a tile `is_inner`, it comes last, so that a vector holds a tile's rows."""
