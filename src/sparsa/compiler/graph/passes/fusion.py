@@ -17,6 +17,7 @@ from sparsa import heuristics
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.loop_order import Problem, arrange
 from sparsa.compiler.graph.nodes import Compute, Graph, Node
+from sparsa.compiler.graph.passes.keep_fusion import fuse_selections
 from sparsa.compiler.graph.passes.masking import with_mask
 from sparsa.compiler.graph.tasks import with_index_names
 from sparsa.compiler.notation.expressions import (
@@ -64,6 +65,7 @@ def fuse(graph: Graph, kept: Collection[Operand] = ()) -> None:
             elif producer.assembles:
                 graph.nodes[place] = with_mask(graph, producer) or producer
     graph.drop_dead_nodes()
+    fuse_selections(graph, kept, is_manageable)
     graph.nodes = [_with_distinct_names(node) if isinstance(node, Compute) else node for node in graph.nodes]
 
 

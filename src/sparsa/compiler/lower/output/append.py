@@ -31,7 +31,7 @@ from sparsa.compiler.loop.loop_expressions import (
     reinterpret,
     select,
 )
-from sparsa.compiler.loop.types import FLOAT64, INDEX, Type, arithmetic_type, type_of
+from sparsa.compiler.loop.types import FLOAT64, INDEX, arithmetic_type, type_of
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.frame import Buffer, Frame
 from sparsa.compiler.lower.iterate.coiteration import positions_within
@@ -45,8 +45,9 @@ from sparsa.compiler.lower.output.workspace import Add, Workspace, open_workspac
 from sparsa.compiler.lower.partitioning import in_tasks
 from sparsa.compiler.lower.reduce import Accumulator, combine
 from sparsa.compiler.lower.temporaries import Temporaries
-from sparsa.compiler.notation.expressions import Access
+from sparsa.compiler.notation.expressions import Access, accesses
 from sparsa.compiler.notation.presence import fold
+from sparsa.compiler.notation.selection import selection_of
 from sparsa.compiler.schedule.assembly_plan import Assembly
 from sparsa.compiler.schedule.legality import is_driven_by, level_iterators
 from sparsa.compiler.schedule.plan import Plan
@@ -71,7 +72,10 @@ class _Pass:
         self.assembly, self.extents, self.compressed, self.entry_bytes = layout
         self.last = self.compressed[-1]
         self.loops, self.axis = self.assembly.levels[self.last], self.assembly.axes[self.last]
-        self.emitter = LoopEmitter(frame, stage, stage.iterated, stage.formula)
+        self.selection = selection_of(stage.value)
+        self.emitter = LoopEmitter(
+            frame, stage, accesses(stage.term) if self.selection else stage.iterated, stage.formula
+        )
         self.counters: dict[int, Symbol] = {}
         self.task = ZERO
 
@@ -94,6 +98,13 @@ class _Pass:
         size = cast(entries, FLOAT64) * float(self.entry_bytes)
         with self.builder.when(size > cast(allocator.LIMIT, FLOAT64)):
             self.frame.status.fail(PATTERN_TOO_LARGE, reinterpret(size, INDEX))
+
+    def selected(self, entries: Expression) -> Expression:
+        """How many of so many entries of a row a selection can keep."""
+        if not (self.selection and self.selection.k):
+            return entries
+        competing = self.extents[self.last] if self.selection.takes_absent else entries
+        return minimum(competing, self.frame.size(self.selection.k))
 
     def _first(self, depth: int) -> Expression:
         return ZERO
@@ -167,7 +178,7 @@ class Bounding(_Pass):
 
             entries = builder.let(fold(self.stage.formula, length, minimum, operator.add, width), "entries")
             builder.assign(most, minimum(most + entries, minimum(self.extents[self.last], _COUNTLESS)))
-            if self._stores_every_entry(iterators, inside):
+            if not self.selection and self._stores_every_entry(iterators, inside):
                 builder.assign(least, maximum(least, positions[iterators[0]][1] - positions[iterators[0]][0]))
 
         self.emitter.run(self.loops[: self._cut], point, measure)
@@ -175,7 +186,7 @@ class Bounding(_Pass):
             if iterator.parent in point.cursors and is_driven_by(self.stage.space, self.stage.formula, [iterator]):
                 start, stop = cursors.position_range(iterator, point)
                 builder.assign(most, minimum(most, stop - start))
-        builder.assign(counter, minimum(counter + most, _COUNTLESS))
+        builder.assign(counter, minimum(counter + minimum(self.selected(most), _COUNTLESS), _COUNTLESS))
         builder.assign(self._least, self._least + least)
 
     def _stores_every_entry(self, iterators: Sequence[LevelIterator], point: Point) -> bool:
@@ -195,7 +206,7 @@ class Counting(_Pass):
     """Visits every entry of the result, and computes no values."""
 
     _workspace: Workspace | None = None
-    _element: Type | None = None
+    has_totals = False  # whether its workspace sums the terms, or only counts their coordinates
 
     @contextmanager
     def _in_task(self, point: Point) -> Iterator[Point]:
@@ -216,7 +227,22 @@ class Counting(_Pass):
         ]
         is_sparse = is_driven_by(self.stage.space, self.stage.formula, sources)
         distinct = sum((cursors.view(iterator).size for iterator in sources), as_index(0)) if is_sparse else extent
-        return open_workspace(self.frame, extent, distinct, self._element)
+        return open_workspace(self.frame, extent, distinct, self._identity() if self.has_totals else None)
+
+    def _identity(self) -> Constant:
+        """In double precision if it starts a reduction, which may be of any length."""
+        reduction, element = self.stage.reduction, arithmetic_type(type_of(self.stage.term.dtype))
+        return Constant(double_precision(element), reduction.identity.value) if reduction else Constant(element, 0)
+
+    def _sum_row(self, workspace: Workspace, point: Point) -> None:
+        builder, reduction = self.builder, self.stage.reduction
+
+        def add_term(add: Add, inside: Point) -> None:
+            term = Evaluator(self.frame, self.emitter.cursors, inside).value(self.stage.term)
+            term = builder.let(cast(term, workspace.totals.type.element), "term")
+            add(inside.values[self.axis], lambda total: combine(builder, reduction, total, term) if reduction else term)
+
+        workspace.sum_row(lambda add: self.emitter.run(self.loops, point, lambda inside: add_term(add, inside)))
 
     def _row(self, point: Point) -> None:
         if self._workspace:
@@ -253,12 +279,12 @@ class Counting(_Pass):
 class Filling(Counting):
     """Writes each task's coordinates, offsets and values, from the places that the ledger gives."""
 
+    has_totals = True
+
     def __init__(self, frame: Frame, plan: Plan, layout: Layout, ledger: Ledger, room: Buffer) -> None:
         super().__init__(frame, plan, layout, ledger)
         self.emitter.enter = Temporaries(frame, plan)
         self._data, self._views = room.data, room.parts[0].levels
-        element = arithmetic_type(type_of(plan.stage.target.dtype))
-        self._element = double_precision(element) if plan.stage.reduction else element  # a sum may be of any length
 
     def _first(self, depth: int) -> Expression:
         return self.ledger.read(self.task, self.ledger.starts[depth])
@@ -293,17 +319,10 @@ class Filling(Counting):
         builder.store(offsets, parent + 1, self.counters[depth])
 
     def _through(self, workspace: Workspace, point: Point) -> None:
-        builder, reduction, data = self.builder, self.stage.reduction, self._data
-
-        def add_term(add: Add, inside: Point) -> None:
-            term = Evaluator(self.frame, self.emitter.cursors, inside).value(self.stage.term)
-            term = builder.let(cast(term, workspace.totals.type.element), "term")
-            add(inside.values[self.axis], lambda total: combine(builder, reduction, total, term) if reduction else term)
-
         def append(coordinate: Expression, total: Expression) -> None:
-            builder.store(data, self._append(self.last, coordinate), cast(total, data.type.element))
+            self.builder.store(self._data, self._append(self.last, coordinate), cast(total, self._data.type.element))
 
-        workspace.sum_row(lambda add: self.emitter.run(self.loops, point, lambda inside: add_term(add, inside)))
+        self._sum_row(workspace, point)
         workspace.drain(append)
 
     def _entry(self, point: Point, position: Expression) -> None:
@@ -312,16 +331,14 @@ class Filling(Counting):
         size = product(extent for _, extent in dense)
         start = builder.let(position * size, "block")
         if dense or reduction:
-            zero, shape = (
-                cast(Constant(arithmetic_type(element), 0), element),
-                Shape(self.frame.target.lanes(element.size)),
-            )
+            identity = cast(Constant(arithmetic_type(element), self._identity().value), element)
+            shape = Shape(self.frame.target.lanes(element.size))
             count(
                 builder,
                 Range((start,), (start + size,)),
                 shape if dense else Shape(),
                 point,
-                lambda at, _: builder.store(data, at, zero),
+                lambda at, _: builder.store(data, at, identity),
             )
 
         def deliver(inside: Point, value: Expression) -> None:

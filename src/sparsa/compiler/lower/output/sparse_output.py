@@ -13,16 +13,18 @@ from sparsa import heuristics
 from sparsa.backends.cpu.runtime import allocator
 from sparsa.compiler.formats.format import is_plain
 from sparsa.compiler.formats.levels import LevelView
-from sparsa.compiler.loop.loop_expressions import NULL, TRUE, ZERO, Expression, as_index, minimum
+from sparsa.compiler.loop.loop_expressions import NULL, ONE, TRUE, ZERO, Expression, as_index, minimum
 from sparsa.compiler.loop.types import INDEX, type_of
 from sparsa.compiler.lower.frame import Buffer, Frame
 from sparsa.compiler.lower.iterate.ranges import Ranges
 from sparsa.compiler.lower.output.append import Bounding, Counting, Filling, Layout
 from sparsa.compiler.lower.output.compaction import Ledger, close_up
+from sparsa.compiler.lower.output.selecting import CountingSelected, FillingSelected
 from sparsa.compiler.lower.partitioning import choose_task_count
 from sparsa.compiler.lower.prefetch import check_prefetch_rules
 from sparsa.compiler.notation.expressions import Access, Operand
 from sparsa.compiler.notation.presence import Both, Either
+from sparsa.compiler.notation.selection import selection_of
 from sparsa.compiler.schedule.assembly_plan import Assembly
 from sparsa.compiler.schedule.plan import Plan
 from sparsa.compiler.schedule.space import part_format
@@ -36,8 +38,11 @@ def assemble(frame: Frame, plan: Plan, assembly: Assembly) -> None:
     compressed = [depth for depth, level in enumerate(levels) if level.stores_coordinates]
     entry_bytes = operand.dtype.itemsize + levels[compressed[-1]].index_dtype.itemsize
     layout = Layout(assembly, [ranges.extent(axis, None) for axis in assembly.axes], compressed, entry_bytes)
-    _refuse_huge_broadcasts(frame, plan)
-    ledger = Ledger(frame, choose_task_count(frame, plan), compressed)
+    if (selection := selection_of(plan.stage.value)) is None:
+        _refuse_huge_broadcasts(frame, plan)
+    is_one_row = selection and selection.k and len(levels) == 1  # whose entries all compete with each other
+    ledger = Ledger(frame, ONE if is_one_row else choose_task_count(frame, plan), compressed)
+    counting, filling = (CountingSelected, FillingSelected) if selection else (Counting, Filling)
 
     bounding, must_count = Bounding(frame, plan, layout, ledger), TRUE
     if bounding.applies:
@@ -47,13 +52,13 @@ def assemble(frame: Frame, plan: Plan, assembly: Assembly) -> None:
         affordable = minimum(allocator.LIMIT >> 4, heuristics.MOST_BOUNDED_BYTES) // entry_bytes
         must_count = ledger.total(ledger.counts[compressed[-1]]) > affordable
     with builder.when(must_count), frame.kernel():
-        Counting(frame, plan, layout, ledger).run()
+        counting(frame, plan, layout, ledger).run()
 
     room = _allocate(frame, operand, layout, ledger.scan(ledger.starts))
     with frame.kernel():
         check_prefetch_rules(frame, plan)
-        Filling(frame, plan, layout, ledger, room).run()
-    frame.buffers[operand] = close_up(frame, ledger, room, may_have_gaps=bounding.applies)
+        filling(frame, plan, layout, ledger, room).run()
+    frame.buffers[operand] = close_up(frame, ledger, room, may_have_gaps=bounding.applies or bool(selection))
     frame.release(ledger.table)
 
 

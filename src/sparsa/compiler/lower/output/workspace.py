@@ -19,6 +19,7 @@ from sparsa.compiler.loop.loop_expressions import (
     Constant,
     Expression,
     Symbol,
+    Value,
     as_index,
     cast,
     equal,
@@ -49,6 +50,7 @@ class Workspace:
     marks: Expression
     keys: Expression
     # Only when values are computed:
+    identity: Expression  # what a total is between rows
     totals: Expression
     coordinates: Expression
     bits: Expression  # one for each coordinate
@@ -112,39 +114,43 @@ class Workspace:
         self.builder.store(self.totals, place, fold(self.totals[place]))
         self.builder.assign(self.terms, self.terms + 1)
 
-    def drain(self, append: Callable[[Expression, Expression], None]) -> None:
-        """Hands over each coordinate and total in order, and leaves the totals zero."""
-        builder = self.builder
+    def filtered(self, is_kept: Callable[[Expression, Expression], Expression]) -> Workspace:
+        """The row without the coordinates and totals that fail a test."""
+        builder, kept = self.builder, self.builder.variable(0, "kept")
+        with self._each_found() as (coordinate, place):
+            total = builder.let(self.totals[place], "total")
+            passes = is_kept(coordinate, total)
+            builder.store(self.totals, place, select(passes, total, self.identity))
+            builder.store(self.coordinates, kept, coordinate)
+            builder.assign(kept, kept + as_index(passes))
+        return replace(self, found=kept)
 
-        def take(coordinate: Expression, place: Expression) -> None:
-            append(coordinate, builder.let(self.totals[place], "total"))
-            builder.store(self.totals, place, 0)
+    def drain(self, append: Callable[[Expression, Expression], None]) -> None:
+        """Hands over each coordinate and total in order, and leaves the totals at the identity."""
 
         def by_sorting() -> None:
-            self._sort()
-            with builder.loop(0, self.found) as number:
-                coordinate = builder.let(self.coordinates[number], "coordinate")
-                take(coordinate, self._place(coordinate))
+            shell_sort(self.builder, self.found, self.coordinates)
+            self.drain_unsorted(append)
 
         # The bitmap costs a look at each of its upper words, which a short row of a wide matrix cannot repay.
         is_short = self.is_hashed | (self.found * self.found * 4 < (self.size >> 12) + 8)
-        builder.branch(is_short, by_sorting, lambda: self._scan_bits(lambda coordinate: take(coordinate, coordinate)))
+        self.builder.branch(is_short, by_sorting, lambda: self._scan_bits(lambda at: append(at, self._take(at))))
 
-    def _sort(self) -> None:
-        """Shell sort, with Knuth's gaps."""
-        builder, items = self.builder, self.coordinates
-        gap = builder.variable(1, "gap")
-        with builder.repeat(gap * 9 < self.found):
-            builder.assign(gap, gap * 3 + 1)
-        with builder.repeat(gap > 0):
-            with builder.loop(gap, self.found) as number:
-                item, hole = builder.let(items[number], "item"), builder.variable(number, "hole")
-                with builder.repeat(hole >= gap):
-                    builder.leave(items[hole - gap] <= item)
-                    builder.store(items, hole, items[hole - gap])
-                    builder.assign(hole, hole - gap)
-                builder.store(items, hole, item)
-            builder.assign(gap, gap // 3)
+    def drain_unsorted(self, append: Callable[[Expression, Expression], None]) -> None:
+        with self._each_found() as (coordinate, place):
+            append(coordinate, self._take(place))
+
+    @contextmanager
+    def _each_found(self) -> Iterator[tuple[Expression, Expression]]:
+        """Gives each coordinate of the row, and its place."""
+        with self.builder.loop(0, self.found) as number:
+            coordinate = self.builder.let(self.coordinates[number], "coordinate")
+            yield coordinate, self._place(coordinate)
+
+    def _take(self, place: Expression) -> Expression:
+        total = self.builder.let(self.totals[place], "total")
+        self.builder.store(self.totals, place, self.identity)
+        return total
 
     def _scan_bits(self, visit: Callable[[Expression], None]) -> None:
         builder = self.builder
@@ -170,28 +176,50 @@ class Workspace:
             yield bit
 
 
+def shell_sort(builder: Builder, count: Expression, keys: Expression, *companions: Expression) -> None:
+    """Sorts in place, with Knuth's gaps. The elements of the `companions` move with their keys."""
+    arrays, gap = (keys, *companions), builder.variable(1, "gap")
+    with builder.repeat(gap * 9 < count):
+        builder.assign(gap, gap * 3 + 1)
+    with builder.repeat(gap > 0):
+        with builder.loop(gap, count) as number:
+            items, hole = [builder.let(array[number], "item") for array in arrays], builder.variable(number, "hole")
+            with builder.repeat(hole >= gap):
+                builder.leave(keys[hole - gap] <= items[0])
+                for array in arrays:
+                    builder.store(array, hole, array[hole - gap])
+                builder.assign(hole, hole - gap)
+            for array, item in zip(arrays, items):
+                builder.store(array, hole, item)
+        builder.assign(gap, gap // 3)
+
+
 @contextmanager
-def open_workspace(frame: Frame, extent: Expression, distinct: Expression, element: Type | None) -> Iterator[Workspace]:
-    """`distinct` limits how many coordinates a row can have. Without an `element`, they are only counted."""
+def open_workspace(
+    frame: Frame, extent: Expression, distinct: Expression, identity: Expression | None
+) -> Iterator[Workspace]:
+    """`distinct` limits how many coordinates a row can have. Without an `identity`, they are only counted."""
     builder, status = frame.builder, frame.status
     is_hashed = builder.let((extent > heuristics.LARGEST_DIRECT_WORKSPACE) & (extent >> 3 > distinct), "is_hashed")
     size = builder.let(select(is_hashed, as_index(4) << 63 - unary("leading_zeros", distinct + 1), extent), "size")
-    computed = size if element else ZERO
+    computed, identity = (ZERO, ZERO) if identity is None else (size, identity)
     mapped = select(is_hashed, 0, computed)
-    arrays = [
-        (UINT32, size, "marks", True),
-        (INDEX, select(is_hashed, size, 0), "keys", False),
-        (element or INDEX, computed, "totals", True),
-        (INDEX, minimum(computed, distinct) + 1, "coordinates", False),
-        (UINT64, (mapped >> 6) + 1, "bits", True),
-        (UINT64, (mapped >> 12) + 1, "words", True),
+    arrays: list[tuple[Type, Expression, str, Value | None]] = [
+        (UINT32, size, "marks", 0),
+        (INDEX, select(is_hashed, size, 0), "keys", None),
+        (identity.type, computed, "totals", identity),
+        (INDEX, minimum(computed, distinct) + 1, "coordinates", None),
+        (UINT64, (mapped >> 6) + 1, "bits", 0),
+        (UINT64, (mapped >> 12) + 1, "words", 0),
     ]
-    buffers = [status.allocate(type, [length], name) for type, length, name, _ in arrays]
+    marks, keys, *others = buffers = [status.allocate(type, [length], name) for type, length, name, _ in arrays]
     with builder.when(status.ok):
-        for buffer, (_, length, _, starts_zero) in zip(buffers, arrays):
-            with builder.loop(0, length if starts_zero else 0) as place:
-                builder.store(buffer, place, 0)
+        for buffer, (_, length, _, initial) in zip(buffers, arrays):
+            if initial is not None:
+                with builder.loop(0, length) as place:
+                    builder.store(buffer, place, initial)
         row_mark, found = builder.variable(Constant(UINT32, 0), "row_mark"), builder.variable(0, "found")
-        yield Workspace(builder, is_hashed, size, row_mark, found, builder.variable(0, "terms"), *buffers)
+        terms = builder.variable(0, "terms")
+        yield Workspace(builder, is_hashed, size, row_mark, found, terms, marks, keys, identity, *others)
     for buffer in buffers:
         status.release(buffer)
