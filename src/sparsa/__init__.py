@@ -15,6 +15,7 @@ from sparsa.ops import methods as _methods  # noqa: F401  (it gives tensors thei
 from sparsa.ops.assembling import diags, from_coo, from_csr
 from sparsa.ops.creation import arange, dropout, full, ones, zeros
 from sparsa.ops.index_notation import compute, explain
+from sparsa.ops.keeping import keep, keep_top
 from sparsa.ops.linalg.solve import solve
 from sparsa.ops.lookups import embedding_bag, segment_max, segment_mean, segment_sum, take, upsample
 from sparsa.ops.products import einsum, matmul
@@ -167,6 +168,8 @@ __all__ = [
     "isinf",
     "isnan",
     "jit",
+    "keep",
+    "keep_top",
     "leaky_relu",
     "left_shift",
     "less",

@@ -12,6 +12,7 @@ from sparsa.compiler.graph.nodes import Compute, Node, Scan
 from sparsa.compiler.notation.expressions import Access, Operand, cast, everywhere, sparse_accesses, substitute
 from sparsa.compiler.notation.presence import masked, presence
 from sparsa.compiler.notation.promotion import double_dtype
+from sparsa.compiler.notation.selection import selection_of
 from sparsa.compiler.row_fusion import fuse_rows
 from sparsa.compiler.schedule.nest import Loop, Stage
 from sparsa.compiler.schedule.schedule import apply_steps
@@ -97,8 +98,10 @@ def initial_stage(node: Compute, part: int = 0) -> Stage:
 
 
 def has_epilogue(stage: Stage) -> bool:
+    """A selection takes each total as its workspace is drained, and so has none."""
     assert stage.reduction is not None
-    return stage.value not in (stage.reduction, masked(presence(stage.value), stage.reduction))
+    is_bare = stage.value in (stage.reduction, masked(presence(stage.value), stage.reduction))
+    return not is_bare and selection_of(stage.value) is None
 
 
 def separate_epilogue(node: Compute, stage: Stage) -> list[Compute]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from sparsa.array.type_aliases import ArrayResult, AxisLike, DeviceLike, DTypeLi
 from sparsa.compiler.formats.format import AnyFormat
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.ops import conversions, indexing, products, reductions, structural
+from sparsa.ops import conversions, indexing, keeping, products, reductions, structural
 from sparsa.ops.elementwise import ELEMENTWISE
 from sparsa.ops.in_place import apply_in_place, as_view
 from sparsa.ops.torch_protocol import TorchProtocol
@@ -331,6 +331,14 @@ class _Methods:
         """See `sparsa.min`."""
         _require_none(unused)
         return reductions.min(self, axis, keepdims, stored)
+
+    def keep(self: Any, condition: TensorLike) -> Tensor:
+        """The entries at which a condition holds. See `sparsa.keep`."""
+        return keeping.keep(self, condition)
+
+    def keep_top(self: Any, k: SupportsIndex, axis: SupportsIndex = -1) -> Tensor:
+        """The `k` largest stored entries along an axis. See `sparsa.keep_top`."""
+        return keeping.keep_top(self, k, axis)
 
     def conj(self: Any) -> ArrayResult:
         """The complex conjugate."""
