@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import string
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from sparsa.array.type_aliases import ArrayResult, TensorLike
-from sparsa.compiler.formats.format import AnyFormat, Composite, Format, as_format
+from sparsa.compiler.formats.format import AnyFormat, Composite, Format, as_format, is_dense
 from sparsa.compiler.notation.expressions import DType, Index, product_of, total
 from sparsa.compiler.notation.functions import FUNCTIONS
 from sparsa.compiler.notation.promotion import is_byte, promote
 from sparsa.dispatch.destinations import call_into
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.ops.semirings import Arithmetic, Semiring, checked_semiring
 from sparsa.tracing.terms import Term, kinds_of, typed
 from sparsa.tracing.trace import Trace
 from sparsa.tracing.tracer import Tracer
@@ -28,6 +30,7 @@ def einsum(
     format: str | AnyFormat | None = None,
     out: TensorLike | None = None,
     optimize: bool | str | Sequence[object] = True,
+    semiring: str | Semiring | None = None,
 ) -> ArrayResult:
     """Einstein summation, as in NumPy, for any mix of formats.
 
@@ -45,6 +48,8 @@ def einsum(
         Where to write the result, as for `matmul`.
     optimize
         Accepted as in NumPy, and ignored: partial products are always ordered to keep them small.
+    semiring
+        As for `matmul`. Its product takes the operands from left to right.
 
     Returns
     -------
@@ -61,12 +66,13 @@ def einsum(
         raise SparsaTypeError(f"einsum takes subscripts such as 'ij,jk->ik' first, not {type(spec).__name__}")
     if not 0 < len(operands) <= MAXIMUM_OPERANDS:
         raise SparsaValueError(f"einsum takes 1 to {MAXIMUM_OPERANDS} operands, not {len(operands)}")
-    if out is None:
-        return call(_einsum, (spec, checked_format(format)), operands)
-    return call_into(out, _einsum, (spec, checked_format(format)), operands, ())
+    static = spec, checked_format(format), checked_semiring(semiring)
+    return call(_einsum, static, operands) if out is None else call_into(out, _einsum, static, operands, ())
 
 
-def matmul(a: TensorLike, b: TensorLike, out: TensorLike | None = None) -> ArrayResult:
+def matmul(
+    a: TensorLike, b: TensorLike, out: TensorLike | None = None, *, semiring: str | Semiring | None = None
+) -> ArrayResult:
     """The matrix product, as in NumPy, for any mix of formats: SpMV, SpMM, SpGEMM or a dense product.
 
     An absent entry contributes nothing, even against infinity or NaN.
@@ -78,6 +84,9 @@ def matmul(a: TensorLike, b: TensorLike, out: TensorLike | None = None) -> Array
     out
         Where to write the result. It must have the result's shape, and a dtype that holds it without loss. A sparse
         `out` must also have its format and pattern.
+    semiring
+        Another sum and product: a `Semiring`, or a name such as "min_plus", "max_plus", "max_times" or "or_and". A
+        dense result holds the sum's identity where there was no term.
 
     Returns
     -------
@@ -90,8 +99,11 @@ def matmul(a: TensorLike, b: TensorLike, out: TensorLike | None = None) -> Array
     >>> sa.matmul(A, np.ones((3, 2)))
     array([[3., 3.],
            [3., 3.]])
+    >>> sa.matmul(A, np.array([5.0, 0, 1]), semiring="min_plus")
+    array([3., 3.])
     """
-    return call(_matmul, (), (a, b), "ab") if out is None else call_into(out, _matmul, (), (a, b), "ab")
+    static = (None if semiring is None else checked_semiring(semiring),)
+    return call(_matmul, static, (a, b), "ab") if out is None else call_into(out, _matmul, static, (a, b), "ab")
 
 
 def checked_format(format: object) -> str | None:
@@ -103,7 +115,7 @@ def checked_format(format: object) -> str | None:
     return str(format)
 
 
-def _matmul(trace: Trace, a: Tracer, b: Tracer) -> Tracer:
+def _matmul(trace: Trace, semiring: Semiring | None, a: Tracer, b: Tracer) -> Tracer:
     for operand in a, b:
         if not operand.ndim:
             raise SparsaValueError(f"matmul: {operand.name} is a scalar; multiply it with * instead")
@@ -115,14 +127,15 @@ def _matmul(trace: Trace, a: Tracer, b: Tracer) -> Tracer:
         )
     rows, columns = ["i"] * (a.ndim > 1), ["k"] * (b.ndim > 1)
     left, right, batch = (_batch_labels(rank - 2) for rank in (a.ndim, b.ndim, max(a.ndim, b.ndim)))
-    return _contract(trace, [a, b], [[*left, *rows, "j"], [*right, "j", *columns]], [*batch, *rows, *columns], None)
+    labels = [[*left, *rows, "j"], [*right, "j", *columns]]
+    return _contract(trace, [a, b], labels, [*batch, *rows, *columns], None, semiring)
 
 
 def _batch_labels(count: int) -> list[str]:
     return [f"batch{number}" for number in reversed(range(count))]
 
 
-def _einsum(trace: Trace, spec: str, format: str | None, *operands: Tracer) -> Tracer:
+def _einsum(trace: Trace, spec: str, format: str | None, semiring: Semiring | None, *operands: Tracer) -> Tracer:
     inputs, arrow, output = "".join(spec.split()).partition("->")
     terms = inputs.split(",")
     if len(terms) != len(operands):
@@ -131,9 +144,8 @@ def _einsum(trace: Trace, spec: str, format: str | None, *operands: Tracer) -> T
     used = [label for term in labels for label in term]
     batch = _batch_labels(len({label for label in used if len(label) > 1}))
     if not arrow:
-        return _contract(
-            trace, operands, labels, batch + sorted(c for c in used if len(c) == used.count(c) == 1), format
-        )
+        implicit = sorted(c for c in used if len(c) == used.count(c) == 1)
+        return _contract(trace, operands, labels, batch + implicit, format, semiring)
     before, ellipsis, after = _letters(spec, output)
     result = [*before, *(batch if ellipsis else ()), *after]
     if batch and not ellipsis:
@@ -142,7 +154,7 @@ def _einsum(trace: Trace, spec: str, format: str | None, *operands: Tracer) -> T
         if label not in used or result.count(label) > 1:
             cause = "is in no operand" if label not in used else "is repeated"
             raise SparsaValueError(f"einsum: in {spec!r}, the result's index {label!r} {cause}")
-    return _contract(trace, operands, labels, result, format)
+    return _contract(trace, operands, labels, result, format, semiring)
 
 
 def _letters(spec: str, term: str) -> tuple[str, str, str]:
@@ -170,7 +182,12 @@ def _product_dtype(terms: Sequence[Term]) -> DType:
 
 
 def _contract(
-    trace: Trace, operands: Sequence[Tracer], labels: Sequence[Sequence[str]], result: Sequence[str], format: str | None
+    trace: Trace,
+    operands: Sequence[Tracer],
+    labels: Sequence[Sequence[str]],
+    result: Sequence[str],
+    format: str | None,
+    semiring: Semiring | None,
 ) -> Tracer:
     indices: dict[Hashable, Index] = {}
     owners: dict[Hashable, Tracer] = {}
@@ -189,10 +206,14 @@ def _contract(
             if known is None or (known == 1 and size.example != 1):
                 indices[label], owners[label] = Index(label, size), operand
     terms = [operand.broadcast_at([indices[label] for label in own]) for operand, own in zip(operands, labels)]
-    dtype, summed = _product_dtype(terms), tuple(index for label, index in indices.items() if label not in result)
-    value = total(summed, product_of([term.as_type(dtype) for term in terms]))
-    return trace.define(
-        [indices[label] for label in result],
-        typed(value, all(term.kind is None for term in terms) and not summed),
-        format=None if format is None else as_format(format, len(result)),
-    )
+    summed = tuple(index for label, index in indices.items() if label not in result)
+    wanted = None if format is None else as_format(format, len(result))
+    if semiring is None:
+        dtype = _product_dtype(terms)
+        value = total(summed, product_of([term.as_type(dtype) for term in terms]))
+        term = typed(value, all(term.kind is None for term in terms) and not summed)
+    else:
+        arithmetic = Arithmetic(semiring)
+        term = arithmetic.total(summed, functools.reduce(arithmetic.multiply, terms))
+        term = arithmetic.dense(term) if wanted and is_dense(wanted) else term
+    return trace.define([indices[label] for label in result], term, format=wanted)

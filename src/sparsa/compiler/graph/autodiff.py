@@ -146,7 +146,8 @@ class _Backward:
     def _through_reduction(self, reduction: Reduce, seed: Expression, indices: Sequence[Index], node: Compute) -> None:
         body, graph = reduction.body, self.graph
         if rule := reduction.monoid.derivative:
-            mask, subscripts = node.source or ALWAYS, node.target.subscripts
+            subscripts = node.target.subscripts
+            mask = node.target if node.result.is_sparse else ALWAYS  # the source's subscripts may name a folded index
 
             def fold(monoid: Monoid, value: Any) -> Symbolic:
                 term = masked(presence(body), cast(value.expression, reduction.dtype))
@@ -158,7 +159,8 @@ class _Backward:
                     store(graph, masked(mask, Reduce(monoid, reduction.indices, term) if reduction.indices else term))
                 )
 
-            result = node.target if node.target.is_scatter else store(graph, masked(mask, reduction))
+            is_result = node.target.is_scatter or _core(node.value) == reduction
+            result = node.target if is_result else store(graph, masked(mask, reduction))
             seed = masked(both(presence(body), presence(seed)), evaluate_rule(rule, seed, result, body, fold))
         reached: dict[Expression, list[Expression]] = {}
         for leaf, cotangent in self._pull(body, seed):

@@ -65,9 +65,14 @@ def shared_format(format: AnyFormat, source: Sequence[Hashable], indices: Sequen
 
 
 def is_sparse_sum(reduction: Reduce) -> bool:
-    """Whether a sum is best kept sparse. Sparse times dense is dense, and so are the sums of a matrix's rows."""
+    """Inside an expression only a sum can be kept sparse, since what is absent reads as zero, which is its identity."""
+    return reduction.is_sum and has_sparse_result(reduction)
+
+
+def has_sparse_result(reduction: Reduce) -> bool:
+    """Whether a fold is best kept sparse. Sparse times dense is dense, and so are the sums of a matrix's rows."""
     formula, free = presence(reduction.body), free_indices(reduction)
-    if not reduction.is_sum or formula == ALWAYS or not free:
+    if formula == ALWAYS or not free:
         return False
     sparse = distinct_footprints(atoms(formula))
     if any(

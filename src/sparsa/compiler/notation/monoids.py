@@ -45,9 +45,40 @@ def _shared_by_ties(g: Value, y: Value, x: Value, fold: Fold) -> Value:
     return where(x.of("equal", y), g / fold(SUM, x.of("equal", y)), 0)
 
 
+def _other_factors(g: Value, y: Value, x: Value, fold: Fold) -> Value:
+    """The product of the other terms. Beside a second zero that is zero, but has a derivative."""
+    is_zero = x.of("equal", 0)
+    zeros, divisor = fold(SUM, is_zero), where(is_zero, 1, x)
+    other_zero = where(zeros.of("equal", 2), fold(SUM, where(is_zero, x, 0)) - x, 0)
+    return g * where(is_zero, fold(PRODUCT, divisor) * where(zeros.of("equal", 1), 1, other_zero), y / divisor)
+
+
+def _all_bits(dtype: DType) -> bool | int | float:
+    return -1 if dtype.kind == "i" else _limit(dtype, False)
+
+
+def _if_odd(x: Value, count: Value) -> Value:
+    return where(count.of("remainder", 2), x, 0)
+
+
 SUM = Monoid("sum", FUNCTIONS["add"], lambda dtype: 0, lambda x, count: count * x)
 MAX = Monoid("max", FUNCTIONS["maximum"], lambda dtype: _limit(dtype, True), lambda x, count: x, _shared_by_ties)
 MIN = Monoid("min", FUNCTIONS["minimum"], lambda dtype: _limit(dtype, False), lambda x, count: x, _shared_by_ties)
+PRODUCT = Monoid("prod", FUNCTIONS["multiply"], lambda dtype: 1, lambda x, count: x.of("power", count), _other_factors)
+ANY = Monoid("any", FUNCTIONS["logical_or"], lambda dtype: False, lambda x, count: x)
+ALL = Monoid("all", FUNCTIONS["logical_and"], lambda dtype: True, lambda x, count: x)
+
+# Each by the name of the function that it combines with.
+MONOIDS = {
+    monoid.combine.name: monoid
+    for monoid in (
+        *(SUM, MAX, MIN, PRODUCT, ANY, ALL),
+        Monoid("parity", FUNCTIONS["logical_xor"], lambda dtype: False, _if_odd),
+        Monoid("bits_in_any", FUNCTIONS["bitwise_or"], lambda dtype: 0, lambda x, count: x),
+        Monoid("bits_in_all", FUNCTIONS["bitwise_and"], _all_bits, lambda x, count: x),
+        Monoid("bit_parities", FUNCTIONS["bitwise_xor"], lambda dtype: 0, _if_odd),
+    )
+}
 
 
 class Total(NamedTuple):

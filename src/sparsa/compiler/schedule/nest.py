@@ -63,6 +63,11 @@ class Stage:
         return next(iter(outer_reductions(self.value)), None)
 
     @property
+    def identity(self) -> bool | int | float:
+        """What an element holds before anything is written to it."""
+        return self.reduction.monoid.identity(self.reduction.dtype) if self.reduction else 0
+
+    @property
     def term(self) -> Expression:
         """What the innermost loop evaluates."""
         return self.reduction.body if self.reduction else self.value

@@ -65,9 +65,9 @@ def check_bounds(frame: Frame, plan: Plan) -> None:
 
 def fill(frame: Frame, plan: Plan) -> None:
     """Sets the whole result to what it is where the loops do not go."""
-    operand, reduction = plan.stage.target.operand, plan.stage.reduction
+    operand = plan.stage.target.operand
     data, element = frame.buffers[operand].data, type_of(operand.dtype)
-    value = cast(Constant(arithmetic_type(element), reduction.identity.value if reduction else 0), element)
+    value = cast(Constant(arithmetic_type(element), plan.stage.identity), element)
     is_needed = equal(Ranges(frame, plan.stage).extent(plan.panels.variable, None), 0) if plan.panels else TRUE
     with frame.builder.when(is_needed):
         for_each_element(
