@@ -103,7 +103,7 @@ def _keep(trace: Trace, x: Tracer, condition: Tracer) -> TensorTracer:
         if any(footprint(access) == footprint(value) for access in sparse_accesses(holds)):  # each repeat has its own
             passed = trace.define(indices, typed(masked(value, apply("where", holds, value, Number(value.dtype, 0)))))
             value = Access(passed.operand, indices)
-    return selected(trace, x, indices, Selection(value, _undensified(trace.graph, holds)))
+    return selected(trace, indices, Selection(value, _undensified(trace.graph, holds)), adopts=x.kind is None)
 
 
 def largest(trace: Trace, axis: int, takes_absent: bool, x: Tracer, k: Tracer) -> TensorTracer:
@@ -113,15 +113,15 @@ def largest(trace: Trace, axis: int, takes_absent: bool, x: Tracer, k: Tracer) -
         raise SparsaTypeError("complex numbers have no largest; select by abs(x) or by the real part")
     selection = Selection(x.at(indices).expression, None, k.as_size("k"), takes_absent and x.is_sparse)
     order = indices if takes_absent else _stored_order(selection.value, indices)
-    return selected(trace, x, indices, selection, sorted(order, key=lambda index: index is along))
+    return selected(trace, indices, selection, sorted(order, key=lambda index: index is along), x.kind is None)
 
 
 def selected(
-    trace: Trace, x: Tracer, indices: Sequence[Index], selection: Selection, order: Sequence[Index] = ()
+    trace: Trace, indices: Sequence[Index], selection: Selection, order: Sequence[Index] = (), adopts: bool = False
 ) -> TensorTracer:
     """By default, the result is stored in the order of the value that is selected from."""
     result = keeping.keep(trace.graph, indices, selection, order or _stored_order(selection.value, indices))
-    return TensorTracer(trace, result, None if x.kind is None else result.dtype)
+    return TensorTracer(trace, result, None if adopts else result.dtype)
 
 
 def _stored_order(value: Expression, indices: Sequence[Index]) -> Sequence[Index]:
