@@ -74,12 +74,11 @@ class Model:
 @pytest.mark.parametrize(
     ("mistake", "kind", "advice"),
     [
-        (lambda A: A.toarray(), AttributeError, "use to_numpy"),
-        (lambda A: sa.jit(lambda A: A.data)(A), AttributeError, "use values"),
+        (lambda A: A.eliminate_zeros(), TypeError, r"A.keep\(A != 0\)"),
+        (lambda A: sa.jit(lambda A: A.setdiag(1))(A), TypeError, "sa.diags"),
         (lambda A: sa.asarray(A, np.float32), TypeError, "dtype='float32'"),
         (lambda A: sa.asarray(A, "float32"), ValueError, "dtype='float32'"),
         (lambda A: sa.jit(lambda model: model.weight)(Model(array(2))), TypeError, "model is of type Model.*static"),
-        (lambda A: sa.jit(lambda x: x.dot(x))(array(2, 2, 2)), ValueError, "dot and @ differ"),
         (lambda A: sa.jit(lambda x: x.squeeze(0))(array(2, 1)), ValueError, "its size is not 1"),
         (lambda A: sa.grad(lambda A, n: A.sum() * n, 1)(A, 3), TypeError, "argument 1 holds int64"),
         (lambda A: sa.arange(np.inf), ValueError, "finite"),
@@ -88,10 +87,6 @@ class Model:
 def test_an_error_says_what_to_write(mistake, kind, advice):
     with pytest.raises(kind, match=advice):
         mistake(sparse(3, 3)[0])
-
-
-def test_a_name_that_is_only_advice_is_no_attribute():
-    assert not hasattr(tensor := sparse(3, 3)[0], "toarray") and "toarray" not in dir(tensor)
 
 
 @pytest.mark.parametrize("format", ["dense", "nc16n4c", "(i, j) -> (j: dense, j - i: dense)"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import copy
 import copyreg
 import math
@@ -12,6 +13,7 @@ import numpy as np
 
 from sparsa.array import interop
 from sparsa.array.base import CURRENT_TRACE, ArrayBase
+from sparsa.array.printing import described
 from sparsa.array.scipy_operands import answer_to_scipy
 from sparsa.array.torch_values import TorchValues, is_learned, moved
 from sparsa.array.type_aliases import ArrayResult, AxisLike, DeviceLike, DTypeLike, ShapeLike, TensorLike
@@ -42,7 +44,6 @@ class Tensor(ArrayBase):
     """
 
     __slots__ = ("__weakref__", "_pattern", "_values")
-    __array_ufunc__ = None  # makes NumPy defer to the reflected operators, and not densify
     _pattern: Pattern
     _values: Values
 
@@ -278,6 +279,23 @@ class Tensor(ArrayBase):
         parts += [f"format={self.format.name or str(self.format)!r}", *["constant"] * values.is_constant]
         parts += [f"device={self.device!r}"] * (values.gpu is not None) + ["requires_grad=True"] * values.requires_grad
         return f"Tensor({', '.join(parts)})"
+
+    def __str__(self) -> str:
+        return contextvars.Context().run(described, self)  # so that a trace does not come to depend on what it prints
+
+    def __format__(self, specification: str) -> str:
+        return format(self._number(), specification) if specification else str(self)
+
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def _number(self) -> Any:
+        if self.ndim:
+            raise SparsaTypeError(f"only a 0-dimensional tensor is a number, and this has shape {self.shape}")
+        return self.item()
 
     def __copy__(self) -> Tensor:
         return Tensor._sharing(self._pattern, self._values)

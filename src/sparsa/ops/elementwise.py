@@ -36,7 +36,6 @@ class Element(ArrayBase):
     """Stands for one element inside `on`: a function of others, or with no function, an element of its operand."""
 
     __slots__ = ("function", "operands")
-    __array_ufunc__ = None  # makes NumPy defer to the reflected operators
 
     def __init__(self, function: str | None, operands: tuple[Any, ...]) -> None:
         self.function, self.operands = function, operands

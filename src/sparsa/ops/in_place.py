@@ -59,13 +59,17 @@ def _update(trace: Trace, operation: Operation, symbol: str, x: Any, y: Any) -> 
     overwrite(x, _in_form_of(trace, x, trace.tensor_of(operation(x, y)), symbol), symbol)
 
 
+def _advice(symbol: str) -> str:
+    return "use the result, and leave out= out" if symbol == "out" else f"write x = x {symbol} y"
+
+
 def _rank_of_kind(dtype: DType) -> int:
     return 4 if dtype.kind == "c" else 3 if is_inexact(dtype) else "bui".index(dtype.kind)
 
 
 def _in_form_of(trace: Trace, x: TensorTracer, result: TensorTracer, symbol: str) -> TensorTracer:
     """The result with the dtype, format and pattern of `x`, if it loses nothing but precision by that."""
-    graph, advice = trace.graph, f"write x = x {symbol} y"
+    graph, advice = trace.graph, _advice(symbol)
     if result.example_shape != x.example_shape:
         raise SparsaValueError(
             f"{symbol}= cannot change the shape {x.example_shape} to {result.example_shape}; {advice}"
@@ -80,14 +84,15 @@ def _in_form_of(trace: Trace, x: TensorTracer, result: TensorTracer, symbol: str
         dense = densified(graph, trace.define(indices, typed(element)).operand) if result.has_pattern else None
         new = TensorTracer(trace, dense) if dense else trace.define(indices, typed(element))
         return TensorTracer(trace, convert(graph, densified(graph, new.operand), x.format)) if x.has_pattern else new
-    if result.operand.structure is not x.operand.structure and not _has_entries_of(trace, x, result, symbol):
+    is_shared = result.operand.structure is x.operand.structure and (symbol != "out" or result.format == x.format)
+    if not is_shared and not _has_entries_of(trace, x, result, symbol):
         raise SparsaValueError(f"{symbol}= would change the tensor's pattern, which is fixed; {advice}")
     return trace.define(indices, typed(masked(Access(x.operand, indices), element)), format=public_format(x.operand))
 
 
 def _has_entries_of(trace: Trace, x: TensorTracer, result: TensorTracer, symbol: str) -> bool:
     """A union or an intersection with a pattern is that pattern if it has as many entries. Each call checks that."""
-    if not result.is_sparse or symbol == "@":
+    if not result.is_sparse or symbol in ("@", "out"):
         return False
     count, other = entry_count(trace, x), entry_count(trace, result)
     if count.example != other.example:
@@ -110,7 +115,7 @@ def overwrite(x: TensorTracer, new: TensorTracer, symbol: str) -> None:
         root = root.alias.base
     if root.owner is not None or root.trace is not CURRENT.get():
         owner = root.owner or "a value from outside"
-        raise at_users_line(f"a traced function cannot change {owner} in place. Write x = x {symbol} y.")
+        raise at_users_line(f"a traced function cannot change {owner} in place. {_advice(symbol).capitalize()}.")
     if root is not x:
         x.alias = None
         _spread(root, None)

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, SupportsIndex
+from typing import Any, Literal, NoReturn, SupportsIndex
 
 import numpy as np
 
 from sparsa.array.base import ArrayBase
-from sparsa.array.constructors import asarray
 from sparsa.array.devices import parse_device
+from sparsa.array.operands import NUMBER_TYPES
 from sparsa.array.tensor import Tensor
 from sparsa.array.type_aliases import ArrayResult, AxisLike, DeviceLike, DTypeLike, ShapeLike, TensorLike
 from sparsa.compiler.formats.format import AnyFormat
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.ops import conversions, indexing, keeping, products, reductions, structural
+from sparsa.ops import conversions, indexing, keeping, matrices, products, reductions, sorting, structural
 from sparsa.ops.elementwise import ELEMENTWISE
 from sparsa.ops.in_place import apply_in_place, as_view
+from sparsa.ops.numpy_protocols import array_function, array_ufunc, write_into
+from sparsa.ops.placement import as_program
+from sparsa.ops.scipy_methods import ScipyMethods, like
 from sparsa.ops.torch_protocol import TorchProtocol
+from sparsa.storage.checks import checked_integer
 from sparsa.storage.structure import checked_axis
 from sparsa.tracing import traced_entries
 from sparsa.tracing.number_arithmetic import combine
@@ -58,13 +63,9 @@ _BINARY = {
 }
 _COMPARISONS = {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
 _COMPARISONS |= {"eq": "equal", "ne": "not_equal"}
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "abs", "invert": "invert"}
 _OPERATOR_NAMES = {short: name for short, (name, _) in _BINARY.items()} | _COMPARISONS
-
-
-def function_for(ufunc: np.ufunc) -> Callable[..., Any] | None:
-    """Sparsa's function that does what one of NumPy's does."""
-    return products.matmul if ufunc is np.matmul else ELEMENTWISE.get(ufunc.__name__)
 
 
 def _on_numbers(name: str, pythons: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,6 +78,21 @@ def _on_numbers(name: str, pythons: Callable[..., Any], ours: Callable[..., Any]
 
 def _forward(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *others: function(self, *others)
+
+
+def _binary(function: Callable[[Any, Any], Any], reflection: str) -> Callable[[Any, Any], Any]:
+    """An object that is no array, and has the reflected operator, gets its turn."""
+
+    def method(self: Any, other: Any) -> Any:
+        try:
+            return function(self, other)
+        except SparsaTypeError:
+            is_array = hasattr(other, "__array__") or hasattr(other, "__len__") or type(other) in NUMBER_TYPES
+            if is_array or getattr(type(other), reflection, None) is getattr(object, reflection, None):
+                raise
+        return NotImplemented
+
+    return method
 
 
 def _reflected(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
@@ -104,7 +120,10 @@ def _add_operators() -> None:
             (ArrayBase, ours),
             (NumberTracer, _on_numbers(name, getattr(operator, f"__{short}__"), ours)),
         ):
-            setattr(kind, f"__{short}__", (_comparison if short in ("eq", "ne") else _forward)(function))
+            method = (
+                _forward(function) if short in _UNARY else _binary(function, f"__{_MIRRORED.get(short, 'r' + short)}__")
+            )
+            setattr(kind, f"__{short}__", _comparison(method) if short in ("eq", "ne") else method)
             if short in _BINARY:
                 setattr(kind, f"__r{short}__", _reflected(function))
     for short, (_, symbol) in _BINARY.items():
@@ -117,40 +136,37 @@ def _add_operators() -> None:
 _add_operators()
 
 
-class _Absent:
-    """A name that SciPy's users try first, which says what to use instead. A `__getattr__` would slow every call."""
+def _reduction(function: Callable[..., Any]) -> Callable[..., ArrayResult]:
+    """The method also takes NumPy's `out`, and `explicit`, which is SciPy's name for `stored`."""
+    signature = inspect.signature(function)
 
-    def __init__(self, advice: str) -> None:
-        self.advice = advice
+    def method(self: Any, *arguments: Any, out: Any = None, **keywords: Any) -> ArrayResult:
+        if keywords:
+            if "explicit" in keywords:
+                keywords["stored"] = keywords.pop("explicit")
+            if keywords.get("dtype", 0) is None:
+                del keywords["dtype"]
+            if unknown := keywords.keys() - signature.parameters.keys():
+                taken = ", ".join(list(signature.parameters)[1:])
+                raise SparsaTypeError(f"a tensor's {function.__name__} takes {taken} and out, and not {min(unknown)}")
+        result = function(self, *arguments, **keywords)
+        return result if out is None else write_into(out, result, "unsafe")
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, instance: object, owner: type) -> NoReturn:
-        raise AttributeError(f"a tensor has no attribute {self.name!r}; use {self.advice}")
-
-
-def _like(x: Any, result: Any) -> Any:
-    """A method of a dense tensor gives a tensor, where the function of the same name gives an array."""
-    return asarray(result) if isinstance(x, Tensor) and not isinstance(result, ArrayBase) else result
+    first, *others = signature.parameters.values()
+    last = inspect.Parameter("out", first.KEYWORD_ONLY, default=None)
+    method.__signature__ = signature.replace(parameters=[first.replace(name="self"), *others, last])  # type: ignore[attr-defined]
+    method.__doc__ = f"See `sparsa.{function.__name__}`."
+    return method
 
 
-def _require_none(keywords: dict[str, Any]) -> None:
-    """`np.sum(A)` passes `out=None`."""
-    for name, value in keywords.items():
-        if name != "out" or value is not None:
-            raise SparsaTypeError(f"a tensor's reductions take axis, keepdims, stored and dtype, and not {name}")
+for _name in ("sum", "mean", "max", "min", "cumsum"):
+    setattr(ArrayBase, _name, _reduction(getattr(reductions, _name)))
+_extend(ArrayBase)(ScipyMethods)
 
 
 @_extend(ArrayBase)
 class _Methods:
-    toarray, todense = _Absent("to_numpy()"), _Absent("to_numpy()")
-    tocsr, tocsc, tocoo = (_Absent(f'asformat("{name}"), or to_scipy()') for name in ("csr", "csc", "coo"))
-    indptr, indices, nonzero = (_Absent("coords, or to_scipy()") for _ in range(3))
-    data, multiply, diagonal = _Absent("values"), _Absent("A * B"), _Absent('sa.einsum("ii->i", A)')
-
-    def __dir__(self: Any) -> list[str]:
-        return [name for name in object.__dir__(self) if not isinstance(vars(ArrayBase).get(name), _Absent)]
+    __array_ufunc__, __array_function__ = array_ufunc, array_function
 
     def __divmod__(self: Any, other: Any) -> Any:
         return self // other, self % other
@@ -170,26 +186,53 @@ class _Methods:
     def __iter__(self: Any) -> Iterator[Any]:
         return (self[number] for number in range(len(self)))
 
-    def __array_function__(self: Any, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        """NumPy's tests of equality take an error in converting an operand for a difference, so they are run here."""
-        if function is np.array_equal or function is np.array_equiv:
-            return conversions.are_equal(function is np.array_equiv, *arguments, **keywords)
-        return function._implementation(*arguments, **keywords)
+    def __round__(self: Any, ndigits: int | None = None) -> Any:
+        rounded = self.round(ndigits or 0)
+        if self.ndim or ndigits is not None:
+            return rounded
+        return rounded.astype(np.int64) if isinstance(rounded, Tracer) else int(rounded)
+
+    @property
+    def real(self: Any) -> ArrayResult:
+        """See `sparsa.real`."""
+        return like(self, ELEMENTWISE["real"](self))
+
+    @property
+    def imag(self: Any) -> ArrayResult:
+        """See `sparsa.imag`."""
+        return like(self, ELEMENTWISE["imag"](self))
+
+    @property
+    def mT(self: Any) -> ArrayResult:
+        """The last two dimensions swapped."""
+        return self.swapaxes(-1, -2)
 
     @property
     def T(self: Any) -> ArrayResult:
         """The dimensions reversed. A tensor's values are shared, and a parameter's copied."""
         return self.transpose()
 
-    def transpose(self: Any, *axes: AxisLike | None) -> ArrayResult:
+    def transpose(self: Any, *order: AxisLike | None, axes: AxisLike | None = None, copy: bool = False) -> ArrayResult:
         """The dimensions in another order, with nothing copied: `csr` becomes `csc`. See `sparsa.transpose`."""
-        order: Any = axes[0] if len(axes) == 1 and (axes[0] is None or np.iterable(axes[0])) else axes or None
-        return structural.relabelled(self, order) if isinstance(self, Tensor) else structural.transpose(self, order)
+        given: Any = order[0] if len(order) == 1 and (order[0] is None or np.iterable(order[0])) else order or axes
+        result = structural.relabelled(self, given) if isinstance(self, Tensor) else structural.transpose(self, given)
+        return result.copy() if copy else result
 
-    def reshape(self: Any, *shape: ShapeLike) -> ArrayResult:
-        """The same elements in another shape, in C order. See `sparsa.reshape`."""
+    def swapaxes(self: Any, axis1: SupportsIndex, axis2: SupportsIndex) -> ArrayResult:
+        """Two dimensions exchanged. See `sparsa.transpose`."""
+        order, first, second = list(range(self.ndim)), checked_axis(axis1, self.ndim), checked_axis(axis2, self.ndim)
+        order[first], order[second] = second, first
+        return self.transpose(order)
+
+    def reshape(self: Any, *shape: ShapeLike, order: Literal["C", "F"] = "C", copy: bool | None = None) -> ArrayResult:
+        """The same elements in another shape, in C order or Fortran's. See `sparsa.reshape`."""
         sizes: Any = shape[0] if len(shape) == 1 else shape
-        return _like(self, structural.reshape(self, sizes))
+        if order == "F":
+            return self.T.reshape(tuple(sizes)[::-1] if np.iterable(sizes) else sizes, copy=copy).T
+        if order != "C":
+            raise SparsaValueError(f'order must be "C" or "F", not {order!r}')
+        result = like(self, structural.reshape(self, sizes))
+        return result.copy() if copy else result
 
     def ravel(self: Any) -> ArrayResult:
         """The elements in one dimension."""
@@ -239,7 +282,7 @@ class _Methods:
         >>> A.asformat("csc").values
         array([1., 3., 2.])
         """
-        return _like(self, conversions.asformat(self, format))
+        return like(self, conversions.asformat(self, format))
 
     def astype(self: Any, dtype: DTypeLike, *, copy: bool = True) -> ArrayResult:
         """The same pattern, with the values cast as NumPy casts them.
@@ -255,7 +298,7 @@ class _Methods:
         -------
         Tensor or ndarray
         """
-        return _like(self, conversions.astype(self, dtype, copy))
+        return like(self, conversions.astype(self, dtype, copy))
 
     def with_values(self: Any, values: TensorLike | None) -> ArrayResult:
         """The same pattern with other values, which are shared, not copied.
@@ -283,54 +326,27 @@ class _Methods:
         return conversions.copy(self)
 
     def dot(self: Any, other: TensorLike) -> ArrayResult:
-        """The same as `self @ other`; a dense tracer follows NumPy's `dot`. See `sparsa.matmul`."""
-        if isinstance(self, Tracer):
-            operand: Any = other
-            if not self.is_sparse and self.ndim > 1 and np.ndim(operand) > 2:
-                raise SparsaValueError("NumPy's dot and @ differ at these ranks; write @ or sa.einsum")
-            if not (self.ndim and np.ndim(operand)):
-                return self * other
-        return self @ other
+        """NumPy's `dot`, which for vectors and matrices is `self @ other`. See `sparsa.dot`."""
+        return matrices.dot(self, other)
 
-    def sum(
+    def diagonal(
         self: Any,
-        axis: AxisLike | None = None,
-        keepdims: bool = False,
-        stored: bool = False,
+        offset: SupportsIndex = 0,
+        axis1: SupportsIndex = 0,
+        axis2: SupportsIndex = 1,
         *,
-        dtype: DTypeLike | None = None,
-        **unused: None,
+        k: SupportsIndex | None = None,
     ) -> ArrayResult:
-        """See `sparsa.sum`."""
-        _require_none(unused)
-        return reductions.sum(self, axis, keepdims, stored, dtype=dtype)
+        """See `sparsa.diagonal`. `k` is SciPy's name for `offset`."""
+        return matrices.diagonal(self, offset if k is None else k, axis1, axis2)
 
-    def mean(
-        self: Any,
-        axis: AxisLike | None = None,
-        keepdims: bool = False,
-        stored: bool = False,
-        *,
-        dtype: DTypeLike | None = None,
-        **unused: None,
-    ) -> ArrayResult:
-        """See `sparsa.mean`."""
-        _require_none(unused)
-        return reductions.mean(self, axis, keepdims, stored, dtype=dtype)
+    trace = matrices.trace
 
-    def max(
-        self: Any, axis: AxisLike | None = None, keepdims: bool = False, stored: bool = False, **unused: None
-    ) -> ArrayResult:
-        """See `sparsa.max`."""
-        _require_none(unused)
-        return reductions.max(self, axis, keepdims, stored)
+    def conj(self: Any, copy: bool = True) -> ArrayResult:
+        """The complex conjugate. See `sparsa.conj`."""
+        return ELEMENTWISE["conj"](self) if self.dtype != bool else self.copy()
 
-    def min(
-        self: Any, axis: AxisLike | None = None, keepdims: bool = False, stored: bool = False, **unused: None
-    ) -> ArrayResult:
-        """See `sparsa.min`."""
-        _require_none(unused)
-        return reductions.min(self, axis, keepdims, stored)
+    conjugate = conj
 
     def keep(self: Any, condition: TensorLike) -> Tensor:
         """The entries at which a condition holds. See `sparsa.keep`."""
@@ -340,9 +356,30 @@ class _Methods:
         """The `k` largest stored entries along an axis. See `sparsa.keep_top`."""
         return keeping.keep_top(self, k, axis)
 
-    def conj(self: Any) -> ArrayResult:
-        """The complex conjugate."""
-        return ELEMENTWISE["conj"](self)
+    def nonzero(self: Any) -> tuple[ArrayResult, ...]:
+        """See `sparsa.nonzero`."""
+        return sorting.nonzero(self)
+
+    def clip(self: Any, min: TensorLike | None = None, max: TensorLike | None = None) -> ArrayResult:
+        """See `sparsa.clip`."""
+        return ELEMENTWISE["clip"](self, min, max)
+
+    def round(self: Any, decimals: int = 0) -> ArrayResult:
+        """The values rounded as NumPy rounds them, with the same pattern.
+
+        Parameters
+        ----------
+        decimals
+            How many digits to keep after the point. It may be negative.
+        """
+        return as_program(_rounded, [self], checked_integer(decimals, "decimals"))
+
+
+def _rounded(x: Any, decimals: int) -> Any:
+    rint, scale = ELEMENTWISE["rint"], 10.0 ** abs(decimals)
+    if decimals < 0:
+        return (rint(x / scale) * scale).astype(x.dtype)
+    return x.astype(x.dtype) if x.dtype.kind in "biu" else rint(x * scale) / scale
 
 
 @_extend(Tensor)
@@ -389,16 +426,6 @@ class _TracedMethods:
         # `x[1:] *= 2` changes a view, and then assigns it back.
         if not (isinstance(value, TensorTracer) and value.alias and indexing.is_view_at(value, self, key)):
             raise misuse("this assigns into a traced value", "Build a new one, with sa.where or sa.segment_sum.")
-
-    def __array_ufunc__(self: Any, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
-        """An array's own `+` or `@` comes here too, so the functions behind Python's operators are let through."""
-        name = {"absolute": "abs", "conjugate": "conj", "true_divide": "divide"}.get(ufunc.__name__, ufunc.__name__)
-        if method != "__call__" or keywords or name not in _OPERATOR_NAMES.values() or not (own := function_for(ufunc)):
-            advice = (
-                f"Use sa.{name} instead." if name in ELEMENTWISE and not keywords else "Use Sparsa's operators instead."
-            )
-            raise misuse(f"this gives np.{ufunc.__name__} a traced value", advice)
-        return own(*operands)
 
 
 _extend(Tensor)(TorchProtocol)

@@ -26,7 +26,7 @@ from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaError, SparsaIndexError, SparsaTypeError, SparsaValueError
 from sparsa.ops.dense_indexing import expanded_key
 from sparsa.ops.indexing import getitem
-from sparsa.ops.methods import function_for
+from sparsa.ops.numpy_functions import UFUNCS
 from sparsa.optim import table_programs
 from sparsa.optim.host_memory import HostMemory
 from sparsa.optim.shared_memory import PrivateMemory, SharedMemory, count_holders, shared_memory
@@ -431,7 +431,7 @@ class Parameter(ParameterBase):
         if isinstance(other, numbers.Real) and name != "matmul" and self.device == "cpu":
             self._apply_number(getattr(np, name), other)
             return self
-        result = self.__array_ufunc__(getattr(np, name), "__call__", self, other)
+        result = UFUNCS[name](self, other)
         if tuple(result.shape) != self.shape:
             raise SparsaValueError(f"a parameter of shape {self.shape} cannot hold a result of {tuple(result.shape)}")
         self[...] = result.asformat("dense") if isinstance(result, Tensor) else result
@@ -484,16 +484,6 @@ class Parameter(ParameterBase):
         if copy is False:
             raise SparsaValueError("a parameter is always copied, since its own array may be out of date")
         return np.asarray(self.to_numpy(), dtype)
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
-        """An array's own `@` comes here too, so NumPy gets a copy only for what Sparsa has no operator for."""
-        if trace := CURRENT.get():
-            return trace.lift(self).__array_ufunc__(ufunc, method, *operands, **keywords)
-        if method == "__call__" and not keywords and (own := function_for(ufunc)):
-            return own(*operands)
-        if any(isinstance(written, Parameter) for written in (*keywords.get("out", ()), *operands[: method == "at"])):
-            raise SparsaTypeError("NumPy cannot write into a parameter; assign to it, as in p[:] = values")
-        return getattr(ufunc, method)(*(o.to_numpy() if isinstance(o, Parameter) else o for o in operands), **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parameter, (self.to_numpy(),)

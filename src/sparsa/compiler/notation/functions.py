@@ -190,6 +190,10 @@ define("arccosh", 1, "never", inexact, "The inverse hyperbolic cosine.", _librar
         derivative=lambda g, y, x: g * (x * x - 1).of("rsqrt"))
 define("arctanh", 1, "all", inexact, "The inverse hyperbolic tangent.", _library("atanh"), _library("atanh"),
         derivative=lambda g, y, x: g / (1 - x * x))
+define("deg2rad", 1, "all", inexact, "Degrees to radians.", lambda builder, x: x * (math.pi / 180),
+        derivative=lambda g, y, x: g * (math.pi / 180))
+define("rad2deg", 1, "all", inexact, "Radians to degrees.", lambda builder, x: x * (180 / math.pi),
+        derivative=lambda g, y, x: g * (180 / math.pi))
 
 # Activations
 define("erf", 1, "all", inexact, "The error function.", mathematics.erf,
