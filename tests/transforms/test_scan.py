@@ -123,7 +123,7 @@ def test_a_bad_id_inside_a_loop():
         ((lambda c, x: (c[1:], None), array(3), array(4)), "shape"),
         ((lambda c, x: ((c, c), None), array(3), array(4)), "nested"),
         ((lambda c, x: (c * x, None), array(3, dtype="f4"), array(4)), "float32"),
-        ((lambda c, x: (c, None), TENSOR, array(4)), "dense"),
+        ((lambda c, x: (c + 1, None), TENSOR, array(4)), "sparse, and then dense"),
         ((lambda c, x: (c, None), array(3)), "length"),
         ((lambda c, x: (c, None), array(3), array(4), 5), "length"),
         ((lambda c, x: (c, None), array(3), None, -1), "negative"),

@@ -13,7 +13,7 @@ from sparsa.autotune.measuring import OnBackend
 from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.graph.format_changes import Convert
 from sparsa.compiler.graph.indirect import BoundsCheck
-from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
+from sparsa.compiler.graph.nodes import Compute, ControlFlow, Graph, Node, Scan
 from sparsa.compiler.graph.views import View, store_views
 from sparsa.compiler.notation.expressions import Extent, Operand, subexpressions
 from sparsa.compiler.notation.sizes import Size
@@ -98,21 +98,27 @@ def operand_values(graph: Graph, flat: Sequence[Any], patterns: Sequence[Pattern
 
 
 def _evaluate(graph: Graph, values: Values, run: Callable[[Sequence[Operand]], Any], backend: Backend) -> None:
-    read = (operand for node in graph.nodes if isinstance(node, Compute | Scan) for operand in node.operands)
+    read = (operand for node in graph.nodes if isinstance(node, Compute | ControlFlow) for operand in node.operands)
     if wanted := [operand for operand in dict.fromkeys(read) if operand not in values]:
         for operand, value in zip(wanted, run(wanted)):
             values[operand] = (
                 value if operand.has_values or not isinstance(value, Stored) else value._replace(values=None)
             )
-    for loop in (node for node in graph.nodes if isinstance(node, Scan) and node.steps.example):
-        # The sizes of a pattern that the body builds are not known out here.
-        if all(
-            isinstance(n, BoundsCheck | View | Convert) or (isinstance(n, Compute) and not n.assembles)
-            for n in loop.body.nodes
-        ):
-            values.update((link.inner, values[link.outer]) for link in loop.carries)
-            values.update((link.inner, np.array(values[link.outer][-loop.reverse])) for link in loop.slices)
-            _evaluate(loop.body, values, functools.partial(_run_nodes, loop.body.nodes, values, backend), backend)
+    for flow in (node for node in graph.nodes if isinstance(node, ControlFlow)):
+        if isinstance(flow, Scan):
+            sequences = [values[link.outer] for link in flow.slices]
+            if not (flow.steps.example and all(isinstance(own, np.ndarray) and len(own) for own in sequences)):
+                continue
+            values.update((link.inner, values[link.outer]) for link in flow.carries)
+            values.update((link.inner, np.array(own[-flow.reverse])) for link, own in zip(flow.slices, sequences))
+        # A check may fail in work that the call would not have reached.
+        plain = BoundsCheck | View | Convert if isinstance(flow, Scan) and not flow.stop else View | Convert
+        for body in flow.bodies:
+            # The sizes of a pattern that the body builds or carries are not known out here.
+            if not any(given.structure for given in flow.parameters) and all(
+                isinstance(n, plain) or (isinstance(n, Compute) and not n.assembles) for n in body.nodes
+            ):
+                _evaluate(body, values, functools.partial(_run_nodes, body.nodes, values, backend), backend)
 
 
 def _run_nodes(nodes: Sequence[Node], values: Values, backend: Backend, outputs: Sequence[Operand]) -> Any:

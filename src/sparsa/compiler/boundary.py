@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from sparsa.compiler.graph.callbacks import Adopt, HostCallback
-from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan, SizeRule
+from sparsa.compiler.graph.nodes import Compute, ControlFlow, Graph, Node, SizeRule
 from sparsa.compiler.graph.passes.split_conversions import PermuteValues
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.notation.sizes import Size
@@ -104,12 +104,14 @@ def _origins(nodes: Iterable[Node]) -> Iterable[tuple[Operand, Origin]]:
             yield from ((result, result.pattern_owner) for result in node.results if result.pattern_owner)
 
 
-def _with_adoptions(nodes: Sequence[Node], adopted: set[Operand]) -> list[Node]:
+def _with_adoptions(nodes: Sequence[Node], adopted: set[Operand], parameters: Sequence[Operand] = ()) -> list[Node]:
     """Python takes over a pattern that it will need as soon as that is built, and so exactly once."""
-    rewritten: list[Node] = []
+    rewritten: list[Node] = [Adopt((), (given,)) for given in parameters if given in adopted]
     for node in nodes:
-        if isinstance(node, Scan):
-            node = replace(node, body=replace(node.body, nodes=_with_adoptions(node.body.nodes, adopted)))
+        if isinstance(node, ControlFlow):
+            node = node.with_bodies(
+                [replace(body, nodes=_with_adoptions(body.nodes, adopted, node.parameters)) for body in node.bodies]
+            )
         rewritten.append(node)
         rewritten += (Adopt((), (made,)) for made in node.results if made in adopted)
     return rewritten

@@ -16,7 +16,7 @@ from sparsa.compiler.schedule.nest_printer import format_assignment, format_nest
 from sparsa.compiler.schedule.schedule import Schedule
 from sparsa.compiler.schedule.sequence import Nest
 from sparsa.compiler.scheduled_program import Program
-from sparsa.compiler.scheduling import Repeat, Step
+from sparsa.compiler.scheduling import ScheduledFlow, Step
 from sparsa.storage.pattern import Pattern
 
 
@@ -77,8 +77,9 @@ class Explanation:
                 yield str(self.kernels[-1])
             elif not isinstance(step, Adopt):
                 yield step.describe() + "  # run from Python" * isinstance(step, HostCallback)
-            if isinstance(step, Repeat):
-                yield from (textwrap.indent(line, "    ") for line in self._describe(step.steps))
+            for number, body in enumerate(step.bodies if isinstance(step, ScheduledFlow) else ()):
+                yield from ["else"] * number
+                yield from (textwrap.indent(line, "    ") for line in self._describe(body))
 
     @property
     def loops(self) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.formats.format import Composite, parts_of
-from sparsa.compiler.graph.nodes import Compute, Node, Scan
+from sparsa.compiler.graph.nodes import Compute, ControlFlow, Node
 from sparsa.compiler.notation.expressions import Access, Operand, cast, everywhere, sparse_accesses, substitute
 from sparsa.compiler.notation.presence import masked, presence
 from sparsa.compiler.notation.promotion import double_dtype
@@ -23,24 +23,24 @@ from sparsa.compiler.schedule.summation import scatters_single_values
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat(Node):
-    """A loop, with its body scheduled."""
+class ScheduledFlow(Node):
+    """A loop or a branch, with the steps of each of its bodies."""
 
     makes = ()
 
-    loop: Scan
-    steps: Sequence[Step]
+    node: ControlFlow
+    bodies: Sequence[Sequence[Step]]
 
     @functools.cached_property
     def operands(self) -> tuple[Operand, ...]:
-        return self.loop.operands
+        return self.node.operands
 
     @property
     def writes(self) -> tuple[Operand, ...]:
-        return self.loop.writes
+        return self.node.writes
 
     def describe(self) -> str:
-        return self.loop.describe()
+        return self.node.describe()
 
 
 Step = Nest | Node
@@ -62,8 +62,8 @@ def _scheduled(nodes: Sequence[Node], backend: Backend) -> Iterator[Scheduled | 
         backend.require(node)
         if isinstance(node, Compute):
             yield from schedule_computation(node, backend)
-        elif isinstance(node, Scan):
-            yield Repeat(node, schedule_nodes(node.body.nodes, node.body.outputs, backend))
+        elif isinstance(node, ControlFlow):
+            yield ScheduledFlow(node, [schedule_nodes(body.nodes, body.outputs, backend) for body in node.bodies])
         else:
             yield node
 

@@ -1,8 +1,10 @@
-"""The trace of a loop's body."""
+"""The trace of a loop's body, or of a branch."""
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
+from sparsa.compiler.notation.expressions import Operand
 from sparsa.tracing.trace import Trace
 from sparsa.tracing.tracer import TensorTracer, Tracer
 
@@ -10,9 +12,10 @@ from sparsa.tracing.tracer import TensorTracer, Tracer
 class BodyTrace(Trace):
     """Whatever the body uses without having made it is a value of the `outer` trace, which it reads directly."""
 
-    def __init__(self, outer: Trace) -> None:
+    def __init__(self, outer: Trace, given: Collection[Operand] = ()) -> None:
+        """It is `given` the carries and slices."""
         super().__init__(outer.graph.nested())
-        self.outer = outer
+        self.outer, self.given = outer, given
 
     @property
     def root(self) -> Trace:
@@ -24,5 +27,5 @@ class BodyTrace(Trace):
         borrowed = copy.copy(self.outer.lift(value, name))
         borrowed.trace = self
         if isinstance(borrowed, TensorTracer):
-            borrowed.alias, borrowed.views, borrowed.owner = None, [], "a value from outside the loop"
+            borrowed.alias, borrowed.views, borrowed.owner = None, [], "a value from outside the loop or branch"
         return borrowed

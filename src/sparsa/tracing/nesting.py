@@ -1,4 +1,4 @@
-"""Limits on how deep `jit`, `grad` and `scan` may lie inside themselves."""
+"""Limits on how deep `jit`, `grad`, loops and branches may lie inside themselves."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from typing import ParamSpec, TypeVar
 from sparsa.errors import NestingError
 
 # Each gradient of a gradient is several times as large as the last.
-DEEPEST = {"jit": 64, "grad": 8, "scan": 16}
+DEEPEST = {"jit": 64, "grad": 8, "scan": 16, "while_loop": 16, "cond": 32}
 _OPEN: ContextVar[tuple[str, ...]] = ContextVar("sparsa_nesting", default=())
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -51,8 +51,8 @@ def _example_pattern(trace: Trace, operand: Operand) -> Pattern | None:
         return example
     if isinstance(trace, BodyTrace):
         root = pattern_root(Access(operand, everywhere(operand))).operand
-        is_outside = not any(root in node.results for node in graph.nodes) and len(root.shape) == len(operand.shape)
-        return _example_pattern(trace.outer, root) if is_outside else None
+        is_own = root in trace.given or any(root in node.results for node in graph.nodes)
+        return None if is_own or len(root.shape) != len(operand.shape) else _example_pattern(trace.outer, root)
     if graph.example_arguments is None or not trace.is_on_cpu:
         return None
     flat: list[Any] = []

@@ -9,14 +9,14 @@ from sparsa.backends.cpu.arguments import Arguments
 from sparsa.backends.cpu.fused_rows import write_by_rows
 from sparsa.backends.cpu.realign import realigned
 from sparsa.backends.cpu.runtime.calling_convention import ARGUMENT, INTEGER, NOTHING, Caller, Words
-from sparsa.backends.cpu.scan_loop import Temporary, repeat
+from sparsa.backends.cpu.scan_loop import Temporary, branch, repeat
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.boundary import Interface
 from sparsa.compiler.graph.assertions import Assert
 from sparsa.compiler.graph.callbacks import Adopt, HostCallback
 from sparsa.compiler.graph.grouping import Bags, Compress, GroupBy, Offsets
 from sparsa.compiler.graph.indirect import BoundsCheck
-from sparsa.compiler.graph.nodes import Node
+from sparsa.compiler.graph.nodes import Cond, Node, Scan
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.graph.splices import Splice
 from sparsa.compiler.graph.views import View
@@ -31,7 +31,7 @@ from sparsa.compiler.lower.step_emitter import Lowerings, StepEmitter, result_la
 from sparsa.compiler.notation.expressions import INDEX_DTYPE, DType, Operand
 from sparsa.compiler.schedule.sequence import Nest
 from sparsa.compiler.schedule.space import part_format
-from sparsa.compiler.scheduling import Repeat, Step
+from sparsa.compiler.scheduling import ScheduledFlow, Step
 
 LOWERINGS = Lowerings("cpu")
 LOWERINGS.register(BoundsCheck, id_checks.check_range)
@@ -82,20 +82,31 @@ class CpuEmitter(StepEmitter):
     def _elements(self, steps: Sequence[Step]) -> Expression:
         """About how many the steps write."""
         results = (result for step in steps if isinstance(step, Nest) for result in step.results)
-        return sum(
-            (self.frame.value_count(r) for r in results if r.structure is None and self.frame.knows(*r.shape)), ZERO
-        )
+        bodies = (body for step in steps if isinstance(step, ScheduledFlow) for body in step.bodies)
+        counts = (self.frame.value_count(r) for r in results if r.structure is None and self.frame.knows(*r.shape))
+        return sum((*counts, *map(self._elements, bodies)), ZERO)
 
     def emit(self, node: Node) -> None:
         if isinstance(node, HostCallback):
             self._call_back(node)
-        elif isinstance(node, Repeat):
-            frame, loop = self.frame, node.loop
-            work = sum((frame.value_count(operand) for operand in loop.borrowed), self._elements(node.steps))
-            temporaries = [own for own in _temporaries(frame, node.steps) if own.operand not in loop.body.outputs]
-            repeat(self.caller, self, loop, temporaries, work, lambda: self.run(node.steps, loop.body.outputs))
+        elif isinstance(node, ScheduledFlow):
+            self._control_flow(node)
         else:
             super().emit(node)
+
+    def _control_flow(self, flow: ScheduledFlow) -> None:
+        frame, node, steps = self.frame, flow.node, flow.bodies[0]
+
+        def run_body(number: int = 0) -> None:
+            self.run(flow.bodies[number], node.bodies[number].outputs)
+
+        if isinstance(node, Cond):
+            branch(self, node, run_body)
+            return
+        assert isinstance(node, Scan)
+        work = sum((frame.value_count(operand) for operand in node.borrowed), self._elements(steps))
+        temporaries = [own for own in _temporaries(frame, steps) if own.operand not in node.body.outputs]
+        repeat(self.caller, self, node, temporaries, work, run_body)
 
     def launch(self, nest: Nest) -> None:
         frame, plans = self.frame, nest.plans

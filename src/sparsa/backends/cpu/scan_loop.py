@@ -1,28 +1,26 @@
-"""Lowers a loop over a run of kernels. Steps allocate nothing whose size is known beforehand.
+"""Lowers loops and branches over runs of kernels. A loop's steps allocate nothing whose size is known beforehand.
 
-Each carry has two buffers that take turns, slices are read in place, and stacked outputs are written in place.
+Each dense carry has two buffers that take turns, slices are read in place, and stacked outputs are written in place.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from sparsa import heuristics
+from sparsa.backends.cpu.held_buffers import GrowingStack, Slot, hand_over, read_slice
 from sparsa.backends.cpu.runtime.calling_convention import Caller
-from sparsa.backends.cpu.runtime.failures import UNEVEN_STACK, is_null
-from sparsa.compiler.graph.nodes import Scan
+from sparsa.backends.cpu.runtime.failures import UNEVEN_STACK
+from sparsa.compiler.graph.nodes import Cond, Link, Scan
 from sparsa.compiler.loop.loop_expressions import (
-    Constant,
     Expression,
-    Symbol,
     as_index,
     call,
     equal,
     minimum,
     not_equal,
-    offset,
-    product,
     select,
 )
 from sparsa.compiler.loop.types import ADDRESS, type_of
@@ -30,6 +28,7 @@ from sparsa.compiler.lower.binding import Binder
 from sparsa.compiler.lower.frame import Buffer, Frame
 from sparsa.compiler.notation.expressions import Operand
 
+_ENDLESS = 1 << 62
 _MANY = 1 << 30  # counts are capped at this, so that their product cannot overflow
 
 
@@ -52,56 +51,99 @@ def repeat(
 ) -> None:
     """`work` is about how many elements a step touches."""
     frame, outputs = binder.frame, loop.body.outputs
-    builder, count, steps = frame.builder, len(loop.carries), frame.size(loop.steps)
-    buffers, places = dict(frame.buffers), dict(frame.places)
+    builder, count = frame.builder, len(loop.carries)
+    steps = as_index(_ENDLESS) if loop.stop else frame.size(loop.steps)
+    places = dict(frame.places)
     reserved = _reserve(frame, temporaries)
-    turns = [[_allocate(frame, link.outer) for _ in range(2)] for link in loop.carries]
-    stacks = [_Stack(binder, *pair) for pair in zip(loop.results[count:], outputs[count:])]
+    turns = {
+        link: [_allocate(frame, link.outer) for _ in range(2)] for link in loop.carries if not link.outer.is_sparse
+    }
+    slots = {link: Slot(frame, link.outer) for link in loop.carries if link.outer.is_sparse}
+    ends = dict(zip(loop.carries, outputs))
+    hand_over(frame, [*slots.values()], [link.outer for link in slots], list(frame.owned))
+    stacks = [_Stack(binder, loop, *pair) for pair in zip(loop.results[count:], outputs[count:])]
     caller.leave_if_failed()
-    work = builder.let(minimum(work, _MANY), "work")
+    work = builder.let(_MANY if slots else minimum(work, _MANY), "work")  # a pattern may grow to any size
     caller.detach_for(minimum(steps, _MANY) * (work + 16))
-    for link, (first, _) in zip(loop.carries, turns):
+    for link, (first, _) in turns.items():
         _copy(frame, first, frame.buffers[link.outer].data, link.outer)
 
-    def turn(pair: Sequence[Expression], step: Expression) -> Expression:
-        return builder.let(select(equal(step & 1, 0), *pair), "carry")
+    def turn(link: Link, step: Expression) -> Expression:
+        return builder.let(select(equal(step & 1, 0), *turns[link]), "carry")
 
     period = builder.let(select(work < heuristics.SMALL_STEP, heuristics.SMALL_STEPS_BETWEEN_SIGNALS - 1, 0), "period")
     taken = builder.variable(0, "taken")
-    with builder.loop(0, steps, name="step") as step, binder.size_scope():
-        for link, pair in zip(loop.carries, turns):
-            if link.stops:
-                builder.leave(not_equal(as_index(turn(pair, step)[0]), 0))
+    with builder.loop(0, steps, name="step") as step:
+        if loop.stop:
+            builder.leave(not_equal(as_index(turn(loop.stop, step)[0]), 0))
         builder.assign(taken, step + 1)
         with builder.when(equal(step & period, 0)):
             caller.poll()
-        row = builder.let(steps - 1 - step if loop.reverse else step, "row")
-        for link, pair, output in zip(loop.carries, turns, outputs):
-            frame.buffers[link.inner] = Buffer(turn(pair, step), frame.packed_strides(link.outer))
-            frame.places[output] = turn(pair, step + 1)
-        for link in loop.slices:
-            data, strides = frame.buffers[link.outer].data, frame.packed_strides(link.outer)
-            frame.buffers[link.inner] = Buffer(builder.let(offset(data, row * strides[0]), "slice"), strides[1:])
-        for stack in stacks:
-            stack.before_step(row)
-        outside = list(frame.owned)
-        run_step()
-        for stack in stacks:
-            stack.after_step(step, row, steps)
-        for buffer in [buffer for buffer in frame.owned if not any(buffer is other for other in outside)]:
-            frame.release(buffer)
+        with _scope(binder) as outside:
+            row = builder.let(steps - 1 - step if loop.reverse else step, "row")
+            for link in turns:
+                frame.buffers[link.inner] = Buffer(turn(link, step), frame.packed_strides(link.outer))
+                frame.places[ends[link]] = turn(link, step + 1)
+            for link, slot in slots.items():
+                slot.read(link.inner)
+            for link in loop.slices:
+                read_slice(frame, link.outer, row, link.inner)
+            for stack in stacks:
+                stack.before_step(row)
+            binder.derive_sizes(after_work=False)
+            run_step()
+            for stack in stacks:
+                stack.after_step(step)
+            hand_over(frame, [*slots.values()], [ends[link] for link in slots], outside)
         builder.leave(~frame.status.ok)
 
-    frame.buffers, frame.places = buffers, places
-    for result, pair in zip(loop.results, turns):
-        last, other = turn(pair, taken), turn(pair, taken + 1)
+    frame.places = places
+    for link, result in zip(loop.carries, loop.results):
+        if link in slots:
+            slots[link].read(result, takes=True)
+            continue
+        last, other = turn(link, taken), turn(link, taken + 1)
         frame.status.release(other)
-        frame.owned = [last, *(buffer for buffer in frame.owned if not any(buffer is own for own in pair))]
+        frame.owned = [last, *(buffer for buffer in frame.owned if not any(buffer is own for own in turns[link]))]
         frame.buffers[result] = Buffer(last, frame.packed_strides(result))
     for buffer in reserved:
         frame.release(buffer)
+    if loop.stop and stacks:
+        binder.bind_size(loop.steps, builder.let(taken, "steps"))
     for stack in stacks:
         stack.finish()
+
+
+def branch(binder: Binder, node: Cond, run_branch: Callable[[int], None]) -> None:
+    frame, builder = binder.frame, binder.frame.builder
+    binder.leave_if_failed()
+    slots = [Slot(frame, result) for result in node.results]
+    late = {size: builder.variable(0, "size") for r in node.results for size in r.shape if not frame.knows(size)}
+
+    def run(number: int) -> None:
+        with _scope(binder) as outside:
+            run_branch(number)
+            hand_over(frame, slots, node.branches[number].outputs, outside)
+            for size, variable in late.items():
+                builder.assign(variable, frame.size(size))
+
+    builder.branch(not_equal(as_index(frame.buffers[node.predicate].data[0]), 0), lambda: run(0), lambda: run(1))
+    for size, variable in late.items():
+        binder.bind_size(size, builder.let(variable, "size"))
+    for slot, result in zip(slots, node.results):
+        slot.read(result, takes=True)
+
+
+@contextmanager
+def _scope(binder: Binder) -> Iterator[list[Expression]]:
+    """What a block allocates is released at its end, and what it learns is forgotten. Gives what was owned before."""
+    frame = binder.frame
+    buffers, outside = dict(frame.buffers), list(frame.owned)
+    with binder.size_scope():
+        yield outside
+    for buffer in [buffer for buffer in frame.owned if not any(buffer is other for other in outside)]:
+        frame.release(buffer)
+    frame.buffers = buffers
 
 
 def _allocate(frame: Frame, operand: Operand) -> Expression:
@@ -130,49 +172,44 @@ def _reserve(frame: Frame, temporaries: Sequence[Temporary]) -> list[Expression]
 
 
 class _Stack:
-    """A stacked output. If a step works out its shape, from a pattern, the first step allocates it."""
+    """A stacked output. It is written in place, or else grows, if only the steps can tell its size."""
 
-    def __init__(self, binder: Binder, result: Operand, output: Operand) -> None:
+    def __init__(self, binder: Binder, loop: Scan, result: Operand, output: Operand) -> None:
         frame = binder.frame
-        self.binder, self.frame, self.result, self.output = binder, frame, result, output
+        self.binder, self.frame, self.loop, self.result, self.output = binder, frame, loop, result, output
         self.late = {size: frame.builder.variable(0, "size") for size in output.shape if not frame.knows(size)}
-        if self.late:
-            self.data: Expression = frame.builder.variable(Constant(type_of(result.dtype).pointer, 0), result.name)
-            frame.owned.append(self.data)
-        else:
-            self.data = _allocate(frame, result)
-
-    def _slice(self, row: Expression) -> Expression:
-        return self.frame.builder.let(offset(self.data, row * product(self.frame.shape(self.output))), "stacked")
+        self.growing = GrowingStack(frame, result) if self.late or loop.stop or output.is_sparse else None
+        if not self.growing:
+            frame.allocate_array(result)
 
     def before_step(self, row: Expression) -> None:
-        if not self.late:
-            self.frame.places[self.output] = self._slice(row)
+        if not self.growing:
+            read_slice(self.frame, self.result, row, self.output)
+            self.frame.places[self.output] = self.frame.buffers.pop(self.output).data
 
-    def after_step(self, step: Expression, row: Expression, steps: Expression) -> None:
+    def after_step(self, step: Expression) -> None:
         frame, builder = self.frame, self.frame.builder
-        if not self.late:
-            return
-        with builder.when(equal(step, 0)):
-            self._make_room([steps, *frame.shape(self.output)])
-            for size, variable in self.late.items():
-                builder.assign(variable, frame.size(size))
         for size, variable in self.late.items():
-            with builder.when(~equal(variable, frame.size(size))):
+            with builder.when((step > 0) & ~equal(variable, frame.size(size))):
                 frame.status.fail(UNEVEN_STACK, variable, frame.size(size))
-        self.binder.leave_if_failed()
-        _copy(frame, self._slice(row), frame.buffers[self.output].data, self.output)
-
-    def _make_room(self, shape: Sequence[Expression]) -> None:
-        assert isinstance(self.data, Symbol)
-        self.frame.builder.assign(self.data, self.frame.status.allocate(self.data.type.element, shape, "stack"))
+            builder.assign(variable, frame.size(size))
+        if self.growing:
+            self.growing.append(self.output)
 
     def finish(self) -> None:
-        frame = self.frame
-        if self.late:
-            with frame.builder.when(is_null(self.data)):  # there were no steps
-                self._make_room([])
-            self.binder.leave_if_failed()
+        frame, result = self.frame, self.result
+        if not self.growing:
+            return
+        self.binder.leave_if_failed()
         for size, variable in self.late.items():
             self.binder.bind_size(size, frame.builder.let(variable, "size"))
-        frame.buffers[self.result] = Buffer(self.data, frame.packed_strides(self.result))
+        self.growing.read(result, takes=True)
+        if self.loop.reverse:  # it has grown in the order of the steps
+            turned, steps = GrowingStack(frame, result), frame.size(self.loop.steps)
+            with frame.builder.loop(0, steps, name="row") as row, _scope(self.binder):
+                read_slice(frame, result, steps - 1 - row, self.output)
+                turned.append(self.output)
+            for array in frame.buffers[result].arrays:
+                if any(array is own for own in frame.owned):
+                    frame.release(array)
+            turned.read(result, takes=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from sparsa.compiler.graph.nodes import Compute, Graph, Scan
+from sparsa.compiler.graph.nodes import Compute, ControlFlow, Graph
 from sparsa.compiler.notation.expressions import Operand, Reduce, free_indices, subexpressions
 from sparsa.errors import CompilerError
 
@@ -15,8 +15,9 @@ def verify(graph: Graph, outside: Iterable[Operand] = ()) -> None:
             fault = f"{missing.name} is read before it is made"
         if fault:
             raise CompilerError(f"malformed Graph: in {node.describe()}, {fault}")
-        if isinstance(node, Scan):
-            verify(node.body, [*defined, *(link.inner for link in node.carries + node.slices)])
+        if isinstance(node, ControlFlow):
+            for body in node.bodies:
+                verify(body, [*defined, *node.parameters])
         defined.update(node.results)
     if not defined.issuperset(graph.outputs):
         raise CompilerError("malformed Graph: an output is never made")

@@ -1,6 +1,6 @@
 """Graph: a whole program, as a list of nodes in the order that they run.
 
-Each kind of node stands with its rules: `Compute` and `Scan` here, and the others in the files that add them.
+Each kind of node stands with its rules: `Compute`, `Scan` and `Cond` here, and the others in the files that add them.
 """
 
 from __future__ import annotations
@@ -148,10 +148,53 @@ class Compute(Node):
         return f"{show(self.target)} = {show(self.value, casts=False)}"
 
 
-class Link(NamedTuple):
-    """An array of a loop's body, and the packed array outside that it starts as or is a slice of.
+@dataclass(frozen=True, eq=False)
+class ControlFlow(Node):
+    """A node that runs graphs. These `bodies` also read operands from outside, and have the same sizes."""
 
-    A carry that `stops` is one boolean. The loop, which stacks nothing, ends before a step that would start with True.
+    makes = ("outputs",)
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        raise NotImplementedError
+
+    def with_bodies(self, bodies: Iterable[Graph]) -> Self:
+        raise NotImplementedError
+
+    @property
+    def parameters(self) -> tuple[Operand, ...]:
+        """The operands that it gives its bodies."""
+        return ()
+
+    @functools.cached_property
+    def borrowed(self) -> tuple[Operand, ...]:
+        own = set(self.parameters).union(*(node.results for body in self.bodies for node in body.nodes))
+        return tuple(dict.fromkeys(operand for body in self.bodies for operand in body.reads() if operand not in own))
+
+    @property
+    def writes(self) -> tuple[Operand, ...]:
+        return tuple(operand for body in self.bodies for node in body.nodes for operand in node.writes)
+
+    def pruned(self, needed: Collection[Operand]) -> Self:
+        """Without what the needed results do not depend on."""
+        raise NotImplementedError
+
+
+def _keeping(body: Graph, numbers: Iterable[int]) -> Graph:
+    """A fork with only these outputs."""
+    body = body.fork()
+    body.outputs = [body.outputs[number] for number in numbers]
+    body.drop_dead_nodes()
+    return body
+
+
+class Link(NamedTuple):
+    """An operand of a loop's body, and the one outside that it starts as or is a slice of.
+
+    Both are packed arrays, or else tensors with values, in a format that kernels append to. Such an `inner` has a
+    structure of its own, since it has another pattern at each step.
+
+    A carry that `stops` is one boolean. The loop ends before a step that would start with True.
     """
 
     outer: Operand
@@ -160,14 +203,12 @@ class Link(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Scan(Node):
-    """A loop. Its body also reads operands from outside, and has the same sizes as the graph around it.
+class Scan(ControlFlow):
+    """A loop. Each kind is a subclass, with its own gradient rule.
 
-    The body's outputs are the next carries, then what is stacked; the results are the last carries, then
-    the stacks. Each kind of loop is a subclass, with its own gradient rule.
+    The body's outputs are the next carries, then what is stacked; the results are the last carries, then the stacks.
+    If a carry stops it, `steps` is no limit: it is the length of the stacks, which is known only afterwards.
     """
-
-    makes = ("outputs",)
 
     body: Graph
     carries: tuple[Link, ...]
@@ -176,18 +217,25 @@ class Scan(Node):
     steps: Size
     reverse: bool
 
-    @functools.cached_property
-    def borrowed(self) -> tuple[Operand, ...]:
-        own = {link.inner for link in self.carries + self.slices}.union(*(node.results for node in self.body.nodes))
-        return tuple(operand for operand in self.body.reads() if operand not in own)
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
+    def with_bodies(self, bodies: Iterable[Graph]) -> Self:
+        (body,) = bodies
+        return replace(self, body=body)
+
+    @property
+    def parameters(self) -> tuple[Operand, ...]:
+        return tuple(link.inner for link in self.carries + self.slices)
+
+    @property
+    def stop(self) -> Link | None:
+        return next((link for link in self.carries if link.stops), None)
 
     @functools.cached_property
     def operands(self) -> tuple[Operand, ...]:
         return (*(link.outer for link in self.carries + self.slices), *self.borrowed)
-
-    @property
-    def writes(self) -> tuple[Operand, ...]:
-        return tuple(operand for node in self.body.nodes for operand in node.writes)
 
     def describe(self) -> str:
         carries = (f"{a.inner.name} from {a.outer.name} to {b.name}" for a, b in zip(self.carries, self.body.outputs))
@@ -196,15 +244,12 @@ class Scan(Node):
         ends = [f"until {link.inner.name}" for link in self.carries if link.stops] + ["reverse"] * self.reverse
         return f"{names_of(self.results)} = scan({', '.join([*carries, *slices, *stacked, *ends])})"
 
-    def pruned(self, needed: Collection[Operand]) -> Scan:
-        """Without the stacks, carries and slices that the needed results do not depend on."""
+    def pruned(self, needed: Collection[Operand]) -> Self:
         kept = {number for number, result in enumerate(self.results) if result in needed}
         kept.update(number for number, link in enumerate(self.carries) if link.stops)
         while True:
-            body = self.body.fork()
-            body.outputs = [body.outputs[number] for number in sorted(kept)]
-            body.drop_dead_nodes()
-            read = body.reads()
+            body = _keeping(self.body, sorted(kept))
+            read = {*body.reads(), *body.measured}
             if not (more := {number for number, link in enumerate(self.carries) if link.inner in read} - kept):
                 break
             kept |= more
@@ -215,6 +260,38 @@ class Scan(Node):
             slices=tuple(link for link in self.slices if link.inner in read),
             outputs=tuple(self.results[number] for number in sorted(kept)),
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Cond(ControlFlow):
+    """Gives the outputs of the first branch if the predicate, one boolean, holds, and else those of the second.
+
+    They are packed arrays, or tensors like those of a `Link`. Such a result has a structure of its own.
+    """
+
+    predicate: Operand
+    branches: tuple[Graph, ...]
+    outputs: tuple[Operand, ...]
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return self.branches
+
+    def with_bodies(self, bodies: Iterable[Graph]) -> Self:
+        return replace(self, branches=tuple(bodies))
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.predicate, *self.borrowed)
+
+    def describe(self) -> str:
+        first, second = (f"({names_of(branch.outputs)})" for branch in self.branches)
+        return f"{names_of(self.results)} = cond({first} if {self.predicate.name} else {second})"
+
+    def pruned(self, needed: Collection[Operand]) -> Self:
+        kept = [number for number, result in enumerate(self.results) if result in needed]
+        branches = tuple(_keeping(branch, kept) for branch in self.branches)
+        return replace(self, branches=branches, outputs=tuple(self.results[number] for number in kept))
 
 
 class SizeRule(NamedTuple):
@@ -262,7 +339,7 @@ class Graph:
         return Graph(**parts)
 
     def nested(self, like: Graph | None = None) -> Graph:
-        """A loop's body, empty or a fork of `like`. What it learns of sizes and numbers is recorded here."""
+        """A node's body, empty or a fork of `like`. What it learns of sizes and numbers is recorded here."""
         return Graph(
             nodes=list(like.nodes) if like else [],
             outputs=list(like.outputs) if like else [],
@@ -276,11 +353,19 @@ class Graph:
         )
 
     def all_nodes(self) -> Iterator[Node]:
-        """Each loop is followed by the nodes of its body."""
+        """Each loop or branch is followed by the nodes of its bodies."""
         for node in self.nodes:
             yield node
-            if isinstance(node, Scan):
-                yield from node.body.all_nodes()
+            for body in node.bodies if isinstance(node, ControlFlow) else ():
+                yield from body.all_nodes()
+
+    def rewrite_nested(self, rewrite: Callable[[Graph], None]) -> None:
+        """Applies a pass to a fork of each body that this graph's own nodes have."""
+        for place, node in enumerate(self.nodes):
+            if isinstance(node, ControlFlow):
+                for body in (bodies := [*map(self.nested, node.bodies)]):
+                    rewrite(body)
+                self.nodes[place] = node.with_bodies(bodies)
 
     def reads(self) -> dict[Operand, None]:
         return dict.fromkeys([*(operand for node in self.nodes for operand in node.operands), *self.outputs])
@@ -314,7 +399,7 @@ class Graph:
         needed, kept = {*self.outputs, *self.measured}, []
         for node in reversed(self.nodes):
             if node.is_needed or needed.intersection(node.results):
-                node = node.pruned(needed) if isinstance(node, Scan) else node
+                node = node.pruned(needed) if isinstance(node, ControlFlow) else node
                 needed.update(node.operands)
                 kept.append(node)
         self.nodes = kept[::-1]

@@ -17,7 +17,7 @@ from sparsa.compiler.graph.folding import count_all, count_present
 from sparsa.compiler.graph.format_changes import without_repeats
 from sparsa.compiler.graph.graph_builder import store
 from sparsa.compiler.graph.loop_order import Problem, arrange
-from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
+from sparsa.compiler.graph.nodes import Compute, Graph, Node
 from sparsa.compiler.graph.passes.fusion import is_manageable
 from sparsa.compiler.graph.views import View
 from sparsa.compiler.notation.expressions import (
@@ -54,10 +54,7 @@ class _NeedsDenseError(Exception):
 
 def avoid_dense_temporaries(graph: Graph) -> None:
     graph.drop_dead_nodes()
-    for place, node in enumerate(graph.nodes):
-        if isinstance(node, Scan):
-            avoid_dense_temporaries(body := graph.nested(node.body))
-            graph.nodes[place] = replace(node, body=body)
+    graph.rewrite_nested(avoid_dense_temporaries)
     if not (long := _long_sizes(graph)):
         return
     trial = graph.fork()

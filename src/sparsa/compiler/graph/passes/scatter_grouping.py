@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from sparsa.compiler.formats.coordinates import Base, Coordinate
 from sparsa.compiler.formats.format import Format, dense_format
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.grouping import compress, fold_groups, group_by
-from sparsa.compiler.graph.nodes import Compute, Graph, Scan
+from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.graph.places import Places, has_places, is_local
 from sparsa.compiler.notation.expressions import (
     Access,
@@ -25,13 +24,11 @@ from sparsa.compiler.notation.presence import deciding_indices, distinct_footpri
 
 def group_scatters(graph: Graph, stays: Callable[[Compute], bool]) -> None:
     """One with the user's schedule, or with several computed subscripts, is left alone, like one that `stays`."""
-    nodes, graph.nodes = graph.nodes, []
     graph.known = {}
+    graph.rewrite_nested(lambda body: group_scatters(body, stays))
+    nodes, graph.nodes = graph.nodes, []
     for node in nodes:
-        if isinstance(node, Scan):
-            group_scatters(body := graph.nested(node.body), stays)
-            node = replace(node, body=body)
-        elif isinstance(node, Compute) and node.target.is_scatter and node.schedule is None and not stays(node):
+        if isinstance(node, Compute) and node.target.is_scatter and node.schedule is None and not stays(node):
             node = _grouped(graph, node) or node
         graph.nodes.append(node)
 

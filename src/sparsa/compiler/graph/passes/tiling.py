@@ -75,7 +75,8 @@ def tiled_variant(graph: Graph, patterns: Sequence[Pattern]) -> tuple[Graph, int
 
 
 def _uses(node: Node, tensor: Operand) -> bool:
-    return not isinstance(node, Scan) and any(o.structure is tensor.structure for o in (*node.operands, *node.results))
+    used = [link.outer for link in node.carries + node.slices] if isinstance(node, Scan) else node.operands
+    return any(operand.structure is tensor.structure for operand in (*used, *node.results))
 
 
 def _can_tile(graph: Graph, tensor: Operand) -> bool:
