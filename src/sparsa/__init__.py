@@ -21,6 +21,7 @@ from sparsa.ops.lookups import embedding_bag, segment_max, segment_mean, segment
 from sparsa.ops.products import einsum, matmul
 from sparsa.ops.reductions import cumsum, log_softmax, max, mean, min, norm, softmax, sum
 from sparsa.ops.sampling import on
+from sparsa.ops.sorting import argsort, nonzero, sort, top_k, unique
 from sparsa.ops.structural import concatenate, reshape, stack, transpose, tril, triu
 from sparsa.ops.ufuncs import (
     abs,
@@ -125,6 +126,7 @@ __all__ = [
     "arctan",
     "arctan2",
     "arctanh",
+    "argsort",
     "asarray",
     "bitwise_and",
     "bitwise_or",
@@ -192,6 +194,7 @@ __all__ = [
     "multiply",
     "negative",
     "nn",
+    "nonzero",
     "norm",
     "not_equal",
     "on",
@@ -222,6 +225,7 @@ __all__ = [
     "softmax",
     "softplus",
     "solve",
+    "sort",
     "sqrt",
     "square",
     "stack",
@@ -235,11 +239,13 @@ __all__ = [
     "tan",
     "tanh",
     "tasks",
+    "top_k",
     "transpose",
     "tril",
     "triu",
     "trunc",
     "tune",
+    "unique",
     "upsample",
     "value_and_grad",
     "where",
