@@ -55,6 +55,9 @@ MOST_NEW_PRELUDES = 3  # of ids that have come once, which serves the layers of 
 MOST_KEPT_PRELUDES = 256  # of ids that have come again, such as those of each relation in a graph
 BYTES_OF_KEPT_PRELUDES = 256 << 20  # or a few times the largest of late
 BYTES_TO_COMPARE_ON_THREADS = 1 << 16  # below this, a call of the routine takes as long as copying the bytes
+MOST_LARGE_NEIGHBOUR_MAPS = 16  # that are kept, however large, for the several stencils of one network or solver
+NEIGHBOUR_BLOCK = 1024  # cells, whose rows stay in a core's cache while each place of a window adds to them
+PROBES_AT_ONCE = 1 << 17  # of a neighbour search; they repay a few calls of NumPy, and stay in the cache
 USUAL_ROW_ELEMENTS = 64  # of a dimension whose size a kernel is not compiled for
 
 
