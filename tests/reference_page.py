@@ -32,7 +32,7 @@ RETURNED = {
 # Sections of the top package, each with its classes and the files that define its functions.
 TOPICS = {
     "Tensors and formats": "Tensor Composite Format constructors generators",
-    "Operators": "index_notation products reductions structural sampling lookups creation solve",
+    "Operators": "index_notation products matrices reductions structural sampling lookups creation solve",
     "Elementwise functions": "elementwise",
     "Programs, schedules and tuning": "jit grad scan Parameter Schedule listing tuner counters",
     "Files": "reading reader records writing",

@@ -18,6 +18,7 @@ from sparsa.ops.index_notation import compute, explain
 from sparsa.ops.keeping import keep, keep_top
 from sparsa.ops.linalg.solve import solve
 from sparsa.ops.lookups import embedding_bag, segment_max, segment_mean, segment_sum, take, upsample
+from sparsa.ops.matrices import block_diag, diagonal, dot, kron, tensordot, trace
 from sparsa.ops.products import einsum, matmul
 from sparsa.ops.reductions import cumsum, log_softmax, max, mean, min, norm, softmax, sum
 from sparsa.ops.sampling import on
@@ -43,6 +44,7 @@ from sparsa.ops.ufuncs import (
     copysign,
     cos,
     cosh,
+    deg2rad,
     divide,
     equal,
     erf,
@@ -78,6 +80,7 @@ from sparsa.ops.ufuncs import (
     not_equal,
     positive,
     power,
+    rad2deg,
     real,
     reciprocal,
     relu,
@@ -131,6 +134,7 @@ __all__ = [
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
+    "block_diag",
     "ceil",
     "clip",
     "compute",
@@ -141,8 +145,11 @@ __all__ = [
     "cos",
     "cosh",
     "cumsum",
+    "deg2rad",
+    "diagonal",
     "diags",
     "divide",
+    "dot",
     "dropout",
     "einsum",
     "embedding_bag",
@@ -172,6 +179,7 @@ __all__ = [
     "jit",
     "keep",
     "keep_top",
+    "kron",
     "leaky_relu",
     "left_shift",
     "less",
@@ -202,6 +210,7 @@ __all__ = [
     "optim",
     "positive",
     "power",
+    "rad2deg",
     "random",
     "read",
     "read_libsvm",
@@ -239,7 +248,9 @@ __all__ = [
     "tan",
     "tanh",
     "tasks",
+    "tensordot",
     "top_k",
+    "trace",
     "transpose",
     "tril",
     "triu",
