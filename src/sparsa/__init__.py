@@ -22,6 +22,7 @@ from sparsa.ops.matrices import block_diag, diagonal, dot, kron, tensordot, trac
 from sparsa.ops.products import einsum, matmul
 from sparsa.ops.reductions import cumsum, log_softmax, max, mean, min, norm, softmax, sum
 from sparsa.ops.sampling import on
+from sparsa.ops.semirings import Semiring
 from sparsa.ops.sorting import argsort, nonzero, sort, top_k, unique
 from sparsa.ops.structural import concatenate, reshape, stack, transpose, tril, triu
 from sparsa.ops.ufuncs import (
@@ -116,6 +117,7 @@ __all__ = [
     "Parameter",
     "Schedule",
     "ScheduleError",
+    "Semiring",
     "SparsaError",
     "Tensor",
     "abs",

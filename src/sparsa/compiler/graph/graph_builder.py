@@ -74,7 +74,7 @@ def define(
     if not indices or (format is not None and is_dense(format)):
         is_sparse = False
     elif isinstance(value, Reduce):
-        is_sparse = format is not None or result_formats.is_sparse_sum(value)
+        is_sparse = format is not None or result_formats.has_sparse_result(value)
     else:
         is_sparse = True if format is not None else None
     result = _Definition(graph, indices, name, format, schedule).add(value, is_sparse)
@@ -116,7 +116,7 @@ class _Definition:
         """With `is_sparse` None, the result is sparse if the value can be absent."""
         is_whole = isinstance(value, Reduce)
         value = self._simplify_sums(value)
-        if is_sparse and isinstance(value, Reduce) and value.is_sum:
+        if is_sparse and isinstance(value, Reduce) and (value.is_sum or presence(value.body) != ALWAYS):
             return self._add_sparse_sum(value)
         for reduction in outer_reductions(value):
             if result_formats.is_sparse_sum(reduction) and not (is_whole and reduction == value):
