@@ -34,7 +34,7 @@ TOPICS = {
     "Tensors and formats": "Tensor Composite Format constructors generators",
     "Operators": "index_notation products matrices reductions structural sampling lookups creation solve",
     "Elementwise functions": "elementwise",
-    "Programs, schedules and tuning": "jit grad scan Parameter Schedule listing tuner counters",
+    "Programs, schedules and tuning": "jit grad scan while_loop cond Parameter Schedule listing tuner counters",
     "Files": "reading reader records writing",
     "Errors": "ConvergenceError ScheduleError SparsaError",
 }

@@ -104,9 +104,11 @@ from sparsa.ops.ufuncs import (
     where,
 )
 from sparsa.optim.parameter import Parameter
+from sparsa.transforms.cond import cond
 from sparsa.transforms.grad import grad, stop_gradient, value_and_grad
 from sparsa.transforms.jit import jit
 from sparsa.transforms.scan import scan
+from sparsa.transforms.while_loop import while_loop
 
 __version__ = "0.1.0"
 
@@ -141,6 +143,7 @@ __all__ = [
     "clip",
     "compute",
     "concatenate",
+    "cond",
     "conj",
     "constant",
     "copysign",
@@ -262,6 +265,7 @@ __all__ = [
     "upsample",
     "value_and_grad",
     "where",
+    "while_loop",
     "write",
     "zeros",
 ]
