@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from sparsa.array.type_aliases import PyTree
@@ -60,7 +60,7 @@ def grad(
             value, gradients = both(*traced, **keywords)
             return (gradients, value[1]) if has_aux else gradients
 
-        return _under_trace(without_value, arguments, argnums)
+        return under_trace(without_value, arguments, argnums)
 
     return gradient
 
@@ -96,12 +96,12 @@ def value_and_grad(
             value, gradients = _differentiate(functools.partial(f, **keywords), traced, numbers, has_aux, bool(sparse))
             return value, gradients if isinstance(argnums, tuple | list | range) else gradients[0]
 
-        return _under_trace(differentiate, arguments, argnums)
+        return under_trace(differentiate, arguments, argnums)
 
     return both
 
 
-def _under_trace(function: Callable[..., Any], arguments: Sequence[Any], argnums: Any) -> Any:
+def under_trace(function: Callable[..., Any], arguments: Sequence[Any], argnums: Any) -> Any:
     """Outside a trace, Python integers and objects that are not differentiated stay as they are."""
     if CURRENT.get():
         return function(*arguments)
@@ -121,6 +121,42 @@ def watched(trace: Trace, value: Any) -> TensorTracer:
     return TensorTracer(trace, copy(trace.graph, tensor.operand), tensor.kind)
 
 
+def call_watching(
+    trace: Trace, f: Callable[..., Any], arguments: Sequence[Any], numbers: Iterable[int], takes_integers: bool = False
+) -> tuple[Any, dict[int, Any], int]:
+    """Calls `f` with `watched` copies of some arguments. Gives its result, those copies, and its first node's place."""
+    given, watching = list(arguments), trace.watching
+    copies: dict[Operand, TensorTracer] = {}
+
+    def watch(number: int, leaf: Any) -> TensorTracer:
+        own = watched(trace, original := trace.tensor_of(leaf))
+        copies.setdefault(original.operand, own)
+        if own.dtype.kind == "c" or not (takes_integers or is_inexact(own.dtype)):
+            raise SparsaTypeError(
+                f"gradients are taken with respect to real floats, and argument {number} holds {own.dtype}"
+            )
+        return own
+
+    points: dict[int, Any] = dict.fromkeys(numbers)
+    for number in points:
+        points[number] = pytrees.tree_map(functools.partial(watch, number), given[number])
+        given[number] = pytrees.tree_map(TensorTracer.fork, points[number])  # which `f` may change in place
+    start, trace.watching = len(trace.graph.nodes), watching | copies
+    try:
+        return f(*given), points, start
+    finally:
+        trace.watching = watching
+
+
+def split_aux(returned: Any, has_aux: bool) -> tuple[Any, tuple[Any, ...]]:
+    """What is differentiated, and a tuple of whatever is passed through."""
+    if not has_aux:
+        return returned, ()
+    if not (isinstance(returned, tuple | list) and len(returned) == 2):
+        raise SparsaTypeError("with has_aux=True, the function must return a pair: its value, and anything else")
+    return returned[0], (returned[1],)
+
+
 @nested("grad")
 def _differentiate(
     f: Callable[..., Any], arguments: Sequence[Any], numbers: Sequence[int], has_aux: bool, by_rows: bool
@@ -129,27 +165,9 @@ def _differentiate(
     assert trace is not None
     if any(not -len(arguments) <= number < len(arguments) for number in numbers):
         raise SparsaValueError(f"argnums is {numbers}, and the call has {len(arguments)} positional arguments")
-    given, inputs, watching = list(arguments), list[TensorTracer](), trace.watching
-    copies: dict[Operand, TensorTracer] = {}
-
-    def watch(number: int, leaf: Any) -> TensorTracer:
-        inputs.append(watched(trace, original := trace.tensor_of(leaf)))
-        copies.setdefault(original.operand, inputs[-1])
-        if not is_inexact(inputs[-1].dtype) or inputs[-1].dtype.kind == "c":
-            raise SparsaTypeError(
-                f"gradients are taken with respect to real floats, and argument {number} holds {inputs[-1].dtype}"
-            )
-        return inputs[-1]
-
-    points: dict[int, Any] = dict.fromkeys(number % len(given) for number in numbers)
-    for number in points:
-        points[number] = pytrees.tree_map(functools.partial(watch, number), given[number])
-        given[number] = pytrees.tree_map(TensorTracer.fork, points[number])  # which `f` may change in place
-    start, trace.watching = len(trace.graph.nodes), watching | copies
-    try:
-        returned = f(*given)
-    finally:
-        trace.watching = watching
+    numbers, inputs = [number % len(arguments) for number in numbers], list[TensorTracer]()
+    returned, points, start = call_watching(trace, f, arguments, numbers)
+    pytrees.flatten(points, inputs)
     loss, operands = scalar_loss(trace, returned, has_aux), [tensor.operand for tensor in inputs]
     tables = {operand: list[RowTerm]() for operand in operands if by_rows and operand.structure is None}
     if tables:
@@ -162,13 +180,11 @@ def _differentiate(
             return TensorTracer(trace, row_sparse_gradient(trace.graph, leaf.operand, tables[leaf.operand]))
         return TensorTracer(trace, in_form_of(trace, found[leaf.operand], leaf.operand))
 
-    return returned, tuple(pytrees.tree_map(gradient_of, points[number % len(given)]) for number in numbers)
+    return returned, tuple(pytrees.tree_map(gradient_of, points[number]) for number in numbers)
 
 
 def scalar_loss(trace: Trace, returned: Any, has_aux: bool) -> TensorTracer:
-    if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
-        raise SparsaTypeError("with has_aux=True, the function must return a pair: its value, and anything else")
-    value = returned[0] if has_aux else returned
+    value = split_aux(returned, has_aux)[0]
     if isinstance(value, tuple | list | dict | None):
         raise SparsaTypeError("the function must return one number; to return more, pass has_aux=True")
     loss = trace.tensor_of(value)

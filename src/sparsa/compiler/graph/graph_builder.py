@@ -101,6 +101,13 @@ def store(graph: Graph, value: Expression, within: Presence = ALWAYS, is_sparse:
     return Access(_Definition(graph, indices, graph.fresh_name(), None, None).add(value, is_sparse), indices)
 
 
+def add_kernel(
+    graph: Graph, indices: Sequence[Index], value: Expression, source: Access | None, builds: bool = False
+) -> Operand:
+    """As `define`, for a value that one band of loops can compute as it stands, such as that of a `Compute`."""
+    return _Definition(graph, tuple(indices), graph.fresh_name(), None, None)._add_node(value, source, builds)
+
+
 def _mask_of(formula: Presence, indices: Sequence[Index]) -> Access | None:
     """An operand that the formula needs, and that these indices are enough to address."""
     return next((a for a in atoms(formula) if requires(formula, a) and set(a.indices) <= set(indices)), None)

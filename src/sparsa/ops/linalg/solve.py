@@ -14,7 +14,7 @@ from sparsa.array import interop
 from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.graph.assertions import Assert
 from sparsa.compiler.graph.graph_builder import define
-from sparsa.compiler.graph.nodes import Backward, Scan
+from sparsa.compiler.graph.nodes import Backward
 from sparsa.compiler.graph.views import densified
 from sparsa.compiler.notation.expressions import (
     Access,
@@ -38,6 +38,7 @@ from sparsa.ops.ufuncs import abs, isfinite, maximum, minimum, sqrt, where
 from sparsa.storage.checks import checked_integer
 from sparsa.tracing.trace import Trace
 from sparsa.tracing.tracer import TensorTracer, Tracer
+from sparsa.transforms.forward_mode import ImplicitLoop
 from sparsa.transforms.grad import stop_gradient
 from sparsa.transforms.while_loop import repeat_until
 
@@ -231,7 +232,7 @@ def _asserted(gives_up: Any, counts: Sequence[Any], norms: Sequence[Any]) -> Any
 
 
 @dataclass(frozen=True, eq=False)
-class _SolverLoop(Scan):
+class _SolverLoop(ImplicitLoop):
     system: _System
     b: Operand
 

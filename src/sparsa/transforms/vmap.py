@@ -1,0 +1,258 @@
+"""`vmap`: applies a function to each item of a batch.
+
+The function is traced once, as the body of a loop over the items. If every node that depends on them has a batching
+rule, those rules take the loop's place.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from sparsa import heuristics
+from sparsa.array.type_aliases import PyTree
+from sparsa.compiler.formats.format import Format, as_format
+from sparsa.compiler.graph.batching import Batch, Batched, NoBatchingRule, inserted, on_shared_pattern
+from sparsa.compiler.graph.format_changes import convert
+from sparsa.compiler.graph.graph_builder import add_kernel, define
+from sparsa.compiler.graph.grouping import compress, group_by
+from sparsa.compiler.graph.nodes import Graph, Link
+from sparsa.compiler.graph.views import copy_into, densified, on_pattern, reshaped, set_outputs
+from sparsa.compiler.notation.expressions import INDEX_DTYPE, Access, Index, Number, Operand, everywhere, total
+from sparsa.compiler.notation.notation_printer import public_format
+from sparsa.compiler.notation.presence import both, deciding_dimensions, masked, pattern_root
+from sparsa.compiler.notation.sizes import Size, constant_size
+from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.storage.checks import checked_integer
+from sparsa.storage.structure import default_format
+from sparsa.tracing import pytrees
+from sparsa.tracing.body_trace import BodyTrace
+from sparsa.tracing.cotangents import conformed
+from sparsa.tracing.nesting import nested
+from sparsa.tracing.trace import CURRENT, Trace
+from sparsa.tracing.traced_entries import stored_values_of
+from sparsa.tracing.tracer import TensorTracer
+from sparsa.transforms.grad import under_trace
+from sparsa.transforms.scan_node import add_loop, sliced
+
+
+def vmap(f: Callable[..., PyTree], in_axes: PyTree = 0, out_axes: PyTree = 0) -> Callable[..., PyTree]:
+    """The function that applies `f` to each item along an axis of its arguments, and stacks the results.
+
+    Parameters
+    ----------
+    f
+        A function of Sparsa's operators.
+    in_axes
+        The axis that is mapped: an integer, or None for an argument that all the items share. A tuple gives one for
+        each positional argument, and may go on into an argument's own nesting. Keywords are mapped along axis 0.
+    out_axes
+        Where the mapped axis goes in the results, in the same form. None is for a result that does not depend on it.
+
+    Returns
+    -------
+    callable
+        It takes the arguments of `f`, each with its mapped axis. A sparse result whose items have one pattern stores
+        that once, with the mapped axis as its last, dense level.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.vmap(lambda values, x: A.with_values(values) @ x, in_axes=(0, None))(np.eye(3), np.array([1.0, 2, 3]))
+    array([[1., 0.],
+           [3., 0.],
+           [0., 2.]])
+    """
+    if not callable(f):
+        raise SparsaTypeError(f"vmap takes a function, not {type(f).__name__}")
+    for name, axes in ("in_axes", in_axes), ("out_axes", out_axes):
+        [*_axes_for(axes, axes, name)]
+
+    @functools.wraps(f, updated=())
+    def mapped(*arguments: Any, **keywords: Any) -> Any:
+        if isinstance(in_axes, tuple | list) and len(in_axes) != len(arguments):
+            raise SparsaValueError(f"in_axes has {len(in_axes)} items, and the call has {len(arguments)} arguments")
+        leaves, names = list[Any](), list[str]()
+        labelled = [*((f"argument {number}", own) for number, own in enumerate(arguments)), *keywords.items()]
+        shapes = [pytrees.flatten(own, leaves, names, name) for name, own in labelled]
+        axes = [*_axes_for(in_axes, arguments, "in_axes"), *_axes_for(0, keywords, "in_axes")]
+
+        def on_leaves(*traced: Any) -> Any:
+            remaining = iter(traced)
+            values = [pytrees.unflatten(shape, remaining) for shape in shapes]
+            return f(*values[: len(arguments)], **dict(zip(keywords, values[len(arguments) :])))
+
+        return under_trace(functools.partial(_map, on_leaves, axes, names, out_axes), leaves, ())
+
+    return mapped
+
+
+def _axes_for(axes: Any, tree: Any, what: str) -> Iterator[int | None]:
+    """An axis for each leaf of the tree, of whose nesting `axes` has the top."""
+    if not isinstance(axes, tuple | list | dict):
+        axis = None if axes is None else checked_integer(axes, f"each of {what}")
+        pytrees.flatten(tree, leaves := list[Any]())
+        yield from [axis] * len(leaves)
+        return
+    if isinstance(axes, dict):
+        fits = isinstance(tree, dict) and set(tree) == set(axes)
+    else:
+        fits = isinstance(tree, tuple | list) and len(tree) == len(axes)
+    if not fits:
+        raise SparsaValueError(f"{what} has {axes!r} for a {type(tree).__name__} that is not nested so")
+    for key in tree if isinstance(tree, dict) else range(len(tree)):
+        yield from _axes_for(axes[key], tree[key], what)
+
+
+def _checked_axis(axis: int, rank: int, what: str) -> int:
+    if not -rank <= axis < rank:
+        raise SparsaValueError(f"vmap cannot map axis {axis} of {what}, which has {rank} dimensions")
+    return axis % rank
+
+
+@nested("scan")
+def _map(f: Callable[..., Any], axes: Sequence[int | None], names: Sequence[str], out_axes: Any, *leaves: Any) -> Any:
+    trace = CURRENT.get()
+    assert trace is not None
+    tensors = {n: trace.tensor_of(trace.lift(leaves[n], names[n])) for n, axis in enumerate(axes) if axis is not None}
+    chosen = {n: _checked_axis(axes[n] or 0, tensor.ndim, names[n]) for n, tensor in tensors.items()}
+    sizes = {n: tensors[n].sizes[axis] for n, axis in chosen.items()}
+    if not sizes:
+        raise SparsaValueError("vmap needs an argument to map, and in_axes gives an axis to none")
+    if len({size.example for size in sizes.values()}) > 1:
+        found = ", ".join(f"{size.example} along axis {chosen[n]} of {names[n]}" for n, size in sizes.items())
+        raise SparsaValueError(f"vmap's mapped axes have unequal sizes: {found}")
+    size, *others = sizes.values()
+    for other in others:
+        other.unify(size)
+
+    with BodyTrace(trace).active() as inner:
+        loop, given, outputs = _Loop(trace, inner, size), list(leaves), list[Any]()
+        for n, tensor in tensors.items():
+            given[n] = TensorTracer(inner, loop.item_of(Batched(tensor.operand, chosen[n])), tensor.kind)
+            given[n].owner = "an item of a mapped argument"
+        loop.start = len(inner.graph.nodes)
+        shape = pytrees.flatten(returned := f(*given), outputs)
+        outputs = [*map(inner.tensor_of, outputs)]
+    if any(node.writes for node in inner.graph.all_nodes()):
+        raise SparsaValueError("an optimizer cannot take a step under vmap")
+    results = []
+    stacks = loop.finish([output.operand for output in outputs])
+    for output, stack, axis in zip(outputs, stacks, _axes_for(out_axes, returned, "out_axes")):
+        if axis is None and stack is not None:
+            raise SparsaValueError("out_axes is None for a result that depends on the mapped arguments")
+        operand, indices = output.operand, everywhere(output.operand)
+        if axis is not None:
+            axis = _checked_axis(axis, output.ndim + 1, "a result")
+            if stack is None:
+                operand = define(trace.graph, inserted(indices, axis, loop.item), Access(operand, indices))
+            else:
+                operand = stack.moved(trace.graph, axis)
+        results.append(TensorTracer(trace, operand))
+    return pytrees.unflatten(shape, iter(results))
+
+
+class _Loop:
+    """The body's nodes up to `start` make the `items` of the mapped arguments, from its `slices`."""
+
+    def __init__(self, outer: Trace, inner: Trace, size: Size) -> None:
+        self.outer, self.inner, self.item, self.start = outer, inner, Index("b", size), 0
+        self.slices: list[Link] = []
+        self.items: dict[Operand, Batched] = {}
+
+    def _slice(self, array: Batched) -> Operand:
+        self.slices.append(sliced(self.outer.graph, array.moved(self.outer.graph, 0)))
+        return self.slices[-1].inner
+
+    @functools.cached_property
+    def _current(self) -> Access:
+        """A sparse vector along the batch, whose one entry is at the current item."""
+        graph, size = self.inner.graph, self.item.extent
+        number = self._slice(Batched(define(self.outer.graph, [self.item], self.item), 0))
+        groups = group_by(graph, [reshaped(graph, number, [constant_size(1)])], [size])
+        pattern = compress(graph, groups, as_format("row_sparse", 1)).pattern
+        assert pattern is not None
+        return Access(pattern, (self.item,))
+
+    def item_of(self, whole: Batched) -> Operand:
+        graph, body, item, operand = self.outer.graph, self.inner.graph, self.item, whole.operand
+        indices = [index for axis, index in enumerate(everywhere(operand)) if axis != whole.axis]
+        access = whole.at(indices, item)
+        if not (operand.is_sparse and indices):
+            whole = whole._replace(operand=densified(graph, operand) if operand.structure else operand)
+            own = self._slice(whole)
+        elif isinstance(operand.format, Format) and whole.axis not in deciding_dimensions(operand.format):
+            pattern = add_kernel(graph, indices, masked(access, total((item,), access)), access)
+            shared = Access(pattern, tuple(indices))
+            whole = Batched(add_kernel(graph, (*indices, item), masked(shared, access), shared), len(indices))
+            count = stored_values_of(TensorTracer(self.outer, pattern)).sizes[0]
+            own = on_pattern(
+                body, self._slice(Batched(reshaped(graph, whole.operand, (count, item.extent)), 1)), pattern
+            )
+        else:
+            rows = whole.moved(graph, 0)
+            if public_format(rows) != (format := _listed_format(graph, (item, *indices))):
+                rows = convert(graph, rows, format)
+            whole, access = Batched(rows, 0, True), Access(rows, (item, *indices))
+            value = total((item,), masked(both(self._current, access), access))
+            own = define(body, indices, value, format=_listed_format(graph, indices))
+        self.items[own] = whole
+        return own
+
+    def finish(self, outputs: Sequence[Operand]) -> list[Batched | None]:
+        """Adds the work to the outer graph. Gives all the items of each output, or None for one that does not vary."""
+        graph, body = self.outer.graph, self.inner.graph
+        body.outputs = list(outputs)
+        count, known = len(graph.nodes), dict(graph.known)
+        if not graph.is_at_most(self.item.extent, 0):
+            try:
+                return self._at_once(outputs)
+            except NoBatchingRule:
+                graph.nodes[count:], graph.known = [], known
+        return self._in_turn(outputs)
+
+    def _at_once(self, outputs: Sequence[Operand]) -> list[Batched | None]:
+        graph, body = self.outer.graph, self.inner.graph
+        for link in self.slices:
+            indices = everywhere(link.inner)
+            copy_into(graph, link.inner, indices, Access(link.outer, (Number(INDEX_DTYPE, 0), *indices)))
+        graph.nodes += body.nodes[: self.start]
+        needed = Graph(nodes=body.nodes[self.start :], outputs=list(outputs), measured=graph.measured)
+        needed.drop_dead_nodes()
+        (batch := Batch(graph, self.item, dict(self.items))).add(needed.nodes)
+        if any(map(batch.is_ragged, graph.measured)):
+            raise NoBatchingRule
+        return [batch.mapped.get(output) for output in outputs]
+
+    def _in_turn(self, outputs: Sequence[Operand]) -> list[Batched | None]:
+        graph, body = self.outer.graph, self.inner.graph
+        varying, nodes, body.nodes = {link.inner for link in self.slices}, body.nodes, []
+        for node in nodes:  # any later node may use a size that differs from item to item
+            if varying.isdisjoint(node.operands) and varying.isdisjoint(graph.measured):
+                graph.nodes.append(node)
+            else:
+                body.nodes.append(node)
+                varying.update(node.results)
+        stacked = [output for output in dict.fromkeys(outputs) if output in varying]
+        arrays, likes = [], {}
+        for output in stacked:
+            if output.is_sparse:
+                root = pattern_root(Access(output, everywhere(output))).operand
+                if root in varying or not isinstance(output.format, Format):
+                    raise SparsaValueError("vmap cannot stack sparse results whose patterns differ")
+                likes[output] = conformed(self.inner, output, output)
+                arrays.append(stored_values_of(TensorTracer(self.inner, likes[output])).operand)
+            else:
+                arrays.append(densified(body, output))
+        set_outputs(body, arrays)
+        found = {}
+        for output, stack in zip(stacked, add_loop(graph, body, [], self.slices, self.item.extent, False)):
+            found[output] = Batched(stack, 0)
+            if output.is_sparse:
+                found[output] = on_shared_pattern(graph, found[output].moved(graph, 1), likes[output], self.item)
+        return [found.get(output) for output in outputs]
+
+
+def _listed_format(graph: Graph, indices: Sequence[Index]) -> Any:
+    return default_format(len(indices), False, graph.is_at_most(indices[0].extent, heuristics.MOST_DENSE_ROWS))
