@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ from sparsa.array.tensor import Tensor, frozen
 from sparsa.array.torch_values import following, is_learned, untaped
 from sparsa.array.type_aliases import DTypeLike, ShapeLike, TensorLike
 from sparsa.backends.cpu.runtime.settings import require_memory
-from sparsa.compiler.formats.format import AnyFormat, Format, as_format, keeps_repeats
+from sparsa.compiler.formats.format import AnyFormat, Format, as_format, conversion_target, keeps_repeats
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.errors import SparsaTypeError, SparsaValueError
@@ -190,8 +191,9 @@ def from_coo(
     indices = tuple(checked_indices(row, f"coords[{axis}]", sizes[axis], axis) for axis, row in enumerate(rows))
     given = _values(values, (count,), "coords", dtype)
     value_bytes = 8 if given is None else given.itemsize
-    permutation = pack(Entries(indices, None, count), sizes, target, sum_repeats=not keep, value_bytes=value_bytes)
-    return _following(permutation, given, values)
+    listed, target = Entries(indices, None, count), conversion_target(None, target)
+    permutation = pack(listed, sizes, target, sum_repeats=not keep, value_bytes=value_bytes)
+    return _following(replace(permutation, pattern=permutation.pattern.without_idle_mask()), given, values)
 
 
 def from_csr(

@@ -15,7 +15,17 @@ from sparsa.array.base import CURRENT_TRACE
 from sparsa.array.dynamo import hide_from_dynamo
 from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.backends.cpu.runtime.support import share_threads_with
-from sparsa.compiler.formats.format import AnyFormat, Format, as_format, is_dense, may_repeat, parts_of, with_levels
+from sparsa.compiler.formats.format import (
+    AnyFormat,
+    Format,
+    as_format,
+    is_dense,
+    is_masked,
+    may_repeat,
+    parts_of,
+    with_fill,
+    with_levels,
+)
 from sparsa.compiler.formats.levels import Array, Compressed, Level, LevelArrays
 from sparsa.compiler.loop.types import bfloat16_dtype, is_bfloat16
 from sparsa.errors import MissingExtraError, SparsaTypeError, SparsaValueError
@@ -275,6 +285,13 @@ def _layout(pattern: Pattern) -> tuple[str | None, tuple[int, ...]]:
         return (name if name in ("csr", "csc", "dia") else None), ()
     block = tuple(coordinate.divisor for coordinate in parts_of(format)[0].coordinates[:2])
     return (None, ()) if any(size % side for size, side in zip(pattern.shape, block)) else (name, block)
+
+
+def exported_format(pattern: Pattern, names: tuple[str, ...]) -> AnyFormat:
+    """Other libraries' blocks and diagonals have no holes, so the layouts of these `names` get zeros there."""
+    filled = with_fill(pattern.format)
+    is_filled = is_masked(pattern.format) and _layout(replace(pattern, format=filled))[0] in names
+    return filled if is_filled else pattern.format
 
 
 def _copied(pattern: Pattern, values: Array | None) -> Array:

@@ -17,10 +17,10 @@ from sparsa.array.printing import described
 from sparsa.array.scipy_operands import answer_to_scipy
 from sparsa.array.torch_values import TorchValues, is_learned, moved
 from sparsa.array.type_aliases import ArrayResult, AxisLike, DeviceLike, DTypeLike, ShapeLike, TensorLike
-from sparsa.compiler.formats.format import AnyFormat, dense_format, is_dense
+from sparsa.compiler.formats.format import AnyFormat, dense_format, is_dense, with_fill
 from sparsa.compiler.formats.levels import Array
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.storage.conversion import conversion, to_array
+from sparsa.storage.conversion import conversion, convert, to_array
 from sparsa.storage.pattern import Pattern, restored
 from sparsa.storage.permutation import ValuePermutation
 from sparsa.storage.values import Values, aligned_empty, checked_dtype
@@ -53,7 +53,7 @@ class Tensor(ArrayBase):
         def T(self) -> Tensor: ...
         def transpose(self, *axes: AxisLike | None) -> Tensor: ...
         def reshape(self, *shape: ShapeLike) -> Tensor: ...
-        def asformat(self, format: str | AnyFormat, /) -> Tensor: ...
+        def asformat(self, format: str | AnyFormat, /, *, fill: bool = False) -> Tensor: ...
         def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Tensor: ...
         def with_values(self, values: TensorLike | None, /) -> Tensor: ...
         def copy(self) -> Tensor: ...
@@ -140,7 +140,7 @@ class Tensor(ArrayBase):
     @property
     def format(self) -> AnyFormat:
         """How the entries are stored."""
-        return self._pattern.format
+        return with_fill(self._pattern.format)
 
     @property
     def nnz(self) -> int:
@@ -204,7 +204,8 @@ class Tensor(ArrayBase):
 
     def to_scipy(self) -> Any:
         """A copy as a SciPy sparse array: in the same format if SciPy has it, or else as CSR or COO."""
-        return interop.to_scipy(self._pattern, self._stored_values())
+        format = interop.exported_format(self._pattern, ("bsr", "dia"))
+        return interop.to_scipy(*convert(self._pattern, self._stored_values(), format))
 
     def to_torch(self, *, copy: bool = True) -> Any:
         """A copy as a PyTorch tensor: in the same layout if PyTorch has it, or else as sparse COO.
@@ -220,6 +221,8 @@ class Tensor(ArrayBase):
             Gradients pass through it to the values.
         """
         pattern, stored = self._pattern, self._tracked_values()
+        if interop.exported_format(pattern, ("bsr",)) != pattern.format:
+            return self.asformat(self.format, fill=True).to_torch()
         if stored is None:
             return interop.to_torch(pattern, self._stored_values(), copy)
         stored = stored.clone() if copy else stored

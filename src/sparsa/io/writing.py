@@ -102,7 +102,7 @@ def _for_archive(tensor: Tensor) -> Any:
     """A SciPy array if SciPy has the tensor's format, and otherwise its entries."""
     if has_values(tensor) and tensor.dtype.itemsize == 2 and tensor.dtype.kind not in "iu":
         tensor = tensor.astype(np.float32)  # SciPy has no 16-bit floats
-    if tensor.ndim == 2 and (tensor.format.name or "").startswith(("csr", "csc", "bsr", "dia")):
+    if tensor.ndim == 2 and (tensor._pattern.format.name or "").startswith(("csr", "csc", "bsr", "dia")):
         matrix = tensor.to_scipy()
         if matrix.format != "coo":
             return matrix

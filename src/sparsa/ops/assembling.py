@@ -130,7 +130,7 @@ def _from_coordinates(
     built = wanted
     if not can_assemble(wanted) or may_repeat(wanted) != keep:
         built = default_format(len(sizes), keep, graph.is_at_most(sizes[0], heuristics.MOST_DENSE_ROWS))
-    return converted(trace, wanted, assembled(trace, keys, values, sizes, built))
+    return converted(trace, wanted, False, assembled(trace, keys, values, sizes, built))
 
 
 def _traced_from_coo(

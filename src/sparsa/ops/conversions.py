@@ -12,7 +12,7 @@ from sparsa.array.operands import normalised
 from sparsa.array.parameter_base import ParameterBase
 from sparsa.array.tensor import Tensor
 from sparsa.array.torch_values import TorchValues, untaped
-from sparsa.compiler.formats.format import as_format, dense_format, is_dense, may_repeat
+from sparsa.compiler.formats.format import as_format, conversion_target, dense_format, is_dense, may_repeat
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import ScheduleError, SparsaValueError
 from sparsa.ops import reductions, ufuncs
@@ -26,9 +26,9 @@ from sparsa.tracing import traced_entries
 from sparsa.tracing.tracer import TensorTracer, Tracer, misuse
 
 
-def asformat(x: Any, format: Any) -> Any:
+def asformat(x: Any, format: Any, fill: bool = False) -> Any:
     wanted, is_tensor = as_format(format, x.ndim), isinstance(x, Tensor)
-    if is_tensor and wanted == x.format:
+    if is_tensor and (wanted := conversion_target(x._pattern.format, wanted, fill)) == x._pattern.format:
         return x
     if is_tensor and is_dense(x.format):
         if x._values.gpu is not None and wanted != dense_format(range(x.ndim)):
@@ -37,10 +37,11 @@ def asformat(x: Any, format: Any) -> Any:
             listed = x._pattern.entries() if is_dense(wanted) else nonzero_entries(x._pattern, x._stored_values())
             return x._moved(pack(listed, x.shape, wanted, distinct=True, value_bytes=x.dtype.itemsize))
     if is_tensor and not needs_program(x):
-        return x._apart(Tensor._of(*convert(x._pattern, x._stored_values(), wanted)))
+        pattern, values = convert(x._pattern, x._stored_values(), wanted)
+        return x._apart(Tensor._of(pattern.without_idle_mask(), values))
     if isinstance(x, TensorTracer) and not x.has_pattern:  # a plain array is in the format `dense` already
-        return as_view(x, lambda array: call(traced_entries.converted, (format,), (array,)), lambda _, new: new)
-    return call(traced_entries.converted, (format,), (x,))
+        return as_view(x, lambda array: call(traced_entries.converted, (format, fill), (array,)), lambda _, new: new)
+    return call(traced_entries.converted, (format, fill), (x,))
 
 
 def astype(x: Any, dtype: Any, copy: bool = True) -> Any:

@@ -261,16 +261,18 @@ class _Methods:
             raise SparsaValueError(f"cannot squeeze axis {axis} of the shape {self.shape}: its size is not 1")
         return self.reshape([size for number, size in enumerate(self.shape) if number not in gone])
 
-    def asformat(self: Any, format: str | AnyFormat) -> ArrayResult:
+    def asformat(self: Any, format: str | AnyFormat, *, fill: bool = False) -> ArrayResult:
         """The tensor in another format, or itself if it is in that format already.
 
         Stored zeros stay stored, except from a dense format to a sparse one. Repeated entries stay if the
-        format can hold them, and are summed otherwise.
+        format can hold them, and are summed otherwise. What a block or a diagonal adds is absent.
 
         Parameters
         ----------
         format
             A format, its text or its name.
+        fill
+            If True, what a block or a diagonal adds is stored as zeros. Kernels then have no mask to test.
 
         Returns
         -------
@@ -282,7 +284,7 @@ class _Methods:
         >>> A.asformat("csc").values
         array([1., 3., 2.])
         """
-        return like(self, conversions.asformat(self, format))
+        return like(self, conversions.asformat(self, format, fill))
 
     def astype(self: Any, dtype: DTypeLike, *, copy: bool = True) -> ArrayResult:
         """The same pattern, with the values cast as NumPy casts them.

@@ -40,7 +40,11 @@ def _as_stepped(gradient: Any) -> Any:
     if gradient.dtype.kind == "c":
         raise SparsaTypeError(f"a gradient must hold real numbers, not {gradient.dtype}")
     gradient = gradient if is_inexact(gradient.dtype) else gradient.astype(np.float64)
-    return gradient.asformat("row_sparse") if gradient.is_sparse and may_repeat(gradient.operand.format) else gradient
+    return (
+        gradient.asformat("row_sparse", fill=True)
+        if gradient.is_sparse and may_repeat(gradient.operand.format)
+        else gradient
+    )
 
 
 @jit

@@ -15,10 +15,12 @@ from sparsa.compiler.formats.format import (
     as_format,
     extended,
     is_dense,
+    is_masked,
     is_plain,
     parts_of,
     sized_for,
     transposed,
+    with_fill,
 )
 from sparsa.compiler.formats.levels import Array, LevelArrays
 from sparsa.errors import SparsaValueError
@@ -123,6 +125,14 @@ class Pattern:
             # The way back is weak, since a cycle would keep large arrays until the next collection.
             result.derived[tuple(numbers[axis] for axis in range(len(axes)))] = weakref.ref(self)
         return result
+
+    def without_idle_mask(self) -> Pattern:
+        """The pattern with no mask if its blocks have no holes, so that kernels have nothing to test."""
+        if not is_masked(self.format):
+            return self
+        *upper, last = (part := self.parts[0]).levels
+        filled = Pattern(with_fill(self.format), self.shape, (Part((*upper, LevelArrays(last.size)), part.orders),))
+        return filled if last.coordinates is not None and np.count_nonzero(last.coordinates) == filled.nnz else self
 
     def as_data(self) -> tuple[Any, ...]:
         """What `restored` takes."""

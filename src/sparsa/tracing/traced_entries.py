@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from sparsa.array.operands import add_value
 from sparsa.backends.cpu.backend import CpuBackend
-from sparsa.compiler.formats.format import as_format, dense_format, parts_of
+from sparsa.compiler.formats.format import as_format, conversion_target, dense_format, parts_of
 from sparsa.compiler.graph.callbacks import ListEntries
 from sparsa.compiler.graph.format_changes import convert
 from sparsa.compiler.graph.indirect import scatter
@@ -185,7 +185,7 @@ def coords_of(trace: Trace, x: TensorTracer) -> Tracer:
     return trace.define(indices := everywhere(coords), typed(Access(coords, indices)))
 
 
-def converted(trace: Trace, format: Any, x: TensorTracer) -> Tracer:
+def converted(trace: Trace, format: Any, fill: bool, x: TensorTracer) -> Tracer:
     wanted, indices = as_format(format, x.ndim), indices_for(x.sizes)
     if wanted == dense_format(range(x.ndim)):
         return trace.define(indices, x.at(indices), format=wanted)
@@ -194,7 +194,7 @@ def converted(trace: Trace, format: Any, x: TensorTracer) -> Tracer:
             "under a trace, a dense value cannot become sparse, since its pattern would depend on its values; "
             "use sa.on with a sparse tensor that has the pattern"
         )
-    if wanted == public_format(x.operand):
+    if (wanted := conversion_target(public_format(x.operand), wanted, fill)) == public_format(x.operand):
         return x
     return TensorTracer(trace, convert(trace.graph, x.operand, wanted), x.kind)
 

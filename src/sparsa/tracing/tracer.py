@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from sparsa.array.base import ArrayBase
 from sparsa.array.scipy_operands import answer_to_scipy
-from sparsa.compiler.formats.format import AnyFormat
+from sparsa.compiler.formats.format import AnyFormat, with_fill
 from sparsa.compiler.graph.graph_builder import store
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
@@ -195,7 +195,7 @@ class TensorTracer(Tracer):
 
     @property
     def format(self) -> AnyFormat:
-        return public_format(self.operand)
+        return with_fill(public_format(self.operand))
 
     def to_numpy(self) -> Any:
         """Under a trace, a dense traced value."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparsa.compiler.formats.format import is_masked
 from sparsa.compiler.loop.device import MATRIX_COLUMNS, MATRIX_DEPTH, MATRIX_ROWS
 from sparsa.compiler.notation.expressions import Access, Cast, On, factors_of
 from sparsa.compiler.notation.notation_printer import show
@@ -44,6 +45,8 @@ def half_factors(stage: Stage) -> tuple[Access, Access] | None:
         return None
     left, right = found
     if isinstance(left, Access) and isinstance(right, Access) and left.dtype == right.dtype:
+        if any(is_masked(factor.operand.format) for factor in (left, right)):  # fragments are read whole
+            return None
         if is_inexact(left.dtype) and left.dtype.itemsize == 2 and left.operand.has_values and right.operand.has_values:
             return left, right
     return None
@@ -55,7 +58,8 @@ def plan_matrix_product(plan: Plan, roles: Roles) -> tuple[Plan, MatrixProduct |
         return plan, None
     if (factors := half_factors(stage)) is None:
         raise ScheduleError(
-            f"mma sums products of two float16 or two bfloat16 operands, and this is {show(stage.value)}. Use bind."
+            f"mma sums products of two float16 or two bfloat16 operands, and this is {show(stage.value)}. Use bind; or "
+            "if blocks have holes, make them with asformat(format, fill=True)."
         )
     if any(loop.binding == "thread" or loop.temporaries for loop in stage.loops):
         raise ScheduleError(

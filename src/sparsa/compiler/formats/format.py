@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from sparsa.compiler.formats.composite_rules import Rule
 from sparsa.compiler.formats.coordinates import Base, Coordinate
 from sparsa.compiler.formats.format_parser import Sum, describe
-from sparsa.compiler.formats.levels import Dense, Level
+from sparsa.compiler.formats.levels import Dense, Level, Masked
 from sparsa.compiler.formats.names import FAMILIES, FIXED_NAMES, family_levels
 from sparsa.errors import SparsaTypeError, SparsaValueError
 
@@ -276,6 +277,36 @@ def keeps_repeats(format: AnyFormat) -> bool:
 def stores_only_entries(format: AnyFormat) -> bool:
     """Whether any pattern can be held without storing zeros, as a trailing dense level would."""
     return all(part.levels and part.levels[-1].stores_coordinates for part in parts_of(format))
+
+
+def is_masked(format: AnyFormat) -> bool:
+    return isinstance(format, Format) and Masked() in format.levels
+
+
+@functools.lru_cache(maxsize=1024)
+def with_fill(format: AnyFormat) -> AnyFormat:
+    """The format in which the holes of blocks are stored zeros. Users see this one, with a mask or without."""
+    return (
+        with_levels(format, lambda _, level: Dense() if level == Masked() else level) if is_masked(format) else format
+    )
+
+
+def conversion_target(source: AnyFormat | None, format: AnyFormat, fill: bool = False) -> AnyFormat:
+    """What to build for a user who asks for a format: it gets a mask if its dense levels could add entries."""
+    format = with_fill(format)
+    if fill or not isinstance(format, Format) or is_dense(format) or stores_only_entries(format):
+        return format
+    if source and with_fill(source) == format:
+        return source
+    if source and is_plain(source) and not is_dense(source) and _whole_dimensions(format) <= _whole_dimensions(source):
+        return format
+    return make_format(format.coordinates, (*format.levels[:-1], Masked()))
+
+
+def _whole_dimensions(format: AnyFormat) -> set[Coordinate]:
+    """The coordinates of the dense levels at the end, all of whose values every stored row has."""
+    pairs = reversed([*zip((part := parts_of(format)[0]).coordinates, part.levels)])
+    return {coordinate for coordinate, _ in itertools.takewhile(lambda pair: pair[1] == Dense(), pairs)}
 
 
 def with_levels(format: AnyFormat, change: Callable[[Coordinate, Level], Level]) -> AnyFormat:

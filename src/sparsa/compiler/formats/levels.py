@@ -1,7 +1,7 @@
 """The level kinds. Each says where its entries are, as Loop code, and packs and unpacks them with NumPy.
 
-A level maps each position of its parent to a run of *positions*, mostly sorted by coordinate. A position has a
-*position*, which indexes the level's coordinates and is the parent of the next level.
+A level maps each position of its parent to a run of *positions*, mostly sorted by coordinate. A position indexes the
+level's coordinates, and is a parent of the next level.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from sparsa.compiler.loop.digits import divide_index
-from sparsa.compiler.loop.loop_expressions import Expression, as_index
+from sparsa.compiler.loop.loop_expressions import Expression, Load, as_index
+from sparsa.compiler.loop.types import UINT8
 
 Array = np.ndarray[Any, Any]
 
@@ -171,6 +172,10 @@ class Level:
     def coordinate(self, view: LevelView, parent: Expression, position: Expression) -> Expression:
         return as_index(view.coordinates[self.position(parent, position)])
 
+    def holds_entry(self, view: LevelView, position: Expression, reached: Expression) -> Expression:
+        """Whether a position in its parent's range holds an entry. It may be read only where it is `reached`."""
+        return reached
+
     def groups(self, view: LevelView, parent: Expression, extent: int) -> list[Group]:
         """Runs of positions under which the next level, of this extent, is known to hold the same coordinates."""
         return []
@@ -225,6 +230,43 @@ class Dense(Level):
 
     def section(self, arrays: LevelArrays, span: range, extent: int) -> tuple[LevelArrays, range]:
         return LevelArrays(len(span) * extent), range(span.start * extent, span.stop * extent)
+
+
+@dataclass(frozen=True)
+class Masked(Dense):
+    """As `dense`, but only the positions whose byte in `coordinates` is set hold entries: a block with holes."""
+
+    keyword = "masked"
+    has_padding = True
+    is_appendable = False
+
+    @property
+    def index_dtype(self) -> np.dtype[Any]:
+        return INDEX_DTYPES[8]
+
+    def holds_entry(self, view: LevelView, position: Expression, reached: Expression) -> Expression:
+        return Load(UINT8.vector(reached.type.lanes), view.coordinates, position, reached) > 0
+
+    def pack(self, entries: Packing) -> tuple[LevelArrays, Array]:
+        entries.reserve(size := entries.parent_size * entries.extent, size)
+        mask, positions = np.zeros(size, np.uint8), entries.parents * entries.extent + entries.digits
+        mask[positions] = 1
+        return LevelArrays(size, coordinates=mask), positions
+
+    def unpack(self, arrays: LevelArrays, parents: Array | None, extent: int) -> Children:
+        assert arrays.coordinates is not None
+        rows = arrays.coordinates.reshape(arrays.size // max(extent, 1), extent)
+        owners, digits = np.nonzero(rows := rows if parents is None else rows[parents])
+        positions = (owners if parents is None else parents[owners]) * extent + digits
+        return Children(np.bincount(owners, minlength=len(rows)), positions, digits)
+
+    def is_sound(self, arrays: LevelArrays, parent_size: int, extent: int) -> bool:
+        return arrays.size == parent_size * extent and _fits(arrays.coordinates, arrays.size, np.uint8)
+
+    def section(self, arrays: LevelArrays, span: range, extent: int) -> tuple[LevelArrays, range]:
+        assert arrays.coordinates is not None
+        level, positions = super().section(arrays, span, extent)
+        return level._replace(coordinates=arrays.coordinates[positions.start : positions.stop]), positions
 
 
 @dataclass(frozen=True)
@@ -306,8 +348,8 @@ class Singleton(Level):
 class Fixed(Level):
     """Every parent has `width` positions. The first `lengths[p]` are used, and the rest hold -1.
 
-    With a `slice`, each so many parents share a width and interleave: slice `s` has the positions from
-    `offsets[s]` to `offsets[s + 1]`, and a position has one position for each of its parents.
+    With a `slice`, each so many parents share a width and interleave: slice `s` has the columns from
+    `offsets[s]` to `offsets[s + 1]`, and a column has one position for each of its parents.
     Coordinates may repeat, as they do in a padded batch of ids.
     """
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from sparsa.compiler.formats.coordinates import Base, Coordinate, solve_indices
-from sparsa.compiler.formats.levels import Compressed, Grouped, Level
+from sparsa.compiler.formats.levels import Compressed, Grouped, Level, Masked
 
 _MOST = Grouped.MOST_MEMBERS
 
@@ -33,6 +33,10 @@ def format_faults(names: Sequence[str], coordinates: Sequence[Coordinate], level
             yield depth, "singleton holds one coordinate a parent, so it must follow compressed(nonunique) or fixed"
         if isinstance(level, Grouped) and not _suits_groups(coordinates[depth + 1 :], levels[depth + 1 :]):
             yield depth, f"grouped must be followed by one last level, such as i % 4: compressed, of 2 to {_MOST} rows"
+        if isinstance(level, Masked) and not any(earlier.stores_coordinates for earlier in levels[:depth]):
+            yield depth, "masked marks the entries of a sparse level's blocks, so it must lie under one"
+        if level.stores_coordinates and any(isinstance(earlier, Masked) for earlier in levels[:depth]):
+            yield depth, "only dense levels can follow a masked one"
         if level.stores_coordinates and not all(earlier.is_contiguous for earlier in levels[:depth]):
             yield depth, "only dense levels can follow a sliced one"
 

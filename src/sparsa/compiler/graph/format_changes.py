@@ -12,6 +12,7 @@ from sparsa.compiler.formats.format import (
     Format,
     at_rank,
     family_format,
+    is_masked,
     keeps_repeats,
     may_repeat,
     parts_of,
@@ -81,7 +82,8 @@ def convert(graph: Graph, source: Operand, format: AnyFormat, name: str | None =
 
 def _keeps_entries(node: Convert) -> bool:
     source = node.source
-    return source.is_sparse and stores_only_entries(node.format) and not may_repeat(source.format)
+    is_exact = stores_only_entries(node.format) or is_masked(node.format)
+    return source.is_sparse and is_exact and not may_repeat(source.format)
 
 
 def in_order(

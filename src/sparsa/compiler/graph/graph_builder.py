@@ -11,6 +11,7 @@ from sparsa.compiler.formats.format import (
     AnyFormat,
     Composite,
     as_format,
+    conversion_target,
     dense_format,
     is_dense,
     may_repeat,
@@ -37,7 +38,7 @@ from sparsa.compiler.notation.expressions import (
     substitute,
 )
 from sparsa.compiler.notation.monoids import SUM
-from sparsa.compiler.notation.notation_printer import anonymous
+from sparsa.compiler.notation.notation_printer import anonymous, public_format
 from sparsa.compiler.notation.presence import (
     ALWAYS,
     Presence,
@@ -87,7 +88,7 @@ def define(
         and result.format == sized_for(format, [s.example for s in result.shape])
     ):
         return result
-    return convert(graph, result, format)
+    return convert(graph, result, conversion_target(public_format(result), format))
 
 
 def store(graph: Graph, value: Expression, within: Presence = ALWAYS, is_sparse: bool | None = None) -> Access:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sparsa import heuristics
 from sparsa.compiler.formats.coordinates import Base, Coordinate, solve_indices
-from sparsa.compiler.formats.format import Composite, dense_format, is_plain, may_repeat, parts_of
+from sparsa.compiler.formats.format import Composite, dense_format, is_masked, is_plain, may_repeat, parts_of
 from sparsa.compiler.graph.format_changes import convert, in_order, storage_order
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.expressions import (
@@ -115,10 +115,11 @@ def _arrange_for_composite(
 
 
 def _is_simple(access: Access) -> bool:
-    """Whether it can be merged and searched: one format, no repeats, and no blocks over a repeated index."""
+    """Whether it can be merged and searched: one format, no repeats or holes, and no blocks over a repeated index."""
     format = access.operand.format
     is_distinct = len(set(access.indices)) == len(access.indices)
-    return not isinstance(format, Composite) and not may_repeat(format) and (is_distinct or is_plain(format))
+    is_irregular = isinstance(format, Composite) or may_repeat(format) or is_masked(format)
+    return not is_irregular and (is_distinct or is_plain(format))
 
 
 def _may_lead(problem: Problem, access: Access, sparse: Sequence[Access]) -> bool:

@@ -16,6 +16,7 @@ from sparsa.compiler.loop.loop_expressions import (
     cast,
     equal,
     reinterpret,
+    select,
     splat,
 )
 from sparsa.compiler.loop.statements import Store
@@ -109,16 +110,19 @@ class Dots:
         return total - Load(INT32, excesses, place_of(first), TRUE, padded=True)
 
     def _load(self, factor: notation.Expression, point: Point, length: int, count: Expression | None) -> Expression:
+        mask: Expression = Constant(BOOL.vector(length), True)
+        if count is not None:
+            mask = Operation(INT32.vector(length), "ramp", ()) < splat(cast(count, INT32), length)
         if packed := point.temporaries.get(factor):
             pointer, place = packed.data, point.offset_in(packed.layout)
         else:
             assert isinstance(factor, notation.Access)
+            cursors = self.emitter.cursors
+            for iterator in cursors.space.chain(factor)[-1:]:
+                mask = iterator.level.holds_entry(cursors.view(iterator), point.cursors[iterator].position, mask)
             if not factor.operand.has_values:
-                return Constant(type_of(self.dtypes[factor]).vector(length), 1)
-            pointer, place = Evaluator(self.emitter.frame, self.emitter.cursors, point).place(factor)
-        mask: Expression = Constant(BOOL.vector(length), True)
-        if count is not None:
-            mask = Operation(INT32.vector(length), "ramp", ()) < splat(cast(count, INT32), length)
+                return select(mask, Constant(type_of(self.dtypes[factor]).vector(length), 1), 0)
+            pointer, place = Evaluator(self.emitter.frame, cursors, point).place(factor)
         loaded = Load(pointer.type.element.vector(length), pointer, place, mask)
         return self.builder.let(cast(loaded, type_of(self.dtypes[factor])), "factor")
 

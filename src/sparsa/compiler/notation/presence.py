@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from sparsa.compiler.formats.format import AnyFormat, Format, parts_of
+from sparsa.compiler.formats.levels import Dense
 from sparsa.compiler.notation.expressions import Access, Apply, Cast, Expression, Index, Number, On
 from sparsa.compiler.notation.functions import FUNCTIONS
 
@@ -79,7 +80,7 @@ def atoms(formula: Presence) -> list[Access]:
 def deciding_depth(format: Format) -> int:
     """How many levels presence depends on: all but the plain, dense ones at the end."""
     depth = len(format.levels)
-    while depth and format.coordinates[depth - 1].is_plain and not format.levels[depth - 1].stores_coordinates:
+    while depth and format.coordinates[depth - 1].is_plain and format.levels[depth - 1] == Dense():
         depth -= 1
     return depth
 

@@ -110,9 +110,8 @@ class Cursors:
     def _locate(self, iterator: LevelIterator, coordinate: Expression, point: Point) -> Cursor:
         parent = point.cursors[iterator.parent]
         if not iterator.is_sparse:
-            return Cursor(
-                iterator.level.first_position(self.view(iterator), parent.position) + coordinate, parent.present
-            )
+            position = iterator.level.first_position(self.view(iterator), parent.position) + coordinate
+            return Cursor(position, iterator.level.holds_entry(self.view(iterator), position, parent.present))
         positions = self.position_range(iterator, point)
         position, found = self.search(iterator, positions, coordinate, point), self.builder.variable(FALSE, "found")
         with self.builder.when(position < positions[1]):

@@ -309,8 +309,9 @@ class LoopEmitter:
             if relation and iterator.depth == relation.depths[-1]:
                 inside = self.ranges.with_value(relation.position, position - inside.spans[relation][-1][0], inside)
             coordinate = self.builder.let(cursors.coordinate(iterator, position, inside), axis.name)
+            present = iterator.level.holds_entry(cursors.view(iterator), position, TRUE)
             inside = inside.with_cursors(
-                {iterator: Cursor(cursors.position(iterator, position, inside), TRUE, repeats)}
+                {iterator: Cursor(cursors.position(iterator, position, inside), present, repeats)}
             )
             if (
                 iterator.is_sparse
