@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,13 @@ import numpy as np
 from sparsa.array.type_aliases import ArrayResult, ShapeLike, TensorLike
 from sparsa.compiler.explanation import Explanation
 from sparsa.compiler.formats.format import AnyFormat, as_format
+from sparsa.compiler.graph import stencils
 from sparsa.compiler.graph.contraction import flatten
 from sparsa.compiler.graph.folding import Axes
 from sparsa.compiler.graph.indirect import checked_subscript, scatter
 from sparsa.compiler.notation import notation_parser as parser
-from sparsa.compiler.notation.expressions import Expression, Index, Reduce, cast, factors_of
-from sparsa.compiler.notation.monoids import REDUCTIONS, SUM
+from sparsa.compiler.notation.expressions import Access, Expression, Index, Reduce, cast, factors_of
+from sparsa.compiler.notation.monoids import REDUCTIONS, SUM, Reduction
 from sparsa.compiler.notation.promotion import promote, sum_dtype
 from sparsa.compiler.notation.sizes import Size
 from sparsa.compiler.schedule.schedule import Schedule, with_operand_names
@@ -44,7 +45,8 @@ def compute(
 
     An index that is absent on the left is summed over the smallest subexpression that holds all its uses. `sum(j, e)`,
     `max(j, e)` and `min(j, e)` name a reduction explicitly. A dense operand's subscript may be computed, as in the
-    gather `W[ids[b],k]`.
+    gather `W[ids[b],k]`. A sparse operand's may be affine, as in the stencil `V[x+a-1,c]`; outside its shape, it is
+    absent.
 
     Parameters
     ----------
@@ -179,6 +181,12 @@ def _compute(
     if adds_to_operand:
         term = apply_terms("add", [reader.read(target, scope), term])
     wanted = None if format is None else as_format(format, len(left))
+    if reader.has_stencil:
+        if schedule is not None:
+            raise SparsaValueError("a stencil's loops run over its neighbour map, so it takes no schedule")
+        term = reader.resolved(term, [*scope.values()])
+        if wanted is None and (result := stencils.whole_tensor(term.expression, [*scope.values()])):
+            return TensorTracer(trace, result, term.kind)
     name, schedule = (target.name, None) if schedule is None else _in_traced_names(reader, target.name, schedule)
     return trace.define(list(scope.values()), term, name, wanted, schedule)
 
@@ -207,7 +215,7 @@ def _scatter(reader: _Reader, assignment: parser.Assignment, shape: Sequence[Tra
             reader.note(subscript.name, size, "the result")
     scope = {name: reader.new_index(name) for name in parser.subscript_names(target) if name in reader.index_names}
     subscripts = [reader.subscript(subscript, size, scope) for subscript, size in zip(target.subscripts, sizes)]
-    term = reader.read_summed(assignment.value, scope)
+    term = reader.resolved(reader.read_summed(assignment.value, scope))
     summed: tuple[Index, ...] = ()
     value = flatten(
         term.expression
@@ -226,6 +234,9 @@ class _Reader:
     def __init__(self, trace: Trace, operands: Mapping[str, Tracer], index_names: Sequence[str]) -> None:
         self.trace, self.operands, self.index_names = trace, operands, index_names
         self.sizes: dict[str, tuple[Size, str]] = {}
+        self.shifted_sizes: dict[str, Size] = {}  # of the sparse dimensions along which an index is only shifted
+        self.has_stencil = False
+        self.masks: list[Access] = []  # the sparse factors around what is being read
 
     def note(self, name: str, size: Size, owner: str) -> None:
         known, first_owner = self.sizes.setdefault(name, (size, owner))
@@ -245,6 +256,9 @@ class _Reader:
         for subscript, size in zip(element.subscripts, operand.sizes):
             if isinstance(subscript, parser.Name) and subscript.name in self.index_names:
                 self.note(subscript.name, size, f"{element.name}, of shape {operand.example_shape}")
+            elif operand.is_sparse:
+                for name in _added_names(subscript):
+                    self.shifted_sizes.setdefault(name, size)
 
     def note_shape(self, left: Sequence[str], shape: Sequence[Tracer]) -> None:
         if len(shape) != len(left):
@@ -253,9 +267,15 @@ class _Reader:
             self.note(name, size.as_size("each size in shape"), "the given shape or out")
 
     def new_index(self, name: str) -> Index:
-        if name not in self.sizes:
+        if name not in self.sizes and name not in self.shifted_sizes:
             raise SparsaValueError(f"no operand gives the length of index {name!r}; pass the result's shape=")
-        return Index(name, self.sizes[name][0])
+        return Index(name, self.sizes[name][0] if name in self.sizes else self.shifted_sizes[name])
+
+    def resolved(self, term: Term, order: Sequence[Index] = ()) -> Term:
+        """With only index names on its sparse operands."""
+        if not (self.has_stencil and stencils.has_shifts(term.expression)):
+            return term
+        return typed(stencils.resolved(self.trace.graph, term.expression, order, self.masks), term.kind is None)
 
     def unbound(self, node: parser.Syntax, scope: Mapping[str, Index]) -> list[str]:
         if isinstance(node, parser.Name):
@@ -293,15 +313,17 @@ class _Reader:
                 return self.operands[name].at(())
             case parser.Element(name, subscripts):
                 operand = self.operands[name]
+                if operand.is_sparse:
+                    return operand.at([self.shift(name, subscript, scope) for subscript in subscripts])
                 if not all(isinstance(subscript, parser.Name) for subscript in subscripts):
-                    if operand.is_sparse:
-                        raise SparsaValueError(
-                            f"{name} is sparse, so its subscripts must be index names; index it first"
-                        )
                     operand = as_array(self.trace, operand)
                 return operand.at([self.subscript(*pair, scope) for pair in zip(subscripts, operand.sizes)])
             case parser.Call(function, operands):
-                return apply_terms(function, [self.read_summed(operand, scope) for operand in operands])
+                outer = self.masks
+                self.masks = [*outer, *self.sparse_factors(node, scope)]
+                terms = [self.read_summed(operand, scope) for operand in operands]
+                self.masks = outer
+                return apply_terms(function, terms)
             case parser.Reduction(kind, names, body):
                 if clash := next((name for name in names if name in scope), None):
                     raise SparsaValueError(f"index {clash!r} is reduced by {kind}(...), and is also used outside it")
@@ -309,11 +331,43 @@ class _Reader:
                 term = self.read_summed(body, {**scope, **indices})
                 if kind == "sum":
                     return self.total(tuple(indices.values()), term)
-                return typed(
-                    Axes(self.trace.graph, [*indices.values()], False).reduce(REDUCTIONS[kind], term.expression)
-                )
+                return typed(self.reduced(REDUCTIONS[kind], [*indices.values()], term))
+
+    def sparse_factors(self, node: parser.Syntax, scope: Mapping[str, Index]) -> Iterator[Access]:
+        match node:
+            case parser.Call("multiply", operands):
+                yield from (factor for operand in operands for factor in self.sparse_factors(operand, scope))
+            case parser.Element(name, subscripts) if isinstance(operand := self.operands[name], TensorTracer):
+                own = [scope[s.name] for s in subscripts if isinstance(s, parser.Name) and s.name in scope]
+                if operand.is_sparse and len(own) == len(subscripts):
+                    yield Access(operand.operand, tuple(own))
+
+    def reduced(self, reduction: Reduction, indices: Sequence[Index], term: Term) -> Expression:
+        graph = self.trace.graph
+        fold = functools.partial(Axes(graph, indices, False).reduce, reduction)
+        if self.has_stencil and reduction.vanishes and stencils.has_shifts(term.expression):
+            if (pooled := stencils.folded(graph, indices, term.expression, fold, self.masks)) is not None:
+                return pooled
+        return fold(self.resolved(term).expression)
+
+    def shift(self, name: str, node: parser.Syntax, scope: Mapping[str, Index]) -> Expression:
+        if isinstance(node, parser.Name) and node.name in scope:
+            return scope[node.name]
+        self.has_stencil = True
+        return stencils.checked_shift(name, self.read(node, scope).expression)
 
     def subscript(self, node: parser.Syntax, size: Size, scope: Mapping[str, Index]) -> Expression:
         if isinstance(node, parser.Name) and node.name in scope:
             return scope[node.name]
-        return checked_subscript(self.trace.graph, self.read(node, scope).expression, size)
+        masks, self.masks = self.masks, []  # every value of a subscript is checked
+        value, self.masks = self.resolved(self.read(node, scope)).expression, masks
+        return checked_subscript(self.trace.graph, value, size)
+
+
+def _added_names(subscript: parser.Syntax) -> Iterator[str]:
+    """The first name in a sum, such as the `x` of `x + a - 1` or of `(x + 1) % n`."""
+    match subscript:
+        case parser.Name(name):
+            yield name
+        case parser.Call("add" | "subtract" | "remainder" as function, (left, right)):
+            yield from _added_names(right if function == "add" and isinstance(left, parser.Constant) else left)
