@@ -65,7 +65,9 @@ class Workspace:
     def sum_row(self, loops: Callable[[Add], None]) -> None:
         """The loops are emitted for each way to add, which all give the same sums. The row before chooses."""
         builder = self.builder
-        mostly_repeats = builder.let(self.terms > self.found * heuristics.TERMS_TO_PREDICT, "mostly_repeats")
+        is_short = self.found <= heuristics.LONGEST_PREDICTED_ROW
+        repeats = select(is_short, heuristics.TERMS_TO_PREDICT, heuristics.TERMS_TO_PREDICT_LONG_ROWS)
+        mostly_repeats = builder.let(self.terms > self.found * repeats, "mostly_repeats")
         hashed, direct = replace(self, is_hashed=TRUE), replace(self, is_hashed=FALSE)
         self._begin_row()
         builder.branch(
