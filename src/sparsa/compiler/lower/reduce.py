@@ -58,6 +58,8 @@ class Accumulator:
         self.writer = LoopEmitter(
             frame, stage, epilogue if stage.assembles else [*epilogue, stage.target], stage.coverage
         )
+        if plan.tiles_pairs:
+            self.writer = LoopEmitter(frame, stage, stage.iterated, stage.formula)
         self.layout = self.emitter.ranges.layout(plan.tile)
         self.dots = Dots(self.emitter, plan, plan.intrinsic) if plan.intrinsic else None
         last = self.loops[-2 if self.dots else -1] if self.loops else None
