@@ -123,3 +123,15 @@ def test_bad_input(call, kind, message):
     with pytest.raises(kind, match=message) as caught:
         call()
     assert isinstance(caught.value, sa.SparsaError)
+
+
+def test_while_loops_branches_and_sparse_carries():
+    S, s = sparse(4, 4)
+
+    def power(S):
+        grown = sa.while_loop(lambda c: c[1] < 2, lambda c: (c[0] @ S, c[1] + 1), (S, 0))[0]
+        return sa.cond(sa.sum(S * S) > 0, lambda P: P * P, lambda P: P, grown)
+
+    value, tangent = sa.jvp(power, (S,), (S,))
+    assert_same_pattern(tangent, value)
+    assert_matches(tangent, 6 * (s @ s @ s) ** 2)

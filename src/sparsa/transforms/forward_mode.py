@@ -9,14 +9,12 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from sparsa.compiler.graph.autodiff import backpropagate
-from sparsa.compiler.graph.nodes import Graph, Node, Scan
+from sparsa.compiler.graph.autodiff import backpropagate, depending_on
+from sparsa.compiler.graph.nodes import Graph, Link, Node, Scan
 from sparsa.compiler.graph.views import copy, set_outputs
 from sparsa.compiler.notation.expressions import Operand
-from sparsa.compiler.notation.promotion import is_inexact
-from sparsa.tracing.cotangents import conformed, in_form_of, placeholder
-from sparsa.tracing.trace import Trace
-from sparsa.transforms.scan_node import carried, sliced
+from sparsa.transforms.scan_node import carried, fresh_like, on_pattern_of, sliced
+from sparsa.transforms.tangents import placeholder
 
 Tangents = dict[Operand, Operand]  # one that is missing is zero
 
@@ -28,7 +26,7 @@ class ImplicitLoop(Scan):
 def push_forward(graph: Graph, start: int, given: Mapping[Operand, Operand], outputs: Sequence[Operand]) -> Tangents:
     """The tangents of the outputs, through the nodes from `start` on."""
     nodes, tangents = graph.nodes[start:], dict(given)
-    active, needed = _active(nodes, tangents), set(outputs)
+    active, needed = depending_on(nodes, [*tangents]), set(outputs)
     crossing: dict[Node, set[Operand]] = {}  # for each loop that tangents pass through, what is needed from it on
     for node in reversed(nodes):
         if active.intersection(node.results) & needed:
@@ -47,20 +45,11 @@ def push_forward(graph: Graph, start: int, given: Mapping[Operand, Operand], out
     return tangents
 
 
-def _active(nodes: Sequence[Node], inputs: Collection[Operand]) -> set[Operand]:
-    """What has a tangent, if these have."""
-    active = set(inputs)
-    for node in nodes:
-        if (node.passes_gradients or isinstance(node, Scan)) and not active.isdisjoint(node.operands):
-            active.update(result for result in node.results if is_inexact(result.dtype) and result.has_values)
-    return active
-
-
 def _transpose_twice(graph: Graph, start: int, tangents: Tangents, wanted: Collection[Operand]) -> None:
     """Adds the tangents of the wanted results of the nodes from `start` on."""
-    nodes, trace = graph.nodes[start:], Trace(graph)
+    nodes = graph.nodes[start:]
     inputs = [*dict.fromkeys(operand for node in nodes for operand in node.operands if operand in tangents)]
-    cotangents = {result: placeholder(trace, result) for node in nodes for result in node.results if result in wanted}
+    cotangents = {result: placeholder(graph, result) for node in nodes for result in node.results if result in wanted}
     middle = len(graph.nodes)
     found = backpropagate(graph, start, cotangents, inputs)
     seeds = {copy(graph, part): tangents[operand] for operand, part in zip(inputs, found) if part is not None}
@@ -71,30 +60,30 @@ def _transpose_twice(graph: Graph, start: int, tangents: Tangents, wanted: Colle
 
 def _through_loop(graph: Graph, loop: Scan, tangents: Tangents) -> None:
     """Adds the same loop, which also carries, slices and stacks the tangents."""
-    count, body, outer = len(loop.carries), graph.nested(loop.body), Trace(graph)
+    count, body = len(loop.carries), graph.nested(loop.body)
     sources = {operand for operand in loop.borrowed if operand in tangents}
     sources |= {link.inner for link in loop.carries + loop.slices if link.outer in tangents}
     while True:  # a carry may get its tangent from another
-        active = _active(body.nodes, sources)
+        active = depending_on(body.nodes, [*sources])
         if not (more := {link.inner for link, end in zip(loop.carries, body.outputs) if end in active} - sources):
             break
         sources |= more
 
-    def tangent_of(trace: Trace, known: Tangents, primal: Operand) -> Operand:
-        return conformed(trace, known.get(primal) or in_form_of(trace, None, primal), primal)
+    def tangent_of(link: Link) -> Operand:
+        return on_pattern_of(graph, tangents.get(link.outer), link.outer)
 
     carries = {n: link for n, link in enumerate(loop.carries) if link.inner in sources}
-    new_carries = {link.inner: carried(graph, tangent_of(outer, tangents, link.outer)) for link in carries.values()}
-    new_slices = {link.inner: sliced(graph, tangents[link.outer]) for link in loop.slices if link.inner in sources}
+    new_carries = {link.inner: carried(graph, tangent_of(link)) for link in carries.values()}
+    new_slices = {link.inner: sliced(graph, tangent_of(link)) for link in loop.slices if link.inner in sources}
     given = {operand: tangents[operand] for operand in loop.borrowed if operand in tangents}
     given |= {primal: link.inner for primal, link in (new_carries | new_slices).items()}
     stacked = [n for n, output in enumerate(body.outputs) if n >= count and output in active]
     ends = [body.outputs[number] for number in (*carries, *stacked)]
     found = push_forward(body, 0, given, ends)
-    added = [tangent_of(Trace(body), found, end) for end in ends]
+    added = [on_pattern_of(body, found.get(end), end) for end in ends]
     set_outputs(body, [*body.outputs[:count], *added[: len(carries)], *body.outputs[count:], *added[len(carries) :]])
 
-    results = [replace(loop.results[number], name=graph.fresh_name()) for number in (*carries, *stacked)]
+    results = [fresh_like(graph, loop.results[number]) for number in (*carries, *stacked)]
     tangents.update(zip((loop.results[number] for number in (*carries, *stacked)), results))
     outputs = *loop.results[:count], *results[: len(carries)], *loop.results[count:], *results[len(carries) :]
     links = {"carries": (*loop.carries, *new_carries.values()), "slices": (*loop.slices, *new_slices.values())}

@@ -10,12 +10,13 @@ from sparsa.array.type_aliases import PyTree
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.errors import SparsaTypeError
 from sparsa.tracing import pytrees
-from sparsa.tracing.cotangents import checked_tangent, in_form_of
+from sparsa.tracing.cotangents import in_form_of
 from sparsa.tracing.nesting import nested
 from sparsa.tracing.trace import CURRENT
 from sparsa.tracing.tracer import TensorTracer
 from sparsa.transforms.forward_mode import push_forward
 from sparsa.transforms.grad import call_watching, split_aux, under_trace
+from sparsa.transforms.tangents import checked_tangent
 
 
 def jvp(

@@ -18,13 +18,14 @@ from sparsa.dispatch.dispatcher import call
 from sparsa.dispatch.programs import Programs
 from sparsa.errors import SparsaTypeError
 from sparsa.tracing import pytrees
-from sparsa.tracing.cotangents import checked_tangent, in_form_of, placeholder
+from sparsa.tracing.cotangents import in_form_of
 from sparsa.tracing.nesting import nested
 from sparsa.tracing.trace import CURRENT, Trace
 from sparsa.tracing.traced_entries import ones_on
 from sparsa.tracing.tracer import TensorTracer, Tracer
 from sparsa.transforms.grad import call_watching, split_aux
 from sparsa.transforms.jit import run_traced
+from sparsa.transforms.tangents import checked_tangent, placeholder
 
 
 def vjp(f: Callable[..., PyTree], *primals: PyTree, has_aux: bool = False) -> tuple[Any, ...]:
@@ -96,7 +97,7 @@ class _Backward(NamedTuple):
 def transposed(trace: Trace, start: int, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> Subgraph:
     """The backward pass of the nodes from `start` on, as a function of the outputs' cotangents."""
     graph = trace.graph
-    seeds = {copy(graph, output): placeholder(trace, output) for output in outputs}
+    seeds = {copy(graph, output): placeholder(graph, output) for output in outputs}
     middle, real = len(graph.nodes), [operand for operand in inputs if is_inexact(operand.dtype)]
     found = dict(zip(real, backpropagate(graph, start, seeds, real)))
     cotangents = [in_form_of(trace, found.get(operand), operand) for operand in inputs]
@@ -172,12 +173,7 @@ def _replay(trace: Trace, recording: _Recording, *given: Tracer) -> Any:
     for operand in recording.inputs:
         for size, length in zip(operand.shape, copier(operand).shape):
             copier(size).unify(length)
-    for node in old.nodes:
-        for result in node.results:
-            if result.structure and not any(result.structure is o.structure for o in recording.inputs):
-                copier.renew(result.structure)
-            copier.renew(result)
-        graph.nodes.append(copier(node))
+    copier.add(old.nodes)
     graph.size_rules += copier(old.size_rules)
     graph.limits += copier(old.limits)
     graph.measured += copier(old.measured)

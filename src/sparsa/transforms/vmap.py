@@ -10,31 +10,27 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from sparsa import heuristics
 from sparsa.array.type_aliases import PyTree
-from sparsa.compiler.formats.format import Format, as_format
+from sparsa.compiler.formats.format import Format
 from sparsa.compiler.graph.batching import Batch, Batched, NoBatchingRule, inserted, on_shared_pattern
-from sparsa.compiler.graph.format_changes import convert
 from sparsa.compiler.graph.graph_builder import add_kernel, define
-from sparsa.compiler.graph.grouping import compress, group_by
 from sparsa.compiler.graph.nodes import Graph, Link
-from sparsa.compiler.graph.views import copy_into, densified, on_pattern, reshaped, set_outputs
-from sparsa.compiler.notation.expressions import INDEX_DTYPE, Access, Index, Number, Operand, everywhere, total
-from sparsa.compiler.notation.notation_printer import public_format
-from sparsa.compiler.notation.presence import both, deciding_dimensions, masked, pattern_root
-from sparsa.compiler.notation.sizes import Size, constant_size
+from sparsa.compiler.graph.views import densified, on_pattern, reshaped, set_outputs
+from sparsa.compiler.notation.expressions import Access, Index, Operand, everywhere, total
+from sparsa.compiler.notation.presence import deciding_dimensions, masked, pattern_root
+from sparsa.compiler.notation.sizes import Size
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.storage.checks import checked_integer
-from sparsa.storage.structure import default_format
 from sparsa.tracing import pytrees
 from sparsa.tracing.body_trace import BodyTrace
-from sparsa.tracing.cotangents import conformed
 from sparsa.tracing.nesting import nested
 from sparsa.tracing.trace import CURRENT, Trace
 from sparsa.tracing.traced_entries import stored_values_of
 from sparsa.tracing.tracer import TensorTracer
 from sparsa.transforms.grad import under_trace
-from sparsa.transforms.scan_node import add_loop, sliced
+from sparsa.transforms.scan import _by_rows as by_rows
+from sparsa.transforms.scan import _stackable as stackable
+from sparsa.transforms.scan_node import add_loop, as_array, sliced
 
 
 def vmap(f: Callable[..., PyTree], in_axes: PyTree = 0, out_axes: PyTree = 0) -> Callable[..., PyTree]:
@@ -127,8 +123,8 @@ def _map(f: Callable[..., Any], axes: Sequence[int | None], names: Sequence[str]
     for other in others:
         other.unify(size)
 
-    with BodyTrace(trace).active() as inner:
-        loop, given, outputs = _Loop(trace, inner, size), list(leaves), list[Any]()
+    loop, given, outputs = _Loop(trace, size), list(leaves), list[Any]()
+    with loop.inner.active() as inner:
         for n, tensor in tensors.items():
             given[n] = TensorTracer(inner, loop.item_of(Batched(tensor.operand, chosen[n])), tensor.kind)
             given[n].owner = "an item of a mapped argument"
@@ -156,71 +152,55 @@ def _map(f: Callable[..., Any], axes: Sequence[int | None], names: Sequence[str]
 class _Loop:
     """The body's nodes up to `start` make the `items` of the mapped arguments, from its `slices`."""
 
-    def __init__(self, outer: Trace, inner: Trace, size: Size) -> None:
-        self.outer, self.inner, self.item, self.start = outer, inner, Index("b", size), 0
+    def __init__(self, outer: Trace, size: Size) -> None:
+        self.outer, self.item, self.start = outer, Index("b", size), 0
         self.slices: list[Link] = []
         self.items: dict[Operand, Batched] = {}
+        self.inner = BodyTrace(outer, self.items)
 
-    def _slice(self, array: Batched) -> Operand:
-        self.slices.append(sliced(self.outer.graph, array.moved(self.outer.graph, 0)))
+    def _slice(self, whole: Operand) -> Operand:
+        self.slices.append(sliced(self.outer.graph, whole))
         return self.slices[-1].inner
 
-    @functools.cached_property
-    def _current(self) -> Access:
-        """A sparse vector along the batch, whose one entry is at the current item."""
-        graph, size = self.inner.graph, self.item.extent
-        number = self._slice(Batched(define(self.outer.graph, [self.item], self.item), 0))
-        groups = group_by(graph, [reshaped(graph, number, [constant_size(1)])], [size])
-        pattern = compress(graph, groups, as_format("row_sparse", 1)).pattern
-        assert pattern is not None
-        return Access(pattern, (self.item,))
-
     def item_of(self, whole: Batched) -> Operand:
-        graph, body, item, operand = self.outer.graph, self.inner.graph, self.item, whole.operand
-        indices = [index for axis, index in enumerate(everywhere(operand)) if axis != whole.axis]
-        access = whole.at(indices, item)
+        graph, item, operand = self.outer.graph, self.item, whole.operand
+        indices = tuple(index for axis, index in enumerate(everywhere(operand)) if axis != whole.axis)
         if not (operand.is_sparse and indices):
             whole = whole._replace(operand=densified(graph, operand) if operand.structure else operand)
-            own = self._slice(whole)
+            own = self._slice(whole.moved(graph, 0))
         elif isinstance(operand.format, Format) and whole.axis not in deciding_dimensions(operand.format):
-            pattern = add_kernel(graph, indices, masked(access, total((item,), access)), access)
-            shared = Access(pattern, tuple(indices))
+            access = whole.at(indices, item)
+            shared = Access(add_kernel(graph, indices, masked(access, total((item,), access)), access), indices)
             whole = Batched(add_kernel(graph, (*indices, item), masked(shared, access), shared), len(indices))
-            count = stored_values_of(TensorTracer(self.outer, pattern)).sizes[0]
-            own = on_pattern(
-                body, self._slice(Batched(reshaped(graph, whole.operand, (count, item.extent)), 1)), pattern
-            )
+            count = stored_values_of(TensorTracer(self.outer, shared.operand)).sizes[0]
+            values = Batched(reshaped(graph, whole.operand, (count, item.extent)), 1).moved(graph, 0)
+            own = on_pattern(self.inner.graph, self._slice(values), shared.operand)
         else:
-            rows = whole.moved(graph, 0)
-            if public_format(rows) != (format := _listed_format(graph, (item, *indices))):
-                rows = convert(graph, rows, format)
-            whole, access = Batched(rows, 0, True), Access(rows, (item, *indices))
-            value = total((item,), masked(both(self._current, access), access))
-            own = define(body, indices, value, format=_listed_format(graph, indices))
+            whole = Batched(by_rows(graph, whole.moved(graph, 0)), 0, is_ragged=True)
+            own = self._slice(whole.operand)
         self.items[own] = whole
         return own
 
     def finish(self, outputs: Sequence[Operand]) -> list[Batched | None]:
         """Adds the work to the outer graph. Gives all the items of each output, or None for one that does not vary."""
-        graph, body = self.outer.graph, self.inner.graph
-        body.outputs = list(outputs)
+        graph = self.outer.graph
         count, known = len(graph.nodes), dict(graph.known)
-        if not graph.is_at_most(self.item.extent, 0):
-            try:
-                return self._at_once(outputs)
-            except NoBatchingRule:
-                graph.nodes[count:], graph.known = [], known
+        try:
+            return self._at_once(outputs)
+        except NoBatchingRule:
+            graph.nodes[count:], graph.known = [], known
         return self._in_turn(outputs)
 
     def _at_once(self, outputs: Sequence[Operand]) -> list[Batched | None]:
         graph, body = self.outer.graph, self.inner.graph
+        batch = Batch(graph, self.item, dict(self.items))
         for link in self.slices:
-            indices = everywhere(link.inner)
-            copy_into(graph, link.inner, indices, Access(link.outer, (Number(INDEX_DTYPE, 0), *indices)))
+            if not link.inner.is_sparse:
+                batch.add_zeros(link.inner)
         graph.nodes += body.nodes[: self.start]
         needed = Graph(nodes=body.nodes[self.start :], outputs=list(outputs), measured=graph.measured)
         needed.drop_dead_nodes()
-        (batch := Batch(graph, self.item, dict(self.items))).add(needed.nodes)
+        batch.add(needed.nodes)
         if any(map(batch.is_ragged, graph.measured)):
             raise NoBatchingRule
         return [batch.mapped.get(output) for output in outputs]
@@ -235,24 +215,12 @@ class _Loop:
                 body.nodes.append(node)
                 varying.update(node.results)
         stacked = [output for output in dict.fromkeys(outputs) if output in varying]
-        arrays, likes = [], {}
-        for output in stacked:
-            if output.is_sparse:
-                root = pattern_root(Access(output, everywhere(output))).operand
-                if root in varying or not isinstance(output.format, Format):
-                    raise SparsaValueError("vmap cannot stack sparse results whose patterns differ")
-                likes[output] = conformed(self.inner, output, output)
-                arrays.append(stored_values_of(TensorTracer(self.inner, likes[output])).operand)
-            else:
-                arrays.append(densified(body, output))
-        set_outputs(body, arrays)
+        roots = {own: pattern_root(Access(own, everywhere(own))).operand for own in stacked if own.is_sparse}
+        shared = [own for own, root in roots.items() if root not in varying and isinstance(own.format, Format)]
+        set_outputs(body, [as_array(body, own) if own in shared else stackable(body, own) for own in stacked])
         found = {}
         for output, stack in zip(stacked, add_loop(graph, body, [], self.slices, self.item.extent, False)):
             found[output] = Batched(stack, 0)
-            if output.is_sparse:
-                found[output] = on_shared_pattern(graph, found[output].moved(graph, 1), likes[output], self.item)
+            if output in shared:
+                found[output] = on_shared_pattern(graph, found[output].moved(graph, 1), output, self.item)
         return [found.get(output) for output in outputs]
-
-
-def _listed_format(graph: Graph, indices: Sequence[Index]) -> Any:
-    return default_format(len(indices), False, graph.is_at_most(indices[0].extent, heuristics.MOST_DENSE_ROWS))

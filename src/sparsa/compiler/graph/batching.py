@@ -1,7 +1,7 @@
 """Batching: runs nodes on a whole batch at once, by giving their index expressions one more index.
 
-The nodes themselves stay, on the batch's first item. They never run for their values, but the patterns that they build
-are those that all the items share, so masks and sizes go on naming them.
+The nodes themselves stay, with zeros for the items' values. The patterns that they build are those that all the items
+share, so masks and sizes go on naming them. The others are dead.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from sparsa.compiler.graph.format_changes import Convert
 from sparsa.compiler.graph.graph_builder import add_kernel, define
 from sparsa.compiler.graph.indirect import BoundsCheck, scatter
 from sparsa.compiler.graph.nodes import Compute, Graph, Node
-from sparsa.compiler.graph.views import View, copy, on_pattern, reshaped
+from sparsa.compiler.graph.views import View, copy, copy_into, densified, on_pattern, reshaped
 from sparsa.compiler.notation.expressions import (
     Access,
     Expression,
@@ -29,7 +29,7 @@ from sparsa.compiler.notation.expressions import (
     everywhere,
     map_children,
 )
-from sparsa.compiler.notation.presence import masked, pattern_root
+from sparsa.compiler.notation.presence import ALWAYS, masked, pattern_root, presence
 
 
 class NoBatchingRule(Exception):
@@ -80,13 +80,24 @@ class Batch:
 
     def add(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            varies = self._varies(node)
-            if varies and type(node) not in RULES:
-                raise NoBatchingRule
-            if not (varies and isinstance(node, BoundsCheck)):
+            if not self._varies(node):
                 self.graph.nodes.append(node)
-            if varies:
+            elif type(node) in RULES:
                 self.mapped.update(zip(node.results, RULES[type(node)](self, node)))
+            else:
+                raise NoBatchingRule
+
+    def add_zeros(self, array: Operand) -> None:
+        copy_into(self.graph, array, everywhere(array), Number(array.dtype, 0))
+
+    def blank(self, value: Expression) -> Expression:
+        """The same expression with zeros for the items' values."""
+        if isinstance(value, On):
+            is_ragged = any(self.is_ragged(access.operand) for access in accesses(value.mask))
+            return self.blank(value.value) if is_ragged else On(value.mask, self.blank(value.value))
+        if isinstance(value, Access) and any(access.operand in self.mapped for access in accesses(value)):
+            return masked(ALWAYS if self.is_ragged(value.operand) else presence(value), Number(value.dtype, 0))
+        return map_children(value, self.blank)
 
     def is_ragged(self, operand: Operand) -> bool:
         return operand in self.mapped and self.mapped[operand].is_ragged
@@ -122,6 +133,8 @@ def _compute(batch: Batch, node: Compute) -> list[Batched]:
         raise NoBatchingRule
     graph, item, value, axis = batch.graph, batch.item, batch.lifted(node.value), batch.axis_for(node)
     source, is_ragged = node.source, False
+    if node.result.structure is None:
+        batch.add_zeros(node.result)
     if node.target.is_scatter:
         assert isinstance(value, Reduce)
         subscripts = inserted([*map(batch.lifted, node.target.subscripts)], axis, item)
@@ -138,6 +151,7 @@ def _compute(batch: Batch, node: Compute) -> list[Batched]:
             source, axis = source or node.target, len(node.result.shape)
             if not isinstance(node.result.format, Format):
                 raise NoBatchingRule
+            graph.nodes.append(replace(node, value=batch.blank(node.value)))
             value = masked(source, value) if node.assembles else value
         indices = inserted(node.target.indices, axis, item)
         result = add_kernel(graph, indices, value, source, builds=is_ragged and source is None)
@@ -149,6 +163,7 @@ def _view(batch: Batch, node: View) -> list[Batched]:
         raise NoBatchingRule
     graph, source, result, size = batch.graph, batch.mapped[node.source], node.result, batch.item.extent
     last = len(node.source.shape)
+    graph.nodes.append(node)
     if node.source.structure is not None:
         if not (isinstance(node.source.format, Format) and source.operand.format == extended(node.source.format, 1)):
             raise NoBatchingRule
@@ -157,19 +172,18 @@ def _view(batch: Batch, node: View) -> list[Batched]:
     values = source.moved(graph, last)
     if result.structure is None:
         return [Batched(reshaped(graph, values, (*result.shape, size)), len(result.shape))]
-    return [
-        on_shared_pattern(
-            graph, values if values.structure else reshaped(graph, values, values.shape), result, batch.item
-        )
-    ]
+    return [on_shared_pattern(graph, values if values.structure else densified(graph, values), result, batch.item)]
 
 
 def _convert(batch: Batch, node: Convert) -> list[Batched]:
     source, result = batch.mapped[node.source], node.result
-    keeps_entries = node.source.is_sparse and not may_repeat(node.source.format)
-    if (not result.is_sparse and not node.source.is_sparse) or (source.is_ragged and stores_only_entries(node.format)):
+    if source.is_ragged and stores_only_entries(node.format):
         return [source]  # each kernel converts what it cannot read as it is
-    if source.is_ragged or not (keeps_entries and result.is_sparse and isinstance(result.format, Format)):
+    batch.graph.nodes.append(node)
+    if not (result.is_sparse or node.source.is_sparse):
+        return [source]
+    keeps_entries = node.source.is_sparse and result.is_sparse and not may_repeat(node.source.format)
+    if source.is_ragged or not (keeps_entries and isinstance(result.format, Format)):
         raise NoBatchingRule
     indices = everywhere(result)
     value = masked(Access(result, indices), source.at(indices, batch.item))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from sparsa.compiler.graph.nodes import Graph, Node
-from sparsa.compiler.notation.expressions import Operand, Structure
+from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.notation.sizes import Size
 
 
@@ -30,10 +30,12 @@ class Copier:
             self._copies[id(part)] = self._rebuilt(part)
         return self._copies[id(part)]
 
-    def renew(self, part: Operand | Structure) -> None:
-        """Makes its copy another object, even if nothing in it changes."""
-        if self(part) is part:
-            self._copies[id(part)] = dataclasses.replace(part)
+    def add(self, nodes: Iterable[Node]) -> None:
+        """Adds copies to the graph. Their results are other operands, even if nothing in them changes."""
+        assert self._into is not None
+        for node in nodes:
+            self._copies.update({id(result): dataclasses.replace(self(result)) for result in node.results})
+            self._into.nodes.append(self(node))
 
     def _rebuilt(self, part: Any) -> Any:
         if isinstance(part, Size):
@@ -91,8 +93,5 @@ class Subgraph(NamedTuple):
     def inline(self, graph: Graph, given: Sequence[Operand]) -> list[Operand]:
         """Adds the nodes again, on operands that are laid out as the inputs are, and gives the outputs."""
         copier = Copier(zip(self.inputs, given, strict=True), graph)
-        for node in self.nodes:
-            for result in node.results:
-                copier.renew(result)
-            graph.nodes.append(copier(node))
+        copier.add(self.nodes)
         return [*map(copier, self.outputs)]

@@ -112,7 +112,7 @@ def copy(graph: Graph, operand: Operand, differentiable: bool = True, name: str 
     return result
 
 
-def copy_into(graph: Graph, result: Operand, indices: tuple[Index, ...], element: Access) -> None:
+def copy_into(graph: Graph, result: Operand, indices: tuple[Index, ...], element: Expression) -> None:
     """Makes a plain array that later nodes already read, as a copy of these elements."""
     known, graph.known = graph.known, {}
     define(graph, indices, element)
