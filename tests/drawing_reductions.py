@@ -9,6 +9,7 @@ import sys
 import warnings
 
 import numpy as np
+import scipy.special
 from drawing_formats import NAMES
 
 import sparsa as sa
@@ -77,8 +78,8 @@ def assert_gradients(rng, gradient, oracle, operands):
 
 
 def gradient_of(function):
-    def loss(operands, weights):
-        result = function(*operands)
+    def loss(operands, weights, *others):
+        result = function(*operands, *others)
         return sa.sum(sa.where(sa.isinf(result), 0, result) * weights)
 
     return sa.jit(sa.grad(loss))
@@ -161,7 +162,97 @@ def semiring_program(rng):
     return f"{name} {spec} {dtype} {formats} {format}", check
 
 
-FAMILIES = [semiring_program]
+TAKE_INITIAL = ["sum", "nansum", "prod", "max", "min", "nanmax", "nanmin"]
+REDUCTIONS = [*TAKE_INITIAL, "argmax", "argmin", "any", "all", "count_nonzero", "mean", "var", "std", "logsumexp"]
+
+
+def reduced(name, terms, positions, options, is_stored):
+    """One group, by NumPy."""
+    options = dict(options)
+    initial = None if name in TAKE_INITIAL else options.pop("initial", None)
+    function = getattr(np, name, None) or (lambda x: scipy.special.logsumexp(x if x.dtype.kind == "f" else x * 1.0))
+    if not len(terms) and (is_stored or initial is not None) and "initial" not in options:
+        return np.array(initial or 0).astype(np.asarray(function(np.ones(3, terms.dtype), **options)).dtype)
+    return positions[function(terms)] if name.startswith("arg") else function(terms, **options)
+
+
+def draw_options(rng, name, may_take_initial=True):
+    """A function that draws the keywords' values, which must not need another program."""
+    has_initial, has_ddof = may_take_initial and rng.random() < 0.3, name in ("var", "std") and rng.random() < 0.5
+    names = ["initial"] * has_initial + ["ddof"] * has_ddof
+    return lambda rng: {name: int(rng.integers(name == "ddof", 2 + (name == "ddof"))) for name in names}
+
+
+def axes_program(rng):
+    name, ndim, dtype = pick(rng, REDUCTIONS), pick(rng, [1, 2, 2, 2, 3]), pick(rng, DTYPES)
+    format, keepdims, stored = draw_format(rng, ndim), rng.random() < 0.2, bool(rng.random() < 0.4)
+    axes = tuple(sorted(rng.choice(ndim, pick(rng, [1, 1, 1, min(2, ndim), ndim]), replace=False).tolist()))
+    options_of, is_jitted, least = draw_options(rng, name), rng.random() < 0.3, pick(rng, [2] * 9 + [0])
+
+    def function(x, options):
+        return getattr(sa, name)(x, None if len(axes) == ndim else axes, keepdims, stored, **options)
+
+    forward, gradient = sa.jit(function) if is_jitted else function, gradient_of(function)
+    has_gradient = dtype == "f8" and name not in ("argmax", "argmin", "any", "all", "count_nonzero")
+
+    def check(rng):
+        shape = (rng.integers(least, 3 if not least else 20), *[3, 9][3 - ndim :])
+        is_smooth, options = has_gradient and least and rng.random() < 0.5, options_of(rng)
+        tensor, array, present = operand = draw_operand(rng, shape, format, dtype, is_smooth)
+        kept = [axis for axis in range(ndim) if axis not in axes]
+        if name.endswith(("max", "min")) and not (stored or options) and 0 in [shape[axis] for axis in axes]:
+            return np.testing.assert_raises_regex(ValueError, "size zero", forward, tensor, options)
+
+        def oracle(array):
+            rows, counted = (x.transpose(*kept, *axes) for x in (array, present | (not stored)))
+            result = np.zeros(
+                rows.shape[: len(kept)], np.asarray(reduced(name, np.ones(3, dtype), np.arange(3), {}, stored)).dtype
+            )
+            for group in np.ndindex(result.shape):
+                result[group] = reduced(
+                    name, rows[group][counted[group]], np.flatnonzero(counted[group]), options, stored
+                )
+            return np.expand_dims(result, axes) if keepdims else result
+
+        assert_equal(forward(tensor, options), oracle(array))
+        if is_smooth and np.isfinite(oracle(array)).all():
+            assert_gradients(rng, lambda x, weights: gradient(x, weights, options), oracle, [operand])
+        return None
+
+    return f"{name} {dtype} {format} axes={axes} {keepdims=} {stored=} {is_jitted=} {options_of(rng)}", check
+
+
+def segment_program(rng):
+    name = pick(rng, ["min", "prod", "std", "softmax"] * 2 + ["max", "mean"])
+    dtype, width = pick(rng, ["f8", "f8", "f4", "i8"]), pick(rng, [(), (), (3,), (20,), (2, 4)])
+    options_of = draw_options(rng, name, name in TAKE_INITIAL)
+
+    def function(data, ids, n, options):
+        return getattr(sa, f"segment_{name}")(data, ids, n, **options)
+
+    gradient = gradient_of(function)
+
+    def check(rng):
+        n, is_smooth, options = int(rng.integers(2, 12)), dtype == "f8" and rng.random() < 0.5, options_of(rng)
+        ids = rng.integers(n, size=rng.integers(2, 40))
+        operand = draw_operand(rng, (len(ids), *width), None, dtype, is_smooth)
+
+        def oracle(data):
+            if name == "softmax":
+                return np.array(
+                    [scipy.special.softmax(data[ids == s], 0)[np.sum(ids[:e] == s)] for e, s in enumerate(ids)]
+                )
+            groups = [data[ids == s].reshape(-1, data[0].size).T for s in range(n)]
+            return np.reshape([[reduced(name, x, None, options, True) for x in group] for group in groups], (n, *width))
+
+        assert_equal(function(operand[0], ids, n, options), oracle(operand[1]))
+        if is_smooth and np.isfinite(oracle(operand[1])).all():
+            assert_gradients(rng, lambda x, weights: gradient(x, weights, ids, n, options), oracle, [operand])
+
+    return f"segment_{name} {dtype} {width} {options_of(rng)}", check
+
+
+FAMILIES = [semiring_program, axes_program, axes_program, semiring_program, axes_program, segment_program]
 
 
 @functools.lru_cache(maxsize=1)

@@ -50,7 +50,7 @@ def assert_matches(result, expected, tolerance=1e-6):
         check_invariants(result)
         result = result.to_numpy()
     expected = np.asarray(expected)
-    assert type(result) is np.ndarray
+    assert type(result) is np.ndarray or isinstance(result, np.generic)
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
     if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(result, expected)

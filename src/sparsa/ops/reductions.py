@@ -17,6 +17,8 @@ from sparsa.compiler.graph.graph_builder import store
 from sparsa.compiler.graph.views import copy
 from sparsa.compiler.notation.expressions import (
     Access,
+    DType,
+    Expression,
     Index,
     Previous,
     Reduce,
@@ -49,6 +51,7 @@ def sum(
     stored: bool = False,
     *,
     dtype: DTypeLike | None = None,
+    initial: TensorLike | None = None,
 ) -> ArrayResult:
     """The sum over an axis, several, or all. Absent entries add nothing.
 
@@ -64,11 +67,13 @@ def sum(
         Makes no difference to a sum. The other reductions take it too.
     dtype
         The type that `x` is cast to, and the result's.
+    initial
+        One more term. So it is the result where there are no others.
 
     Returns
     -------
     ndarray or Tensor
-        A matrix's row and column sums are dense. A sum over every axis is a 0-d array.
+        A matrix's row and column sums are dense. A sum over every axis is a NumPy scalar.
 
     Examples
     --------
@@ -76,7 +81,7 @@ def sum(
     >>> sa.sum(A, axis=1)
     array([3., 3.])
     """
-    return reduce("sum", x, axis, keepdims, stored, dtype)
+    return reduce("sum", x, axis, keepdims, stored, dtype, initial)
 
 
 def mean(
@@ -86,6 +91,7 @@ def mean(
     stored: bool = False,
     *,
     dtype: DTypeLike | None = None,
+    initial: TensorLike | None = None,
 ) -> ArrayResult:
     """The mean over an axis, several, or all.
 
@@ -101,6 +107,8 @@ def mean(
         If True, only stored entries count, and the mean of none is zero. Otherwise absent entries count as zero.
     dtype
         The type that `x` is cast to, and the result's.
+    initial
+        The result where there are no terms. With `stored`, it is zero by default.
 
     Returns
     -------
@@ -112,10 +120,17 @@ def mean(
     >>> sa.mean(A, axis=1, stored=True)
     array([1.5, 3. ])
     """
-    return reduce("mean", x, axis, keepdims, stored, dtype)
+    return reduce("mean", x, axis, keepdims, stored, dtype, initial)
 
 
-def max(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False, stored: bool = False) -> ArrayResult:
+def max(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
     """The maximum over an axis, several, or all. Tied maxima share the gradient evenly.
 
     Parameters
@@ -127,7 +142,10 @@ def max(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False, sto
     keepdims
         Whether they stay in the result, with size one.
     stored
-        If True, only stored entries count, and an empty row gives zero. Otherwise absent entries count as zero.
+        If True, only stored entries count, and an empty row gives `initial`, or zero. Otherwise absent entries count
+        as zero.
+    initial
+        One more term. So it is the result where there are no others.
 
     Returns
     -------
@@ -139,22 +157,25 @@ def max(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False, sto
     >>> sa.max(A, axis=1)
     array([2., 3.])
     """
-    return reduce("max", x, axis, keepdims, stored)
+    return reduce("max", x, axis, keepdims, stored, initial=initial)
 
 
-def min(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False, stored: bool = False) -> ArrayResult:
+def min(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
     """The minimum over an axis, several, or all. Tied minima share the gradient evenly.
 
     Parameters
     ----------
-    x
-        A dense or sparse array.
-    axis
-        The dimensions to reduce; by default all.
-    keepdims
-        Whether they stay in the result, with size one.
-    stored
-        If True, only stored entries count, and an empty row gives zero. Otherwise absent entries count as zero.
+    x, axis, keepdims, stored
+        As for `max`.
+    initial
+        One more term. So it is the result where there are no others.
 
     Returns
     -------
@@ -166,7 +187,388 @@ def min(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False, sto
     >>> sa.min(A, axis=1), sa.min(A, axis=1, stored=True)
     (array([0., 0.]), array([1., 3.]))
     """
-    return reduce("min", x, axis, keepdims, stored)
+    return reduce("min", x, axis, keepdims, stored, initial=initial)
+
+
+def argmax(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
+    """The position of the first maximum, or of the first NaN. Several axes count as one, flattened.
+
+    Parameters
+    ----------
+    x, axis, keepdims, stored
+        As for `max`.
+    initial
+        The result where there are no terms. With `stored`, it is zero by default.
+
+    Returns
+    -------
+    ndarray or Tensor
+        Of int64. Unless `stored`, it may be the position of an absent entry.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[-1.0, 0, -2], [0, 3, 3]], "csr")
+    >>> sa.argmax(A, axis=1), sa.argmax(A, axis=1, stored=True)
+    (array([1, 1]), array([0, 1]))
+    """
+    return reduce("argmax", x, axis, keepdims, stored, initial=initial)
+
+
+def argmin(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
+    """As `argmax`, for the minimum.
+
+    Parameters
+    ----------
+    x, axis, keepdims, stored
+        As for `max`.
+    initial
+        The result where there are no terms. With `stored`, it is zero by default.
+
+    Returns
+    -------
+    ndarray or Tensor
+        Of int64.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[2.0, 0, 1], [0, 0, 0]], "csr")
+    >>> sa.argmin(A, axis=1, stored=True, initial=-1)
+    array([ 2, -1])
+    """
+    return reduce("argmin", x, axis, keepdims, stored, initial=initial)
+
+
+def prod(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
+    """The product over an axis, several, or all.
+
+    Parameters
+    ----------
+    x, axis, keepdims, stored
+        As for `max`.
+    dtype
+        The type that `x` is cast to, and the result's.
+    initial
+        One more factor. With `stored`, an empty row gives zero without it.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.prod(A, axis=1), sa.prod(A, axis=1, stored=True)
+    (array([0., 0.]), array([2., 3.]))
+    """
+    return reduce("prod", x, axis, keepdims, stored, dtype=dtype, initial=initial)
+
+
+def any(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
+    """Whether any element is non-zero, over an axis, several, or all.
+
+    Parameters
+    ----------
+    x, axis, keepdims, stored
+        As for `max`.
+    initial
+        The result where there are no terms. With `stored`, it is zero by default.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.any(A > 2, axis=1)
+    array([False,  True])
+    """
+    return reduce("any", x, axis, keepdims, stored, initial=initial)
+
+
+def all(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
+    """Whether every element is non-zero, over an axis, several, or all.
+
+    Parameters
+    ----------
+    x, axis, keepdims, stored
+        As for `max`.
+    initial
+        The result where there are no terms. With `stored`, it is False by default.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.all(A > 2, axis=1), sa.all(A > 2, axis=1, stored=True)
+    (array([False, False]), array([False,  True]))
+    """
+    return reduce("all", x, axis, keepdims, stored, initial=initial)
+
+
+def count_nonzero(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
+    """How many elements are non-zero, over an axis, several, or all. Unlike `nnz`, it leaves out stored zeros.
+
+    Parameters
+    ----------
+    x, axis, keepdims, stored
+        As for `max`.
+    initial
+        The result where there are no terms. With `stored`, it is zero by default.
+
+    Returns
+    -------
+    ndarray or Tensor
+        Of int64.
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.count_nonzero(A, axis=1)
+    array([2, 1])
+    """
+    return reduce("count_nonzero", x, axis, keepdims, stored, initial=initial)
+
+
+def var(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+    ddof: TensorLike = 0,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
+    """The variance over an axis, several, or all. It sums squared deviations from the mean, so nothing cancels.
+
+    Parameters
+    ----------
+    x, axis, keepdims, stored
+        As for `max`.
+    dtype
+        The type that `x` is cast to, and the result's.
+    ddof
+        The divisor is the number of terms less this.
+    initial
+        The result where there are no terms. With `stored`, it is zero by default.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.var(A, axis=0), sa.var(A, axis=1, stored=True)
+    (array([0.25, 2.25, 1.  ]), array([0.25, 0.  ]))
+    """
+    return reduce("var", x, axis, keepdims, stored, dtype=dtype, ddof=ddof, initial=initial)
+
+
+def std(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+    ddof: TensorLike = 0,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
+    """The standard deviation, which is the square root of `var`. Its gradient at zero is zero.
+
+    Parameters
+    ----------
+    x, axis, keepdims, stored
+        As for `max`.
+    dtype
+        The type that `x` is cast to, and the result's.
+    ddof
+        The divisor is the number of terms less this.
+    initial
+        The result where there are no terms. With `stored`, it is zero by default.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.std(A, axis=0)
+    array([0.5, 1.5, 1. ])
+    """
+    return reduce("std", x, axis, keepdims, stored, dtype=dtype, ddof=ddof, initial=initial)
+
+
+def logsumexp(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
+    """log(sum(exp(x))) over an axis, several, or all, without overflow.
+
+    Parameters
+    ----------
+    x, axis, keepdims, stored
+        As for `max`.
+    initial
+        The result where there are no terms. With `stored`, it is zero by default.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1000.0, 0, 1000], [0, 3, 0]], "csr")
+    >>> sa.logsumexp(A, axis=1, stored=True).round(3)
+    array([1000.693,    3.   ])
+    """
+    return reduce("logsumexp", x, axis, keepdims, stored, initial=initial)
+
+
+def nansum(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
+    """As `sum`, with NaN counted as zero.
+
+    Parameters
+    ----------
+    x, axis, keepdims, stored
+        As for `sum`.
+    dtype
+        The type that `x` is cast to, and the result's.
+    initial
+        One more term. So it is the result where there are no others.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, np.nan], [0, -3, 0]], "csr")
+    >>> sa.nansum(A, axis=1)
+    array([ 1., -3.])
+    """
+    return reduce("nansum", x, axis, keepdims, stored, dtype=dtype, initial=initial)
+
+
+def nanmax(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
+    """As `max`, with NaN left out. It gives NaN only where every term is NaN.
+
+    Parameters
+    ----------
+    x, axis, keepdims, stored
+        As for `max`.
+    initial
+        One more term. So it is the result where there are no others.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, np.nan], [0, -3, 0]], "csr")
+    >>> sa.nanmax(A, axis=1)
+    array([1., 0.])
+    """
+    return reduce("nanmax", x, axis, keepdims, stored, initial=initial)
+
+
+def nanmin(
+    x: TensorLike,
+    axis: AxisLike | None = None,
+    keepdims: bool = False,
+    stored: bool = False,
+    *,
+    initial: TensorLike | None = None,
+) -> ArrayResult:
+    """As `min`, with NaN left out. It gives NaN only where every term is NaN.
+
+    Parameters
+    ----------
+    x, axis, keepdims, stored
+        As for `max`.
+    initial
+        One more term. So it is the result where there are no others.
+
+    Returns
+    -------
+    ndarray or Tensor
+
+    Examples
+    --------
+    >>> A = sa.asarray([[1.0, 0, np.nan], [0, -3, 0]], "csr")
+    >>> sa.nanmin(A, axis=1, stored=True)
+    array([ 1., -3.])
+    """
+    return reduce("nanmin", x, axis, keepdims, stored, initial=initial)
 
 
 def norm(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False) -> ArrayResult:
@@ -276,17 +678,40 @@ def _flag(value: Any, name: str) -> bool:
     raise SparsaTypeError(f"{name} must be True or False, not {value!r}; NumPy's other arguments go by name, as dtype=")
 
 
-def reduce(kind: str, x: Any, axis: Any = None, keepdims: Any = False, stored: Any = False, dtype: Any = None) -> Any:
+def reduce(
+    kind: str,
+    x: Any,
+    axis: Any = None,
+    keepdims: Any = False,
+    stored: Any = False,
+    dtype: Any = None,
+    initial: Any = None,
+    ddof: Any = 0,
+) -> Any:
     """Any row of the table of reductions, along axes."""
     keepdims = keepdims if type(keepdims) is bool else _flag(keepdims, "keepdims")
     stored = (stored if type(stored) is bool else _flag(stored, "stored")) and kind != "sum"
-    if dtype is None:
-        return call(_reduce, (kind, _axes(axis), keepdims, stored), (x,), "x")
-    return call(_reduce_in, (optional_dtype(dtype), kind, _axes(axis), keepdims, stored), (x,), "x")
+    static = kind, _axes(axis), keepdims, stored, None if dtype is None else optional_dtype(dtype)
+    numbers = optional_numbers(initial, ddof)
+    result = call(_reduce, (*static, tuple(numbers)), (x, *numbers.values()), ("x", *numbers))
+    return result[()] if type(result) is np.ndarray and not result.ndim else result
 
 
-def _reduce_in(trace: Trace, dtype: Any, kind: str, axes: Axes, keepdims: bool, stored: bool, x: Tracer) -> Tracer:
-    return with_dtype(trace, dtype, _reduce(trace, kind, axes, keepdims, stored, with_dtype(trace, dtype, x)))
+def optional_numbers(initial: Any, ddof: Any) -> dict[str, Any]:
+    """Those that are given, which a program takes by value."""
+    numbers = {} if initial is None else {"initial": initial}
+    return numbers if type(ddof) is int and not ddof else {**numbers, "ddof": ddof}
+
+
+def initial_and_options(
+    names: Sequence[str], numbers: Sequence[Tracer]
+) -> tuple[folding.Initial | None, list[Expression]]:
+    terms = {}
+    for name, number in zip(names, numbers):
+        if number.ndim:
+            raise SparsaValueError(f"{name} must be a single number, not an array of shape {number.example_shape}")
+        terms[name] = number.at(())
+    return terms.pop("initial").as_type if "initial" in terms else None, [term.expression for term in terms.values()]
 
 
 def _axes(axis: Any) -> Axes:
@@ -302,14 +727,27 @@ def _chosen(indices: Sequence[Index], axes: Axes) -> tuple[Index, ...]:
     return tuple(indices[number] for number in sorted(numbers))
 
 
-def _reduce(trace: Trace, kind: str, axes: Axes, keepdims: bool, stored: bool, x: Tracer) -> Tracer:
+def _reduce(
+    trace: Trace,
+    kind: str,
+    axes: Axes,
+    keepdims: bool,
+    stored: bool,
+    dtype: DType | None,
+    names: tuple[str, ...],
+    x: Tracer,
+    *numbers: Tracer,
+) -> Tracer:
     graph, indices = trace.graph, indices_for(x.sizes)
-    over, element = _chosen(indices, axes), x.at(indices).expression
-    value = folding.Axes(graph, over, stored).reduce(REDUCTIONS[kind], element)
+    over, element = _chosen(indices, axes), (x if dtype is None else with_dtype(trace, dtype, x)).at(indices).expression
+    value = folding.Axes(graph, over, stored).reduce(
+        REDUCTIONS[kind], element, None, *initial_and_options(names, numbers)
+    )
     kept = [Index(i.name, constant_size(1)) if i in over else i for i in indices if keepdims or i not in over]
     if len(kept) > len(indices) - len(over):
         value = store(graph, value)
-    return trace.define(kept, typed(value))
+    result = trace.define(kept, typed(value))
+    return result if dtype is None else with_dtype(trace, dtype, result)
 
 
 def _softmax(trace: Trace, axes: Axes, takes_logarithm: bool, x: Tracer) -> Tracer:
@@ -325,7 +763,7 @@ def _softmax(trace: Trace, axes: Axes, takes_logarithm: bool, x: Tracer) -> Trac
         for index in indices
         if index not in over and x.is_sparse
     ]
-    rows = presence(count_present(graph, over, element, any(is_wide) or None)) if x.is_sparse else ALWAYS
+    rows = presence(count_present(graph, over, element, True in is_wide or None)) if x.is_sparse else ALWAYS
     shift = store(graph, masked(rows, largest))  # it cancels, so no gradient need pass through it
     shifted = apply("subtract", element, Access(copy(graph, shift.operand, differentiable=False), shift.subscripts))
     weights = store(graph, masked(stored, apply("exp", shifted)))

@@ -82,10 +82,17 @@ MONOIDS = {
 
 
 class Total(NamedTuple):
-    """One part of a state: the fold of `term(x, *earlier_totals)`. Without a term, it is the number of terms."""
+    """One part of a state: the fold of `term(x, *earlier_totals)`. Without a term, it is the number of terms.
+
+    The term is cast to `dtype`, if there is one. One that `locates` also takes its position, after `x`; its monoid must
+    prefer the least, since the first absent entry stands for them all. No gradient passes through one that `cancels`.
+    """
 
     monoid: Monoid
     term: Callable[..., Value] | None = lambda x, *earlier: x
+    dtype: DType | None = None
+    locates: bool = False
+    cancels: bool = False
 
 
 COUNT = Total(SUM, None)
@@ -96,9 +103,11 @@ def own_total(total: Value) -> Value:
 
 
 class Reduction(NamedTuple):
-    """`dtype` gives the type that the terms are taken in, and `finish` makes the result of the totals.
+    """`dtype` gives the type that the terms are taken in, and `finish` makes the result of the totals and any options.
 
     One that `is_linear` need not sum repeated coordinates first. One that `vanishes` on zeros can give a sparse result.
+    One that `needs_terms` has no value without any. `initial=` is one more term of one that `takes_initial`, as in
+    NumPy; otherwise it is only the result where there are none. `exact` is a simpler row that serves for integers.
     """
 
     name: str
@@ -107,6 +116,17 @@ class Reduction(NamedTuple):
     finish: Callable[..., Value] = own_total
     is_linear: bool = False
     vanishes: bool = True
+    needs_terms: bool = False
+    takes_initial: bool = False
+    exact: Reduction | None = None
+
+
+def _same(dtype: DType) -> DType:
+    return dtype
+
+
+def _truth(dtype: DType) -> DType:
+    return np.dtype(bool)
 
 
 def _root(squares: Value) -> Value:
@@ -115,13 +135,64 @@ def _root(squares: Value) -> Value:
     return where(is_zero, 0, where(is_zero, 1, squares).of("sqrt"))
 
 
+def _magnitude_if_finite(x: Value, product: Value) -> Value:
+    return x.of("abs") + x.of("abs") * 0
+
+
+def _product(product: Value, least: Value) -> Value:
+    """A zero among finite factors gives zero, even if the others overflowed before it was met."""
+    return where(least.of("equal", 0).of("logical_and", product.of("isnan")), 0, product)
+
+
+def _deviation(x: Value, total: Value, count: Value) -> Value:
+    return (x - total / count).of("abs").of("square")
+
+
+def _variance(total: Value, count: Value, squares: Value, ddof: Value | float = 0) -> Value:
+    return squares / (count - ddof).of("real").of("maximum", 0)
+
+
+def _shift(largest: Value) -> Value:
+    return where(largest.of("isfinite"), largest, 0)
+
+
+def _place_of(x: Value, position: Value, extreme: Value) -> Value:
+    return where(x.of("equal", extreme).of("logical_or", x.of("isnan")), position, np.iinfo(np.int64).max)
+
+
+def _extremes(monoid: Monoid, identity: float) -> tuple[Reduction, ...]:
+    """The maximum or the minimum, its first position, and the same without NaN."""
+    name, located = monoid.name, (Total(monoid), Total(MIN, _place_of, locates=True))
+    plain = Reduction(name, _same, (Total(monoid),), needs_terms=True, takes_initial=True)
+    numbers = Total(monoid, lambda x: where(x.of("isnan"), identity, x)), Total(ALL, lambda x, _: x.of("isnan"))
+    return (
+        plain,
+        Reduction(f"arg{name}", _same, located, lambda _, position: position, vanishes=False, needs_terms=True),
+        plain._replace(name=f"nan{name}", state=numbers, finish=lambda y, nan: where(nan, math.nan, y), exact=plain),
+    )
+
+
+_SUM = Reduction("sum", sum_dtype, (Total(SUM),), is_linear=True, takes_initial=True)
+_NUMBERS = Total(SUM, lambda x: where(x.of("isnan"), 0, x))
+_PRODUCT = Reduction("prod", sum_dtype, (Total(PRODUCT),), takes_initial=True)
+_MOMENTS = Total(SUM), COUNT, Total(SUM, _deviation)
+_EXPONENTIALS = Total(MAX, cancels=True), Total(SUM, lambda x, largest: (x - _shift(largest)).of("exp"))
+
 REDUCTIONS = {
     reduction.name: reduction
     for reduction in (
-        Reduction("sum", sum_dtype, (Total(SUM),), is_linear=True),
+        _SUM,
+        Reduction("nansum", sum_dtype, (_NUMBERS,), takes_initial=True, exact=_SUM),
+        _PRODUCT._replace(state=(Total(PRODUCT), Total(MIN, _magnitude_if_finite)), finish=_product, exact=_PRODUCT),
+        *_extremes(MAX, -math.inf),
+        *_extremes(MIN, math.inf),
+        Reduction("any", _truth, (Total(ANY),)),
+        Reduction("all", _truth, (Total(ALL),)),
+        Reduction("count_nonzero", _truth, (Total(SUM, dtype=np.dtype(np.int64)),)),
         Reduction("mean", mean_dtype, (Total(SUM), COUNT), lambda total, count: total / count, is_linear=True),
-        Reduction("max", lambda dtype: dtype, (Total(MAX),)),
-        Reduction("min", lambda dtype: dtype, (Total(MIN),)),
+        Reduction("var", mean_dtype, _MOMENTS, _variance),
+        Reduction("std", mean_dtype, _MOMENTS, lambda *totals: _root(_variance(*totals))),
         Reduction("norm", mean_dtype, (Total(SUM, lambda x: x.of("abs").of("square")),), _root),
+        Reduction("logsumexp", mean_dtype, _EXPONENTIALS, lambda top, y: y.of("log") + _shift(top), vanishes=False),
     )
 }
