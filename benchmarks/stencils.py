@@ -1,4 +1,4 @@
-"""Times a 3 x 3 x 3 submanifold convolution beside PyTorch's loop over offsets, and a Laplacian beside SciPy's SpMV."""
+"""Times a 3 x 3 x 3 submanifold convolution beside PyTorch's loop over offsets, and a Laplacian beside SciPy."""
 
 import argparse
 import itertools

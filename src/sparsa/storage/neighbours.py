@@ -131,7 +131,7 @@ class Neighbourhood:
             return getattr(np, kind)(*(self._value(part, points) for part in parts), dtype=np.int64)
 
     def table(self, probe: Probe, domain: Sequence[Array]) -> Array:
-        """For each place of the window and each cell of the domain, a position; or the count of cells if it is absent."""
+        """For each place of the window and each cell of the domain, a position; if absent, the count of cells."""
         cells, window, count = self.cells(probe), [self.extents[index] for index in probe.window], len(domain[0])
         places, step = math.prod(window), max(1, heuristics.PROBES_AT_ONCE // max(count, 1))
         require_memory(f"the neighbours of {count:,} cells in a window of {places:,}", 4 * places * count)
@@ -166,7 +166,7 @@ class Neighbourhood:
         offsets = running_total(np.concatenate(lengths))
         levels = [LevelArrays(size) for size in itertools.accumulate(window, operator.mul, initial=blocks)]
         levels.append(LevelArrays(size := int(offsets[-1]), 0, offsets, None, np.concatenate(members)))
-        levels.append(LevelArrays(size, 0, np.arange(size + 1), None, np.concatenate(positions)))
+        levels.append(LevelArrays(size, coordinates=np.concatenate(positions)))
         return Pattern(format, (*window, count, absent), (frozen_part(levels),))
 
     def domain(self, formula: Formula, rank: int, format: AnyFormat) -> Pattern:

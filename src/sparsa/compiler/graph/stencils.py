@@ -24,7 +24,7 @@ from sparsa.compiler.formats.format import (
     parts_of,
     plain_format,
 )
-from sparsa.compiler.formats.levels import Compressed, Dense, Level
+from sparsa.compiler.formats.levels import Compressed, Dense, Level, Singleton
 from sparsa.compiler.graph.contraction import flatten
 from sparsa.compiler.graph.format_changes import convert, decide_widths
 from sparsa.compiler.graph.graph_builder import define, store
@@ -142,13 +142,13 @@ def resolved(
 def folded(
     graph: Graph, indices: Sequence[Index], body: Expression, fold: Fold, masks: Sequence[Access] = ()
 ) -> Expression | None:
-    """`fold(body)`, at the cells where any term is present. The fold counts absent terms as zero, and vanishes on zeros.
+    """`fold(body)`, at the cells where any term is present. It counts absent terms as zero, and vanishes on zeros.
 
     None unless the indices are a window of the body's.
     """
-    terms = total(tuple(indices), flatten(_with_own_masks(body)))
-    stencil = _Stencil(graph, terms, masks, is_sum=False)
-    return stencil.tensor((), lambda: fold(stencil.value(terms.body, indices))) if stencil.is_possible else None
+    body = flatten(_with_own_masks(body))
+    stencil = _Stencil(graph, total(tuple(indices), body), masks, is_sum=False)
+    return stencil.tensor((), lambda: fold(stencil.value(body, indices))) if stencil.is_possible else None
 
 
 def whole_tensor(expression: Expression, indices: Sequence[Index]) -> Operand | None:
@@ -241,8 +241,9 @@ class _Stencil:
 
     def _presence(self, expression: Expression) -> Presence:
         """Over the accesses on the grid. A sum is present where any of its terms is."""
+        always: Presence = ALWAYS
         formula = presence(_without_sums(expression))
-        return fold(formula, lambda atom: atom if atom in self.atoms else ALWAYS, both, either, ALWAYS)
+        return fold(formula, lambda atom: atom if atom in self.atoms else always, both, either, always)
 
     def _cell_dimensions(self, access: Access) -> list[int]:
         """In the order of their storage."""
@@ -333,8 +334,11 @@ class _Stencil:
             return either(*terms)
         if not any(isinstance(term, Access) and self._is_mask(term) for term in terms):
             return both(*terms)
-        sums = (t for t in terms if any(map(_is_shifted, atoms(t))) and (isinstance(t, Either) or self._window(t)))
-        return both(*(term for term, dropped in zip(terms, [*map([*sums].__contains__, terms)]) if not dropped))
+        return both(*(term for term in terms if not self._is_shifted_sum(term)))
+
+    def _is_shifted_sum(self, formula: Presence) -> bool:
+        is_sum = bool(self._window(formula)) if isinstance(formula, Access) else True
+        return is_sum and any(map(_is_shifted, atoms(formula)))
 
     def _is_mask(self, atom: Access) -> bool:
         cells = self.reads[atom].cells
@@ -638,7 +642,7 @@ class _Map:
             Coordinate(Base(rank), 1, block),
             Coordinate(Base(rank + 1)),
         )
-        format: AnyFormat = make_format(coordinates, [*[Dense()] * (rank + 1), Compressed(32), Compressed(32)])
+        format: AnyFormat = make_format(coordinates, [*[Dense()] * (rank + 1), Compressed(32), Singleton(32)])
         shape = tuple(index.extent for index in own)
         # A cell has at most one neighbour at each place of the window, so no partial sum over either saves work.
         density = heuristics.SHARE_OF_NEW_ENTRIES / max(position.extent.example, heuristics.LEAST_PLANNED_EXTENT)

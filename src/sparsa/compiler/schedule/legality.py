@@ -55,6 +55,15 @@ def has_repeats(stage: Stage, loop: LoweredLoop, own: bool = False) -> bool:
     return any(stage.space.axis_at[iterator.coordinate] in loop.axes for iterator in iterators)
 
 
+def paired_level(stage: Stage, axis: Axis) -> LevelIterator | None:
+    """The singleton level under the distinct coordinates of this axis, which gives each of them one partner."""
+    for iterator in stage.space.iterators(stage.iterated):
+        if iterator.level.is_single and (parent := iterator.parent) and parent.level.is_unique:
+            if not parent.level.is_single and stage.space.axis_at.get(parent.coordinate) is axis:
+                return iterator
+    return None
+
+
 def gains_by_runs(stage: Stage, iterator: LevelIterator) -> bool:
     """Whether a level has a position for each repeat of the coordinate above, so that its loop could be a row's."""
     parent, space = iterator.parent, stage.space

@@ -30,6 +30,7 @@ from sparsa.compiler.schedule.legality import (
     has_repeats,
     is_driven_by,
     level_iterators,
+    paired_level,
 )
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop, expand
 from sparsa.compiler.schedule.memory_plan import MemoryPlan
@@ -70,6 +71,11 @@ class Plan:
     @property
     def intrinsic(self) -> DotProduct | None:
         return self.loops[-2].origin.intrinsic if len(self.loops) > 1 else None
+
+    @property
+    def tiles_pairs(self) -> bool:
+        """Whether the accumulator has a row for each of some pairs, which are iterated again to write it out."""
+        return any(map(Roles(self.stage).is_of_pairs, self.tile))
 
     @functools.cached_property
     def overrunning(self) -> LoweredLoop | None:
@@ -199,6 +205,17 @@ class Roles:
         repeats = has_repeats(self.stage, loop, own=True) and not provenance.positions(loop.origin.variable)
         return self.is_free(loop) and self.iterates_target(loop) and not repeats
 
+    def is_of_pairs(self, loop: LoweredLoop) -> bool:
+        """Whether it runs over the positions of pairs that address the target, or finds the partner that does."""
+        for axis in self.stage.space.axes:
+            if paired := paired_level(self.stage, axis):
+                partner = self.stage.space.axis_at[paired.coordinate]
+                if loop.axis is axis and loop.positions and self.addressing & {axis, partner}:
+                    return True
+                if loop.axis is partner and partner in self.addressing:
+                    return True
+        return False
+
     def is_private(self, loop: LoweredLoop) -> bool:
         """Whether tasks that share its loop out never write the same element."""
         provenance, variable = self.stage.provenance, loop.origin.variable
@@ -218,6 +235,9 @@ def make_plan(stage: Stage) -> Plan:
         if assembly or loops[-2].origin.parallel or not roles.can_tile(loops[-2]):
             raise ScheduleError(f"{intrinsic.name} adds to a plain run of the result, in one thread. Use vectorize.")
         inner = min(inner, len(loops) - 2)
+    pairs = [lowered for lowered in loops[inner:] if roles.is_of_pairs(lowered) and lowered.positions]
+    if pairs:  # a partner takes no dimension of the tile
+        loops = tuple(replace(m, span=None) if roles.is_of_pairs(m) and m not in pairs else m for m in loops)
     others = [lowered for lowered in loops[:inner] if not roles.covers(lowered)]
     privatised = any(lowered.opens_tasks and not roles.is_private(lowered) for lowered in loops)
     keeps_precision = stage.reduction is not None and stage.reduction.dtype == stage.target.dtype
@@ -229,6 +249,7 @@ def make_plan(stage: Stage) -> Plan:
         or stage.target.is_scatter
         or privatised
         or stage.shares_target
+        or bool(pairs)
         or bool(others and not in_rounds)
     )
     outer_formula = stage.coverage if stage.reduction and not scatters else stage.formula
@@ -237,7 +258,7 @@ def make_plan(stage: Stage) -> Plan:
         stage,
         loops,
         inner,
-        tile=tuple(lowered for lowered in loops[inner:] if not roles.reduces(lowered)),
+        tile=tuple(lowered for lowered in loops[inner:] if lowered in pairs or not roles.reduces(lowered)),
         rounds=tuple(others) if stage.reduction and not scatters else (),
         scatters=scatters,
         privatised=privatised,
@@ -283,8 +304,9 @@ def _check_accumulator(stage: Stage, loops: Sequence[LoweredLoop], roles: Roles,
         raise ScheduleError(
             f"a temporary for {name} cannot enclose a parallel loop, or those that build its pattern. Move it in."
         )
+    has_pairs = any(roles.is_of_pairs(loop) and loop.positions for loop in loops[place:])
     for loop in loops[place:]:
-        if not roles.reduces(loop) and not roles.can_tile(loop):
+        if not (roles.reduces(loop) or roles.can_tile(loop) or (has_pairs and roles.is_of_pairs(loop))):
             raise ScheduleError(
                 f"{loop.origin.name!r} does not run over a plain range of {name}'s elements, so no temporary can be "
                 f"laid out along it. Cache {name} at {loop.origin.name!r} or further in."

@@ -160,6 +160,7 @@ def scatters_single_values(plan: Plan) -> bool:
     if (
         not (sum_lengths(plan) and plan.scatters and repeats_often(plan))
         or plan.assembly
+        or plan.tiles_pairs
         or plan.stage.is_bound
         or outer_cut(plan)
     ):
