@@ -118,12 +118,15 @@ def checked_format(format: object) -> str | None:
 def _matmul(trace: Trace, semiring: Semiring | None, a: Tracer, b: Tracer) -> Tracer:
     for operand in a, b:
         if not operand.ndim:
-            raise SparsaValueError(f"matmul: {operand.name} is a scalar; multiply it with * instead")
+            raise SparsaValueError(
+                f"matmul: {operand.name} is a scalar. Scalar operands are not allowed; multiply with * instead"
+            )
     inner = a.sizes[-1], b.sizes[-min(2, b.ndim)]
     if inner[0].example != inner[1].example:
         raise SparsaValueError(
-            f"matmul: {a.name} has shape {a.example_shape} and {b.name} has shape {b.example_shape}, so the summed "
-            f"dimension is {inner[0].example} in one and {inner[1].example} in the other"
+            f"matmul: dimension mismatch: {a.name} has shape {a.example_shape} and {b.name} has shape "
+            f"{b.example_shape}, so the summed dimension is {inner[0].example} in one and "
+            f"{inner[1].example} in the other"
         )
     rows, columns = ["i"] * (a.ndim > 1), ["k"] * (b.ndim > 1)
     left, right, batch = (_batch_labels(rank - 2) for rank in (a.ndim, b.ndim, max(a.ndim, b.ndim)))
