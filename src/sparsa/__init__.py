@@ -107,7 +107,10 @@ from sparsa.optim.parameter import Parameter
 from sparsa.transforms.cond import cond
 from sparsa.transforms.grad import grad, stop_gradient, value_and_grad
 from sparsa.transforms.jit import jit
+from sparsa.transforms.jvp import jvp
 from sparsa.transforms.scan import scan
+from sparsa.transforms.vjp import vjp
+from sparsa.transforms.vmap import vmap
 from sparsa.transforms.while_loop import while_loop
 
 __version__ = "0.1.0"
@@ -182,6 +185,7 @@ __all__ = [
     "isinf",
     "isnan",
     "jit",
+    "jvp",
     "keep",
     "keep_top",
     "kron",
@@ -264,6 +268,8 @@ __all__ = [
     "unique",
     "upsample",
     "value_and_grad",
+    "vjp",
+    "vmap",
     "where",
     "while_loop",
     "write",
