@@ -75,7 +75,7 @@ def test_huge_shapes_do_not_overflow():
         (lambda a: a.reshape(4, -1), "cannot reshape"),
         (lambda a: a.reshape(-1, -1), "cannot reshape"),
         (lambda a: a.transpose(0, 0), "each of the 2 dimensions once"),
-        (lambda a: sa.stack([a, a], 3), "axis 3 is out of range"),
+        (lambda a: sa.stack([a, a], 3), "out of range: there is no axis 3"),
         (lambda a: sa.stack([a, a.T]), "array 1 has shape"),
         (lambda a: sa.concatenate([a, a.T]), "only along axis 0"),
         (lambda a: sa.concatenate([]), "at least one"),

@@ -204,7 +204,7 @@ def test_indexing_keeps_repeats():
         ((0, 0, 0), "too many"),
         (1.0, "not float64"),
         (slice(0.5), "must be integers"),
-        ([True], "a mask of shape"),
+        ([True], r"bool index at axis 0 has shape \(1,\)"),
         (([0, 1], [0, 1, 2]), "do not broadcast"),
     ],
 )

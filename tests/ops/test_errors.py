@@ -14,7 +14,7 @@ VALUE_ERRORS = {
     "A @ 2": "b is a scalar",
     "A + x[:3]": "cannot be broadcast",
     "A * 10**400": "range",
-    "A.sum(2)": "axis 2 is out of range",
+    "A.sum(2)": "out of range: there is no axis 2",
     "A.sum((0, -2))": "twice",
     "sa.sum(np.ones((1,) * 17))": "at most 16",
     "sa.einsum('ij,j,k', A, x)": "3 terms, and 2 operands",

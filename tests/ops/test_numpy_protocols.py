@@ -35,6 +35,7 @@ CALLS = {
         np.round(a / 7, 2),
         np.nan_to_num(a * np.inf, posinf=9),
     ),
+    "copies": lambda a, x: (np.roll(a, (1, -2), (0, 1)), np.repeat(a, 2, 1), np.tile(a, (2, 1, 2))),
     "fills": lambda a, x: (np.zeros_like(a), np.full_like(a, 2, dtype=int), np.broadcast_to(a[:1], (2, 3, 5))),
 }
 

@@ -14,7 +14,14 @@ CALLS = {
         A.tocsr().data,
         *(i.astype(int) for B in (A.tocsr(), A.tocsc()) for i in (B.indices, B.indptr)),
     ),
-    "arithmetic": lambda m, A, x: (A.multiply(x), A.power(3), A.maximum(1), A.minimum(-A), A.tanh(), round(A / 7, 1)),
+    "arithmetic": lambda m, A, x: (
+        A.multiply(x),
+        A.power(-1.0),
+        A.maximum(1),
+        A.minimum(-A),
+        A.tanh(),
+        round(A / 7, 1),
+    ),
     "parts": lambda m, A, x: ((A * 1j).imag, (A * (2 + 1j)).real, (A * 1j).conjugate(), A.max(1, explicit=True)),
     "diagonals": lambda m, A, x: (
         A.diagonal(),
@@ -76,9 +83,11 @@ def test_gradients():
     (A, a), (B, b), weights = sparse(3, 3), sparse(2, 2, density=0.9), array(6, 6)
 
     def loss(A):
-        return (sa.kron(A, B) * weights).sum() + sa.block_diag([B, A]).sum() * 2 + sa.trace(A) * 5 + A.diagonal(1).sum()
+        return (sa.kron(A, B) * weights).sum() + sa.block_diag([B, A]).sum() * 2 + sa.trace(A) * 5 + A.toarray()[0, 1]
 
-    expected = np.einsum("ikjl,kl->ij", weights.reshape(3, 2, 3, 2), b) + 2 + 5 * np.eye(3) + np.eye(3, k=1)
+    expected = (
+        np.einsum("ikjl,kl->ij", weights.reshape(3, 2, 3, 2), b) + 2 + 5 * np.eye(3) + np.outer([1, 0, 0], [0, 1, 0])
+    )
     assert_matches(sa.grad(loss)(A), np.where(a, expected, 0))
     values = pytest.importorskip("torch").tensor(A.values, requires_grad=True)
     loss(A.with_values(values)).backward()
@@ -123,6 +132,7 @@ def test_another_class_gets_its_turn():
         (lambda A: A.diagonal(0.5), "integer"),
         (lambda A: sa.block_diag([]), "at least one"),
         (lambda A: sa.block_diag([A, np.ones((1, 1, 1))]), "block 1 has 3"),
+        (lambda A: A.power(0), r"A \*\* n"),
         (lambda A: A.resize(2, 2), "from_coo"),
         (lambda A: setattr(A, "data", A.data + 1), "with_values"),
     ],

@@ -105,8 +105,34 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 
 def _take(x: Any, indices: Any, axis: Any = None) -> Any:
     x, axis = (structural.reshape(x, -1), 0) if axis is None else (x, axis)
-    key = (*[slice(None)] * checked_axis(axis, np.ndim(x)), indices)
-    return (indices.trace.lift(x) if isinstance(indices, Tracer) and isinstance(x, np.ndarray) else x)[key]
+    return x[*[slice(None)] * checked_axis(axis, x.ndim), indices]
+
+
+def _roll(x: Any, shift: Any, axis: Any = None) -> Any:
+    if axis is None:
+        return structural.reshape(_roll(_flat(x), shift, 0), x.shape)
+    if np.iterable(axis):
+        for own, number in zip(shift if np.iterable(shift) else [shift] * len(axis), axis, strict=True):
+            x = _roll(x, own, number)
+        return x
+    size = x.shape[checked_axis(axis, x.ndim)]
+    return _take(x, (creation.arange(size) - shift) % size, axis)
+
+
+def _repeat(x: Any, repeats: Any, axis: Any = None) -> Any:
+    if np.ndim(repeats) and isinstance(repeats, Tracer):
+        raise SparsaTypeError("the size of np.repeat's result cannot depend on traced counts")
+    size = x.size if axis is None else x.shape[checked_axis(axis, x.ndim)]
+    ids = np.repeat(np.arange(int(size)), repeats) if np.ndim(repeats) else creation.arange(size * repeats) // repeats
+    return _take(x, ids, axis)
+
+
+def _tile(x: Any, reps: Any) -> Any:
+    counts = tuple(reps) if np.iterable(reps) else (reps,)
+    x = _at_least(len(counts), x)
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        x = _take(x, creation.arange(x.shape[axis] * count) % x.shape[axis], axis)
+    return x
 
 
 def _einsum(*operands: Any, optimize: Any = True, dtype: Any = None) -> Any:
@@ -219,6 +245,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "vdot": lambda x, y: products.matmul(matrices.conjugated(_flat(x)), _flat(y)),
     "linalg.matmul": products.matmul,
     "take": _take,
+    "roll": _roll,
+    "repeat": _repeat,
+    "tile": _tile,
     "diag": _diag,
     "diff": _diff,
     "reshape": lambda x, shape=None, order="C", copy=None: x.reshape(shape, order=order, copy=copy),

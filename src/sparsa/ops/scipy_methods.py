@@ -18,6 +18,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import matrices, reductions, structural, ufuncs
 from sparsa.ops.elementwise import ELEMENTWISE
 from sparsa.ops.numpy_protocols import write_into
+from sparsa.ops.sampling import on
 from sparsa.storage.checks import checked_shape
 from sparsa.tracing.trace import CURRENT
 from sparsa.tracing.tracer import Tracer
@@ -36,6 +37,10 @@ _IN_PLACE = {
 
 class FormatAttributeError(SparsaTypeError, AttributeError):
     """A tensor's format has no such array. `hasattr` is False, as in SciPy."""
+
+
+class DensePowerError(SparsaValueError, NotImplementedError):
+    """`power` was given an exponent for which absent entries would not stay zero. The second class is SciPy's."""
 
 
 def like(x: Any, result: Any) -> Any:
@@ -62,7 +67,7 @@ def _to_editable(format: str) -> Callable[..., Any]:
     def method(self: Any, copy: bool = False) -> Any:
         if not isinstance(self, Tensor):
             raise SparsaTypeError(f"only a tensor, outside a traced function, can become SciPy's {format}_array")
-        return self.to_scipy().asformat(format)
+        return getattr(self.to_scipy(), f"to{format}")()
 
     method.__doc__ = f"A copy as SciPy's `{format}_array`, whose pattern can be edited. See `sparsa.asarray`."
     return method
@@ -98,8 +103,7 @@ def _kept(x: Any, name: str, make: Callable[[], Any]) -> Any:
     if not isinstance(x, Tensor):
         return make()
     if name not in (derived := x._pattern.derived):
-        fits = max(*x.shape, x._pattern.value_count) < 2**31
-        derived[name] = np.array(make(), np.int32 if fits else np.int64)
+        derived[name] = np.array(make(), np.int64)
         derived[name].setflags(write=False)
     return derived[name].view()
 
@@ -134,7 +138,7 @@ class ScipyMethods:
         return _converted(self, f"bsr({sides[0]},{sides[1]})", copy)
 
     def toarray(self: Any, order: Literal["C", "F"] | None = None, out: Array | None = None) -> ArrayResult:
-        """A dense copy, with zero for each absent entry.
+        """A dense copy, with zero for each absent entry. If the values require a gradient, it is PyTorch's.
 
         Parameters
         ----------
@@ -147,6 +151,9 @@ class ScipyMethods:
             raise SparsaValueError('order must be "C" or "F", and cannot be given with out')
         if isinstance(self, Tracer) or (isinstance(self, ParameterBase) and CURRENT.get()):
             array = self.asformat("dense").copy()
+        elif isinstance(self, Tensor) and self._tracked_values() is not None:
+            dense = self.asformat("dense")
+            array = dense.to_torch() if isinstance(dense, Tensor) else dense
         else:
             is_shared = isinstance(self, Tensor) and is_dense(self.format)
             array = np.array(self.to_numpy(), order=order or "C", copy=is_shared or None)
@@ -159,8 +166,20 @@ class ScipyMethods:
         return ufuncs.multiply(self, other)
 
     def power(self: Any, n: TensorLike, dtype: DTypeLike | None = None) -> ArrayResult:
-        """`self ** n`, after a cast to `dtype`. See `sparsa.power`."""
-        return like(self, ufuncs.power(self if dtype is None else self.astype(dtype), n))
+        """Each stored value raised to a number, as in SciPy. Unlike `**`, it keeps the pattern for a negative one.
+
+        Parameters
+        ----------
+        n
+            The exponent, which cannot be zero.
+        dtype
+            A type to cast the values to first.
+        """
+        if np.ndim(n) or (not isinstance(n, Tracer) and n == 0):  # type: ignore[arg-type]
+            cause = "its input is not scalar" if np.ndim(n) else "a zero power is one everywhere"  # type: ignore[arg-type]
+            raise DensePowerError(f"power() keeps a pattern, and {cause}; write A ** n for the dense result")
+        base = self if dtype is None else self.astype(dtype)
+        return like(self, on(base, ufuncs.power, base, n))
 
     def maximum(self: Any, other: TensorLike) -> ArrayResult:
         """See `sparsa.maximum`. With a number, this gives a tensor even if it is dense."""

@@ -90,7 +90,7 @@ def parse_key(key: Sequence[Any], shape: tuple[int, ...]) -> Selection:
     used = sum(len(item.shape) if isinstance(item, Mask) else isinstance(item, slice | np.ndarray) for item in items)
     ellipses = sum(item is Ellipsis for item in items)
     if ellipses > 1:
-        raise SparsaIndexError("an index can have only one ellipsis")
+        raise SparsaIndexError("an index can only have a single ellipsis")
     if used > len(shape):
         raise SparsaIndexError(f"too many indices: the tensor has {len(shape)} dimensions, and {used} were indexed")
     selectors: list[range | Array] = []
@@ -111,14 +111,16 @@ def parse_key(key: Sequence[Any], shape: tuple[int, ...]) -> Selection:
                 shapes.append(item.shape)
                 selectors.append(_in_range(item, axis, shape[axis]))
             elif item.shape != (covered := shape[axis : axis + len(item.shape)]):
-                raise SparsaIndexError(f"a mask of shape {item.shape} cannot index dimensions of size {covered}")
+                raise SparsaIndexError(f"the bool index at axis {axis} has shape {item.shape} instead of {covered}")
             else:
                 shapes.append((item.size,))
                 selectors += item.indices
     try:
         broadcast = np.broadcast_shapes(*shapes)
     except ValueError:
-        raise SparsaIndexError(f"index arrays of shapes {', '.join(map(str, shapes))} do not broadcast") from None
+        raise SparsaIndexError(
+            f"shape mismatch: index arrays of shapes {', '.join(map(str, shapes))} do not broadcast"
+        ) from None
     # As in NumPy, the arrays' dimensions stand in their place if the arrays are adjacent, and otherwise first.
     start = first_array if array_places and array_places[-1] - array_places[0] < len(array_places) else 0
     origins[start:start] = [("array", axis) for axis in range(len(broadcast))]

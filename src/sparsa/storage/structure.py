@@ -38,7 +38,7 @@ class AxisError(SparsaValueError, SparsaIndexError):
 def checked_axis(axis: Any, ndim: int) -> int:
     number = checked_integer(axis, "axis")
     if not -ndim <= number < ndim:
-        raise AxisError(f"axis {number} is out of range for {ndim} dimensions")
+        raise AxisError(f"axis out of range: there is no axis {number} among {ndim} dimensions")
     return number % ndim
 
 
@@ -46,9 +46,11 @@ def checked_axes(axes: Any, ndim: int) -> tuple[int, ...]:
     """A permutation of the dimensions; by default their reversal."""
     if axes is None:
         return tuple(reversed(range(ndim)))
-    order = tuple(checked_axis(axis, ndim) for axis in (axes if np.iterable(axes) else (axes,)))
-    if sorted(order) != list(range(ndim)):
-        raise SparsaValueError(f"axes {order} must name each of the {ndim} dimensions once")
+    given = tuple(axes if np.iterable(axes) else (axes,))
+    if len(given) != ndim:
+        raise AxisError(f"axes don't match matrix dimensions: {given} must name each of the {ndim} once")
+    if len(set(order := tuple(checked_axis(axis, ndim) for axis in given))) < ndim:
+        raise SparsaValueError(f"repeated axis in transpose: {order} must name each dimension once")
     return order
 
 
@@ -59,7 +61,7 @@ def resolved_shape(wanted: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
         sizes[sizes.index(-1)] = total // known
     if math.prod(sizes) != total or min(sizes, default=0) < 0:
-        raise SparsaValueError(f"cannot reshape {shape}, which has {total} elements, to {asked}")
+        raise SparsaValueError(f"cannot reshape array of shape {shape}, which has {total} elements, to {asked}")
     return checked_shape(sizes)
 
 

@@ -338,6 +338,6 @@ def broadcast(operands: Sequence[Tracer]) -> tuple[tuple[Index, ...], list[Term]
         sizes.append(next((size for size in found if size.example != 1), found[0]))
         if any(size.example not in (1, sizes[-1].example) for size in found):
             shapes = " and ".join(f"{o.name} of shape {o.example_shape}" for o in operands if o.ndim)
-            raise SparsaValueError(f"{shapes} cannot be broadcast together")
+            raise SparsaValueError(f"inconsistent shapes: {shapes} cannot be broadcast together")
     indices = indices_for(sizes)
     return indices, [operand.broadcast_at(indices[rank - operand.ndim :]) for operand in operands]
