@@ -262,6 +262,9 @@ def _unique(trace: Trace, wanted: tuple[bool, bool, bool], axis: int | None, equ
     graph, absent = trace.graph, None
     if x.is_sparse and axis is None and not any(wanted[:2]) and not any(graph.is_at_most(s, 0) for s in x.sizes):
         array, absent = _entries_and_zero(trace, trace.tensor_of(x))
+        if wanted[2] and not all(graph.is_at_most(size, 2 ** (62 // x.ndim)) for size in x.sizes):
+            if math.prod(size.specialize() for size in x.sizes) >= 2**63:
+                raise SparsaValueError(f"the zeros of shape {x.example_shape} are too many to count; give x.values")
     else:
         array = _array(trace, x, axis is None)
     along = checked_axis(axis or 0, len(array.shape))

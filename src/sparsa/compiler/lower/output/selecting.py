@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from sparsa.compiler.loop.loop_expressions import TRUE, Constant, Expression, as_index, cast, minimum, offset
+from sparsa import heuristics
+from sparsa.compiler.loop.loop_expressions import ONE, TRUE, Constant, Expression, as_index, cast, minimum, offset
 from sparsa.compiler.loop.types import arithmetic_type, type_of
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.iterate.cursors import Cursors
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
 from sparsa.compiler.lower.iterate.point import Point
 from sparsa.compiler.lower.output.append import Counting, Filling
-from sparsa.compiler.lower.output.heap import Heap
+from sparsa.compiler.lower.output.largest import Heap, Largest, Shortlist
 from sparsa.compiler.notation import expressions as notation
 from sparsa.compiler.notation.presence import ALWAYS, presence
 
@@ -22,6 +23,19 @@ Offer = Callable[[Expression, Expression, Expression], None]
 
 class _Selecting(Counting):
     has_totals = True
+
+    def _row(self, point: Point) -> None:
+        with self.builder.when(self._may_keep):
+            if self._workspace:
+                self._sum_row(self._workspace, point)
+            self._select(point)
+
+    @property
+    def _may_keep(self) -> Expression:
+        return self.selected(ONE) > 0
+
+    def _select(self, point: Point) -> None:
+        raise NotImplementedError
 
     def _candidates(self, point: Point, offer: Offer, in_order: bool = False) -> None:
         """Offers each entry of a row. A workspace sorts only those that meet the condition, and only if asked."""
@@ -39,7 +53,6 @@ class _Selecting(Counting):
             rounded = self.builder.let(cast(total, arithmetic_type(stored)), "total")
             return self._evaluate(reader.cursors, reader.at(self.axis, coordinate, row), {reduction: rounded})
 
-        self._sum_row(workspace, point)
         if in_order:
             kept = workspace.filtered(lambda *entry: evaluate(*entry)[1])
             kept.drain(lambda coordinate, total: offer(coordinate, evaluate(coordinate, total)[0], TRUE))
@@ -66,57 +79,58 @@ class CountingSelected(_Selecting):
             yield start
         self._append(self.last, as_index(0))
 
-    def _row(self, point: Point) -> None:
+    @property
+    def _may_keep(self) -> Expression:
+        return self.frame.status.ok
+
+    def _select(self, point: Point) -> None:
         builder, counter, found = self.builder, self.counters[self.last], self.builder.variable(0, "found")
-        with builder.when(self.frame.status.ok):
-            self._candidates(point, lambda _, value, is_kept: builder.assign(found, found + as_index(is_kept)))
-            builder.assign(counter, counter + self.selected(found))
-            self.fail_if_too_large(counter)
+        self._candidates(point, lambda _, value, is_kept: builder.assign(found, found + as_index(is_kept)))
+        builder.assign(counter, counter + self.selected(found))
+        self.fail_if_too_large(counter)
 
 
 class FillingSelected(_Selecting, Filling):
-    def _row(self, point: Point) -> None:
+    def _select(self, point: Point) -> None:
         assert self.selection is not None
         builder, counter, coordinates = self.builder, self.counters[self.last], self._views[self.last].coordinates
-        if self.selection.k is None:
+        takes_absent = self.selection.takes_absent
 
-            def append(coordinate: Expression, value: Expression, is_kept: Expression) -> None:
-                """With no branch, which a condition on values would often mispredict."""
-                builder.store(coordinates, counter, cast(coordinate, coordinates.type.element))
-                builder.store(self._data, counter, cast(value, self._data.type.element))
-                builder.assign(counter, counter + as_index(is_kept))
+        def append(coordinate: Expression, value: Expression, is_kept: Expression) -> None:
+            """With no branch, which a condition on values would often mispredict."""
+            builder.store(coordinates, counter, cast(coordinate, coordinates.type.element))
+            builder.store(self._data, counter, cast(value, self._data.type.element))
+            builder.assign(counter, counter + as_index(is_kept))
 
-            self._candidates(point, append, in_order=True)
-            return
-        with builder.when((limit := self.frame.size(self.selection.k)) > 0):
-            heap = Heap(builder, offset(coordinates, counter), offset(self._data, counter), limit)
-            if self.selection.takes_absent:
-                self._with_absent(point, heap)
+        def keep_largest(kind: type[Largest]) -> None:
+            largest = kind(self.frame, offset(coordinates, counter), offset(self._data, counter), k)
+            if takes_absent:
+                self._with_absent(point, largest)
             else:
-                self._candidates(point, lambda *entry: self._offer(heap, *entry))
-            with builder.when(TRUE if self._workspace else heap.is_heap):
-                heap.sort()
-            builder.assign(counter, counter + heap.size)
+                self._candidates(point, largest.offer)
+            builder.assign(counter, counter + largest.finish(came_in_order=not self._workspace))
 
-    def _offer(self, heap: Heap, coordinate: Expression, value: Expression, is_kept: Expression) -> None:
-        with self.builder.when(is_kept):
-            heap.offer(coordinate, value)
+        if self.selection.k is None:
+            self._candidates(point, append, in_order=True)
+        else:
+            k = self.frame.size(self.selection.k)
+            builder.branch(2 * k <= heuristics.SHORTLIST, lambda: keep_largest(Shortlist), lambda: keep_largest(Heap))
 
-    def _with_absent(self, point: Point, heap: Heap) -> None:
+    def _with_absent(self, point: Point, largest: Largest) -> None:
         """Offers a row's entries, and zeros for as many of its first absent ones as could be kept."""
         builder = self.builder
-        reached, left = builder.variable(0, "reached"), builder.variable(heap.limit, "zeros_left")
+        reached, left = builder.variable(0, "reached"), builder.variable(largest.limit, "zeros_left")
 
         def offer_zeros(stop: Expression) -> None:
             count = builder.let(minimum(stop - reached, left), "count")
             with builder.loop(reached, reached + count) as coordinate:
-                heap.offer(coordinate, Constant(heap.type, 0))
+                largest.offer(coordinate, Constant(largest.type, 0))
             builder.assign(left, left - count)
             builder.assign(reached, stop + 1)
 
         def offer(coordinate: Expression, value: Expression, is_kept: Expression) -> None:
             offer_zeros(coordinate)
-            heap.offer(coordinate, value)
+            largest.offer(coordinate, value)
 
         self._candidates(point, offer)
         offer_zeros(self.extents[self.last])
