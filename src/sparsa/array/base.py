@@ -15,7 +15,7 @@ class ArrayBase:
     """Its methods call the operators, which need its subclasses. So `methods.py` defines them, and adds them here."""
 
     __slots__ = ()
-    __array_priority__ = 1000.0  # makes SciPy defer to the reflected operators
+    __array_priority__ = 1000.0  # makes `np.matrix` and masked arrays defer to the reflected operators
 
     if TYPE_CHECKING:
 
@@ -39,14 +39,10 @@ class ArrayBase:
         def reshape(self, *shape: ShapeLike) -> ArrayResult: ...
         def squeeze(self, axis: AxisLike | None = None) -> ArrayResult: ...
         def astype(self, dtype: DTypeLike, *, copy: bool = True) -> ArrayResult: ...
-        def sum(
-            self,
-            axis: AxisLike | None = None,
-            keepdims: bool = False,
-            stored: bool = False,
-            *,
-            dtype: DTypeLike | None = None,
-        ) -> ArrayResult: ...
-        def max(self, axis: AxisLike | None = None, keepdims: bool = False, stored: bool = False) -> ArrayResult: ...
+        def _method(self, *arguments: Any, **keywords: Any) -> ArrayResult: ...
 
-        mean, min = sum, max
+        sum = mean = max = min = argmax = argmin = prod = any = all = count_nonzero = var = std = cumsum = _method
+        logsumexp = nansum = nanmax = nanmin = diagonal = nonzero = round = clip = swapaxes = conjugate = _method
+        toarray = todense = tocsr = tocsc = tocoo = tobsr = todia = multiply = power = maximum = minimum = _method
+        tensordot = _method
+        real = imag = mT = data = indices = indptr = row = col = T

@@ -65,6 +65,7 @@ _COMPARISONS = {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greate
 _COMPARISONS |= {"eq": "equal", "ne": "not_equal"}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "abs", "invert": "invert"}
+_REDUCTIONS = "sum mean max min argmax argmin prod any all count_nonzero var std logsumexp nansum nanmax nanmin cumsum"
 _OPERATOR_NAMES = {short: name for short, (name, _) in _BINARY.items()} | _COMPARISONS
 
 
@@ -159,7 +160,7 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., ArrayResult]:
     return method
 
 
-for _name in ("sum", "mean", "max", "min", "cumsum"):
+for _name in _REDUCTIONS.split():
     setattr(ArrayBase, _name, _reduction(getattr(reductions, _name)))
 _extend(ArrayBase)(ScipyMethods)
 

@@ -111,8 +111,8 @@ def _take(x: Any, indices: Any, axis: Any = None) -> Any:
 def _roll(x: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         return structural.reshape(_roll(_flat(x), shift, 0), x.shape)
-    if np.iterable(axis):
-        for own, number in zip(shift if np.iterable(shift) else [shift] * len(axis), axis, strict=True):
+    if np.ndim(shift) or np.ndim(axis):
+        for own, number in np.broadcast(shift, axis):
             x = _roll(x, own, number)
         return x
     size = x.shape[checked_axis(axis, x.ndim)]

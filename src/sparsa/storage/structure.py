@@ -48,9 +48,9 @@ def checked_axes(axes: Any, ndim: int) -> tuple[int, ...]:
         return tuple(reversed(range(ndim)))
     given = tuple(axes if np.iterable(axes) else (axes,))
     if len(given) != ndim:
-        raise AxisError(f"axes don't match matrix dimensions: {given} must name each of the {ndim} once")
+        raise AxisError(f"axes don't match matrix dimensions: {given} must name each of the {ndim} dimensions once")
     if len(set(order := tuple(checked_axis(axis, ndim) for axis in given))) < ndim:
-        raise SparsaValueError(f"repeated axis in transpose: {order} must name each dimension once")
+        raise SparsaValueError(f"repeated axis in transpose: {order} must name each of the {ndim} dimensions once")
     return order
 
 
