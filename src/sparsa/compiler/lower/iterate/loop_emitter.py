@@ -21,7 +21,7 @@ from sparsa.compiler.lower.iterate.repeat_runs import each_run
 from sparsa.compiler.lower.prefetch import prefetch
 from sparsa.compiler.notation.expressions import Access
 from sparsa.compiler.notation.presence import Presence
-from sparsa.compiler.schedule.legality import carried_axes, gathered, is_driven_by, level_iterators
+from sparsa.compiler.schedule.legality import carried_axes, gathered, is_driven_by, level_iterators, paired_level
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
 from sparsa.compiler.schedule.nest import WHOLLY, Stage
 from sparsa.compiler.schedule.plan import vector_lanes
@@ -313,10 +313,8 @@ class LoopEmitter:
             inside = inside.with_cursors(
                 {iterator: Cursor(cursors.position(iterator, position, inside), present, repeats)}
             )
-            if (
-                iterator.is_sparse
-                and iterator.depth == len(part_format(iterator.operand, self.stage.space.part).levels) - 1
-            ):
+            is_last = iterator.depth == len(part_format(iterator.operand, self.stage.space.part).levels) - 1
+            if iterator.is_sparse and (is_last or paired_level(self.stage, axis)):
                 body(self.at(axis, coordinate, inside))  # a stored entry lies within the shape
             else:
                 self._bind(axis, coordinate, inside, body)
