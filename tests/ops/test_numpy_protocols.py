@@ -1,5 +1,6 @@
 """NumPy's functions take tensors, parameters and traced values, and never make a sparse one dense on the quiet."""
 
+import drawing_numpy
 import numpy as np
 import pytest
 import scipy.special
@@ -48,6 +49,11 @@ def test_numpys_functions_give_numpys_answers(name):
     for found in function(tensor, x), sa.jit(function)(tensor, x), sa.jit(function)(a, x):
         for result, expected in zip(found, wanted, strict=True):
             assert_matches(result, expected)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_drawn_calls(seed):
+    drawing_numpy.check(seed)
 
 
 def test_a_sparse_result_stays_sparse_however_large():
@@ -107,6 +113,12 @@ def test_a_tensor_may_be_out_if_it_keeps_its_pattern():
     assert_matches(tensor, a**2)
     with pytest.raises(ValueError, match="pattern"):
         np.negative(tensor.T, out=tensor)
+
+
+def test_a_dense_tensor_may_be_out():
+    tensor = sa.asarray(array(2, 3))
+    assert np.add(array(2, 3), 1, out=tensor) is tensor
+    assert_matches(tensor, array(2, 3) + 1)
 
 
 def accumulate(x):

@@ -157,8 +157,8 @@ def test_a_jitted_function_pickles():
     ("function", "advice"),
     [
         (lambda x: x if x.sum() > 0 else -x, "sa.where"),
-        (lambda x: np.exp(x), "sa.exp"),
-        (lambda x: np.concatenate([x, x]), "Sparsa's operator"),
+        (lambda x: np.cbrt(x), "Sparsa has no np.cbrt"),
+        (lambda x: np.array([x, x]), "Sparsa's operator"),
         (lambda x: np.ones(3)[x.astype(int)], "sa.take"),
         (lambda x: float(x[0]), "Return the value"),
         (lambda x: x[x > 0], "sa.where"),

@@ -110,7 +110,7 @@ def array_ufunc(self: Any, ufunc: np.ufunc, method: str, *operands: Any, **keywo
         return own(*operands)
     written = (*keywords.get("out", ()), *operands[: method == "at"])
     ours = [*_among(operands), *_among(keywords.values())]
-    if all(map(_is_array, ours)) and not any(_among(written)):
+    if all(map(_is_array, ours)) and not [*_among(written)]:
         mask = {"where": _as_array(keywords["where"])} if "where" in keywords else {}
         return getattr(ufunc, method)(*map(_as_array, operands), **keywords | mask)
     if method == "at" and isinstance(operands[0], ParameterBase):
