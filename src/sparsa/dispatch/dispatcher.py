@@ -94,7 +94,7 @@ def call(
                 elif operator is programs.plain and key[0] is operator and not patterns:
                     programs.latest = program.guarded(entry) if type(executable) is Executable else None
                 if given is None or given[1] is None:
-                    return result
+                    return result[()] if program.scalars else result
                 return autograd.to_torch(program, [*arguments, *program.extras], *given, (result,))[0]
             if type(executable) is Executable:
                 continue
@@ -165,6 +165,8 @@ def _run(
     if outside.written:
         for number, value in zip(outside.written, leaves[-len(outside.written) :]):
             assign(originals[number], value)
+    if program.scalars and tensors is None:  # as in NumPy, so that `round` takes them
+        leaves = [leaf[()] if number in program.scalars else leaf for number, leaf in enumerate(leaves)]
     return (pytrees.unflatten(program.shape, iter(leaves)),)
 
 

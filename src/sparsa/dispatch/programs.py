@@ -163,6 +163,8 @@ class Program:
         self.guard, self.shape, self.source = traced.guard, traced.shape, traced.source
         self._adopting, self.output_count = traced.adopting, len(traced.adopting)
         self._gives_arrays = all(output.structure is None for output in planner.graph.outputs) or bool(self.training)
+        outputs = enumerate(planner.graph.outputs[: self.output_count])
+        self.scalars = [number for number, output in outputs if not output.shape and output.structure is None]
         captures = self.outside.captures
         self.extras = [c.value for c in captures if type(c) is Capture and type(c.value) in (np.ndarray, *NUMBER_TYPES)]
         is_plain = len(self.extras) == len(captures) and not (self.outside.tape or traced.written or self.training)
@@ -176,6 +178,12 @@ class Program:
 
     def guarded(self, entry: Callable[..., Any]) -> Callable[..., Any]:
         """Its direct entry, as a function of the arguments alone."""
+        if self.scalars:
+            gives_array = entry
+
+            def entry(*arguments: Any) -> Any:
+                return None if (result := gives_array(*arguments)) is None else result[()]
+
         if self.guard is None and not self.extras:
             return entry
         holds, extras = self.guard.holds if self.guard else lambda: True, self.extras
