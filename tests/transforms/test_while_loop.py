@@ -1,8 +1,10 @@
 """`while_loop`, and carries that are sparse, against the same loops written in Python."""
 
+import drawing_loops
 import numpy as np
 import pytest
 from drawing_functions import check_gradient
+from processes import run
 from samples import array, assert_matches, sparse
 
 import sparsa as sa
@@ -59,8 +61,8 @@ def test_a_frontier_whose_pattern_changes(format):
 
 @pytest.mark.parametrize("format", ["csr", "csc", "coo", "dcsr", "ell", "dia", "bsr(2,2)", "hyb", "row_sparse"])
 def test_matrices_as_carries(format):
-    def loop(run, B, A):
-        return run(lambda c: c[2] < 3, lambda c: (c[0] @ A + c[0], c[1] * 2, c[2] + 1), (B, B, 0))[:2]
+    def loop(repeat, B, A):
+        return repeat(lambda c: c[2] < 3, lambda c: (c[0] @ A + c[0], c[1] * 2, c[2] + 1), (B, B, 0))[:2]
 
     grown, scaled = loop(sa.while_loop, TENSOR.asformat(format), TENSOR)
     for own, expected in zip((grown, scaled), loop(python_while, MATRIX, MATRIX)):
@@ -137,8 +139,8 @@ def test_pytorch_differentiates_it():
     torch = pytest.importorskip("torch")
     x = torch.tensor([2.0, 1.5], dtype=torch.float64, requires_grad=True)
     compiled = sa.jit(lambda x: sa.while_loop(lambda y: y.sum() < 20, lambda y: y * x, x))
-    for run in compiled, lambda x: sa.while_loop(lambda y: y.sum() < 20, lambda y: y * x, x):
-        assert torch.allclose(torch.autograd.grad(run(x).sum(), x)[0], 4 * x**3)
+    for power in compiled, lambda x: sa.while_loop(lambda y: y.sum() < 20, lambda y: y * x, x):
+        assert torch.allclose(torch.autograd.grad(power(x).sum(), x)[0], 4 * x**3)
 
 
 def test_a_check_fails_only_if_a_step_runs():
@@ -178,3 +180,30 @@ def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=message) as caught:
         sa.while_loop(*arguments)
     assert isinstance(caught.value, sa.SparsaError)
+
+
+def test_ctrl_c_ends_an_endless_loop_and_no_step_leaks():
+    script = """
+        import resource, signal
+        A, x = sa.asarray(np.roll(np.eye(500), 1, axis=1), "csr"), sa.asarray(np.ones(500), "csf")
+        step = lambda c: (sa.cond(c[1] % 2 == 0, lambda: c[0] @ A, lambda: c[0]), c[1] + 1)
+        spin = sa.jit(lambda x, steps: sa.while_loop(lambda c: c[1] != steps, step, (x, 0))[1])
+        count = sa.jit(lambda steps: sa.while_loop(lambda i: i != steps, lambda i: i + 1, 0))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for endless in lambda steps: spin(x, steps), count:
+            endless(3)
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            try:
+                endless(-1)
+            except KeyboardInterrupt:
+                print("interrupted")
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print(spin(x, 50_000), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.1 * before)
+    """
+    assert run(script).split() == ["interrupted", "interrupted", "50000", "True"]
+
+
+@pytest.mark.parametrize("program", range(3))
+def test_drawn_loops(program):
+    for draw in range(5):
+        drawing_loops.run_draw(program * drawing_loops.DRAWS_PER_PROGRAM + draw)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.formats.format import Composite, parts_of
-from sparsa.compiler.graph.nodes import Compute, ControlFlow, Node
+from sparsa.compiler.graph.nodes import Compute, ControlFlow, Node, Scan
+from sparsa.compiler.graph.passes.carry_updates import with_updates_in_place
 from sparsa.compiler.notation.expressions import Access, Operand, cast, everywhere, sparse_accesses, substitute
 from sparsa.compiler.notation.presence import masked, presence
 from sparsa.compiler.notation.promotion import double_dtype
@@ -63,7 +64,8 @@ def _scheduled(nodes: Sequence[Node], backend: Backend) -> Iterator[Scheduled | 
         if isinstance(node, Compute):
             yield from schedule_computation(node, backend)
         elif isinstance(node, ControlFlow):
-            yield ScheduledFlow(node, [schedule_nodes(body.nodes, body.outputs, backend) for body in node.bodies])
+            lists = [with_updates_in_place(node)] if isinstance(node, Scan) else [body.nodes for body in node.bodies]
+            yield ScheduledFlow(node, [schedule_nodes(a, body.outputs, backend) for a, body in zip(lists, node.bodies)])
         else:
             yield node
 

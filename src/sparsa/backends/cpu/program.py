@@ -17,6 +17,7 @@ from sparsa.compiler.graph.callbacks import Adopt, HostCallback
 from sparsa.compiler.graph.grouping import Bags, Compress, GroupBy, Offsets
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Cond, Node, Scan
+from sparsa.compiler.graph.passes.carry_updates import Overwrite
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.graph.splices import Splice
 from sparsa.compiler.graph.views import View
@@ -50,6 +51,7 @@ class CpuEmitter(StepEmitter):
     def __init__(self, caller: Caller, interface: Interface, target: Target) -> None:
         super().__init__(Frame(caller.status, target), interface)
         self.caller, self._callbacks = caller, 0
+        self._updates: set[Operand] = set()  # the results that start as the old values in their memory
         self._places = {operand: place for place, operand in interface.inputs}
         caller.owned = lambda: self.frame.owned
 
@@ -91,6 +93,9 @@ class CpuEmitter(StepEmitter):
             self._call_back(node)
         elif isinstance(node, ScheduledFlow):
             self._control_flow(node)
+        elif isinstance(node, Overwrite):
+            self.frame.places[node.target] = self.frame.buffers[node.old].data
+            self._updates.add(node.target)
         else:
             super().emit(node)
 
@@ -105,8 +110,9 @@ class CpuEmitter(StepEmitter):
             return
         assert isinstance(node, Scan)
         work = sum((frame.value_count(operand) for operand in node.borrowed), self._elements(steps))
-        temporaries = [own for own in _temporaries(frame, steps) if own.operand not in node.body.outputs]
-        repeat(self.caller, self, node, temporaries, work, run_body)
+        updates = [step.target for step in steps if isinstance(step, Overwrite)]
+        temporaries = [own for own in _temporaries(frame, steps) if own.operand not in (*node.body.outputs, *updates)]
+        repeat(self.caller, self, node, temporaries, updates, work, run_body)
 
     def launch(self, nest: Nest) -> None:
         frame, plans = self.frame, nest.plans
@@ -125,13 +131,15 @@ class CpuEmitter(StepEmitter):
                 values = frame.allocate(type_of(operand.dtype), shape, operand.name)
             frame.buffers[operand] = buffer._replace(values=values)
         frame.footprint = footprint(frame, [plan.stage for plan in plans], nest.private)
+        is_update = nest.stages[0].result in self._updates
+        self._updates.discard(nest.stages[0].result)
         with frame.kernel(), realigned(frame, nest.realigned):
             for plan in plans:
                 check_prefetch_rules(frame, plan)
             if len(nest.stages) > 1:
                 write_by_rows(frame, plans, nest.private)
                 return
-            if any(plan.needs_fill for plan in plans):
+            if any(plan.needs_fill for plan in plans) and not is_update:
                 fill(frame, plans[0])
             for plan in plans:
                 write(frame, plan)

@@ -1,11 +1,11 @@
 """Lowers loops and branches over runs of kernels. A loop's steps allocate nothing whose size is known beforehand.
 
-Each dense carry has two buffers that take turns, slices are read in place, and stacked outputs are written in place.
+A dense carry has two buffers that take turns, or one that is updated. Slices are read, and stacks written, in place.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -46,30 +46,33 @@ def repeat(
     binder: Binder,
     loop: Scan,
     temporaries: Sequence[Temporary],
+    updates: Collection[Operand],
     work: Expression,
     run_step: Callable[[], None],
 ) -> None:
-    """`work` is about how many elements a step touches."""
+    """The `updates` are the results that overwrite a carry. `work` is about how many elements a step touches."""
     frame, outputs = binder.frame, loop.body.outputs
     builder, count = frame.builder, len(loop.carries)
     steps = as_index(_ENDLESS) if loop.stop else frame.size(loop.steps)
     places = dict(frame.places)
     reserved = _reserve(frame, temporaries)
-    turns = {
-        link: [_allocate(frame, link.outer) for _ in range(2)] for link in loop.carries if not link.outer.is_sparse
-    }
-    slots = {link: Slot(frame, link.outer) for link in loop.carries if link.outer.is_sparse}
     ends = dict(zip(loop.carries, outputs))
+    slots = {link: Slot(frame, link.outer) for link in ends if link.outer.is_sparse}
+    turns = {
+        link: [_allocate(frame, link.outer) for _ in range(1 if end in updates else 2)]
+        for link, end in ends.items()
+        if link not in slots
+    }
     hand_over(frame, [*slots.values()], [link.outer for link in slots], list(frame.owned))
     stacks = [_Stack(binder, loop, *pair) for pair in zip(loop.results[count:], outputs[count:])]
     caller.leave_if_failed()
     work = builder.let(_MANY if slots else minimum(work, _MANY), "work")  # a pattern may grow to any size
     caller.detach_for(minimum(steps, _MANY) * (work + 16))
-    for link, (first, _) in turns.items():
+    for link, (first, *_) in turns.items():
         _copy(frame, first, frame.buffers[link.outer].data, link.outer)
 
     def turn(link: Link, step: Expression) -> Expression:
-        return builder.let(select(equal(step & 1, 0), *turns[link]), "carry")
+        return builder.let(select(equal(step & 1, 0), turns[link][0], turns[link][-1]), "carry")
 
     period = builder.let(select(work < heuristics.SMALL_STEP, heuristics.SMALL_STEPS_BETWEEN_SIGNALS - 1, 0), "period")
     taken = builder.variable(0, "taken")
@@ -102,8 +105,9 @@ def repeat(
         if link in slots:
             slots[link].read(result, takes=True)
             continue
-        last, other = turn(link, taken), turn(link, taken + 1)
-        frame.status.release(other)
+        last = turn(link, taken)
+        if len(turns[link]) > 1:
+            frame.status.release(turn(link, taken + 1))
         frame.owned = [last, *(buffer for buffer in frame.owned if not any(buffer is own for own in turns[link]))]
         frame.buffers[result] = Buffer(last, frame.packed_strides(result))
     for buffer in reserved:

@@ -246,6 +246,10 @@ def _choose_order(
         return _choose_order(
             problem, sparse, [a for a in kept if problem.is_source(a) or is_plain(a.operand.format)], part
         )
+    if problem.built is not None and len(problem.result) == 1:  # a sparse vector leads, and so costs what it touches
+        vectors = [a.indices[0] for a in sparse if len(a.indices) == 1 and requires(problem.formula, a)]
+        summed = [problem.plain(index) for index in vectors if index not in problem.result]
+        feasible = [order for order in feasible if order[0] in summed] or feasible
     best = min(feasible, key=lambda order: _cost(problem, order, strays(order)))
     if problem.built is not None:
         return (*best, *(coordinate for coordinate in axes if coordinate not in bound)), strays(best)
