@@ -37,7 +37,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import ufuncs
 from sparsa.ops.creation import arange
 from sparsa.ops.dense_indexing import as_array, require_ids
-from sparsa.ops.reductions import initial_and_options, optional_numbers
+from sparsa.ops.reductions import optional_numbers, single_numbers
 from sparsa.storage.checks import checked_integer
 from sparsa.storage.structure import checked_axis
 from sparsa.tracing.number_tracers import SizeTracer, derived_size
@@ -417,7 +417,7 @@ def _segment(
     reduction, segments = REDUCTIONS[kind], _segments(trace, data, ids, n)
     element = (data if reduction.is_linear else as_array(trace, data)).at(segments.places + segments.width).expression
     dtype = element.dtype if kind in ("sum", "prod") and element.dtype.itemsize >= 4 else None  # an int32 stays one
-    value = segments.reduce(reduction, element, dtype, *initial_and_options(names, numbers))
+    value = segments.reduce(reduction, element, dtype, **single_numbers(names, numbers))
     own = segments.segment, *segments.width
     return TensorTracer(trace, value.operand) if isinstance(value, Access) else trace.define(own, typed(value))
 

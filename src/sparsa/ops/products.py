@@ -216,7 +216,7 @@ def _contract(
         value = total(summed, product_of([term.as_type(dtype) for term in terms]))
         term = typed(value, all(term.kind is None for term in terms) and not summed)
     else:
-        arithmetic = Arithmetic(semiring)
+        arithmetic = Arithmetic(trace.graph, semiring)
         term = arithmetic.total(summed, functools.reduce(arithmetic.multiply, terms))
         term = arithmetic.dense(term) if wanted and is_dense(wanted) else term
     return trace.define([indices[label] for label in result], term, format=wanted)

@@ -18,7 +18,6 @@ from sparsa.compiler.graph.views import copy
 from sparsa.compiler.notation.expressions import (
     Access,
     DType,
-    Expression,
     Index,
     Previous,
     Reduce,
@@ -703,15 +702,11 @@ def optional_numbers(initial: Any, ddof: Any) -> dict[str, Any]:
     return numbers if type(ddof) is int and not ddof else {**numbers, "ddof": ddof}
 
 
-def initial_and_options(
-    names: Sequence[str], numbers: Sequence[Tracer]
-) -> tuple[folding.Initial | None, list[Expression]]:
-    terms = {}
+def single_numbers(names: Sequence[str], numbers: Sequence[Tracer]) -> dict[str, folding.Typed]:
     for name, number in zip(names, numbers):
         if number.ndim:
             raise SparsaValueError(f"{name} must be a single number, not an array of shape {number.example_shape}")
-        terms[name] = number.at(())
-    return terms.pop("initial").as_type if "initial" in terms else None, [term.expression for term in terms.values()]
+    return {name: number.at(()).as_type for name, number in zip(names, numbers)}
 
 
 def _axes(axis: Any) -> Axes:
@@ -740,9 +735,7 @@ def _reduce(
 ) -> Tracer:
     graph, indices = trace.graph, indices_for(x.sizes)
     over, element = _chosen(indices, axes), (x if dtype is None else with_dtype(trace, dtype, x)).at(indices).expression
-    value = folding.Axes(graph, over, stored).reduce(
-        REDUCTIONS[kind], element, None, *initial_and_options(names, numbers)
-    )
+    value = folding.Axes(graph, over, stored).reduce(REDUCTIONS[kind], element, None, **single_numbers(names, numbers))
     kept = [Index(i.name, constant_size(1)) if i in over else i for i in indices if keepdims or i not in over]
     if len(kept) > len(indices) - len(over):
         value = store(graph, value)

@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.compiler.notation.expressions import Expression, Index, Number, Reduce, apply, cast
+from sparsa.compiler.graph.graph_builder import store
+from sparsa.compiler.graph.nodes import Graph
+from sparsa.compiler.graph.result_formats import has_sparse_result
+from sparsa.compiler.notation.expressions import Expression, Index, Number, Reduce, apply
 from sparsa.compiler.notation.functions import FUNCTIONS
-from sparsa.compiler.notation.monoids import MAX, MIN, MONOIDS, PRODUCT, SUM, Monoid
+from sparsa.compiler.notation.monoids import MAX, MIN, MONOIDS, PRODUCT, SUM
 from sparsa.compiler.notation.presence import ALWAYS, both, either, masked, presence
 from sparsa.compiler.notation.promotion import promote, sum_dtype
 from sparsa.errors import SparsaTypeError, SparsaValueError
@@ -139,9 +142,21 @@ def checked_semiring(semiring: object) -> Semiring | None:
 class Arithmetic:
     """A semiring's operations on terms. What is absent annihilates a product, and is left out of a sum."""
 
-    def __init__(self, semiring: Semiring) -> None:
-        self.monoid: Monoid = MONOIDS[semiring._key[0]]
-        self._formula = semiring._key[1]
+    def __init__(self, graph: Graph, semiring: Semiring) -> None:
+        self.graph, self.monoid, self._formula = graph, MONOIDS[semiring._key[0]], semiring._key[1]
+
+    def apply(self, name: str, terms: Sequence[Term]) -> Term:
+        """An elementwise function, where `add` and `multiply` are the semiring's."""
+        terms = [*map(self.as_operand, terms)]
+        own = {"add": self.add, "multiply": self.multiply}.get(name)
+        return own(*terms) if own else apply_terms(name, terms)
+
+    def as_operand(self, term: Term) -> Term:
+        """A total is computed first if it is sparse, or if it is a sum, into which factors would be moved."""
+        value = term.expression
+        if isinstance(value, Reduce) and ((is_sparse := has_sparse_result(value)) or value.is_sum):
+            return typed(store(self.graph, value, is_sparse=is_sparse))
+        return term
 
     def multiply(self, left: Term, right: Term) -> Term:
         def evaluate(formula: _Formula) -> Term:
@@ -162,22 +177,23 @@ class Arithmetic:
 
     def add(self, left: Term, right: Term) -> Term:
         dtype = promote(*kinds_of([left, right]))
-        terms = [self._as_summand(term.as_type(dtype)) for term in (left, right)]
+        terms = [self.summand(typed(term.as_type(dtype))).expression for term in (left, right)]
         value = apply(self.monoid.combine.name, *map(self._filled, terms))
         return typed(masked(either(*map(presence, terms)), value))
 
     def total(self, indices: Sequence[Index], term: Term) -> Term:
-        value = self._as_summand(term.expression)
-        return typed(Reduce(self.monoid, tuple(indices), value) if indices else value)
+        term = self.summand(self.as_operand(term))
+        return typed(Reduce(self.monoid, tuple(indices), term.expression)) if indices else term
 
     def dense(self, term: Term) -> Term:
         """The identity in place of what is absent."""
         return typed(self._filled(term.expression))
 
-    def _as_summand(self, value: Expression) -> Expression:
-        """Booleans are counted, as `sum` counts them."""
-        dtype = sum_dtype(value.dtype) if self.monoid in (SUM, PRODUCT) and value.dtype == _BOOL else value.dtype
-        return cast(value, self.monoid.combine.signature(dtype, dtype)[1])
+    def summand(self, term: Term) -> Term:
+        """In a type that the sum takes. Booleans are counted, as `sum` counts them."""
+        dtype = term.expression.dtype
+        dtype = sum_dtype(dtype) if self.monoid in (SUM, PRODUCT) and dtype == _BOOL else dtype
+        return typed(term.as_type(self.monoid.combine.signature(dtype, dtype)[1]))
 
     def _identity(self, like: Expression) -> Number:
         return Number(like.dtype, self.monoid.identity(like.dtype))

@@ -41,7 +41,7 @@ from sparsa.errors import SparsaValueError
 
 _FLOAT64 = np.dtype(np.float64)
 
-Initial = Callable[[DType], Expression]  # gives a number in the type that is asked for
+Typed = Callable[[DType], Expression]  # gives a number in the type that is asked for
 Rule = Callable[[Expression, Callable[[], Expression]], Expression]  # a total's term, from a value and its position
 
 
@@ -101,8 +101,8 @@ class Groups:
         reduction: Reduction,
         x: Expression,
         dtype: DType | None = None,
-        initial: Initial | None = None,
-        options: Sequence[Expression] = (),
+        initial: Typed | None = None,
+        **options: Typed,
     ) -> Expression:
         dtype = reduction.dtype(x.dtype) if dtype is None else dtype
         reduction = reduction if is_inexact(dtype) else reduction.exact or reduction
@@ -121,7 +121,7 @@ class Groups:
                 first = _term(part, totals, cast(initial(dtype), x.dtype), self.position)
                 total = apply(part.monoid.combine.name, total, first)
             totals.append(without_gradient(total) if part.cancels else total)
-        value = evaluate_rule(reduction.finish, *totals, *(cast(option, x.dtype) for option in options))
+        value = evaluate_rule(reduction.finish, *totals, *(option(x.dtype) for option in options.values()))
         if not is_term and (initial or options or not all(_is_zero_if_empty(part.monoid) for part in reduction.state)):
             value = self.unless_empty(value, initial(value.dtype) if initial else Number(value.dtype, 0))
         # A norm of complex terms is real, and a position is an integer.
@@ -217,8 +217,8 @@ class Axes(Groups):
         reduction: Reduction,
         x: Expression,
         dtype: DType | None = None,
-        initial: Initial | None = None,
-        options: Sequence[Expression] = (),
+        initial: Typed | None = None,
+        **options: Typed,
     ) -> Expression:
         graph, has_default = self.graph, self.stored or initial is not None
         if reduction.needs_terms and not has_default and self._is_empty():
@@ -233,7 +233,7 @@ class Axes(Groups):
             if not self.stored:
                 x = substitute(x, {access: without_repeats(graph, access) for access in sparse_accesses(x)})
         self._present = presence(x)
-        value = super().reduce(reduction, x, dtype, initial, options)
+        value = super().reduce(reduction, x, dtype, initial, **options)
         if initial and not reduction.takes_initial and self._is_empty():
             return initial(value.dtype)
         if COUNT in reduction.state and not has_default and self._is_empty():

@@ -100,6 +100,20 @@ def is_nan(builder: Builder, value: Expression) -> Expression:
     return are_unequal(builder, value, value)
 
 
+def _precedes(builder: Builder, left: Expression, right: Expression) -> Expression:
+    """In NumPy's order: by real parts, and then by imaginary ones. False if either is NaN."""
+    (a, b), (c, d) = _parts(builder, left), _parts(builder, right)
+    return ((a < c) & equal(b, b) & equal(d, d)) | (equal(a, c) & (b < d))
+
+
+def maximum(builder: Builder, left: Expression, right: Expression) -> Expression:
+    return select(is_nan(builder, left) | _precedes(builder, right, left), left, right)
+
+
+def minimum(builder: Builder, left: Expression, right: Expression) -> Expression:
+    return select(is_nan(builder, left) | _precedes(builder, left, right), left, right)
+
+
 def is_infinite(builder: Builder, value: Expression) -> Expression:
     return arithmetic.is_infinite(real(value)) | arithmetic.is_infinite(imaginary(value))
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,15 +30,16 @@ class Monoid:
 
     name: str
     combine: Function
-    identity: Callable[[DType], bool | int | float]
+    identity: Callable[[DType], complex]
     repeated: Callable[[Value, Value], Value]
     derivative: Callable[[Value, Value, Value, Fold], Value] | None = None
 
 
-def _limit(dtype: DType, is_lowest: bool) -> bool | int | float:
+def _limit(dtype: DType, is_lowest: bool) -> complex:
     if dtype.kind in "iu":
         return int(np.iinfo(dtype).min if is_lowest else np.iinfo(dtype).max)
-    return not is_lowest if dtype.kind == "b" else -math.inf if is_lowest else math.inf
+    infinity = -math.inf if is_lowest else math.inf
+    return not is_lowest if dtype.kind == "b" else complex(infinity, infinity) if dtype.kind == "c" else infinity
 
 
 def _shared_by_ties(g: Value, y: Value, x: Value, fold: Fold) -> Value:
@@ -53,7 +54,7 @@ def _other_factors(g: Value, y: Value, x: Value, fold: Fold) -> Value:
     return g * where(is_zero, fold(PRODUCT, divisor) * where(zeros.of("equal", 1), 1, other_zero), y / divisor)
 
 
-def _all_bits(dtype: DType) -> bool | int | float:
+def _all_bits(dtype: DType) -> complex:
     return -1 if dtype.kind == "i" else _limit(dtype, False)
 
 
@@ -103,7 +104,7 @@ def own_total(total: Value) -> Value:
 
 
 class Reduction(NamedTuple):
-    """`dtype` gives the type that the terms are taken in, and `finish` makes the result of the totals and any options.
+    """`dtype` gives the type that the terms are taken in, and `finish` makes the result of the totals and `options`.
 
     One that `is_linear` need not sum repeated coordinates first. One that `vanishes` on zeros can give a sparse result.
     One that `needs_terms` has no value without any. `initial=` is one more term of one that `takes_initial`, as in
@@ -119,6 +120,7 @@ class Reduction(NamedTuple):
     needs_terms: bool = False
     takes_initial: bool = False
     exact: Reduction | None = None
+    options: tuple[str, ...] = ()
 
 
 def _same(dtype: DType) -> DType:
@@ -160,11 +162,15 @@ def _place_of(x: Value, position: Value, extreme: Value) -> Value:
     return where(x.of("equal", extreme).of("logical_or", x.of("isnan")), position, np.iinfo(np.int64).max)
 
 
-def _extremes(monoid: Monoid, identity: float) -> tuple[Reduction, ...]:
+def _extremes(monoid: Monoid) -> tuple[Reduction, ...]:
     """The maximum or the minimum, its first position, and the same without NaN."""
     name, located = monoid.name, (Total(monoid), Total(MIN, _place_of, locates=True))
     plain = Reduction(name, _same, (Total(monoid),), needs_terms=True, takes_initial=True)
-    numbers = Total(monoid, lambda x: where(x.of("isnan"), identity, x)), Total(ALL, lambda x, _: x.of("isnan"))
+
+    def number(x: Any) -> Value:
+        return where(x.of("isnan"), monoid.identity(x.expression.dtype), x)  # type: ignore[arg-type]
+
+    numbers = Total(monoid, number), Total(ALL, lambda x, _: x.of("isnan"))
     return (
         plain,
         Reduction(f"arg{name}", _same, located, lambda _, position: position, vanishes=False, needs_terms=True),
@@ -184,14 +190,14 @@ REDUCTIONS = {
         _SUM,
         Reduction("nansum", sum_dtype, (_NUMBERS,), takes_initial=True, exact=_SUM),
         _PRODUCT._replace(state=(Total(PRODUCT), Total(MIN, _magnitude_if_finite)), finish=_product, exact=_PRODUCT),
-        *_extremes(MAX, -math.inf),
-        *_extremes(MIN, math.inf),
+        *_extremes(MAX),
+        *_extremes(MIN),
         Reduction("any", _truth, (Total(ANY),)),
         Reduction("all", _truth, (Total(ALL),)),
         Reduction("count_nonzero", _truth, (Total(SUM, dtype=np.dtype(np.int64)),)),
         Reduction("mean", mean_dtype, (Total(SUM), COUNT), lambda total, count: total / count, is_linear=True),
-        Reduction("var", mean_dtype, _MOMENTS, _variance),
-        Reduction("std", mean_dtype, _MOMENTS, lambda *totals: _root(_variance(*totals))),
+        Reduction("var", mean_dtype, _MOMENTS, _variance, options=("ddof",)),
+        Reduction("std", mean_dtype, _MOMENTS, lambda *totals: _root(_variance(*totals)), options=("ddof",)),
         Reduction("norm", mean_dtype, (Total(SUM, lambda x: x.of("abs").of("square")),), _root),
         Reduction("logsumexp", mean_dtype, _EXPONENTIALS, lambda top, y: y.of("log") + _shift(top), vanishes=False),
     )

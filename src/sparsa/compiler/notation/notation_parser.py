@@ -65,6 +65,8 @@ class Reduction:
     kind: str
     indices: tuple[str, ...]
     body: Syntax
+    stored: bool = False
+    numbers: tuple[tuple[str, Syntax], ...] = ()  # `initial` and `ddof`, by name
 
 
 Syntax = Name | Constant | Element | Call | Reduction
@@ -79,7 +81,7 @@ class Assignment:
 
 def parts(node: Syntax) -> tuple[Syntax, ...]:
     if isinstance(node, Reduction):
-        return (node.body,)
+        return (node.body, *(number for _, number in node.numbers))
     return node.subscripts if isinstance(node, Element) else node.operands if isinstance(node, Call) else ()
 
 
@@ -178,19 +180,28 @@ class _Reader:
                 return Call(_OPERATORS[type(symbol)], read_all(left, right))
             case ast.Compare(left=left, ops=[test], comparators=[right]) if type(test) in _OPERATORS:
                 return Call(_OPERATORS[type(test)], read_all(left, right))
+            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=keywords) if name in REDUCTIONS:
+                given = dict(zip((str(keyword.arg) for keyword in keywords), read_all(*(k.value for k in keywords))))
+                return self.reduction(node, name, read_all(*arguments), given)
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
                 return self.call(node, name, read_all(*arguments))
         raise self.error(node, f"{ast.unparse(node)[:60]!r} is not index notation")
 
+    def reduction(self, node: ast.expr, name: str, operands: tuple[Syntax, ...], given: dict[str, Syntax]) -> Syntax:
+        indices = tuple(operand.name for operand in operands[:-1] if isinstance(operand, Name))
+        if not indices or len(set(indices)) != len(operands) - 1:
+            pairwise = f"; for two values, use {name}imum(a, b)" * (f"{name}imum" in FUNCTIONS)
+            raise self.error(node, f"write {name}(j, expression), with distinct indices first{pairwise}")
+        taken, stored = ("initial", *REDUCTIONS[name].options), given.pop("stored", Constant(False))
+        if given.keys() - set(taken) or not (isinstance(stored, Constant) and stored.value in (False, True)):
+            raise self.error(node, f"{name} takes the keywords stored=True and {'= and '.join(taken)}=")
+        return Reduction(name, indices, operands[-1], bool(stored.value), tuple(given.items()))
+
     def call(self, node: ast.expr, name: str, operands: tuple[Syntax, ...]) -> Syntax:
-        if name in REDUCTIONS:
-            indices = tuple(operand.name for operand in operands[:-1] if isinstance(operand, Name))
-            if not indices or len(set(indices)) != len(operands) - 1:
-                pairwise = f"; for two values, use {name}imum(a, b)" * (f"{name}imum" in FUNCTIONS)
-                raise self.error(node, f"write {name}(j, expression), with distinct indices first{pairwise}")
-            return Reduction(name, indices, operands[-1])
         if name not in FUNCTIONS:
-            raise self.error(node, f"unknown function {name!r}; the functions are {', '.join(sorted(FUNCTIONS))}")
+            raise self.error(
+                node, f"unknown function {name!r}; the functions are {', '.join(sorted([*FUNCTIONS, *REDUCTIONS]))}"
+            )
         function = FUNCTIONS[name]
         missing = function.arity - len(operands)
         if not 0 <= missing <= len(function.defaults):

@@ -63,7 +63,7 @@ class Stage:
         return next(iter(outer_reductions(self.value)), None)
 
     @property
-    def identity(self) -> bool | int | float:
+    def identity(self) -> complex:
         """What an element holds before anything is written to it."""
         return self.reduction.monoid.identity(self.reduction.dtype) if self.reduction else 0
 
