@@ -1,5 +1,7 @@
 """Errors. Each is a `SparsaError` and also the built-in class that a caller would expect."""
 
+from numpy.linalg import LinAlgError
+
 
 class SparsaError(Exception):
     """The base of every error that Sparsa raises."""
@@ -31,6 +33,10 @@ class NestingError(SparsaValueError, RecursionError):
 
 class ConvergenceError(SparsaValueError, ArithmeticError):
     """An iterative solver did not reach its tolerance."""
+
+
+class SingularMatrixError(SparsaValueError, LinAlgError):
+    """A triangular matrix has a zero on its diagonal."""
 
 
 class ScheduleError(SparsaValueError):

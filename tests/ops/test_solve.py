@@ -21,7 +21,7 @@ def general(n, dtype=np.float64):
     return sp.csr_array(sp.random_array((n, n), density=0.15, rng=n, dtype=dtype) + 3 * sp.eye_array(n), dtype=dtype)
 
 
-@pytest.mark.parametrize("method", ["cg", "bicgstab"])
+@pytest.mark.parametrize("method", ["cg", "bicgstab", "gmres"])
 def test_columns_of_any_scale_converge_each_by_itself(method):
     S = poisson(9) if method == "cg" else general(81)
     b = rng.normal(size=(81, 5)) * [1, 0, 1e-200, 1e200, 0]
@@ -119,6 +119,68 @@ def test_a_failure_is_an_error_and_never_a_wrong_answer():
         sa.jit(lambda A, b: sa.sum(sa.solve(A, b, "cg")))(singular, np.arange(4.0))
 
 
+def test_a_solver_that_diverges_stops_early():
+    S = sp.csr_array(sp.random_array((3000, 3000), density=0.002, rng=0) + 0.1 * sp.eye_array(3000))
+    with pytest.raises(sa.ConvergenceError, match=r"diverged after \d{1,3} iterations"):
+        sa.solve(S, np.ones(3000), "cg")
+
+
+def test_gmres_restarts_and_takes_complex_values():
+    S, b = general(30, np.complex128), rng.normal(size=30) + 1j
+    assert_allclose(sa.solve(S, b, "gmres", M="jacobi", restart=3), np.linalg.solve(S.toarray(), b), atol=1e-8)
+    shift, b = sp.csr_array(np.roll(np.eye(40), 1, axis=0)), np.eye(40)[0]
+    assert_allclose(sa.solve(shift, b, "gmres", restart=40, maxiter=40), shift.T @ b, atol=1e-9)
+    with pytest.raises(sa.ConvergenceError, match=r"stalled.*restart"):
+        sa.solve(shift, b, "gmres")
+
+
+def test_a_function_of_a_grid_and_the_gradient_of_what_it_uses():
+    line = sa.asarray(sp.diags_array([-1.0, 2.0, -0.5], offsets=[-1, 0, 1], shape=(5, 5)), "csr")
+    shift, b, direction = rng.random((3, 5, 5))
+
+    def solved(shift, b):
+        return sa.solve(lambda u: line @ u + u @ line.T + shift * u, b, "gmres", M=lambda r: r / (4 + shift))
+
+    inverse = np.linalg.inv(sp.kronsum(line.to_scipy(), line.to_scipy()).toarray() + np.diag(shift.ravel()))
+    x, y = (inverse @ b.ravel()).reshape(5, 5), inverse.sum(axis=0).reshape(5, 5)
+    found = sa.grad(lambda *given: sa.sum(solved(*given)), (0, 1))(shift, b)
+    assert_allclose(found, [-y * x, y], atol=1e-8)
+    found = sa.jvp(lambda shift: solved(shift, b), (shift,), (direction,))
+    assert_allclose(found, [x, (-inverse @ (direction * x).ravel()).reshape(5, 5)], atol=1e-8)
+
+
+def test_a_function_is_read_anew_and_is_never_answered_wrongly():
+    d, b = np.arange(1.0, 5), np.full(4, 8.0)
+
+    def scaled(x):
+        return d * x
+
+    assert_allclose(sa.solve(scaled, b, "cg"), b / d)
+    d = d + 1
+    assert_allclose(sa.solve(scaled, b, "cg"), b / d)
+    with pytest.raises(sa.ConvergenceError, match="linear"):
+        sa.solve(lambda x: d * x * 0 + 1, b, "cg")
+
+
+def test_triangular_solves_precondition():
+    S, b = poisson(12), rng.normal(size=144)
+    A, expected = sa.asarray(S), np.linalg.solve(S.toarray(), b)
+
+    def gauss_seidel(r):
+        return sa.solve_triangular(A, 4 * sa.solve_triangular(A, r), lower=False)
+
+    assert_allclose(sa.solve(A, b, "cg", M=gauss_seidel, maxiter=25), expected, atol=1e-8)
+    with pytest.raises(sa.ConvergenceError, match="maxiter"):
+        sa.solve(A, b, "cg", maxiter=25)
+
+
+def test_a_batch_of_matrices():
+    S, b = general(20), rng.normal(size=(2, 20))
+    A, values = sa.asarray(S), S.data * rng.uniform(1, 2, (2, S.nnz))
+    found = sa.vmap(lambda values, b: sa.solve(A.with_values(values), b))(values, b)
+    assert_allclose(found, [np.linalg.solve(A.with_values(v).to_numpy(), own) for v, own in zip(values, b)], atol=1e-8)
+
+
 def test_an_empty_system():
     assert sa.solve(sp.csr_array((0, 0)), np.zeros(0), "cg").shape == (0,)
 
@@ -131,7 +193,11 @@ def test_an_empty_system():
         ({"x0": np.ones(2)}, "x0 must have shape"),
         ({"M": np.ones(3)}, "M must have shape"),
         ({"M": "ilu"}, "jacobi"),
-        ({"method": "gmres"}, "bicgstab"),
+        ({"method": "minres"}, "bicgstab"),
+        ({"restart": 0}, "restart"),
+        ({"A": lambda x: x[:2]}, r"A must return b's shape \(3,\), and returns \(2,\)"),
+        ({"M": lambda x: None}, "M must return one array"),
+        ({"A": lambda x: x, "M": "jacobi"}, "diagonal"),
         ({"rtol": -1}, "rtol"),
         ({"atol": "small"}, "atol"),
         ({"maxiter": 2.5}, "maxiter"),

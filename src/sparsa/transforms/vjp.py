@@ -136,10 +136,8 @@ class _Recording:
     """
 
     def __init__(self, traced: Graph, backward: _Backward) -> None:
-        self.graph, self.backward, linear = traced.fork(), backward, backward.linear
-        graph, own = self.graph, {result for node in linear.nodes for result in node.results}
-        graph.outputs = [*linear.inputs, *(o for node in linear.nodes for o in node.operands), *linear.outputs]
-        graph.outputs = [operand for operand in graph.outputs if operand not in own]
+        self.graph = graph = traced.fork()
+        self.backward, graph.outputs = backward, [*backward.linear.inputs, *backward.linear.borrowed]
         graph.drop_dead_nodes()
         read = {*graph.reads(), *graph.measured}
         self.inputs = [operand for _, operand in graph.inputs if operand in read or operand.structure]

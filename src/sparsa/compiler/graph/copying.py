@@ -90,6 +90,13 @@ class Subgraph(NamedTuple):
         graph.drop_dead_nodes()
         return Subgraph(tuple(inputs), tuple(graph.nodes), tuple(outputs))
 
+    @property
+    def borrowed(self) -> list[Operand]:
+        """What it reads or gives, without being given or making it."""
+        own = set(self.inputs).union(*(node.results for node in self.nodes))
+        read = Graph(nodes=list(self.nodes), outputs=list(self.outputs)).reads()
+        return [operand for operand in read if operand not in own]
+
     def inline(self, graph: Graph, given: Sequence[Operand]) -> list[Operand]:
         """Adds the nodes again, on operands that are laid out as the inputs are, and gives the outputs."""
         copier = Copier(zip(self.inputs, given, strict=True), graph)

@@ -20,12 +20,20 @@ from sparsa.compiler.loop.loop_expressions import (
     reinterpret,
 )
 from sparsa.compiler.loop.types import ADDRESS, FLOAT64, INDEX, VOID, Type
-from sparsa.errors import ConvergenceError, ScheduleError, SparsaError, SparsaIndexError, SparsaValueError
+from sparsa.errors import (
+    ConvergenceError,
+    ScheduleError,
+    SingularMatrixError,
+    SparsaError,
+    SparsaIndexError,
+    SparsaValueError,
+)
 
 MOST_POSITIONS = 16
 STATUS_WORDS = 6 + MOST_POSITIONS  # a lock, the cause, and its details
 OUT_OF_MEMORY, BROKEN_BOUND, BAD_ID, UNEVEN_STACK, BAD_OFFSETS, PADDING_SHOWED, PATTERN_TOO_LARGE = range(1, 8)
-NOT_CONVERGED = 32
+NOT_CONVERGED, SINGULAR = 32, 33
+_DIVERGED = 1e4  # a relative residual that no rounding explains
 
 
 class PaddingError(SparsaError):
@@ -70,18 +78,26 @@ def _not_converged(iterations: int, limit: int, residual_bits: int, goal_bits: i
         return ConvergenceError(
             "solve did not converge: an argument holds an infinity or NaN, or the iterates overflow"
         )
-    cause, advice = (
-        ("reached maxiter", "Raise maxiter") if iterations >= limit else ("stalled", "Loosen rtol, use float64")
-    )
+    if residual > _DIVERGED:
+        cause, advice = "diverged", 'Try method="gmres"'
+    elif iterations >= limit:
+        cause, advice = "reached maxiter", "Raise maxiter"
+    else:
+        cause, advice = "stalled", "Loosen rtol, use float64, raise GMRES's restart"
     return ConvergenceError(
         f"solve did not converge: it {cause} after {iterations} iterations, with a relative residual of "
         f'{residual:.3g} where {goal:.3g} is needed. {advice} or give a preconditioner, such as M="jacobi". '
-        'A must not be singular, and for method="cg" it must be symmetric and positive definite.'
+        'A must be linear and not singular, and for method="cg" it must be symmetric and positive definite.'
     )
+
+
+def _singular(row: int, *_: int) -> SparsaError:
+    return SingularMatrixError(f"A is singular: its diagonal is zero or absent in row {row}")
 
 
 _ERRORS: dict[int, Callable[..., SparsaError]] = {
     NOT_CONVERGED: _not_converged,
+    SINGULAR: _singular,
     OUT_OF_MEMORY: _out_of_memory,
     PATTERN_TOO_LARGE: _pattern_too_large,
     BROKEN_BOUND: _broken_bound,
