@@ -128,6 +128,7 @@ PREFETCHED_ELEMENTS = 32  # of a row whose length is not known
 AFFORDABLE_TABLE = 4096  # coordinates; past this, clearing a table must cost less than reading the entries
 TIMES_LONGER_TO_GALLOP = 16  # than the tabled row, from where galloping through the other is faster
 LARGEST_DIRECT_WORKSPACE = 1 << 16  # coordinates that are never hashed, since their arrays fit a core's cache
+PLACES_TO_CLEAR_LAZILY = 2  # of a workspace for each term, from where a pass over the terms clears it sooner
 TERMS_TO_PREDICT = 4  # for each coordinate, from where a branch on whether it is new is mostly right
 LONGEST_PREDICTED_ROW = 512  # coordinates; the rows of a mesh are shorter, and a processor learns which terms are new
 TERMS_TO_PREDICT_LONG_ROWS = 32  # for each coordinate, since in a longer row each new one is mispredicted

@@ -79,6 +79,11 @@ class _Pass:
         self.counters: dict[int, Symbol] = {}
         self.task = ZERO
 
+    @property
+    def is_bounded(self) -> bool:
+        """Dense blocks cost more to move than to count, and a loop over positions has no range of coordinates."""
+        return self.last == len(self.extents) - 1 and not any(loop.positions for loop in self.loops)
+
     def run(self) -> None:
         def run_task(point: Point, task: Expression) -> None:
             self.task = task
@@ -151,16 +156,12 @@ class Bounding(_Pass):
     def _cut(self) -> int:
         return next(number for number, loop in enumerate(self.loops) if loop.variable is self.axis)
 
-    @property
-    def applies(self) -> bool:
-        """Dense blocks cost more to move than to count, and a loop over positions has no range of coordinates."""
-        return self.last == len(self.extents) - 1 and not any(loop.positions for loop in self.loops)
-
     @contextmanager
     def _in_task(self, point: Point) -> Iterator[Point]:
-        self._least = self.builder.variable(0, "least")
+        self._least, self._most = self.builder.variable(0, "least"), self.builder.variable(0, "most")
         yield point
         self.ledger.write(self.task, self.ledger.least, self._least)
+        self.ledger.write(self.task, self.ledger.most, self._most)
 
     def _row(self, point: Point) -> None:
         builder, cursors, counter = self.builder, self.emitter.cursors, self.counters[self.last]
@@ -182,6 +183,7 @@ class Bounding(_Pass):
                 builder.assign(least, maximum(least, positions[iterators[0]][1] - positions[iterators[0]][0]))
 
         self.emitter.run(self.loops[: self._cut], point, measure)
+        builder.assign(self._most, minimum(self._most + most, _COUNTLESS))
         for iterator in iterators if self._cut else ():  # a mask's row limits the result's, however many terms meet it
             if iterator.parent in point.cursors and is_driven_by(self.stage.space, self.stage.formula, [iterator]):
                 start, stop = cursors.position_range(iterator, point)
@@ -227,7 +229,9 @@ class Counting(_Pass):
         ]
         is_sparse = is_driven_by(self.stage.space, self.stage.formula, sources)
         distinct = sum((cursors.view(iterator).size for iterator in sources), as_index(0)) if is_sparse else extent
-        return open_workspace(self.frame, extent, distinct, self._identity() if self.has_totals else None)
+        terms = self.ledger.read(self.task, self.ledger.most) if self.is_bounded else extent
+        identity = self._identity() if self.has_totals else None
+        return open_workspace(self.frame, extent, distinct, terms, identity, is_one_row=self.last == 0)
 
     def _identity(self) -> Constant:
         """In double precision if it starts a reduction, which may be of any length."""

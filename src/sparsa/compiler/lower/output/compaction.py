@@ -19,7 +19,7 @@ class Ledger:
 
     - `counts`: how many coordinates the task adds, or before it has run, a bound on that;
     - `starts`: where it writes them, and `places`: where they belong in the end;
-    - `least`: a number of entries that it is sure to reach;
+    - `least`: a number of entries that it is sure to reach, and `most`: one that it cannot pass, before any selection;
     - `first_parent` to `end_parent`: the dense parents whose offsets it wrote, after a gap from `gap_parent`.
     """
 
@@ -27,7 +27,8 @@ class Ledger:
         self.frame, self.builder, self.tasks, self.compressed = frame, frame.builder, tasks, compressed
         columns = itertools.count()
         self.counts, self.starts, self.places = ({depth: next(columns) for depth in compressed} for _ in range(3))
-        self.least, self.gap_parent, self.first_parent, self.end_parent, self._width = itertools.islice(columns, 5)
+        self.least, self.most, self.gap_parent, self.first_parent, self.end_parent = itertools.islice(columns, 5)
+        self._width = next(columns)
         self.table = frame.allocate(INDEX, [tasks, self._width], "ledger")
 
     def read(self, task: Expression, column: int) -> Expression:

@@ -45,7 +45,7 @@ def assemble(frame: Frame, plan: Plan, assembly: Assembly) -> None:
     counting, filling = (CountingSelected, FillingSelected) if selection else (Counting, Filling)
 
     bounding, must_count = Bounding(frame, plan, layout, ledger), TRUE
-    if bounding.applies:
+    if bounding.is_bounded:
         with frame.kernel():
             bounding.run()
         bounding.fail_if_too_large(ledger.total(ledger.least))
@@ -58,7 +58,7 @@ def assemble(frame: Frame, plan: Plan, assembly: Assembly) -> None:
     with frame.kernel():
         check_prefetch_rules(frame, plan)
         filling(frame, plan, layout, ledger, room).run()
-    frame.buffers[operand] = close_up(frame, ledger, room, may_have_gaps=bounding.applies or bool(selection))
+    frame.buffers[operand] = close_up(frame, ledger, room, may_have_gaps=bounding.is_bounded or bool(selection))
     frame.release(ledger.table)
 
 

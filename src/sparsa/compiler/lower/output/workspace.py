@@ -1,7 +1,8 @@
 """A task's workspace: it sums one row of a sparse result in any order, and gives it back sorted.
 
 It is indexed by coordinate, unless the dimension is far larger than the operands' entry counts. Then
-it is a hash table, big enough for every coordinate that the operands hold, so it never has to grow.
+it is a hash table, big enough for every coordinate that the task can meet, so it never has to grow.
+A task with few terms, as in a sparse vector times a matrix, clears only the places that they reach.
 """
 
 from __future__ import annotations
@@ -43,6 +44,8 @@ Add = Callable[[Expression, Callable[[Expression], Expression]], None]
 class Workspace:
     builder: Builder
     is_hashed: Expression
+    is_lazy: Expression  # whether it starts with no place cleared
+    is_crowded: Expression | None  # if it serves one row alone: whether that has as many terms as there are places
     size: Expression
     row_mark: Symbol  # marks the places used by this row, so that nothing is cleared between rows
     found: Symbol
@@ -59,6 +62,8 @@ class Workspace:
     def count_row(self, loops: Callable[[Callable[[Expression], object]], None]) -> Expression:
         """How many different coordinates the loops pass to the function that they are given."""
         self._begin_row()
+        with self.builder.when(self.is_lazy):
+            loops(lambda coordinate: self.builder.store(self.marks, coordinate, 0))
         loops(self._note)
         return self.found
 
@@ -70,11 +75,35 @@ class Workspace:
         mostly_repeats = builder.let(self.terms > self.found * repeats, "mostly_repeats")
         hashed, direct = replace(self, is_hashed=TRUE), replace(self, is_hashed=FALSE)
         self._begin_row()
-        builder.branch(
-            self.is_hashed,
-            lambda: loops(hashed._add),
-            lambda: builder.branch(mostly_repeats, lambda: loops(direct._add), lambda: loops(direct._add_unbranched)),
-        )
+        with builder.when(self.is_lazy):
+            loops(self._clear)
+
+        def add_directly() -> None:
+            if self.is_crowded is None:
+                builder.branch(mostly_repeats, lambda: loops(direct._add), lambda: loops(direct._add_unbranched))
+            else:
+                builder.branch(
+                    self.is_crowded, lambda: self._mark_and_list(loops), lambda: loops(direct._add_unbranched)
+                )
+
+        builder.branch(self.is_hashed, lambda: loops(hashed._add), add_directly)
+
+    def _mark_and_list(self, loops: Callable[[Add], None]) -> None:
+        """One look at every place afterwards costs less than asking at each term whether its coordinate is new."""
+        builder = self.builder
+
+        def add(coordinate: Expression, fold: Callable[[Expression], Expression]) -> None:
+            builder.store(self.marks, place := builder.let(coordinate, "place"), self.row_mark)
+            self._fold_into(place, fold)
+
+        loops(add)
+        with builder.loop(0, self.size) as place:
+            builder.store(self.coordinates, self.found, place)
+            builder.assign(self.found, self.found + as_index(equal(self.marks[place], self.row_mark)))
+
+    def _clear(self, coordinate: Expression, _: object) -> None:
+        self.builder.store(self.marks, coordinate, 0)
+        self.builder.store(self.totals, coordinate, self.identity)
 
     def _begin_row(self) -> None:
         self.builder.assign(self.row_mark, self.row_mark + 1)
@@ -157,6 +186,11 @@ class Workspace:
     def _scan_bits(self, visit: Callable[[Expression], None]) -> None:
         builder = self.builder
         lowest, highest = builder.variable(self.size, "lowest"), builder.variable(-1, "highest")
+        with builder.when(self.is_lazy):
+            with builder.loop(0, (self.size >> 12) + 1) as upper:
+                builder.store(self.words, upper, 0)
+            with builder.loop(0, self.found) as number:
+                builder.store(self.bits, self.coordinates[number] >> 6, 0)
         with builder.loop(0, self.found) as number:
             coordinate = builder.let(self.coordinates[number], "coordinate")
             for bitmap, bit in (self.bits, coordinate), (self.words, coordinate >> 6):
@@ -198,11 +232,22 @@ def shell_sort(builder: Builder, count: Expression, keys: Expression, *companion
 
 @contextmanager
 def open_workspace(
-    frame: Frame, extent: Expression, distinct: Expression, identity: Expression | None
+    frame: Frame,
+    extent: Expression,
+    distinct: Expression,
+    terms: Expression,
+    identity: Expression | None,
+    is_one_row: bool,
 ) -> Iterator[Workspace]:
-    """`distinct` limits how many coordinates a row can have. Without an `identity`, they are only counted."""
+    """`distinct` limits how many coordinates a row can have, and `terms` how many the task meets in all its rows.
+
+    Without an `identity`, they are only counted.
+    """
     builder, status = frame.builder, frame.status
     is_hashed = builder.let((extent > heuristics.LARGEST_DIRECT_WORKSPACE) & (extent >> 3 > distinct), "is_hashed")
+    is_lazy = builder.let(~is_hashed & (terms < extent // heuristics.PLACES_TO_CLEAR_LAZILY), "is_lazy")
+    is_crowded = builder.let(terms >= extent, "is_crowded") if is_one_row else None
+    distinct = builder.let(minimum(distinct, terms), "distinct")
     size = builder.let(select(is_hashed, as_index(4) << 63 - unary("leading_zeros", distinct + 1), extent), "size")
     computed, identity = (ZERO, ZERO) if identity is None else (size, identity)
     mapped = select(is_hashed, 0, computed)
@@ -218,10 +263,12 @@ def open_workspace(
     with builder.when(status.ok):
         for buffer, (_, length, _, initial) in zip(buffers, arrays):
             if initial is not None:
-                with builder.loop(0, length) as place:
+                with builder.loop(0, select(is_lazy, 0, length)) as place:
                     builder.store(buffer, place, initial)
         row_mark, found = builder.variable(Constant(UINT32, 0), "row_mark"), builder.variable(0, "found")
-        terms = builder.variable(0, "terms")
-        yield Workspace(builder, is_hashed, size, row_mark, found, terms, marks, keys, identity, *others)
+        added = builder.variable(0, "terms")
+        yield Workspace(
+            builder, is_hashed, is_lazy, is_crowded, size, row_mark, found, added, marks, keys, identity, *others
+        )
     for buffer in buffers:
         status.release(buffer)
