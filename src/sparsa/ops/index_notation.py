@@ -10,7 +10,7 @@ import numpy as np
 
 from sparsa.array.type_aliases import ArrayResult, ShapeLike, TensorLike
 from sparsa.compiler.explanation import Explanation
-from sparsa.compiler.formats.format import AnyFormat, as_format
+from sparsa.compiler.formats.format import AnyFormat, as_format, is_dense
 from sparsa.compiler.graph import stencils
 from sparsa.compiler.graph.contraction import flatten
 from sparsa.compiler.graph.folding import Axes
@@ -25,7 +25,9 @@ from sparsa.dispatch.destinations import call_into
 from sparsa.dispatch.dispatcher import call, explain_call
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops.dense_indexing import as_array
+from sparsa.ops.elementwise import ELEMENTWISE
 from sparsa.ops.products import MAXIMUM_OPERANDS, checked_format
+from sparsa.ops.semirings import Arithmetic, Semiring, checked_semiring
 from sparsa.tracing.terms import Term, apply_terms, literal, typed
 from sparsa.tracing.trace import Trace
 from sparsa.tracing.tracer import TensorTracer, Tracer
@@ -39,12 +41,13 @@ def compute(
     schedule: Schedule | None = None,
     shape: ShapeLike | None = None,
     out: TensorLike | None = None,
+    semiring: str | Semiring | None = None,
     **operands: TensorLike,
 ) -> ArrayResult:
     """Evaluates index notation, such as `compute("Y[i,k] = A[i,j] * X[j,k]", A=A, X=X)`.
 
     An index that is absent on the left is summed over the smallest subexpression that holds all its uses. `sum(j, e)`,
-    `max(j, e)` and `min(j, e)` name a reduction explicitly. A dense operand's subscript may be computed, as in the
+    `max(j, e, stored=True)` and so on name a reduction. A dense operand's subscript may be computed, as in the
     gather `W[ids[b],k]`. A sparse operand's may be affine, as in the stencil `V[x+a-1,c]`; outside its shape, it is
     absent.
 
@@ -60,6 +63,8 @@ def compute(
         The result's shape, for indices that no operand gives a size.
     out
         Where to write the result, as for `matmul`.
+    semiring
+        As for `matmul`. Outside square brackets, `*` is then its product, and `+` and every sum are its sum.
     **operands
         The arrays and numbers, by their names in `text`.
 
@@ -74,7 +79,7 @@ def compute(
     >>> sa.compute("y[i] = A[i,j] * x[j] + 1", A=A, x=np.array([1.0, 2, 3]))
     array([8., 7.])
     """
-    static, arguments, names = _prepare(text, format, schedule, shape, out, operands)
+    static, arguments, names = _prepare(text, format, schedule, shape, out, semiring, operands)
     return (
         call(_compute, static, arguments, names) if out is None else call_into(out, _compute, static, arguments, names)
     )
@@ -88,13 +93,14 @@ def explain(
     schedule: Schedule | None = None,
     shape: ShapeLike | None = None,
     target: str | None = None,
+    semiring: str | Semiring | None = None,
     **operands: TensorLike,
 ) -> Explanation:
     """The formats, conversions, schedules and code that `compute` would use for these operands. Nothing runs.
 
     Parameters
     ----------
-    text, format, schedule, shape
+    text, format, schedule, shape, semiring
         As for `compute`.
     target
         An LLVM CPU name, such as "cascadelake", which needs no such hardware. By default this machine's.
@@ -113,7 +119,7 @@ def explain(
     >>> len(explanation.kernels), len(explanation.conversions)
     (1, 0)
     """
-    return explain_call(_compute, *_prepare(text, format, schedule, shape, None, operands), target)
+    return explain_call(_compute, *_prepare(text, format, schedule, shape, None, semiring, operands), target)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -122,7 +128,7 @@ def _parsed(text: str) -> tuple[parser.Assignment, tuple[str, ...]]:
 
 
 def _prepare(
-    text: str, format: object, schedule: object, shape: Any, out: Any, operands: dict[str, Any]
+    text: str, format: object, schedule: object, shape: Any, out: Any, semiring: object, operands: dict[str, Any]
 ) -> tuple[tuple[Any, ...], list[Any], tuple[str, ...]]:
     assignment, names = _parsed(text) if isinstance(text, str) else (parser.parse_assignment(text), ())
     if schedule is not None and not isinstance(schedule, Schedule):
@@ -142,7 +148,7 @@ def _prepare(
     if shape is None and out is not None:
         shape = getattr(out, "shape", None)
     sizes = () if shape is None else tuple(shape) if np.iterable(shape) else (shape,)
-    static = text, names, checked_format(format), schedule, shape is not None
+    static = text, names, checked_format(format), schedule, shape is not None, checked_semiring(semiring)
     return static, [*(operands[name] for name in names), *sizes], names
 
 
@@ -153,13 +159,13 @@ def _compute(
     format: str | None,
     schedule: Schedule | None,
     has_shape: bool,
+    semiring: Semiring | None,
     *arguments: Tracer,
 ) -> Tracer:
     assignment = _parsed(text)[0]
     target, operands = assignment.target, dict(zip(names, arguments))
-    reader = _Reader(
-        trace, operands, [n for n in parser.subscript_names(target, assignment.value) if n not in operands]
-    )
+    index_names = [n for n in parser.subscript_names(target, assignment.value) if n not in operands]
+    reader = _Reader(trace, operands, index_names, Arithmetic(trace.graph, semiring) if semiring else None)
     for node in (
         *parser.nodes(assignment.value),
         *(n for s in target.subscripts for n in parser.nodes(s)),
@@ -179,8 +185,10 @@ def _compute(
     scope = {name: reader.new_index(name) for name in left}
     term = reader.read_summed(assignment.value, scope)
     if adds_to_operand:
-        term = apply_terms("add", [reader.read(target, scope), term])
+        term = reader.apply("add", [reader.read(target, scope), term])
     wanted = None if format is None else as_format(format, len(left))
+    if reader.semiring and wanted and is_dense(wanted):
+        term = reader.semiring.dense(term)
     if reader.has_stencil:
         if schedule is not None:
             raise SparsaValueError("a stencil's loops run over its neighbour map, so it takes no schedule")
@@ -217,22 +225,25 @@ def _scatter(reader: _Reader, assignment: parser.Assignment, shape: Sequence[Tra
     subscripts = [reader.subscript(subscript, size, scope) for subscript, size in zip(target.subscripts, sizes)]
     term = reader.resolved(reader.read_summed(assignment.value, scope))
     summed: tuple[Index, ...] = ()
+    monoid, term = (reader.semiring.monoid, reader.semiring.summand(term)) if reader.semiring else (SUM, term)
     value = flatten(
         term.expression
         if initial is None
         else term.as_type(promote(initial.dtype, initial.dtype if term.kind is None else term.kind))
     )
-    if isinstance(value, Reduce) and value.is_sum:
+    if isinstance(value, Reduce) and value.monoid is monoid:
         summed, value = value.indices, value.body
     added = TensorTracer(
-        trace, scatter(trace.graph, sizes, subscripts, [*scope.values(), *summed], value, name=target.name)
+        trace, scatter(trace.graph, sizes, subscripts, [*scope.values(), *summed], value, monoid, target.name)
     )
-    return added if initial is None else trace.lift(initial + added)
+    return added if initial is None else trace.lift(ELEMENTWISE[monoid.combine.name](initial, added))
 
 
 class _Reader:
-    def __init__(self, trace: Trace, operands: Mapping[str, Tracer], index_names: Sequence[str]) -> None:
-        self.trace, self.operands, self.index_names = trace, operands, index_names
+    def __init__(
+        self, trace: Trace, operands: Mapping[str, Tracer], index_names: Sequence[str], semiring: Arithmetic | None
+    ) -> None:
+        self.trace, self.operands, self.index_names, self.semiring = trace, operands, index_names, semiring
         self.sizes: dict[str, tuple[Size, str]] = {}
         self.shifted_sizes: dict[str, Size] = {}  # of the sparse dimensions along which an index is only shifted
         self.has_stencil = False
@@ -297,10 +308,15 @@ class _Reader:
 
     def total(self, indices: tuple[Index, ...], term: Term) -> Term:
         """Small integers and booleans that are not multiplied are counted in 64 bits, as `sum` does."""
+        if self.semiring:
+            return self.semiring.total(indices, term)
         body = term.expression
         if body.dtype.itemsize < 4 and len(factors_of(body)) == 1:
             body = cast(body, sum_dtype(body.dtype))
         return typed(Reduce(SUM, indices, body), term.kind is None)
+
+    def apply(self, function: str, terms: Sequence[Term]) -> Term:
+        return self.semiring.apply(function, terms) if self.semiring else apply_terms(function, terms)
 
     def read(self, node: parser.Syntax, scope: Mapping[str, Index]) -> Term:
         match node:
@@ -314,7 +330,8 @@ class _Reader:
             case parser.Element(name, subscripts):
                 operand = self.operands[name]
                 if operand.is_sparse:
-                    return operand.at([self.shift(name, subscript, scope) for subscript in subscripts])
+                    term = operand.at([self.shift(name, subscript, scope) for subscript in subscripts])
+                    return self.with_own_entries(term) if self.semiring else term
                 if not all(isinstance(subscript, parser.Name) for subscript in subscripts):
                     operand = as_array(self.trace, operand)
                 return operand.at([self.subscript(*pair, scope) for pair in zip(subscripts, operand.sizes)])
@@ -323,15 +340,18 @@ class _Reader:
                 self.masks = [*outer, *self.sparse_factors(node, scope)]
                 terms = [self.read_summed(operand, scope) for operand in operands]
                 self.masks = outer
-                return apply_terms(function, terms)
-            case parser.Reduction(kind, names, body):
+                return self.apply(function, terms)
+            case parser.Reduction(kind, names, body, stored, numbers):
                 if clash := next((name for name in names if name in scope), None):
                     raise SparsaValueError(f"index {clash!r} is reduced by {kind}(...), and is also used outside it")
                 indices = {name: self.new_index(name) for name in names}
                 term = self.read_summed(body, {**scope, **indices})
+                given = {name: self.read_summed(number, scope) for name, number in numbers}
                 if kind == "sum":
-                    return self.total(tuple(indices.values()), term)
-                return typed(self.reduced(REDUCTIONS[kind], [*indices.values()], term))
+                    term = self.total(tuple(indices.values()), term)
+                    return self.apply("add", [term, *given.values()]) if given else term
+                term = self.semiring.as_operand(term) if self.semiring else term
+                return typed(self.reduced(REDUCTIONS[kind], [*indices.values()], term, stored, given))
 
     def sparse_factors(self, node: parser.Syntax, scope: Mapping[str, Index]) -> Iterator[Access]:
         match node:
@@ -342,10 +362,23 @@ class _Reader:
                 if operand.is_sparse and len(own) == len(subscripts):
                     yield Access(operand.operand, tuple(own))
 
-    def reduced(self, reduction: Reduction, indices: Sequence[Index], term: Term) -> Expression:
-        graph = self.trace.graph
-        fold = functools.partial(Axes(graph, indices, False).reduce, reduction)
-        if self.has_stencil and reduction.vanishes and stencils.has_shifts(term.expression):
+    def with_own_entries(self, term: Term) -> Term:
+        """As `resolved`, but with none added by the masks, for whoever takes only the stored ones."""
+        masks, self.masks = self.masks, []
+        term, self.masks = self.resolved(term), masks
+        return term
+
+    def reduced(
+        self, reduction: Reduction, indices: Sequence[Index], term: Term, stored: bool, numbers: Mapping[str, Term]
+    ) -> Expression:
+        graph, given = self.trace.graph, {name: self.resolved(number).as_type for name, number in numbers.items()}
+
+        def fold(body: Expression) -> Expression:
+            return Axes(graph, indices, stored).reduce(reduction, body, None, **given)
+
+        if stored:
+            return fold(self.with_own_entries(term).expression)
+        if self.has_stencil and reduction.vanishes and not given and stencils.has_shifts(term.expression):
             if (pooled := stencils.folded(graph, indices, term.expression, fold, self.masks)) is not None:
                 return pooled
         return fold(self.resolved(term).expression)
@@ -354,14 +387,20 @@ class _Reader:
         if isinstance(node, parser.Name) and node.name in scope:
             return scope[node.name]
         self.has_stencil = True
-        return stencils.checked_shift(name, self.read(node, scope).expression)
+        return stencils.checked_shift(name, self.read_subscript(node, scope).expression)
 
     def subscript(self, node: parser.Syntax, size: Size, scope: Mapping[str, Index]) -> Expression:
         if isinstance(node, parser.Name) and node.name in scope:
             return scope[node.name]
-        masks, self.masks = self.masks, []  # every value of a subscript is checked
-        value, self.masks = self.resolved(self.read(node, scope)).expression, masks
-        return checked_subscript(self.trace.graph, value, size)
+        value = self.with_own_entries(self.read_subscript(node, scope))
+        return checked_subscript(self.trace.graph, value.expression, size)
+
+    def read_subscript(self, node: parser.Syntax, scope: Mapping[str, Index]) -> Term:
+        """In ordinary arithmetic, and under no mask, since every value of a subscript is checked."""
+        outer, self.masks, self.semiring = (self.masks, self.semiring), [], None
+        term = self.read(node, scope)
+        self.masks, self.semiring = outer
+        return term
 
 
 def _added_names(subscript: parser.Syntax) -> Iterator[str]:

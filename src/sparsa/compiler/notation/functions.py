@@ -219,9 +219,9 @@ define("trunc", 1, "all", same, "Rounds toward zero.", _rounding("truncate"), de
 define("rint", 1, "all", inexact, "Rounds to nearest, ties to even.", _rounding("round"), complex_numbers.rint,
         derivative=derivative_rules.flat)
 define("maximum", 2, "all", same, "The larger operand. NaN wins.", _plain(expressions.maximum),
-        derivative=derivative_rules.extreme)
+        complex_numbers.maximum, derivative=derivative_rules.extreme)
 define("minimum", 2, "all", same, "The smaller operand. NaN wins.", _plain(expressions.minimum),
-        derivative=derivative_rules.extreme)
+        complex_numbers.minimum, derivative=derivative_rules.extreme)
 define("clip", 3, "all", same, "Limits x to the range from a low to a high bound.", arithmetic.clip,
         derivative=derivative_rules.clip)
 define("where", 3, "where", signatures.choice, "The second operand where the first is true, else the third.",
