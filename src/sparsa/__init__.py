@@ -9,7 +9,7 @@ from sparsa.autotune import tasks, tune
 from sparsa.backends.cpu.runtime.counters import stats
 from sparsa.compiler.formats.format import Composite, Format
 from sparsa.compiler.schedule.schedule import Schedule
-from sparsa.errors import ConvergenceError, ScheduleError, SparsaError
+from sparsa.errors import ConvergenceError, ScheduleError, SingularMatrixError, SparsaError
 from sparsa.io import read, read_libsvm, stream_libsvm, stream_records, write
 from sparsa.ops import methods as _methods  # noqa: F401  (it gives tensors their methods)
 from sparsa.ops.assembling import diags, from_coo, from_csr
@@ -17,6 +17,7 @@ from sparsa.ops.creation import arange, dropout, full, ones, zeros
 from sparsa.ops.index_notation import compute, explain
 from sparsa.ops.keeping import keep, keep_top
 from sparsa.ops.linalg.solve import solve
+from sparsa.ops.linalg.triangular import solve_triangular
 from sparsa.ops.lookups import (
     embedding_bag,
     segment_max,
@@ -155,6 +156,7 @@ __all__ = [
     "Schedule",
     "ScheduleError",
     "Semiring",
+    "SingularMatrixError",
     "SparsaError",
     "Tensor",
     "abs",
@@ -289,6 +291,7 @@ __all__ = [
     "softmax",
     "softplus",
     "solve",
+    "solve_triangular",
     "sort",
     "sqrt",
     "square",

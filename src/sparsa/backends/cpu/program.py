@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from sparsa.backends.cpu import group_by, id_checks, splice_rows
+from sparsa.backends.cpu import group_by, id_checks, splice_rows, substitute_rows
 from sparsa.backends.cpu.arguments import Arguments
 from sparsa.backends.cpu.fused_rows import write_by_rows
 from sparsa.backends.cpu.realign import realigned
@@ -20,6 +20,7 @@ from sparsa.compiler.graph.nodes import Cond, Node, Scan
 from sparsa.compiler.graph.passes.carry_updates import Overwrite
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.graph.splices import Splice
+from sparsa.compiler.graph.substitution import Substitute
 from sparsa.compiler.graph.views import View
 from sparsa.compiler.loop.loop_expressions import NULL, ONE, ZERO, Expression
 from sparsa.compiler.loop.types import INDEX, type_of
@@ -42,6 +43,7 @@ LOWERINGS.register(GroupBy, group_by.sort)
 LOWERINGS.register(Compress, group_by.compress)
 LOWERINGS.register(Offsets, group_by.find_offsets)
 LOWERINGS.register(Splice, splice_rows.splice)
+LOWERINGS.register(Substitute, substitute_rows.substitute)
 LOWERINGS.register(Coordinates, group_by.expand)
 
 
