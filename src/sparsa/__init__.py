@@ -2,6 +2,7 @@
 
 from sparsa import io, nn, optim
 from sparsa import old_pickles as _old_pickles
+from sparsa import torch_hooks as _torch_hooks
 from sparsa.array.constructors import asarray, constant, from_padded
 from sparsa.array.generators import eye, random
 from sparsa.array.tensor import Tensor
@@ -331,3 +332,4 @@ _PUBLIC = {name: value for name in __all__ if callable(value := globals()[name])
 for _value in _PUBLIC.values():
     _value.__module__ = __name__  # so that a pickle names it here, wherever a later release defines it
 _old_pickles.register(_PUBLIC)
+_torch_hooks.install(_PUBLIC.values())

@@ -96,6 +96,7 @@ MOST_HEADS = 16  # a middle dimension of at most this is taken for heads, and no
 MOST_SPECIALIZATIONS = 6  # of one program; a width that keeps changing then stays symbolic
 ESTIMATED_BATCHES = 1, 8, 64  # that the cost model plans for; any other gets the plan of the nearest
 MOST_REMEMBERED_PLANS = 1024  # of one program, so that ever new shapes take no more memory
+MOST_OUTLINES = 256  # kept for PyTorch's recorders: more calls than lie between a large model's two passes
 MOST_SET_ASIDE = 8  # programs for other values of outside variables, such as a module's other mode
 
 # Tiles and unrolling on a CPU

@@ -311,7 +311,8 @@ def _values(values: Any, shape: tuple[int, ...], beside: str, dtype: np.dtype[An
     if values is None:
         return None if dtype is None else np.ones(shape, dtype)
     with untaped() if is_learned(values) else contextlib.nullcontext():  # those are followed, and not read
-        array = interop.value_array(values.detach() if isinstance(values, Tensor) else values, "values", dtype)
+        given = values.detach() if isinstance(values, Tensor) else interop.outline_of(values)
+        array = interop.value_array(given, "values", dtype)
     if array.shape != shape:
         raise SparsaValueError(f"values has shape {array.shape}, and {beside} needs {shape}")
     return array

@@ -141,7 +141,8 @@ def _learned_diagonals(
     """The same matrix, made of the elements' numbers, tells where each value comes from. Zero stands for none."""
     torch = interop.torch()
     with untaped():
-        arrays = [np.atleast_1d(interop.value_array(d, f"diagonals[{n}]")) for n, d in enumerate(diagonals)]
+        outlines = map(interop.outline_of, diagonals)
+        arrays = [np.atleast_1d(interop.value_array(d, f"diagonals[{n}]")) for n, d in enumerate(outlines)]
     starts = np.cumsum([1, *(array.size for array in arrays)])
     elements = [np.arange(array.size).reshape(array.shape) + start for array, start in zip(arrays, starts)]
     numbered = contextvars.Context().run(diags, elements, offsets, shape, format)  # not to be traced

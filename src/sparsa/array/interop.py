@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +45,13 @@ Stored = tuple[Pattern, Array | None]  # a pattern, and one value a position; on
 CSR, CSC, DIA = Format("csr"), Format("csc"), Format("dia")
 
 
+class _Thread(threading.local):
+    is_inside = False  # of `unrecorded`
+
+
+_THREAD = _Thread()
+
+
 def is_scipy(source: object) -> bool:
     module = sys.modules.get("scipy.sparse")
     return module is not None and module.issparse(source)
@@ -73,6 +83,8 @@ def recorder() -> str | None:
     module = sys.modules["torch"]
     if CURRENT_TRACE.get() is not None:
         return "a traced function's tape"
+    if _THREAD.is_inside:
+        return None
     if module._C._is_tracing():
         return "torch.jit.trace"
     if module._C._are_functorch_transforms_active():
@@ -84,7 +96,44 @@ def recorder() -> str | None:
 
 def wants_gradient(source: Any) -> bool:
     """Whether this is a PyTorch tensor that expects a gradient of whatever is now computed from it."""
-    return is_torch(source) and source.requires_grad and torch().is_grad_enabled()
+    return is_torch(source) and ((source.requires_grad and torch().is_grad_enabled()) or is_recorded())
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For the inside of an operator that PyTorch records as a whole. Captured tensors are read as they are."""
+    was_inside, _THREAD.is_inside = _THREAD.is_inside, True
+    try:
+        with torch().utils._python_dispatch._disable_current_modes(), torch()._C._DisableFuncTorch():
+            yield
+    finally:
+        _THREAD.is_inside = was_inside
+
+
+def is_recorded() -> bool:
+    """Whether PyTorch follows its tensors' values, which NumPy must then not read."""
+    return CURRENT_TRACE.get() is None and recorder() is not None
+
+
+def captured_while_recording() -> SparsaTypeError:
+    return SparsaTypeError(
+        "PyTorch cannot record a tensor that a jitted function uses without being given it; pass it as an argument"
+    )
+
+
+def is_batched(tensor: Any) -> bool:
+    functorch = torch()._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor) and not functorch.is_batchedtensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return bool(functorch.is_batchedtensor(tensor))
+
+
+def autocast(result: Any) -> Any:
+    """A dense product in the dtype that PyTorch's own would have. It was summed in float32."""
+    module = torch()
+    if module.is_autocast_enabled("cpu") and isinstance(result, module.Tensor) and result.dtype == module.float32:
+        return result.to(module.get_autocast_dtype("cpu"))
+    return result
 
 
 def is_sparse_torch(source: Any) -> bool:
@@ -100,6 +149,32 @@ def from_dense_torch(source: Any) -> Any:
     """A NumPy array that shares a dense PyTorch tensor's memory, and anything else as it is."""
     if not is_torch(source):
         return source
+    if not is_recorded():
+        if _THREAD.is_inside and (torch()._C._functorch.is_functorch_wrapped_tensor(source) or source._python_dispatch):
+            raise captured_while_recording()
+        return _memory_of(source)
+    is_ids = not (source.is_floating_point() or source.is_complex() or is_batched(source))
+    if is_ids and recorder() not in ("torch.export", "torch.jit.trace"):  # they have no derivative
+        return memory_of(source)
+    raise SparsaTypeError(f"{recorder()} cannot follow a tensor through this function; call it inside sa.jit")
+
+
+def outline_of(source: Any) -> Any:
+    """Zeros of a recorded tensor's shape and dtype, for checking those. Anything else stays as it is."""
+    if not (is_torch(source) and is_recorded()):
+        return source
+    return np.zeros([*map(int, source.shape)], checked_dtype(numpy_dtype(source.dtype)))
+
+
+def memory_of(source: Any) -> Any:
+    """A dense PyTorch tensor's, whatever follows the tensor."""
+    if not torch()._C._are_functorch_transforms_active():
+        return _memory_of(source)
+    with torch()._C._DisableFuncTorch():
+        return _memory_of(torch().func.debug_unwrap(source))
+
+
+def _memory_of(source: Any) -> Any:
     if source.device.type != "cpu" or source.layout != torch().strided:
         raise SparsaTypeError(f"expected a dense tensor on the CPU, not one of {source.layout} on {source.device}")
     checked_dtype(numpy_dtype(source.dtype), "the PyTorch tensor's dtype")

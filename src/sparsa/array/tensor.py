@@ -96,7 +96,7 @@ class Tensor(ArrayBase):
     def _tracked_values(self) -> Any:
         """The stored values as a PyTorch tensor, if PyTorch expects a gradient of what is computed from them."""
         values = self._values
-        if type(values) is TorchValues and values.requires_grad and interop.torch().is_grad_enabled():
+        if type(values) is TorchValues and interop.wants_gradient(values.source[0]):
             return values.value_tensor()
         return None
 

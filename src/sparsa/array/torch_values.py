@@ -42,11 +42,14 @@ class TorchValues(Values):
 
     @property
     def requires_grad(self) -> bool:
-        return bool(self.source[0].requires_grad)
+        return bool(self.source[0].requires_grad) or interop.is_recorded()
 
     def value_tensor(self) -> Any:
         """One value a position, by steps that autograd records."""
         tensor, permutation = self.source
+        if type(tensor) is interop.torch().nn.Parameter and interop.recorder() == "torch.export":
+            # The exporter has swapped the module's parameter for a fake one, which its converter remembers.
+            tensor = interop.torch()._guards.detect_fake_mode().from_tensor(tensor, static_shapes=True)
         if interop.is_sparse_torch(tensor):
             tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
         flat = tensor if tensor.ndim == 1 else tensor.reshape(-1)
@@ -113,7 +116,9 @@ def untaped() -> AbstractContextManager[Any]:
 
 def is_learned(source: Any) -> bool:
     """Whether it is a PyTorch tensor that needs a gradient. A frozen parameter counts, since it may be thawed."""
-    return interop.is_torch(source) and (source.requires_grad or isinstance(source, interop.torch().nn.Parameter))
+    if not interop.is_torch(source):
+        return False
+    return source.requires_grad or isinstance(source, interop.torch().nn.Parameter) or interop.is_recorded()
 
 
 def following(source: Any, permutation: ValuePermutation) -> TorchValues:

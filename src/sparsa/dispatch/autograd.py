@@ -53,7 +53,6 @@ def _on_values(pattern: Pattern | None, tensor: Any) -> Any:
 def arguments_from_torch(arguments: Sequence[Any], names: Sequence[str]) -> tuple[list[Any], list[Any] | None]:
     """`from_torch` of each. There are no tensors if the results are not to go to PyTorch."""
     kind, plain, tensors, is_for_torch = interop.torch().Tensor, [], [], False
-    require_eager_mode()
     for number, argument in enumerate(arguments):
         tensor = None
         if isinstance(argument, kind):
@@ -72,7 +71,10 @@ def arguments_from_torch(arguments: Sequence[Any], names: Sequence[str]) -> tupl
 
 def require_eager_mode() -> None:
     if recorder := interop.recorder():
-        raise SparsaTypeError(f"{recorder} cannot follow Sparsa's operators; backward() and torch.compile can")
+        raise SparsaTypeError(
+            f"{recorder} cannot follow an earlier backward pass, or a tensor that a function uses without being "
+            "given it; pass it as an argument"
+        )
 
 
 def wanted_among(tensors: Sequence[Any]) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -33,6 +33,8 @@ from sparsa.tracing.tracer import Tracer
 
 _PROGRAMS = Programs()
 _ndarray = np.ndarray
+recorded_call: Callable[..., Any]  # for when PyTorch follows its operators; `torch_hooks.py` sets it
+LOWER_PRECISION: set[Operator] = set()  # the products, whose results take the dtype of PyTorch's autocast
 
 # The arguments as the caller gave them; and if results go to PyTorch, the tensor that stands for each there, or None.
 Given = tuple[Sequence[Any], list[Any] | None]
@@ -194,9 +196,13 @@ def _call_converted(
 
             return call_on_device(operator, static, arguments, names, programs)
         for argument in arguments:
-            if interop.is_torch(argument) or (type(argument) is Tensor and type(argument._values) is not Values):
-                plain, tensors = autograd.arguments_from_torch(arguments, names)
-                return call(operator, static, plain, names, programs, (arguments, tensors))
+            if interop.is_torch(argument) or (isinstance(argument, Tensor) and type(argument._values) is not Values):
+                if interop.recorder():
+                    result = recorded_call(operator, static, arguments, programs)  # noqa: F821
+                else:
+                    plain, tensors = autograd.arguments_from_torch(arguments, names)
+                    result = call(operator, static, plain, names, programs, (arguments, tensors))
+                return interop.autocast(result) if operator in LOWER_PRECISION else result
         given = arguments, None
     for argument in arguments:
         if isinstance(argument, ParameterBase):

@@ -82,7 +82,7 @@ def with_values(x: Any, values: Any) -> Any:
     if isinstance(values, Tensor) and values.requires_grad and is_dense(values.format):
         values = values.to_torch(copy=False)
     with untaped():
-        array = interop.value_array(values, "values")
+        array = interop.value_array(interop.outline_of(values), "values")
     if array.shape != (x.nnz,):
         raise SparsaValueError(f"values has shape {array.shape}, and the tensor stores {x.nnz} entries")
     shared = TorchValues.of_entries(pattern, values) if interop.is_torch(values) else Values.of_entries(pattern, array)

@@ -32,7 +32,7 @@ def needs_program(x: Any) -> bool:
         or gpu_of(x) is not None
     ):
         return True
-    return x.requires_grad and interop.torch().is_grad_enabled() if isinstance(x, Tensor) else interop.wants_gradient(x)
+    return interop.wants_gradient(x._values.source[0] if isinstance(x, Tensor) and x.requires_grad else x)
 
 
 def as_program(function: Callable[..., Any], operands: Sequence[Any], *options: Any) -> Any:

@@ -14,7 +14,7 @@ from sparsa.compiler.notation.expressions import DType, Index, product_of, total
 from sparsa.compiler.notation.functions import FUNCTIONS
 from sparsa.compiler.notation.promotion import is_byte, promote
 from sparsa.dispatch.destinations import call_into
-from sparsa.dispatch.dispatcher import call
+from sparsa.dispatch.dispatcher import LOWER_PRECISION, call
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops.semirings import Arithmetic, Semiring, checked_semiring
 from sparsa.tracing.terms import Term, kinds_of, typed
@@ -220,3 +220,6 @@ def _contract(
         term = arithmetic.total(summed, functools.reduce(arithmetic.multiply, terms))
         term = arithmetic.dense(term) if wanted and is_dense(wanted) else term
     return trace.define([indices[label] for label in result], term, format=wanted)
+
+
+LOWER_PRECISION.update((_einsum, _matmul))
