@@ -2,6 +2,7 @@
 
 Derivatives are compared with finite differences, and maps with a Python loop. Consecutive draws share a function and
 its compiled programs, and differ in their data. For a long run: `python drawing_transforms.py FIRST_SEED COUNT`.
+A third argument is the step between seeds, and 20 gives each draw a function of its own.
 """
 
 import functools
@@ -16,6 +17,7 @@ import sparsa as sa
 from sparsa.compiler.formats.format import is_dense
 
 DRAWS_PER_FUNCTION = 20
+KINDS = "jvp", "vmap", "vjp", "vmap of patterns", "jvp of vmap", "vmap of grad", "vmap of vmap"
 
 
 def is_sparse(value):
@@ -44,24 +46,29 @@ class Draw:
 
     def __init__(self, seed):
         self.function = function = Function(seed)
-        self.plain = sa.jit(function.run)
+        self.run = function.run
         is_real = [value.dtype.kind == "f" for value in function.arguments]
         reals = [number for number, flag in enumerate(is_real) if flag]
         self.chosen = [number for number in reals if function.chance(0.6)] or reals[:1]
-        self.kind = ("jvp", "vmap", "vjp", "vmap", "jvp of vmap")[seed % 5]
-        if self.kind == "vmap":
+        self.kind = KINDS[seed % len(KINDS)]
+        if self.kind == "vmap of patterns":
+            self.chosen = sorted({*self.chosen, *(n for n in reals if is_sparse(function.arguments[n]))})
+        elif self.kind == "vmap of grad":
+            self.run = sa.grad(lambda *own: sum(sa.sum(sa.arcsinh(y)) for y in function.run(*own)), tuple(reals))
+        elif self.kind == "vmap":
             names = [*function.makers]
             self.chosen += [n for n, name in enumerate(names) if name.startswith("ids") and function.chance(0.5)]
         self.axes = [function.pick([0, 0, -1]) for _ in self.chosen]
         self.out_axis = function.pick([0, 0, -1])
-        self.compiled = sa.jit({"jvp": self.jvp, "vjp": self.vjp, "vmap": self.vmap}.get(self.kind, self.jvp_of_vmap))
+        self.plain = sa.jit(self.run)
+        self.compiled = sa.jit(getattr(self, self.kind.replace(" ", "_"), self.vmap))
 
     def replaced(self, arguments, new):
         changed = dict(zip(self.chosen, new))
         return [changed.get(number, argument) for number, argument in enumerate(arguments)]
 
     def of_chosen(self, arguments):
-        return lambda *new: self.function.run(*self.replaced(arguments, new))
+        return lambda *new: self.run(*self.replaced(arguments, new))
 
     def with_elements(self, arguments, items):
         """A sparse argument's items are its values."""
@@ -81,8 +88,11 @@ class Draw:
     def jvp_of_vmap(self, arguments, batches, tangents):
         return sa.jvp(lambda *own: self.vmap(arguments, own), batches, tangents)
 
+    def vmap_of_vmap(self, arguments, batches):
+        return sa.vmap(lambda *own: self.vmap(arguments, own))(*batches)
+
     def looped(self, arguments, batches):
-        items = zip(*(np.moveaxis(batch, axis, 0).copy() for batch, axis in zip(batches, self.axes)))
+        items = zip(*(items_of(batch, axis) for batch, axis in zip(batches, self.axes)))
         results = [self.plain(*self.replaced(arguments, self.with_elements(arguments, own))) for own in items]
         return [np.stack([*map(dense, own)], self.out_axis) for own in zip(*results)]
 
@@ -93,13 +103,18 @@ class Draw:
     def check(self):
         rng, arguments = self.function.rng, [*map(dense_or_sparse, self.function.other_arguments())]
         primals = [arguments[number] for number in self.chosen]
-        if "vmap" in self.kind:
-            size = int(rng.integers(2, 6))
-            batches = [
-                np.stack([draw_item(rng, primal) for _ in range(size)], axis)
-                for primal, axis in zip(primals, self.axes)
-            ]
-        if self.kind == "vmap":
+        size = int(rng.integers(2, 6))
+
+        def draw_batches():
+            return [draw_batch(rng, own, size, axis, self.kind) for own, axis in zip(primals, self.axes)]
+
+        batches = draw_batches() if "vmap" in self.kind else []
+        if self.kind == "vmap of vmap":
+            others = draw_batches()
+            found = self.compiled(arguments, [*map(np.stack, zip(batches, others))])
+            for own, *pair in zip(found, self.looped(arguments, batches), self.looped(arguments, others), strict=True):
+                assert_close(own, np.stack(pair))
+        elif self.kind.startswith("vmap"):
             for found, expected in zip(self.compiled(arguments, batches), self.looped(arguments, batches), strict=True):
                 assert_close(found, expected)
         elif self.kind == "jvp of vmap":
@@ -127,10 +142,18 @@ def dense_or_sparse(value):
     return value if is_sparse(value) else dense(value)
 
 
-def draw_item(rng, like):
+def draw_batch(rng, like, size, axis, kind):
     if like.dtype.kind == "i":
-        return rng.permuted(like)
-    return elements(direction(rng, like))
+        return np.stack([rng.permuted(like) for _ in range(size)], axis)
+    if kind == "vmap of patterns" and is_sparse(like):
+        items = [rng.standard_normal(like.shape) * (rng.random(like.shape) < 0.3) for _ in range(size)]
+        return sa.asarray(np.stack(items, axis), "csf")
+    return np.stack([elements(direction(rng, like)) for _ in range(size)], axis)
+
+
+def items_of(batch, axis):
+    items = np.moveaxis(dense(batch), axis, 0).copy()
+    return [sa.asarray(item, "dcsr") for item in items] if is_sparse(batch) else items
 
 
 def check_slopes(found, at_step):

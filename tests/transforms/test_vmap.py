@@ -17,7 +17,7 @@ def in_turn(x):
     return sa.compute("y[i] = x[i]", x=x, schedule=sa.Schedule())
 
 
-@pytest.mark.parametrize("function", range(10))
+@pytest.mark.parametrize("function", range(7))
 def test_drawn_functions(function):
     run_draw(function * DRAWS_PER_FUNCTION)
 
@@ -129,3 +129,14 @@ def test_items_that_take_their_own_ways():
     kept = sa.vmap(lambda values: (B := A.with_values(values)).keep(B > 0))(V)
     assert_matches(kept, np.maximum(stack, 0))
     assert kept.nnz == (stack > 0).sum()
+
+
+def test_items_that_take_the_same_steps_share_one_loop():
+    def run(x, inputs):
+        step = lambda c, u: ((c[1], sa.tanh(A.T @ (A @ c[0]) / 50 + u), c[2] + 1), c[0] * c[2])  # noqa: E731
+        last, outputs = sa.scan(step, (np.ones(4), x, 0), inputs)
+        return sa.while_loop(lambda c: c[1] > 0, lambda c: (c[0] * x, c[1] - 1), (outputs, last[2]))[0]
+
+    inputs, mapped, alone = array(3, 5, 4), sa.jit(sa.vmap(run)), sa.jit(run)
+    assert_matches(mapped(X, inputs), np.stack([*map(alone, X, inputs)]))
+    assert str(mapped.explain(X, inputs)).count("scan(") == 2

@@ -12,7 +12,7 @@ from typing import Any
 
 from sparsa.array.type_aliases import PyTree
 from sparsa.compiler.formats.format import Format
-from sparsa.compiler.graph.batching import Batch, Batched, NoBatchingRule, inserted, on_shared_pattern
+from sparsa.compiler.graph.batching import RULES, Batch, Batched, NoBatchingRule, inserted, on_shared_pattern
 from sparsa.compiler.graph.graph_builder import add_kernel, define
 from sparsa.compiler.graph.nodes import Graph, Link
 from sparsa.compiler.graph.views import densified, on_pattern, reshaped, set_outputs
@@ -27,10 +27,13 @@ from sparsa.tracing.nesting import nested
 from sparsa.tracing.trace import CURRENT, Trace
 from sparsa.tracing.traced_entries import stored_values_of
 from sparsa.tracing.tracer import TensorTracer
+from sparsa.transforms.batched_loops import batch_loop
 from sparsa.transforms.grad import under_trace
 from sparsa.transforms.scan import _by_rows as by_rows
 from sparsa.transforms.scan import _stackable as stackable
-from sparsa.transforms.scan_node import add_loop, as_array, sliced
+from sparsa.transforms.scan_node import CountedScan, add_loop, as_array, sliced
+
+RULES[CountedScan] = batch_loop
 
 
 def vmap(f: Callable[..., PyTree], in_axes: PyTree = 0, out_axes: PyTree = 0) -> Callable[..., PyTree]:
@@ -127,7 +130,6 @@ def _map(f: Callable[..., Any], axes: Sequence[int | None], names: Sequence[str]
     with loop.inner.active() as inner:
         for n, tensor in tensors.items():
             given[n] = TensorTracer(inner, loop.item_of(Batched(tensor.operand, chosen[n])), tensor.kind)
-            given[n].owner = "an item of a mapped argument"
         loop.start = len(inner.graph.nodes)
         shape = pytrees.flatten(returned := f(*given), outputs)
         outputs = [*map(inner.tensor_of, outputs)]

@@ -83,9 +83,16 @@ class Batch:
             if not self._varies(node):
                 self.graph.nodes.append(node)
             elif type(node) in RULES:
-                self.mapped.update(zip(node.results, RULES[type(node)](self, node)))
+                found = zip(node.results, RULES[type(node)](self, node))
+                self.mapped.update({result: own for result, own in found if own})
             else:
                 raise NoBatchingRule
+
+    def whole(self, operand: Operand) -> Operand:
+        """All its items along a last axis, even if they are the same."""
+        if operand in self.mapped:
+            return self.mapped[operand].moved(self.graph, len(operand.shape))
+        return define(self.graph, (*(indices := everywhere(operand)), self.item), Access(operand, indices))
 
     def add_zeros(self, array: Operand) -> None:
         copy_into(self.graph, array, everywhere(array), Number(array.dtype, 0))
@@ -195,8 +202,8 @@ def _bounds_check(batch: Batch, node: BoundsCheck) -> list[Batched]:
     return []
 
 
-# A rule adds the nodes for the whole batch, and gives their results. Its node's class must match exactly.
-RULES: dict[type[Node], Callable[[Batch, Any], list[Batched]]] = {
+# A rule adds the nodes for the whole batch, and gives those of its results that vary. Classes match exactly.
+RULES: dict[type[Node], Callable[[Batch, Any], Sequence[Batched | None]]] = {
     Compute: _compute,
     View: _view,
     Convert: _convert,

@@ -57,7 +57,7 @@ def _as_columns(batch: Batch, node: Substitute) -> list[Batched]:
     if node.matrix in batch.mapped:
         raise NoBatchingRule
     graph, rank = batch.graph, len(node.b.shape)
-    b = batch.mapped[node.b].moved(graph, rank)
+    b = batch.whole(node.b)
     batch.add_zeros(node.result)
     x = node.on(graph, reshaped(graph, b, (b.shape[0], graph.product(b.shape[1:]))))
     return [Batched(reshaped(graph, x, b.shape), rank)]
