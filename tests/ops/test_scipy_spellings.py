@@ -69,11 +69,12 @@ def test_a_diagonal_of_other_axes_and_a_traced_offset():
     diagonal, (matrix, m) = sa.jit(sa.diagonal), sparse(4, 6, density=0.8)
     for offset in range(-5, 8):
         assert_matches(diagonal(matrix, offset), m.diagonal(offset))
+        assert_matches(sa.diagonal(m.T, offset), m.T.diagonal(offset))
 
 
 def test_huge_shapes_cost_only_their_entries():
     huge = hypersparse()
-    assert (huge @ huge).trace() == 12 and huge.row.tolist() == [5, 5, HUGE - 1]
+    assert (huge @ huge).trace() == 12 and huge.trace(2) == 1 and huge.row.tolist() == [5, 5, HUGE - 1]
     assert sa.kron(huge, sa.eye(2)).nnz == sa.block_diag([huge, huge], "dcsr").nnz == 6
     with pytest.raises(MemoryError):
         huge.toarray()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import string
 from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex
@@ -9,7 +10,6 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from sparsa.array.constructors import asarray, optional_dtype
-from sparsa.array.interop import is_scipy, is_sparse_torch
 from sparsa.array.type_aliases import ArrayResult, AxisLike, DTypeLike, TensorLike
 from sparsa.compiler.formats.format import AnyFormat
 from sparsa.compiler.notation.promotion import sum_dtype
@@ -21,6 +21,7 @@ from sparsa.ops.placement import as_program
 from sparsa.ops.products import einsum, matmul
 from sparsa.storage.checks import checked_integer
 from sparsa.storage.structure import checked_axis
+from sparsa.tracing.number_tracers import NumberTracer, SizeTracer, derived_size
 from sparsa.tracing.trace import CURRENT, Trace
 from sparsa.tracing.tracer import Tracer
 
@@ -212,8 +213,7 @@ def diagonal(
     >>> sa.diagonal(sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr"))
     array([1., 3.])
     """
-    square, spec = _square_around(x, offset, axis1, axis2)
-    return einsum(spec + "A", square, format="dense")
+    return _along_diagonal(x, offset, axis1, axis2, False, None)
 
 
 def trace(
@@ -242,36 +242,42 @@ def trace(
     >>> sa.trace(sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr"))
     np.float64(4.0)
     """
-    square, spec = _square_around(x, offset, axis1, axis2)
-    result = call(_summed, (spec, optional_dtype(dtype)), (square,), "x")
+    result = _along_diagonal(x, offset, axis1, axis2, True, optional_dtype(dtype))
     return result[()] if type(result) is np.ndarray else result
 
 
-def _summed(trace: Trace, spec: str, dtype: Any, x: Tracer) -> Any:
-    return einsum(spec, x.astype(dtype or sum_dtype(x.dtype)), format="dense")
+def _along_diagonal(x: Any, offset: Any, axis1: Any, axis2: Any, is_summed: bool, dtype: Any) -> Any:
+    axes = checked_integer(axis1, "axis1"), checked_integer(axis2, "axis2")
+    offset = offset if isinstance(offset, Tracer) else checked_integer(offset, "offset")
+    is_main = not isinstance(offset, Tracer) and not offset
+    return call(_diagonal, (axes, is_main, is_summed, dtype), (x, offset), ("x", "offset"))
 
 
-def _square_around(x: Any, offset: Any, axis1: Any, axis2: Any) -> tuple[Any, str]:
-    """The square whose main diagonal is the one wanted, and the subscripts that sum along that."""
-    if isinstance(offset, Tracer):
-        x = offset.trace.lift(x)
-    else:
-        offset = checked_integer(offset, "offset")
-        x = asarray(x, copy=False) if is_scipy(x) or is_sparse_torch(x) else x if hasattr(x, "ndim") else asarray(x)
+def _diagonal(
+    trace: Trace, axes: Sequence[int], is_main: bool, is_summed: bool, dtype: Any, x: Any, offset: Any
+) -> Any:
     if x.ndim < 2:
         raise SparsaValueError(f"a diagonal requires two dimensions, and there are {x.ndim}")
-    row, column = checked_axis(axis1, x.ndim), checked_axis(axis2, x.ndim)
+    row, column = (checked_axis(axis, x.ndim) for axis in axes)
     if row == column:
         raise SparsaValueError(f"axis1 and axis2 are both dimension {row}")
-    letters = ["A" if axis in (row, column) else _LETTERS[axis] for axis in range(x.ndim)]
-    if isinstance(offset, Tracer) or offset or x.shape[row] != x.shape[column]:
-        top, left, key = _at_least_zero(-offset), _at_least_zero(offset), [slice(None)] * x.ndim
-        key[row] = slice(top, top + _at_least_zero(x.shape[column] - left))  # a slice stops at the edge
-        key[column] = slice(left, left + _at_least_zero(x.shape[row] - top))
-        x = x[tuple(key)]
-    return x, f"{''.join(letters)}->{''.join(letters).replace('A', '')}"
-
-
-def _at_least_zero(number: Any) -> Any:
-    """With no branch, so that the number may be traced."""
-    return (number + abs(number)) // 2
+    if not (isinstance(offset, NumberTracer) and offset.is_integer):
+        offset.as_size("offset")  # raises, with the cause
+    x = x.transpose([*(axis for axis in range(x.ndim) if axis not in (row, column)), row, column])
+    x = x.astype(dtype or sum_dtype(x.dtype)) if is_summed else x
+    (height, width), kept = x.shape[-2:], "" if is_summed else "i"
+    if is_main and height == width:
+        return einsum(f"...ii->...{kept}", x, format="dense")
+    if height > width:
+        x, height, width, offset = x.mT, width, height, -offset
+    derive = functools.partial(derived_size, trace)
+    lift: Any = trace.lift
+    first, room = lift(-offset), lift(width - offset)
+    top: Any = SizeTracer(trace, derive("maximum", first.symbol(), 0))
+    end: Any = SizeTracer(trace, derive("maximum", derive("minimum", height.symbol(), room.symbol()), 0))
+    if x.is_sparse:  # one pass over the entries, where a slice would copy them
+        is_on = creation.arange(width) - creation.arange(height)[:, None] == offset
+        sums = einsum(f"...ij->...{kept}", ufuncs.where(is_on, x, False), format="dense")
+        return sums if is_summed else sums[..., top:end].copy()
+    rows = creation.arange(top, end)
+    return einsum(f"...i->...{kept}", x[..., rows, rows + offset])
