@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 from sparsa import heuristics
+from sparsa.compiler.formats.levels import Compressed
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.folds import fold_lanes
 from sparsa.compiler.loop.loop_expressions import ONE, TRUE, ZERO, Constant, Expression, Load, as_index, known, product
@@ -102,6 +103,8 @@ class Accumulator:
                 place = inside.copy % self.copies * size + place_of(inside) + way
                 total = Load(self.type, totals, place, TRUE, padded=True)
                 builder.store(totals, total.index, combine(builder, self.reduction, total, term), padded=True)
+                if self._may_end_early():
+                    builder.leave(term if self.reduction.monoid.terminal else ~term)
 
             def hand_over(inside: Point) -> None:
                 total = self._total(Load(self.type, totals, place_of(inside), TRUE, padded=True))
@@ -128,6 +131,18 @@ class Accumulator:
                 replace(point, temporaries={}),
                 lambda inside: run_copy(self.writer, plan.tile, inside, hand_over, [plan.stage.target]),
             )
+
+    def _may_end_early(self) -> bool:
+        """Whether one term can settle the total, and all the terms come one by one from a loop over a sparse row."""
+        plan, loop = self.plan, self.loops[-1]
+        if self.reduction.monoid.terminal is None or len(self.loops) > 1 or plan.tile or plan.stage.is_bound:
+            return False
+        if self.innermost.lanes > 1 or any(outer.vectorized for outer in plan.loops[:-1]):
+            return False
+        match plan.iterators_of(loop):
+            case [row] if type(row.level) is Compressed and (row.parent is None or row.parent.level.is_sorted):
+                return loop.origin.variable is loop.axis and not merges(plan.stage, loop, plan.stage.formula)
+        return False
 
     def _add_terms(self, totals: Expression, point: Point, add: Body) -> None:
         plan, emitter, loops, lengths = self.plan, self.emitter, self.loops, sum_lengths(self.plan)

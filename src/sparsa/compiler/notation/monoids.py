@@ -25,7 +25,8 @@ Fold = Callable[["Monoid", Value], Value]  # folds another term over the same gr
 class Monoid:
     """`repeated(x, count)` folds so many equal terms, as the absent entries are.
 
-    `derivative(g, y, x, fold)` gives a term's cotangent from the total's; without one, they are equal.
+    `derivative(g, y, x, fold)` gives a term's cotangent from the total's; without one, they are equal. A
+    `terminal` truth value settles the total, so the terms after it need not be read.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Monoid:
     identity: Callable[[DType], complex]
     repeated: Callable[[Value, Value], Value]
     derivative: Callable[[Value, Value, Value, Fold], Value] | None = None
+    terminal: bool | None = None
 
 
 def _limit(dtype: DType, is_lowest: bool) -> complex:
@@ -66,8 +68,8 @@ SUM = Monoid("sum", FUNCTIONS["add"], lambda dtype: 0, lambda x, count: count * 
 MAX = Monoid("max", FUNCTIONS["maximum"], lambda dtype: _limit(dtype, True), lambda x, count: x, _shared_by_ties)
 MIN = Monoid("min", FUNCTIONS["minimum"], lambda dtype: _limit(dtype, False), lambda x, count: x, _shared_by_ties)
 PRODUCT = Monoid("prod", FUNCTIONS["multiply"], lambda dtype: 1, lambda x, count: x.of("power", count), _other_factors)
-ANY = Monoid("any", FUNCTIONS["logical_or"], lambda dtype: False, lambda x, count: x)
-ALL = Monoid("all", FUNCTIONS["logical_and"], lambda dtype: True, lambda x, count: x)
+ANY = Monoid("any", FUNCTIONS["logical_or"], lambda dtype: False, lambda x, count: x, terminal=True)
+ALL = Monoid("all", FUNCTIONS["logical_and"], lambda dtype: True, lambda x, count: x, terminal=False)
 
 # Each by the name of the function that it combines with.
 MONOIDS = {
