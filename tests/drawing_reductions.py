@@ -8,11 +8,13 @@ import functools
 import sys
 import warnings
 
+import drawing_formats
 import numpy as np
 import scipy.special
 from drawing_formats import NAMES
 
 import sparsa as sa
+from sparsa.compiler.formats.format import as_format, is_dense
 
 DRAWS_PER_PROGRAM = 20
 DTYPES = ["f8"] * 5 + ["f4", "f4", "i4", "i8", "u2", "?"]
@@ -23,15 +25,16 @@ def pick(rng, options):
 
 
 def draw_format(rng, ndim):
-    return (
-        pick(rng, [None, None, *NAMES[None], *(["csr", "csr", *NAMES[2]] if ndim == 2 else ["csf"])]) if ndim else None
-    )
+    if rng.random() < 0.25:
+        return drawing_formats.draw_format(rng, ndim)
+    return pick(rng, [None, None, *NAMES[None], *(["csr"] * 4 + NAMES[2] if ndim == 2 else ["csf"])])
 
 
 def draw_values(rng, shape, dtype, is_smooth):
     """Unless they are smooth, they have ties and zeros, and at times are not finite."""
     values = rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape) if is_smooth else rng.integers(-2, 3, shape)
     values = np.asarray(abs(values) if np.dtype(dtype).kind == "u" else values).astype(dtype)
+    values += 1j * rng.integers(-1, 2, shape) if values.dtype.kind == "c" else False
     if not is_smooth and values.dtype.kind == "f" and rng.random() < 0.3:
         values = np.where(rng.random(shape) < 0.15, rng.choice([np.nan, np.inf, -np.inf], shape), values).astype(dtype)
     return values
@@ -39,7 +42,7 @@ def draw_values(rng, shape, dtype, is_smooth):
 
 def draw_operand(rng, shape, format, dtype, is_smooth):
     """The operand, its values as an array, and where it has entries."""
-    if format in (None, "dense"):
+    if format is None or is_dense(as_format(format, len(shape))):
         values = draw_values(rng, shape, dtype, is_smooth)
         return values if format is None else sa.asarray(values, format), values, np.ones(shape, bool)
     tensor = sa.asarray(rng.random(shape) < pick(rng, [0.1, 0.4, 0.8, 0.95]), format)
@@ -60,7 +63,7 @@ def dense(x):
 def assert_equal(result, expected):
     result = dense(result)
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype), (result, expected)
-    tolerance = {4: 1e-4}.get(result.dtype.itemsize, 1e-9) * (result.dtype.kind == "f")
+    tolerance = {4: 1e-4}.get(result.dtype.itemsize, 1e-9) * (result.dtype.kind in "fc")
     assert np.allclose(result, expected, tolerance, tolerance, equal_nan=True), (result, expected)
 
 
@@ -120,7 +123,13 @@ def semiring_program(rng):
     format = pick(rng, [None] * 4 + ["dense", "csf"] + ["row_sparse"] * (labels != output)) if output else None
     summed, widths = tuple(range(len(output), len(labels))), {"k": pick(rng, [2, 3, 8, 19]), "b": 2}
 
+    left, *factors = (f"{x}[{','.join(term)}]" for x, term in zip("YABC", [output, *terms]))
+    text = f"{left} = " + (f"sum({', '.join(labels[len(output) :])}, %s)" if summed else "%s") % " * ".join(factors)
+    is_written = rng.random() < 0.25
+
     def function(*operands):
+        if is_written:
+            return sa.compute(text, format=format, semiring=name, **dict(zip("ABC", operands)))
         if spec in ("ij,jk->ik", "ij,j->i", "i,ij->j") and format is None:
             return sa.matmul(*operands, semiring=name)
         return sa.einsum(spec, *operands, format=format, semiring=name)
@@ -159,7 +168,7 @@ def semiring_program(rng):
         if is_smooth:
             assert_gradients(rng, gradient, oracle, operands)
 
-    return f"{name} {spec} {dtype} {formats} {format}", check
+    return f"{name} {spec} {dtype} {formats} {format} {is_written=}", check
 
 
 TAKE_INITIAL = ["sum", "nansum", "prod", "max", "min", "nanmax", "nanmin"]
@@ -170,7 +179,7 @@ def reduced(name, terms, positions, options, is_stored):
     """One group, by NumPy."""
     options = dict(options)
     initial = None if name in TAKE_INITIAL else options.pop("initial", None)
-    function = getattr(np, name, None) or (lambda x: scipy.special.logsumexp(x if x.dtype.kind == "f" else x * 1.0))
+    function = getattr(np, name, None) or (lambda x: scipy.special.logsumexp(x if x.dtype.kind in "fc" else x * 1.0))
     if not len(terms) and (is_stored or initial is not None) and "initial" not in options:
         return np.array(initial or 0).astype(np.asarray(function(np.ones(3, terms.dtype), **options)).dtype)
     return positions[function(terms)] if name.startswith("arg") else function(terms, **options)
@@ -184,12 +193,19 @@ def draw_options(rng, name, may_take_initial=True):
 
 
 def axes_program(rng):
-    name, ndim, dtype = pick(rng, REDUCTIONS), pick(rng, [1, 2, 2, 2, 3]), pick(rng, DTYPES)
+    name, ndim, dtype = pick(rng, REDUCTIONS), pick(rng, [1, 2, 2, 2, 3]), pick(rng, [*DTYPES, "c16"])
     format, keepdims, stored = draw_format(rng, ndim), rng.random() < 0.2, bool(rng.random() < 0.4)
     axes = tuple(sorted(rng.choice(ndim, pick(rng, [1, 1, 1, min(2, ndim), ndim]), replace=False).tolist()))
     options_of, is_jitted, least = draw_options(rng, name), rng.random() < 0.3, pick(rng, [2] * 9 + [0])
 
+    is_written = rng.random() < 0.25 and not keepdims
+
     def function(x, options):
+        if is_written:
+            left, over = (",".join("ijk"[a] for a in range(ndim) if (a in axes) == side) for side in (False, True))
+            keywords = "".join(f", {option}={option}" for option in options)
+            text = f"y[{left}] = {name}({over}, x[{','.join('ijk'[:ndim])}], {stored=}{keywords})"
+            return sa.compute(text, x=x, **options)
         return getattr(sa, name)(x, None if len(axes) == ndim else axes, keepdims, stored, **options)
 
     forward, gradient = sa.jit(function) if is_jitted else function, gradient_of(function)
@@ -219,7 +235,10 @@ def axes_program(rng):
             assert_gradients(rng, lambda x, weights: gradient(x, weights, options), oracle, [operand])
         return None
 
-    return f"{name} {dtype} {format} axes={axes} {keepdims=} {stored=} {is_jitted=} {options_of(rng)}", check
+    return (
+        f"{name} {dtype} {format} axes={axes} {keepdims=} {stored=} {is_jitted=} {is_written=} {options_of(rng)}",
+        check,
+    )
 
 
 def segment_program(rng):

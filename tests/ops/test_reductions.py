@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import scipy.special
-from samples import array, assert_matches, assert_same_pattern, csr, sparse
+from drawing_reductions import DRAWS_PER_PROGRAM, run_draw
+from samples import array, assert_matches, assert_same_pattern, csr, hypersparse, sparse
 
 import sparsa as sa
 
@@ -112,3 +113,97 @@ def test_an_empty_sum_is_zero_beside_an_infinity():
     for factor in a, a.to_numpy():
         result = sa.compute("y[j] = sum(i, a[j] * (b[i] + 1))", a=factor, b=np.ones(0), format="dense")
         assert result.tolist() == [0, 0, 0]
+
+
+def test_drawn_reductions_match_numpy():
+    """For a long run, `drawing_reductions.py FIRST_SEED COUNT`."""
+    families = {run_draw(program * DRAWS_PER_PROGRAM + draw) for program in range(18) for draw in range(6)}
+    assert len(families) == 3
+
+
+@pytest.mark.parametrize(("format", "axis"), [("csr", 1), ("csr", 0), ("csc", None), ("coo", 1), ("hyb(1)", 0)])
+def test_the_first_absent_entry_can_be_the_maximum(format, axis):
+    a = -abs(array(9, 11, density=0.85))
+    a[0] = a[:, 0] = -1
+    tensor = sa.asarray(a, format)
+    assert_matches(sa.argmax(tensor, axis), a.argmax(axis))
+    assert_matches(sa.argmin(tensor * 0, axis), (a * 0).argmin(axis))
+
+
+def test_reductions_of_a_hypersparse_matrix_go_by_its_entries():
+    tensor = sa.from_coo([[0, 0, 10**9 - 1], [0, 1, 5]], [-1.0, -2.0, -3.0], shape=(10**9, 10**9), format="dcsr")
+    assert (sa.argmax(tensor), sa.argmin(tensor), sa.prod(tensor)) == (2, (10**9 - 1) * 10**9 + 5, 0)
+    assert np.isclose(sa.var(tensor), 14e-18, atol=0) and np.isclose(sa.logsumexp(tensor), np.log(1e18))
+    assert sa.jit(lambda x: sa.sum(sa.any(x, 1)))(hypersparse()) == 2
+    with pytest.raises(ValueError, match="does not fit in 64 bits"):
+        sa.argmax(hypersparse())
+
+
+def test_a_zero_factor_wins_over_overflow_but_not_over_infinity():
+    a = np.full((3, 100), 1e30, "f4")
+    a[:2, 0], a[1, 1] = 0, np.inf
+    for x in a, sa.asarray(a, "csr"):
+        assert_matches(sa.prod(x, 1), np.array([0, np.nan, np.inf], "f4"))
+
+
+def test_the_derivatives_of_a_product_at_zeros():
+    gradient = sa.grad(sa.prod)
+    assert_matches(gradient(np.array([2.0, 0, 3])), [0.0, 6, 0])
+    assert_matches(gradient(np.array([0.0, 0, 3])), [0.0, 0, 0])
+    assert_matches(sa.grad(lambda x: gradient(x)[0])(np.array([0.0, 0, 3])), [0.0, 3, 0])
+    assert_matches(sa.grad(lambda x: gradient(x)[0])(np.array([2.0, 0, 3])), [0.0, 3, 0])
+
+
+def test_a_variance_is_accurate_far_from_zero():
+    x = (1e4 + np.random.default_rng(0).normal(size=100_000)).astype("f4")
+    assert np.isclose(sa.var(x), x.astype("f8").var(), rtol=1e-4)
+    assert_matches(sa.std(np.array([300, -300], "f2")), np.float16(300))
+
+
+def test_a_stored_reduction_of_an_empty_row_is_initial_or_zero():
+    tensor = csr([[2, 0, 3], [0, 0, 0]])
+    for name, value in ("prod", 6.0), ("all", True), ("argmax", 2), ("nanmin", 2.0), ("std", 0.5):
+        assert_matches(getattr(sa, name)(tensor, 1, stored=True), [value, type(value)(0)])
+    assert_matches(sa.prod(tensor, 1, stored=True, initial=2), [12.0, 2])
+    assert_matches(sa.min(tensor, 1, stored=True, initial=np.inf), [2, np.inf])
+    assert_matches(sa.jit(lambda x: sa.argmax(x, 1, stored=True, initial=-1))(tensor), [2, -1])
+
+
+def test_dtype_is_that_of_the_terms_and_of_the_result():
+    tensor, a = sparse(4, 5, dtype="i1", density=1)
+    for name, dtype in ("prod", "i1"), ("prod", "f4"), ("var", "f4"), ("std", "f4"), ("nansum", "i2"):
+        assert_matches(getattr(sa, name)(tensor, 1, dtype=dtype), getattr(np, name)(a, 1, dtype=dtype))
+
+
+def test_a_new_initial_or_ddof_needs_no_new_program():
+    tensor, a = sparse(4, 5)
+    sa.max(tensor, 1, initial=0.5), sa.var(tensor, 1, ddof=1)
+    before = sa.stats()
+    assert_matches(sa.max(tensor, 1, initial=2.5), a.max(1, initial=2.5))
+    assert_matches(sa.var(tensor, 1, ddof=2), a.var(1, ddof=2))
+    assert sa.stats() == before
+
+
+def test_repeats_are_summed_unless_only_stored_entries_count():
+    tensor = sa.from_coo([[0, 0, 0], [1, 1, 2]], [2.0, -2.0, 1.0], shape=(1, 3), duplicates="keep")
+    assert (sa.count_nonzero(tensor), sa.argmax(tensor), sa.argmin(tensor)) == (1, 2, 0)
+    assert (sa.count_nonzero(tensor, stored=True), sa.argmax(tensor, stored=True)) == (3, 1)
+
+
+def test_a_whole_reduction_is_a_number():
+    assert round(sa.mean(csr([[1, 0, 1]])), 2) == 0.67 and [5, 6, 7][sa.argmin(csr([[1, 0, 1]]))] == 6
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "words"),
+    [
+        (lambda: sa.argmax(np.ones((2, 0)), 1), ValueError, "size zero"),
+        (lambda: sa.max(np.ones(2), initial=np.ones(2)), ValueError, "initial must be a single number"),
+        (lambda: sa.max(np.ones(2, "u1"), initial=-1), ValueError, "out of range"),
+        (lambda: sa.compute("y = max(j, x[j], ddof=1)", x=np.ones(2)), ValueError, "takes the keywords"),
+    ],
+)
+def test_bad_arguments_are_refused(call, kind, words):
+    with pytest.raises(kind, match=words) as caught:
+        call()
+    assert isinstance(caught.value, sa.SparsaError)
