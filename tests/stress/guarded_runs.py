@@ -18,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import conftest  # noqa: F401  (small inputs take the threaded, prefetching and streaming paths)
 import drawing_candidates
 import drawing_functions
+import drawing_loops
 import drawing_programs
 import numpy as np
 from stress import drawing_workloads
@@ -27,6 +28,7 @@ FAMILIES = {
     "programs": drawing_programs.run_draw,
     "fusion": lambda seed: drawing_functions.run_draw(drawing_functions.check_fusion, seed),
     "gradients": lambda seed: drawing_functions.run_draw(drawing_functions.check_gradients, seed),
+    "loops": drawing_loops.run_draw,
     "candidates": drawing_candidates.run_draw,
     "products": drawing_workloads.products,
     "lookups": drawing_workloads.lookups,

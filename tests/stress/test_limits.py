@@ -44,6 +44,8 @@ LIMITS = {
     "jit": (64, lambda n: wrapped(n, lambda f: sa.jit(lambda x: f(x)), abs)(X)[0]),
     "grad": (8, lambda n: wrapped(n - 1, sa.grad, sa.grad(sa.positive))(1.0) + 1),
     "scan": (16, lambda n: wrapped(n, looped, abs)(X)[0]),
+    "while_loop": (16, lambda n: wrapped(n, lambda f: lambda x: sa.while_loop(lambda x: x[0] < 0, f, x), abs)(-X)[0]),
+    "cond": (32, lambda n: wrapped(n, lambda f: lambda x: sa.cond(x[0] > 0, f, abs, x), abs)(X)[0]),
 }
 
 

@@ -163,6 +163,7 @@ def is_small(c):
     ("arguments", "error", "message"),
     [
         ((is_small, lambda c: c[1:], array(3)), ValueError, r"carry has shape \(3,\), and then \(2,\)"),
+        ((is_small, lambda c: (c * TENSOR + TENSOR.T).values, array(6)), ValueError, r"\(6,\), and then \(\?,\)"),
         ((is_small, lambda c: c[1:], TENSOR), ValueError, "shape"),
         ((is_small, lambda c: c * array(3), array(3, dtype="f4")), TypeError, "float32, and then float64. Its dtype"),
         ((is_small, lambda c: c / 2, array(3, dtype="i4")), TypeError, "dtype"),

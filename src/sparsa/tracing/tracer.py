@@ -98,7 +98,9 @@ class Tracer(ArrayBase):
         raise NotImplementedError
 
     def __bool__(self) -> bool:
-        raise misuse("this branches on a traced value", "Use sa.where(condition, a, b), or make the argument static.")
+        raise misuse(
+            "this branches on a traced value", "Use sa.where, cond or while_loop, or make the argument static."
+        )
 
     def _as_number(self) -> NoReturn:
         raise misuse(

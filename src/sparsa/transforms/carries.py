@@ -21,6 +21,7 @@ from sparsa.compiler.notation.promotion import Kind, promote
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.tracing import pytrees
 from sparsa.tracing.body_trace import BodyTrace
+from sparsa.tracing.guard_evaluation import size_evaluator
 from sparsa.tracing.terms import Term
 from sparsa.tracing.trace import Trace
 from sparsa.tracing.traced_entries import stored_values_of
@@ -174,10 +175,17 @@ def trace_loop(
     return TracedLoop(inner, forms, links, ends, outputs)
 
 
+def shape_text(value: Tracer) -> str:
+    """A size that only the program finds, such as an entry count, has no example to show."""
+    graph = value.trace.root.graph
+    sizes = [str(size.example) if size_evaluator(graph, size) else "?" for size in value.sizes]
+    return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+
+
 def _require_same_shape(what: str, start: Tracer, after: Tracer) -> None:
     if after.example_shape != start.example_shape:
         raise SparsaValueError(
-            f"{what} has shape {start.example_shape}, and then {after.example_shape}. Its shape cannot change"
+            f"{what} has shape {shape_text(start)}, and then {shape_text(after)}. Its shape cannot change"
         )
     if start.is_sparse and not after.is_sparse:
         raise SparsaTypeError(

@@ -19,7 +19,7 @@ from sparsa.tracing.body_trace import BodyTrace
 from sparsa.tracing.nesting import nested
 from sparsa.tracing.trace import CURRENT, Trace
 from sparsa.tracing.tracer import Tracer
-from sparsa.transforms.carries import Form, appendable_format, with_traced_bools
+from sparsa.transforms.carries import Form, appendable_format, shape_text, with_traced_bools
 from sparsa.transforms.jit import run_traced
 from sparsa.transforms.scan_node import as_array, fresh_like, on_pattern_of
 
@@ -89,7 +89,7 @@ def _cond(trace: Trace, p: Any, functions: Sequence[Callable[..., Any]], operand
 def _joined(graph: Graph, label: str, first: Tracer, second: Tracer) -> Form:
     if first.example_shape != second.example_shape:
         raise SparsaValueError(
-            f"cond's {label} has shape {first.example_shape} in one branch, and {second.example_shape} in the other"
+            f"cond's {label} has shape {shape_text(first)} in one branch, and {shape_text(second)} in the other"
         )
     for size, other in zip(first.sizes, second.sizes):
         size.unify(other)
