@@ -14,7 +14,7 @@ from typing import Any
 from sparsa.compiler.formats.format import Format, dense_format
 from sparsa.compiler.graph.graph_builder import define, store
 from sparsa.compiler.graph.indirect import scatter
-from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
+from sparsa.compiler.graph.nodes import Compute, ControlFlow, Graph, Node
 from sparsa.compiler.graph.result_formats import pattern_source
 from sparsa.compiler.graph.row_gradients import RowTerm, WholeReadError, row_term
 from sparsa.compiler.graph.views import densified
@@ -108,7 +108,7 @@ class _Backward:
         if not any(given := [self.cotangent(result) for result in node.results]):
             return
         if not isinstance(node, Compute) and (table := next((o for o in node.operands if o in self.by_rows), None)):
-            raise WholeReadError(table, in_scan=isinstance(node, Scan))
+            raise WholeReadError(table, in_scan=isinstance(node, ControlFlow))
         node.pull_back(self, given)
 
     def through_expression(self, node: Compute, given: Operand) -> None:
