@@ -91,7 +91,7 @@ def _recipe_of(value: Any, tensors: list[torch.Tensor], kinds: list[str]) -> Rec
     if isinstance(value, Deferred):
         kinds.append("torch")
         tensors.extend(value._tensors)
-        return value._recipe
+        return tuple(value._recipe)
     if isinstance(value, _PLAIN):
         return "plain", value
     if isinstance(value, int) and not has_static_value(value):

@@ -21,7 +21,7 @@ from sparsa.compiler.graph.indirect import checked_subscript
 from sparsa.compiler.graph.passes.prelude import id_inputs_of
 from sparsa.compiler.graph.places import coordinates, has_places, position_count
 from sparsa.compiler.graph.views import densified
-from sparsa.compiler.notation.expressions import Index, Number
+from sparsa.compiler.notation.expressions import Index, Number, indices_for
 from sparsa.compiler.notation.presence import deciding_depth
 from sparsa.compiler.notation.sizes import Size
 from sparsa.dispatch.dispatcher import call
@@ -78,25 +78,35 @@ def assembled(
     return TensorTracer(trace, summed, None) if values is None else TensorTracer(trace, summed)
 
 
+def listed(trace: Trace, x: Any) -> TensorTracer:
+    """The same entries in a format whose positions are just those. A dense array has them all."""
+    format = x.operand.format if x.is_sparse else None
+    if format and has_places(format) and deciding_depth(parts_of(format)[0]) == x.ndim:
+        return trace.tensor_of(x)
+    wanted = default_format(x.ndim, bool(format and may_repeat(format)), dense_rows=False)
+    if format:
+        return trace.tensor_of(converted(trace, wanted, False, x))
+    return trace.tensor_of(trace.define(indices := indices_for(x.sizes), x.at(indices), format=wanted))
+
+
+def entry_coordinates(trace: Trace, x: TensorTracer) -> list[Any]:
+    """A vector for each dimension of a `listed` tensor."""
+    depths = [coordinate.base.dimension for coordinate in parts_of(x.operand.format)[0].coordinates]
+    return [level_coordinates_of(trace, x, depths.index(dimension)).astype(np.int64) for dimension in range(x.ndim)]
+
+
 def can_map_entries(trace: Trace, sources: Sequence[Tracer], format: AnyFormat) -> bool:
-    formats = [
-        source.operand.format if isinstance(source, TensorTracer) and source.is_sparse else None for source in sources
-    ]
-    are_listed = all(own and has_places(own) and deciding_depth(parts_of(own)[0]) == own.ndim for own in formats)
-    return trace.is_on_cpu and are_listed and can_assemble(format)
+    return trace.is_on_cpu and all(source.ndim for source in sources) and can_assemble(format)
 
 
 def map_entries(
     trace: Trace, sources: Sequence[Any], move: Callable[..., Sequence[Any]], shape: Sequence[Size], format: AnyFormat
 ) -> Tracer:
     """`move(number, *coordinates)` gives the new coordinates of one source's entries, and brings no two together."""
-    keys = []
+    keys, sources = [], [listed(trace, source) for source in sources]
     for number, source in enumerate(sources):
-        depths = [coordinate.base.dimension for coordinate in parts_of(source.operand.format)[0].coordinates]
-        own = [level_coordinates_of(trace, source, depths.index(d)) for d in range(source.ndim)]
-        keys.append(
-            [creation.full(own[0].shape, key, np.int64) for key in move(number, *(o.astype(np.int64) for o in own))]
-        )
+        own = entry_coordinates(trace, source)
+        keys.append([creation.full(own[0].shape, key, np.int64) for key in move(number, *own)])
     has_values = any(source.operand.has_values for source in sources)
     values = _joined(trace, [*map(stored_values_of, sources)]) if has_values else None
     return assembled(trace, [_joined(trace, own) for own in zip(*keys)], values, shape, format, are_distinct=True)

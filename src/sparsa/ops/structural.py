@@ -378,9 +378,8 @@ def _join_traced(trace: Trace, pieces: list[Tracer], axis: int, new_axis: bool) 
     if trace.is_on_cpu and not new_axis and splicing.can_splice(pieces):
         if trace.graph.is_at_most(sizes[axis], heuristics.MOST_DENSE_ROWS):
             return splicing.join(trace, axis, False, *pieces)
-    tensors: list[Any] = [*pieces]
-    if all(piece.is_sparse for piece in pieces):
-        format = restructured_format(trace, tensors, sizes)
-        if can_map_entries(trace, pieces, format):
-            return map_entries(trace, pieces, _placing(tensors, axis, new_axis), sizes, format)
+    tensors = [*map(trace.tensor_of, pieces)]
+    format = restructured_format(trace, tensors, sizes)
+    if can_map_entries(trace, pieces, format):
+        return map_entries(trace, pieces, _placing(tensors, axis, new_axis), sizes, format)
     return restructure(trace, "join", functools.partial(_joined, axis, new_axis), pieces, sizes)

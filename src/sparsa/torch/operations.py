@@ -135,7 +135,8 @@ def _trace_outline(rule: Rule, count: int, operands: Sequence[Any]) -> Outline:
     if traced.written or any(node.writes for node in traced.trace.graph.nodes if not traced.trace.parameters):
         raise SparsaTypeError("PyTorch cannot record an operator of Sparsa's that works in place; return a new value")
     for capture in (capture for capture in captures if isinstance(capture, TorchCapture)):
-        if capture.is_learned or torch.autograd.forward_ad.unpack_dual(capture.value).tangent is not None:
+        unpack_dual: Any = torch.autograd.forward_ad.unpack_dual
+        if capture.is_learned or unpack_dual(capture.value).tangent is not None:
             raise interop.captured_while_recording()
     places = {size.root: (number, axis) for number, sizes in enumerate(given) for axis, size in enumerate(sizes)}
     rules = {size.root: (name, sides) for size, name, sides in traced.trace.graph.size_rules if name != "positions"}
