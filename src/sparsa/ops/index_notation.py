@@ -11,7 +11,6 @@ import numpy as np
 from sparsa.array.type_aliases import ArrayResult, ShapeLike, TensorLike
 from sparsa.compiler.explanation import Explanation
 from sparsa.compiler.formats.format import AnyFormat, as_format, is_dense
-from sparsa.compiler.graph import stencils
 from sparsa.compiler.graph.contraction import flatten
 from sparsa.compiler.graph.folding import Axes
 from sparsa.compiler.graph.indirect import checked_subscript, scatter
@@ -24,6 +23,7 @@ from sparsa.compiler.schedule.schedule import Schedule, with_operand_names
 from sparsa.dispatch.destinations import call_into
 from sparsa.dispatch.dispatcher import call, explain_call
 from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.ops import stencils
 from sparsa.ops.dense_indexing import as_array
 from sparsa.ops.elementwise import ELEMENTWISE
 from sparsa.ops.products import MAXIMUM_OPERANDS, checked_format
@@ -192,8 +192,10 @@ def _compute(
     if reader.has_stencil:
         if schedule is not None:
             raise SparsaValueError("a stencil's loops run over its neighbour map, so it takes no schedule")
-        term = reader.resolved(term, [*scope.values()])
+        written, term = term.expression, reader.resolved(term, [*scope.values()])
         if wanted is None and (result := stencils.whole_tensor(term.expression, [*scope.values()])):
+            if not (trace.root.tape and trace.root.tape.grad_mode is False):
+                trace.graph.known["stencil", result] = tuple(scope.values()), written  # for `stencils.sampled`
             return TensorTracer(trace, result, term.kind)
     name, schedule = (target.name, None) if schedule is None else _in_traced_names(reader, target.name, schedule)
     return trace.define(list(scope.values()), term, name, wanted, schedule)

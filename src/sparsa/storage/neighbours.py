@@ -20,9 +20,19 @@ from sparsa.backends.cpu.runtime.routine import Routine
 from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.backends.cpu.runtime.threads import count_tasks, even_share
 from sparsa.compiler.formats.format import AnyFormat, as_format, parts_of, plain_format
-from sparsa.compiler.formats.levels import Array, LevelArrays, running_total
+from sparsa.compiler.formats.levels import Array, LevelArrays
 from sparsa.compiler.loop.builder import Builder
-from sparsa.compiler.loop.loop_expressions import FALSE, Expression, all_of, cast, equal, minimum, select
+from sparsa.compiler.loop.loop_expressions import (
+    FALSE,
+    Expression,
+    all_of,
+    as_index,
+    cast,
+    ceiling_divide,
+    equal,
+    minimum,
+    select,
+)
 from sparsa.errors import SparsaValueError
 from sparsa.storage.entries import Entries, unpack
 from sparsa.storage.packing import pack
@@ -106,6 +116,29 @@ def _search(builder: Builder, found: routine.Array, *coordinates: routine.Array)
             builder.store(found.data, number, cast(select(is_found, cell, count), found.data.type.element))
 
 
+@Routine
+def _list_pairs(
+    builder: Builder,
+    table: routine.Array,
+    places: Expression,
+    count: Expression,
+    block: Expression,
+    absent: Expression,
+    offsets: routine.Array,
+    members: routine.Array,
+    positions: routine.Array,
+) -> None:
+    """Each pair is written whether it is present or not, which spares a branch, so the lists have one to spare."""
+    end, element = builder.variable(0, "end"), members.data.type.element
+    with builder.loop(0, ceiling_divide(count, block)) as number, builder.loop(0, places) as place:
+        with builder.loop(0, minimum(block, count - number * block)) as member:
+            position = builder.let(table.data[place * count + number * block + member], "position")
+            builder.store(members.data, end, cast(member, element))
+            builder.store(positions.data, end, position)
+            builder.assign(end, end + as_index(as_index(position) < absent))
+        builder.store(offsets.data, number * places + place + 1, cast(end, offsets.data.type.element))
+
+
 class Neighbourhood:
     """Indices are numbered, those of the domain first. `extents` holds their lengths."""
 
@@ -155,18 +188,11 @@ class Neighbourhood:
         """
         (own,), (*window, count), absent = parts_of(format), table.shape, len(self.cells(probe)[0])
         block, places = own.coordinates[0].divisor, math.prod(window)
-        blocks, rows = -(-count // block), table.reshape(places, count)
-        lengths, members, positions = [np.zeros(0, np.int64)], [np.zeros(0, np.int32)], [np.zeros(0, np.int32)]
-        for start in range(0, count, block):
-            piece = rows[:, start : start + block]
-            is_present = piece < absent
-            lengths.append(np.count_nonzero(is_present, axis=1))
-            members.append(np.broadcast_to(np.arange(piece.shape[1], dtype=np.int32), piece.shape)[is_present])
-            positions.append(piece[is_present])
-        offsets = running_total(np.concatenate(lengths))
+        blocks, size = -(-count // block), int(np.count_nonzero(table < absent))
+        offsets, (members, positions) = np.zeros(blocks * places + 1, np.int64), np.empty((2, size + 1), POSITION_DTYPE)
+        _list_pairs(table.reshape(-1), places, count, block, absent, offsets, members, positions)
         levels = [LevelArrays(size) for size in itertools.accumulate(window, operator.mul, initial=blocks)]
-        levels.append(LevelArrays(size := int(offsets[-1]), 0, offsets, None, np.concatenate(members)))
-        levels.append(LevelArrays(size, coordinates=np.concatenate(positions)))
+        levels += LevelArrays(size, 0, offsets, None, members[:size]), LevelArrays(size, coordinates=positions[:size])
         return Pattern(format, (*window, count, absent), (frozen_part(levels),))
 
     def domain(self, formula: Formula, rank: int, format: AnyFormat) -> Pattern:
@@ -196,8 +222,10 @@ class Neighbourhood:
             return min(costs) if formula[0] == "all" else sum(costs)
         probe = self.probes[formula]
         solved = {max(own, key=self.extents.__getitem__) for own in probe.unknowns if own}
-        others = (float(self.extents[index]) for index in (*range(rank), *probe.window) if index not in solved)
-        return len(self.cells(probe)[0]) * math.prod(others)
+        named = set[int]().union(*map(indices_in, probe.subscripts))
+        others = (index for index in (*range(rank), *probe.window) if index not in solved)
+        # Another factor may spare the enumeration of an index that a subscript names, but not of any other.
+        return len(self.cells(probe)[0]) * math.prod(self.extents[i] ** (0.99 if i in named else 1.0) for i in others)
 
     def _candidates(self, formula: Formula, rank: int, factors: Sequence[Probe]) -> Iterator[Points]:
         """Points among which are all those where the formula holds. The `factors` are present at those too."""

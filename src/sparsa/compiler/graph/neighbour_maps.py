@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from sparsa import heuristics
 from sparsa.compiler.formats.format import AnyFormat
@@ -35,9 +38,10 @@ class Question(NamedTuple):
 class _Answer(NamedTuple):
     results: list[Any]
     bytes: int
-    watchers: list[weakref.ref[Array]]  # each drops this answer when a pattern that it is about goes
+    anchors: list[weakref.ref[Array]]  # of the patterns that it was last given for
 
 
+_ROOM = heuristics.BYTES_OF_KEPT_PRELUDES
 _ANSWERS: dict[Hashable, _Answer] = {}  # the most recently used last
 
 
@@ -45,7 +49,7 @@ _ANSWERS: dict[Hashable, _Answer] = {}  # the most recently used last
 class FindNeighbours(HostCallback):
     """Its inputs are so many `sources`, the indices' extents, and the arrays that the subscripts read.
 
-    All programs share the answers, as do all tensors with the same index arrays, whatever their channels.
+    All programs share the answers, as do all tensors with equal cells, whatever their channels.
     """
 
     label = "find neighbours"
@@ -56,13 +60,16 @@ class FindNeighbours(HostCallback):
     def run(self, *given: Any) -> Sequence[Any]:
         patterns, arrays = [source.pattern for source in given[: self.sources]], given[self.sources :]
         contents = ((array.shape, array.tobytes()) for array in arrays)
-        key = self.question, *(pattern.identity for pattern in patterns), *contents
-        if (answer := _ANSWERS.pop(key, None)) is None:
-            results = _find(self.question, patterns, arrays[0].tolist(), arrays[1:])
-            watchers = [weakref.ref(_anchor(pattern), lambda _: _ANSWERS.pop(key, None)) for pattern in patterns]
-            _make_room(answer := _Answer(results, sum(map(_bytes, results)), watchers))
-        _ANSWERS[key] = answer
-        return answer.results
+        digests = (_digest(patterns[probe.source], len(probe.subscripts)) for probe in self.question.probes)
+        key = self.question, *digests, *contents
+        anchors = [weakref.ref(_anchor(pattern), _forget_old_answers) for pattern in patterns]
+        if (known := _ANSWERS.pop(key, None)) is not None:
+            _ANSWERS[key] = known._replace(anchors=anchors)
+            return known.results
+        results = _find(self.question, patterns, arrays[0].tolist(), arrays[1:])
+        _ANSWERS[key] = _Answer(results, sum(map(_bytes, results)), anchors)
+        _forget_old_answers()
+        return results
 
 
 def _find(question: Question, patterns: Sequence[Pattern], extents: list[int], arrays: Sequence[Array]) -> list[Any]:
@@ -87,6 +94,20 @@ def _find(question: Question, patterns: Sequence[Pattern], extents: list[int], a
     return results
 
 
+def _digest(pattern: Pattern, depth: int) -> bytes:
+    """Of its cells. A loop that adds tensors builds a new pattern at each step, which is mostly equal to the last."""
+    if (key := ("digest", depth)) not in pattern.derived:
+        levels = pattern.parts[0].levels[:depth]
+        arrays = [array for level in levels for array in level[2:] if array is not None]
+        layout = [(level.size, level.offsets is None) for level in levels], [(a.dtype.str, len(a)) for a in arrays]
+        digest = hashlib.sha256(repr(layout).encode())
+        for array in arrays:
+            digest.update(np.ascontiguousarray(array).data)
+        pattern.derived[key] = digest.digest()
+    found: bytes = pattern.derived[key]
+    return found
+
+
 def _anchor(pattern: Pattern) -> Array:
     """An array that lives as long as any pattern of this identity."""
     return next(level.coordinates for level in pattern.parts[0].levels if level.coordinates is not None)
@@ -98,15 +119,18 @@ def _bytes(result: Array | Stored) -> int:
     return sum(array.nbytes for level in result.pattern.parts[0].levels for array in level[2:] if array is not None)
 
 
-def _make_room(new: _Answer) -> None:
-    """A shift that keeps changing would otherwise leave a map for each of its values."""
-    answers = list(_ANSWERS.copy().items())
-    sizes = [answer.bytes for _, answer in answers] + [new.bytes]
-    excess = sum(sizes) - max(heuristics.BYTES_OF_KEPT_PRELUDES, heuristics.MOST_LARGE_NEIGHBOUR_MAPS * max(sizes))
-    for number, (key, answer) in enumerate(answers):
-        if excess > 0 or len(answers) - number >= heuristics.MOST_KEPT_PRELUDES:
+def _forget_old_answers(_: object = None) -> None:
+    """A few outlive their patterns, in case equal ones follow. A shift that keeps changing must not fill the memory."""
+    answers = [*_ANSWERS.copy().items()]
+    largest = max((answer.bytes for _, answer in answers), default=0)
+    room, spare_room, orphans = max(_ROOM, heuristics.MOST_LARGE_NEIGHBOUR_MAPS * largest), _ROOM, 0
+    for number, (key, answer) in enumerate(reversed(answers)):
+        is_orphan = any(anchor() is None for anchor in answer.anchors)
+        is_spare = is_orphan and (orphans >= heuristics.MOST_LARGE_NEIGHBOUR_MAPS // 2 or answer.bytes > spare_room)
+        if is_spare or answer.bytes > room or number >= heuristics.MOST_KEPT_PRELUDES:
             _ANSWERS.pop(key, None)
-            excess -= answer.bytes
+        else:
+            room, spare_room, orphans = room - answer.bytes, spare_room - answer.bytes * is_orphan, orphans + is_orphan
 
 
 @dataclass(frozen=True, eq=False)

@@ -75,7 +75,7 @@ class Plan:
     @property
     def tiles_pairs(self) -> bool:
         """Whether the accumulator has a row for each of some pairs, which are iterated again to write it out."""
-        return any(map(Roles(self.stage).is_of_pairs, self.tile))
+        return any(loop.positions and Roles(self.stage).is_of_pairs(loop) for loop in self.tile)
 
     @functools.cached_property
     def overrunning(self) -> LoweredLoop | None:

@@ -8,52 +8,44 @@ gives the operand's position for each cell and each place of the window, and its
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from sparsa import heuristics
-from sparsa.compiler.formats.coordinates import Base, Coordinate
 from sparsa.compiler.formats.format import (
-    AnyFormat,
     dense_format,
-    make_format,
     may_repeat,
     parts_of,
     plain_format,
 )
-from sparsa.compiler.formats.levels import Compressed, Dense, Level, Singleton
+from sparsa.compiler.formats.levels import Compressed, Dense, Level
+from sparsa.compiler.graph.cells import Cells, Read, unknowns_of
 from sparsa.compiler.graph.contraction import flatten
-from sparsa.compiler.graph.format_changes import convert, decide_widths
-from sparsa.compiler.graph.graph_builder import define, store
-from sparsa.compiler.graph.neighbour_maps import FindNeighbours, ListRows, Question, Wanted
+from sparsa.compiler.graph.format_changes import convert
+from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Graph
-from sparsa.compiler.graph.places import has_places, position_count
+from sparsa.compiler.graph.places import has_places
 from sparsa.compiler.graph.result_formats import shared_format
-from sparsa.compiler.graph.views import View, concatenated, densified, on_pattern, pattern_of, reshaped
+from sparsa.compiler.graph.views import View, reshaped, set_outputs
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
     Access,
     Apply,
     Cast,
-    DType,
     Expression,
-    Extent,
     Index,
     Number,
     On,
     Operand,
     Reduce,
-    Structure,
     accesses,
     apply,
-    array_operand,
     cast,
     factors_of,
     free_indices,
-    indices_for,
     map_children,
     product_of,
     sparse_accesses,
@@ -69,7 +61,6 @@ from sparsa.compiler.notation.presence import (
     Presence,
     atoms,
     both,
-    deciding_depth,
     deciding_dimensions,
     either,
     fold,
@@ -78,40 +69,20 @@ from sparsa.compiler.notation.presence import (
     pattern_root,
     presence,
 )
-from sparsa.compiler.notation.sizes import Size, constant_size
+from sparsa.compiler.notation.sizes import constant_size
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.storage.neighbours import POSITION_DTYPE, Formula, Probe, Subscript
+from sparsa.transforms.cond import add_cond
 
-_BOOL, _FLOAT64 = np.dtype(bool), np.dtype(np.float64)
-_TRUE = Number(_BOOL, True)
-_DIVISIONS = "floor_divide", "remainder"
-_ARITHMETIC = "add", "subtract", "multiply", "negative", "positive", *_DIVISIONS
+_TRUE = Number(np.dtype(bool), True)
 
 Fold = Callable[[Expression], Expression]
-
-
-def _is_linear(subscript: Expression, index: Index) -> bool:
-    if subscript is index or index not in free_indices(subscript):
-        return True
-    if not isinstance(subscript, Apply) or subscript.function.name not in set(_ARITHMETIC) - set(_DIVISIONS):
-        return False
-    if subscript.function.name == "multiply" and all(map(free_indices, subscript.operands)):
-        return False
-    return all(_is_linear(operand, index) for operand in subscript.operands)
-
-
-def _unknowns(subscript: Expression) -> list[Index]:
-    """The indices that follow from a subscript's value: it is linear in them, or such a quotient or remainder."""
-    if isinstance(subscript, Apply) and subscript.function.name in _DIVISIONS:
-        subscript = subscript if free_indices(subscript.operands[1]) else subscript.operands[0]
-    return [index for index in free_indices(subscript) if _is_linear(subscript, index)]
 
 
 def checked_shift(name: str, subscript: Expression) -> Expression:
     """A computed subscript of a sparse operand. It needs no check of its range, since outside the shape is absent."""
     if subscript.dtype.kind not in "iu":
         raise SparsaTypeError(f"the subscripts of {name} must be integers, not {subscript.dtype}")
-    if sparse_accesses(subscript) or (free_indices(subscript) and not _unknowns(subscript)):
+    if sparse_accesses(subscript) or (free_indices(subscript) and not unknowns_of(subscript)):
         raise SparsaValueError(
             f"{name} is sparse, so its subscripts must be index names, or affine as in {name}[2*x + a - 1]; "
             f"{show(subscript, casts=False)} is not. To look up rows, index it first"
@@ -149,6 +120,18 @@ def folded(
     body = flatten(_with_own_masks(body))
     stencil = _Stencil(graph, total(tuple(indices), body), masks, is_sum=False)
     return stencil.tensor((), lambda: fold(stencil.value(body, indices))) if stencil.is_possible else None
+
+
+def sampled(graph: Graph, element: Expression, mask: Expression) -> Expression:
+    """An element that matters only where the mask is present. If it is a stencil's, that is worked out just there."""
+    if not (isinstance(element, Access) and isinstance(mask, Access) and mask.operand.is_sparse):
+        return element
+    indices, expression = graph.known.get(("stencil", element.operand), ((), None))
+    if expression is None or element.operand.structure is mask.operand.structure:
+        return element
+    if any(node.writes for node in graph.nodes):  # its operands may have changed since
+        return element
+    return resolved(graph, substitute(expression, dict(zip(indices, element.subscripts))), element.indices, [mask])
 
 
 def whole_tensor(expression: Expression, indices: Sequence[Index]) -> Operand | None:
@@ -206,23 +189,6 @@ def _without_sums(expression: Expression) -> Expression:
     return map_children(expression, _without_sums)
 
 
-class _Read(NamedTuple):
-    """An access whose first levels are its `cells`, which the neighbour map finds. The `channels` lie under them."""
-
-    access: Access
-    cells: tuple[Expression, ...]
-    channels: tuple[Index, ...]
-    window: tuple[Index, ...]
-
-    @property
-    def footprint(self) -> Hashable:
-        return self.access.operand.structure, self.cells
-
-    @property
-    def has_sparse_channels(self) -> bool:
-        return len(deciding_dimensions(self.access.operand.format)) > len(self.cells)
-
-
 class _Stencil:
     """An expression over the cells of one grid."""
 
@@ -231,7 +197,7 @@ class _Stencil:
         shifted = [access for access in accesses(expression) if _is_shifted(access)]
         self.computed = [s for access in shifted for s in access.subscripts if not isinstance(s, Index)]
         deciding = (access.subscripts[d] for access in shifted for d in deciding_dimensions(access.operand.format))
-        solved = dict.fromkeys(index for subscript in (*deciding, *self.computed) for index in _unknowns(subscript))
+        solved = dict.fromkeys(index for subscript in (*deciding, *self.computed) for index in unknowns_of(subscript))
         self.grid = [index for index in solved if index in self.free] or [Index("unit", constant_size(1))]
         self.located = {*self.grid, *free_indices(*self.computed)}
         self.atoms = [a for a in sparse_accesses(expression) if a in shifted or set(a.subscripts) & set(self.grid)]
@@ -268,7 +234,7 @@ class _Stencil:
         read = accesses(self.expression)
         driven = {a.subscripts[d] for a in read for d in deciding_dimensions(a.operand.format)}
         spanned = {subscript for access in read if not access.operand.is_sparse for subscript in access.subscripts}
-        for unknowns in filter(None, map(_unknowns, self.computed)):
+        for unknowns in filter(None, map(unknowns_of, self.computed)):
             main = max(unknowns, key=lambda i: (i in self.free or i in driven, i not in spanned, i.extent.example))
             summed = (index for index in unknowns if index in driven and index not in self.free)
             if main not in self.free or not all(map(self._is_short, summed)):
@@ -305,7 +271,7 @@ class _Stencil:
         others = (atom for atom in accesses(rest) if atom in self.atoms)
         return all(set(deciding_dimensions(a.operand.format)) <= set(self._cell_dimensions(a)) for a in others)
 
-    def _read(self, access: Access) -> _Read:
+    def _read(self, access: Access) -> Read:
         """Converts the operand, unless its cells are the sorted positions of a compressed level."""
         operand, cells = access.operand, self._cell_dimensions(access)
         format, deciding = parts_of(operand.format)[0], deciding_dimensions(operand.format)
@@ -323,7 +289,7 @@ class _Stencil:
             operand = convert(self.graph, operand, plain_format(stored, levels))
         subscripts: list[Any] = [access.subscripts[dimension] for dimension in stored]
         on_grid, channels = tuple(subscripts[: len(cells)]), tuple(subscripts[len(cells) :])
-        return _Read(Access(operand, access.subscripts), on_grid, channels, self._window(access))
+        return Read(Access(operand, access.subscripts), on_grid, channels, self._window(access))
 
     def _sampled(self, formula: Presence) -> Presence:
         """Beside a mask, a sum of shifted terms counts as present, so that the result has the mask's pattern."""
@@ -357,15 +323,15 @@ class _Stencil:
                 index.extent.specialize()
         self.formula = self._sampled(self.formula)
         mask = next((atom for atom in atoms(self.formula) if self._is_whole_mask(atom)), None)
-        self.map = _Map(graph, self.grid, self.reads, self.formula, mask)
+        self.cells = Cells(graph, self.grid, self.reads, self.formula, mask)
         place, at_cell = len(graph.nodes), value()
-        indices = tuple(dict.fromkeys([*(i for i in order if i in self.free), *self.map.grid, *self.free]))
-        owner = self.map.owner(indices)
+        indices = tuple(dict.fromkeys([*(i for i in order if i in self.free), *self.cells.grid, *self.free]))
+        owner = self.cells.owner(indices)
         format = shared_format(owner.operand.format, owner.indices, indices)
         stored = [indices[coordinate.base.dimension] for coordinate in parts_of(format)[0].coordinates]
-        own = self.map.cell, *stored[len(self.grid) :]
+        own = self.cells.cell, *stored[len(self.grid) :]
         values = define(graph, own, at_cell, format=dense_format(range(len(own))))
-        self.map.insert(place)
+        self.cells.insert(place)
         result = Operand(
             graph.fresh_name(),
             values.dtype,
@@ -385,7 +351,7 @@ class _Stencil:
         """Whether the domain is just this operand's cells."""
         read = self.reads[atom]
         is_enough = holds(self.formula, lambda other: self.reads[other].footprint == read.footprint)
-        return self._is_mask(atom) and not read.has_sparse_channels and is_enough and self._is_implied(atom)
+        return self._is_mask(atom) and not read.sparse_channels and is_enough and self._is_implied(atom)
 
     def value(self, expression: Expression, summed: Sequence[Index] = ()) -> Expression:
         """At a cell, where what is absent reads as zero."""
@@ -401,12 +367,12 @@ class _Stencil:
             return value if flag == _TRUE else apply("where", flag, value, Number(value.dtype, 0))
 
         if isinstance(expression, Index):
-            return self.map.coordinate(expression) if expression in self.grid else expression
+            return self.cells.coordinate(expression) if expression in self.grid else expression
         if isinstance(expression, Access):
             if expression in driven:
                 element = driven[expression]
             elif expression in self.atoms:
-                element = self.map.element(self.reads[expression])
+                element = self.cells.element(self.reads[expression])
             else:
                 element = map_children(expression, lambda child: self._value(child, scope, ALWAYS, driven))
             # No gradient may reach a factor of an absent product, whatever the derivatives on the way are.
@@ -442,13 +408,24 @@ class _Stencil:
         scope = {*scope, *reduction.indices}
         if driven or (driver := self._driver(reduction)) is None:
             return replace(reduction, body=self._value(reduction.body, scope, ALWAYS, driven))
-        pair, position, element = self.map.pairs(self.reads[driver])
+        pair, position, element = self.cells.pairs(read := self.reads[driver])
         body = self._value(reduction.body, scope, ALWAYS, {driver: element})
-        terms = replace(
-            reduction, indices=(position, *reduction.indices), body=masked(both(pair, presence(body)), body)
-        )
-        own = tuple(dict.fromkeys([self.map.cell, *free_indices(terms)]))
-        return Access(define(self.graph, own, terms, format=dense_format(range(len(own)))), own)
+        indices = position, *reduction.indices
+        own = tuple(index for index in free_indices(self.cells.cell, body) if index not in indices)
+
+        def total_in(graph: Graph, rows: Operand) -> Operand:
+            term = substitute(body, {element: Access(rows, element.subscripts)})
+            terms = replace(reduction, indices=indices, body=masked(both(pair, presence(term)), term))
+            return define(graph, own, terms, format=dense_format(range(len(own))))
+
+        graph, rows = self.graph, element.operand
+        if len(read.sparse_channels) != 1 or not graph.is_at_most(rows.shape[1], heuristics.WIDEST_SPECIALIZED):
+            return Access(total_in(graph, rows), own)
+        # Features in `coo` or `csf` mostly have all their channels, and are then dense rows in all but name.
+        are_full, full, ragged = define(graph, (), self.cells.are_full(read)), graph.nested(), graph.nested()
+        set_outputs(full, [total_in(full, reshaped(full, rows, rows.shape))])
+        set_outputs(ragged, [total_in(ragged, rows)])
+        return Access(add_cond(graph, are_full, [full, ragged])[0], own)
 
     def _flag(self, formula: Presence, scope: set[Index], driven: dict[Access, Expression]) -> Expression:
         """Whether the formula holds at a cell."""
@@ -460,7 +437,7 @@ class _Stencil:
         if holds(formula, is_known):
             return _TRUE
         if isinstance(formula, Access):
-            return self.map.is_present(self.reads[formula], scope)
+            return self.cells.is_present(self.reads[formula], scope)
         flags = dict.fromkeys(self._flag(term, scope, driven) for term in formula.terms)
         name = "logical_and" if isinstance(formula, Both) else "logical_or"
         return functools.reduce(functools.partial(apply, name), (flag for flag in flags if flag != _TRUE))
@@ -468,184 +445,3 @@ class _Stencil:
 
 def _without_reductions(expression: Expression) -> Expression:
     return expression.identity if isinstance(expression, Reduce) else map_children(expression, _without_reductions)
-
-
-class _Map:
-    """The operands that `FindNeighbours` makes for one stencil, each as it is first asked for."""
-
-    def __init__(
-        self, graph: Graph, grid: list[Index], reads: dict[Access, _Read], formula: Presence, mask: Access | None
-    ) -> None:
-        self.graph, self.mask, first = graph, mask and reads[mask], reads[mask or atoms(formula)[0]]
-        mains = (max(own, key=lambda index: index.extent.example) for s in first.cells if (own := _unknowns(s)))
-        self.grid = list(dict.fromkeys([*(index for index in mains if index in grid), *grid]))
-        self.indices = list(dict.fromkeys([*self.grid, *(index for read in reads.values() for index in read.window)]))
-        self.sources: list[Operand] = []
-        self.arrays: list[Operand] = []
-        self.probes: list[Probe] = []
-        self.made: dict[Wanted, Operand] = {}
-        self.numbers = {read.footprint: self._probe(read) for read in (first, *reads.values())}
-        self.extents = self._extents()
-        self.formula: Formula | None = None
-        if self.mask:
-            self.domain = self.mask.access
-        else:
-            self.formula = self._formula(formula, reads)
-            self.domain = self._new_domain(first)
-        self.cell = Index("cell", position_count(graph, self.domain.operand))
-
-    def _formula(self, formula: Presence, reads: dict[Access, _Read]) -> Formula:
-        if isinstance(formula, Access):
-            return self.numbers[reads[formula].footprint]
-        return "all" if isinstance(formula, Both) else "any", *(self._formula(term, reads) for term in formula.terms)
-
-    def _probe(self, read: _Read) -> int:
-        """Each is numbered once, and those before it keep their numbers."""
-        operand, number = read.access.operand, self.indices.index
-        if operand.structure not in [source.structure for source in self.sources]:
-            self.sources.append(pattern_of(self.graph, operand))
-        source = [source.structure for source in self.sources].index(operand.structure)
-        unknowns = tuple(tuple(map(number, _unknowns(subscript))) for subscript in read.cells)
-        probe = Probe(source, tuple(map(self._subscript, read.cells)), unknowns, tuple(map(number, read.window)))
-        self.probes += [probe] * (probe not in self.probes)
-        return self.probes.index(probe)
-
-    def _subscript(self, subscript: Expression) -> Subscript:
-        """What is not plain arithmetic, such as an argument or a table of offsets, the program computes."""
-        match subscript:
-            case Index():
-                return "index", self.indices.index(subscript)
-            case Number(_, value):
-                return "number", int(value.real)
-            case Apply(dtype, function, operands) if function.name in _ARITHMETIC and dtype == INDEX_DTYPE:
-                return function.name, *map(self._subscript, operands)
-            case Cast(_, Number() as number):
-                return self._subscript(number)
-        own = free_indices(subscript)
-        array = densified(self.graph, define(self.graph, own, cast(subscript, INDEX_DTYPE)))
-        self.arrays += [array] * (array not in self.arrays)
-        return "array", self.arrays.index(array), *map(self.indices.index, own)
-
-    def _extents(self) -> Operand:
-        (number,) = own = indices_for([constant_size(len(self.indices))])
-        value: Expression = Extent(self.indices[0].extent)
-        for place, index in enumerate(self.indices[1:], 1):
-            value = apply("where", apply("equal", number, Number(INDEX_DTYPE, place)), Extent(index.extent), value)
-        return define(self.graph, own, value)
-
-    def _new_domain(self, first: _Read) -> Access:
-        """It has dense rows if the first operand has as many."""
-        operand, shape = first.access.operand, tuple(index.extent for index in self.grid)
-        format, levels = parts_of(operand.format)[0], list[Level]([Compressed()] * len(shape))
-        rows = operand.shape[format.coordinates[0].base.dimension]
-        if len(shape) > 1 and not format.levels[0].stores_coordinates:
-            is_affordable = rows.root is shape[0].root or self.graph.is_at_most(shape[0], heuristics.MOST_DENSE_ROWS)
-            levels[0] = Dense() if is_affordable else Compressed()
-        wanted = Wanted("domain", format=plain_format(range(len(shape)), levels))
-        assert wanted.format is not None and operand.structure is not None
-        structures = (source.structure for source in self.sources)
-        key = "domain", self.formula, *self.probes, *structures, *self.arrays, self.extents, wanted
-        structure = self.graph.known.setdefault(key, Structure(operand.structure.density))
-        sized = decide_widths(self.graph, wanted.format, shape)
-        self.made[wanted] = Operand(self.graph.fresh_name(), _FLOAT64, shape, sized, structure, False)
-        return Access(self.made[wanted], tuple(self.grid))
-
-    def owner(self, indices: Sequence[Index]) -> Access:
-        """An access that has the domain's pattern, and no other indices than these."""
-        root = pattern_root(self.domain)
-        if not (others := tuple(index for index in root.indices if index not in indices)) and not root.is_scatter:
-            return root
-        own = tuple(index if index in self.grid else replace(index) for index in root.indices)
-        others = tuple(index for index in own if index not in self.grid)
-        return store(self.graph, total(others, masked(Access(root.operand, own), _TRUE)), is_sparse=True)
-
-    def insert(self, place: int) -> None:
-        """Adds the node, before those that read its results."""
-        if self.made:
-            question = Question(tuple(self.probes), self.formula, len(self.grid), tuple(self.made))
-            inputs = *self.sources, self.extents, *self.arrays
-            self.graph.nodes.insert(
-                place, FindNeighbours(tuple(self.made.values()), inputs, len(self.sources), question)
-            )
-
-    def _array(self, wanted: Wanted, dtype: DType, window: Sequence[Index] = ()) -> Access:
-        own = *window, self.cell
-        array = array_operand(f"{self.graph.fresh_name()}.{wanted.kind}", dtype, tuple(index.extent for index in own))
-        return Access(self.made.setdefault(wanted, array), own)
-
-    def coordinate(self, index: Index) -> Expression:
-        return self._array(Wanted("coordinates", self.grid.index(index)), INDEX_DTYPE)
-
-    def _position(self, read: _Read) -> Expression:
-        return cast(
-            self._array(Wanted("table", self.numbers[read.footprint]), POSITION_DTYPE, read.window), INDEX_DTYPE
-        )
-
-    def _count(self, read: _Read) -> Size:
-        return position_count(self.graph, read.access.operand)
-
-    def is_present(self, read: _Read, scope: set[Index]) -> Expression:
-        """At this place of its window; or outside the sum over that, at any."""
-        if set(read.window) <= scope:
-            return apply("less", self._position(read), Extent(self._count(read)))
-        return self._array(Wanted("reached", self.numbers[read.footprint]), _BOOL)
-
-    def _rows(self, read: _Read) -> Operand:
-        """The operand's values, with a row for each cell."""
-        graph, operand = self.graph, read.access.operand
-        if (key := ("rows of cells", operand, len(read.cells))) not in graph.known:
-            channels = [channel.extent for channel in read.channels]
-            if not read.has_sparse_channels:
-                graph.known[key] = reshaped(graph, operand, [self._count(read), *channels])
-            else:
-                values = reshaped(graph, operand, [self._count(read), *channels[self._sparse_channels(read) :]])
-                graph.known[key] = on_pattern(graph, values, self._row_pattern(read))
-        rows: Operand = graph.known[key]
-        return rows
-
-    def _sparse_channels(self, read: _Read) -> int:
-        return deciding_depth(parts_of(read.access.operand.format)[0]) - len(read.cells)
-
-    def _row_pattern(self, read: _Read) -> Operand:
-        operand, depth = read.access.operand, len(read.cells)
-        shape = Size(self._count(read).example), *(channel.extent for channel in read.channels)
-        format = plain_format(range(len(shape)), [Dense(), *parts_of(operand.format)[0].levels[depth:]])
-        rows = Operand(self.graph.fresh_name(), _FLOAT64, shape, format, Structure(0.5), False)
-        self.graph.nodes.append(ListRows((rows,), (pattern_of(self.graph, operand),), depth))
-        return rows
-
-    def element(self, read: _Read) -> Expression:
-        """An absent one is read from a row of zeros, after the last."""
-        graph, operand = self.graph, read.access.operand
-        if self.mask and read.footprint == self.mask.footprint:
-            return (
-                Access(self._rows(read), (self.cell, *read.channels))
-                if operand.has_values
-                else Number(operand.dtype, 1)
-            )
-        if not operand.has_values:
-            return cast(self.is_present(read, set(read.window)), operand.dtype)
-        if (key := ("padded rows", rows := self._rows(read))) not in graph.known:
-            zeros = define(graph, indices_for([constant_size(1), *rows.shape[1:]]), Number(rows.dtype, 0))
-            graph.known[key] = concatenated(graph, [rows, zeros])
-        return Access(graph.known[key], (self._position(read), *read.channels))
-
-    def pairs(self, read: _Read) -> tuple[Access, Index, Expression]:
-        """The pattern of the neighbours that are present, the index of their positions, and the element there."""
-        rows, rank, block = self._rows(read), len(read.window), heuristics.NEIGHBOUR_BLOCK
-        position = Index("neighbour", rows.shape[0])
-        own = *read.window, self.cell, position
-        window = (Coordinate(Base(dimension)) for dimension in range(rank))
-        coordinates = (
-            Coordinate(Base(rank), block),
-            *window,
-            Coordinate(Base(rank), 1, block),
-            Coordinate(Base(rank + 1)),
-        )
-        format: AnyFormat = make_format(coordinates, [*[Dense()] * (rank + 1), Compressed(32), Singleton(32)])
-        shape = tuple(index.extent for index in own)
-        # A cell has at most one neighbour at each place of the window, so no partial sum over either saves work.
-        density = heuristics.SHARE_OF_NEW_ENTRIES / max(position.extent.example, heuristics.LEAST_PLANNED_EXTENT)
-        pattern = Operand("neighbours", _FLOAT64, shape, format, Structure(density), False)
-        pattern = self.made.setdefault(Wanted("pairs", self.numbers[read.footprint], format), pattern)
-        return Access(pattern, own), position, Access(rows, (position, *read.channels))
