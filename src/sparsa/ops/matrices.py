@@ -242,8 +242,7 @@ def trace(
     >>> sa.trace(sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr"))
     np.float64(4.0)
     """
-    result = _along_diagonal(x, offset, axis1, axis2, True, optional_dtype(dtype))
-    return result[()] if type(result) is np.ndarray else result
+    return _along_diagonal(x, offset, axis1, axis2, True, optional_dtype(dtype))
 
 
 def _along_diagonal(x: Any, offset: Any, axis1: Any, axis2: Any, is_summed: bool, dtype: Any) -> Any:
