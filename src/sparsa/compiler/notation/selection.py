@@ -33,7 +33,7 @@ class Selection(NamedTuple):
     """The entries of `value` at which the `condition` holds, and of those the `k` largest in each row.
 
     A row is what the result's last level holds under one parent. Of equal values the first wins, and NaN is largest.
-    If it `takes_absent` entries, they compete as zeros, and there is no condition.
+    If it `takes_absent` entries, they compete as zeros, and so do those that fail the condition.
     """
 
     value: Expression

@@ -6,20 +6,23 @@ import functools
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from sparsa.compiler.formats.format import Format, is_plain, may_repeat
-from sparsa.compiler.graph.format_changes import Convert
+from sparsa.compiler.formats.format import Format, is_plain, may_repeat, parts_of
+from sparsa.compiler.graph.format_changes import Convert, storage_order
 from sparsa.compiler.graph.keeping import Keep, following, maker_of
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.notation.expressions import (
     Access,
     Expression,
+    Index,
+    On,
     Operand,
     apply,
+    map_children,
     outer_reductions,
     sparse_accesses,
     substitute,
 )
-from sparsa.compiler.notation.presence import masked, presence, requires
+from sparsa.compiler.notation.presence import ALWAYS, masked, presence, requires
 from sparsa.compiler.notation.selection import Selection
 
 
@@ -37,7 +40,7 @@ def fuse_selections(graph: Graph, kept: Collection[Operand], is_manageable: Call
 def _private_maker(graph: Graph, node: Keep, access: Access, kept: Collection[Operand]) -> Compute | None:
     """The computation of an operand that the node reads at each of its entries, if nothing else needs that."""
     maker, nodes = maker_of(graph.nodes, access.operand), graph.nodes
-    if maker is None or maker.schedule is not None or access.subscripts != node.target.subscripts:
+    if maker is None or maker.schedule is not None or access.is_scatter or set(access.indices) != set(node.indices):
         return None
     format, between = maker.result.format, nodes[nodes.index(maker) + 1 : nodes.index(node)]
     if not (isinstance(format, Format) and is_plain(format) and format.levels[-1].stores_coordinates):
@@ -61,25 +64,39 @@ def _absorbed(
         index for axis in maker.orders[0] if (index := maker.indices[axis.base.dimension]) not in maker.target.indices
     ]
     has_reduction = bool(outer_reductions(maker.value))
-    if made.k is not None or own.takes_absent or not all(axis.is_plain for axis in maker.orders[0]):
+    if made.k is not None or not all(axis.is_plain for axis in maker.orders[0]):
         return None
     if has_reduction and not (maker.assembles and summed and maker.orders[0][-1].base.dimension < len(node.indices)):
         return None
     if (has_reduction or made.condition is not None) and not requires(presence(node.value), access):
         return None
 
-    renamed = dict(zip(maker.target.indices, node.target.indices))
+    renamed = dict(zip(maker.target.indices, access.indices))
     element = substitute(masked(maker.source, made.value) if maker.source else made.value, renamed)
     conditions = [substitute(made.condition, renamed)] if made.condition else []
     conditions += [substitute(own.condition, {access: element})] if own.condition else []
     condition = functools.reduce(functools.partial(apply, "logical_and"), conditions) if conditions else None
-    value = Selection(substitute(own.value, {access: element}), condition, own.k).expression
-    if not is_manageable(value):
+    value = own._replace(value=substitute(own.value, {access: element}), condition=condition).expression
+    if not is_manageable(value := _without_idle_masks(value)):
         return None
 
     place, indices = graph.nodes.index(node), (*node.indices, *summed)
     graph.nodes, later = graph.nodes[:place], graph.nodes[place + 1 :]
     value, axes = following(graph, value, indices, (*outer, *summed, last))
-    graph.nodes += [fused := replace(node, value=value, indices=indices, orders=(axes,)), *later]
+    skips_rows = any(_skips_rows(read, outer) for read in sparse_accesses(value))
+    fused = None if own.takes_absent and skips_rows else replace(node, value=value, indices=indices, orders=(axes,))
+    graph.nodes += [fused or node, *later]
     graph.drop_dead_nodes()
     return fused
+
+
+def _skips_rows(access: Access, outer: Collection[Index]) -> bool:
+    levels = zip(storage_order(access), parts_of(access.operand.format)[0].levels)
+    return any(level.stores_coordinates for index, level in levels if index in outer)
+
+
+def _without_idle_masks(expression: Expression) -> Expression:
+    """A mask that names a reduction always holds, and would repeat all of it."""
+    if isinstance(expression, On) and presence(expression.mask) == ALWAYS:
+        return masked(ALWAYS, _without_idle_masks(expression.value))
+    return map_children(expression, _without_idle_masks)

@@ -6,8 +6,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from sparsa import heuristics
-from sparsa.compiler.loop.loop_expressions import ONE, TRUE, Constant, Expression, as_index, cast, minimum, offset
-from sparsa.compiler.loop.types import arithmetic_type, type_of
+from sparsa.compiler.loop.loop_expressions import (
+    ONE,
+    TRUE,
+    Constant,
+    Expression,
+    as_index,
+    cast,
+    minimum,
+    offset,
+    reinterpret,
+)
+from sparsa.compiler.loop.types import FLOAT64, INDEX, arithmetic_type, type_of
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.iterate.cursors import Cursors
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
@@ -25,14 +35,13 @@ class _Selecting(Counting):
     has_totals = True
 
     def _row(self, point: Point) -> None:
-        with self.builder.when(self._may_keep):
+        with self.builder.when(self._may_keep()):
             if self._workspace:
                 self._sum_row(self._workspace, point)
             self._select(point)
 
-    @property
     def _may_keep(self) -> Expression:
-        return self.selected(ONE) > 0
+        raise NotImplementedError
 
     def _select(self, point: Point) -> None:
         raise NotImplementedError
@@ -71,26 +80,47 @@ class _Selecting(Counting):
 
 
 class CountingSelected(_Selecting):
-    """Each task asks for room for one more entry, since filling writes an entry before it knows whether to keep it."""
+    """Each task asks for room for one more entry, since filling writes an entry before it knows whether to keep it.
+
+    It also sums the values. Were they unused, a condition might fuse their last product, and round unlike in filling.
+    """
 
     @contextmanager
     def _in_task(self, point: Point) -> Iterator[Point]:
+        self._sum = self.builder.variable(Constant(FLOAT64, 0), "sum")
         with super()._in_task(point) as start:
             yield start
         self._append(self.last, as_index(0))
+        self.ledger.write(self.task, self.ledger.least, reinterpret(self._sum, INDEX))
 
-    @property
     def _may_keep(self) -> Expression:
         return self.frame.status.ok
 
     def _select(self, point: Point) -> None:
         builder, counter, found = self.builder, self.counters[self.last], self.builder.variable(0, "found")
-        self._candidates(point, lambda _, value, is_kept: builder.assign(found, found + as_index(is_kept)))
+
+        def note(coordinate: Expression, value: Expression, is_kept: Expression) -> None:
+            builder.assign(found, found + as_index(is_kept))
+            if value.type.kind == "float":
+                builder.assign(self._sum, self._sum + cast(value, FLOAT64))
+
+        self._candidates(point, note)
         builder.assign(counter, counter + self.selected(found))
         self.fail_if_too_large(counter)
 
 
 class FillingSelected(_Selecting, Filling):
+    """A task stays within its room, even if another thread has changed the values since they were counted."""
+
+    @contextmanager
+    def _in_task(self, point: Point) -> Iterator[Point]:
+        self._end = self._first(self.last) + self.ledger.read(self.task, self.ledger.counts[self.last])
+        with super()._in_task(point) as start:
+            yield start
+
+    def _may_keep(self) -> Expression:
+        return (self.counters[self.last] < self._end) & (self.selected(ONE) > 0)
+
     def _select(self, point: Point) -> None:
         assert self.selection is not None
         builder, counter, coordinates = self.builder, self.counters[self.last], self._views[self.last].coordinates
@@ -98,12 +128,14 @@ class FillingSelected(_Selecting, Filling):
 
         def append(coordinate: Expression, value: Expression, is_kept: Expression) -> None:
             """With no branch, which a condition on values would often mispredict."""
-            builder.store(coordinates, counter, cast(coordinate, coordinates.type.element))
-            builder.store(self._data, counter, cast(value, self._data.type.element))
+            position = builder.let(minimum(counter, self._end - 1), "position")
+            builder.store(coordinates, position, cast(coordinate, coordinates.type.element))
+            builder.store(self._data, position, cast(value, self._data.type.element))
             builder.assign(counter, counter + as_index(is_kept))
 
         def keep_largest(kind: type[Largest]) -> None:
-            largest = kind(self.frame, offset(coordinates, counter), offset(self._data, counter), k)
+            limit = builder.let(minimum(k, self._end - counter), "limit")
+            largest = kind(self.frame, offset(coordinates, counter), offset(self._data, counter), limit)
             if takes_absent:
                 self._with_absent(point, largest)
             else:
@@ -112,6 +144,7 @@ class FillingSelected(_Selecting, Filling):
 
         if self.selection.k is None:
             self._candidates(point, append, in_order=True)
+            builder.assign(counter, minimum(counter, self._end))
         else:
             k = self.frame.size(self.selection.k)
             builder.branch(2 * k <= heuristics.SHORTLIST, lambda: keep_largest(Shortlist), lambda: keep_largest(Heap))
@@ -129,8 +162,9 @@ class FillingSelected(_Selecting, Filling):
             builder.assign(reached, stop + 1)
 
         def offer(coordinate: Expression, value: Expression, is_kept: Expression) -> None:
-            offer_zeros(coordinate)
-            largest.offer(coordinate, value)
+            with builder.when(is_kept):
+                offer_zeros(coordinate)
+                largest.offer(coordinate, value)
 
-        self._candidates(point, offer)
+        self._candidates(point, offer, in_order=True)
         offer_zeros(self.extents[self.last])
