@@ -3,7 +3,7 @@
     python benchmarks/scipy_tests.py [--list] [pytest's options, such as -k matmul]
 
 Only the constructors are replaced: each lets SciPy read its arguments, and gives the result to `sa.asarray`. `--list`
-names each test that differs. The first run compiles thousands of kernels, and takes several minutes.
+names each test that differs. The first run is spent compiling, and takes about four minutes.
 """
 
 import collections
@@ -28,15 +28,22 @@ OTHER_CLASSES = re.compile(r"\[.*((dok|lil|dia|bsr|csc)_array|_matrix)")
 IN_PLACE_CALL = re.compile(r"\.(sum_duplicates|eliminate_zeros|sort_indices|prune|setdiag|resize)\(")
 IN_PLACE_ERROR = re.compile("pattern(, which)? is fixed|pattern never changes|has no setter|destination is read-only")
 PASSED, LEFT_OUT = "pass", ("change a pattern in place", "are skipped by SciPy", "make no tensor")
-# The kinds of difference in docs/scipy.md. The first whose text occurs in the error is the test's.
+# The kinds of difference in docs/scipy.md. A test is of the first that occurs in its name or its error.
 DIFFERENCES = {
-    "long double": "float128|complex256",
-    "SciPy's private names": r"no attribute '_|_block_diag",
-    "the wording of an error": "Regex pattern did not match",
-    "a dense result": r"'numpy\.\w+' object has no attribute '(toarray|format|nnz)'",
-    "a sparse result": "never made dense",
-    "no error": "DID NOT RAISE|not raised",
-    "the order of complex numbers": "not defined for .*complex|complex.* no order",
+    "long double": "float128|complex256|test_mean_dtype",
+    "SciPy's private names": "no attribute '_",
+    "SciPy's classes": r"test_tensordot\[|container_type|test_(solve|inv|expm|small_multiplication):|make a Tensor|"
+    r"indexing_(randomized|broadcast)|multiply_broadcast:|format_conversions|ACTUAL: Format",
+    "printing": "test_repr|test_str",
+    "errors": "Regex pattern did not match|test_neg:|different_shapes",
+    "no error": "DID NOT RAISE",
+    "dense results": r"'numpy\.ndarray' object has no attribute",
+    "division": "elementwise_divide",
+    "sparse results": "never made dense",
+    "scalars": r"test_(empty_arithmetic|matmul)\[",
+    "storage": "idx_dtype|reshape|duplicates",
+    "rounding": "test_pow:|test_ufuncs|ufunc_overrides",
+    "complex comparisons": "not defined for complex",
     "other": "",
 }
 
@@ -90,7 +97,7 @@ class Shim:
         text = " ".join(f"{type(error).__name__}: {error}".split())
         if IN_PLACE_ERROR.search(text):
             return LEFT_OUT[0], ""
-        return next(kind for kind, sign in DIFFERENCES.items() if re.search(sign, text)), text
+        return next(kind for kind, sign in DIFFERENCES.items() if re.search(sign, f"{item.name}: {text}")), text
 
 
 class Unmade:
