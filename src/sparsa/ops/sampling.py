@@ -15,6 +15,7 @@ from sparsa.compiler.notation.presence import both, masked, presence
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError
 from sparsa.ops.elementwise import Element
+from sparsa.ops.stencils import sampled
 from sparsa.tracing.terms import Term, apply_terms, typed
 from sparsa.tracing.trace import Trace, broadcast
 from sparsa.tracing.tracer import Tracer
@@ -90,6 +91,9 @@ def _on(trace: Trace, steps: _Steps, last: int, *arguments: Tracer) -> Tracer:
         stored = store(
             trace.graph, Reduce(stored.monoid, stored.indices, _spread(stored.body, indices)), is_sparse=True
         )
+    for number, (argument, term) in enumerate(zip(arguments, terms)):
+        if argument.is_sparse and (element := sampled(trace.graph, term.expression, stored)) != term.expression:
+            terms[number] = typed(element, term.kind is None)
     values: dict[int, Term] = dict(enumerate(terms))
     operations = dict.fromkeys(values, 0)
     for number, (name, operands) in enumerate(steps, 1):
