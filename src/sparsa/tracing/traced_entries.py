@@ -192,7 +192,7 @@ def converted(trace: Trace, format: Any, fill: bool, x: TensorTracer) -> Tracer:
     if not x.is_sparse:
         raise SparsaValueError(
             "under a trace, a dense value cannot become sparse, since its pattern would depend on its values; "
-            "use sa.on with a sparse tensor that has the pattern"
+            "use sa.keep(x, x != 0), or sa.on with a sparse tensor that has the pattern"
         )
     if (wanted := conversion_target(public_format(x.operand), wanted, fill)) == public_format(x.operand):
         return x
