@@ -43,14 +43,10 @@ class WholeReadError(SparsaTypeError):
     """A table whose gradient was wanted by rows is also read whole."""
 
     def __init__(self, table: Operand, in_scan: bool = False) -> None:
-        cause = (
-            "is read inside sa.scan, while_loop or cond, where its gradient is dense"
-            if in_scan
-            else "is also read whole"
-        )
-        cure = (
-            "look its rows up before the scan, loop or branch" if in_scan else "use sa.stop_gradient on the other use"
-        )
+        cause, cure = "is also read whole", "use sa.stop_gradient on the other use"
+        if in_scan:
+            cause = "is read inside sa.scan, while_loop or cond, where its gradient is dense"
+            cure = "look its rows up before the scan, loop or branch"
         super().__init__(
             f"sparse=True needs a table that is only read by rows, through ids or a sparse matrix, and {table.name} "
             f"{cause}. Drop sparse=True, or {cure}."
