@@ -30,6 +30,18 @@ def solve():
             sparsa=lambda A=sa.asarray(S), b=b, method=method: sa.solve(A, b, method, rtol=1e-8),  # noqa: B008
             scipy=lambda S=S, b=b, method=method: getattr(sla, method)(S, b, rtol=1e-8),
         )
+    L, shifted = sp.csr_array(sp.tril(S)), sp.csr_array(S + 0.1 * sp.eye_array(len(b)))
+    compare(
+        "gmres(20) on that grid, shifted",
+        rounds=5,
+        sparsa=lambda A=sa.asarray(shifted): sa.solve(A, b, "gmres", rtol=1e-8, restart=20),  # noqa: B008
+        scipy=lambda: sla.gmres(shifted, b, rtol=1e-8),
+    )
+    compare(
+        "its lower triangle",
+        sparsa=lambda A=sa.asarray(L): sa.solve_triangular(A, b),  # noqa: B008
+        scipy=lambda: sla.spsolve_triangular(L, b),
+    )
 
 
 def torch():

@@ -19,21 +19,28 @@ from sparsa.transforms.while_loop import repeat_until
 
 Map = Callable[[Any], Any]
 _LEAST_COSINE = 0.1  # the published 0.7 triples the iterations on a large Laplacian
-_MOST_CG_GROWTH = 1e8  # on a definite matrix, it is at most the root of the condition number
+# A residual that has grown by the reciprocal of the precision leaves no digit of the solution. Lesser spikes pass, but
+# soon: in conjugate gradients, one of a million takes a condition number of its square.
+_LONGEST_SPIKE, _MOST_LASTING_GROWTH = 1000, 1e6
 
 
 class Iteration(NamedTuple):
-    """`A` and `M` multiply. A column goes on while its squared residual lies between its `goal` and its `ceiling`."""
+    """`A` and `M` multiply. `goal` and `start` are squared norms of residuals, for each column."""
 
     A: Map
     M: Map
     goal: Any
-    ceiling: Any
+    start: Any
     limit: Any
     restart: int
 
-    def goes_on(self, squared: Any) -> Any:
-        return (squared > self.goal) & (squared < self.ceiling)
+    def ceiling(self, count: Any) -> Any:
+        """The squared norm at which a column has diverged."""
+        most = self.start / float(np.finfo(self.start.dtype).eps) ** 2
+        return where(count < _LONGEST_SPIKE, most, self.start * _MOST_LASTING_GROWTH**2)
+
+    def goes_on(self, squared: Any, count: Any) -> Any:
+        return (squared > self.goal) & (squared < self.ceiling(count))
 
     def is_over(self, is_active: Any, count: Any) -> Any:
         return is_none_of(is_active) | (count >= self.limit)
@@ -69,11 +76,11 @@ def conjugate_gradients(run: Iteration, x: Any, r: Any, count: Any) -> list[Any]
         alpha = _ratio(rho, _dot(p, q), is_active)
         x, r = x + alpha * p, r - alpha * q
         z = run.M(r)
-        next_rho, is_active = _dot(r, z), (alpha != 0) & run.goes_on(squared_norms(r))
+        next_rho, is_active = _dot(r, z), (alpha != 0) & run.goes_on(squared_norms(r), count)
         p = z + _ratio(next_rho, rho, is_active) * p
         return run.is_over(is_active, count + 1), x, count + 1, r, p, next_rho, is_active
 
-    z, is_active = run.M(r), run.goes_on(squared_norms(r))
+    z, is_active = run.M(r), run.goes_on(squared_norms(r), count)
     return repeat_until(step, run.is_over(is_active, count), x, count, r, z, _dot(r, z), is_active)[:2]
 
 
@@ -93,11 +100,11 @@ def stabilized_biconjugate_gradients(run: Iteration, x: Any, r: Any, count: Any)
         t = run.A(z)
         omega = _smoothing(_dot(t, s), squared_norms(t), squared_norms(s), alpha != 0)
         x, r = x + alpha * y + omega * z, s - omega * t
-        next_rho, is_active = _dot(shadow, r), (omega != 0) & run.goes_on(squared_norms(r))
+        next_rho, is_active = _dot(shadow, r), (omega != 0) & run.goes_on(squared_norms(r), count)
         p = r + _ratio(next_rho, rho, is_active) * _ratio(alpha, omega, is_active) * (p - omega * v)
         return run.is_over(is_active, count + 1), x, count + 1, r, p, next_rho, is_active
 
-    is_active = run.goes_on(squared_norms(r))
+    is_active = run.goes_on(squared_norms(r), count)
     return repeat_until(step, run.is_over(is_active, count), x, count, r, r, _dot(shadow, r), is_active)[:2]
 
 
@@ -138,27 +145,26 @@ def generalized_minimal_residuals(run: Iteration, x: Any, r: Any, count: Any) ->
         cosine, sine = _ratio(diagonal, pivot, is_active), _ratio(below, pivot, is_active)
         row, column = _conj(cosine) * q + sine * beyond, _ratio(here - times(T, times(Q, h)), pivot, is_active)
         y, q = y + column * row[0] * size, cosine * beyond - sine * q
-        Q, T, is_active = Q + here[:, None] * row, T + column[:, None] * here, run.goes_on(abs(q[0] * size) ** 2)
+        Q, T, is_active = Q + here[:, None] * row, T + column[:, None] * here, run.goes_on(abs(q[0] * size) ** 2, count)
         is_over = run.is_over(is_active, count + 1) | (k + 1 == length)
         return is_over, y, V, count + 1, k + 1, w * _ratio(1, below, is_active), Q, q, T, is_active
 
     y, V, square = (full((length, *shape), 0, r.dtype) for shape in (columns, r.shape, (length, *columns)))
-    is_active = run.goes_on(size**2)
+    is_active = run.goes_on(size**2, count)
     first = full((), 0, np.int64), r * _ratio(1, size, is_active), square, y + (places == 0), square, is_active
     y, V, count = repeat_until(step, run.is_over(is_active, count), y, V, count, *first)[:3]
     return [x + run.M(times(V, y, "i")), count]
 
 
 class Method(NamedTuple):
-    """It diverges if a residual grows `most_growth` times. A round makes progress if it leaves less than this share."""
+    """A round of it makes progress if it leaves less than this share of the least residual so far."""
 
     iterate: Callable[[Iteration, Any, Any, Any], list[Any]]
-    most_growth: float = np.inf
     least_progress: float = 0.9
 
 
 METHODS = {
-    "cg": Method(conjugate_gradients, most_growth=_MOST_CG_GROWTH),
+    "cg": Method(conjugate_gradients),
     "bicgstab": Method(stabilized_biconjugate_gradients),
     "gmres": Method(generalized_minimal_residuals, least_progress=0.9999),  # its rounds are short
 }

@@ -252,7 +252,7 @@ def _solved(trace: Trace, system: _System, b: Any, x0: Any = None, atol: Any = 0
     b = b / scale
     size = sqrt(squared_norms(b))
     goal = maximum(rtol * size, atol / scale).astype(real.dtype)
-    times, growth = functools.partial(_times, system.A), min(method.most_growth, 1 / float(real.eps))
+    times = functools.partial(_times, system.A)
     precondition = (lambda v: v) if system.M is None else functools.partial(_times, system.M)
 
     def residual_at(x: Any) -> Any:
@@ -262,10 +262,9 @@ def _solved(trace: Trace, system: _System, b: Any, x0: Any = None, atol: Any = 0
     def restart(x: Any, r: Any, best: Any, count: Any, idle: Any) -> tuple[Any, ...]:
         before = sqrt(squared_norms(r))
         # Aiming lower than the goal leaves room for the recurrence's residual to drift from the true one.
-        aim, ceiling = maximum(0.8 * goal, real.eps * before), growth * maximum(before, size)
-        x, count = method.iterate(
-            Iteration(times, precondition, aim**2, ceiling**2, limit, system.restart), x, r, count
-        )
+        aim = maximum(0.8 * goal, real.eps * before)
+        run = Iteration(times, precondition, aim**2, maximum(before, size) ** 2, limit, system.restart)
+        x, count = method.iterate(run, x, r, count)
         r = residual_at(x)
         residual, needed = sqrt(squared_norms(r)), goal
         if system.allows_rounding:
@@ -273,7 +272,7 @@ def _solved(trace: Trace, system: _System, b: Any, x0: Any = None, atol: Any = 0
             needed = maximum(goal, minimum(rounding, _WORST_ROUNDING * size))
         is_open = ~(residual <= needed) | ~isfinite(residual)
         idle = where(is_none_of(is_open & (residual < method.least_progress * best)), idle + 1, 0)
-        is_done, is_bounded = is_none_of(is_open), is_none_of(is_open & ~(residual < 0.1 * ceiling))
+        is_done, is_bounded = is_none_of(is_open), is_none_of(is_open & ~(residual**2 < 0.01 * run.ceiling(count)))
         gives_up = ~is_done & ((count >= limit) | (idle >= _MOST_IDLE_ROUNDS) | ~is_bounded)
         norms = [_worst(where(is_open, norm / size, 0)) for norm in (residual, needed)]
         return is_done | _asserted(gives_up, (count, limit), norms), x, r, minimum(residual, best), count, idle

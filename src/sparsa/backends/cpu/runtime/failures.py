@@ -83,7 +83,7 @@ def _not_converged(iterations: int, limit: int, residual_bits: int, goal_bits: i
     elif iterations >= limit:
         cause, advice = "reached maxiter", "Raise maxiter"
     else:
-        cause, advice = "stalled", "Loosen rtol, use float64, raise GMRES's restart"
+        cause, advice = "stalled", "Loosen rtol, use float64, raise restart for GMRES"
     return ConvergenceError(
         f"solve did not converge: it {cause} after {iterations} iterations, with a relative residual of "
         f'{residual:.3g} where {goal:.3g} is needed. {advice} or give a preconditioner, such as M="jacobi". '
