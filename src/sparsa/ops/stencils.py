@@ -8,9 +8,9 @@ gives the operand's position for each cell and each place of the window, and its
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -189,6 +189,17 @@ def _without_sums(expression: Expression) -> Expression:
     return map_children(expression, _without_sums)
 
 
+class _Context(NamedTuple):
+    """Where a part of an expression stands. `driven` has the element of each access that drives a sum around it."""
+
+    scope: frozenset[Index]
+    needs: Presence  # what must hold for the part to matter
+    driven: Mapping[Access, Expression]
+
+    def within(self, *formulas: Presence) -> _Context:
+        return self._replace(needs=both(self.needs, *formulas))
+
+
 class _Stencil:
     """An expression over the cells of one grid."""
 
@@ -355,61 +366,62 @@ class _Stencil:
 
     def value(self, expression: Expression, summed: Sequence[Index] = ()) -> Expression:
         """At a cell, where what is absent reads as zero."""
-        return self._value(expression, {*self.free, *summed}, ALWAYS, {})
+        return self._value(expression, _Context(frozenset({*self.free, *summed}), ALWAYS, {}))
 
-    def _value(
-        self, expression: Expression, scope: set[Index], within: Presence, driven: dict[Access, Expression]
-    ) -> Expression:
-        """It matters only where `within` holds. `driven` has the element of each access that drives a sum around it."""
+    def _is_on_grid(self, expression: Expression) -> bool:
+        return not set(accesses(expression)).isdisjoint(self.atoms)
 
-        def where(formula: Presence, value: Expression) -> Expression:
-            flag = self._flag(formula, scope, driven)
-            return value if flag == _TRUE else apply("where", flag, value, Number(value.dtype, 0))
-
+    def _value(self, expression: Expression, context: _Context) -> Expression:
         if isinstance(expression, Index):
             return self.cells.coordinate(expression) if expression in self.grid else expression
         if isinstance(expression, Access):
-            if expression in driven:
-                element = driven[expression]
-            elif expression in self.atoms:
-                element = self.cells.element(self.reads[expression])
-            else:
-                element = map_children(expression, lambda child: self._value(child, scope, ALWAYS, driven))
-            # No gradient may reach a factor of an absent product, whatever the derivatives on the way are.
-            is_safe = element.dtype.kind != "f" or sparse_accesses(element) or holds(within, expression.__eq__)
-            return element if is_safe or isinstance(element, Number) else where(within, element)
-        if not set(accesses(expression)) & set(self.atoms):
-            if isinstance(expression, Reduce) or sparse_accesses(expression):
-                within = ALWAYS
-        elif isinstance(expression, Reduce):
-            if (product := _with_factors_outside(expression)) == expression:
-                return self._sum(expression, scope, driven)
-            expression = product
-        if isinstance(expression, On) and set(accesses(expression.mask)) & set(self.atoms):
-            inner = self._value(expression.value, scope, both(within, self._presence(expression)), driven)
-            is_same = self._presence(expression) == self._presence(expression.value)
-            return inner if is_same else where(self._presence(expression), inner)
-        if not (isinstance(expression, Apply) and expression.function.absence in ("any", "first")):
-            value = map_children(expression, lambda child: self._value(child, scope, within, driven))
-            is_one = isinstance(value, Cast) and value.value == Number(value.value.dtype, 1)
-            return Number(value.dtype, 1) if is_one else value
-        formula = self._presence(expression)
-        value = map_children(expression, lambda child: self._value(child, scope, both(within, formula), driven))
-        assert isinstance(value, Apply)
-        if value.function.name == "multiply":
-            if (one := Number(value.dtype, 1)) in value.operands:  # as from a mask with no values
-                return value.operands[value.operands[0] == one]
-            if any(isinstance(factor, Number) and np.isfinite(factor.value) for factor in value.operands):
-                return value
-        return where(formula, value)
+            return self._element(expression, context)
+        if isinstance(expression, Reduce) and self._is_on_grid(expression):
+            product = _with_factors_outside(expression)
+            return self._sum(expression, context) if product == expression else self._product(product, context)
+        if isinstance(expression, On) and self._is_on_grid(expression.mask):
+            if (formula := self._presence(expression)) == self._presence(expression.value):
+                return self._value(expression.value, context)
+            return self._where(formula, self._value(expression.value, context.within(formula)), context)
+        if len(factors_of(expression)) > 1 and self._is_on_grid(expression):
+            return self._product(expression, context)
+        if isinstance(expression, Apply) and expression.function.absence in ("any", "first"):
+            inner = context.within(formula := self._presence(expression))
+            return self._where(formula, map_children(expression, lambda child: self._value(child, inner)), context)
+        return map_children(expression, lambda child: self._value(child, context))
 
-    def _sum(self, reduction: Reduce, scope: set[Index], driven: dict[Access, Expression]) -> Expression:
+    def _element(self, access: Access, context: _Context) -> Expression:
+        """Zero beside an absent factor, so that no gradient reaches it there, whatever the derivatives on the way."""
+        if access in context.driven:
+            element = context.driven[access]
+        elif access in self.atoms:
+            element = self.cells.element(self.reads[access])
+        else:
+            inner = context._replace(needs=ALWAYS)
+            element = map_children(access, lambda subscript: self._value(subscript, inner))
+        if access.dtype.kind != "f" or not access.operand.has_values or sparse_accesses(element):
+            return element
+        return self._where(context.needs, element, context, [access] if access in self.atoms else [])
+
+    def _product(self, product: Expression, context: _Context) -> Expression:
+        """An absent factor makes it zero, even if another is not finite."""
+        factors, values = factors_of(product), list[Expression]()
+        formulas = [*map(self._presence, factors)]
+        for number, factor in enumerate(factors):
+            if not (_is_ones(factor) and self._is_on_grid(factor)):
+                values.append(self._value(factor, context.within(*formulas[:number], *formulas[number + 1 :])))
+        value = product_of(values) if values else Number(product.dtype, 1)
+        varying = [own for own in values if not (isinstance(own, Number) and np.isfinite(own.value))]
+        are_ones = (own for own, factor in zip(formulas, factors) if _is_ones(factor))
+        return self._where(both(*(formulas if len(varying) > 1 else are_ones)), value, context)
+
+    def _sum(self, reduction: Reduce, context: _Context) -> Expression:
         """With channels, it runs over the pairs of neighbours, a place of the window at a time."""
-        scope = {*scope, *reduction.indices}
-        if driven or (driver := self._driver(reduction)) is None:
-            return replace(reduction, body=self._value(reduction.body, scope, ALWAYS, driven))
+        context = _Context(context.scope.union(reduction.indices), ALWAYS, context.driven)
+        if context.driven or (driver := self._driver(reduction)) is None:
+            return replace(reduction, body=self._value(reduction.body, context))
         pair, position, element = self.cells.pairs(read := self.reads[driver])
-        body = self._value(reduction.body, scope, ALWAYS, {driver: element})
+        body = self._value(reduction.body, context._replace(driven={driver: element}))
         indices = position, *reduction.indices
         own = tuple(index for index in free_indices(self.cells.cell, body) if index not in indices)
 
@@ -427,20 +439,36 @@ class _Stencil:
         set_outputs(ragged, [total_in(ragged, rows)])
         return Access(add_cond(graph, are_full, [full, ragged])[0], own)
 
-    def _flag(self, formula: Presence, scope: set[Index], driven: dict[Access, Expression]) -> Expression:
-        """Whether the formula holds at a cell."""
+    def _where(
+        self, formula: Presence, value: Expression, context: _Context, present: Sequence[Access] = ()
+    ) -> Expression:
+        flag = self._flag(formula, context.scope, [*present, *context.driven])
+        return value if flag == _TRUE else apply("where", flag, value, Number(value.dtype, 0))
+
+    def _flag(self, formula: Presence, scope: frozenset[Index], present: Sequence[Access]) -> Expression:
+        """Whether the formula holds at a cell, given that some accesses are present."""
 
         def is_known(atom: Access) -> bool:
-            is_summed = not set(self.reads[atom].window) & scope
-            return atom in driven or (is_summed and self._is_implied(atom))
+            read = self.reads[atom]
+            is_implied = scope.isdisjoint(read.window) and self._is_implied(atom)
+            return is_implied or any(self.reads[other].footprint == read.footprint for other in present)
 
         if holds(formula, is_known):
             return _TRUE
         if isinstance(formula, Access):
             return self.cells.is_present(self.reads[formula], scope)
-        flags = dict.fromkeys(self._flag(term, scope, driven) for term in formula.terms)
+        flags: dict[Expression, None] = {}
+        for term in sorted(formula.terms, key=lambda term: not isinstance(term, Access)):
+            flags[self._flag(term, scope, present)] = None
+            present = [*present, term] if isinstance(formula, Both) and isinstance(term, Access) else present
         name = "logical_and" if isinstance(formula, Both) else "logical_or"
         return functools.reduce(functools.partial(apply, name), (flag for flag in flags if flag != _TRUE))
+
+
+def _is_ones(factor: Expression) -> bool:
+    if isinstance(factor, Cast):
+        return _is_ones(factor.value)
+    return isinstance(factor, Access) and not factor.operand.has_values
 
 
 def _without_reductions(expression: Expression) -> Expression:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -212,9 +212,9 @@ class Cells:
     def _count(self, read: Read) -> Size:
         return position_count(self.graph, read.access.operand)
 
-    def is_present(self, read: Read, scope: set[Index]) -> Expression:
+    def is_present(self, read: Read, scope: Collection[Index]) -> Expression:
         """At this place of its window; or outside the sum over that, at any."""
-        if set(read.window) <= scope:
+        if set(read.window) <= set(scope):
             return apply("less", self._position(read), Extent(self._count(read)))
         return self._array(Wanted("reached", self.numbers[read.footprint]), _BOOL)
 
@@ -249,7 +249,7 @@ class Cells:
                 Access(self.rows(read), (self.cell, *read.channels)) if operand.has_values else Number(operand.dtype, 1)
             )
         if not operand.has_values:
-            return cast(self.is_present(read, set(read.window)), operand.dtype)
+            return cast(self.is_present(read, read.window), operand.dtype)
         if (key := ("padded rows", rows := self.rows(read))) not in graph.known:
             zeros = define(graph, indices_for([constant_size(1), *rows.shape[1:]]), Number(rows.dtype, 0))
             graph.known[key] = concatenated(graph, [rows, zeros])
