@@ -166,6 +166,7 @@ def test_a_stored_reduction_of_an_empty_row_is_initial_or_zero():
         assert_matches(getattr(sa, name)(tensor, 1, stored=True), [value, type(value)(0)])
     assert_matches(sa.prod(tensor, 1, stored=True, initial=2), [12.0, 2])
     assert_matches(sa.min(tensor, 1, stored=True, initial=np.inf), [2, np.inf])
+    assert_matches(sa.min(tensor.astype("i2"), 1, stored=True, initial=np.inf), np.int16([2, 2**15 - 1]))
     assert_matches(sa.jit(lambda x: sa.argmax(x, 1, stored=True, initial=-1))(tensor), [2, -1])
 
 

@@ -74,6 +74,15 @@ def test_sets_of_bits(name, function):
     assert_matches(sa.matmul(tensor.pattern, bits, semiring=f"{name}_second"), expected)
 
 
+def test_a_single_element_that_is_broadcast_can_be_absent():
+    for value, expected in (0, np.inf), (2, 3.0):
+        assert_matches(sa.einsum("ij,ij->i", csr([[value]]), np.ones((2, 2)), semiring="min_plus"), [expected] * 2)
+
+
+def test_sums_of_bytes_are_exact():
+    assert_matches(sa.matmul(np.int8([[100]]), np.int8([[100]]), semiring="max_plus"), np.int32([[200]]))
+
+
 def test_each_repeat_is_a_term():
     tensor = sa.from_coo([[0, 0, 1], [1, 1, 0]], [5.0, 3.0, 1.0], shape=(2, 2), duplicates="keep")
     assert_matches(sa.matmul(tensor, np.array([10.0, 20]), semiring="min_plus"), [23.0, 11])

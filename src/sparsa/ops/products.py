@@ -16,6 +16,7 @@ from sparsa.compiler.notation.promotion import is_byte, promote
 from sparsa.dispatch.destinations import call_into
 from sparsa.dispatch.dispatcher import LOWER_PRECISION, call
 from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.ops.sampling import with_presence
 from sparsa.ops.semirings import Arithmetic, Semiring, checked_semiring
 from sparsa.tracing.terms import Term, kinds_of, typed
 from sparsa.tracing.trace import Trace
@@ -216,6 +217,10 @@ def _contract(
         value = total(summed, product_of([term.as_type(dtype) for term in terms]))
         term = typed(value, all(term.kind is None for term in terms) and not summed)
     else:
+        terms = [
+            with_presence(trace, operand, term, [indices[label] for label in dict.fromkeys(own)])
+            for operand, term, own in zip(operands, terms, labels)
+        ]
         arithmetic = Arithmetic(trace.graph, semiring)
         term = arithmetic.total(summed, functools.reduce(arithmetic.multiply, terms))
         term = arithmetic.dense(term) if wanted and is_dense(wanted) else term

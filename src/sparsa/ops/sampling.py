@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from sparsa import heuristics
 from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.graph.graph_builder import store
-from sparsa.compiler.notation.expressions import Expression, Index, Reduce, apply, product_of
+from sparsa.compiler.notation.expressions import Index, Reduce, apply, cast, product_of
 from sparsa.compiler.notation.presence import both, masked, presence
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError
@@ -78,19 +79,19 @@ def on(tensor: TensorLike, function: Callable[..., TensorLike], *operands: Tenso
     return call(_on, (tuple(steps), last), arguments)
 
 
-def _spread(value: Expression, indices: Sequence[Index]) -> Expression:
-    """A one wherever the value is present, which varies with all these indices."""
-    return masked(presence(value), product_of([apply("equal", index, index) for index in indices]))
+def with_presence(trace: Trace, tensor: Tracer, element: Term, indices: Sequence[Index]) -> Term:
+    """A broadcast element that can still be absent, even if it is the tensor's only one and so was read as a sum."""
+    value = element.expression
+    if not (tensor.is_sparse and isinstance(value, Reduce)):
+        return element
+    ones = product_of([cast(apply("equal", index, index), value.dtype) for index in indices])
+    spread = replace(value, body=product_of([value.body, ones]))
+    return typed(store(trace.graph, spread, is_sparse=True), element.kind is None)
 
 
 def _on(trace: Trace, steps: _Steps, last: int, *arguments: Tracer) -> Tracer:
-    tensor = arguments[0]
     indices, terms = broadcast(arguments)
-    stored = terms[0].expression
-    if tensor.is_sparse and isinstance(stored, Reduce):  # its one element is stretched over the whole result
-        stored = store(
-            trace.graph, Reduce(stored.monoid, stored.indices, _spread(stored.body, indices)), is_sparse=True
-        )
+    stored = with_presence(trace, arguments[0], terms[0], indices).expression
     for number, (argument, term) in enumerate(zip(arguments, terms)):
         if argument.is_sparse and (element := sampled(trace.graph, term.expression, stored)) != term.expression:
             terms[number] = typed(element, term.kind is None)

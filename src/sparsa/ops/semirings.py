@@ -15,7 +15,7 @@ from sparsa.compiler.notation.expressions import Expression, Index, Number, Redu
 from sparsa.compiler.notation.functions import FUNCTIONS
 from sparsa.compiler.notation.monoids import MAX, MIN, MONOIDS, PRODUCT, SUM
 from sparsa.compiler.notation.presence import ALWAYS, both, either, masked, presence
-from sparsa.compiler.notation.promotion import promote, sum_dtype
+from sparsa.compiler.notation.promotion import is_byte, promote, sum_dtype
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops.elementwise import Element
 from sparsa.tracing.terms import Term, apply_terms, kinds_of, literal, typed
@@ -159,6 +159,9 @@ class Arithmetic:
         return term
 
     def multiply(self, left: Term, right: Term) -> Term:
+        if self._formula in (("add", 0, 1), ("subtract", 0, 1)) and is_byte(left.kind) and is_byte(right.kind):
+            left = typed(left.as_type(np.dtype(np.int32)))  # so that it is exact, as an ordinary product is
+
         def evaluate(formula: _Formula) -> Term:
             if isinstance(formula, int):
                 return (left, right)[formula]

@@ -33,7 +33,7 @@ from sparsa.compiler.notation.expressions import (
     substitute,
 )
 from sparsa.compiler.notation.internal_functions import SURROGATE
-from sparsa.compiler.notation.monoids import ANY, COUNT, MIN, SUM, Monoid, Reduction, Total, own_total
+from sparsa.compiler.notation.monoids import ANY, COUNT, MAX, MIN, SUM, Monoid, Reduction, Total, own_total
 from sparsa.compiler.notation.presence import ALWAYS, Presence, deciding_indices, masked, presence
 from sparsa.compiler.notation.promotion import accumulator_dtype, is_inexact
 from sparsa.compiler.notation.symbolic import evaluate_rule
@@ -57,6 +57,15 @@ def count_all(indices: Sequence[Index]) -> Expression:
 
 def without_gradient(value: Expression) -> Expression:
     return Apply(value.dtype, SURROGATE, (value, Number(value.dtype, 0)))
+
+
+def _saturated(number: Typed, dtype: DType) -> Expression:
+    """Beside integers, an infinity stands for the largest or the least."""
+    value = number(dtype)
+    for monoid, infinity in ((MIN, math.inf), (MAX, -math.inf)) if dtype.kind in "iu" else ():
+        is_infinite = apply("equal", number(_FLOAT64), Number(_FLOAT64, infinity))
+        value = apply("where", is_infinite, Number(dtype, monoid.identity(dtype)), value)
+    return value
 
 
 def _is_zero_if_empty(monoid: Monoid) -> bool:
@@ -118,7 +127,7 @@ class Groups:
             part.monoid.combine.signature(*[term(x, self.position).dtype] * 2)  # which refuses a type that it lacks
             total = self.total(reduction, part, term, x)
             if initial and is_term:
-                first = _term(part, totals, cast(initial(dtype), x.dtype), self.position)
+                first = _term(part, totals, cast(_saturated(initial, dtype), x.dtype), self.position)
                 total = apply(part.monoid.combine.name, total, first)
             totals.append(without_gradient(total) if part.cancels else total)
         value = evaluate_rule(reduction.finish, *totals, *(option(x.dtype) for option in options.values()))
