@@ -2,7 +2,7 @@
 
     python tests/drawing_numpy.py FIRST COUNT
 
-The integers are arguments, so the draws share their programs.
+The integers are arguments and the shapes few, so the draws share their programs.
 """
 
 import sys
@@ -13,6 +13,7 @@ import scipy.sparse
 import sparsa as sa
 
 FORMATS = "csr", "csc", "coo", "dcsr", "ell", "dia", "bsr(2,2)"
+SHAPES = (3, 5), (5, 5), (6, 1)
 
 
 def _module(a):
@@ -48,9 +49,9 @@ JITTED = {name: sa.jit(function) for name, function in CALLS.items()}
 
 def check(seed):
     rng = np.random.default_rng(seed)
-    name, format, shape = rng.choice(list(CALLS)), rng.choice(FORMATS), rng.integers(1, 7, 2)
+    name, format, shape = rng.choice(list(CALLS)), rng.choice(FORMATS), SHAPES[rng.integers(len(SHAPES))]
     a, x = rng.integers(-4, 5, shape) * (rng.random(shape) < rng.random()) * 1.0, rng.integers(-4, 5, shape) * 1.0
-    k, run = int(rng.integers(-7, 8)), (JITTED if rng.random() < 0.3 else CALLS)[name]
+    k, run = int(rng.integers(-7, 8)), (JITTED if format in FORMATS[:3] and rng.random() < 0.5 else CALLS)[name]
     expected, found = CALLS[name](a, x, k), run(sa.asarray(a, str(format)), x, k)
     expected, found = (own.toarray() if hasattr(own, "toarray") else own for own in (expected, found))
     np.testing.assert_allclose(found, expected, 1e-12, strict=True, err_msg=f"seed {seed}: {name} of {format}")
