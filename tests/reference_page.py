@@ -32,9 +32,9 @@ RETURNED = {
 # Sections of the top package, each with its classes and the files that define its functions.
 TOPICS = {
     "Tensors and formats": "Tensor Composite Format constructors generators",
-    "Operators": "index_notation products matrices reductions structural sampling lookups creation solve",
+    "Operators": "index_notation products matrices reductions structural sampling lookups creation solve triangular",
     "Elementwise functions": "elementwise",
-    "Programs, schedules and tuning": "jit grad scan while_loop cond Parameter Schedule listing tuner counters",
+    "Programs, schedules and tuning": "jit grad jvp vjp vmap scan while_loop cond Parameter Schedule listing tuner counters",
     "Files": "reading reader records writing",
     "Errors": "ConvergenceError ScheduleError SparsaError",
 }
