@@ -20,6 +20,7 @@ import drawing_candidates
 import drawing_functions
 import drawing_loops
 import drawing_programs
+import drawing_selections
 import numpy as np
 from stress import drawing_workloads
 from stress.guard_pages import Guards
@@ -29,6 +30,7 @@ FAMILIES = {
     "fusion": lambda seed: drawing_functions.run_draw(drawing_functions.check_fusion, seed),
     "gradients": lambda seed: drawing_functions.run_draw(drawing_functions.check_gradients, seed),
     "loops": drawing_loops.run_draw,
+    "selections": lambda seed: drawing_selections.run_draw(seed * 13),  # a new program at every third seed
     "candidates": drawing_candidates.run_draw,
     "products": drawing_workloads.products,
     "lookups": drawing_workloads.lookups,
