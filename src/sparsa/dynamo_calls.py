@@ -219,7 +219,7 @@ def _on_pattern(tensor: Tensor, source: Any) -> Any:
         values = sa.segment_sum(values, groups, len(moves.runs))
     if moves and moves.targets is not None:
         values = sa.segment_sum(values, moves.targets, tensor._pattern.value_count)
-    return with_stored_values(source.trace.tensor_of(source.trace.lift(tensor.pattern)), values)
+    return with_stored_values(source._trace.tensor_of(source._trace.lift(tensor.pattern)), values)
 
 
 def _dense_results(recipe: Recipe, _: Any, constants: Any, arrays: Sequence[Any]) -> tuple[Any, Recipe]:

@@ -28,6 +28,7 @@ CALLS = {
         A.diagonal(k=3),
         A.diagonal(-1),
         A.diagonal(9),
+        A.trace(1),
     ),
     "blocks": lambda m, A, x: (m.kron(A, A.T), m.kron(x, A), m.block_diag([A, x, A.T])),
 }

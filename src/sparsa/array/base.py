@@ -44,5 +44,5 @@ class ArrayBase:
         sum = mean = max = min = argmax = argmin = prod = any = all = count_nonzero = var = std = cumsum = _method
         logsumexp = nansum = nanmax = nanmin = diagonal = nonzero = round = clip = swapaxes = conjugate = _method
         toarray = todense = tocsr = tocsc = tocoo = tobsr = todia = multiply = power = maximum = minimum = _method
-        tensordot = _method
+        tensordot = trace = _method
         real = imag = mT = data = indices = indptr = row = col = T

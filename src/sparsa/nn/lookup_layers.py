@@ -58,9 +58,9 @@ def _look_up(table: Any, ids: Any) -> Any:
     *places, column = indices_for([*ids.sizes, table.sizes[1]])
     id = cast(ids.at(places).expression, INDEX_DTYPE)
     is_padding = apply("equal", id, Number(INDEX_DTYPE, _PADDING))
-    row = checked_subscript(ids.trace.graph, Apply(INDEX_DTYPE, PADDED, (id, is_padding)), table.sizes[0])
+    row = checked_subscript(ids._trace.graph, Apply(INDEX_DTYPE, PADDED, (id, is_padding)), table.sizes[0])
     value = apply("where", is_padding, Number(table.dtype, 0), table.at([row, column]).expression)
-    return ids.trace.define([*places, column], typed(value))
+    return ids._trace.define([*places, column], typed(value))
 
 
 @jit

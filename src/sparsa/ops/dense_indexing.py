@@ -236,7 +236,7 @@ def _joined_dtype(pieces: Sequence[Tracer]) -> DType:
 def _runs(pieces: Sequence[Tracer]) -> list[Sequence[Tracer]]:
     """Each element tests every piece, so many are joined a run at a time. All take the whole's dtype first."""
     if not _are_patterns(pieces):
-        trace, dtype = pieces[0].trace, _joined_dtype(pieces)
+        trace, dtype = pieces[0]._trace, _joined_dtype(pieces)
         pieces = [
             p if isinstance(p.kind, np.dtype) and p.kind == dtype else _with_type(trace, p, dtype) for p in pieces
         ]

@@ -113,7 +113,7 @@ def overwrite(x: TensorTracer, new: TensorTracer, symbol: str) -> None:
     root = x
     while root.alias is not None:
         root = root.alias.base
-    if root.owner is not None or root.trace is not CURRENT.get():
+    if root.owner is not None or root._trace is not CURRENT.get():
         owner = root.owner or "a value from outside"
         raise at_users_line(f"a traced function cannot change {owner} in place. {_advice(symbol).capitalize()}.")
     if root is not x:

@@ -42,7 +42,7 @@ def getitem(x: Any, key: Any) -> Any:
         return _in_python(x, items)
     x = (trace or Trace()).lift(x)
     if not all(_is_mark(item) or isinstance(item, slice | int | np.integer | NumberTracer) for item in items):
-        x.trace.root.is_row_major &= all(_is_mark(item) or isinstance(item, slice) for item in items[1:])
+        x._trace.root.is_row_major &= all(_is_mark(item) or isinstance(item, slice) for item in items[1:])
         return _traced(x, key)
     # Only some slices of some formats share a sparse tensor's values.
     return as_view(x, _Slicing(items), None if x.is_sparse else functools.partial(_with_slice, items))
@@ -68,7 +68,7 @@ def _with_slice(items: Sequence[Any], x: Any, new: Any) -> Any:
     """`x` with a slice replaced. The same slice of its elements' numbers says which of the new ones each becomes."""
     places = _traced(arange(x.size).reshape(x.shape), items).reshape(-1)
     sources = segment_sum(arange(1, places.shape[0] + 1), places, x.size).reshape(x.shape)
-    if x.trace.graph.is_at_most(places.sizes[0], 0):
+    if x._trace.graph.is_at_most(places.sizes[0], 0):
         return x
     return ufuncs.where(sources > 0, new.reshape(-1)[ufuncs.maximum(sources - 1, 0)], x)
 
@@ -134,7 +134,7 @@ def _on_gpu(array: Any, items: Sequence[Any]) -> Any:
 
 
 def _traced(x: Tracer, key: Any) -> Any:
-    trace, items = x.trace, dense_indexing.expanded_key(key, x.ndim)
+    trace, items = x._trace, dense_indexing.expanded_key(key, x.ndim)
     if not x.is_sparse or all(_is_mark(item) or (isinstance(item, slice) and item == slice(None)) for item in items):
         return dense_indexing.getitem(trace, x, key)
     if (spliced := _spliced(x, items := selecting.with_ids_for_masks(trace, x, items))) is not None:
@@ -160,7 +160,7 @@ def _traced(x: Tracer, key: Any) -> Any:
 
 def _spliced(x: Any, items: Sequence[Any]) -> Tracer | None:
     """None unless the key chooses rows and columns apart, of a matrix that has one of them compressed."""
-    trace = x.trace
+    trace = x._trace
     if not (trace.is_on_cpu and splicing.can_splice([x])) or any(map(_is_mark, items)):
         return None
     given = {axis: trace.lift(item, "ids") for axis, item in enumerate(items) if not isinstance(item, slice)}

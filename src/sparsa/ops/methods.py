@@ -419,7 +419,7 @@ class _TracedMethods:
     @property
     def shape(self: Any) -> tuple[Any, ...]:
         """Symbolic sizes, which can be used as numbers and as sizes without tying the program to their values."""
-        return tuple(SizeTracer(self.trace, size) for size in self.sizes)
+        return tuple(SizeTracer(self._trace, size) for size in self.sizes)
 
     @property
     def size(self: Any) -> Any:

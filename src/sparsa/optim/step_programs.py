@@ -98,7 +98,7 @@ def from_gradients(trace: Trace, members: Sequence[Member], numbers: Sequence[in
 
 
 def _checked_gradient(number: int, member: Member, traced: _Traced, gradient: Tracer) -> Operand:
-    trace: Trace = gradient.trace
+    trace: Trace = gradient._trace
     table, value = traced
     if gradient.example_shape != value.example_shape:
         raise SparsaValueError(

@@ -88,7 +88,7 @@ def _leaves(
 
 
 def _values(operator: Operator, static: Any, kinds: Sequence[str], constants: Any, arrays: Any) -> tuple[Any, Any]:
-    trace, patterns = arrays[0].trace, iter(constants[kinds.count("constant") + kinds.count("sparse") :])
+    trace, patterns = arrays[0]._trace, iter(constants[kinds.count("constant") + kinds.count("sparse") :])
     (shape, leaves), results = _leaves(operator, static, kinds, trace, constants, arrays), []
     for x in leaves:
         if x.is_sparse and (pattern := next(patterns, None)) is not None and not may_repeat(x.format):

@@ -22,10 +22,10 @@ class BodyTrace(Trace):
         return self.outer.root
 
     def lift(self, value: Any, name: str = "constant") -> Tracer:
-        if isinstance(value, Tracer) and value.trace is self:
+        if isinstance(value, Tracer) and value._trace is self:
             return value
         borrowed = copy.copy(self.outer.lift(value, name))
-        borrowed.trace = self
+        borrowed._trace = self
         if isinstance(borrowed, TensorTracer):
             borrowed.alias, borrowed.views, borrowed.owner = None, [], "a value from outside the loop or branch"
         return borrowed

@@ -83,7 +83,7 @@ class NumberTracer(Tracer):
             error = SparsaValueError if type(self.example) is int else SparsaTypeError
             raise error(f"{what} must be a 64-bit integer, not {self.example!r}")
         size = self.symbol()
-        if self.trace.graph.is_at_most(size, -1):
+        if self._trace.graph.is_at_most(size, -1):
             raise SparsaValueError(f"{what} must be an integer that is not negative, not {self.example}")
         return size
 
@@ -111,7 +111,7 @@ class NumberTracer(Tracer):
     def __format__(self, specification: str) -> str:
         """The text may become a key or a name, so it is that of the true value."""
         if not self.is_static:
-            self.trace.require_retracing()
+            self._trace.require_retracing()
         return format(self.look() if self.is_static else self.example, specification)
 
     def __array__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -147,7 +147,7 @@ class ArgumentTracer(NumberTracer):
     def place(self) -> int:
         """Among the flat arguments. One that the caller does not pass gets its place when it is first used."""
         if (place := self._place[0]) is None:
-            place = self._place[0] = self.trace.root.capture_number(self.evaluator(), self.example)
+            place = self._place[0] = self._trace.root.capture_number(self.evaluator(), self.example)
         return place
 
     def at(self, subscripts: Sequence[Expression]) -> Term:
@@ -160,14 +160,14 @@ class ArgumentTracer(NumberTracer):
             return cast(self._as_type(np.dtype(np.float64)), dtype)
         require_fits(self.example, dtype)
         if dtype not in self._operands:
-            graph = self.trace.root.graph
+            graph = self._trace.root.graph
             self._operands[dtype] = Operand(self.name, dtype, (), dense_format(()), by_value=True)
             graph.inputs.append((self.place, self._operands[dtype]))
             graph.example_numbers[self.place] = self.example
         return Access(self._operands[dtype], ())
 
     def symbol(self) -> Size:
-        arguments: list[tuple[int, Size]] = self.trace.root.graph.size_arguments
+        arguments: list[tuple[int, Size]] = self._trace.root.graph.size_arguments
         if self.place not in dict(arguments):
             assert isinstance(self.example, int)
             arguments.append((self.place, Size(self.example)))
@@ -214,7 +214,7 @@ class LiteralTracer(NumberTracer):
         super().__init__(trace, "number", kind, example, True)
 
     def at(self, subscripts: Sequence[Expression]) -> Term:
-        passed = self.trace.root.passed_literal(self.kind, self.example)
+        passed = self._trace.root.passed_literal(self.kind, self.example)
         return Term(self.kind, (literal(self.example) if passed is None else passed.at(())).as_type, self.example)
 
     def symbol(self) -> Size:
@@ -243,7 +243,7 @@ class SizeTracer(NumberTracer):
         return self._size
 
     def evaluator(self) -> Evaluator | None:
-        return guard_evaluation.size_evaluator(self.trace.root.graph, self._size)
+        return guard_evaluation.size_evaluator(self._trace.root.graph, self._size)
 
     def specialize(self) -> None:
         self._size.specialize()

@@ -180,7 +180,7 @@ class Trace:
 
     def lift(self, value: Any, name: str = "constant") -> Tracer:
         """Any operand, as a value of this trace."""
-        if isinstance(value, Tracer) and value.trace is self:
+        if isinstance(value, Tracer) and value._trace is self:
             return value
         if isinstance(value, ParameterBase):
             if self.is_on_cpu:

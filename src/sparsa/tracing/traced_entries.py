@@ -94,13 +94,13 @@ def _value_count(trace: Trace, operand: Operand) -> Size:
 
 def stored_values_of(x: TensorTracer) -> TensorTracer:
     """Every position's value, padding included."""
-    return TensorTracer(x.trace, reshaped(x.trace.graph, x.operand, [_value_count(x.trace, x.operand)]), x.kind)
+    return TensorTracer(x._trace, reshaped(x._trace.graph, x.operand, [_value_count(x._trace, x.operand)]), x.kind)
 
 
 def with_stored_values(x: TensorTracer, stored: TensorTracer) -> TensorTracer:
-    stored.sizes[0].unify(_value_count(x.trace, x.operand))
+    stored.sizes[0].unify(_value_count(x._trace, x.operand))
     return TensorTracer(
-        x.trace, on_pattern(x.trace.graph, densified(x.trace.graph, stored.operand), x.operand), stored.kind
+        x._trace, on_pattern(x._trace.graph, densified(x._trace.graph, stored.operand), x.operand), stored.kind
     )
 
 

@@ -41,15 +41,15 @@ def misuse(what: str, advice: str) -> SparsaTypeError:
 
 
 class Tracer(ArrayBase):
-    """Stands for a tensor or a number while a function is traced. `trace` is the `Trace` that made it."""
+    """Stands for a tensor or a number while a function is traced. `_trace` is the `Trace` that made it."""
 
-    __slots__ = ("__weakref__", "kind", "name", "sizes", "trace")
+    __slots__ = ("__weakref__", "_trace", "kind", "name", "sizes")
     shape: tuple[Any, ...]  # `methods.py` adds these three
     size: Any
     __array_ufunc__: Any
 
     def __init__(self, trace: Any, name: str, sizes: tuple[Size, ...], kind: Kind | None) -> None:
-        self.trace, self.name, self.sizes, self.kind = trace, name, sizes, kind
+        self._trace, self.name, self.sizes, self.kind = trace, name, sizes, kind
 
     def at(self, subscripts: Sequence[Expression]) -> Term:
         raise NotImplementedError
@@ -86,7 +86,7 @@ class Tracer(ArrayBase):
             return term
         squeezed = total(tuple(stretched), term.expression)
         if len(stretched) < self.ndim:
-            squeezed = store(self.trace.graph, squeezed, is_sparse=self.is_sparse)
+            squeezed = store(self._trace.graph, squeezed, is_sparse=self.is_sparse)
         return typed(squeezed, term.kind is None)
 
     @property
@@ -181,7 +181,7 @@ class TensorTracer(Tracer):
 
     def fork(self) -> TensorTracer:
         """The same value, which no operator in place on this one reaches."""
-        return TensorTracer(self.trace, self.operand, self.kind)
+        return TensorTracer(self._trace, self.operand, self.kind)
 
     @property
     def is_sparse(self) -> bool:

@@ -177,7 +177,7 @@ def trace_loop(
 
 def shape_text(value: Tracer) -> str:
     """A size that only the program finds, such as an entry count, has no example to show."""
-    graph = value.trace.root.graph
+    graph = value._trace.root.graph
     sizes = [str(size.example) if size_evaluator(graph, size) else "?" for size in value.sizes]
     return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
 

@@ -126,7 +126,7 @@ def _pull_back_traced(backward: _Backward, anchor: Tracer, cotangent: PyTree) ->
 
 def _saved(tensor: TensorTracer) -> Tracer:
     """As an output, it is a copy."""
-    return tensor if tensor.operand.has_values else ones_on(tensor.trace, tensor)
+    return tensor if tensor.operand.has_values else ones_on(tensor._trace, tensor)
 
 
 class _Recording:

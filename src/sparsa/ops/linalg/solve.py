@@ -151,7 +151,7 @@ class _System(NamedTuple):
         """About how far from exact `A @ x` is, in units of the last place."""
         if self.matrix is None:  # random signs keep the terms from cancelling
             return 2 * _times(self.A, where(noise(x) < 0, -x, x))
-        magnitudes = abs(TensorTracer(x.trace, self.matrix))
+        magnitudes = abs(TensorTracer(x._trace, self.matrix))
         return ((magnitudes.T if self.is_transposed else magnitudes) @ abs(x)).astype(np.finfo(x.dtype).dtype)
 
 
@@ -285,12 +285,12 @@ def _solved(trace: Trace, system: _System, b: Any, x0: Any = None, atol: Any = 0
 
 
 def _worst(norms: Any) -> Any:
-    is_empty = norms.ndim and norms.trace.graph.is_at_most(norms.sizes[0], 0)
+    is_empty = norms.ndim and norms._trace.graph.is_at_most(norms.sizes[0], 0)
     return (sum(norms) if is_empty or not norms.ndim else max(norms)).astype(np.float64)
 
 
 def _asserted(gives_up: Any, counts: Sequence[Any], norms: Sequence[Any]) -> Any:
-    trace = gives_up.trace
+    trace = gives_up._trace
     flag, *details = (densified(trace.graph, trace.tensor_of(value).operand) for value in (gives_up, *counts, *norms))
     result = array_operand(trace.graph.fresh_name(), flag.dtype, ())
     trace.graph.nodes.append(Assert(result, flag, tuple(details[:2]), tuple(details[2:])))
