@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sparsa.compiler.formats.format import as_format
+from sparsa.compiler.graph.extraction import depending_on
 from sparsa.compiler.graph.gather_analysis import RowLookup, find_lookup, hoist_lookups, reads_of
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.grouping import GroupBy
@@ -43,10 +44,7 @@ def catch_up_reads(trace: Trace, traced: Sequence[TracedTable], outputs: Sequenc
     if not reads:
         graph.known = {}
         return
-    dependent = {table.weight for table in reads}
-    for node in graph.nodes:
-        if dependent.intersection(node.operands):
-            dependent.update(node.results)
+    dependent = depending_on(graph.nodes, (table.weight for table in reads))
     lookups = [lookup for found in reads.values() for _, lookup in found or ()]
     early = _early_nodes(graph.nodes, dependent, {operand for lookup in lookups for operand in lookup.operands})
     later, graph.nodes = [node for node in graph.nodes if node not in early], early

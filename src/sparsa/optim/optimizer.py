@@ -24,7 +24,8 @@ from sparsa.optim.finishing import Debts, to_the_end
 from sparsa.optim.gradients import checked_limit
 from sparsa.optim.groups import Group, check_parameters
 from sparsa.optim.hyperparameters import is_variable, numbers_of, plain_option, require_at_least
-from sparsa.optim.parameter import Parameter, half_loaded
+from sparsa.optim.lagging_table import half_loaded
+from sparsa.optim.parameter import Parameter
 from sparsa.optim.rule_tracing import Derivation, PerRow, derive
 from sparsa.optim.state import State
 from sparsa.optim.step import Step, step_arguments, take_step

@@ -98,6 +98,15 @@ def needed_by(nodes: Sequence[Node], outputs: Iterable[Operand], given: Collecti
     return kept[::-1]
 
 
+def depending_on(nodes: Sequence[Node], operands: Iterable[Operand]) -> set[Operand]:
+    """The operands, and all that the nodes compute from any of them."""
+    dependent = set(operands)
+    for node in nodes:
+        if not dependent.isdisjoint(node.operands):
+            dependent.update(node.results)
+    return dependent
+
+
 def extract(
     graph: Graph, inputs: Sequence[Operand], nodes: Sequence[Node], outputs: Sequence[Operand]
 ) -> tuple[Graph, tuple[SizeSource, ...]] | None:

@@ -26,7 +26,7 @@ from sparsa.errors import SparsaError, SparsaTypeError, SparsaValueError
 from sparsa.io.file_errors import file_error
 from sparsa.io.streams import open_atomic
 from sparsa.optim.finishing import to_the_end
-from sparsa.optim.parameter import half_loaded
+from sparsa.optim.lagging_table import half_loaded
 from sparsa.torch.distributed.collectives import World
 from sparsa.torch.distributed.replicas import DataParallel
 from sparsa.torch.distributed.shards import Shard

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sparsa.compiler.formats.format import dense_format
+from sparsa.compiler.graph.extraction import depending_on
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Compute, Graph, Link, Node, Scan
 from sparsa.compiler.graph.passes.fusion import fuse
@@ -85,9 +86,8 @@ def _members(graph: Graph, first: Node, batch: Sequence[Size]) -> list[Compute] 
     tied, members = set(first.results), list[Compute]()
     while True:
         found = [node for node in graph.nodes if tied.intersection((*node.operands, *node.results))]
-        after, before = {r for node in found for r in node.results}, {o for node in found for o in node.operands}
-        for node in graph.nodes:
-            after.update(node.results if after.intersection(node.operands) else ())
+        after = depending_on(graph.nodes, (result for node in found for result in node.results))
+        before = {operand for node in found for operand in node.operands}
         for node in reversed(graph.nodes):
             before.update(node.operands if before.intersection(node.results) else ())
         between = {n for n in graph.nodes if after.intersection(n.operands) and before.intersection(n.results)}

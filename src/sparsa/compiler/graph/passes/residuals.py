@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sparsa.compiler.graph.callbacks import HostCallback
-from sparsa.compiler.graph.extraction import SizeSource, extract, needed_by
+from sparsa.compiler.graph.extraction import SizeSource, depending_on, extract, needed_by
 from sparsa.compiler.graph.nodes import Compute, Graph, Node
 from sparsa.compiler.graph.passes.batch_loops import leading_batch
 from sparsa.compiler.graph.passes.prelude import REPEATED, prelude_nodes
@@ -34,11 +34,8 @@ class Passes(NamedTuple):
 def split_passes(graph: Graph, result_count: int, cotangents: Sequence[Operand]) -> Passes | None:
     """The graph's outputs are so many results, and then the gradients. None if there is nothing to keep."""
     results, gradients = graph.outputs[:result_count], graph.outputs[result_count:]
-    later, dependent = set[Node](), set(cotangents)
-    for node in graph.nodes:
-        if dependent.intersection(node.operands):
-            later.add(node)
-            dependent.update(node.results)
+    dependent = depending_on(graph.nodes, cotangents)
+    later = {node for node in graph.nodes if dependent.intersection(node.operands)}
     checks = [node for node in graph.nodes if node.is_needed and node not in later]
     prelude = prelude_nodes(graph)
     wanted = [*results, *(operand for node in (*checks, *prelude) for operand in node.operands)]
