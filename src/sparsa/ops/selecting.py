@@ -60,7 +60,7 @@ def selected(trace: Trace, x: TensorTracer, items: Sequence[Any], sizes: Sequenc
             tests.append(old[axis] == (item.reshape(-1)[turns] if item.ndim else creation.arange(x.shape[axis])[item]))
     if arrays:  # as in NumPy, their dimensions come first unless the arrays and integers stand side by side
         at = [number for number, item in enumerate(items) if isinstance(item, Tracer)]
-        digits = []
+        digits: list[Any] = []
         for length in arrays[0].shape[:0:-1]:
             turns, digits = turns // length, [turns % length, *digits]
         place = at[0] if at[-1] - at[0] == len(at) - 1 else 0
