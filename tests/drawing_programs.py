@@ -216,7 +216,7 @@ class Program:
             self.operands = before
 
     def main_stage(self):
-        static, arguments, names = _prepare(self.text, self.format, sa.Schedule(), None, None, self.operands)
+        static, arguments, names = _prepare(self.text, self.format, sa.Schedule(), None, None, None, self.operands)
         graph = trace_call(_compute, static, arguments, names).trace.graph
         return initial_stage(next(node for node in graph.nodes if getattr(node, "schedule", None) is not None))
 

@@ -1,18 +1,18 @@
 """Sparsa, a sparse tensor compiler for deep learning."""
 
-from sparsa import io, nn, optim
+import importlib as _importlib
+import typing as _typing
+
+from sparsa import bulk_import as _bulk_import  # noqa: F401
 from sparsa import old_pickles as _old_pickles
 from sparsa import torch_hooks as _torch_hooks
 from sparsa.array.constructors import asarray, constant, from_padded
 from sparsa.array.generators import eye, random
 from sparsa.array.tensor import Tensor
-from sparsa.autotune import tasks, tune
 from sparsa.backends.cpu.runtime.counters import stats
 from sparsa.compiler.formats.format import Composite, Format
 from sparsa.compiler.schedule.schedule import Schedule
 from sparsa.errors import ConvergenceError, ScheduleError, SingularMatrixError, SparsaError
-from sparsa.io import read, read_libsvm, stream_libsvm, stream_records, write
-from sparsa.ops import methods as _methods  # noqa: F401  (it gives tensors their methods)
 from sparsa.ops.assembling import diags, from_coo, from_csr
 from sparsa.ops.creation import arange, dropout, full, ones, zeros
 from sparsa.ops.index_notation import compute, explain
@@ -137,7 +137,6 @@ from sparsa.ops.ufuncs import (
     trunc,
     where,
 )
-from sparsa.optim.parameter import Parameter
 from sparsa.transforms.cond import cond
 from sparsa.transforms.grad import grad, stop_gradient, value_and_grad
 from sparsa.transforms.jit import jit
@@ -146,6 +145,12 @@ from sparsa.transforms.scan import scan
 from sparsa.transforms.vjp import vjp
 from sparsa.transforms.vmap import vmap
 from sparsa.transforms.while_loop import while_loop
+
+if _typing.TYPE_CHECKING:
+    from sparsa import io, nn, optim
+    from sparsa.autotune import tasks, tune
+    from sparsa.io import read, read_libsvm, stream_libsvm, stream_records, write
+    from sparsa.optim.parameter import Parameter
 
 __version__ = "0.1.0"
 
@@ -328,8 +333,29 @@ __all__ = [
     "zeros",
 ]
 
-_PUBLIC = {name: value for name in __all__ if callable(value := globals()[name])}
-for _value in _PUBLIC.values():
+# The libraries, and the names from them, are imported when they are first used.
+_LAZY = dict.fromkeys(("read", "read_libsvm", "stream_libsvm", "stream_records", "write"), "io")
+_LAZY |= {"Parameter": "optim.parameter", "tasks": "autotune", "tune": "autotune"}
+
+
+def _load(name: str) -> object:
+    if name in ("io", "nn", "optim"):
+        return _importlib.import_module(f"sparsa.{name}")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'sparsa' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(_importlib.import_module(f"sparsa.{_LAZY[name]}"), name))
+
+
+if not _typing.TYPE_CHECKING:  # which would take any misspelt name for one of these
+    __getattr__ = _load
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_PUBLIC = [value for name in __all__ if callable(value := globals().get(name))]
+for _value in _PUBLIC:
     _value.__module__ = __name__  # so that a pickle names it here, wherever a later release defines it
-_old_pickles.register(_PUBLIC)
-_torch_hooks.install(_PUBLIC.values())
+_old_pickles.register()
+_torch_hooks.install(_PUBLIC)

@@ -1,16 +1,16 @@
 """Opens the pickles of release 0.1, which name the private modules that then defined each class and function."""
 
+import importlib
 import sys
 from types import ModuleType
 from typing import Any
 
 from sparsa.array.tensor import Tensor
-from sparsa.autotune.listing import Candidate
-from sparsa.autotune.report import Report, TaskReport
 from sparsa.compiler.schedule.recording import Step
 from sparsa.storage import pattern
 from sparsa.transforms.jit import Jitted
 
+_TUNING = {"Candidate": "listing", "Report": "report", "TaskReport": "report"}
 _OLD_MODULES = {
     "formats": "format",
     "frontend": "compute constructors creation generators gradients jit lookups loops parameters products rearranging "
@@ -27,11 +27,18 @@ def _restore_tensor(entries: pattern.Pattern, values: Any, is_constant: bool) ->
     return tensor
 
 
-def register(public: dict[str, Any]) -> None:
+def _find(name: str) -> Any:
+    if name in _TUNING:
+        return getattr(importlib.import_module(f"sparsa.autotune.{_TUNING[name]}"), name)
+    if name not in sys.modules["sparsa"].__all__:
+        raise AttributeError(name)
+    return getattr(sys.modules["sparsa"], name)
+
+
+def register() -> None:
     """Makes one module with all that a pickle can name stand for each of the old ones."""
     module = ModuleType("sparsa.old_pickles.names")
-    private = Candidate, Jitted, Report, Step, TaskReport
-    vars(module).update(public, _restore=_restore_tensor, **{kind.__name__: kind for kind in private})
+    vars(module).update(_restore=_restore_tensor, Jitted=Jitted, Step=Step, __getattr__=_find)
     vars(pattern)["_restore"] = pattern.restored
     for package, names in _OLD_MODULES.items():
         sys.modules.update({f"sparsa.{package}{name}": module for name in ("", *(f".{n}" for n in names.split()))})

@@ -4,3 +4,5 @@ from sparsa.autotune.listing import tasks
 from sparsa.autotune.tuner import tune
 
 __all__ = ["tasks", "tune"]
+
+tasks.__module__ = tune.__module__ = "sparsa"  # so that a pickle names them there in every release

@@ -7,3 +7,6 @@ from sparsa.io.records import stream_records
 from sparsa.io.writing import write
 
 __all__ = ["AmbiguousFileError", "FileError", "read", "read_libsvm", "stream_libsvm", "stream_records", "write"]
+
+for _function in read, read_libsvm, stream_libsvm, stream_records, write:
+    _function.__module__ = "sparsa"  # so that a pickle names it there, wherever a later release defines it

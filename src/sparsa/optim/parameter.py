@@ -68,6 +68,7 @@ class Parameter(LaggingTable):
     array([0.5, 0. ])
     """
 
+    __module__ = "sparsa"  # so that a pickle names it there, wherever a later release defines it
     __slots__ = ()
 
     @classmethod
