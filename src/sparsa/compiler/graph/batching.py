@@ -11,11 +11,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from sparsa.compiler.formats.format import Format, extended, may_repeat, stores_only_entries
+from sparsa.compiler.graph.callbacks import HostCallback
 from sparsa.compiler.graph.format_changes import Convert
 from sparsa.compiler.graph.graph_builder import add_kernel, define
 from sparsa.compiler.graph.indirect import BoundsCheck, scatter
 from sparsa.compiler.graph.nodes import Compute, Graph, Node
-from sparsa.compiler.graph.views import View, copy, copy_into, densified, on_pattern, reshaped
+from sparsa.compiler.graph.places import Coordinates, EntryValues
+from sparsa.compiler.graph.views import Concatenate, View, copy, copy_into, densified, on_pattern, reshaped
 from sparsa.compiler.notation.expressions import (
     Access,
     Expression,
@@ -25,6 +27,7 @@ from sparsa.compiler.notation.expressions import (
     Operand,
     Reduce,
     accesses,
+    array_operand,
     evaluated,
     everywhere,
     map_children,
@@ -116,6 +119,8 @@ class Batch:
             read = [part.operand for part in parts if isinstance(part, Access)]
         elif isinstance(node, View):
             read = [node.source] if node.result.has_values else []
+        elif isinstance(node, Coordinates | HostCallback):  # which read no tensor's values
+            read = [operand for operand in read if not operand.is_sparse]
         return any(operand in self.mapped for operand in read) or any(map(self.is_ragged, node.operands))
 
     def lifted(self, value: Expression, is_mask: bool = False) -> Expression:
@@ -197,6 +202,15 @@ def _convert(batch: Batch, node: Convert) -> list[Batched]:
     return [Batched(define(batch.graph, (*indices, batch.item), value), len(indices))]
 
 
+def _concatenate(batch: Batch, node: Concatenate) -> list[Batched]:
+    graph, shape = batch.graph, node.result.shape
+    pieces = tuple(densified(graph, batch.whole(piece)) for piece in node.pieces)
+    result = array_operand(graph.fresh_name(), node.result.dtype, (*shape, batch.item.extent))
+    batch.add_zeros(node.result)
+    graph.nodes.append(Concatenate(result, pieces))
+    return [Batched(result, len(shape))]
+
+
 def _bounds_check(batch: Batch, node: BoundsCheck) -> list[Batched]:
     batch.graph.nodes.append(replace(node, subscript=batch.lifted(node.subscript), indices=(batch.item, *node.indices)))
     return []
@@ -206,6 +220,8 @@ def _bounds_check(batch: Batch, node: BoundsCheck) -> list[Batched]:
 RULES: dict[type[Node], Callable[[Batch, Any], Sequence[Batched | None]]] = {
     Compute: _compute,
     View: _view,
+    EntryValues: _view,
+    Concatenate: _concatenate,
     Convert: _convert,
     BoundsCheck: _bounds_check,
 }

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsa.ops.creation import arange, full
+from sparsa.ops.keeping import keep
 from sparsa.ops.products import einsum
 from sparsa.ops.reductions import sum
 from sparsa.ops.ufuncs import abs, conj, imag, isfinite, real, sqrt, where
@@ -129,7 +130,7 @@ def generalized_minimal_residuals(run: Iteration, x: Any, r: Any, count: Any) ->
     leave is kept as its inverse `T`. So each step is a few small products, and updates the coefficients `y`.
     """
     columns, c, length = r.shape[1:], "c" * (r.ndim - 1), run.restart
-    places = arange(length).reshape(-1, *[1] * len(columns))
+    places = (rows := arange(length)).reshape(-1, *[1] * len(columns))
     size = sqrt(squared_norms(r))
 
     def times(matrix: Any, vector: Any, summed: str = "j") -> Any:
@@ -137,9 +138,11 @@ def generalized_minimal_residuals(run: Iteration, x: Any, r: Any, count: Any) ->
 
     def step(y: Any, V: Any, count: Any, k: Any, v: Any, Q: Any, q: Any, T: Any, is_active: Any) -> tuple[Any, ...]:
         here, beyond = (places == k).astype(r.dtype), (places == k + 1).astype(r.dtype)
-        V, w = where((places == k)[:, None], v, V), run.A(run.M(v))
-        h = times(_conj(V), w)
-        w = w - times(V, h, "i")
+        # As sparse vectors, these make the basis grow in place, and keep the products off its empty rows.
+        newest, filled = (keep(full(length, 1, r.dtype), chosen) for chosen in (rows == k, rows <= k))
+        V, w = V + einsum(f"i,j{c}->ij{c}", newest, v), run.A(run.M(v))
+        h = einsum(f"i,ij{c},j{c}->i{c}", filled, _conj(V), w, format="dense")
+        w = w - einsum(f"i,ij{c},i{c}->j{c}", filled, V, h, format="dense")
         below, diagonal = sqrt(squared_norms(w)), sum(q * h, axis=0)
         pivot = sqrt(abs(diagonal) ** 2 + below**2)
         cosine, sine = _ratio(diagonal, pivot, is_active), _ratio(below, pivot, is_active)
