@@ -15,6 +15,7 @@ class Size:
     example: int
     _is_specialized: bool = field(default=False, repr=False)
     _unified: Size | None = field(default=None, repr=False)
+    is_estimate: bool = False  # whether the example is a guess at a count of positions, which no decision may rest on
 
     @property
     def root(self) -> Size:
