@@ -91,6 +91,15 @@ def test_a_convolution_has_gradients_for_values_and_weights(format):
         assert np.allclose(for_weights[a, b], np.tensordot(padded[a : a + 70, b : b + 70], reaching, [(0, 1)] * 2))
 
 
+def test_voxels_of_a_huge_grid_may_need_converting_and_may_be_none():
+    v, w, side = grid(4, (9, 11, 3)), np.random.default_rng(0).normal(size=(3, 3, 3, 2)), 10**9
+    format = "(x, y, c) -> (x: compressed(nonunique), y: singleton, c: dense)"
+    for own in v, 0 * v:
+        M = sa.from_coo(np.nonzero(mask := own.any(axis=2)), shape=(side, side), format="coo")
+        V = sa.from_coo(np.nonzero(own), own[own != 0], shape=(side, side, 3), format=format)
+        assert np.allclose(sa.compute(CONVOLUTION, M=M, V=V, W=w).values, convolved(own, w)[mask].ravel())
+
+
 def test_the_channels_run_as_register_tiles():
     v = grid(0, (9, 9, 32)).astype(np.float32)
     operands = {"M": sa.asarray(v[..., 0], "csr").pattern, "V": sa.asarray(v, PIXELS)}

@@ -20,8 +20,7 @@ from sparsa.compiler.formats.levels import Compressed, Dense, Level, Singleton
 from sparsa.compiler.graph.format_changes import decide_widths
 from sparsa.compiler.graph.graph_builder import define, store
 from sparsa.compiler.graph.neighbour_maps import FindNeighbours, ListRows, Question, Wanted
-from sparsa.compiler.graph.nodes import Graph
-from sparsa.compiler.graph.places import position_count
+from sparsa.compiler.graph.nodes import Graph, SizeRule
 from sparsa.compiler.graph.views import concatenated, densified, on_pattern, pattern_of, reshaped
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
@@ -76,6 +75,20 @@ def unknowns_of(subscript: Expression) -> list[Index]:
     return [index for index in free_indices(subscript) if _is_linear(subscript, index)]
 
 
+def _estimate() -> Size:
+    return Size(int(heuristics.TYPICAL_ROWS), is_estimate=True)
+
+
+def _count(graph: Graph, operand: Operand) -> Size:
+    """The positions at its last sparse level. Tracing cannot tell how many, if the program makes the pattern."""
+    assert operand.structure is not None
+    if (key := ("cells", operand.structure)) not in graph.known:
+        graph.known[key] = _estimate()
+        graph.size_rules.append(SizeRule(graph.known[key], "positions", operand.structure))
+    size: Size = graph.known[key]
+    return size
+
+
 class Read(NamedTuple):
     """An access whose first levels are its `cells`, which the neighbour map finds. The `channels` lie under them."""
 
@@ -115,7 +128,7 @@ class Cells:
         else:
             self.formula = self._formula(formula, reads)
             self.domain = self._new_domain(first)
-        self.cell = Index("cell", position_count(graph, self.domain.operand))
+        self.cell = Index("cell", _count(graph, self.domain.operand))
 
     def _formula(self, formula: Presence, reads: dict[Access, Read]) -> Formula:
         if isinstance(formula, Access):
@@ -209,13 +222,10 @@ class Cells:
             self._array(Wanted("table", self.numbers[read.footprint]), POSITION_DTYPE, read.window), INDEX_DTYPE
         )
 
-    def _count(self, read: Read) -> Size:
-        return position_count(self.graph, read.access.operand)
-
     def is_present(self, read: Read, scope: Collection[Index]) -> Expression:
         """At this place of its window; or outside the sum over that, at any."""
         if set(read.window) <= set(scope):
-            return apply("less", self._position(read), Extent(self._count(read)))
+            return apply("less", self._position(read), Extent(_count(self.graph, read.access.operand)))
         return self._array(Wanted("reached", self.numbers[read.footprint]), _BOOL)
 
     def rows(self, read: Read) -> Operand:
@@ -223,7 +233,7 @@ class Cells:
         graph, operand = self.graph, read.access.operand
         if (key := ("rows of cells", operand, len(read.cells))) not in graph.known:
             dense = (channel.extent for channel in read.channels[len(read.sparse_channels) :])
-            rows = reshaped(graph, operand, [self._count(read), *dense])
+            rows = reshaped(graph, operand, [_count(self.graph, read.access.operand), *dense])
             graph.known[key] = on_pattern(graph, rows, self._row_pattern(read)) if read.sparse_channels else rows
         found: Operand = graph.known[key]
         return found
@@ -231,11 +241,11 @@ class Cells:
     def are_full(self, read: Read) -> Expression:
         """Whether every cell has all of its sparse channels."""
         sizes = self.rows(read).shape[0], *(channel.extent for channel in read.sparse_channels)
-        return apply("equal", Extent(self._count(read)), product_of([*map(Extent, sizes)]))
+        return apply("equal", Extent(_count(self.graph, read.access.operand)), product_of([*map(Extent, sizes)]))
 
     def _row_pattern(self, read: Read) -> Operand:
         operand, depth = read.access.operand, len(read.cells)
-        shape = Size(self._count(read).example), *(channel.extent for channel in read.channels)
+        shape = _estimate(), *(channel.extent for channel in read.channels)
         format = plain_format(range(len(shape)), [Dense(), *parts_of(operand.format)[0].levels[depth:]])
         rows = Operand(self.graph.fresh_name(), _FLOAT64, shape, format, Structure(0.5), False)
         self.graph.nodes.append(ListRows((rows,), (self._bare(operand),), depth))
@@ -270,7 +280,7 @@ class Cells:
         format: AnyFormat = make_format(coordinates, [*[Dense()] * (rank + 1), Compressed(32), Singleton(32)])
         shape = tuple(index.extent for index in own)
         # A cell has at most one neighbour at each place of the window, so no partial sum over either saves work.
-        density = heuristics.SHARE_OF_NEW_ENTRIES / max(position.extent.example, heuristics.LEAST_PLANNED_EXTENT)
+        density = heuristics.SHARE_OF_NEW_ENTRIES / position.extent.example
         pattern = Operand("neighbours", _FLOAT64, shape, format, Structure(density), False)
         pattern = self.made.setdefault(Wanted("pairs", self.numbers[read.footprint], format), pattern)
         return Access(pattern, own), position, Access(rows, (position, *read.channels))
