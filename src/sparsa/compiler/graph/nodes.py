@@ -391,6 +391,8 @@ class Graph:
 
     def is_at_most(self, size: Size, limit: int) -> bool:
         """Decides on the traced call's size, and makes later calls that differ trace again."""
+        if size.is_estimate:  # there may be no positions, and there is memory for all that there are
+            return True
         is_small = size.example <= limit
         self.limits.append((size, -(2**63), limit) if is_small else (size, limit + 1, 2**63 - 1))
         return is_small
