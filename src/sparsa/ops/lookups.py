@@ -45,6 +45,8 @@ from sparsa.tracing.terms import apply_terms, typed
 from sparsa.tracing.trace import Trace
 from sparsa.tracing.tracer import TensorTracer, Tracer
 
+_SEGMENT_NAMES = "data", "segment_ids", "n"
+
 
 def take(x: TensorLike, ids: TensorLike, axis: int = 0) -> ArrayResult:
     """Gathers the slices of `x` at `ids` along an axis.
@@ -364,14 +366,17 @@ def segment_softmax(data: TensorLike, segment_ids: TensorLike, n: SupportsIndex)
     >>> sa.segment_softmax(np.array([3.0, 2, 3]), np.array([2, 0, 2]), 3)
     array([0.5, 1. , 0.5])
     """
-    return call(_segment_softmax, (), (data, segment_ids, n), ("data", "segment_ids", "n"))
+    return call(_segment_softmax, (), (data, segment_ids, n), _SEGMENT_NAMES)
 
 
 def segment_reduce(kind: str, data: Any, segment_ids: Any, n: Any, initial: Any = None, ddof: Any = 0) -> Any:
     """Any row of the table of reductions that takes no positions, by segment."""
+    if initial is None and type(ddof) is int and not ddof:
+        return call(_segment, (kind, ()), (data, segment_ids, n), _SEGMENT_NAMES)
     numbers = optional_numbers(initial, ddof)
-    names = "data", "segment_ids", "n", *numbers
-    return call(_segment, (kind, names[3:]), (data, segment_ids, n, *numbers.values()), names)
+    return call(
+        _segment, (kind, tuple(numbers)), (data, segment_ids, n, *numbers.values()), (*_SEGMENT_NAMES, *numbers)
+    )
 
 
 @dataclass

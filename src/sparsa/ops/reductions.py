@@ -41,6 +41,7 @@ from sparsa.tracing.traced_entries import with_dtype
 from sparsa.tracing.tracer import Tracer
 
 Axes = tuple[int, ...] | None
+_ndarray = np.ndarray  # a warm call is a microsecond, in which looking this up shows
 
 
 def sum(
@@ -690,10 +691,13 @@ def reduce(
     """Any row of the table of reductions, along axes."""
     keepdims = keepdims if type(keepdims) is bool else _flag(keepdims, "keepdims")
     stored = (stored if type(stored) is bool else _flag(stored, "stored")) and kind != "sum"
-    static = kind, _axes(axis), keepdims, stored, None if dtype is None else optional_dtype(dtype)
-    numbers = optional_numbers(initial, ddof)
-    result = call(_reduce, (*static, tuple(numbers)), (x, *numbers.values()), ("x", *numbers))
-    return result[()] if type(result) is np.ndarray and not result.ndim else result
+    if dtype is None and initial is None and type(ddof) is int and not ddof:
+        result = call(_reduce, (kind, _axes(axis), keepdims, stored, None, ()), (x,), "x")
+    else:
+        numbers = optional_numbers(initial, ddof)
+        static = kind, _axes(axis), keepdims, stored, optional_dtype(dtype), tuple(numbers)
+        result = call(_reduce, static, (x, *numbers.values()), ("x", *numbers))
+    return result[()] if type(result) is _ndarray and not result.ndim else result
 
 
 def optional_numbers(initial: Any, ddof: Any) -> dict[str, Any]:
