@@ -208,3 +208,10 @@ def test_bad_arguments_are_refused(call, kind, words):
     with pytest.raises(kind, match=words) as caught:
         call()
     assert isinstance(caught.value, sa.SparsaError)
+
+
+@pytest.mark.parametrize("width", [9, 17, 40])
+def test_a_diagonal_has_no_terms_outside_the_matrix(width):
+    a = abs(array(2, width))
+    assert_matches(sa.min(sa.asarray(a, "dia"), 0), a.min(0))
+    assert_matches(sa.matmul(np.ones(2), sa.asarray(a, "dia"), semiring="min_plus"), a.min(0) + 1)

@@ -171,9 +171,12 @@ class LoopEmitter:
             return
         lanes, window, length = self.shape(loop).lanes, values.window, values.high - values.origin
 
+        # Each diagonal covers only a part of the tile, so no vector is sure to be full.
+        has_diagonals = any(axis.coordinate.base.other is not None for axis in self.stage.space.axes)
+
         def branch(least: int, most: int) -> None:
             def run() -> None:
-                body(replace(point, lengths={loop.origin.variable: (least, min(most, window))}))
+                body(replace(point, lengths={loop.origin.variable: (0 if has_diagonals else least, min(most, window))}))
 
             if most >= window:
                 run()
