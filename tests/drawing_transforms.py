@@ -2,7 +2,7 @@
 
 Derivatives are compared with finite differences, and maps with a Python loop. Consecutive draws share a function and
 its compiled programs, and differ in their data. For a long run: `python drawing_transforms.py FIRST_SEED COUNT`.
-A third argument is the step between seeds, and 20 gives each draw a function of its own.
+A third argument is the step between seeds, and 100 gives each draw a function of its own.
 """
 
 import functools
@@ -16,7 +16,7 @@ from drawing_functions import Function, dense, moved
 import sparsa as sa
 from sparsa.compiler.formats.format import is_dense
 
-DRAWS_PER_FUNCTION = 20
+DRAWS_PER_FUNCTION = 100
 KINDS = "jvp", "vmap", "vjp", "vmap of patterns", "jvp of vmap", "vmap of grad", "vmap of vmap"
 
 
@@ -59,7 +59,7 @@ class Draw:
             names = [*function.makers]
             self.chosen += [n for n, name in enumerate(names) if name.startswith("ids") and function.chance(0.5)]
         self.axes = [function.pick([0, 0, -1]) for _ in self.chosen]
-        self.out_axis = function.pick([0, 0, -1])
+        self.out_axis, self.size = function.pick([0, 0, -1]), function.pick([2, 3, 5, 9])
         self.plain = sa.jit(self.run)
         self.compiled = sa.jit(getattr(self, self.kind.replace(" ", "_"), self.vmap))
 
@@ -101,9 +101,10 @@ class Draw:
         return [*map(dense, self.plain(*self.replaced(arguments, new)))]
 
     def check(self):
-        rng, arguments = self.function.rng, [*map(dense_or_sparse, self.function.other_arguments())]
+        """The sizes stay as they are, since other widths would be compiled for."""
+        function, rng, size = self.function, self.function.rng, self.size
+        arguments = [dense_or_sparse(make(function.sizes)) for make in function.makers.values()]
         primals = [arguments[number] for number in self.chosen]
-        size = int(rng.integers(2, 6))
 
         def draw_batches():
             return [draw_batch(rng, own, size, axis, self.kind) for own, axis in zip(primals, self.axes)]

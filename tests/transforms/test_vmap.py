@@ -17,7 +17,7 @@ def in_turn(x):
     return sa.compute("y[i] = x[i]", x=x, schedule=sa.Schedule())
 
 
-@pytest.mark.parametrize("function", range(7))
+@pytest.mark.parametrize("function", [14, 8, 9, 17, 11, 19, 13])  # one of each kind
 def test_drawn_functions(function):
     run_draw(function * DRAWS_PER_FUNCTION)
 
