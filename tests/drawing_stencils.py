@@ -44,7 +44,9 @@ def _subscripts(rng, rank: int, windowed: bool) -> str:
             kinds = [f"{x}+{a}-1"] * 5 + [f"2*{x}+{a}+{shift}", f"{x}+2*{a}-2", f"{x}-{a}+s", f"({x}+{a}-1)%4"]
             kinds += [f"({x}-{a}+1)//2", f"{x}+offsets[{a}]"]
         else:
-            kinds = [f"{x}+{shift}"] * 5 + [x, x, f"2*{x}+{shift}", f"4-{x}", f"{x}+s", f"s*{x}", f"({x}+{shift})%5"]
+            alone = x if GRID.index(x) == WINDOW.index(a) else f"{x}+0"  # which must span its dimension
+            kinds = [f"{x}+{shift}"] * 5 + [alone, alone, f"2*{x}+{shift}", f"4-{x}", f"{x}+s", f"s*{x}"]
+            kinds.append(f"({x}+{shift})%5")
             kinds += [f"{x}//2", f"{x}+{GRID[rank - 1]}-2"]
         return str(rng.choice(kinds))
 
@@ -157,7 +159,9 @@ def check(seed: int) -> None:
     number, rng = seed // DRAWS_FOR_A_PROGRAM, np.random.default_rng(seed)
     program, (result, gradient) = draw_program(number), _compiled(number)
     grid, window = GRID[: program.rank], WINDOW[: program.rank]
-    sizes = {name: int(rng.integers(4, 30 // program.rank**2 + 5)) for name in grid}
+    # A kernel is specific to the later sizes of dense operands, so only the first size changes with the data.
+    lengths = (own.integers(4, 30 // program.rank**2 + 5, 3) for own in (rng, np.random.default_rng(number)))
+    sizes = dict(zip(grid, map(int, [next(lengths)[0], *next(lengths)[1:]])))
     sizes |= {name: program.widths[name] for name in window + "ck"}
     if "offsets" in program.value:
         sizes |= dict.fromkeys(window, sizes["a"])
