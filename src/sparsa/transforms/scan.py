@@ -83,16 +83,16 @@ def _scan(trace: Trace, f: Callable[..., Any], init: PyTree, xs: PyTree, length:
 
     sequences = [trace.tensor_of(leaf) for leaf in leaves]
     steps = _count_steps(trace, sequences, length)
-    slices = [sliced(trace.graph, _by_rows(trace.graph, sequence.operand)) for sequence in sequences]
+    slices = [sliced(trace.graph, by_rows(trace.graph, sequence.operand)) for sequence in sequences]
     inner, forms, links, ends, outputs = trace_loop(trace, "scan", body, carries, labels, slices)
-    set_outputs(inner.graph, [*ends, *(_stackable(inner.graph, inner.tensor_of(value).operand) for value in outputs)])
+    set_outputs(inner.graph, [*ends, *(stackable(inner.graph, inner.tensor_of(value).operand) for value in outputs)])
     made = add_loop(trace.graph, inner.graph, links, slices, steps, reverse)
     last = (form.result(trace, result) for form, result in zip(forms, made))
     stacked = (TensorTracer(trace, result) for result in made[len(forms) :])
     return pytrees.unflatten(carry_shape, last), pytrees.unflatten(output_shapes[-1], stacked)
 
 
-def _by_rows(graph: Graph, sequence: Operand) -> Operand:
+def by_rows(graph: Graph, sequence: Operand) -> Operand:
     """With a dense first level, under which each slice lies in one piece."""
     if not sequence.is_sparse or len(sequence.shape) == 1:
         return densified(graph, sequence)
@@ -100,7 +100,7 @@ def _by_rows(graph: Graph, sequence: Operand) -> Operand:
     return in_format(graph, sequence, plain_format(range(rank), [Dense(), *[Compressed()] * (rank - 1)]))
 
 
-def _stackable(graph: Graph, output: Operand) -> Operand:
+def stackable(graph: Graph, output: Operand) -> Operand:
     return in_format(graph, output, appendable_format(graph, output)) if output.is_sparse else densified(graph, output)
 
 

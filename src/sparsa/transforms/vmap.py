@@ -29,8 +29,7 @@ from sparsa.tracing.traced_entries import stored_values_of
 from sparsa.tracing.tracer import TensorTracer
 from sparsa.transforms.batched_loops import batch_loop
 from sparsa.transforms.grad import under_trace
-from sparsa.transforms.scan import _by_rows as by_rows
-from sparsa.transforms.scan import _stackable as stackable
+from sparsa.transforms.scan import by_rows, stackable
 from sparsa.transforms.scan_node import CountedScan, add_loop, as_array, sliced
 
 RULES[CountedScan] = batch_loop
