@@ -19,7 +19,7 @@ def examples():
     csr, bags = sa.asarray(MATRIX, format="csr"), ([0, 3, 4], [1, 0, 1, 2], [1.0, 2.0, 3.0, 4.0])
     permuted = "(i, j) -> (permuted(i): dense, j: compressed)"
     return {
-        **{format: (sa.asarray(MATRIX, format=format), MATRIX) for format in NAMED},
+        **{format: (sa.asarray(MATRIX).asformat(format, fill=True), MATRIX) for format in NAMED},
         **{dtype: (csr.astype(dtype), MATRIX.astype(dtype)) for dtype in ("bool", "int8", "float16", "complex64")},
         "csf": (sa.asarray(CUBE, format="csf"), CUBE),
         "permuted": (sa.asarray(MATRIX, format=permuted), MATRIX),
