@@ -10,14 +10,19 @@ from typing import Any
 from torch.fx import GraphModule
 
 from sparsa.torch.fusing.fx_rewrites import example_of, rewrite
+from sparsa.torch.fusing.masked_sizes import capture_for, require_no_assumptions
 from sparsa.torch.fusing.partition import fuse
 from sparsa.torch.reporting import COMPILED
 
 
 def compile_graph(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """Inductor's `mode` and `options`, which are among the `settings`, mean nothing here."""
+    require_no_assumptions(module.graph)
     masks = rewrite(module.graph)
     examples = {node: example_of(node) for node in module.graph.nodes}
     fusion = fuse(module.graph, examples, pure=masks, is_dynamos=True)
     COMPILED.extend([*(region.decision for region in fusion.regions), *fusion.kept])
     return GraphModule(module, fusion.graph).forward
+
+
+capture_for(compile_graph)
