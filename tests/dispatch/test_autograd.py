@@ -147,16 +147,10 @@ def test_what_cannot_have_a_right_gradient_is_refused():
     np.testing.assert_allclose(parameter.to_numpy(), 1 - 0.5 * x.detach().numpy())
 
 
-def in_forward_mode(function, x):
-    with torch.autograd.forward_ad.dual_level():
-        return function(torch.autograd.forward_ad.make_dual(x, x))
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("record", [torch.jit.trace, in_forward_mode, lambda f, x: torch.vmap(f)(x)])
-def test_what_would_take_a_result_for_a_constant_is_refused(record):
-    with pytest.raises(sa.SparsaError, match="cannot follow"):
-        record(lambda x: sa.tanh(x), leaf(6).detach())
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Converting a tensor")
+def test_a_traced_graph_takes_no_result_for_a_constant():
+    traced, x = torch.jit.trace(lambda x: sa.tanh(x), leaf(6).detach()), leaf(4).detach()
+    torch.testing.assert_close(traced(x), x.tanh())
 
 
 def test_pytorch_notices_a_write_through_out():

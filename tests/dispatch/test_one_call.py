@@ -102,13 +102,13 @@ def test_a_program_does_not_keep_its_arguments_patterns():
 def test_python_steps_are_called_back_and_explained():
     @sa.jit
     def rows(a, b, ids):
-        return sa.scan(lambda c, id: (c + ((a * c + b)[id] * c).to_numpy(), None), X, ids)[0]
+        return sa.scan(lambda c, id: (c + (sa.tril(a * c + b, id)[id] * c).to_numpy(), None), X, ids)[0]
 
     expected = X
     for id in (ids := np.array([3, 0, 3])):
-        expected = expected + (DENSE_A * expected + DENSE_B)[id] * expected
+        expected = expected + np.tril(DENSE_A * expected + DENSE_B, id)[id] * expected
     assert_matches(rows(A, B, ids), expected)
-    assert ["select" in step for step in python_steps(rows, A, B, ids)] == [True]
+    assert ["triangle" in step for step in python_steps(rows, A, B, ids)] == [True]
     with pytest.raises(IndexError, match="7"):
         rows(A, B, ids + 4)
 

@@ -215,3 +215,13 @@ def test_a_diagonal_has_no_terms_outside_the_matrix(width):
     a = abs(array(2, width))
     assert_matches(sa.min(sa.asarray(a, "dia"), 0), a.min(0))
     assert_matches(sa.matmul(np.ones(2), sa.asarray(a, "dia"), semiring="min_plus"), a.min(0) + 1)
+
+
+@pytest.mark.parametrize("axis", [None, 1])
+def test_stored_zeros_share_a_maximum_evenly_with_absent_entries(axis):
+    coords = [[0, 0, 0, 1, 1, 2, 2, 2, 2], [0, 1, 2, 0, 3, 0, 1, 2, 3]]
+    A = sa.from_coo(coords, [0.0, 0, -1, -2, -3, 0, 0, -1, -1], shape=(3, 4))
+    is_largest = A.to_numpy() == 0
+    expected = is_largest / is_largest.sum(axis, keepdims=True)
+    assert np.allclose(sa.grad(lambda A: sa.sum(sa.max(A, axis)))(A).values, expected[tuple(A.coords)])
+    assert np.allclose(sa.grad(lambda A: sa.sum(sa.min(-A, axis)))(A).values, -expected[tuple(A.coords)])

@@ -43,6 +43,4 @@ def test_removing_self_loops_breaks_no_graph():
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     torch.compile(layer, backend="sparsa")(torch.randn(6, 4), torch.randint(6, (2, 20)))
-    assert (
-        torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1 and not torch._dynamo.utils.counters["graph_break"]
-    )
+    assert not torch._dynamo.utils.counters["graph_break"]

@@ -43,7 +43,7 @@ def entry_of(key: str) -> Entry:
 
 def zeros_like(tensor: Any) -> Any:
     """An array to trace with. Its pages are never touched."""
-    shape = [size if isinstance(size, int) else size.node.hint or 2 for size in tensor.shape]
+    shape = [size.node.hint or 2 if isinstance(size, torch.SymInt) else int(size) for size in tensor.shape]
     return np.zeros(shape, checked_dtype(interop.numpy_dtype(tensor.dtype)))
 
 

@@ -215,7 +215,20 @@ class Axes(Groups):
         count, everything = cast(self.count(), _FLOAT64), count_all(self.indices)
         zero = term(Number(x.dtype, 0), lambda: self._first_absent(x))
         others = cast(evaluate_rule(monoid.repeated, zero, apply("subtract", everything, count)), own.dtype)
-        return apply("where", apply("equal", count, everything), folded, apply(monoid.combine.name, folded, others))
+        combined = apply(monoid.combine.name, folded, others)
+        if monoid in (MAX, MIN) and is_inexact(own.dtype) and own.dtype.kind != "c":
+            combined = self._sharing_ties(combined, folded, own, others, apply("subtract", everything, count))
+        return apply("where", apply("equal", count, everything), folded, combined)
+
+    def _sharing_ties(
+        self, extreme: Expression, folded: Expression, own: Expression, zero: Expression, absent: Expression
+    ) -> Expression:
+        """The stored terms that tie with the absent ones get only their share of the gradient."""
+        is_tied = masked(self._present, cast(apply("equal", own, zero), _FLOAT64))
+        ties = masked(ALWAYS, store(self.graph, self.fold(SUM, is_tied)))
+        share = apply("divide", ties, apply("maximum", apply("add", ties, absent), Number(_FLOAT64, 1)))
+        weight = apply("where", apply("equal", extreme, zero), cast(share, own.dtype), Number(own.dtype, 1))
+        return Apply(extreme.dtype, SURROGATE, (extreme, apply("multiply", folded, without_gradient(weight))))
 
     def unless_empty(self, value: Expression, otherwise: Expression) -> Expression:
         may_be_empty = self.stored and (self._present != ALWAYS or self._is_empty())

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
@@ -32,9 +33,11 @@ def capture_for(backend: Callable[..., Any]) -> None:
     """Dynamo enters a backend's `backend_ctx_ctor` around each call, but `torch.compile` does not pass that on."""
 
     def context_of(wrapper: Any) -> Any:
-        return _capturing if wrapper.compiler_fn is backend else contextlib.nullcontext
+        if getattr(wrapper._torchdynamo_orig_backend, "compiler_fn", None) is backend:
+            return _capturing
+        return vars(wrapper).get("backend_ctx_ctor", contextlib.nullcontext)
 
-    torch._TorchCompileWrapper.backend_ctx_ctor = property(context_of)  # type: ignore[attr-defined]
+    WrapBackendDebug.backend_ctx_ctor = property(context_of)  # type: ignore[attr-defined]
 
 
 def require_no_assumptions(graph: Graph) -> None:
@@ -44,9 +47,8 @@ def require_no_assumptions(graph: Graph) -> None:
     if not (sizes and _config.capture_dynamic_output_shape_ops):
         return
     facts = [fact.expr for own in sizes.deferred_runtime_asserts.values() for fact in own]
-    squeezed = [example_of(node.all_input_nodes[0]) for node in graph.nodes if name_of(node) == "squeeze" and node.args]
-    if any(map(has_free_unbacked_symbols, squeezed)) or any(
-        getattr(fact, "rel_op", None) not in ("<=", ">=") for fact in facts
-    ):
+    squeezed = [example_of(node.args[0]) for node in graph.nodes if name_of(node) == "squeeze" and node.args]
+    is_assumed = any(getattr(fact, "rel_op", None) not in ("<=", ">=") for fact in facts)
+    if is_assumed or any(map(has_free_unbacked_symbols, squeezed)):
         _do_not_capture()  # until the call ends
         raise TensorifyScalarRestartAnalysis(restart_reason="a size that depends on the data may be 1")
