@@ -144,6 +144,14 @@ class Optimizer:
         return {}
 
     @property
+    def _members(self) -> Sequence[Optimizer]:
+        """The optimizers whose rules the groups follow: this one, unless it combines others."""
+        return (self,)
+
+    def _name(self) -> str:
+        return " + ".join(type(member).__name__ for member in self._members)
+
+    @property
     def param_groups(self) -> list[dict[str, Any]]:
         """Each group's parameters and options. An option that is assigned takes effect at the next step."""
         return [group.public for group in self._groups]
@@ -416,7 +424,7 @@ class Optimizer:
             for state in self._states():
                 state.make_current()
             groups = [(group.options, group.states) for group in self._groups]
-            checkpoints.write(path, type(self).__name__, groups, {} if metadata is None else metadata)
+            checkpoints.write(path, self._name(), groups, {} if metadata is None else metadata)
 
     def load(self, path: Path) -> dict[str, Any]:
         """Restores in place what `save` wrote. A file that does not fit changes nothing.
@@ -438,10 +446,11 @@ class Optimizer:
             raise SparsaTypeError("an optimizer cannot load in a traced function")
         with self._lock, checkpoints.Checkpoint.open(path) as checkpoint:
             parameters = [group.parameters for group in self._groups]
-            saved = checkpoint.options_for(type(self).__name__, parameters)
+            saved = checkpoint.options_for(self._name(), parameters)
+            owners = [member for member in self._members for _ in member._groups]
             with checkpoint.blamed():
-                options = [self._checked(own) for own in saved]
-            states = list(map(self._new_states, parameters, options, checkpoint.initial_states()))
+                options = [owner._checked(own) for owner, own in zip(owners, saved)]
+            states = list(map(Optimizer._new_states, owners, parameters, options, checkpoint.initial_states()))
             metadata, flat = checkpoint.metadata(), list(itertools.chain(*states))
             checkpoint.verify(flat)
             own_states = {id(state) for group in self._groups for state in group.states}
@@ -449,21 +458,23 @@ class Optimizer:
                 trainer = parameter._trainer
                 if not (trainer is None or id(trainer) in own_states or parameter._is_half_loaded):
                     trainer.release()
-            self._is_half_loaded = True
+            for owner in owners:
+                owner._is_half_loaded = True
             for parameter in self.params:
                 parameter._set_half_loaded(True)
             for group, own in zip(self._groups, options):
                 group.public.update(own)
                 group.states = []  # so that the old state and the new are never in memory together
             checkpoint.restore(flat)
-            for group, restored in zip(self._groups, states):
-                self._refresh(group, restored)
+            for owner, group, restored in zip(owners, self._groups, states):
+                owner._refresh(group, restored)
             for parameter in self.params:
                 parameter._set_half_loaded(False)
                 if parameter._lazy_init is not None and parameter.device != "cpu":
                     parameter._settle()
                 parameter._protect_shared_memory()
-            self._is_half_loaded = False
+            for owner in owners:
+                owner._is_half_loaded = False
             return metadata
 
     def __reduce__(self) -> Any:
