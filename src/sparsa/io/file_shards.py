@@ -13,7 +13,7 @@ from sparsa.compiler.formats.format import Format
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.io.kinds import FilePath, file_name
 from sparsa.io.read_ahead import Producer
-from sparsa.io.row_buffers import Rows, cut_batches
+from sparsa.io.row_buffers import Rows, Run, cut_batches
 from sparsa.io.streams import stored_size
 from sparsa.storage.checks import LARGEST_SIZE, checked_integer
 
@@ -72,13 +72,16 @@ class Stream:
         self, producer: Producer, read: Callable[[str], Generator[Rows, None, None]], format: Format
     ) -> Generator[tuple[tuple[Any, ...], int], None, None]:
         """What `prefetched` takes, from the rows that `read` finds in each file."""
+        for batch in self.cut(producer, read):
+            yield batch.as_batch(self.columns, format), batch.nbytes
+
+    def cut(self, producer: Producer, read: Callable[[str], Generator[Run, None, None]]) -> Generator[Run, None, None]:
         random = seeded(self.seed)
         order = random.permutation(len(self.names)).tolist() if self.shuffle_buffer else range(len(self.names))
 
-        def runs() -> Generator[Rows, None, None]:
+        def runs() -> Generator[Run, None, None]:
             for shard in order:
                 yield from read(self.names[shard])
 
         with contextlib.closing(producer.watched(runs())) as watched:
-            for batch in cut_batches(watched, self.batch_size, self.shuffle_buffer, random, self.skip):
-                yield batch.as_batch(self.columns, format), batch.nbytes
+            yield from cut_batches(watched, self.batch_size, self.shuffle_buffer, random, self.skip)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -61,7 +61,7 @@ def index_dtype(columns: int) -> type[np.signedinteger[Any]]:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Examples in compressed rows, each sorted by id. `labels` and `queries` go by row, and the rest by entry."""
+    """Examples in compressed rows, each sorted by id. `ids`, `values` and `fields` go by entry, the rest by row."""
 
     offsets: Array
     ids: Array
@@ -69,6 +69,7 @@ class Rows:
     labels: Array
     queries: Array | None = None
     fields: Array | None = None
+    weights: Array | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -101,8 +102,8 @@ class Rows:
             _copy_rows(self.offsets, chosen, source.itemsize, source.view(np.uint8), target.view(np.uint8))
             return target
 
-        queries = None if self.queries is None else self.queries[chosen]
-        return Rows(offsets, entries(self.ids), entries(self.values), labels, queries, entries(self.fields))
+        queries, weights = (None if array is None else array[chosen] for array in (self.queries, self.weights))
+        return Rows(offsets, entries(self.ids), entries(self.values), labels, queries, entries(self.fields), weights)
 
     def matrix(self, columns: int, format: Format = CSR) -> Tensor:
         """Checks nothing: the ids are in range, and repeat only if the format allows. The tensor takes the arrays."""
@@ -127,12 +128,24 @@ def sort_rows(rows: Rows, sum_repeats: bool) -> Rows:
     level = movement.pattern.parts[0].levels[1]
     assert level.offsets is not None and level.coordinates is not None
     values, fields = (None if array is None else movement.apply(array) for array in (rows.values, rows.fields))
-    return Rows(level.offsets, level.coordinates + np.int64(least), values, rows.labels, rows.queries, fields)
+    return replace(rows, offsets=level.offsets, ids=level.coordinates + np.int64(least), values=values, fields=fields)
+
+
+class _Cuttable(Protocol):
+    def __len__(self) -> int: ...
+
+    def take(self, chosen: Array) -> Self: ...
+
+    @staticmethod
+    def joined(runs: Any) -> Any: ...
+
+
+Run = TypeVar("Run", bound=_Cuttable)
 
 
 def cut_batches(
-    runs: Iterable[Rows], batch_size: int, shuffle_buffer: int, random: np.random.RandomState, skip: int = 0
-) -> Iterator[Rows]:
+    runs: Iterable[Run], batch_size: int, shuffle_buffer: int, random: np.random.RandomState, skip: int = 0
+) -> Iterator[Run]:
     """Batches from the `skip`-th on. They do not depend on where one run ends and the next starts.
 
     To shuffle, a window of rows is permuted, half of it goes out, and the next rows take its place.
@@ -140,7 +153,7 @@ def cut_batches(
     window = shuffle_buffer + batch_size
     leaving = max(1, window // 2 // batch_size) * batch_size
 
-    def batches(pool: Rows, order: Array) -> Iterator[Rows]:
+    def batches(pool: Run, order: Array) -> Iterator[Run]:
         nonlocal skip
         starts = range(0, len(order), batch_size)
         skipped, skip = min(skip, len(starts)), max(0, skip - len(starts))
@@ -150,13 +163,13 @@ def cut_batches(
     def shuffled(order: Array) -> Array:
         return random.permutation(order) if shuffle_buffer else order
 
-    held: list[Rows] = []
+    held: list[Run] = []
     count = 0
     for run in runs:
         held.append(run)
         count += len(run)
         if count >= window:
-            pool, held, waiting, used = Rows.joined(held), [], np.arange(0), 0
+            pool, held, waiting, used = run.joined(held), [], np.arange(0), 0
             while (end := used + window - len(waiting)) <= count:
                 order = shuffled(np.concatenate([waiting, np.arange(used, end)]))
                 yield from batches(pool, order[:leaving])
@@ -165,5 +178,5 @@ def cut_batches(
             count = len(held[0])
             del pool
     if count:
-        pool, held = Rows.joined(held), []
+        pool, held = held[0].joined(held), []
         yield from batches(pool, shuffled(np.arange(count)))

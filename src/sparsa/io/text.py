@@ -51,10 +51,12 @@ def uncommented(lines: bytes) -> bytes:
     return _COMMENT.sub(b"", lines) if b"#" in lines or b"%" in lines else lines
 
 
-def decoded(stream: io.BufferedReader, size: int) -> Iterator[bytes]:
-    """A stream of UTF-8, UTF-16 or UTF-32 text as UTF-8 with `\\n` line ends, read `size` bytes at a time."""
-    encoding = json.detect_encoding(stream.peek(4))
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
+def decoded(
+    stream: io.BufferedReader, size: int, encoding: str | None = None, errors: str = "replace"
+) -> Iterator[bytes]:
+    """Text, by default in UTF-8, -16 or -32, as UTF-8 with `\\n` line ends, read `size` bytes at a time."""
+    encoding = encoding or json.detect_encoding(stream.peek(4))
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), translate=True)
     while piece := stream.read(size):
         # Decoding would leave such a piece as it is, and add a tenth to the time of reading LIBSVM text.
         is_plain = encoding == "utf-8" and piece.isascii() and b"\r" not in piece and decoder.getstate() == (b"", 0)

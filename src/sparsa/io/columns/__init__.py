@@ -1,0 +1,1 @@
+"""Training examples in tables of columns: CSV, TSV and Parquet."""

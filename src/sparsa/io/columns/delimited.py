@@ -1,0 +1,183 @@
+"""CSV and its kin. PyArrow parses each run of whole rows, so runs can go to several threads."""
+
+import contextlib
+import csv
+import functools
+import io
+import itertools
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparsa.compiler.formats.levels import Array
+from sparsa.errors import SparsaValueError
+from sparsa.io.columns.cells import Cells, Piece, arrow, cells_of
+from sparsa.io.columns.roles import MISSING, SAMPLED_ROWS, Choose, Roles, Top, described, is_number
+from sparsa.io.read_ahead import mapped
+from sparsa.io.text import counted, decoded, quoted, whole_lines
+
+BLOCK_BYTES = 1 << 20
+_LONGEST_CELL = 1 << 24  # a quote that stays open for longer is taken for a stray one
+_DELIMITERS = "\t;|,"  # of two that are as frequent, the comma is the likelier to be part of a cell
+_BAD_NUMBER = re.compile(r"column #(\d+): Row #(\d+): .*? invalid value '(.*)'", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a table is written as text. None leaves it to the file."""
+
+    header: bool | None = None
+    delimiter: str | None = None
+    decimal: str = "."
+    encoding: str | None = None
+    skip_rows: int = 0
+
+    def __post_init__(self) -> None:
+        if self.header not in (None, True, False):
+            raise SparsaValueError(f"header must be True, False or None, not {self.header!r}")
+        if self.delimiter is not None and not re.fullmatch(r"[\t !#-~]", str(self.delimiter)):
+            raise SparsaValueError(f"the delimiter must be one ASCII character, not {self.delimiter!r}")
+        if self.decimal not in (".", ","):
+            raise SparsaValueError(f"the decimal mark must be '.' or ',', not {self.decimal!r}")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, TypeError):
+            raise SparsaValueError(f"there is no text encoding called {self.encoding!r}") from None
+
+
+class _RowError(Exception):
+    """Holds a row's number within its run, and the cause."""
+
+
+def _whole_rows(texts: Iterator[bytes], delimiter: str) -> Iterator[bytes]:
+    """Joins runs of lines where a quoted cell spans them. If a quote never closes, the last run ends with it."""
+    inside = rb"[^%b\n]" % re.escape(delimiter.encode())
+    closed = re.compile(rb'(?:[^"]++|(?<=%b)"|"(?:[^"]++|"")*+")*+' % inside)
+    held = b""
+    for text in texts:
+        held += text
+        end = match.end() if b'"' in held and (match := closed.match(held)) else len(held)
+        if end == len(held):
+            yield held
+            held = b""
+        elif len(held) - end > _LONGEST_CELL:
+            break
+    if held:
+        yield held[: end + 1]
+
+
+def _parse(
+    text: bytes, top: Top, has_header: bool, roles: Roles, delimiter: str, decimal: str, dtype: np.dtype[Any]
+) -> tuple[Cells, Array, int]:
+    """The cells of the rows that are not blank, those rows' numbers, and how many rows there are in all."""
+    pa, pa_csv, width = arrow(), arrow("pyarrow.csv"), len(top.first_row)
+    if is_open := not text.endswith(b"\n"):
+        text = text[: text.rfind(b"\n") + 1] + b"\n"
+    skipped: list[int] = []
+    ragged: list[Any] = []
+
+    def meet_ragged(row: Any) -> str:
+        if row.text.replace(delimiter, "").strip():
+            ragged.append(row)
+            return "error"
+        skipped.append(row.number)
+        return "skip"
+
+    def numbered(rows: int) -> Array:
+        return np.delete(np.arange(1, rows + len(skipped) + 1), np.array(skipped, np.int64) - 1)
+
+    # Arrow's own thread may be the last to hold the text, and must not need an interpreter that is exiting.
+    buffer = pa.allocate_buffer(len(text))
+    memoryview(buffer).cast("B")[:] = text
+    types = {str(place): pa.float64() if place in roles.numbers else pa.large_binary() for place in range(width)}
+    try:
+        table = pa_csv.read_csv(
+            pa.BufferReader(buffer),
+            pa_csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=list(types)),
+            pa_csv.ParseOptions(
+                delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=meet_ragged
+            ),
+            pa_csv.ConvertOptions(column_types=types, null_values=[*MISSING, " "], decimal_point=decimal),
+        ).combine_chunks()
+    except pa.ArrowInvalid as error:
+        if ragged:
+            found = f"it has {counted(ragged[0].actual_columns, 'cell')}, and the first row has {width}"
+            raise _RowError(ragged[0].number, f"{found}: {quoted(ragged[0].text)}") from None
+        if not (match := _BAD_NUMBER.search(str(error))):
+            raise _RowError(1, f"a row from here on cannot be parsed ({error})") from None
+        place, row, cell = int(match[1]), int(match[2]), match[3]
+        role = "the label" if place == roles.label else "the weight" if place == roles.weight else "the value"
+        cause = f"{role} {quoted(cell)} in {described(top, has_header, place)} is not a number"
+        other = "," if decimal == "." else "."
+        advice = f'; if {other!r} is its decimal mark, pass decimal="{other}"' * (is_number(cell) and other in cell)
+        raise _RowError(row, cause + advice) from None
+    rows = table.num_rows
+    if is_open:
+        raise _RowError(rows + len(skipped), "a quote opens a cell here, and none closes it")
+    columns = [column.chunk(0) for column in table.columns] if rows else []
+
+    @functools.cache
+    def numbers(place: Any) -> Any:
+        return columns[place].to_numpy(zero_copy_only=False) if rows else np.zeros(0)
+
+    cells = cells_of(rows, roles, numbers, lambda place: columns[int(place)], dtype)
+    blank = np.arange(rows)
+    for place in [*map(int, roles.numbers), *(place for place in range(width) if place not in roles.numbers)]:
+        if len(blank) and place in roles.numbers:
+            blank = blank[np.isnan(numbers(place)[blank])]
+        elif len(blank):
+            blank = blank[np.array([not cell.strip() for cell in columns[place].take(blank).to_pylist()])]
+    kept = np.delete(np.arange(rows), blank)
+    return cells.take(kept) if len(blank) else cells, numbered(rows)[kept], rows + len(skipped)
+
+
+def _delimiter(text: str) -> str:
+    line = re.sub(r'"[^"]*"', "", text).lstrip(" \n").partition("\n")[0]
+    return max(_DELIMITERS, key=line.count) if any(mark in line for mark in _DELIMITERS) else ","
+
+
+def read_delimited(
+    name: str, stream: io.BufferedReader, dialect: Dialect, choose: Choose, dtype: np.dtype[Any], threads: int
+) -> Generator[Piece, None, None]:
+    done = dialect.skip_rows
+    try:
+        texts = whole_lines(name, decoded(stream, BLOCK_BYTES, dialect.encoding, "strict"), b"")
+        lines = io.StringIO(next(texts, b"").decode().removeprefix("\ufeff")).readlines()[done:]
+        while lines and not lines[0].strip(f" \n{_DELIMITERS}"):
+            lines, done = lines[1:], done + 1
+        if not lines:
+            if any(text.strip() for text in texts):
+                raise SparsaValueError(f"{name}: its first megabyte holds no row")
+            return
+        delimiter = dialect.delimiter or _delimiter("".join(lines[:SAMPLED_ROWS]))
+        reader = csv.reader(lines, delimiter=delimiter)
+        first_row, header_lines = next(reader), reader.line_num
+
+        @functools.cache
+        def sampled() -> list[list[str]]:
+            rows = (row for row in reader if len(row) == len(first_row) and "".join(row).strip())
+            return list(itertools.islice(rows, SAMPLED_ROWS))
+
+        top = Top(name, first_row, dialect.header, lambda place: [row[place] for row in sampled()], done + 1)
+        roles, has_header = choose(top).placed(top)
+        done += has_header
+        texts = itertools.chain(filter(None, ["".join(lines[header_lines * has_header :]).encode()]), texts)
+
+        def parse(text: bytes) -> tuple[Cells, Array, int]:
+            return _parse(text, top, has_header, roles, delimiter, dialect.decimal, dtype)
+
+        with contextlib.closing(mapped(parse, _whole_rows(texts, delimiter), threads)) as parsed:
+            for cells, numbers, rows in parsed:
+                yield Piece(name, cells, numbers + done)
+                done += rows
+    except _RowError as error:
+        raise SparsaValueError(f"{name}, row {done + error.args[0]}: {error.args[1]}") from None
+    except csv.Error as error:
+        raise SparsaValueError(f"{name}: its first rows cannot be parsed; a quote may be open ({error})") from None
+    except UnicodeDecodeError as error:
+        near = quoted(error.object[max(0, error.start - 20) : error.end + 20].decode(error.encoding, "replace"))
+        advice = 'name its encoding, as in encoding="cp1252"'
+        raise SparsaValueError(f"{name}: this is not {error.encoding} text, near {near}; {advice}") from None
