@@ -96,6 +96,6 @@ def test_a_change_anywhere_in_the_source_misses(tmp_path, monkeypatch):
     """Lowering, far from the cache's own folder, decides the code too."""
     package = shutil.copytree(os.path.dirname(kernels.errors.__file__), tmp_path / "sparsa")
     monkeypatch.setattr(kernels.errors, "__file__", str(package / "errors.py"))
-    before = kernels._compiler_digest.__wrapped__()
+    before = kernels.release_digest.__wrapped__()
     (package / "compiler" / "lower" / "reduce.py").write_text("changed = True")
-    assert kernels._compiler_digest.__wrapped__() != before
+    assert kernels.release_digest.__wrapped__() != before

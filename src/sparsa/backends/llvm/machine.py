@@ -58,7 +58,7 @@ def create_machine(target: Target) -> Any:
 shared_machine = functools.cache(create_machine)
 
 
-def _emitted(module: Module, target: Target) -> str:
+def emitted(module: Module, target: Target) -> str:
     module = outline(vectorize(module))
     verify(module)
     return emit_module(module, target)
@@ -79,19 +79,19 @@ def optimize(text: str, target: Target) -> Any:
 
 
 def to_llvm(module: Module, target: Target) -> str:
-    text = _emitted(module, target)
+    text = emitted(module, target)
     with using_llvm():
         return str(optimize(text, target))
 
 
 def to_assembly(module: Module, target: Target) -> str:
-    text = _emitted(module, target)
+    text = emitted(module, target)
     with using_llvm():
         return str(shared_machine(target).emit_assembly(optimize(text, target)))
 
 
 def to_object(module: Module, target: Target) -> bytes:
-    return compile_text(_emitted(module, target), target)
+    return compile_text(emitted(module, target), target)
 
 
 def compile_text(text: str, target: Target) -> bytes:

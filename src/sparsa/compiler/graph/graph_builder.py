@@ -91,6 +91,13 @@ def define(
     return convert(graph, result, conversion_target(public_format(result), format))
 
 
+def define_sparse(
+    graph: Graph, indices: Sequence[Index], value: Expression, name: str, format: AnyFormat, schedule: Schedule | None
+) -> Operand:
+    """As `define`, for a result with a pattern. The format only guides one that is built, and nothing is converted."""
+    return _Definition(graph, tuple(indices), name, format, schedule).add(flatten(value), True)
+
+
 def store(graph: Graph, value: Expression, within: Presence = ALWAYS, is_sparse: bool | None = None) -> Access:
     """Computes a subexpression into a temporary; only at the entries of an operand, if `within` needs that one."""
     indices = tuple(free_indices(value))

@@ -42,7 +42,7 @@ def _ordinal(builder: Builder, x: loop.Expression) -> loop.Expression:
     return loop.select(is_nan(x), ones, loop.select(x < 0, bits ^ ones, bits | sign))
 
 
-_ORDINAL = Function(
+ORDINAL = Function(
     "ordinal",
     1,
     "never",
@@ -62,7 +62,7 @@ def _words(value: Expression) -> Iterator[tuple[Expression, int]]:
         yield cast(value, _WORD), 1
     else:
         value = value if dtype.kind in "iu" or dtype.itemsize > 2 else cast(value, np.dtype(np.float32))
-        ordinal = Apply(np.dtype(f"u{value.dtype.itemsize}"), _ORDINAL, (value,))
+        ordinal = Apply(np.dtype(f"u{value.dtype.itemsize}"), ORDINAL, (value,))
         if value.dtype.itemsize == 8:
             yield cast(apply("right_shift", ordinal, Number(ordinal.dtype, 32)), _WORD), 2**32 - 1
         yield cast(ordinal, _WORD), 256 ** min(value.dtype.itemsize, 4) - 1

@@ -31,7 +31,7 @@ def _absorb(builder: Builder, state: loop.Expression, counter: loop.Expression) 
     return _scramble(builder, _scramble(builder, state + 0x6A09E667) ^ folded)
 
 
-_ABSORB = Function("hash", 2, "never", lambda *kinds: ((_UINT32, INDEX_DTYPE), _UINT32), _absorb, "")
+ABSORB = Function("hash", 2, "never", lambda *kinds: ((_UINT32, INDEX_DTYPE), _UINT32), _absorb, "")
 PADDED = Function(
     "padded",
     2,
@@ -102,7 +102,7 @@ def random_word(*counters: Expression) -> Expression:
     """32 random bits that depend on these integers alone, so that any pass can make them again."""
     state: Expression = Number(_UINT32, 0)
     for counter in counters:
-        state = Apply(_UINT32, _ABSORB, (state, cast(counter, INDEX_DTYPE)))
+        state = Apply(_UINT32, ABSORB, (state, cast(counter, INDEX_DTYPE)))
     return state
 
 

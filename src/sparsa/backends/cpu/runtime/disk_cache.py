@@ -30,16 +30,21 @@ _SWEEPS_TO_FILL = 64
 
 
 @functools.cache
-def _compiler_digest() -> bytes:
-    """Everything but the program that decides what code is generated, Sparsa's own source included."""
+def release_digest() -> bytes:
+    """Everything but the program and the processor that decides what code is generated, Sparsa's source included."""
     python = sys.implementation.cache_tag, sys.abiflags
-    digest = hashlib.sha256(repr((python, llvmlite.__version__, np.__version__, host_target())).encode())
+    digest = hashlib.sha256(repr((python, llvmlite.__version__, np.__version__)).encode())
     for folder, _, names in sorted(os.walk(Path(errors.__file__).parent)):
         for name in sorted(names):
             if name.endswith(".py"):
                 with open(os.path.join(folder, name), "rb") as source:
                     digest.update(source.read())
     return digest.digest()
+
+
+@functools.cache
+def _compiler_digest() -> bytes:
+    return hashlib.sha256(release_digest() + repr(host_target()).encode()).digest()
 
 
 def _path(key: str) -> Path:

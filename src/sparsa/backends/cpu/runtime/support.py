@@ -20,6 +20,7 @@ from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.outline import RUN_TASKS
 from sparsa.compiler.loop.statements import Module
 
+KEY = "support"
 _EXPORTS = (
     RUN_TASKS,
     threads.COUNT_TASKS,
@@ -29,7 +30,7 @@ _EXPORTS = (
 )
 
 
-def _build() -> Module:
+def build_support() -> Module:
     builder = Builder()
     threads.define_pool(builder)
     allocator.define_allocator(builder)
@@ -54,7 +55,7 @@ def _reset(library: Library) -> None:
 @functools.cache
 def _load() -> Library:
     interpreter.define_symbols()
-    library = load_library("support", _build)
+    library = load_library(KEY, build_support)
     _reset(library)
     for name in *_EXPORTS, forking.STATE:
         define_symbol(name, library.address(name))
