@@ -149,7 +149,7 @@ from sparsa.transforms.while_loop import while_loop
 if _typing.TYPE_CHECKING:
     from sparsa import io, nn, optim
     from sparsa.autotune import tasks, tune
-    from sparsa.io import read, read_libsvm, stream_libsvm, stream_records, write
+    from sparsa.io import read, read_libsvm, stream_libsvm, stream_records, stream_table, write
     from sparsa.optim.parameter import Parameter
 
 __version__ = "0.1.0"
@@ -307,6 +307,7 @@ __all__ = [
     "stop_gradient",
     "stream_libsvm",
     "stream_records",
+    "stream_table",
     "subtract",
     "sum",
     "take",
@@ -334,7 +335,7 @@ __all__ = [
 ]
 
 # The libraries, and the names from them, are imported when they are first used.
-_LAZY = dict.fromkeys(("read", "read_libsvm", "stream_libsvm", "stream_records", "write"), "io")
+_LAZY = dict.fromkeys(("read", "read_libsvm", "stream_libsvm", "stream_records", "stream_table", "write"), "io")
 _LAZY |= {"Parameter": "optim.parameter", "tasks": "autotune", "tune": "autotune"}
 
 
