@@ -219,8 +219,8 @@ class State:
             found = [_rows_with_bits(array, pages, start, stop) for array, pages in sources if array.size]
             if isinstance(block := next((rows for rows in found if isinstance(rows, slice)), None), slice):
                 yield block
-            elif len(rows := np.unique(np.concatenate([np.zeros(0, np.int64), *found]))):
-                yield rows
+            elif len(rows := np.sort(np.concatenate([np.zeros(0, np.int64), *found]))):
+                yield rows[np.diff(rows, prepend=-1) > 0]  # `np.unique` hashes, which takes ten times as long
 
     def take_over(self, old: State, mender: Mender, counts_from_state: bool) -> None:
         """Carries on from the state of another rule, with the pieces that they have in common."""
