@@ -56,6 +56,8 @@ def write_example_files():
     rng = np.random.default_rng(0)
     for name in "edges.csv", "graph.mtx", "weights.mtx":
         sa.write(name, sa.random(60, density=0.1, rng=rng))
+    Path("sales.csv").write_text("date,price,shop\n" + "".join(f"2020-01-01,{row},s{row % 3}\n" for row in range(50)))
+    Path("day_0").write_text("".join(f"{row % 2}" + f"\t{row}" * 39 + "\n" for row in range(50)))
     rows = "".join(f"{row % 2} {1 + row % 2}:1 {3 + row % 7}:0.5\n" for row in range(100))
     for name in "a9a", "a9a.t", "day-1.svm.gz", "day-2.svm.gz", "today.svm.gz":
         Path(name).write_bytes(gzip.compress(rows.encode()) if ".gz" in name else rows.encode())

@@ -276,7 +276,7 @@ def test_a_model_file_is_checked_and_kept(task, train, failure):
     Path("cut").write_bytes(saved[: len(saved) // 2])
     assert "cut" in failure("predict", "cut", "test.svm")
     optimizer = sa.optim.SGD([sa.Parameter(np.zeros(1))], 0.1)
-    for facts, cause in (None, "not written by sparsa train"), ({"version": 2}, "upgrade"), ({"version": 1}, "damaged"):
+    for facts, cause in (None, "not written by sparsa train"), ({"version": 3}, "upgrade"), ({"version": 1}, "damaged"):
         optimizer.save("other", metadata={"sparsa_model": facts})
         assert cause in failure("predict", "other", "test.svm")
 

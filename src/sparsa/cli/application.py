@@ -13,8 +13,8 @@ import typer
 from sparsa import __version__
 from sparsa.backends.cpu.runtime.settings import debug_level
 from sparsa.cli.flags import CacheAction, View
-from sparsa.cli.inputs import Reading, with_flags
-from sparsa.cli.learning.model_settings import EPOCHS, LEARNING_RATES, Kind, Output, Rule, Settings
+from sparsa.cli.inputs import Reading, dialect_among, with_flags
+from sparsa.cli.learning.model_settings import EPOCHS, LEARNING_RATES, TABLE_HOLDOUT, Kind, Loss, Output, Rule, Settings
 from sparsa.cli.terminal import report
 from sparsa.errors import CompilerError, SparsaError
 from sparsa.io.kinds import KIND_NAMES
@@ -26,7 +26,7 @@ application = typer.Typer(
 _FILE_HELP = "A .mtx, .tns, .smtx, .npz, .mat or LIBSVM file or an edge list, perhaps compressed."
 _RATES = ", ".join(f"{rate:g} for {rule}" for rule, rate in LEARNING_RATES.items())
 Examples = Annotated[
-    list[str], typer.Argument(metavar="FILE", help="LIBSVM, SVMlight or libffm files, perhaps compressed.")
+    list[str], typer.Argument(metavar="FILE", help="LIBSVM, libffm, CSV, TSV or Parquet files, perhaps compressed.")
 ]
 IndexBase = Annotated[
     str | None,
@@ -46,6 +46,12 @@ Header = Annotated[
 ]
 Key = Annotated[str | None, typer.Option(metavar="NAME", help="Which matrix of a .mat or .npz file to read.")]
 BareIds = Annotated[bool, typer.Option("--bare-ids", help="In LIBSVM text, an id with no value means 1.")]
+Delimiter = Annotated[
+    str | None, typer.Option(metavar="CHARACTER", help="Between a table's cells; or tab.  [default: as found]")
+]
+DecimalMark = Annotated[str, typer.Option(metavar=".|,", help="The decimal mark of a table's numbers.")]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of a table that is not Unicode, such as cp1252.")]
+SkipRows = Annotated[int, typer.Option(metavar="N", min=0, help="Lines that come before a table, such as a title.")]
 
 
 @application.callback(invoke_without_command=True)
@@ -162,9 +168,21 @@ def train(
     test: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="Examples to evaluate on after each epoch. Repeatable.")
     ] = None,
+    holdout: Annotated[
+        float | None,
+        _setting("SHARE", "With no --test, the rows to evaluate on.", f"{TABLE_HOLDOUT} of a table, else 0", min=0),
+    ] = None,
+    label: Annotated[str | None, _setting("COLUMN", "A table's labels, by name or by number from 0.")] = None,
+    weight: Annotated[str | None, _setting("COLUMN", "Each row's weight.")] = None,
+    numeric: Annotated[str | None, _setting("COLUMNS", "Such as age,price or 1-13.", "those of numbers")] = None,
+    categorical: Annotated[str | None, _setting("COLUMNS", "Those to hash.", "the rest")] = None,
+    ignore: Annotated[str | None, _setting("COLUMNS", "Those to leave out.")] = None,
+    loss: Annotated[
+        Loss | None, _setting("|".join(Loss), "For two classes, for many, or for a quantity.", Settings.loss)
+    ] = None,
     model: Annotated[
         Kind | None,
-        _setting("logistic|fm", "Logistic regression or a factorization machine.", Settings.model, "--model"),
+        _setting("logistic|fm", "A linear model or a factorization machine.", Settings.model, "--model"),
     ] = None,
     factors: Annotated[
         int | None, _setting("K", "The rank of a factorization machine.", Settings.factors, min=1, max=4096)
@@ -179,6 +197,9 @@ def train(
     l1: Annotated[
         float | None, _setting("WEIGHT", "A penalty on absolute weights, for ftrl.", Settings.l1, min=0)
     ] = None,
+    prior: Annotated[
+        float | None, _setting("SUM", "What adagrad's sums of squared gradients start as.", Settings.prior, min=0)
+    ] = None,
     positive: Annotated[float | None, _setting("LABEL", "The label to tell from all others.", "the greater")] = None,
     scale: Annotated[
         bool | None, typer.Option("--scale/--no-scale", help="Bring the values to a common scale.  [default: scale]")
@@ -190,21 +211,28 @@ def train(
     memory: Annotated[
         float | None, _setting("MIB", "Examples to hold in memory; the rest wait on disk.", f"{Settings.memory:g}")
     ] = None,
+    overlap: Annotated[
+        bool | None,
+        typer.Option("--overlap/--no-overlap", help="Train while large files are parsed.  [default: overlap]"),
+    ] = None,
     save_every: Annotated[
         float, typer.Option(metavar="SECONDS", min=0, help="Also save this often within an epoch.")
     ] = 600,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in the model file.")] = False,
     header: Header = None,
     bare_ids: BareIds = False,
+    delimiter: Delimiter = None,
+    decimal: DecimalMark = ".",
+    encoding: Encoding = None,
+    skip_rows: SkipRows = 0,
 ) -> None:
-    """Train a classifier on LIBSVM files."""
+    """Train a classifier or a regression on LIBSVM files or tables."""
     given = locals()
-    from sparsa.cli.train import train_model
+    from sparsa.cli.train import train_model, wishes_among
 
     options = {field.name: given[field.name] for field in dataclasses.fields(Settings)}
-    train_model(
-        files, test or [], output, epochs, resume, save_every, options, Reading(header=header, bare_ids=bare_ids)
-    )
+    source = dialect_among(given), bare_ids, wishes_among(given)
+    train_model(files, test or [], output, epochs, resume, save_every, options, *source)
 
 
 @application.command()
@@ -215,15 +243,20 @@ def predict(
         str | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, not to standard output.")
     ] = None,
     write: Annotated[
-        Output, typer.Option(case_sensitive=False, help="What to write for each row.")
-    ] = Output.PROBABILITY,
+        Output | None,
+        typer.Option(case_sensitive=False, help="What to write for each row.  [default: probability, or the quantity]"),
+    ] = None,
     header: Header = None,
     bare_ids: BareIds = False,
+    delimiter: Delimiter = None,
+    decimal: DecimalMark = ".",
+    encoding: Encoding = None,
+    skip_rows: SkipRows = 0,
 ) -> None:
-    """Apply a trained model to LIBSVM files, and measure it on their labels."""
+    """Apply a trained model to files, and measure it on their labels."""
     from sparsa.cli.predict import predict_files
 
-    predict_files(model, files, output, write, Reading(header=header, bare_ids=bare_ids))
+    predict_files(model, files, output, write, dialect_among(locals()), bare_ids)
 
 
 @application.command()

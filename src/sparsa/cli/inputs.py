@@ -9,12 +9,14 @@ from typing import Any
 from sparsa.array.tensor import Tensor
 from sparsa.cli.flags import bad_option
 from sparsa.io import read
+from sparsa.io.columns.delimited import Dialect
 from sparsa.io.file_errors import LabelledRowsError
 from sparsa.io.kinds import file_name
 from sparsa.io.streams import stored_size
 
 _KEYWORD = re.compile(
-    r'(?<= )(kind|columns|header|index_base|key|bare_ids)=(?:(True|False|\d|"[^"]*"|\((?:"[^"]*"|[\d, ])*\))|(?= ))'
+    r"(?<= )(kind|columns|header|index_base|key|bare_ids|delimiter|decimal|encoding|skip_rows)="
+    r'(?:(True|False|\d|"[^"]*"|\((?:"[^"]*"|[\d, ])*\))|(?= ))'
 )
 
 
@@ -36,6 +38,34 @@ def _parse_columns(text: str | None) -> tuple[int | str, ...] | None:
     if len(words) not in (2, 3):
         raise bad_option("--columns", f"expected a source, a target and perhaps a weight, as in 0,1,2, not {text!r}")
     return tuple(int(word) if word.isdecimal() and len(word) < 20 else word.strip('"') for word in words)
+
+
+def parse_column_list(option: str, text: str | None) -> list[int | str] | None:
+    """Reads `price,age` or `1-13,15`, with double quotes as for `--columns`."""
+    if text is None:
+        return None
+    columns: list[int | str] = []
+    for word in map(str.strip, re.findall(r'(?:"[^"]*"|[^,])+', text)):
+        if match := re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", word):
+            if not (numbers := range(int(match[1]), int(match[2] or match[1]) + 1)):
+                raise bad_option(option, f"the range {word} is empty")
+            columns += numbers
+        else:
+            columns.append(word.strip('"'))
+    return columns
+
+
+def parse_column(option: str, text: str | None) -> int | str | None:
+    if (columns := parse_column_list(option, text)) is not None and len(columns) != 1:
+        raise bad_option(option, f"expected one column, not {text!r}")
+    return None if columns is None else columns[0]
+
+
+def dialect_among(arguments: Mapping[str, Any]) -> Dialect:
+    given = {field.name: arguments[field.name] for field in fields(Dialect)}
+    if given["delimiter"] in ("tab", "\\t"):
+        given["delimiter"] = "\t"
+    return Dialect(**given)
 
 
 @dataclass(frozen=True)
@@ -78,6 +108,8 @@ def with_flags(message: str) -> str:
         name, value = match[1].replace("_", "-"), match[2] or ""
         if value in ("True", "False", ""):
             return f"--{'no-' * (value == 'False')}{name}"
+        if name == "decimal":
+            return f"--decimal {value[1]}"
         words = re.findall(r'"[^"]*"|\d+', value)
         plain = (word if re.fullmatch(r'"(\d*|.*,.*)"', word) else word.strip('"') for word in words)
         return f"--{name} {shlex.quote(','.join(plain))}"

@@ -9,35 +9,55 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import typer
 
 from sparsa.cli.flags import bad_option, refuse_overwriting
-from sparsa.cli.inputs import Reading
+from sparsa.cli.inputs import parse_column, parse_column_list
 from sparsa.cli.learning import run
-from sparsa.cli.learning.classes import label_text
 from sparsa.cli.learning.examples import Examples
+from sparsa.cli.learning.layout import Layout, Wishes
 from sparsa.cli.learning.model import Model
 from sparsa.cli.learning.model_file import Description, Position, load_model, read_description, save_model
-from sparsa.cli.learning.model_settings import EPOCHS, LEARNING_RATES, PENALTIES, Kind, Rule, Settings
-from sparsa.cli.predict import describe_quality
+from sparsa.cli.learning.model_settings import (
+    EPOCHS,
+    LEARNING_RATES,
+    ONE_PASS_ADAGRAD,
+    PENALTIES,
+    TABLE_HOLDOUT,
+    Kind,
+    Loss,
+    Rule,
+    Settings,
+)
+from sparsa.cli.learning.source import Source, is_table
 from sparsa.cli.progress import metered
 from sparsa.cli.terminal import printable
 from sparsa.errors import SparsaError, SparsaValueError
+from sparsa.io.columns.delimited import Dialect
 from sparsa.io.file_errors import file_error
 from sparsa.io.file_shards import shard_names
 from sparsa.io.kinds import file_name
 from sparsa.io.streams import stored_size
+
+_TEST_SHARE_OF_MEMORY = 1 / 8  # test rows are read in order, which a file does as well
 
 
 def _option(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _settings(given: dict[str, Any], saved: Description | None) -> Settings:
+def wishes_among(arguments: Mapping[str, Any]) -> Wishes | None:
+    """None if no option names a column."""
+    label, weight = (parse_column(_option(name), arguments[name]) for name in ("label", "weight"))
+    lists = (parse_column_list(_option(name), arguments[name]) for name in ("numeric", "categorical", "ignore"))
+    return None if (wishes := Wishes(label, weight, *lists)) == Wishes() else wishes
+
+
+def _settings(given: dict[str, Any], saved: Description | None, holdout: float) -> Settings:
     for name, value in given.items():
         if isinstance(value, float) and not math.isfinite(value):
             raise bad_option(_option(name), f"{value} is not a finite number")
@@ -51,11 +71,19 @@ def _settings(given: dict[str, Any], saved: Description | None) -> Settings:
         LEARNING_RATES[given.get("optimizer", Settings.optimizer)],
         PENALTIES[given.get("model", Settings.model)],
     )
-    settings = Settings(**{"lr": rate, "l2": penalty, **given})
+    settings = Settings(**{"lr": rate, "l2": penalty, "holdout": holdout, **given})
     if "factors" in given and settings.model != Kind.FACTORIZATION_MACHINE:
         raise bad_option("--factors", "it needs --model fm")
     if settings.l1 and settings.optimizer != Rule.FTRL:
         raise bad_option("--l1", "it needs --optimizer ftrl")
+    if "prior" in given and settings.optimizer != Rule.ADAGRAD:
+        raise bad_option("--prior", "it needs --optimizer adagrad")
+    if settings.holdout >= 1:
+        raise bad_option("--holdout", f"{settings.holdout:g} is not a share below 1, such as 0.1")
+    if settings.positive is not None and settings.loss != Loss.LOGISTIC:
+        raise bad_option("--positive", "it needs --loss logistic")
+    if settings.loss == Loss.SOFTMAX and settings.model != Kind.LOGISTIC:
+        raise bad_option("--model", "a factorization machine gives one score, and --loss softmax needs several")
     return settings
 
 
@@ -119,22 +147,24 @@ def _deferred_signals() -> Iterator[list[int]]:
         restore()
 
 
-def _fit(model: Model, position: Position, training: Examples, test: Examples, output: str, save_every: float) -> None:
+def _fit(model: Model, position: Position, feed: run.Feed, test: Examples, output: str, save_every: float) -> None:
+    training = feed.training
     with _deferred_signals() as signals:
         while not position.is_finished and not signals:
             start = saved_at = time.monotonic()
-            label = f"epoch {position.epoch + 1}/{position.epochs}"
-            with metered(label, training.rows) as meter:
-                for rows in run.rest_of_epoch(model, training, position):
+            label, steps = f"epoch {position.epoch + 1}/{position.epochs}", run.rest_of_epoch(model, feed, position)
+            with metered(label, None if position.is_streaming else training.rows) as meter, contextlib.closing(steps):
+                for rows in steps:
                     meter.reach(rows, position.loss / rows)
                     if signals:
                         break
                     if time.monotonic() - saved_at >= save_every:
                         save_model(output, model, position)
                         saved_at = time.monotonic()
-            if position.batch * model.settings.batch_size >= training.rows:
-                line = f"{label}: loss {run.close_epoch(position, training.rows):.4f}"
-                line += f"; test {describe_quality(model.quality(test.chunks()))}" if test.rows else ""
+            if not position.is_streaming and position.batch * model.settings.batch_size >= training.rows:
+                loss = run.close_epoch(position, training.rows)
+                line = f"{label}: loss {loss:{'.5g' if model.settings.loss == Loss.SQUARED else '.4f'}}"
+                line += f"; test {model.quality(test.chunks())}" if test.rows else ""
                 print(f"{line}; {time.monotonic() - start:.1f} s", flush=True)
             save_model(output, model, position)
     if not position.is_finished:
@@ -143,12 +173,29 @@ def _fit(model: Model, position: Position, training: Examples, test: Examples, o
         raise typer.Exit(128 + signals[0])
 
 
+def _describe_columns(layout: Layout) -> str:
+    roles = layout.roles
+    parts = {
+        "label": [roles.label],
+        "weight": [roles.weight],
+        "numeric": roles.numeric,
+        "categorical": roles.categorical,
+    }
+    return "; ".join(f"{role}: {', '.join(map(str, own))}" for role, own in parts.items() if own and own[0] is not None)
+
+
 def _introduce(model: Model, training: Examples, position: Position) -> None:
     settings = model.settings
-    is_logistic = settings.model == Kind.LOGISTIC
-    kind = "Logistic regression" if is_logistic else f"A factorization machine with {settings.factors} factors"
-    sizes = f"{training.rows:,} rows, {training.entries:,} entries and ids up to {model.scaling.columns - 1:,}"
-    print(f"{kind}, on {sizes}; the positive label is {label_text(model.classes.positive)}", flush=True)
+    kind = {Loss.LOGISTIC: "Logistic", Loss.SOFTMAX: "Softmax", Loss.SQUARED: "Linear"}[settings.loss] + " regression"
+    if settings.model == Kind.FACTORIZATION_MACHINE:
+        kind = f"A factorization machine with {settings.factors} factors"
+    sizes = "rows as they are parsed" if position.is_streaming else f"{training.rows:,} rows"
+    if not position.is_streaming and model.layout is None:
+        sizes += f", {training.entries:,} entries and ids up to {max(0, training.columns - 1):,}"
+    sizes += f", with a share of {settings.holdout:g} held out" * bool(settings.holdout)
+    print(f"{kind}, on {sizes}; {model.objective}", flush=True)
+    if model.layout is not None:
+        print(printable(f"Columns: {_describe_columns(model.layout)}"), flush=True)
     if position.is_finished:
         print(f"The saved run has finished epoch {position.epoch}; a greater --epochs continues it", flush=True)
     elif position.epoch or position.batch:
@@ -163,33 +210,87 @@ def train_model(
     resume: bool,
     save_every: float,
     options: dict[str, Any],
-    reading: Reading,
+    dialect: Dialect,
+    bare_ids: bool,
+    wishes: Wishes | None,
 ) -> None:
     """`options` holds the fields of `Settings`, with None for each that was not given."""
     names, test_names, output = shard_names(files), shard_names(test_files) if test_files else [], file_name(output)
     refuse_overwriting(output, [*names, *test_names])
     saved = _saved_run(output, resume)
-    settings = _settings({name: value for name, value in options.items() if value is not None}, saved)
-    folder = _writable_folder(output)
-    with contextlib.ExitStack() as stack:
-        training, test = (stack.enter_context(contextlib.closing(Examples(settings.memory, folder))) for _ in range(2))
+    layout = saved.layout if saved and wishes is None else None
+    wishes = Wishes() if wishes is None and is_table(names[0]) else wishes
+    given = {name: value for name, value in options.items() if value is not None}
+    settings = _settings(given, saved, TABLE_HOLDOUT if wishes and not test_names else 0.0)
+    if settings.holdout and test_names:
+        raise bad_option("--test", "a run that has a --holdout share evaluates on that")
+    source = Source(dialect, bare_ids, settings.hash_bits, wishes, layout)
+    epochs = epochs or (saved.position.epochs if saved else EPOCHS)
+    is_one_pass = epochs == 1 and settings.optimizer == Rule.ADAGRAD
+    defaults: dict[str, Any] = ONE_PASS_ADAGRAD if is_one_pass else {}
+    job = _Job(source, names, test_names, settings, replace(settings, **defaults | given), epochs, output, save_every)
+    try:
+        job.train(saved, settings.overlap if saved is None else saved.position.is_streaming)
+    except run.MisledError as error:
+        print(f"The first rows are unlike the rest ({error}), so training restarts once all are read", flush=True)
+        job.train(None, False)
+
+
+@dataclass(frozen=True)
+class _Job:
+    source: Source
+    names: list[str]
+    test_names: list[str]
+    settings: Settings
+    streaming_settings: Settings
+    epochs: int
+    output: str
+    save_every: float
+
+    def _start(
+        self, feed: run.Feed, test: Examples, saved: Description | None, may_stream: bool
+    ) -> tuple[Model, Position]:
+        training = feed.training
         with metered("reading") as meter:
-            classes = run.read_training_set(training, names, reading, settings, meter.advance)
-            run.read_test_set(test, test_names, reading, settings, classes, meter.advance)
+            if not (is_streaming := may_stream and feed.read_lead(meter.advance)):
+                feed.read(meter.advance)
+            objective = feed.census.objective(training)
+            try:
+                run.read_test_set(test, self.source, self.test_names, objective, meter.advance)
+            except SparsaValueError:
+                if is_streaming and self.settings.loss != Loss.SQUARED:
+                    classes = len(feed.census.seen)
+                    feed.training.keeps = False
+                    feed.read(meter.advance)
+                    if len(feed.census.seen) != classes:
+                        raise run.MisledError("a new class") from None
+                raise
         if saved is None:
-            model, position = run.new_model(training, settings, classes), Position(training.checksum, epochs or EPOCHS)
-        elif (training.rows, training.checksum) != (saved.rows, saved.position.checksum):
+            model = run.new_model(
+                feed, self.streaming_settings if is_streaming else self.settings, objective, is_streaming
+            )
+            return model, Position(training.checksum, self.epochs, is_streaming=is_streaming)
+        if (training.rows, training.checksum) != (saved.rows, saved.position.checksum):
             found = f"its {saved.rows:,} rows are not these {training.rows:,}"
             raise SparsaValueError(
-                f"{output} was trained on other data: {found}; --resume needs the same files in order"
+                f"{self.output} was trained on other data: {found}; --resume needs the same files in order"
             )
-        else:
-            model, position = load_model(output, saved), replace(saved.position, epochs=epochs or saved.position.epochs)
-        _introduce(model, training, position)
-        has_work = not position.is_finished
-        _fit(model, position, training, test, output, save_every)
-        if has_work:
-            print(f"Wrote {printable(output)}", flush=True)
-        for label, examples in ("train", training), ("test", test):
-            if examples.rows:
-                print(f"{label}: {describe_quality(model.quality(examples.chunks()))}", flush=True)
+        return load_model(self.output, saved), replace(saved.position, epochs=self.epochs)
+
+    def train(self, saved: Description | None, may_stream: bool) -> None:
+        folder, memory = _writable_folder(self.output), self.settings.memory
+        with (
+            contextlib.closing(Examples(memory, folder)) as training,
+            contextlib.closing(Examples(memory * _TEST_SHARE_OF_MEMORY, folder)) as test,
+            contextlib.closing(run.Feed(self.source, self.names, self.settings, training, test)) as feed,
+        ):
+            model, position = self._start(feed, test, saved, may_stream)
+            training.keeps = self.epochs > 1 or not position.is_streaming
+            _introduce(model, training, position)
+            has_work = not position.is_finished
+            _fit(model, position, feed, test, self.output, self.save_every)
+            if has_work:
+                print(f"Wrote {printable(self.output)}", flush=True)
+            for label, examples in ("train", training), ("test", test):
+                if examples.rows and examples.keeps:
+                    print(f"{label}: {model.quality(examples.chunks())}", flush=True)

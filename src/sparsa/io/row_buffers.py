@@ -105,6 +105,21 @@ class Rows:
         queries, weights = (None if array is None else array[chosen] for array in (self.queries, self.weights))
         return Rows(offsets, entries(self.ids), entries(self.values), labels, queries, entries(self.fields), weights)
 
+    def span(self, start: int, stop: int) -> Rows:
+        """A view of some neighbouring rows."""
+        offsets = self.offsets[start : stop + 1]
+        parts = slice(offsets[0], offsets[-1]), slice(start, stop)
+        arrays = (
+            (self.ids, 0),
+            (self.values, 0),
+            (self.labels, 1),
+            (self.queries, 1),
+            (self.fields, 0),
+            (self.weights, 1),
+        )
+        views: list[Any] = [None if array is None else array[parts[by_row]] for array, by_row in arrays]
+        return Rows(offsets - offsets[0], *views)
+
     def matrix(self, columns: int, format: Format = CSR) -> Tensor:
         """Checks nothing: the ids are in range, and repeat only if the format allows. The tensor takes the arrays."""
         ids = self.ids.astype(index_dtype(columns), copy=False)

@@ -1,1 +1,1 @@
-"""The classifiers behind `sparsa train` and `sparsa predict`. Nothing here reads arguments or prints."""
+"""The models behind `sparsa train` and `sparsa predict`. Nothing here reads arguments or prints."""

@@ -1,4 +1,4 @@
-"""Loss, accuracy and AUC over any number of rows, in bounded memory."""
+"""Loss, accuracy, AUC and errors over any number of rows, in bounded memory."""
 
 import math
 from typing import NamedTuple
@@ -15,35 +15,84 @@ class Quality(NamedTuple):
     accuracy: float
     auc: float  # NaN unless both classes occur
 
+    def __str__(self) -> str:
+        auc = "undefined for one class" if math.isnan(self.auc) else f"{self.auc:.4f}"
+        return f"loss {self.loss:.4f}, accuracy {self.accuracy:.2%}, AUC {auc}"
 
-class Tally:
+
+class _Means:
+    """Weighted means of two figures that each row has."""
+
+    def __init__(self) -> None:
+        self.rows, self._sums = 0, np.zeros(3)
+
+    def _count(self, first: Array, second: Array, weights: Array | None) -> Array:
+        weights = np.ones(len(first)) if weights is None else weights.astype(np.float64)
+        self.rows += len(first)
+        with np.errstate(invalid="ignore"):
+            self._sums += (first * weights).sum(), (second * weights).sum(), weights.sum()
+        return weights
+
+    def _means(self) -> list[float]:
+        return [total / self._sums[2] if self._sums[2] else math.nan for total in self._sums[:2].tolist()]
+
+
+class ClassTally(_Means):
+    def add(self, scores: Array, targets: Array, weights: Array | None = None) -> None:
+        """Takes a row of logits and a one-hot row of targets for each example."""
+        with np.errstate(invalid="ignore"):
+            losses = np.logaddexp.reduce(scores, axis=1, dtype=np.float64) - (scores * targets).sum(axis=1)
+        self._count(losses, targets[np.arange(len(scores)), scores.argmax(axis=1)], weights)
+
+    def quality(self) -> str:
+        return "loss {:.4f}, accuracy {:.2%}".format(*self._means())
+
+
+class ErrorTally(_Means):
+    """Scores and targets come in multiples of `unit`."""
+
+    def __init__(self, unit: float) -> None:
+        super().__init__()
+        self._unit = unit
+
+    def add(self, scores: Array, targets: Array, weights: Array | None = None) -> None:
+        errors = (scores.astype(np.float64) - targets) * self._unit
+        self._count(errors * errors, abs(errors), weights)
+
+    def quality(self) -> str:
+        squared, absolute = self._means()
+        return f"loss {squared:.5g}, RMSE {math.sqrt(squared):.5g}, MAE {absolute:.5g}"
+
+
+class Tally(_Means):
     """Counts each class at each distinct score. Past a million of those, the scores' last bits are dropped."""
 
     def __init__(self) -> None:
-        self.rows = self._correct = self._pending_rows = self._dropped_bits = 0
-        self._loss = 0.0
+        super().__init__()
+        self._pending_rows = self._dropped_bits = 0
         self._keys: Array = np.zeros(0, np.int32)
         self._totals: Array = np.zeros(0)
         self._positives: Array = np.zeros(0)
-        self._pending: list[tuple[Array, Array]] = []
+        self._pending: list[tuple[Array, Array, Array]] = []
 
-    def add(self, scores: Array, targets: Array) -> None:
+    def add(self, scores: Array, targets: Array, weights: Array | None = None) -> None:
         """Takes float32 logits, and targets of 0 and 1."""
         is_positive = targets > 0
-        self.rows += len(scores)
-        self._correct += int(np.count_nonzero((scores > 0) == is_positive))
         with np.errstate(invalid="ignore"):
-            self._loss += float(np.logaddexp(0, np.where(is_positive, -scores, scores), dtype=np.float64).sum())
+            losses = np.logaddexp(0, np.where(is_positive, -scores, scores), dtype=np.float64)
+        weights = self._count(losses, (scores > 0) == is_positive, weights)
         magnitudes = abs(scores).view(np.int32)  # as integers, they are in the same order
-        self._pending.append((np.where(scores < 0, -magnitudes, magnitudes), is_positive))
+        self._pending.append((np.where(scores < 0, -magnitudes, magnitudes), weights, is_positive))
         self._pending_rows += len(scores)
         if self._pending_rows >= _MOST_DISTINCT:
             self._merge()
 
     def _merge(self) -> None:
-        keys = np.concatenate([self._keys, *(keys >> self._dropped_bits for keys, _ in self._pending)])
-        totals = np.concatenate([self._totals, np.ones(self._pending_rows)])
-        positives = np.concatenate([self._positives, *(is_positive for _, is_positive in self._pending)])
+        keys = np.concatenate([self._keys, *(keys >> self._dropped_bits for keys, _, _ in self._pending)])
+        totals = np.concatenate([self._totals, *(weights for _, weights, _ in self._pending)])
+        positives = np.concatenate(
+            [self._positives, *(weights * is_positive for _, weights, is_positive in self._pending)]
+        )
         self._pending, self._pending_rows = [], 0
         while True:
             keys, places = np.unique(keys, return_inverse=True)
@@ -59,4 +108,5 @@ class Tally:
         negatives = self._totals - self._positives
         pairs = float(self._positives.sum() * negatives.sum())
         ordered = float((self._positives * (negatives.cumsum() - negatives / 2)).sum())
-        return Quality(self._loss / self.rows, self._correct / self.rows, ordered / pairs if pairs else math.nan)
+        loss, accuracy = self._means()
+        return Quality(loss, accuracy, ordered / pairs if pairs else math.nan)

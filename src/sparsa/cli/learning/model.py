@@ -1,4 +1,4 @@
-"""Logistic regression and factorization machines, written with the public interface."""
+"""Linear models and factorization machines, written with the public interface."""
 
 import math
 from collections.abc import Iterable
@@ -7,17 +7,15 @@ from typing import Any
 import numpy as np
 
 import sparsa as sa
-from sparsa.cli.learning.classes import Classes
-from sparsa.cli.learning.metrics import Quality, Tally
+from sparsa.cli.learning.layout import Layout
 from sparsa.cli.learning.model_settings import Kind, Rule, Settings
+from sparsa.cli.learning.objectives import Objective
 from sparsa.cli.learning.scaling import Scaling
 from sparsa.compiler.formats.levels import Array
 from sparsa.io.row_buffers import Rows
 
 _FACTOR_SPREAD = 0.01
 _MOMENTUM = 0.9
-# Adagrad's sums start as if a feature had been met a few times. From zero, one row would move a rare weight by `lr`.
-_PRIOR_SQUARES = 4.0
 
 
 def _logits(X: Any, bias: Any, weights: Any, factors: Any = None) -> Any:
@@ -36,18 +34,21 @@ def _optimizer(settings: Settings, bias: Any, tables: list[Any], rows: int, divi
         return sa.optim.FTRL([{"params": [bias]}, penalized], settings.lr, lazy=True)
     groups = [{"params": [bias], "weight_decay": 0.0}, {"params": tables, "weight_decay": settings.l2}]
     if settings.optimizer == Rule.ADAGRAD:
-        return sa.optim.Adagrad(groups, settings.lr, initial_accumulator_value=_PRIOR_SQUARES / divisor**2, lazy=True)
+        return sa.optim.Adagrad(groups, settings.lr, initial_accumulator_value=settings.prior / divisor**2, lazy=True)
     if settings.optimizer == Rule.ADAMW:
         return sa.optim.AdamW(groups, settings.lr)
     return sa.optim.SGD(groups, settings.lr, momentum=_MOMENTUM)
 
 
 class Model:
-    """A classifier, and the optimizer that holds its state. `rows` is the size of its training set."""
+    """Parameters, and the optimizer that holds their state. `rows` is the size of the training set."""
 
-    def __init__(self, settings: Settings, classes: Classes, scaling: Scaling, rows: int) -> None:
-        self.settings, self.classes, self.scaling, self.rows = settings, classes, scaling, rows
-        bias, tables = sa.Parameter(np.zeros(1, np.float32)), [sa.Parameter.zeros((scaling.columns,))]
+    def __init__(
+        self, settings: Settings, objective: Objective, scaling: Scaling, layout: Layout | None, rows: int
+    ) -> None:
+        self.settings, self.objective, self.scaling, self.layout, self.rows = settings, objective, scaling, layout, rows
+        bias = sa.Parameter(np.zeros(objective.shape or 1, np.float32))
+        tables = [sa.Parameter.zeros((scaling.columns, *objective.shape))]
         if settings.model == Kind.FACTORIZATION_MACHINE:
             tables.append(sa.Parameter.normal((scaling.columns, settings.factors), _FACTOR_SPREAD, settings.seed))
         self._parameters = [bias, *tables]
@@ -57,9 +58,9 @@ class Model:
         self._step, self._logits = self.optimizer.minimize(self._loss), sa.jit(_logits)
 
     def _loss(self, *arguments: Any) -> Any:
-        *parameters, X, targets, weight = arguments
-        logits = _logits(X, *parameters)
-        return sa.sum(sa.softplus(logits) - targets * logits) * weight
+        *parameters, X, targets, weights, factor = arguments
+        losses = self.objective.loss(_logits(X, *parameters), targets)
+        return sa.sum(losses if weights is None else losses * weights) * factor
 
     def start_epoch(self, epoch: int) -> None:
         """The rate falls, so that the weights settle. It ignores the epochs still to come, so a run can be extended."""
@@ -68,15 +69,16 @@ class Model:
 
     def learn(self, batch: Rows) -> float:
         """Takes one step on rows that are scaled already. Returns the sum of their losses before it."""
-        X, targets = batch.matrix(self.scaling.columns), self.classes.targets(batch.labels)
-        return float(self._step(X, targets, 1 / self._divisor)) * self._divisor
+        X, targets = batch.matrix(self.scaling.columns), self.objective.targets(batch.labels)
+        loss = self._step(X, targets, batch.weights, 1 / self._divisor / self.scaling.mean_weight)
+        return float(loss) * self._divisor * self.objective.loss_unit
 
     def scores(self, rows: Rows) -> Array:
-        """The logit of each row."""
+        """The logit of each row, or one for each class."""
         return np.asarray(self._logits(self.scaling.apply(rows).matrix(self.scaling.columns), *self._parameters))
 
-    def quality(self, chunks: Iterable[Rows]) -> Quality:
-        tally = Tally()
+    def quality(self, chunks: Iterable[Rows]) -> str:
+        tally = self.objective.tally()
         for rows in chunks:
-            tally.add(self.scores(rows), self.classes.targets(rows.labels))
-        return tally.quality()
+            tally.add(self.scores(rows), self.objective.targets(rows.labels), rows.weights)
+        return str(tally.quality())

@@ -9,6 +9,12 @@ class Kind(enum.StrEnum):
     FACTORIZATION_MACHINE = "fm"
 
 
+class Loss(enum.StrEnum):
+    LOGISTIC = "logistic"
+    SOFTMAX = "softmax"
+    SQUARED = "squared"
+
+
 class Rule(enum.StrEnum):
     ADAGRAD = "adagrad"
     ADAMW = "adamw"
@@ -29,6 +35,9 @@ LEARNING_RATES = {Rule.ADAGRAD: 1.0, Rule.ADAMW: 0.05, Rule.FTRL: 1.0, Rule.SGD:
 # Unpenalized, the factors of a factorization machine soon fit the noise.
 PENALTIES = {Kind.LOGISTIC: 0.0, Kind.FACTORIZATION_MACHINE: 5e-5}
 EPOCHS = 10
+TABLE_HOLDOUT = 0.1
+# One pass over a large file has rows to spare, so its steps are larger, and it cannot fit a rare feature's noise twice.
+ONE_PASS_ADAGRAD = {"batch_size": 512, "lr": 0.5, "prior": 0.05}
 
 
 @dataclass(frozen=True)
@@ -47,3 +56,8 @@ class Settings:
     scale: bool = True
     hash_bits: int | None = None
     memory: float = 256.0
+    loss: Loss = Loss.LOGISTIC
+    holdout: float = 0.0
+    overlap: bool = True
+    # Adagrad's sums start as if a feature had been met a few times. From 0, one row would move a rare weight by `lr`.
+    prior: float = 4.0

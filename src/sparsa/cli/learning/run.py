@@ -1,71 +1,172 @@
 """A training run: from files to a model, and through its epochs."""
 
+import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
 
-from sparsa.cli.inputs import Reading
-from sparsa.cli.learning.classes import Census, Classes
-from sparsa.cli.learning.examples import Examples, read_rows
+import numpy as np
+
+from sparsa.cli.learning.examples import Examples, in_chunks
 from sparsa.cli.learning.model import Model
 from sparsa.cli.learning.model_file import Position
-from sparsa.cli.learning.model_settings import Settings
+from sparsa.cli.learning.model_settings import Rule, Settings
+from sparsa.cli.learning.objectives import Census, Objective
 from sparsa.cli.learning.scaling import Scaling
+from sparsa.cli.learning.source import Source
+from sparsa.compiler.formats.levels import Array
 from sparsa.errors import SparsaMemoryError, SparsaValueError
 from sparsa.io.libsvm.blocks import Block
+from sparsa.io.read_ahead import Producer, prefetched
+from sparsa.io.row_buffers import Rows
+from sparsa.io.streams import stored_size
 
 _MOST_COLUMNS = 2**36
+# These decide a run's rows and their order, so an unfinished model file depends on them.
+_LEAD_CHUNKS = 64  # enough to judge scales by, and read in a moment
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+_GREATEST_TARGET = 1000  # standard deviations
 Advance = Callable[[int], object]  # is told of each number of rows that has been read
 
 
-def read_training_set(
-    examples: Examples, names: Sequence[str], reading: Reading, settings: Settings, advance: Advance
-) -> Classes:
-    census = Census(settings.positive)
+class MisledError(Exception):
+    """The first rows are not like the rest, so the files must be read whole before training. It holds the cause."""
 
-    def inspect(block: Block) -> None:
-        census.observe(block)
-        if settings.hash_bits is None and block.greatest >= _MOST_COLUMNS:
+
+def _is_mixed(labels: Array) -> bool:
+    """In a random order, neighbours' labels differ by a mean square of twice the variance."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return bool(np.square(np.diff(labels)).mean() > 0.2 * labels.var())
+
+
+class Feed:
+    """Reads the training files once. Each chunk is added to `training`, less the share that goes to `test`."""
+
+    def __init__(
+        self, source: Source, names: Sequence[str], settings: Settings, training: Examples, test: Examples
+    ) -> None:
+        self.source, self.training, self.census = source, training, Census(settings.loss, settings.positive)
+        self._names, self._settings, self._test = names, settings, test
+        self._chunks = self._read()
+
+    def close(self) -> None:
+        self._chunks.close()
+
+    def _inspect(self, block: Block) -> None:
+        self.census.observe(block)
+        if self._settings.hash_bits is None and block.greatest >= _MOST_COLUMNS:
             place = block.place_of_entry(int(block.rows.ids.argmax()))
             raise SparsaValueError(f"{place}: a table cannot reach the id {block.greatest}; use --hash-bits")
-        advance(len(block.rows))
 
-    examples.fill(read_rows(names, reading, settings.hash_bits, inspect))
-    return census.classes()
+    def _read(self) -> Generator[Rows, None, None]:
+        share, first = self._settings.holdout, self._settings.seed
+        with contextlib.closing(self.source.read(self._names, self._inspect, weights=True)) as runs:
+            for chunk in in_chunks(runs):
+                if share:
+                    # Multiples of the golden ratio spread evenly over any stretch of rows, and over any period.
+                    is_held = np.arange(first, first := first + len(chunk)) * _GOLDEN_RATIO % 1 >= 1 - share
+                    self._test.add(chunk.take(np.flatnonzero(is_held)))
+                    chunk = chunk.take(np.flatnonzero(~is_held))
+                yield self.training.add(chunk)
+
+    def read(self, advance: Advance, chunks: int | None = None) -> bool:
+        """Reads so many chunks, or all. Returns whether there were that many."""
+        count = 0
+        for count, chunk in enumerate(itertools.islice(self._chunks, chunks), 1):  # noqa: B007
+            advance(len(chunk))
+        return count == chunks
+
+    def read_lead(self, advance: Advance) -> bool:
+        """Reads the first rows. Returns whether training can start on them while the rest are parsed."""
+        settings = self._settings
+        return (
+            self.read(advance, _LEAD_CHUNKS)
+            and all(stored_size(name) is not None for name in self._names)  # which can be read again
+            and settings.batch_size <= self.training.rows
+            and not (settings.optimizer == Rule.FTRL and (settings.l1 or settings.l2))  # which need the number of rows
+            and self.census.is_enough
+            and _is_mixed(np.concatenate([chunk.labels for chunk in self.training.chunks()]))
+        )
+
+    def _vetted(self, model: Model) -> Generator[Rows, None, None]:
+        """The scaled chunks, as long as they suit the model that was made for the lead."""
+        classes, labels = len(self.census.seen), []
+        for chunk in itertools.chain(self.training.chunks(), self._chunks):
+            if len(self.census.seen) != classes or self.training.columns > model.scaling.columns:
+                raise MisledError("a new class" if len(self.census.seen) != classes else "much greater ids")
+            scaled = model.scaling.apply(chunk)
+            greatest = abs(model.objective.targets(chunk.labels)).max(initial=0)
+            if (model.settings.scale and model.scaling.is_outgrown(scaled)) or greatest > _GREATEST_TARGET:
+                raise MisledError("much greater values")
+            labels.append(chunk.labels)
+            if len(labels) == _LEAD_CHUNKS:
+                if not _is_mixed(np.concatenate(labels)):
+                    raise MisledError("sorted labels")
+                labels = []
+            yield scaled
+
+    def batches(self, model: Model, skip: int) -> Generator[Rows, None, None]:
+        """The first epoch's, in the files' order. A thread parses them meanwhile."""
+
+        def produce(producer: Producer) -> Iterator[tuple[Rows, int]]:
+            batches = in_chunks(producer.watched(self._vetted(model)), model.settings.batch_size)
+            return ((batch, 2 * batch.ids.nbytes) for batch in itertools.islice(batches, skip, None))
+
+        return prefetched(produce)
 
 
 def read_test_set(
-    examples: Examples, names: Sequence[str], reading: Reading, settings: Settings, classes: Classes, advance: Advance
+    examples: Examples, source: Source, names: Sequence[str], objective: Objective, advance: Advance
 ) -> None:
     def inspect(block: Block) -> None:
-        if stranger := classes.stranger(block):
+        if stranger := objective.stranger(block):
             raise SparsaValueError(stranger)
         advance(len(block.rows))
 
-    examples.fill(read_rows(names, reading, settings.hash_bits, inspect))
+    for chunk in in_chunks(source.read(names, inspect)):
+        examples.add(chunk)
     if names and not examples.rows:
         raise SparsaValueError("the test files hold no examples")
 
 
-def new_model(examples: Examples, settings: Settings, classes: Classes) -> Model:
-    columns = max(1, examples.columns)
+def new_model(feed: Feed, settings: Settings, objective: Objective, is_streaming: bool) -> Model:
+    examples, layout = feed.training, feed.source.layout
+    columns = max(1, examples.columns) if layout is None else layout.columns
+    if is_streaming and layout is None:  # it leaves room for ids that are still to come, which costs no memory
+        columns = 2**settings.hash_bits if settings.hash_bits else 2 << columns.bit_length()
     try:
-        scaling = Scaling.fitted(examples, columns) if settings.scale else Scaling.none(columns)
-        return Model(settings, classes, scaling, examples.rows)
+        if layout is not None:
+            scaling = Scaling.of_table(examples, layout, settings.scale)
+        else:
+            scaling = Scaling.fitted(examples, columns) if settings.scale else Scaling.none(columns)
+        if layout is not None and layout.roles.weight is not None:
+            if not (mean := float(examples.moments(lambda rows: rows.weights)[0])):
+                raise (MisledError if is_streaming else SparsaValueError)("every training row has the weight 0")
+            scaling = replace(scaling, mean_weight=mean)
+        return Model(settings, objective, scaling, layout, examples.rows)
     except MemoryError as error:
         raise SparsaMemoryError(f"{error}; --hash-bits folds the ids into a smaller table") from None
 
 
-def rest_of_epoch(model: Model, examples: Examples, position: Position) -> Iterator[int]:
+def rest_of_epoch(model: Model, feed: Feed, position: Position) -> Generator[int, None, None]:
     """Trains, and yields the rows that are done after each step. At each yield the run may be saved and resumed."""
-    size, seeds = model.settings.batch_size, (model.settings.seed, position.epoch)
+    examples, size, seeds = feed.training, model.settings.batch_size, (model.settings.seed, position.epoch)
     model.start_epoch(position.epoch)
-    for batch in examples.shuffled(model.scaling.apply, size, seeds, position.batch):
-        position.loss += model.learn(batch)
-        position.batch += 1
-        if not math.isfinite(position.loss):
-            where = f"step {position.batch} of epoch {position.epoch + 1}"
-            raise SparsaValueError(f"training diverged: the loss is {position.loss} at {where}; lower --lr")
-        yield min(position.batch * size, examples.rows)
+    with contextlib.ExitStack() as stack:
+        batches: Iterator[Rows]
+        if position.is_streaming:
+            batches = stack.enter_context(contextlib.closing(feed.batches(model, position.batch)))
+        else:
+            batches = examples.shuffled(model.scaling.apply, size, seeds, position.batch)
+        for batch in batches:
+            position.loss += model.learn(batch)
+            position.batch += 1
+            if not math.isfinite(position.loss):
+                where = f"step {position.batch} of epoch {position.epoch + 1}"
+                raise SparsaValueError(f"training diverged: the loss is {position.loss} at {where}; lower --lr")
+            yield min(position.batch * size, examples.rows)
+    position.is_streaming, position.checksum, model.rows = False, examples.checksum, examples.rows
 
 
 def close_epoch(position: Position, rows: int) -> float:

@@ -7,21 +7,29 @@ from functools import cached_property
 import numpy as np
 
 from sparsa.cli.learning.examples import Examples
+from sparsa.cli.learning.layout import Layout
 from sparsa.compiler.formats.levels import Array
 from sparsa.io.row_buffers import Rows
 
 _SAMPLED_CHUNKS = 256
 _LARGEST_TABLE = 1 << 24  # past this id, divisors are searched for
+# How far past the rows that it was fitted to a value may lie: in their greatest sizes, or in standard deviations.
+_GREATEST_SIZE, _GREATEST_DEVIATION = 16, 1000
 
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """Divides the sorted features `ids` by their `divisors`, and multiplies all by `gain`. Drops new ids."""
+    """Divides the sorted features `ids` by their `divisors`, and multiplies all by `gain`. Drops new ids.
+
+    A table's rows all have the same features, so there `centres` and `divisors` go by a feature's place in the row.
+    """
 
     columns: int
     ids: Array
     divisors: Array
     gain: float
+    centres: Array | None = None
+    mean_weight: float = 1.0
 
     @staticmethod
     def none(columns: int) -> "Scaling":
@@ -44,6 +52,21 @@ class Scaling:
             squares, rows = squares + float(np.square(chunk.values, dtype=np.float64).sum()), rows + len(chunk)
         return replace(shrinking, gain=min(math.sqrt(rows / squares), 1e30) if squares else 1.0)
 
+    @staticmethod
+    def of_table(examples: Examples, layout: Layout, scales: bool) -> "Scaling":
+        """Standardizes each numeric column. An empty cell then counts as its column's mean."""
+        width, numeric = layout.features, len(layout.roles.numeric)
+        centres, divisors = np.zeros(width, np.float32), np.ones(width, np.float32)
+        if scales:
+            found = examples.moments(lambda rows: np.asarray(rows.values).reshape(-1, width)[:, :numeric])
+            centres[:numeric], divisors[:numeric] = found
+        return Scaling(layout.columns, np.arange(0), divisors, 1 / math.sqrt(width) if scales else 1.0, centres)
+
+    def is_outgrown(self, scaled: Rows) -> bool:
+        assert scaled.values is not None
+        greatest = max(scaled.values.max(initial=0), -scaled.values.min(initial=0))
+        return bool(greatest > self.gain * (_GREATEST_SIZE if self.centres is None else _GREATEST_DEVIATION))
+
     @cached_property
     def _table(self) -> Array:
         table = np.ones(int(self.ids[-1]) + 2, np.float32)
@@ -59,6 +82,12 @@ class Scaling:
     def apply(self, rows: Rows) -> Rows:
         offsets, ids, values = rows.offsets, rows.ids, rows.values
         assert values is not None
+        if self.centres is not None:
+            with np.errstate(over="ignore", invalid="ignore"):
+                values = values.reshape(-1, len(self.centres)) - self.centres
+                values *= np.float32(self.gain) / self.divisors
+            np.putmask(values, np.isnan(values), 0)
+            return replace(rows, values=values.reshape(-1))
         if int(ids.max(initial=-1)) >= self.columns:
             is_known = ids < self.columns
             offsets, ids, values = np.concatenate([[0], is_known.cumsum()])[offsets], ids[is_known], values[is_known]

@@ -89,9 +89,9 @@ class Roles:
         numeric, categorical = (tuple(map(function, columns)) for columns in (self.numeric, self.categorical))
         return replace(self, label=label, weight=weight, numeric=numeric, categorical=categorical)
 
-    def placed(self, top: Top) -> tuple["Roles", bool]:
+    def placed(self, top: Top, others: Sequence[Column] = ()) -> tuple["Roles", bool]:
         """The same by number, and whether the file has a header."""
-        has_header = top.has_header([*self.numbers, *self.categorical], self.numbers)
+        has_header = top.has_header([*self.numbers, *self.categorical, *others], self.numbers)
         placed = self.mapped(lambda column: top.place(column, has_header))
         places = [*placed.numbers, *placed.categorical]
         if len(set(places)) < len(places):
