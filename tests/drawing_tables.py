@@ -7,6 +7,7 @@ import csv
 import gzip
 import io
 import random
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -20,10 +21,11 @@ import sparsa as sa
 from sparsa.io.columns import delimited, parquet
 
 WORDS = "", " ", "a", "A", " a ", "Zürich", "東京", "x,y", "x;y", 'say "hi"', '5"', "two\nlines", "NA", str(2**64 - 1)
+WORDS += "17", "17.0", "-3.0 ", ".0", "-.0", "v1.0", "1.0.0", "1.00"
 
 
 def bucket(cell, buckets):
-    if not (text := cell.encode().strip()):
+    if not (text := re.sub(r"^(-?[0-9]*)(?<=.)\.0$", r"\1", cell.strip()).encode()):
         return -1
     state = 0xCBF29CE484222325
     for byte in text:

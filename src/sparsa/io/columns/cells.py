@@ -11,7 +11,7 @@ from sparsa.backends.cpu.runtime import routine
 from sparsa.backends.cpu.runtime.routine import Routine
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.loop.builder import Builder
-from sparsa.compiler.loop.loop_expressions import Constant, Expression, as_index, cast, select
+from sparsa.compiler.loop.loop_expressions import ONE, ZERO, Constant, Expression, as_index, cast, equal, select
 from sparsa.compiler.loop.types import INT64, UINT64
 from sparsa.errors import MissingExtraError, SparsaValueError
 from sparsa.io.columns.roles import Column, Roles
@@ -88,6 +88,13 @@ def _hash_column(
         with builder.repeat(start < end):
             builder.leave(text.data[end - 1] > ord(" "))
             builder.assign(end, end - 1)
+        # pandas writes 17 as 17.0 in a file where its column has an empty cell, and not in the next.
+        with builder.when(end - start > 2):
+            with builder.when(equal(text.data[end - 2], ord(".")) & equal(text.data[end - 1], ord("0"))):
+                digit = builder.variable(start + select(equal(text.data[start], ord("-")), ONE, ZERO))
+                with builder.repeat((text.data[digit] >= ord("0")) & (text.data[digit] <= ord("9"))):
+                    builder.assign(digit, digit + 1)
+                builder.assign(end, select(equal(digit, end - 2), end - 2, end))
         state = builder.variable(Constant(UINT64, _FNV_BASIS), "state")
         with builder.loop(start, end) as place:
             builder.assign(state, (state ^ cast(text.data[place], UINT64)) * Constant(UINT64, _FNV_PRIME))
