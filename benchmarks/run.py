@@ -21,10 +21,14 @@ def commands(data: Path | None, chart: Path | None, scratch: Path) -> dict[str, 
     if not graphs:
         sa.write(scratch / "graph.mtx", sa.asarray(power_law(30_000, 150_000)))
     options = [f"--{name}={value}" for name, value in (("data", data), ("chart", chart)) if value]
+    given = [f"--data={data}"] if data else []
     return {
         "compare": (options, ["sklearn"]),
         **dict.fromkeys(("cliffs", "formats", "startup", "programs", "training", "streaming", "frameworks"), ([], [])),
         "gcn": ([folder for folder in cora if folder.is_dir()], []),
+        "stencils": ([], []),
+        "selection": (given, ["sparse_dot_topn"]),
+        **dict.fromkeys(("reductions", "graph_search"), (given, ["graphblas"])),
         "torch_lookup": ([], []),
         "torch_gat": (graphs[:1] or [scratch / "graph.mtx"], []),
         "torch_geometric_layers": (graphs[:1] or [scratch / "graph.mtx"], []),

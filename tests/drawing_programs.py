@@ -295,7 +295,8 @@ class Program:
             assert not is_exact or np.array_equal(stored, self.present), "the pattern has too many entries"
             result = result.to_numpy()
         else:
-            assert type(result) is np.ndarray and (self.format is None or sa.Format(self.format) == "dense")
+            assert isinstance(result, np.ndarray if self.value.ndim else np.generic)
+            assert self.format is None or sa.Format(self.format) == "dense"
         assert result.shape == self.value.shape
         assert result.dtype == self.dtype or (self.dtype, result.dtype) == (np.int16, np.int64)
         tolerance = {np.dtype(np.float16): 2e-3, np.dtype(ml_dtypes.bfloat16): 2e-2}.get(self.dtype, 0)

@@ -60,12 +60,12 @@ def cases(A, width=16, seed=0):
     sums, counts = summed_at(len(offsets) - 1, bag, X[ids]), np.maximum(np.diff(offsets), 1)[:, None]
 
     def blocks(dtype, format, function=sa.matmul, tolerance=2e-2):
-        B, Y = sa.asarray(a.astype(dtype), format=format), X.astype(dtype)
+        B, Y = sa.asarray(a.astype(dtype)).asformat(format, fill=True), X.astype(dtype)
         return Case(function, (B, Y), a.astype(dtype).astype(float) @ Y.astype(float), tolerance)
 
     def sampled_blocks():
         B, left, right = (
-            sa.asarray(a.astype(np.float16), format="bsr(16,16)"),
+            sa.asarray(a.astype(np.float16)).asformat("bsr(16,16)", fill=True),
             Q.astype(np.float16),
             X.astype(np.float16),
         )

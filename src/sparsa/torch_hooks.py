@@ -13,7 +13,8 @@ from sparsa.dispatch import dispatcher
 from sparsa.transforms.jit import Jitted
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
-_DESCRIPTIONS = ("shape", "ndim", "size", "dtype", "format", "nnz", "values", "pattern", "coords", "to_numpy")
+_OTHERS = ("shape", "ndim", "size", "dtype", "format", "nnz", "values", "pattern", "coords", "to_numpy", "asarray")
+_GIVING_FUNCTIONS = ("jit", "grad", "value_and_grad", "vjp", "vmap")
 _IN_PLACE = re.compile(r"__setitem__|copy_|__i(?!nvert|ter)\w+__")
 
 
@@ -63,6 +64,6 @@ def install(public: Iterable[Any]) -> None:
     for name, function in functions.items():
         if type(function) is types.FunctionType:
             is_operator = function.__globals__["__name__"].startswith(("sparsa.ops.", "sparsa.transforms."))
-            if is_operator or function.__name__ in (*_DESCRIPTIONS, "asarray"):
+            if function.__name__ in _OTHERS or (is_operator and function.__name__ not in _GIVING_FUNCTIONS):
                 _give_stand_in(name, function)
     _give_stand_in("method.__call__", Jitted.__call__)

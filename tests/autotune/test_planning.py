@@ -72,8 +72,8 @@ def test_converting_back_cancels():
     assert not sa.jit(lambda A, x: A.asformat("csc").asformat("csr") @ x).explain(A, x).conversions
     assert not there_and_back.explain(A, x).conversions
     assert_matches(there_and_back(A, x), a @ x)
-    # Blocks store zeros, which stay stored.
-    assert sa.jit(lambda A: A.asformat("bsr(2,2)").asformat("csr"))(A).nnz > A.nnz
+    # Filled blocks store zeros, which stay stored.
+    assert sa.jit(lambda A: A.asformat("bsr(2,2)", fill=True).asformat("csr"))(A).nnz > A.nnz
 
 
 def test_values_that_may_change_are_never_served_stale():

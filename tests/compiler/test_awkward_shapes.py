@@ -39,7 +39,7 @@ def test_short_rows(width):
 
 @pytest.mark.parametrize("format", ["csr", "csc", "dcsr", "coo", "row_sparse"])
 def test_work_that_needs_no_coordinates_is_one_loop(format):
-    a = sa.random(41, 9, density=0.2, rng=0).asformat(format)
+    a = sa.random(41, 9, density=0.2, rng=0).asformat(format, fill=True)
     scaled, total = sa.jit(lambda a, s: sa.tanh(a) * s), sa.jit(lambda a: sa.sum(a * a))
     assert "in values" in str(scaled.explain(a, 2.0))
     assert_close(scaled(a, 2.0), np.tanh(a.to_numpy()) * 2)

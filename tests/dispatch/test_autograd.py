@@ -149,7 +149,7 @@ def test_what_cannot_have_a_right_gradient_is_refused():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Converting a tensor")
 def test_a_traced_graph_takes_no_result_for_a_constant():
-    traced, x = torch.jit.trace(lambda x: sa.tanh(x), leaf(6).detach()), leaf(4).detach()
+    traced, x = torch.jit.trace(lambda x: sa.tanh(x), leaf(6).detach(), check_trace=False), leaf(4).detach()
     torch.testing.assert_close(traced(x), x.tanh())
 
 

@@ -94,3 +94,9 @@ def test_integer_dot_products_skip_holes():
     dots = sa.Schedule().reorder("m", "n_0", "c_0", "n_1", "c_1").tensorize("n_1", "dot_uint8_int8")
     y = sa.compute("Y[m,n] = x[m,c] * w[n,c]", x=x, w=w, schedule=dots)
     assert np.array_equal(y, x.astype(np.int32) @ np.where(STORED, 6, 0).T)
+
+
+def test_a_product_that_is_built_in_dense_rows_keeps_its_entries():
+    product = sa.einsum("ij,jk->ik", CSR, sa.eye(18), format="row_sparse")
+    assert product.format == "row_sparse"
+    assert_has_the_entries(product, DENSE)

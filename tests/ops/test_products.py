@@ -106,7 +106,7 @@ def test_absent_entries_hide_infinity_and_nan():
 
 
 def test_a_stored_zero_does_not_hide_infinity():
-    assert_matches(csr([[0, 3]]).asformat("bsr(1,2)") @ np.array([np.inf, 5]), [np.nan])
+    assert_matches(csr([[0, 3]]).asformat("bsr(1,2)", fill=True) @ np.array([np.inf, 5]), [np.nan])
 
 
 @pytest.mark.parametrize("shape", [(1, 2), (2, 1), (1, 1)])

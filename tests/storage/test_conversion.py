@@ -109,9 +109,9 @@ def test_stored_zeros_stay_and_only_dense_drops_them():
     assert sa.asarray([[np.nan, 0]], "csr").nnz == 1
 
 
-def test_in_bounds_slots_of_dense_levels_are_stored():
+def test_in_bounds_slots_of_dense_levels_are_stored_when_filled():
     tensor = sa.from_coo([[0, 4], [1, 4]], shape=(5, 5))
-    assert {f: tensor.asformat(f).nnz for f in ("bsr(2,2)", "dia", "row_sparse", "ell")} == {
+    assert {f: tensor.asformat(f, fill=True).nnz for f in ("bsr(2,2)", "dia", "row_sparse", "ell")} == {
         "bsr(2,2)": 5,
         "dia": 9,
         "row_sparse": 10,

@@ -214,3 +214,26 @@ def test_autocast_gives_products_its_dtype(is_graph):
     assert [y.dtype for y in found] == [torch.bfloat16, torch.bfloat16, torch.float32]
     torch.testing.assert_close(found[0].float(), DENSE @ layer(x), atol=0.05, rtol=0.05)
     assert torch.autograd.grad(found[0].sum(), layer.weight)[0].dtype == torch.float32
+
+
+def test_one_graph_has_sizes_that_depend_on_values():
+    def counts(v):
+        return v * A.keep(v > 0).nnz + sa.unique(v.round()).shape[0]
+
+    compiled = torch.compile(counts, fullgraph=True, backend="aot_eager")
+    for v in torch.randn(3, N) * 2:
+        torch.testing.assert_close(compiled(v), v * MASK[:, v > 0].sum() + len(v.round().unique()))
+
+
+def test_a_pattern_that_differs_across_a_mapped_axis_must_stay_in_one_function():
+    f, vs = lambda v: A.keep(v > 0) @ v, torch.randn(3, N)
+    with pytest.raises(sa.SparsaError, match=r"sa\.jit"):
+        torch.func.vmap(f)(vs)
+    torch.testing.assert_close(torch.func.vmap(sa.jit(f))(vs), vs.relu() @ DENSE.T)
+
+
+def test_an_exported_program_has_its_own_constants():
+    B, (w, x) = A.copy(), operands()
+    module = torch.export.export(Wrapped(lambda w, x: B @ x + (B * 1) @ x), (w, x)).module()
+    B.values[:] = 0
+    torch.testing.assert_close(module(w, x), 2 * DENSE @ x)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
     "format", ["dense", "csr", "csc", "bsr(2,2)", "coo", "dcsr", "(i, j) -> (j: compressed, i: compressed)"]
 )
 def test_values_pass_out_and_in_without_a_copy(format):
-    tensor = sparse(6, 8)[0].asformat(format)
+    tensor = sparse(6, 8)[0].asformat(format, fill=True)
     shared, copied, before = tensor.to_torch(copy=False), tensor.to_torch(), tensor.to_numpy().copy()
     tensor.values *= 2
     assert np.array_equal(shared.to_dense(), 2 * before) and np.array_equal(copied.to_dense(), before)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsa.torch as st
-from sparsa.optim import parameter
+from sparsa.optim import lagging_table
 from sparsa.torch.tables import raw
 
 pytestmark = pytest.mark.filterwarnings("ignore:To copy construct", "ignore:.*torch.jit", "ignore:torch.asarray")
@@ -106,7 +106,7 @@ def test_no_row_lags_while_something_else_holds_the_memory(keep, use):
 
 
 def test_rows_lag_again_once_a_view_is_gone_and_a_large_table_says_why_they_do_not(monkeypatch):
-    monkeypatch.setattr(parameter, "_LARGE_TABLE", 10)
+    monkeypatch.setattr(lagging_table, "_LARGE_TABLE", 10)
     run = Run()
     view = run.table.weight.data
     with pytest.warns(UserWarning, match="something else holds its memory"):

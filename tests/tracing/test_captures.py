@@ -300,5 +300,5 @@ def test_settings_that_are_reached_without_their_names(monkeypatch):
 
 def test_a_loop_that_draws_with_numpy_is_refused():
     rng = np.random.default_rng(0)
-    with pytest.raises(ValueError, match="pass them as xs"):
+    with pytest.raises(ValueError, match="pass them as scan's xs"):
         sa.scan(lambda total, _: (total + rng.random(2), None), X, length=3)

@@ -120,5 +120,5 @@ def test_each_call_matches_the_plain_function(build):
 
 
 def test_a_loop_that_draws_with_pytorch_is_refused():
-    with pytest.raises(ValueError, match="pass them as xs"):
+    with pytest.raises(ValueError, match="pass them as scan's xs"):
         sa.scan(lambda total, _: (total + torch.rand(2), None), torch.zeros(2), length=3)

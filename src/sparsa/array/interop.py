@@ -117,7 +117,8 @@ def is_recorded() -> bool:
 
 def captured_while_recording() -> SparsaTypeError:
     return SparsaTypeError(
-        "PyTorch cannot record a tensor that a jitted function uses without being given it; pass it as an argument"
+        "PyTorch cannot record a tensor that a traced function uses without being given it; pass it as an argument "
+        "of a jitted function"
     )
 
 

@@ -296,6 +296,8 @@ class Tensor(ArrayBase):
         return int(self._number())
 
     def _number(self) -> Any:
+        if self._values.gpu is not None:
+            raise SparsaTypeError(f"the tensor is on {self.device}; call its item(), which waits for the GPU")
         if self.ndim:
             raise SparsaTypeError(f"only a 0-dimensional tensor is a number, and this has shape {self.shape}")
         return self.item()

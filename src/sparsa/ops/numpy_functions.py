@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from sparsa.array.tensor import Tensor
-from sparsa.compiler.formats.format import is_dense
+from sparsa.compiler.formats.format import is_dense, may_repeat
+from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import creation, matrices, products, reductions, structural, ufuncs
 from sparsa.ops.assembling import diags
@@ -47,6 +48,9 @@ def _ignoring_nan(extreme: Any) -> Callable[[Any, Any], Any]:
 
 
 def _logaddexp(x: Any, y: Any) -> Any:
+    kinds = (value.dtype if hasattr(value, "dtype") else value for value in (x, y))
+    if not is_inexact(dtype := np.result_type(*kinds)):  # the difference of integers would wrap
+        x, y = (v.astype(np.result_type(dtype, np.float16)) if hasattr(v, "astype") else v for v in (x, y))
     gap = ufuncs.where(ufuncs.equal(x, y), 0, ufuncs.subtract(x, y))  # two infinities would give NaN
     return ufuncs.maximum(x, y) + ufuncs.log1p(ufuncs.exp(-abs(gap)))
 
@@ -91,6 +95,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     axes = tuple(range(x.ndim)) if axis is None else tuple(axis) if np.iterable(axis) else (axis,)
     if ord is None or (ord, len(axes)) in (("fro", 2), (2, 1)):
         return reductions.norm(x, axis, keepdims)
+    x = x.asformat("csf") if _is_sparse(x) and may_repeat(x.format) else x
     sizes = abs(x if x.dtype.kind not in "biu" else x.astype(float))
     if len(axes) == 1 and not isinstance(ord, str):
         if ord in (math.inf, -math.inf):
@@ -105,7 +110,18 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 
 def _take(x: Any, indices: Any, axis: Any = None) -> Any:
     x, axis = (structural.reshape(x, -1), 0) if axis is None else (x, axis)
-    return x[*[slice(None)] * checked_axis(axis, x.ndim), indices]
+    taken = x[*[slice(None)] * checked_axis(axis, x.ndim), indices]
+    return taken if np.ndim(indices) else taken.copy()  # an integer gives a view
+
+
+def _allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
+    """Every step keeps sparse operands sparse."""
+    a, b = (x.asformat("csf") if _is_sparse(x) and may_repeat(x.format) else x for x in (a, b))
+    a, b = (ufuncs.multiply(x, 1.0) for x in (a, b))
+    excess = abs(a - b) - abs(b) * rtol
+    is_far = (excess > atol) | (ufuncs.isnan(excess) & (a != b))
+    is_close = reductions.count_nonzero(is_far != (ufuncs.isnan(a) & ufuncs.isnan(b)) if equal_nan else is_far) == 0
+    return bool(is_close) if isinstance(is_close, np.bool_) else is_close
 
 
 def _roll(x: Any, shift: Any, axis: Any = None) -> Any:
@@ -232,6 +248,7 @@ def _flat(x: Any) -> Any:
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": _where,
+    "allclose": _allclose,
     "clip": _clip,
     "nan_to_num": _nan_to_num,
     "round": lambda x, decimals=0: x.round(decimals),

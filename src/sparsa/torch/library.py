@@ -71,8 +71,10 @@ def call(key: str, tensors: list[torch.Tensor], stamp: torch.Tensor | None, stam
         _require_unchanged(entry.forward[0].operation, arrays[: entry.forward[1]], int(stamp))
     planned = entry.outline and entry.outline.shapes([array.shape for array in arrays])
     results = [] if planned == [] else entry.operation.run(arrays)
-    if entry.outline and [(list(r.shape), r.dtype) for r in results] != [*zip(planned or (), entry.outline.dtypes)]:
-        raise SparsaTypeError("PyTorch's graph cannot hold a result whose shape depends on values")
+    for result, shape, dtype in zip(results, planned or (), entry.outline.dtypes if entry.outline else ()):
+        fits = len(shape) == result.ndim and all(size in (None, found) for size, found in zip(shape, result.shape))
+        if result.dtype != dtype or not fits:
+            raise SparsaTypeError("a result of Sparsa's has another shape or dtype than when PyTorch made its graph")
     return [*_as_tensors(results), torch.tensor(entry.operation.stamp(arrays) if stamps else 0)]
 
 
@@ -80,7 +82,8 @@ def call(key: str, tensors: list[torch.Tensor], stamp: torch.Tensor | None, stam
 def _(key: str, tensors: list[torch.Tensor], stamp: torch.Tensor | None, stamps: bool) -> list[torch.Tensor]:
     entry = entry_of(key)
     entry.outline = outline = entry.operation.outline([*map(zeros_like, tensors)])
-    shapes = outline.shapes([tensor.shape for tensor in tensors])
+    known = outline.shapes([tensor.shape for tensor in tensors])
+    shapes = [[torch.library.get_ctx().new_dynamic_size() if size is None else size for size in own] for own in known]
     results = [torch.empty(shape, dtype=getattr(torch, dtype.name)) for shape, dtype in zip(shapes, outline.dtypes)]
     return [*results, torch.empty((), dtype=torch.int64)]
 

@@ -18,6 +18,12 @@ from sparsa import heuristics
 from sparsa.array import interop
 from sparsa.array.parameter_base import ParameterBase
 from sparsa.array.tensor import Tensor
+from sparsa.compiler.graph.extraction import depending_on
+from sparsa.compiler.graph.format_changes import Convert
+from sparsa.compiler.graph.indirect import BoundsCheck
+from sparsa.compiler.graph.nodes import Compute, Graph
+from sparsa.compiler.graph.views import View
+from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.compiler.notation.sizes import Size
 from sparsa.dispatch.dispatcher import call
@@ -48,7 +54,9 @@ class Outline(NamedTuple):
     serial: int
     note: Any
     dtypes: list[np.dtype[Any]]
-    shapes: Callable[[Sequence[Sequence[Any]]], list[list[Any]]]  # the results', from the arrays'; sizes may be symbols
+    # The results' shapes from the arrays', whose sizes may be symbols. A size that depends on values is None.
+    shapes: Callable[[Sequence[Sequence[Any]]], list[list[Any]]]
+    deciding: set[int]  # the arrays whose values may decide a pattern or a size
     guard: Guard | None
     captured: list[Any]
 
@@ -127,7 +135,7 @@ def _trace_outline(rule: Rule, count: int, operands: Sequence[Any]) -> Outline:
     found: list[Any] = []
 
     def look(trace: Trace, rule: Rule, *traced: Any) -> None:
-        given = [trace.tensor_of(array).sizes for array in traced[count:]]
+        given = [trace.tensor_of(array).operand for array in traced[count:]]
         found.extend((given, *_apply(rule, traced[:count], traced[count:])))
 
     traced = trace_call(look, (rule,), operands, (), Observer(rule))
@@ -138,26 +146,40 @@ def _trace_outline(rule: Rule, count: int, operands: Sequence[Any]) -> Outline:
         unpack_dual: Any = torch.autograd.forward_ad.unpack_dual
         if capture.is_learned or unpack_dual(capture.value).tangent is not None:
             raise interop.captured_while_recording()
-    places = {size.root: (number, axis) for number, sizes in enumerate(given) for axis, size in enumerate(sizes)}
-    rules = {size.root: (name, sides) for size, name, sides in traced.trace.graph.size_rules if name != "positions"}
-    wanted = [result.sizes for result in results]
+    graph = traced.trace.graph
+    places = {size.root: (number, axis) for number, array in enumerate(given) for axis, size in enumerate(array.shape)}
+    rules = {size.root: (name, sides) for size, name, sides in graph.size_rules if name != "positions"}
+    wanted, deciding = [result.sizes for result in results], _deciding(graph, given)
+    structures = {operand.structure for _, operand in graph.inputs}
+    fixed = {size.root for _, operand in graph.inputs for size in operand.shape}
+    fixed |= {size.root for size, name, of in graph.size_rules if name == "positions" and of in structures}
 
     def length(size: Size, shapes: Sequence[Sequence[Any]]) -> Any:
         if size.root in places:
             return shapes[places[size.root][0]][places[size.root][1]]
         if size.root not in rules:
-            return size.example
+            return size.example if not deciding or size.root in fixed or size.constant is not None else None
         name, sides = rules[size.root]
-        return SIZE_OPERATIONS[name](*(length(side, shapes) for side in sides))  # type: ignore[union-attr]
+        lengths = [length(side, shapes) for side in sides]  # type: ignore[union-attr]
+        return None if any(own is None for own in lengths) else SIZE_OPERATIONS[name](*lengths)
 
     return Outline(
         next(_SERIALS),
         note,
         [result.dtype for result in results],
         lambda shapes: [[length(size, shapes) for size in sizes] for sizes in wanted],
+        deciding,
         traced.guard,
         [*(capture.value for capture in captures), *traced.trace.parameters],
     )
+
+
+def _deciding(graph: Graph, arrays: Sequence[Operand]) -> set[int]:
+    """Plain kernels, views and conversions make patterns from patterns alone. Any other node may look at values."""
+    nodes = graph.nodes
+    plain = [node for node in nodes if type(node) is Compute or isinstance(node, View | Convert | BoundsCheck)]
+    read = {operand for node in nodes if node not in plain for operand in node.operands}
+    return {number for number, array in enumerate(arrays) if not read.isdisjoint(depending_on(nodes, [array]))}
 
 
 def _of_some(

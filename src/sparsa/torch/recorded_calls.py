@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from sparsa.array import interop
@@ -42,13 +43,15 @@ def recorded_call(operator: Operator, static: tuple[Any, ...], arguments: Sequen
             (tensors if isinstance(argument, torch.Tensor) else constants).append(argument)
     operation = Operation((_values, operator, static, tuple(kinds)), tuple(constants), programs)
     examples, is_graph = [*map(library.zeros_like, tensors)], interop.recorder() in ("torch.export", "torch.jit.trace")
-    shape, leaves = operation.outline(examples).note
+    shape, leaves = (outline := operation.outline(examples)).note
     if is_built := any(leaf and not leaf.is_looked_up for leaf in leaves):
-        if is_graph:
+        if any(is_graph or interop.is_batched(tensors[number]) for number in outline.deciding):
             raise SparsaTypeError(
-                f"{interop.recorder()} cannot hold a pattern that is built from tensors; build and use it in one sa.jit"
+                f"{interop.recorder()} cannot hold a pattern that depends on the values that it records or maps; "
+                "build and use it in one sa.jit"
             )
-        examples = [example if interop.is_batched(t) else interop.memory_of(t) for t, example in zip(tensors, examples)]
+        for number in outline.deciding:
+            examples[number] = interop.memory_of(tensors[number])
     patterns = leaves
     if any(leaves):
         with interop.unrecorded():
@@ -56,6 +59,9 @@ def recorded_call(operator: Operator, static: tuple[Any, ...], arguments: Sequen
     if is_built:  # the values are read on these patterns, whose sizes a transform then knows
         operation = replace(operation, constants=(*constants, *(p for p in patterns if p is not None)))
     if is_graph:
+        # What was computed from the constants alone is fixed in the graph, so they are too.
+        copies = (c.copy() if isinstance(c, Tensor | np.ndarray) else c for c in operation.constants)
+        operation = replace(operation, constants=tuple(copies))
         results = iter(library.call(library.register(operation), tensors, None, torch.is_grad_enabled()))
     else:
         results = iter(library.transformable(operation, tensors))

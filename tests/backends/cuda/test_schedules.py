@@ -57,7 +57,7 @@ def test_a_schedule_gives_the_product(mock, schedule, instructions):
 
 
 def test_tensor_cores_skip_what_lies_beyond_the_shape(mock):
-    B, Y = A.astype("float16").asformat("bsr(16,16)"), X.astype("float16")
+    B, Y = A.astype("float16").asformat("bsr(16,16)", fill=True), X.astype("float16")
     Y[-1, 0] = np.inf
     with np.errstate(invalid="ignore"):
         expected = B.to_numpy().astype(float) @ Y.astype(float)
@@ -100,7 +100,7 @@ def test_a_refusal_gives_its_reason(schedule, reason):
 
 
 def test_tensor_cores_need_whole_fragments():
-    B = A.astype("float16").asformat("bsr(16,8)")
+    B = A.astype("float16").asformat("bsr(16,8)", fill=True)
     with pytest.raises(sa.ScheduleError, match="a multiple of 16 terms"):
         sa.explain(PRODUCT, schedule=FRAGMENTS.tensorize("i_1", "mma"), A=B, X=X.astype("float16"), target="sm_90")
 

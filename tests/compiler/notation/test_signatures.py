@@ -14,7 +14,7 @@ from sparsa.errors import SparsaTypeError
 NUMPY_DTYPES = [dtype for dtype in DTYPES if dtype != BFLOAT16_DTYPE]
 KINDS = [*NUMPY_DTYPES, bool, int, float, complex]
 # NumPy orders complex numbers by their real parts first. Sparsa refuses to.
-ORDERING = "maximum", "minimum", "clip", "less", "less_equal", "greater", "greater_equal"
+ORDERING = "clip", "less", "less_equal", "greater", "greater_equal"
 
 
 def sample(kind):

@@ -78,13 +78,14 @@ def define(
         is_sparse = format is not None or result_formats.has_sparse_result(value)
     else:
         is_sparse = True if format is not None else None
-    result = _Definition(graph, indices, name, format, schedule).add(value, is_sparse)
+    direct = None if result_formats.would_fill(format, value, indices) else format
+    result = _Definition(graph, indices, name, direct, schedule).add(value, is_sparse)
     if format is None or (format == plain and result.structure is None):
         return result
     is_built = any(isinstance(node, Compute) and node.result is result and node.assembles for node in graph.nodes)
     if (
         is_built
-        and result_formats.is_buildable(format)
+        and result_formats.is_buildable(direct)
         and result.format == sized_for(format, [s.example for s in result.shape])
     ):
         return result
@@ -241,7 +242,8 @@ class _Definition:
         numbered = (*indices, *(reduction.indices if reduction else ()))
         formula = both(source or ALWAYS, presence(reduction.body if reduction else value))
         built = result_formats.built_indices(formula, indices, self.format) if builds else None
-        value, orders = arrange(graph, Problem(numbered, indices, value, formula, source, built))
+        problem = Problem(numbered, indices, value, formula, source, built, self.schedule is not None)
+        value, orders = arrange(graph, problem)
         shape = tuple(index.extent for index in indices)
         if source is not None:
             format = result_formats.shared_format(source.operand.format, source.indices, indices)

@@ -45,6 +45,7 @@ class Problem:
     formula: Presence
     source: Access | None = None
     built: tuple[Index, ...] | None = None
+    has_schedule: bool = False  # the user's, which counts on the order that the formats alone give
 
     def is_source(self, access: Access) -> bool:
         return self.source is not None and footprint(access) == footprint(self.source)
@@ -246,7 +247,8 @@ def _choose_order(
         return _choose_order(
             problem, sparse, [a for a in kept if problem.is_source(a) or is_plain(a.operand.format)], part
         )
-    if problem.built is not None and len(problem.result) == 1:  # a sparse vector leads, and so costs what it touches
+    if problem.built is not None and len(problem.result) == 1 and not problem.has_schedule:
+        # A sparse vector leads, and so costs what it touches.
         vectors = [a.indices[0] for a in sparse if len(a.indices) == 1 and requires(problem.formula, a)]
         summed = [problem.plain(index) for index in vectors if index not in problem.result]
         feasible = [order for order in feasible if order[0] in summed] or feasible

@@ -112,6 +112,14 @@ def is_buildable(format: AnyFormat | None) -> bool:
     return bool(levels) and all(level == Compressed() for level in levels[levels.count(Dense()) :])
 
 
+def would_fill(format: AnyFormat | None, value: Expression, indices: Sequence[Index]) -> bool:
+    """Whether appending to the format would fill a dense level along which the value is sparse."""
+    if not (isinstance(format, Format) and is_buildable(format)):
+        return False
+    decided = {index for access in sparse_accesses(value) for index in deciding_indices(access)}
+    return any(indices[c.base.dimension] in decided for c in format.coordinates[deciding_depth(format) :])
+
+
 def built_format(
     value: Expression,
     indices: Sequence[Index],
