@@ -33,10 +33,12 @@ RETURNED = {
 TOPICS = {
     "Tensors and formats": "Tensor Composite Format constructors generators",
     "Operators": "index_notation products matrices reductions structural sampling lookups creation solve triangular",
+    "Semirings, selection and sorting": "Semiring keeping sorting",
     "Elementwise functions": "elementwise",
-    "Programs, schedules and tuning": "jit grad jvp vjp vmap scan while_loop cond Parameter Schedule listing tuner counters",
+    "Transforms and loops": "jit grad jvp vjp vmap scan while_loop cond",
+    "Parameters, schedules and tuning": "Parameter Schedule listing tuner counters",
     "Files": "reading reader records writing",
-    "Errors": "ConvergenceError ScheduleError SparsaError",
+    "Errors": "ConvergenceError ScheduleError SingularMatrixError SparsaError",
 }
 INTRODUCTION = """# Reference
 

@@ -90,10 +90,12 @@ def _define_allocate(builder: Builder) -> None:
         size = builder.let(maximum(cast(requested, INDEX), 1))
         with builder.when(size >= heuristics.SMALLEST_POOLED):
             _lock(builder)
-            with builder.loop(0, _state[_KEPT_COUNT]) as age:
+            # Failing a close fit, a huge buffer takes a looser one, which does not add to the peak of memory.
+            tries = select(size >= 2 * _HUGE_PAGE, 2, 1)
+            with builder.loop(0, tries) as slack, builder.loop(0, _state[_KEPT_COUNT]) as age:
                 slot = builder.let(_state[_KEPT_COUNT] - 1 - age)  # the newest is likeliest to be in a cache
                 capacity = builder.let(_header(_state[_KEPT + slot])[_CAPACITY])
-                with builder.when((size <= capacity) & (capacity <= size + (size >> 1))):
+                with builder.when((size <= capacity) & (capacity <= size + (size >> 1) + slack * size)):
                     reused = _take(builder, slot)
                     _unlock(builder)
                     builder.finish(cast(reused, ADDRESS))
