@@ -37,6 +37,10 @@ def test_drawn_tables(first, tmp_path):
         drawing_tables.check(seed, tmp_path)
 
 
+def test_one_row_after_a_blank_line_and_with_no_end():
+    assert read("\n1,2", label=0, numeric=1) == [[[2]], [[]], [1], None]
+
+
 def test_criteos_raw_layout():
     rows = [["1", "", "-3", *[""] * 11, "68fd1e64", *[""] * 25], ["0", *["7"] * 13, *["00000e12"] * 26]]
     text = "".join("\t".join(row) + "\n" for row in rows)

@@ -8,6 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from sparsa.backends.cpu.runtime.settings import thread_count
+from sparsa.backends.cpu.runtime.support import without_workers
 from sparsa.cli.learning.examples import Examples, in_chunks
 from sparsa.cli.learning.model import Model
 from sparsa.cli.learning.model_file import Position
@@ -27,6 +29,7 @@ _MOST_COLUMNS = 2**36
 _LEAD_CHUNKS = 64  # enough to judge scales by, and read in a moment
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 _GREATEST_TARGET = 1000  # standard deviations
+_FEW_THREADS = 4  # parsing keeps all but one of so many busy, and a step's workers would only wait for a core
 Advance = Callable[[int], object]  # is told of each number of rows that has been read
 
 
@@ -52,6 +55,7 @@ class Feed:
 
     def close(self) -> None:
         self._chunks.close()
+        self.source.spared_threads = 0
 
     def _inspect(self, block: Block) -> None:
         self.census.observe(block)
@@ -80,9 +84,11 @@ class Feed:
     def read_lead(self, advance: Advance) -> bool:
         """Reads the first rows. Returns whether training can start on them while the rest are parsed."""
         settings = self._settings
+        if any(stored_size(name) is None for name in self._names):  # a pipe could not be read again
+            return False
+        self.source.spared_threads = 1
         return (
             self.read(advance, _LEAD_CHUNKS)
-            and all(stored_size(name) is not None for name in self._names)  # which can be read again
             and settings.batch_size <= self.training.rows
             and not (settings.optimizer == Rule.FTRL and (settings.l1 or settings.l2))  # which need the number of rows
             and self.census.is_enough
@@ -156,6 +162,8 @@ def rest_of_epoch(model: Model, feed: Feed, position: Position) -> Generator[int
     with contextlib.ExitStack() as stack:
         batches: Iterator[Rows]
         if position.is_streaming:
+            if thread_count() <= _FEW_THREADS:
+                stack.enter_context(without_workers())
             batches = stack.enter_context(contextlib.closing(feed.batches(model, position.batch)))
         else:
             batches = examples.shuffled(model.scaling.apply, size, seeds, position.batch)

@@ -40,6 +40,11 @@ class Source:
     hash_bits: int | None
     wishes: Wishes | None = None
     layout: Layout | None = None
+    spared_threads: int = 0  # that parsing leaves to training
+
+    @property
+    def _threads(self) -> int:
+        return max(1, min(thread_count() - self.spared_threads, _MOST_THREADS))
 
     def read(
         self, names: Iterable[str], inspect: Callable[[Block], object], labels: bool = True, weights: bool = False
@@ -58,7 +63,7 @@ class Source:
         request = Request(
             np.dtype(np.float32), "optional", header="auto" if header is None else header, bare_ids=self.bare_ids
         )
-        with contextlib.closing(read_blocks(name, request, thread_count())) as blocks:
+        with contextlib.closing(read_blocks(name, request, self._threads)) as blocks:
             for block in blocks:
                 rows = block.rows
                 assert rows.values is not None
@@ -75,9 +80,8 @@ class Source:
                 self.layout = self.wishes.layout(top, self.hash_bits or HASH_BITS)
             return self.layout.roles_in(top, labels, weights)
 
-        threads = min(thread_count(), _MOST_THREADS)
         with contextlib.closing(
-            read_pieces(name, self.dialect, choose, np.dtype(np.float32), threads, labels)
+            read_pieces(name, self.dialect, choose, np.dtype(np.float32), self._threads, labels)
         ) as pieces:
             for piece in pieces:
                 assert self.layout is not None

@@ -145,7 +145,8 @@ def read_delimited(
     done = dialect.skip_rows
     try:
         texts = whole_lines(name, decoded(stream, BLOCK_BYTES, dialect.encoding, "strict"), b"")
-        lines = io.StringIO(next(texts, b"").decode().removeprefix("\ufeff")).readlines()[done:]
+        start = b"".join(itertools.islice(texts, 2))  # a last line with no end comes by itself
+        lines = io.StringIO(start.decode().removeprefix("\ufeff")).readlines()[done:]
         while lines and not lines[0].strip(f" \n{_DELIMITERS}"):
             lines, done = lines[1:], done + 1
         if not lines:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -69,6 +70,17 @@ def share_threads_with(host: str) -> None:
     if functions := openmp_functions(host):
         with LLVM_LOCK:
             _call(_load(), threads.JOIN_HOST, *functions, not requested_threads())
+
+
+@contextlib.contextmanager
+def without_workers() -> Iterator[None]:
+    """A block in which no work is large enough to share, for a program whose own threads need the other cores."""
+    grain = ctypes.c_int64.from_address(ensure_support().address(threads.STATE) + threads.GRAIN_OFFSET)
+    before, grain.value = grain.value, 2**61
+    try:
+        yield
+    finally:
+        grain.value = before
 
 
 def ensure_support() -> Library:
