@@ -1,0 +1,92 @@
+"""`export`: a function, its constants and its machine code, in one file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sparsa.array.tensor import Tensor
+from sparsa.array.type_aliases import PyTree
+from sparsa.backends.cpu.runtime import linker
+from sparsa.backends.llvm.machine import find_target, host_target
+from sparsa.backends.llvm.target import Target
+from sparsa.errors import SparsaTypeError
+from sparsa.exporting import schema
+from sparsa.exporting.capture import capture
+from sparsa.exporting.constants import read_constants, write_constants
+from sparsa.exporting.container import ArrayWriter, write_container
+from sparsa.exporting.loading import Exported
+from sparsa.exporting.machine_code import write_code
+from sparsa.exporting.plans import NeedsPythonError, make_plans
+from sparsa.exporting.replay import StoredProgram
+from sparsa.io.kinds import FilePath, file_name
+from sparsa.tracing.trace import CURRENT
+
+
+def _is_routine(key: str) -> bool:
+    """Routines check and convert patterns. One that has run before does not ask for its code again."""
+    return key.startswith("sparsa.storage.") or key.startswith("sparsa.backends.")
+
+
+def _code(stored: StoredProgram, example: Sequence[Any], target: Target, arrays: ArrayWriter) -> list[Any]:
+    try:
+        plans = make_plans(stored, example, target)
+    except NeedsPythonError as cause:
+        if target != host_target():
+            raise schema.cannot_store(f"code for {target.cpu}, since {cause}", "export it on that processor") from None
+        plans = []
+    takes_patterns = target == host_target() and any(isinstance(value, Tensor) for value in example)
+    with linker.recording(lambda key: _is_routine(key) and (takes_patterns or not plans)) as libraries:
+        if not plans:  # a call plans it again, and then finds the code for each part
+            Exported("the export", stored)._compile_and_run(example)
+    return [write_code(target, plans, libraries, arrays)]
+
+
+def export(f: Callable[..., PyTree], *example: PyTree, path: FilePath, targets: Sequence[str | None] = (None,)) -> None:
+    """Writes a function to one file, with its constants and its machine code. `load` reads it, in any later release.
+
+    Whatever the function captures is stored as it is now. The arguments' dtypes, ranks and formats are fixed. Their
+    sizes may vary, except those that must match a constant's, or that the function's Python looked at. If the export
+    fails, a file that was there stays whole.
+
+    Parameters
+    ----------
+    f
+        A jitted function, or any that `jit` takes.
+    *example
+        Arguments to trace it on. A size that is to vary should not be 1, which would be taken to broadcast.
+    path
+        The file.
+    targets
+        The processors to store code for, by LLVM's names, such as "cascadelake" or "x86-64-v3". None is this machine.
+        Loading takes the first that suits, and otherwise compiles the program, which is portable.
+
+    Raises
+    ------
+    TypeError
+        If the program has a step that a file cannot hold. The message names it.
+
+    Examples
+    --------
+    >>> W = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
+    >>> sa.export(lambda x: sa.relu(x @ W.T), np.zeros((4, 3)), path="layer.sparsa")
+    >>> sa.load("layer.sparsa")(np.array([[1.0, -1, 1]]))
+    array([[3., 0.]])
+    """
+    name = file_name(path)
+    if not callable(f):
+        raise SparsaTypeError(f"export takes a function, not {type(f).__name__}")
+    if CURRENT.get() is not None:
+        raise SparsaTypeError("export cannot be called while a function is traced")
+    found = dict.fromkeys(map(find_target, [targets] if isinstance(targets, str | None) else targets))
+    captured, arrays = capture(f, example), ArrayWriter()
+    records = [own | {"name": n} for own, n in zip(write_constants(captured.constants, arrays), captured.names)]
+    description = json.loads(json.dumps(captured.description | {"constants": records}))
+    try:  # the code is made from what a reader will find
+        stored = StoredProgram(description, read_constants(description["constants"], arrays.reader(), is_trusted=False))
+        stored.check()
+    except schema.MalformedError as cause:
+        raise schema.cannot_store(f"this program, in which {cause}") from cause
+    code = [record for target in found for record in _code(stored, captured.example, target, arrays)]
+    write_container(name, description | {"code": code}, arrays)
