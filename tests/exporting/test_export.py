@@ -225,7 +225,10 @@ def in_place(x):
 @pytest.mark.parametrize(
     ("f", "message"),
     [
-        (lambda x: sa.from_coo([sa.arange(8), sa.arange(8)], x, shape=(8, 8)), "Compress node: a pattern built from ids"),
+        (
+            lambda x: sa.from_coo([sa.arange(8), sa.arange(8)], x, shape=(8, 8)),
+            "Compress node: a pattern built from ids",
+        ),
         (lambda x: (W * x).coords, "ListEntries node: coords"),
         (lambda x: sa.scan(lambda A, _: (A @ A, None), W.T @ (W * x), None, 2)[0], "Scan node"),
         (in_place, "changes its argument x in place"),
