@@ -9,6 +9,7 @@ import sparsa as sa
 from sparsa.autotune.listing import Candidate, TuningTask
 from sparsa.autotune.report import Report, TaskReport
 from sparsa.compiler.explanation import Explanation, KernelExplanation
+from sparsa.exporting.loading import Exported
 from sparsa.optim.step import Step
 from sparsa.transforms.jit import Jitted
 
@@ -21,6 +22,7 @@ PACKAGES = dict.fromkeys(["sparsa", "sparsa.io", "sparsa.nn", "sparsa.optim"]) |
 # Classes that users are handed and never make, by where they come from.
 RETURNED = {
     "sa.jit(f)": Jitted,
+    "sa.load(path)": Exported,
     "sa.explain(...)": Explanation,
     "explanation.kernels[n]": KernelExplanation,
     "optimizer.minimize(loss)": Step,
@@ -37,7 +39,7 @@ TOPICS = {
     "Elementwise functions": "elementwise",
     "Transforms and loops": "jit grad jvp vjp vmap scan while_loop cond",
     "Parameters, schedules and tuning": "Parameter Schedule listing tuner counters",
-    "Files": "reading reader records writing",
+    "Files": "reading reader records writing loading",
     "Errors": "ConvergenceError ScheduleError SingularMatrixError SparsaError",
 }
 INTRODUCTION = """# Reference

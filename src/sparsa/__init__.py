@@ -149,6 +149,8 @@ from sparsa.transforms.while_loop import while_loop
 if _typing.TYPE_CHECKING:
     from sparsa import io, nn, optim
     from sparsa.autotune import tasks, tune
+    from sparsa.exporting.loading import load
+    from sparsa.exporting.writing import export
     from sparsa.io import read, read_libsvm, stream_libsvm, stream_records, stream_table, write
     from sparsa.optim.parameter import Parameter
 
@@ -211,6 +213,7 @@ __all__ = [
     "exp",
     "explain",
     "expm1",
+    "export",
     "eye",
     "floor",
     "floor_divide",
@@ -238,6 +241,7 @@ __all__ = [
     "left_shift",
     "less",
     "less_equal",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -336,6 +340,7 @@ __all__ = [
 
 # The libraries, and the names from them, are imported when they are first used.
 _LAZY = dict.fromkeys(("read", "read_libsvm", "stream_libsvm", "stream_records", "stream_table", "write"), "io")
+_LAZY |= {"export": "exporting.writing", "load": "exporting.loading"}
 _LAZY |= {"Parameter": "optim.parameter", "tasks": "autotune", "tune": "autotune"}
 
 

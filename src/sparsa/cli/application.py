@@ -282,6 +282,23 @@ def tune(
 
 
 @application.command()
+def export(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A file from sa.export.")],
+    folder: Annotated[str, typer.Option("--c", metavar="FOLDER", help="Where to write NAME.o and NAME.h.")],
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="Of the files and functions. Default: the file's.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="CPU", help="An LLVM CPU name, such as x86-64-v3. Default: this machine.")
+    ] = None,
+) -> None:
+    """Compile an exported function into an object file and a header for C."""
+    from sparsa.exporting.c_library import write_c_library
+
+    print("wrote {} and {}".format(*write_c_library(file, folder, name, target)))
+
+
+@application.command()
 def cache(
     action: Annotated[CacheAction, typer.Argument(metavar="[list|clear]", case_sensitive=False)] = CacheAction.LIST,
     kernels: Annotated[bool, typer.Option("--kernels", help="Clear only the compiled kernels.")] = False,
