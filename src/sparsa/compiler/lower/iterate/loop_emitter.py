@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sparsa import heuristics
+from sparsa.compiler.formats.levels import Masked
 from sparsa.compiler.loop.loop_expressions import ONE, TRUE, ZERO, Expression, Sum, Symbol, all_of, as_index, maximum
 from sparsa.compiler.loop.types import INDEX
 from sparsa.compiler.lower.frame import Frame
@@ -19,7 +20,7 @@ from sparsa.compiler.lower.iterate.position_tables import intersect
 from sparsa.compiler.lower.iterate.ranges import Range, Ranges
 from sparsa.compiler.lower.iterate.repeat_runs import each_run
 from sparsa.compiler.lower.prefetch import prefetch
-from sparsa.compiler.notation.expressions import Access
+from sparsa.compiler.notation.expressions import Access, accesses
 from sparsa.compiler.notation.presence import Presence
 from sparsa.compiler.schedule.legality import carried_axes, gathered, is_driven_by, level_iterators, paired_level
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
@@ -60,7 +61,10 @@ class LoopEmitter:
         def onward(inside: Point) -> None:
             self.run(loops[1:], inside, body)
 
-        condition = self.cursors.holds(self.formula, point)
+        # An absent term evaluates to zero, so a sum takes the holes of a block with no branch, which would mispredict.
+        holes = [iterator for iterator in self._holed if iterator in point.cursors]
+        filled = {i: point.cursors[i]._replace(present=point.cursors[i.parent].present) for i in holes}
+        condition = self.cursors.holds(self.formula, point.with_cursors(filled))
         with self.builder.when(condition):
             point = point if condition == TRUE else self._assuming(condition, point)
             if not loops:
@@ -71,10 +75,21 @@ class LoopEmitter:
                 self._emit_loop(loops[0], point, lambda inside: enter(loops[0], inside, onward))
 
     def _assuming(self, condition: Expression, point: Point) -> Point:
-        reached = [iterator for iterator in self.cursors.iterators if iterator in point.cursors]
+        reached = [i for i in self.cursors.iterators if i in point.cursors and i not in self._holed]
         required = [iterator for iterator in reached if is_driven_by(self.stage.space, self.formula, [iterator])]
         point = point.with_cursors({iterator: point.cursors[iterator]._replace(present=TRUE) for iterator in required})
-        return point.knowing(condition, self.cursors.holds(self.formula, point))
+        is_exact = point.cursors.keys().isdisjoint(self._holed)
+        return point.knowing(condition, *[self.cursors.holds(self.formula, point)] * is_exact)
+
+    @functools.cached_property
+    def _holed(self) -> list[LevelIterator]:
+        """The masked last levels of a plain sum into an array."""
+        stage = self.stage
+        is_plain_sum = stage.reduction is not None and stage.reduction.is_sum and not stage.target.operand.is_sparse
+        if not is_plain_sum or any(access.is_scatter for access in (stage.target, *accesses(stage.term))):
+            return []
+        iterators, parents = self.cursors.iterators, {iterator.parent for iterator in self.cursors.iterators}
+        return [iterator for iterator in iterators if isinstance(iterator.level, Masked) and iterator not in parents]
 
     def shape(self, loop: LoweredLoop) -> Shape:
         if not loop.vectorized:
