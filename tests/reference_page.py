@@ -35,11 +35,11 @@ RETURNED = {
 TOPICS = {
     "Tensors and formats": "Tensor Composite Format constructors generators",
     "Operators": "index_notation products matrices reductions structural sampling lookups creation solve triangular",
-    "Semirings, selection and sorting": "Semiring keeping sorting",
+    "Semirings, selection and sorting": "Semiring keeping sorts",
     "Elementwise functions": "elementwise",
     "Transforms and loops": "jit grad jvp vjp vmap scan while_loop cond",
     "Parameters, schedules and tuning": "Parameter Schedule listing tuner counters",
-    "Files": "reading reader records writing loading",
+    "Files": "reading reader records table_stream writing saving loading",
     "Errors": "ConvergenceError ScheduleError SingularMatrixError SparsaError",
 }
 INTRODUCTION = """# Reference

@@ -57,7 +57,7 @@ from sparsa.ops.reductions import (
 )
 from sparsa.ops.sampling import on
 from sparsa.ops.semirings import Semiring
-from sparsa.ops.sorting import argsort, nonzero, sort, top_k, unique
+from sparsa.ops.sorts import argsort, nonzero, sort, top_k, unique
 from sparsa.ops.structural import concatenate, reshape, stack, transpose, tril, triu
 from sparsa.ops.ufuncs import (
     abs,
@@ -150,7 +150,7 @@ if _typing.TYPE_CHECKING:
     from sparsa import io, nn, optim
     from sparsa.autotune import tasks, tune
     from sparsa.exporting.loading import load
-    from sparsa.exporting.writing import export
+    from sparsa.exporting.saving import export
     from sparsa.io import read, read_libsvm, stream_libsvm, stream_records, stream_table, write
     from sparsa.optim.parameter import Parameter
 
@@ -340,7 +340,7 @@ __all__ = [
 
 # The libraries, and the names from them, are imported when they are first used.
 _LAZY = dict.fromkeys(("read", "read_libsvm", "stream_libsvm", "stream_records", "stream_table", "write"), "io")
-_LAZY |= {"export": "exporting.writing", "load": "exporting.loading"}
+_LAZY |= {"export": "exporting.saving", "load": "exporting.loading"}
 _LAZY |= {"Parameter": "optim.parameter", "tasks": "autotune", "tune": "autotune"}
 
 

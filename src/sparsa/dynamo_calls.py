@@ -24,7 +24,7 @@ from sparsa.compiler.formats.format import is_dense
 from sparsa.dispatch.programs import Programs
 from sparsa.errors import SparsaTypeError
 from sparsa.torch import library
-from sparsa.torch.operations import Operation
+from sparsa.torch.recorded_operations import Operation
 from sparsa.torch_hooks import FUNCTIONS
 from sparsa.tracing.number_tracers import SizeTracer
 from sparsa.tracing.traced_entries import with_stored_values

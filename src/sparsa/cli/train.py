@@ -19,7 +19,6 @@ from sparsa.cli.flags import bad_option, refuse_overwriting
 from sparsa.cli.inputs import parse_column, parse_column_list
 from sparsa.cli.learning import run
 from sparsa.cli.learning.examples import Examples
-from sparsa.cli.learning.layout import Layout, Wishes
 from sparsa.cli.learning.model import Model
 from sparsa.cli.learning.model_file import Description, Position, load_model, read_description, save_model
 from sparsa.cli.learning.model_settings import (
@@ -34,6 +33,7 @@ from sparsa.cli.learning.model_settings import (
     Settings,
 )
 from sparsa.cli.learning.source import Source, is_table
+from sparsa.cli.learning.table_features import Layout, Wishes
 from sparsa.cli.progress import metered
 from sparsa.cli.terminal import printable
 from sparsa.errors import SparsaError, SparsaValueError

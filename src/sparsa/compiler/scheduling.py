@@ -11,9 +11,9 @@ from sparsa.compiler.formats.format import Composite, parts_of
 from sparsa.compiler.graph.nodes import Compute, ControlFlow, Node, Scan
 from sparsa.compiler.graph.passes.carry_updates import with_updates_in_place
 from sparsa.compiler.notation.expressions import Access, Operand, cast, everywhere, sparse_accesses, substitute
+from sparsa.compiler.notation.keep_functions import selection_of
 from sparsa.compiler.notation.presence import masked, presence
 from sparsa.compiler.notation.promotion import double_dtype
-from sparsa.compiler.notation.selection import selection_of
 from sparsa.compiler.row_fusion import fuse_rows
 from sparsa.compiler.schedule.nest import Loop, Stage
 from sparsa.compiler.schedule.schedule import apply_steps

@@ -11,7 +11,7 @@ from sparsa.compiler.graph.callbacks import HostCallback
 from sparsa.compiler.graph.format_changes import Convert
 from sparsa.compiler.graph.grouping import Bags, GroupBy
 from sparsa.compiler.graph.indirect import BoundsCheck
-from sparsa.compiler.graph.keeping import Keep
+from sparsa.compiler.graph.keep_node import Keep
 from sparsa.compiler.graph.nodes import Compute, Cond, Graph, Node, Scan
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.graph.substitution import Substitute

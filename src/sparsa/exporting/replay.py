@@ -15,7 +15,7 @@ import numpy as np
 
 from sparsa.array.tensor import Tensor
 from sparsa.compiler.formats.format import AnyFormat, as_format, dense_format, is_dense, parts_of, require_shape
-from sparsa.compiler.graph import graph_builder, grouping, keeping, places, views
+from sparsa.compiler.graph import graph_builder, grouping, keep_node, places, views
 from sparsa.compiler.graph.assertions import Assert
 from sparsa.compiler.graph.format_changes import convert, decide_widths
 from sparsa.compiler.graph.indirect import checked_subscript, scatter
@@ -23,10 +23,10 @@ from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.substitution import Substitute
 from sparsa.compiler.notation import expressions
 from sparsa.compiler.notation.expressions import INDEX_DTYPE, Access, DType, Expression, Operand, everywhere
+from sparsa.compiler.notation.keep_functions import Selection
 from sparsa.compiler.notation.notation_printer import public_format
 from sparsa.compiler.notation.presence import deciding_depth, masked
 from sparsa.compiler.notation.promotion import is_inexact
-from sparsa.compiler.notation.selection import Selection
 from sparsa.compiler.notation.sizes import Size
 from sparsa.compiler.schedule.schedule import Schedule, with_operand_names
 from sparsa.errors import SparsaValueError
@@ -245,7 +245,7 @@ class _Player:
         require((condition is None or condition.dtype == _BOOL) and (condition or k), "a selection has no condition")
         require(k or not selection.takes_absent, "only the largest entries can be absent ones")
         require(not expressions.outer_reductions(selection.expression), "a selection has a reduction")
-        kept = keeping.keep(self.graph, own, selection, order)
+        kept = keep_node.keep(self.graph, own, selection, order)
         return [_in_format(self.graph, kept, as_format(typed(step["format"], str), len(own)))]
 
     def check(self, step: Step) -> list[Operand]:

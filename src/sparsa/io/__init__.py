@@ -1,6 +1,6 @@
 """Reading and writing files: matrices, tensors, archives, edge lists and training examples."""
 
-from sparsa.io.columns.reader import stream_table
+from sparsa.io.columns.table_stream import stream_table
 from sparsa.io.file_errors import AmbiguousFileError, FileError
 from sparsa.io.libsvm.reader import read_libsvm, stream_libsvm
 from sparsa.io.reading import read

@@ -16,7 +16,7 @@ from sparsa.compiler.formats.format import is_dense
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.notation.expressions import indices_for
 from sparsa.compiler.notation.sizes import constant_size
-from sparsa.ops import dense_indexing, selecting, splicing, ufuncs
+from sparsa.ops import dense_indexing, sparse_indexing, splicing, ufuncs
 from sparsa.ops.creation import arange
 from sparsa.ops.in_place import as_view
 from sparsa.ops.lookups import segment_sum
@@ -137,7 +137,7 @@ def _traced(x: Tracer, key: Any) -> Any:
     trace, items = x._trace, dense_indexing.expanded_key(key, x.ndim)
     if not x.is_sparse or all(_is_mark(item) or (isinstance(item, slice) and item == slice(None)) for item in items):
         return dense_indexing.getitem(trace, x, key)
-    if (spliced := _spliced(x, items := selecting.with_ids_for_masks(trace, x, items))) is not None:
+    if (spliced := _spliced(x, items := sparse_indexing.with_ids_for_masks(trace, x, items))) is not None:
         return spliced
     # The same key on a dense placeholder, which is never computed, gives the shape and checks the ids.
     indices = indices_for(x.sizes)
@@ -148,7 +148,7 @@ def _traced(x: Tracer, key: Any) -> Any:
     arguments = [trace.lift(part) for part in parts if not _is_mark(part)]
     if not is_looked_up(trace, tensor := trace.tensor_of(x), arguments):
         padded = [*items, *[None] * (not sizes)]
-        if (result := selecting.selected(trace, tensor, padded, sizes or [constant_size(1)])) is not None:
+        if (result := sparse_indexing.selected(trace, tensor, padded, sizes or [constant_size(1)])) is not None:
             return result if sizes else result.sum()
     marks = [part if _is_mark(part) else "value" for part in parts]  # a program must not keep the trace alive
     are_slices = [isinstance(item, slice) for item in items]
@@ -173,7 +173,7 @@ def _spliced(x: Any, items: Sequence[Any]) -> Tracer | None:
     bounds = (part for item in items if isinstance(item, slice) for part in (item.start, item.stop, item.step))
     if not given and is_looked_up(trace, x, [trace.lift(part) for part in bounds if part is not None]):
         return None
-    axes = tuple(axis for axis, item in enumerate(items) if axis in given or not selecting.is_whole(item))
+    axes = tuple(axis for axis, item in enumerate(items) if axis in given or not sparse_indexing.is_whole(item))
     if axes != (int(x.format == interop.CSC),) and not splicing.can_take_columns(trace, x):
         return None
     for axis, own in given.items():

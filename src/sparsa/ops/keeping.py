@@ -10,7 +10,7 @@ import numpy as np
 from sparsa.array.tensor import Tensor
 from sparsa.array.type_aliases import TensorLike
 from sparsa.compiler.formats.format import may_repeat
-from sparsa.compiler.graph import keeping
+from sparsa.compiler.graph import keep_node
 from sparsa.compiler.graph.format_changes import storage_order
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.graph.passes.fusion import is_manageable
@@ -29,8 +29,8 @@ from sparsa.compiler.notation.expressions import (
     subexpressions,
     substitute,
 )
+from sparsa.compiler.notation.keep_functions import Selection
 from sparsa.compiler.notation.presence import ALWAYS, footprint, masked
-from sparsa.compiler.notation.selection import Selection
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.storage.checks import checked_integer
@@ -120,7 +120,7 @@ def selected(
     trace: Trace, indices: Sequence[Index], selection: Selection, order: Sequence[Index] = (), adopts: bool = False
 ) -> TensorTracer:
     """By default, the result is stored in the order of the value that is selected from."""
-    result = keeping.keep(trace.graph, indices, selection, order or _stored_order(selection.value, indices))
+    result = keep_node.keep(trace.graph, indices, selection, order or _stored_order(selection.value, indices))
     return TensorTracer(trace, result, None if adopts else result.dtype)
 
 
@@ -132,7 +132,7 @@ def _undensified(graph: Graph, condition: Expression) -> Expression:
     """With the formula in place of each dense array that is made of sparse ones, as `A >= 0` and `~visited` are."""
     if not isinstance(condition, Access):
         return map_children(condition, lambda child: _undensified(graph, child))
-    maker = None if condition.operand.structure else keeping.maker_of(graph.nodes, condition.operand)
+    maker = None if condition.operand.structure else keep_node.maker_of(graph.nodes, condition.operand)
     if maker is None or not _is_elementwise(maker) or any(n.writes for n in graph.nodes[graph.nodes.index(maker) :]):
         return condition
     formula = _undensified(graph, substitute(maker.value, dict(zip(maker.target.indices, condition.subscripts))))

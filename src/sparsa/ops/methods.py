@@ -18,7 +18,7 @@ from sparsa.array.type_aliases import ArrayResult, AxisLike, DeviceLike, DTypeLi
 from sparsa.compiler.formats.format import AnyFormat
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.ops import conversions, indexing, keeping, matrices, products, reductions, sorting, structural
+from sparsa.ops import conversions, indexing, keeping, matrices, products, reductions, sorts, structural
 from sparsa.ops.elementwise import ELEMENTWISE
 from sparsa.ops.in_place import apply_in_place, as_view
 from sparsa.ops.numpy_protocols import array_function, array_ufunc, write_into
@@ -361,7 +361,7 @@ class _Methods:
 
     def nonzero(self: Any) -> tuple[ArrayResult, ...]:
         """See `sparsa.nonzero`."""
-        return sorting.nonzero(self)
+        return sorts.nonzero(self)
 
     def clip(self: Any, min: TensorLike | None = None, max: TensorLike | None = None) -> ArrayResult:
         """See `sparsa.clip`."""

@@ -13,7 +13,7 @@ import torch
 from sparsa.array import interop
 from sparsa.errors import SparsaTypeError, SparsaValueError, StaleOperandError
 from sparsa.storage.values import checked_dtype
-from sparsa.torch.operations import Operation, Outline
+from sparsa.torch.recorded_operations import Operation, Outline
 
 
 @dataclass

@@ -17,7 +17,7 @@ from sparsa.errors import SparsaTypeError
 from sparsa.ops.restructuring import is_looked_up
 from sparsa.ops.sampling import on
 from sparsa.torch import library
-from sparsa.torch.operations import Operation
+from sparsa.torch.recorded_operations import Operation
 from sparsa.tracing import pytrees
 from sparsa.tracing.trace import Trace
 from sparsa.tracing.traced_entries import ones_on, stored_values_of, with_stored_values

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from sparsa.compiler.graph.batching import Batch, Batched, NoBatchingRule
+from sparsa.compiler.graph.batch_rules import Batch, Batched, NoBatchingRule
 from sparsa.compiler.graph.nodes import Link, Scan
 from sparsa.compiler.graph.views import densified, set_outputs
 from sparsa.compiler.notation.expressions import array_operand

@@ -12,7 +12,7 @@ from typing import Any
 
 from sparsa.array.type_aliases import PyTree
 from sparsa.compiler.formats.format import Format
-from sparsa.compiler.graph.batching import RULES, Batch, Batched, NoBatchingRule, inserted, on_shared_pattern
+from sparsa.compiler.graph.batch_rules import RULES, Batch, Batched, NoBatchingRule, inserted, on_shared_pattern
 from sparsa.compiler.graph.graph_builder import add_kernel, define
 from sparsa.compiler.graph.nodes import Graph, Link
 from sparsa.compiler.graph.views import densified, on_pattern, reshaped, set_outputs

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 import sparsa as sa
-from sparsa.cli.learning.layout import Layout
 from sparsa.cli.learning.model_settings import Kind, Rule, Settings
 from sparsa.cli.learning.objectives import Objective
 from sparsa.cli.learning.scaling import Scaling
+from sparsa.cli.learning.table_features import Layout
 from sparsa.compiler.formats.levels import Array
 from sparsa.io.row_buffers import Rows
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 import sparsa as sa
-from sparsa.cli.learning.layout import Layout
 from sparsa.cli.learning.model import Model
 from sparsa.cli.learning.model_settings import Kind, Loss, Rule, Settings
 from sparsa.cli.learning.objectives import OBJECTIVES, Objective
 from sparsa.cli.learning.scaling import Scaling
+from sparsa.cli.learning.table_features import Layout
 from sparsa.errors import SparsaValueError
-from sparsa.io.columns.roles import Roles
+from sparsa.io.columns.column_roles import Roles
 
 VERSION = 2
 _KEY = "sparsa_model"

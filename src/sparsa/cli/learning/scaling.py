@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from sparsa.cli.learning.examples import Examples
-from sparsa.cli.learning.layout import Layout
+from sparsa.cli.learning.table_features import Layout
 from sparsa.compiler.formats.levels import Array
 from sparsa.io.row_buffers import Rows
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sparsa.backends.cpu.runtime.settings import thread_count
-from sparsa.cli.learning.layout import HASH_BITS, Layout, Wishes
+from sparsa.cli.learning.table_features import HASH_BITS, Layout, Wishes
 from sparsa.errors import SparsaValueError
+from sparsa.io.columns.column_roles import Roles, Top
 from sparsa.io.columns.delimited import Dialect
-from sparsa.io.columns.reader import read_pieces
-from sparsa.io.columns.roles import Roles, Top
+from sparsa.io.columns.table_stream import read_pieces
 from sparsa.io.libsvm.blocks import Block, Request, read_blocks
 from sparsa.io.row_buffers import Rows, sort_rows
 from sparsa.io.streams import open_unpacked, split_name, stored_size

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from sparsa.compiler.graph.batching import RULES, Batch, Batched, NoBatchingRule
+from sparsa.compiler.graph.batch_rules import RULES, Batch, Batched, NoBatchingRule
 from sparsa.compiler.graph.graph_builder import store
 from sparsa.compiler.graph.nodes import Backward, Graph, Node
 from sparsa.compiler.graph.views import densified, reshaped

@@ -14,8 +14,8 @@ import numpy as np
 
 from sparsa.compiler.formats.levels import Array
 from sparsa.errors import SparsaValueError
-from sparsa.io.columns.cells import Cells, Piece, arrow, cells_of
-from sparsa.io.columns.roles import MISSING, SAMPLED_ROWS, Choose, Roles, Top, described, is_number
+from sparsa.io.columns.cell_values import Cells, Piece, arrow, cells_of
+from sparsa.io.columns.column_roles import MISSING, SAMPLED_ROWS, Choose, Roles, Top, described, is_number
 from sparsa.io.read_ahead import mapped
 from sparsa.io.text import counted, decoded, quoted, whole_lines
 

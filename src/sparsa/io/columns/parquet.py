@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from sparsa.errors import SparsaError, SparsaValueError
-from sparsa.io.columns.cells import Piece, arrow, cells_of
-from sparsa.io.columns.roles import MISSING, SAMPLED_ROWS, Choose, Column, Top, described
+from sparsa.io.columns.cell_values import Piece, arrow, cells_of
+from sparsa.io.columns.column_roles import MISSING, SAMPLED_ROWS, Choose, Column, Top, described
 from sparsa.io.text import quoted
 
 MAGIC = b"PAR1"

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from sparsa.compiler.formats.format import Format, is_plain, may_repeat, parts_of
 from sparsa.compiler.graph.format_changes import Convert, storage_order
-from sparsa.compiler.graph.keeping import Keep, following, maker_of
+from sparsa.compiler.graph.keep_node import Keep, following, maker_of
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.notation.expressions import (
     Access,
@@ -22,8 +22,8 @@ from sparsa.compiler.notation.expressions import (
     sparse_accesses,
     substitute,
 )
+from sparsa.compiler.notation.keep_functions import Selection
 from sparsa.compiler.notation.presence import ALWAYS, masked, presence, requires
-from sparsa.compiler.notation.selection import Selection
 
 
 def fuse_selections(graph: Graph, kept: Collection[Operand], is_manageable: Callable[[Expression], bool]) -> None:

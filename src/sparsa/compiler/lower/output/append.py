@@ -46,8 +46,8 @@ from sparsa.compiler.lower.partitioning import in_tasks
 from sparsa.compiler.lower.reduce import Accumulator, combine
 from sparsa.compiler.lower.temporaries import Temporaries
 from sparsa.compiler.notation.expressions import Access, accesses
+from sparsa.compiler.notation.keep_functions import selection_of
 from sparsa.compiler.notation.presence import fold
-from sparsa.compiler.notation.selection import selection_of
 from sparsa.compiler.schedule.assembly_plan import Assembly
 from sparsa.compiler.schedule.legality import is_driven_by, level_iterators
 from sparsa.compiler.schedule.plan import Plan

@@ -23,8 +23,8 @@ from sparsa.compiler.lower.output.selecting import CountingSelected, FillingSele
 from sparsa.compiler.lower.partitioning import choose_task_count
 from sparsa.compiler.lower.prefetch import check_prefetch_rules
 from sparsa.compiler.notation.expressions import Access, Operand
+from sparsa.compiler.notation.keep_functions import selection_of
 from sparsa.compiler.notation.presence import Both, Either
-from sparsa.compiler.notation.selection import selection_of
 from sparsa.compiler.schedule.assembly_plan import Assembly
 from sparsa.compiler.schedule.plan import Plan
 from sparsa.compiler.schedule.space import part_format

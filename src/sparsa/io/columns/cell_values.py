@@ -14,7 +14,7 @@ from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import ONE, ZERO, Constant, Expression, as_index, cast, equal, select
 from sparsa.compiler.loop.types import INT64, UINT64
 from sparsa.errors import MissingExtraError, SparsaValueError
-from sparsa.io.columns.roles import Column, Roles
+from sparsa.io.columns.column_roles import Column, Roles
 
 # The hash is FNV-1a and then MurmurHash3's finalizer. Stored models depend on it, so it never changes.
 _FNV_BASIS, _FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3

@@ -1,4 +1,4 @@
-"""`stream_table`."""
+"""`stream_table`: batches of examples from files of columns, in bounded memory."""
 
 import contextlib
 import math
@@ -10,10 +10,10 @@ from numpy.typing import DTypeLike
 
 from sparsa.array.constructors import optional_dtype
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.io.columns.cells import Cells, Piece, TableBatch, arrow
+from sparsa.io.columns.cell_values import Cells, Piece, TableBatch, arrow
+from sparsa.io.columns.column_roles import Choose, Column, Roles, Top
 from sparsa.io.columns.delimited import Dialect, read_delimited
 from sparsa.io.columns.parquet import MAGIC, read_parquet
-from sparsa.io.columns.roles import Choose, Column, Roles, Top
 from sparsa.io.file_shards import FilePaths, Stream, checked_count
 from sparsa.io.memory import naming_memory_errors
 from sparsa.io.read_ahead import Producer, prefetched

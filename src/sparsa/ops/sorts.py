@@ -33,8 +33,8 @@ from sparsa.compiler.notation.expressions import (
     indices_for,
 )
 from sparsa.compiler.notation.internal_functions import WINDOW
+from sparsa.compiler.notation.keep_functions import Selection
 from sparsa.compiler.notation.presence import masked, presence
-from sparsa.compiler.notation.selection import Selection
 from sparsa.compiler.notation.sizes import constant_size
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import ScheduleError, SparsaValueError

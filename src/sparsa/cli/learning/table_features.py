@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sparsa.errors import SparsaValueError
-from sparsa.io.columns.cells import TableBatch
-from sparsa.io.columns.roles import MISSING, Column, Roles, Top, described, is_number, is_text
+from sparsa.io.columns.cell_values import TableBatch
+from sparsa.io.columns.column_roles import MISSING, Column, Roles, Top, described, is_number, is_text
 from sparsa.io.file_errors import AmbiguousFileError
 from sparsa.io.row_buffers import Rows, index_dtype
 from sparsa.io.text import quoted

@@ -23,9 +23,9 @@ from sparsa.compiler.notation.expressions import (
     sparse_accesses,
     substitute,
 )
+from sparsa.compiler.notation.keep_functions import Selection, selection_of
 from sparsa.compiler.notation.notation_printer import anonymous, public_format
 from sparsa.compiler.notation.presence import ALWAYS, presence
-from sparsa.compiler.notation.selection import Selection, selection_of
 
 
 @dataclass(frozen=True, eq=False)
