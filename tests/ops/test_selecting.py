@@ -39,3 +39,11 @@ def test_repeated_entries_stay_apart():
     x = sa.from_coo([[0, 0, 1], [2, 2, 0]], [1.0, 2, 3], shape=(2, 3), format="coo", duplicates="keep")
     result = sa.jit(lambda x, ids: x[ids])(x, np.array([1, 0, 0]))
     assert result.values.tolist() == [3, 1, 2, 1, 2] and result.coords.tolist() == [[0, 1, 1, 2, 2], [0, 2, 2, 2, 2]]
+
+
+def test_a_batched_gradient_reads_only_the_entries_that_were_selected():
+    x, weights = sa.random(5, 4, density=0.8, rng=0), RNG.normal(size=(40, 4))
+    gradient = sa.grad(lambda x, w: sa.sum(x[::2][-1] * w))
+    expected = np.zeros((40, 5, 4))
+    expected[:, 4] = weights * (x.to_numpy()[4] != 0)
+    assert np.allclose(sa.jit(sa.vmap(gradient, (None, 0)))(x, weights).to_numpy(), expected)

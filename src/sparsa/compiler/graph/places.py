@@ -159,7 +159,12 @@ class Places:
 
 def _whole_array(id: Expression, indices: Sequence[Index]) -> Operand | None:
     id = id.value if isinstance(id, Cast) and id.value.dtype.kind in "iu" and id.dtype == INDEX_DTYPE else id
-    return id.operand if isinstance(id, Access) and id.subscripts == tuple(indices) and is_packed(id.operand) else None
+    if not (isinstance(id, Access) and id.subscripts == tuple(indices) and is_packed(id.operand)):
+        return None
+    # An index may run over only the start of an array, as over sorted places short of the padding.
+    sizes = [(index.extent, size) for index, size in zip(indices, id.operand.shape)]
+    is_whole = all(a.root is b.root or (a.constant is not None and a.constant == b.constant) for a, b in sizes)
+    return id.operand if is_whole else None
 
 
 def is_local(value: Expression, pattern: Access | None) -> bool:
