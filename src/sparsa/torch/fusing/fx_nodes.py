@@ -29,6 +29,7 @@ _OTHER_SIGNATURES = torch.embedding, torch.embedding_bag
 AUGMENTED = {f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")}
 AUGMENTED |= {"ilshift", "irshift", "imatmul"}
 NO_RULE = "it is not a lookup, a scatter or elementwise"
+_ABOUT_SIZES = torch.ops.aten.sym_size.int, torch.ops.aten._assert_scalar.default  # of one that depends on the data
 _UPDATING = "setitem", "batch_norm", "instance_norm", "backward"
 
 
@@ -76,7 +77,7 @@ def is_in_place(node: Node, examples: Examples) -> bool:
 
 def may_have_effects(node: Node, examples: Examples) -> bool:
     """Whether it may write to a tensor or change a mode, so that nothing can be moved past it."""
-    if node.op in ("placeholder", "get_attr"):
+    if node.op in ("placeholder", "get_attr") or node.target in _ABOUT_SIZES:
         return False
     arguments = arguments_of(node)
     return (

@@ -106,7 +106,7 @@ class _Partition:
             return rule
         except UnsupportedError as error:
             takes_tensors = any(isinstance(self.examples.get(other), torch.Tensor) for other in node.all_input_nodes)
-            if takes_tensors and name_of(node) not in ("getattr", "size", "dim", "item"):
+            if takes_tensors and name_of(node) not in ("getattr", "size", "dim", "item", "sym_size.int"):
                 self._keep(node, str(error))
             return None
 
