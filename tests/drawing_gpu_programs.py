@@ -79,7 +79,8 @@ def run_draw(seed, mock=None):
         except sa.ScheduleError as error:
             return "needs a CPU" if "new pattern" in str(error) or "Python would" in str(error) else "refused"
         result = result.to("cpu") if isinstance(result, sa.Tensor) else result.get()
-        program.check(result.to_numpy() if isinstance(result, sa.Tensor) and result._pattern.is_array else result)
+        result = result.to_numpy() if isinstance(result, sa.Tensor) and result._pattern.is_array else result
+        program.check(result if result.ndim else result[()])
     except Exception as error:
         operands = {
             n: o if not isinstance(o, np.ndarray) else (o.shape, o.strides) for n, o in program.operands.items()

@@ -107,7 +107,7 @@ def test_numpys_tests_of_equality():
     with pytest.raises(TypeError, match="traced"):
         sa.jit(lambda x: x * np.array_equal(x, x))(a)
     with pytest.raises(TypeError, match="never made dense"):
-        np.allclose(tensor, a)
+        np.isclose(tensor, a)
 
 
 def test_a_dtype_is_not_taken_for_keepdims():
