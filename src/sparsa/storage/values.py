@@ -35,8 +35,7 @@ def checked_dtype(dtype: Any, name: str = "dtype") -> np.dtype[Any]:
 
 
 def suits_kernels(array: Array) -> bool:
-    flags = array.flags
-    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+    return array.flags.c_contiguous and array.dtype.isnative
 
 
 def is_constant_array(value: object) -> bool:
@@ -116,7 +115,7 @@ class Values:
         return False
 
     def read(self, pattern: Pattern) -> Array | None:
-        """What kernels read: a plain, aligned, contiguous, native array of one value a position. None for all ones."""
+        """What kernels read: a plain, contiguous, native array of one value a position. None for all ones."""
         return self.stored if self.entries is None else self.refreshed(pattern)
 
     def constant_array(self, pattern: Pattern, make: Callable[[], Array]) -> Array:

@@ -11,7 +11,10 @@ def stored_type(type: Type) -> Type:
     return UINT8.vector(type.lanes) if type.kind == "bool" else type
 
 
-def _alignment(type: Type) -> int:
+def _alignment(writer: Writer, type: Type) -> int:
+    """An array that is mapped from a file may start at any byte, and a CPU reads it there with the same code."""
+    if not writer.target.needs_alignment:
+        return 1
     return type.part.size if type.kind == "complex" else type.size
 
 
@@ -35,7 +38,7 @@ def emit_load(writer: Writer, type: Type, pointer: Register, index: Register, ma
     else:
         if mask:
             place = writer.compute(place.type, f"select {mask}, {place}, ptr @{ZEROS}")
-        value = writer.compute(stored, f"load {type_name(stored)}, {place}, align {_alignment(stored)}")
+        value = writer.compute(stored, f"load {type_name(stored)}, {place}, align {_alignment(writer, stored)}")
     return emit_cast(writer, value, type)
 
 
@@ -86,8 +89,8 @@ def emit_odd_load(writer: Writer, type: Type, pointer: Register, index: Register
     return writer.shuffle(type, wide, wide, range(type.lanes))
 
 
-def _aligned(place: Register, type: Type) -> str:
-    return f"{type_name(place.type)} align {_alignment(type)} {place.name}"
+def _aligned(writer: Writer, place: Register, type: Type) -> str:
+    return f"{type_name(place.type)} align {_alignment(writer, type)} {place.name}"
 
 
 def _element_mask(writer: Writer, mask: Register | None, type: Type) -> Register:
@@ -97,7 +100,7 @@ def _element_mask(writer: Writer, mask: Register | None, type: Type) -> Register
 def _masked_load(writer: Writer, type: Type, place: Register, mask: Register | None) -> Register:
     name = f"llvm.masked.{'gather' if place.type.lanes > 1 else 'load'}.{suffix(type)}.{suffix(place.type)}"
     rest = _element_mask(writer, mask, type), constant(type, 0)
-    value = writer.call(type, name, place, *rest, written=[_aligned(place, type), *map(str, rest)])
+    value = writer.call(type, name, place, *rest, written=[_aligned(writer, place, type), *map(str, rest)])
     return _kept_apart(writer, value) if place.type.lanes == 1 and writer.target.masked_memory else value
 
 
@@ -111,13 +114,13 @@ def emit_store(writer: Writer, pointer: Register, index: Register, value: Regist
     else:
         if mask:
             place = writer.compute(place.type, f"select {mask}, {place}, ptr {writer.allocate(value.type)}")
-        writer.do(f"store {value}, {place}, align {_alignment(value.type)}")
+        writer.do(f"store {value}, {place}, align {_alignment(writer, value.type)}")
 
 
 def _masked_store(writer: Writer, value: Register, place: Register, mask: Register | None) -> None:
     name = f"llvm.masked.{'scatter' if place.type.lanes > 1 else 'store'}.{suffix(value.type)}.{suffix(place.type)}"
     mask = _element_mask(writer, mask, value.type)
-    written = [str(value), _aligned(place, value.type), str(mask)]
+    written = [str(value), _aligned(writer, place, value.type), str(mask)]
     writer.call(Type("void", 0), name, value, place, mask, written=written)
 
 

@@ -25,6 +25,11 @@ class Target:
     gather_lanes: int = 0  # of the gather that serves rows of any length best; 0 where gathers are slow
 
     @property
+    def needs_alignment(self) -> bool:
+        """Whether an element must lie at a multiple of its size."""
+        return self.triple.startswith("nvptx")
+
+    @property
     def has_only_signed_dots(self) -> bool:
         """Whether a dot product of bytes is one instruction only if both operands are signed."""
         return "dotprod" in self.dot_features and "i8mm" not in self.dot_features

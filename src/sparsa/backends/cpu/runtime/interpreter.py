@@ -19,7 +19,7 @@ from sparsa.errors import CompilerError
 _HEAD = object.__basicsize__
 TYPE = _HEAD - 8
 DATA, RANK, SHAPE, STRIDES, _BASE, DTYPE, FLAGS = range(_HEAD, _HEAD + 56, 8)
-C_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
+C_CONTIGUOUS, WRITEABLE = 0x1, 0x400
 
 _FAST_CALL = 0x80
 BYTE_ORDER, TYPE_NUMBER = _HEAD + 10, _HEAD + 12  # in a dtype

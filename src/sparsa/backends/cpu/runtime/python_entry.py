@@ -80,7 +80,7 @@ def _define_describe(builder: Builder) -> None:
             )
             number = minimum(_field(builder, dtype, interpreter.TYPE_NUMBER, UINT32), interpreter.TYPE_NUMBERS - 1)
             is_native = not_equal(_field(builder, dtype, interpreter.BYTE_ORDER, UINT8), ord(">"))
-            with builder.when(is_native & not_equal(flags & interpreter.ALIGNED, 0)):
+            with builder.when(is_native):
                 data, shape, strides = (
                     _field(builder, given, byte, INDEX)
                     for byte in (interpreter.DATA, interpreter.SHAPE, interpreter.STRIDES)

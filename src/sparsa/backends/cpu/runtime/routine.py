@@ -44,7 +44,7 @@ class Routine:
             self._entries[kinds] = entry
         result = entry(*[a if a is None or isinstance(a, np.ndarray) else int(a) for a in arguments])
         if result is None:
-            raise CompilerError(f"{self._body.__name__} takes plain, aligned, contiguous, one-dimensional arrays")
+            raise CompilerError(f"{self._body.__name__} takes plain, contiguous, one-dimensional arrays")
         return result
 
     def module(self, kinds: tuple[Any, ...]) -> Module:
