@@ -35,7 +35,7 @@ def normalised(value: Any, name: str) -> Tensor | Array | np.generic | bool | in
             f"{name} is of type {type(value).__name__}, not an array, a tensor or a number. A jitted function also "
             "takes and returns tuples, lists and dicts of those, and takes anything hashable at static_argnums."
         ) from None
-    if not (array.dtype.isnative and array.flags.aligned) or any(stride % array.itemsize for stride in array.strides):
+    if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
         array = np.array(array, checked_dtype(array.dtype))
     return array if array.ndim else array[()]
 

@@ -57,7 +57,7 @@ class TorchValues(Values):
 
     def read(self, pattern: Pattern) -> Array:
         stored: Array = interop.from_dense_torch(self.value_tensor())
-        return stored if stored.flags.aligned else stored.copy()
+        return stored
 
     def is_shared(self, pattern: Pattern) -> bool:
         """Whether the PyTorch tensor's elements are the entries, in their order."""

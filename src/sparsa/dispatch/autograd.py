@@ -134,7 +134,6 @@ class _Node:
         if self.training and (kept := getattr(saved[-1], "kept", None)) and not interop.torch().is_grad_enabled():
             if all(cotangent is not None for cotangent in given):
                 arrays = [interop.from_dense_torch(cotangent.to_dense().contiguous()) for cotangent in given]
-                arrays = [array if array.flags.aligned else array.copy() for array in arrays]
                 return [*map(_value_tensor, self.training.gradients(kept, arrays))]
         values, tensors, cotangents = list(self.values), [None] * len(self.values), {}
         for (number, pattern), tensor in zip(self.saved, saved):
