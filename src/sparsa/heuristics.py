@@ -88,6 +88,7 @@ MOST_SAMPLED_OPERATIONS = 64  # in one expression of `on`, which repeats a value
 MOST_JOINED_ARRAYS = 24  # in one expression, each of whose elements tests every piece
 FUSED_BLOCK_ROWS = 256  # rows of usual length keep their entries' temporaries in a core's own cache
 FUSED_BLOCK_BANDS = 2  # and so do this many rows of tiles
+ONLINE_TILES = 8  # in a piece of an online softmax, whose scores and gathered rows then stay in the nearest cache
 MOST_FUSED_STAGES = 32  # in one kernel; the blocks of more would not stay in the cache together
 
 # Specializing and remembering

@@ -78,3 +78,40 @@ def test_it_can_be_tuned(tmp_path, monkeypatch):
     mask, own, jitted = sa.asarray(MASKS["window"] * 1.0, "csr"), [x.detach() for x in operands()], sa.jit(attention)
     assert not any(task.wrong for task in sa.tune(jitted, mask, *(x.numpy() for x in own), seconds=0.5).tasks)
     torch.testing.assert_close(jitted(mask, *own), expected(torch.tensor(MASKS["window"]), *own))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_long_rows_are_taken_in_pieces(dtype):
+    """The maximum rises from piece to piece, and some rows start with minus infinity or have no entry in a piece."""
+
+    def biased(mask, q, k, v, bias):
+        scores = sa.einsum("ij,id,jd->ij", mask, q, k) + mask * bias
+        return sa.softmax(scores, axis=1) @ v
+
+    row, column = np.ogrid[:40, :700]
+    kept = (column >= row * 9) & (row != 3) & (row < 32)
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(size, 16, dtype=dtype) for size in (40, 700, 700))
+    mask, jitted = sa.asarray(kept, "csr").pattern, sa.jit(biased)
+    for bias in torch.arange(700.0), -torch.arange(700.0), torch.where(torch.arange(700) < 300, -torch.inf, 0):
+        weights = (q.double() @ k.double().T + bias).masked_fill(torch.tensor(~kept), -torch.inf).softmax(1)
+        found = jitted(mask, q, k, v, bias.to(dtype))
+        torch.testing.assert_close(found, (weights.nan_to_num() @ v.double()).to(dtype), atol=2e-4, rtol=0)
+    assert "online" in str(jitted.explain(mask, q, k, v, bias.to(dtype)))
+    void = jitted(mask, q, k, v, torch.full((700,), -torch.inf, dtype=dtype))
+    assert (void.isnan().all(1) == torch.tensor(kept.any(1))).all() and not void[3].any()
+
+
+def test_two_layers_under_one_mask():
+    def layers(mask, x, k):
+        for _ in range(2):
+            x = sa.softmax(sa.einsum("ij,id,jd->ij", mask, x, k), axis=1) @ k
+        return x
+
+    kept, k = np.tril(np.ones((300, 300), bool)), torch.randn(300, 16, dtype=torch.float64)
+    wanted = x = torch.randn(300, 16, dtype=torch.float64)
+    for _ in range(2):
+        wanted = (wanted @ k.T).masked_fill(torch.tensor(~kept), -torch.inf).softmax(1) @ k
+    mask, jitted = sa.asarray(kept, "csr").pattern, sa.jit(layers)
+    torch.testing.assert_close(jitted(mask, x, k), wanted)
+    assert str(jitted.explain(mask, x, k)).count("online") == 2

@@ -82,7 +82,7 @@ def schedule_computation(node: Compute, backend: Backend) -> Iterator[Scheduled]
         yield from (scheduled for piece in pieces for scheduled in schedule_computation(piece, backend))
     else:
         is_users, is_tuned = (own is not None and node.is_planned == planned for planned in (False, True))
-        scheduled = Scheduled(stages[0], node.source, schedules, plans, is_users, is_tuned)
+        scheduled = Scheduled(stages[0], node.source, schedules, plans, is_users, is_tuned, node.carries)
         yield replace(scheduled, alone=backend.schedule_alone(node, scheduled)) if own is None else scheduled
 
 

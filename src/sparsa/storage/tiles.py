@@ -1,4 +1,4 @@
-"""A `csr` pattern as square tiles, each with a mask of its entries. Within a tile, rows are the inner dimension."""
+"""A `csr` pattern as square tiles, each with a bit mask of its entries. Within a tile, rows are the inner dimension."""
 
 from __future__ import annotations
 
@@ -23,8 +23,9 @@ class Tiles(NamedTuple):
     tiles: Pattern  # an entry for each tile
     by_columns: Pattern  # for each column of tiles, the numbers of those in it
     bands: Array  # each tile's row
-    present: Array  # for each place in each tile, whether it is an entry
-    positions: Array  # and if so, which
+    masks: Array  # for each column of each tile, a bit for each row that has an entry there
+    positions: Array  # for each such place, which entry it is
+    filled: Array  # for each row of each band, whether it has any entry
 
 
 def _padding(pattern: Pattern, bands: range) -> float:
@@ -69,12 +70,14 @@ def tiles_of(pattern: Pattern) -> Tiles:
         columns, numbers = level.coordinates, numbers.reshape(-1, SIDE, SIDE)
         offsets = np.r_[0, np.cumsum(np.bincount(columns, minlength=shape[1]))]
         order = np.argsort(columns, kind="stable").astype(np.int32)
+        lengths = np.diff(np.asarray(pattern.parts[0].levels[1].offsets))
         known = pattern.derived["tiles"] = Tiles(
             rows_pattern(CSR, shape, level.offsets, columns),
             rows_pattern(CSR, (shape[1], len(columns)), offsets, order),
             np.repeat(np.arange(shape[0]), np.diff(level.offsets)),
-            numbers > 0,
+            np.packbits(numbers > 0, axis=2, bitorder="little").view("<u2")[..., 0],
             np.maximum(numbers - 1, 0),
+            np.pad(lengths > 0, (0, -len(lengths) % SIDE)).reshape(-1, SIDE),
         )
     found: Tiles = known
     return found

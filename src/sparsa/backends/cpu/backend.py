@@ -95,7 +95,8 @@ class CpuBackend:
         return plan_memory(nest, unread, self.target)
 
     def heading(self, nest: Nest) -> str:
-        return "by blocks of rows" * (len(nest.stages) > 1)
+        pieces = f", online: {heuristics.ONLINE_TILES} tiles at a time" * bool(nest.online)
+        return "by blocks of rows" * (len(nest.stages) > 1) + pieces
 
     def lower(self, interface: Interface, steps: Sequence[Step]) -> Module:
         return build_program(

@@ -139,7 +139,7 @@ class CpuEmitter(StepEmitter):
             for plan in plans:
                 check_prefetch_rules(frame, plan)
             if len(nest.stages) > 1:
-                write_by_rows(frame, plans, nest.private)
+                write_by_rows(frame, nest)
                 return
             if any(plan.needs_fill for plan in plans) and not is_update:
                 fill(frame, plans[0])

@@ -123,6 +123,7 @@ class Compute(Node):
     differentiable: bool = True
     pads: bool = False  # whether a planned format stores zeros that the user's operand lacks, so a NaN must be reported
     is_planned: bool = False  # whether the schedule is the planner's and not the user's
+    carries: Operand | None = None  # a later total, which replaces this result between the pieces of a row
 
     @property
     def result(self) -> Operand:

@@ -27,6 +27,7 @@ class Scheduled:
     plans: tuple[Plan, ...]
     is_users: bool = False  # whether the schedule is
     is_tuned: bool = False
+    carries: Operand | None = None  # as in `Compute`
     alone: tuple[Nest, ...] = ()
 
     @property
@@ -37,6 +38,10 @@ class Scheduled:
     def operands(self) -> tuple[Operand, ...]:
         read = accesses(self.initial.value, *self.initial.target.subscripts, *([self.source] if self.source else []))
         return tuple(dict.fromkeys(access.operand for access in read))
+
+    @property
+    def structures(self) -> set[Structure]:
+        return {operand.structure for operand in self.operands if operand.structure}
 
 
 class Realignment(NamedTuple):
@@ -71,6 +76,19 @@ class Nest:
     @property
     def operands(self) -> tuple[Operand, ...]:
         return tuple(operand for stage in self.stages for operand in stage.operands)
+
+    @property
+    def online(self) -> tuple[Scheduled, ...]:
+        """The stages that run for each piece of a row. There are none unless all that outlives a piece is carried."""
+        carries = {stage.carries: stage.result for stage in self.stages if stage.carries}
+        places = [place for place, stage in enumerate(self.stages) if stage.structures]
+        if not (
+            carries and places and set(carries) <= set(self.results) and set(carries.values()) <= set(self.private)
+        ):
+            return ()
+        stages = tuple(stage for stage in self.stages[places[0] : places[-1] + 1] if not stage.carries)
+        is_closed = all(s.result in (self.private if s.source else carries) for s in stages if s.structures)
+        return stages if is_closed and len(set().union(*(stage.structures for stage in stages))) == 1 else ()
 
 
 def row_dimension(operand: Operand) -> int | None:

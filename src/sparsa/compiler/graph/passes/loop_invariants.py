@@ -82,6 +82,7 @@ def _take_invariants(flow: ControlFlow, body: Graph, may_move: Callable[[Node], 
     is_tied = any(node.writes for node in nodes)
     for node in nodes:
         stays = not varying.isdisjoint(node.operands) or not set(node.results).isdisjoint(body.outputs)
+        stays |= isinstance(node, Compute) and node.carries is not None
         if not (stays or _is_about_patterns(node)):
             # It may use a size that only the body finds, or ids whose check has stayed.
             is_unsized = not varying.isdisjoint(body.measured) and not _is_sized_by_operands(node)

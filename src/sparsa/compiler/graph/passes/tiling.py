@@ -1,4 +1,4 @@
-"""Runs the kernels between a sampled product and the products with it as dense tiles, with a mask for partial ones.
+"""Runs the kernels between a sampled product and the products with it as dense tiles, with a bit mask for partial ones.
 
 It is for a pattern that is a call's argument, and whose temporaries never leave the program, as in attention. Each
 index of the pattern splits into a tile and a place in it. A temporary is zero wherever the pattern has no entry, so
@@ -17,6 +17,7 @@ from sparsa.compiler.formats.format import dense_format, extended, parts_of
 from sparsa.compiler.graph.callbacks import HostCallback
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
+from sparsa.compiler.graph.passes.online_softmax import fold_online
 from sparsa.compiler.graph.places import position_count
 from sparsa.compiler.graph.views import View, copy_into, reshaped
 from sparsa.compiler.notation.expressions import (
@@ -33,6 +34,7 @@ from sparsa.compiler.notation.expressions import (
     accesses,
     apply,
     array_operand,
+    cast,
     children,
     everywhere,
     factors_of,
@@ -130,23 +132,30 @@ class _Pattern:
             self.tiles, name=f"{name}.by_columns", shape=(columns, self.count), structure=Structure()
         )
         self.bands = array_operand(f"{name}.bands", INDEX_DTYPE, (self.count,))
-        present, positions = (
-            array_operand(f"{name}.{label}", np.dtype(kind), (self.count, self.side, self.side))
-            for label, kind in (("present", bool), ("positions", np.int64))
-        )
-        graph.nodes.append(FindTiles((self.tiles, self.by_columns, self.bands, present, positions), (tensor,)))
-        self.present, self.values = self._on_tiles(graph, present), None
+        masks = array_operand(f"{name}.masks", np.dtype(np.uint16), (self.count, self.side))
+        positions = array_operand(f"{name}.positions", INDEX_DTYPE, (self.count, self.side, self.side))
+        self.filled = array_operand(f"{name}.filled", np.dtype(bool), (rows, self.side))
+        found = self.tiles, self.by_columns, self.bands, masks, positions, self.filled
+        graph.nodes.append(FindTiles(found, (tensor,)))
+        self.masks, self.values = self._on_tiles(graph, masks), None
         if tensor.has_values:
             indices, stored = everywhere(positions), reshaped(graph, tensor, [position_count(graph, tensor)])
             self.values = self._on_tiles(graph, define(graph, indices, Access(stored, (Access(positions, indices),))))
 
     def _on_tiles(self, graph: Graph, array: Operand) -> Operand:
-        shape, format = (*self.tiles.shape, self.side, self.side), extended(parts_of(self.tiles.format)[0], 2)
+        within = array.shape[1:]
+        shape, format = (*self.tiles.shape, *within), extended(parts_of(self.tiles.format)[0], len(within))
         result = Operand(
             array.name, array.dtype, shape, format, self.tiles.structure, pattern_owner=(self.tiles, (0, 1))
         )
         graph.nodes.append(View(result, array))
         return result
+
+    def at_entries(self, place: Sequence[Index], value: Expression, otherwise: Expression) -> Expression:
+        """The value where a place of a tile is an entry."""
+        mask, word = Access(self.masks, tuple(place[:3])), np.dtype(np.int32)
+        bit = apply("bitwise_and", cast(mask, word), apply("left_shift", Number(word, 1), cast(place[3], word)))
+        return masked(mask, apply("where", apply("not_equal", bit, Number(word, 0)), value, otherwise))
 
 
 class _Tiler:
@@ -175,6 +184,7 @@ class _Tiler:
                 node = replace(node, body=body)
             self.graph.nodes.append(node)
         self._join(self.graph.outputs)
+        fold_online(self.graph, self.pattern.filled)
 
     def _join(self, operands: Sequence[Operand]) -> None:
         """Gives these results the shapes that their other readers expect."""
@@ -214,9 +224,8 @@ class _Tiler:
         return Access(self.sparse.get(value.operand) or self.pattern.values or value.operand, self.place)
 
     def _stored(self, value: Expression, name: str | None = None) -> Operand:
-        present = Access(self.pattern.present, self.place)
-        value = apply("where", present, self._value(value), Number(value.dtype, 0))
-        return define(self.graph, self.place, masked(present, value), name=name)
+        value = self.pattern.at_entries(self.place, self._value(value), Number(value.dtype, 0))
+        return define(self.graph, self.place, value, name=name)
 
     def _add(self, node: Compute) -> None:
         graph, pattern, value = self.graph, self.pattern, unmasked(node.value)
@@ -231,7 +240,7 @@ class _Tiler:
             return
         (reduction,) = outer_reductions(value)
         kept = row if row in node.target.indices else column
-        axis, present = node.target.indices.index(kept), Access(pattern.present, self.place)
+        axis = node.target.indices.index(kept)
         others = [index for index in node.target.indices if index is not kept]
         fold = Reduce(reduction.monoid, self.split[column if kept is row else row], reduction.body)
         if others:
@@ -239,7 +248,7 @@ class _Tiler:
         elif fold.is_sum and isinstance(fold.body, Access) and fold.body.operand in self.sparse:
             fold = replace(fold, body=self._value(fold.body))
         else:
-            fold = replace(fold, body=masked(present, apply("where", present, self._value(fold.body), fold.identity)))
+            fold = replace(fold, body=pattern.at_entries(self.place, self._value(fold.body), fold.identity))
         around = substitute(value, {reduction: (total := symbol("total", reduction.dtype))})
         indices = [*self.split[kept], *others]
         value = substitute(self._value(around, False), {total: fold})
