@@ -7,6 +7,10 @@ import sparsa as sa
 
 RNG = np.random.default_rng(0)
 SELECTIONS = [
+    ("coo", 2, lambda x, a, b, n: x[a[:, None], b[:n]]),
+    ("csf", 3, lambda x, a, b, n: x[a.reshape(2, 3, 1), 4:0:-2, b.reshape(3, 2)]),
+    ("(i, j) -> (i: dense, j: compressed(index=16))", 2, lambda x, a, b, n: x[a, b[:1]]),
+    ("(i, j, k) -> (i: dense, j: dense, k: compressed)", 3, lambda x, a, b, n: x[:, a]),
     ("coo", 2, lambda x, i, j, n: x[i]),
     ("bsr(2,2)", 2, lambda x, i, j, n: x[1:n, i]),
     ("csr", 2, lambda x, i, j, n: x[i, j]),
@@ -47,3 +51,14 @@ def test_a_batched_gradient_reads_only_the_entries_that_were_selected():
     expected = np.zeros((40, 5, 4))
     expected[:, 4] = weights * (x.to_numpy()[4] != 0)
     assert np.allclose(sa.jit(sa.vmap(gradient, (None, 0)))(x, weights).to_numpy(), expected)
+
+
+def test_an_axis_too_long_for_a_table():
+    far, step = 2**40, 2**37
+    x = sa.from_coo([[0, step, step, far - 1], [1, 0, 2, 2]], [1.0, 2, 3, 4], shape=(far, 3), format="coo")
+    compiled = sa.jit(lambda x, ids, n: (x[ids], x[n::step], x[n]))
+    arguments = x, np.array([far - 1, 5, step, far - 1]), step
+    by_ids, sliced, row = (part.to_numpy().tolist() for part in compiled(*arguments))
+    assert by_ids == [[0, 0, 4], [0, 0, 0], [2, 0, 3], [0, 0, 4]]
+    assert sliced == [[2, 0, 3]] + [[0, 0, 0]] * 6 and row == [2, 0, 3]
+    assert "run from Python" not in str(compiled.explain(*arguments))

@@ -27,6 +27,7 @@ from sparsa.compiler.notation.sizes import Size
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaIndexError, SparsaValueError
 from sparsa.ops import creation, dense_indexing
+from sparsa.ops.restructuring import restructured_format
 from sparsa.ops.splicing import repays_compiling
 from sparsa.storage.checks import checked_shape
 from sparsa.storage.sorting import is_sorted
@@ -95,14 +96,22 @@ def entry_coordinates(trace: Trace, x: TensorTracer) -> list[Any]:
     return [level_coordinates_of(trace, x, depths.index(dimension)).astype(np.int64) for dimension in range(x.ndim)]
 
 
-def can_map_entries(trace: Trace, sources: Sequence[Tracer], format: AnyFormat) -> bool:
-    return trace.is_on_cpu and all(source.ndim for source in sources) and can_assemble(format)
+def assembled_format(trace: Trace, sources: Sequence[TensorTracer], shape: Sequence[Size]) -> AnyFormat:
+    """That of a restructured tensor. If sorting cannot give it, as with narrow indices, it is the default one."""
+    format = restructured_format(trace, sources, shape)
+    has_dense_rows = trace.graph.is_at_most(shape[0], heuristics.MOST_DENSE_ROWS)
+    return format if can_assemble(format) else default_format(len(shape), may_repeat(format), has_dense_rows)
+
+
+def can_map_entries(trace: Trace, sources: Sequence[Tracer]) -> bool:
+    return trace.is_on_cpu and all(source.ndim for source in sources)
 
 
 def map_entries(
-    trace: Trace, sources: Sequence[Any], move: Callable[..., Sequence[Any]], shape: Sequence[Size], format: AnyFormat
+    trace: Trace, sources: Sequence[Any], move: Callable[..., Sequence[Any]], shape: Sequence[Size]
 ) -> Tracer:
     """`move(number, *coordinates)` gives the new coordinates of one source's entries, and brings no two together."""
+    format = assembled_format(trace, [*map(trace.tensor_of, sources)], shape)
     keys, sources = [], [listed(trace, source) for source in sources]
     for number, source in enumerate(sources):
         own = entry_coordinates(trace, source)

@@ -129,12 +129,13 @@ def triangle(trace: Trace, x: Tracer, k: Tracer, lower: bool) -> Tracer:
     return trace.define(indices, typed(apply("where", inside.expression, element, Number(element.dtype, 0))))
 
 
-def _slice(trace: Trace, item: slice, size: Size) -> tuple[Index, Expression]:
+def slice_range(trace: Trace, item: slice, size: Size) -> tuple[Size, int, Size]:
+    """The first place that a slice takes from an axis, its step, and how many places it takes."""
     step = 1 if item.step is None else checked_integer(item.step, "a slice's step")
     if not step:
         raise SparsaValueError("a slice's step cannot be zero")
     if item.start is None and item.stop is None and step == 1:
-        return (index := Index("i", size)), index
+        return constant_size(0), 1, size
     derive = functools.partial(derived_size, trace)
     low, high = (constant_size(0), size) if step > 0 else (constant_size(-1), derive("subtract", size, 1))
 
@@ -149,7 +150,14 @@ def _slice(trace: Trace, item: slice, size: Size) -> tuple[Index, Expression]:
 
     start, stop = clamped(item.start, low if step > 0 else high), clamped(item.stop, high if step > 0 else low)
     reach = derive("subtract", *((stop, start) if step > 0 else (start, stop)))
-    index = Index("i", derive("floor_divide", derive("add", derive("maximum", reach, 0), abs(step) - 1), abs(step)))
+    return start, step, derive("floor_divide", derive("add", derive("maximum", reach, 0), abs(step) - 1), abs(step))
+
+
+def _slice(trace: Trace, item: slice, size: Size) -> tuple[Index, Expression]:
+    start, step, count = slice_range(trace, item, size)
+    index = Index("i", count)
+    if item.start is None and item.stop is None and step == 1:
+        return index, index
     return index, apply("add", _value(start), apply("multiply", Number(INDEX_DTYPE, step), index))
 
 

@@ -24,7 +24,7 @@ from sparsa.ops import dense_indexing, splicing
 from sparsa.ops.assembling import can_map_entries, map_entries
 from sparsa.ops.in_place import as_view
 from sparsa.ops.placement import as_program, needs_program
-from sparsa.ops.restructuring import is_looked_up, restructure, restructured_format, structural
+from sparsa.ops.restructuring import is_looked_up, restructure, structural
 from sparsa.storage import structure
 from sparsa.storage.checks import checked_integer
 from sparsa.tracing.number_tracers import SizeTracer, derived_size
@@ -170,10 +170,9 @@ def _reshape_traced(trace: Trace, x: Tracer, shape: Any) -> Any:
     sizes = dense_indexing.resolved_sizes(trace, x, shape)
     numbers = [SizeTracer(trace, size) for size in sizes]
     tensor = trace.tensor_of(x)
-    format = restructured_format(trace, [tensor], sizes) if sizes else None
     is_fixed = is_looked_up(trace, tensor, [trace.lift(size) for size in _sizes_in(shape)])
-    if format and not is_fixed and can_map_entries(trace, [x], format) and _fits_an_index(trace, x):
-        return map_entries(trace, [x], lambda _, *own: _renumbered(own, x.shape, numbers), sizes, format)
+    if sizes and not is_fixed and can_map_entries(trace, [x]) and _fits_an_index(trace, x):
+        return map_entries(trace, [x], lambda _, *own: _renumbered(own, x.shape, numbers), sizes)
     return restructure(trace, "reshape", _reshaped, [x], sizes, numbers)
 
 
@@ -379,7 +378,6 @@ def _join_traced(trace: Trace, pieces: list[Tracer], axis: int, new_axis: bool) 
         if trace.graph.is_at_most(sizes[axis], heuristics.MOST_DENSE_ROWS):
             return splicing.join(trace, axis, False, *pieces)
     tensors = [*map(trace.tensor_of, pieces)]
-    format = restructured_format(trace, tensors, sizes)
-    if can_map_entries(trace, pieces, format):
-        return map_entries(trace, pieces, _placing(tensors, axis, new_axis), sizes, format)
+    if can_map_entries(trace, pieces):
+        return map_entries(trace, pieces, _placing(tensors, axis, new_axis), sizes)
     return restructure(trace, "join", functools.partial(_joined, axis, new_axis), pieces, sizes)
