@@ -44,7 +44,9 @@ MOST_SORT_TASKS = 16  # each has a histogram, and those are added up by one thre
 SORT_CYCLES = 1  # for an entry in a pass, set low because each pass moves the words from core to core
 
 
-ROW_BYTES_TO_GROUP = 128  # a scatter of shorter rows adds them in place, which is faster than sorting their ids
+# A scatter of shorter rows adds them in place. Sorting their ids first is 3 to 4 times slower for single values, and
+# breaks even at this length: 1.8 times slower if the result fits in the cache, and 1.7 times faster if it does not.
+ROW_BYTES_TO_GROUP = 128
 ROW_BYTES_TO_SORT_EDGES = 64  # in all the scatters along them, since edges mostly come again, or serve several layers
 ROW_BYTES_TO_TRANSPOSE = 256  # in all the scatters along a pattern; a scatter takes two or three times an SpMM's time
 LARGEST_FUSED_WEIGHT = 1 << 16  # elements; beside a larger product, the elementwise work around it hardly shows

@@ -113,11 +113,8 @@ def _entries_at(trace: Trace, coordinates: Any, extent: Size, ids: Any) -> tuple
         both, count = concatenate(trace, [coordinates, ids.astype(np.int64)], 0), coordinates.shape[0]
         distinct = _members(trace, both, extent, as_format("row_sparse", 1))
         ranks = segment_sum(*_pairs(trace, distinct), both.shape[0])
-        coordinates, extent, ids = (
-            ranks[creation.arange(count)],
-            distinct.sizes[0],
-            ranks[creation.arange(ids.shape[0]) + count],
-        )
+        coordinates, ids = ranks[creation.arange(count)], ranks[creation.arange(ids.shape[0]) + count]
+        extent = distinct.sizes[0]
     return _pairs(trace, trace.tensor_of(splicing.take(trace, (0,), False, _members(trace, coordinates, extent), ids)))
 
 
