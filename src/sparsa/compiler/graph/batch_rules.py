@@ -207,7 +207,7 @@ def _concatenate(batch: Batch, node: Concatenate) -> list[Batched]:
     pieces = tuple(densified(graph, batch.whole(piece)) for piece in node.pieces)
     result = array_operand(graph.fresh_name(), node.result.dtype, (*shape, batch.item.extent))
     batch.add_zeros(node.result)
-    graph.nodes.append(Concatenate(result, pieces))
+    graph.nodes.append(Concatenate(result, pieces, node.axis))
     return [Batched(result, len(shape))]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from sparsa.compiler.graph.nodes import Backward, Compute, Graph, Node, names_of
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
     Access,
+    Apply,
     DType,
     Expression,
     Extent,
@@ -25,9 +27,10 @@ from sparsa.compiler.notation.expressions import (
     cast,
     everywhere,
 )
+from sparsa.compiler.notation.internal_functions import WINDOW
 from sparsa.compiler.notation.presence import masked, pattern_root
 from sparsa.compiler.notation.promotion import promote
-from sparsa.compiler.notation.sizes import Size
+from sparsa.compiler.notation.sizes import Size, constant_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,31 +62,66 @@ class View(Node):
 
 @dataclass(frozen=True, eq=False)
 class Concatenate(Node):
-    """Packed arrays of one dtype, end to end along their first dimension."""
+    """Packed arrays of one dtype, end to end along an axis."""
 
     result: Operand
     pieces: tuple[Operand, ...]
+    axis: int = 0
 
     def pull_back(self, backward: Backward, cotangents: Sequence[Operand | None]) -> None:
-        given = densified(backward.graph, cotangents[0] or self.result)
-        start: Expression = Number(INDEX_DTYPE, 0)
-        for piece in self.pieces:
-            first, *others = indices = everywhere(piece)
-            backward.contribute(Access(piece, indices), Access(given, (apply("add", first, start), *others)), indices)
-            start = apply("add", start, Extent(piece.shape[0]))
+        given, axis = densified(backward.graph, cotangents[0] or self.result), self.axis
+        for piece, start in zip(self.pieces, _ends(backward.graph, self.pieces[:-1], axis)):
+            indices = everywhere(piece)
+            place = *indices[:axis], apply("add", indices[axis], Extent(start)), *indices[axis + 1 :]
+            backward.contribute(Access(piece, indices), Access(given, place), indices)
+
+    def as_compute(self, graph: Graph) -> None:
+        """Adds a node that makes the same result as one expression."""
+        indices, ends = everywhere(self.result), _ends(graph, self.pieces, self.axis)
+        copy_into(graph, self.result, indices, from_pieces(graph, self.pieces, ends, indices, self.axis))
 
     def describe(self) -> str:
-        return f"{self.result.name} = concatenate({names_of(self.pieces)})"
+        return f"{self.result.name} = concatenate({names_of(self.pieces)}{f', axis={self.axis}' * bool(self.axis)})"
 
 
-def concatenated(graph: Graph, pieces: Sequence[Operand]) -> Operand:
+def _ends(graph: Graph, pieces: Sequence[Operand], axis: int) -> list[Size]:
+    """Zero, and then where each piece ends."""
+    lengths = (piece.shape[axis] for piece in pieces)
+    return [constant_size(0), *itertools.accumulate(lengths, functools.partial(graph.derived, "add"))]
+
+
+def concatenated(graph: Graph, pieces: Sequence[Operand], axis: int = 0) -> Operand:
     if len(pieces) == 1:
         return pieces[0]
-    dtype = promote(*(piece.dtype for piece in pieces))
-    length = functools.reduce(functools.partial(graph.derived, "add"), (piece.shape[0] for piece in pieces))
-    result = array_operand(graph.fresh_name(), dtype, (length, *pieces[0].shape[1:]))
-    graph.nodes.append(Concatenate(result, tuple(densified(graph, piece, dtype) for piece in pieces)))
+    dtype, shape = promote(*(piece.dtype for piece in pieces)), pieces[0].shape
+    shape = *shape[:axis], _ends(graph, pieces, axis)[-1], *shape[axis + 1 :]
+    result = array_operand(graph.fresh_name(), dtype, shape)
+    graph.nodes.append(Concatenate(result, tuple(densified(graph, piece, dtype) for piece in pieces), axis))
     return result
+
+
+def size_value(size: Size) -> Expression:
+    return Extent(size) if size.constant is None else Number(INDEX_DTYPE, size.constant)
+
+
+def from_pieces(
+    graph: Graph,
+    pieces: Sequence[Operand],
+    ends: Sequence[Size],
+    indices: Sequence[Index],
+    axis: int,
+    dtype: DType | None = None,
+) -> Expression:
+    """An element of a concatenation, which picks its piece. Subscripts are clamped, so every read is in range."""
+    dtype = pieces[0].dtype if dtype is None else dtype
+    value: Expression = Number(dtype, 0)
+    for piece, start, stop in reversed(list(zip(pieces, ends, ends[1:]))):
+        if not graph.is_at_most(length := piece.shape[axis], 0):
+            shifted = apply("subtract", indices[axis], size_value(start))
+            place = *indices[:axis], Apply(INDEX_DTYPE, WINDOW, (shifted, size_value(length))), *indices[axis + 1 :]
+            is_within = apply("less", indices[axis], size_value(stop))
+            value = apply("where", is_within, cast(Access(piece, place), dtype), value)
+    return value
 
 
 def is_packed(operand: Operand) -> bool:

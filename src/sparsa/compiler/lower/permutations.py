@@ -5,7 +5,19 @@ from __future__ import annotations
 from sparsa.compiler.graph.passes.split_conversions import PermuteValues
 from sparsa.compiler.graph.views import Concatenate
 from sparsa.compiler.loop.compensated import double_precision
-from sparsa.compiler.loop.loop_expressions import TRUE, ZERO, Constant, Expression, Load, as_index, cast, offset, select
+from sparsa.compiler.loop.loop_expressions import (
+    TRUE,
+    ZERO,
+    Constant,
+    Expression,
+    Load,
+    as_index,
+    cast,
+    maximum,
+    offset,
+    product,
+    select,
+)
 from sparsa.compiler.loop.types import BOOL, arithmetic_type, type_of
 from sparsa.compiler.lower.frame import Buffer, Frame
 
@@ -42,7 +54,13 @@ def _value_at(frame: Frame, node: PermuteValues, place: Expression) -> Expressio
 
 
 def concatenate(frame: Frame, node: Concatenate) -> None:
-    values, start = frame.allocate_array(node.result), ZERO
+    values, start, builder = frame.allocate_array(node.result), ZERO, frame.builder
+    pitch = product(frame.shape(node.result)[node.axis :])
     for piece in node.pieces:
-        frame.copy(offset(values, start), frame.buffers[piece].data, frame.value_count(piece))
-        start += frame.value_count(piece)
+        data, run = frame.buffers[piece].data, product(frame.shape(piece)[node.axis :])
+        if not node.axis:
+            frame.copy(offset(values, start), data, run)
+        else:
+            with frame.each("concatenate", frame.value_count(piece)) as place:
+                builder.store(values, start + place + place // maximum(run, 1) * (pitch - run), data[place])
+        start += run
