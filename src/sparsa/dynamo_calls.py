@@ -78,7 +78,7 @@ def record(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any
     recipe = "call", name, _recipe_of(arguments, tensors, kinds), _recipe_of(keywords, tensors, kinds)
     key = _register(recipe)
     results = torch.ops.sparsa.call(key, tensors, None, torch.is_grad_enabled())
-    if name in _PRODUCTS and torch.is_autocast_enabled("cpu"):
+    if name in _PRODUCTS and torch.is_autocast_enabled("cpu"):  # as `interop.autocast`, which Dynamo may not trace
         results = [r.to(torch.get_autocast_dtype("cpu")) if r.dtype == torch.float32 else r for r in results]
     return _result(_note_of(key), results, recipe, tensors, "torch" in kinds)
 

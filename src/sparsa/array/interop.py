@@ -160,11 +160,15 @@ def from_dense_torch(source: Any) -> Any:
     raise SparsaTypeError(f"{recorder()} cannot follow a tensor through this function; call it inside sa.jit")
 
 
+def zeros_like(tensor: Any) -> Any:
+    """An array to trace with, in place of a PyTorch tensor whose sizes may be symbols. Its pages are never touched."""
+    shape = [size.node.hint or 2 if isinstance(size, torch().SymInt) else int(size) for size in tensor.shape]
+    return np.zeros(shape, checked_dtype(numpy_dtype(tensor.dtype)))
+
+
 def outline_of(source: Any) -> Any:
-    """Zeros of a recorded tensor's shape and dtype, for checking those. Anything else stays as it is."""
-    if not (is_torch(source) and is_recorded()):
-        return source
-    return np.zeros([*map(int, source.shape)], checked_dtype(numpy_dtype(source.dtype)))
+    """Zeros for a recorded tensor, by which to check its shape and dtype. Anything else stays as it is."""
+    return zeros_like(source) if is_torch(source) and is_recorded() else source
 
 
 def memory_of(source: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,6 @@ import torch
 
 from sparsa.array import interop
 from sparsa.errors import SparsaTypeError, SparsaValueError, StaleOperandError
-from sparsa.storage.values import checked_dtype
 from sparsa.torch.recorded_operations import Operation, Outline
 
 
@@ -39,12 +38,6 @@ def entry_of(key: str) -> Entry:
     if key not in _ENTRIES:
         raise SparsaValueError("a graph with Sparsa's operators runs only in the process that made it")
     return _ENTRIES[key]
-
-
-def zeros_like(tensor: Any) -> Any:
-    """An array to trace with. Its pages are never touched."""
-    shape = [size.node.hint or 2 if isinstance(size, torch.SymInt) else int(size) for size in tensor.shape]
-    return np.zeros(shape, checked_dtype(interop.numpy_dtype(tensor.dtype)))
 
 
 def _as_tensors(arrays: Sequence[Any]) -> list[torch.Tensor]:
@@ -81,7 +74,7 @@ def call(key: str, tensors: list[torch.Tensor], stamp: torch.Tensor | None, stam
 @call.register_fake
 def _(key: str, tensors: list[torch.Tensor], stamp: torch.Tensor | None, stamps: bool) -> list[torch.Tensor]:
     entry = entry_of(key)
-    entry.outline = outline = entry.operation.outline([*map(zeros_like, tensors)])
+    entry.outline = outline = entry.operation.outline([*map(interop.zeros_like, tensors)])
     known = outline.shapes([tensor.shape for tensor in tensors])
     shapes = [[torch.library.get_ctx().new_dynamic_size() if size is None else size for size in own] for own in known]
     results = [torch.empty(shape, dtype=getattr(torch, dtype.name)) for shape, dtype in zip(shapes, outline.dtypes)]
@@ -100,14 +93,24 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     ctx.save_for_backward(*inputs[1], output[-1])
 
 
+def _gradients(
+    ctx: Any, tensors: Sequence[Any], needs: Sequence[bool], cotangents: Sequence[Any], pull: Callable[..., Any]
+) -> list[Any]:
+    """`pull(wanted, given)` takes the numbers of the tensors that need a gradient, and the backward pass's operands."""
+    wanted = tuple(number for number, is_wanted in enumerate(needs) if is_wanted)
+    given = [*tensors, *(cotangent for cotangent, is_inexact in zip(cotangents, ctx.inexact) if is_inexact)]
+    return [*map(dict(zip(wanted, pull(wanted, given))).get, range(len(tensors)))]
+
+
 def _backward(ctx: Any, cotangents: list[torch.Tensor]) -> tuple[Any, ...]:
     *tensors, stamp = ctx.saved_tensors
-    wanted = tuple(number for number, is_wanted in enumerate(ctx.needs_input_grad[1]) if is_wanted)
-    pulled = entry_of(ctx.key).operation.pulled_back(len(tensors), wanted)
-    given = [*tensors, *(cotangent for cotangent, is_inexact in zip(cotangents, ctx.inexact) if is_inexact)]
-    key = _derived(ctx.key, ("gradient", wanted), pulled, len(tensors))
-    gradients = dict(zip(wanted, call(key, given, stamp if ctx.stamps else None, torch.is_grad_enabled())))
-    return None, [*map(gradients.get, range(len(tensors)))], None, None
+
+    def pull(wanted: tuple[int, ...], given: list[torch.Tensor]) -> Any:
+        pulled = entry_of(ctx.key).operation.pulled_back(len(tensors), wanted)
+        key = _derived(ctx.key, ("gradient", wanted), pulled, len(tensors))
+        return call(key, given, stamp if ctx.stamps else None, torch.is_grad_enabled())
+
+    return None, _gradients(ctx, tensors, ctx.needs_input_grad[1], cotangents, pull), None, None
 
 
 call.register_autograd(_backward, setup_context=_keep)
@@ -130,25 +133,24 @@ class Transformable(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
         ctx.operation, *tensors = inputs
-        ctx.inexact, ctx.stamp = [*map(_is_inexact, output)], ctx.operation.stamp([*map(zeros_like, tensors)])
+        ctx.inexact, ctx.stamp = [*map(_is_inexact, output)], ctx.operation.stamp([*map(interop.zeros_like, tensors)])
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[Any, ...]:
         tensors = ctx.saved_tensors
-        _require_unchanged(ctx.operation, [*map(zeros_like, tensors)], ctx.stamp)
-        wanted = tuple(number for number, is_wanted in enumerate(ctx.needs_input_grad[1:]) if is_wanted)
-        given = (cotangent for cotangent, is_inexact in zip(cotangents, ctx.inexact) if is_inexact)
-        gradients = dict(
-            zip(wanted, transformable(ctx.operation.pulled_back(len(tensors), wanted), [*tensors, *given]))
-        )
-        return None, *map(gradients.get, range(len(tensors)))
+        _require_unchanged(ctx.operation, [*map(interop.zeros_like, tensors)], ctx.stamp)
+
+        def pull(wanted: tuple[int, ...], given: list[torch.Tensor]) -> Any:
+            return transformable(ctx.operation.pulled_back(len(tensors), wanted), given)
+
+        return None, *_gradients(ctx, tensors, ctx.needs_input_grad[1:], cotangents, pull)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
         tensors = ctx.saved_tensors
-        _require_unchanged(ctx.operation, [*map(zeros_like, tensors)], ctx.stamp)
+        _require_unchanged(ctx.operation, [*map(interop.zeros_like, tensors)], ctx.stamp)
         moving = tuple(number for number, tensor in enumerate(tensors) if _is_inexact(tensor))
         pushed = ctx.operation.pushed_forward(len(tensors), moving)
         found = iter(transformable(pushed, [*tensors, *(tangents[number] for number in moving)]))

@@ -42,7 +42,7 @@ def recorded_call(operator: Operator, static: tuple[Any, ...], arguments: Sequen
             kinds.append("array" if isinstance(argument, torch.Tensor) else "constant")
             (tensors if isinstance(argument, torch.Tensor) else constants).append(argument)
     operation = Operation((_values, operator, static, tuple(kinds)), tuple(constants), programs)
-    examples, is_graph = [*map(library.zeros_like, tensors)], interop.recorder() in ("torch.export", "torch.jit.trace")
+    examples, is_graph = [*map(interop.zeros_like, tensors)], interop.recorder() in ("torch.export", "torch.jit.trace")
     shape, leaves = (outline := operation.outline(examples)).note
     if is_built := any(leaf and not leaf.is_looked_up for leaf in leaves):
         if any(is_graph or interop.is_batched(tensors[number]) for number in outline.deciding):
