@@ -1,5 +1,6 @@
 """Files that are cut off, damaged, from a later release, or whole but wrong."""
 
+import json
 import subprocess
 import sys
 
@@ -38,8 +39,8 @@ def test_any_cut_or_changed_byte_is_refused(load, trusted, tmp_path):
 
 def test_later_releases_are_refused(load):
     description, data = opened(FIXTURES / "layer.sparsa")
-    with pytest.raises(ValueError, match=r"later release.*version 2"):
-        load(sealed(description, data, version=2))
+    with pytest.raises(ValueError, match=r"later release.*version 3"):
+        load(sealed(description, data, version=3))
     description["program"]["steps"][0]["op"] = "teleport"
     with pytest.raises(ValueError, match=r"later release.*'teleport'"):
         load(sealed(description, data))
@@ -134,6 +135,31 @@ def test_a_constants_indices_and_extent_are_checked(load):
     tensor["values"]["offset"] = 64 * len(data)
     with pytest.raises(ValueError, match="outside the file"):
         load(sealed(description, data))
+
+
+def test_a_sizes_name_cannot_put_code_in_a_header(load):
+    description, data = opened(FIXTURES / "layer.sparsa")
+    text = json.dumps(description).replace('"n0"', '"*/ #error /*"')
+    with pytest.raises(ValueError, match="no identifier"):
+        load(sealed(text.encode(), data))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensor, indices: tensor.update(unpack_to="dense"), "neither csr nor csc"),
+        (lambda tensor, indices: tensor["values"].update(count=3), "wrong number of values"),
+        (lambda tensor, indices: indices.update({"as": "float64"}), "not integers"),
+        (lambda tensor, indices: indices.update({"as": "int8"}), "do not fit"),
+        (lambda tensor, indices: indices.pop("differences"), "do not fit"),
+    ],
+)
+def test_packed_constants_and_narrowed_indices_are_checked(load, change, message):
+    description, data = opened(FIXTURES.parent / "version2" / "packed.sparsa")
+    tensor = next(own for own in description["constants"] if "unpack_to" in own)
+    change(tensor, next(level["offsets"] for level in tensor["parts"][0]["levels"] if "offsets" in level))
+    with pytest.raises(ValueError, match=message):
+        load(sealed(description, data, version=2))
 
 
 def test_drawn_changes_never_crash():

@@ -1,12 +1,15 @@
 """`sa.export` and `sa.load`, as users call them."""
 
+import collections
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from drawing_exports import opened
 from programs_to_export import PROGRAMS, W, assert_same, dense, graph, rows, w
 
 import sparsa as sa
@@ -49,6 +52,14 @@ def test_files_of_version_1_keep_working(name, rng):
     _, expected, make = PROGRAMS[name]
     loaded = sa.load(FIXTURES / f"{name.replace(' ', '_')}.sparsa", trusted=True)
     assert_same(loaded(*(arguments := make(rng, 7))), expected(*arguments))
+
+
+def test_a_file_of_version_2_keeps_working():
+    """It must never be written again. It has a packed constant, narrow indices, keywords and named results."""
+    places, x = np.arange(40 * 64).reshape(40, 64), np.ones((3, 64))
+    weights = places % 7 * (places % 5 == 0)
+    result = sa.load(FIXTURES.parent / "version2" / "packed.sparsa")(x=np.float32(x))
+    assert_same((result.y, result.pair.low), (x @ weights.T, 1))
 
 
 def test_a_trusting_process_with_no_cache_compiles_nothing(tmp_path, rng):
@@ -116,6 +127,31 @@ def test_constants_are_stored_as_they_were_and_once(through, path, rng):
     sa.export(lambda x: x @ large + x @ twin, x, path=path, targets=[])
     assert large.nbytes < path.stat().st_size < 1.05 * large.nbytes
     assert_same(loaded(x), 4 * x @ large @ large.T)  # it outlives the file that was replaced
+
+
+@pytest.mark.parametrize(("quantize", "most_bytes"), [(None, 8.5), ("int8", 7)])
+def test_pruned_weights_are_stored_once_for_all_batches(quantize, most_bytes, path, rng):
+    weights = np.float32(rng.normal(size=(1024, 768)) * (rng.random((1024, 768)) < 0.1))
+    sa.export(sa.nn.Linear(weights, quantize=quantize), weights[:5], path=path)
+    assert len(opened(path)[1]) < most_bytes * np.count_nonzero(weights) + 60_000  # the rest is code
+    for loaded in sa.load(path), sa.load(path, trusted=True):
+        for x in (np.float32(rng.normal(size=(batch, 768))) for batch in (1, 9, 70)):
+            np.testing.assert_allclose(loaded(x), x @ weights.T, atol=0.6 if quantize else 1e-4)
+
+
+def test_keywords_and_named_results(through):
+    Pair, x = collections.namedtuple("Pair", "low high"), np.arange(4.0)
+    loaded = through(lambda x, y, mode: Pair(x.min() - y["k"], x.max()), x, {"k": 1.0}, "fast")
+    result = loaded(y=collections.UserDict(k=2.0), x=x)
+    assert (result.low, result.high) == pickle.loads(pickle.dumps(result)) == (-2, 3)
+    for arguments, keywords, message in [
+        ((x,), {"x": x}, "given x twice"),
+        ((x,), {"z": x}, r"\(x, y, mode\), and has no keyword 'z'"),
+        ((x,), {}, "not given y"),
+        ((x, x, x, x), {}, "was given 4"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            loaded(*arguments, **keywords)
 
 
 def test_int8_layers_and_parameters(through, rng):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import numpy as np
 
 from sparsa.backends.cpu.runtime import calling_convention
 from sparsa.backends.cpu.runtime.calling_convention import PROGRAM, VALUE_WORDS, array_type
+from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.backends.llvm.llvm_lock import using_llvm
 from sparsa.backends.llvm.machine import emitted, find_target, optimize, shared_machine
 from sparsa.backends.llvm.target import Target
@@ -124,6 +126,8 @@ def write_c_library(file: str, folder: str, name: str | None = None, target: str
         raise SparsaTypeError(
             f"C passes arrays and numbers, and the program takes {sparse}; capture that tensor instead"
         )
+    for own in stored.inputs:
+        require_memory(f"the example for {own.name}", math.prod(own.example[: len(own.shape)]) * own.dtype.itemsize)
     example = [np.zeros(own.example, own.dtype) if own.shape else own.example_number for own in stored.inputs]
     try:
         plans = make_plans(stored, example, processor)

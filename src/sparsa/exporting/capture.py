@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,15 @@ from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.notation.notation_printer import public_format
 from sparsa.compiler.notation.promotion import promote
 from sparsa.dispatch.programs import TracedCall, flat_places, trace_call
+from sparsa.errors import SparsaTypeError
 from sparsa.exporting.encoding import Encoder
+from sparsa.exporting.nested_values import write_tree
 from sparsa.exporting.schema import cannot_store, label, number_text
-from sparsa.exporting.signature import as_input, write_tree
+from sparsa.exporting.signature import as_input
 from sparsa.storage.pattern import Stored
 from sparsa.tracing.captures import NumberCapture
 from sparsa.tracing.terms import literal
+from sparsa.tracing.trace import CURRENT
 from sparsa.transforms.jit import Jitted
 
 
@@ -66,8 +69,10 @@ def _fixed_numbers(traced: TracedCall, graph: Graph, end: int) -> set[int]:
     return set(watcher.read)
 
 
-def capture(f: Callable[..., Any], example: Sequence[Any]) -> Captured:
-    operator, static, leaves, names = (f if isinstance(f, Jitted) else Jitted(f, ()))._as_call(example, {})
+def capture(f: Jitted, example: Sequence[Any]) -> Captured:
+    if CURRENT.get() is not None:
+        raise SparsaTypeError("export cannot be called while a function is traced")
+    operator, static, leaves, names = f._as_call(example, {})
     if any(getattr(leaf, "device", "cpu") != "cpu" for leaf in leaves if isinstance(leaf, Tensor)):
         raise cannot_store("a program for a GPU", "give it arguments on the CPU")
     leaves = [
@@ -120,6 +125,7 @@ def capture(f: Callable[..., Any], example: Sequence[Any]) -> Captured:
     ]
     program = encoder.program(graph)
     trees = {"arguments": write_tree((tuple, None, static[1])), "results": write_tree(traced.shape)}
-    description = {"inputs": inputs, **trees, "program": program | {"steps": sizes + program["steps"]}}
+    description: dict[str, Any] = {"inputs": inputs, "keywords": f._names[: len(example)], **trees}
+    description["program"] = program | {"steps": sizes + program["steps"]}
     constant_names = [label(operands[len(leaves) + number].name) for number in range(len(constants))]
     return Captured(description, constants, constant_names, leaves)

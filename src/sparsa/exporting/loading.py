@@ -16,11 +16,10 @@ from sparsa.dispatch.dispatcher import call
 from sparsa.dispatch.programs import Programs
 from sparsa.errors import CompilerError, SparsaError, SparsaTypeError, SparsaValueError
 from sparsa.exporting import schema
-from sparsa.exporting.constants import read_constants
 from sparsa.exporting.container import read_container
 from sparsa.exporting.machine_code import LoadedPlan, load_code, run_plans
 from sparsa.exporting.replay import StoredProgram, replay
-from sparsa.exporting.signature import as_input, leaves_like
+from sparsa.exporting.signature import as_input
 from sparsa.exporting.stored_sizes import MISFIT
 from sparsa.io.kinds import FilePath, file_name
 from sparsa.storage.values import Values
@@ -41,11 +40,9 @@ class Exported:
     def __reduce__(self) -> Any:
         raise SparsaTypeError("a loaded function cannot be pickled or copied; load its file again")
 
-    def __call__(self, *arguments: PyTree) -> PyTree:
+    def __call__(self, /, *arguments: PyTree, **keywords: PyTree) -> PyTree:
         stored, sizes = self._stored, dict[str, tuple[int, str]]()
-        if len(arguments) != (wanted := len(stored.arguments[2])):
-            raise SparsaTypeError(f"{self!r} takes {wanted} argument{'s' * (wanted != 1)}, not {len(arguments)}")
-        leaves = [*leaves_like(arguments, stored.arguments, "arguments")]
+        leaves = [*stored.parameters.leaves(arguments, keywords)]
         inputs = [own.accept(leaf, sizes) for own, leaf in zip(stored.inputs, leaves)]
         outputs = self._run_plans(inputs) if self._plans and CURRENT.get() is None else None
         return pytrees.unflatten(stored.results, iter(self._compile_and_run(inputs) if outputs is None else outputs))
@@ -71,7 +68,7 @@ class Exported:
         try:
             return call(replay, (self._stored,), inputs, self._names, self._programs)
         except schema.MALFORMED as error:
-            if isinstance(error, CompilerError) and "refused" in str(error):
+            if isinstance(error, CompilerError) and "refused" in str(error):  # even the code made for this call
                 raise SparsaValueError(f"{MISFIT}, by a count that only running it showed") from None
             if isinstance(error, SparsaError):
                 raise
@@ -82,7 +79,7 @@ def read_program(name: str, is_trusted: bool = False) -> tuple[StoredProgram, li
     text, arrays = read_container(name)
     with schema.reading(name):
         description = json.loads(text)
-        stored = StoredProgram(description, read_constants(description["constants"], arrays, is_trusted))
+        stored = StoredProgram(description, arrays, is_trusted)
         if is_trusted and (plans := load_code(description["code"], arrays)):
             return stored, plans
         stored.check()
@@ -104,7 +101,7 @@ def load(path: FilePath, trusted: bool = False) -> Exported:
     Returns
     -------
     Exported
-        Call it as the original, with positional arguments.
+        Call it as the original.
 
     Raises
     ------

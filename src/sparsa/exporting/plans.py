@@ -11,7 +11,9 @@ from sparsa import heuristics
 from sparsa.array.tensor import Tensor
 from sparsa.backends.cpu.backend import CpuBackend
 from sparsa.backends.llvm.target import Target
+from sparsa.compiler.candidates import Candidates
 from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.graph.format_changes import Convert
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.graph.passes.tiling import tiled_variant
 from sparsa.compiler.graph.tasks import Task
@@ -20,10 +22,10 @@ from sparsa.compiler.pipeline import finish, link, optimize, plan_graph
 from sparsa.compiler.planner import Call, Planner
 from sparsa.compiler.records.record import Choice
 from sparsa.compiler.scheduled_program import Program
-from sparsa.dispatch.programs import TracedCall, trace_call
+from sparsa.dispatch.programs import TracedCall, flat_places, trace_call
 from sparsa.errors import CompilerError, SparsaTypeError
 from sparsa.exporting.replay import StoredProgram, replay
-from sparsa.storage.pattern import Stored
+from sparsa.storage.pattern import Pattern, Stored
 
 
 class NeedsPythonError(SparsaTypeError):
@@ -35,6 +37,7 @@ class Plan(NamedTuple):
 
     program: Program
     constants: list[Array | Stored]
+    packed: dict[Pattern, Stored]  # those that are other forms of the program's constants, by the latter's patterns
 
 
 def make_plans(stored: StoredProgram, example: Sequence[Any], target: Target) -> list[Plan]:
@@ -81,31 +84,64 @@ def _batch_sizes(planner: Planner) -> list[Any]:
 
 
 def _by_batch(planner: Planner, call: Call) -> list[tuple[Mapping[Task, Choice], int, int | None]]:
-    """Choices, each with the least and the largest batch that it serves."""
+    """Choices, each with the least and the largest batch that it serves. All pack the weights as the largest's do."""
     if not _batch_sizes(planner):
         return [(planner.choose(call, counts=False) if planner.has_choices else {}, 0, None)]
     batches, found = heuristics.ESTIMATED_BATCHES, list[tuple[Mapping[Task, Choice], int, int | None]]()
+    largest = planner.choose(call, counts=False, batch=batches[-1])
     for batch, most in zip(batches, [*(math.isqrt(a * b) for a, b in itertools.pairwise(batches)), None]):
-        choices = planner.choose(call, counts=False, batch=batch)
+        choices = largest if most is None else _on_the_same_forms(planner, call, batch, largest)
         least = found.pop()[1] if found and found[-1][0] == choices else (found[-1][2] or 0) + 1 if found else 0
         found.append((choices, least, most))
     return found
 
 
+def _on_the_same_forms(planner: Planner, call: Call, batch: int, chosen: Mapping[Task, Choice]) -> dict[Task, Choice]:
+    """The choices for another batch, among those that need no further copy of a constant."""
+    options = {}
+    for task, choice in chosen.items():
+        sizes = [batch if index.extent.constant is None else index.extent.constant for index in task.node.indices]
+        candidates = Candidates(task, sizes, call.patterns(task), planner.backend)
+        packing = tuple(item for item in choice.layout if task.operands[item[0]] in task.constants)
+        starts = [*filter(None, (candidates.make(layout, {}) for layout in dict.fromkeys((packing, choice.layout))))]
+        varied = ([own, *(candidates.make(own.choice.layout, knobs) for knobs in own.nearby)] for own in starts)
+        options[task] = [min((c.option for c in group if c), key=lambda option: option.seconds) for group in varied]
+    options = {task: own for task, own in options.items() if own}
+    return {task: choice for task, choice in chosen.items() if task not in options} | planner.choose_among(options)
+
+
+def _without_unread_constants(graph: Graph, end: int) -> Graph:
+    """A fork, in which those that are left follow the inputs. The inputs' places are those before `end`."""
+    graph = graph.fork()
+    read, given, graph.argument_count = {*graph.reads(), *graph.measured}, graph.inputs, end
+    graph.inputs = [(place, operand) for place, operand in given if place < end]
+    for operand in (operand for place, operand in given if place >= end and operand in read):
+        graph.inputs.append((graph.argument_count, operand))
+        graph.argument_count += 1 if operand.structure is None else 2
+    return graph
+
+
 def _plan(traced: TracedCall, inputs: int, graph: Graph, once: Graph | None, backend: CpuBackend) -> Plan:
-    constants = [Stored(v._pattern, v._values.stored) if isinstance(v, Tensor) else v for v in traced.values[inputs:]]
     if any(output.structure is not None for output in graph.outputs):
         raise NeedsPythonError("it gives a sparse tensor")
+    places = [*flat_places(traced.values), len(traced.flat)]
+    given = (Stored(own._pattern, own._values.stored) if isinstance(own, Tensor) else own for own in traced.values)
+    at, end = dict(zip(places, given)), places[inputs]
+    values, packed = {operand: at[place] for place, operand in graph.inputs if place in at}, {}
     if once is not None:
-        if (packed := link(once, CpuBackend()).run(traced.flat, traced.patterns)) is None:
+        if (made := link(once.fork(), CpuBackend()).run(traced.flat, traced.patterns)) is None:
             raise CompilerError("a program refused the constants that it was compiled for")
-        constants += packed
-    program = finish(graph.fork(), backend)
-    boundary, tensors = program.boundary, [operand for _, operand in graph.inputs if operand.structure is not None]
-    if boundary.callbacks:
+        values |= zip(once.outputs, made)
+        for node in (node for node in once.nodes if isinstance(node, Convert)):
+            source, result = values.get(node.source), values.get(node.result)
+            if isinstance(source, Stored) and isinstance(result, Stored):
+                packed[source.pattern] = result
+    graph = _without_unread_constants(graph, end)
+    constants = [values[operand] for place, operand in graph.inputs if place >= end]
+    program = finish(graph, backend)
+    if (boundary := program.boundary).callbacks:
         raise NeedsPythonError(f"each call has a step in Python, {boundary.callbacks[-1].describe()}")
-    patterns = [constant.pattern for constant in constants if isinstance(constant, Stored)]
-    held: Held = dict(zip(reversed(tensors), reversed(patterns)))
+    held: Held = {own: values[own].pattern for place, own in graph.inputs if place >= end and own.structure}
     for lookup in boundary.lookups:
         if boundary.root(lookup.inputs[0]) not in held:
             raise NeedsPythonError(f"each new pattern has a step in Python, {lookup.describe()}")
@@ -114,4 +150,4 @@ def _plan(traced: TracedCall, inputs: int, graph: Graph, once: Graph | None, bac
         constants += made
     if not boundary.hosted.isdisjoint(graph.outputs):
         raise NeedsPythonError("Python makes one of its results")
-    return Plan(program, constants)
+    return Plan(program, constants, packed)

@@ -6,6 +6,7 @@ other: it fuses with its caller's work, and has gradients.
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -31,8 +32,11 @@ from sparsa.compiler.notation.sizes import Size
 from sparsa.compiler.schedule.schedule import Schedule, with_operand_names
 from sparsa.errors import SparsaValueError
 from sparsa.exporting import schema
+from sparsa.exporting.constants import read_constants
+from sparsa.exporting.container import ArrayReader
+from sparsa.exporting.nested_values import Parameters, leaf_count, read_tree
 from sparsa.exporting.schema import count, item, named, require, typed
-from sparsa.exporting.signature import Input, leaf_count, read_tree
+from sparsa.exporting.signature import Input
 from sparsa.exporting.stored_expressions import Reader, monoid_for
 from sparsa.exporting.stored_sizes import Sizes
 from sparsa.tracing.guard_evaluation import SIZE_OPERATIONS
@@ -48,15 +52,21 @@ _SIZE_FUNCTIONS = {name: name for name in SIZE_OPERATIONS}
 
 
 class StoredProgram:
-    """A file's function, with its constants."""
+    """A file's function. Its constants are read when it is first traced, which the file's own code never needs."""
 
-    def __init__(self, description: Any, constants: Sequence[Tensor]) -> None:
+    def __init__(self, description: Any, arrays: ArrayReader, is_trusted: bool = False) -> None:
         self.inputs = [*map(Input.read, typed(description["inputs"], list))]
-        self.arguments, self.results = read_tree(description["arguments"]), read_tree(description["results"])
-        self.constants, self._program = constants, description["program"]
-        self.constant_names = [schema.label(record["name"]) for record in description["constants"]]
-        require(self.arguments[0] is tuple and leaf_count(self.arguments) == len(self.inputs), "inputs are missing")
-        require(leaf_count(self.results) == len(self._program["outputs"]), "outputs are missing")
+        self.parameters, self.results = Parameters(description), read_tree(description["results"])
+        self.program, self._records = description["program"], description["constants"]
+        self._arrays, self._is_trusted = arrays, is_trusted
+        require(sum(map(leaf_count, self.parameters.trees)) == len(self.inputs), "inputs are missing")
+        require(leaf_count(self.results) == len(self.program["outputs"]), "outputs are missing")
+
+    @functools.cached_property
+    def constants(self) -> list[tuple[Tensor, str]]:
+        """Each with its name."""
+        tensors = read_constants(self._records, self._arrays, self._is_trusted)
+        return [(tensor, schema.label(record["name"])) for tensor, record in zip(tensors, self._records)]
 
     def placeholders(self, trace: Trace) -> list[Tracer]:
         """Tracers for arguments like the example, which take no memory."""
@@ -82,11 +92,11 @@ class StoredProgram:
 def replay(trace: Trace, stored: StoredProgram, *arguments: Tracer) -> tuple[Tracer, ...]:
     """The operator that gives the program's outputs."""
     player = _Player(trace, stored.inputs, arguments)
-    for number, (constant, name) in enumerate(zip(stored.constants, stored.constant_names), len(arguments)):
+    for number, (constant, name) in enumerate(stored.constants, len(arguments)):
         operand = player.values[number] = trace.tensor_of(trace.lift(constant, name)).operand
         for size in operand.shape:
             size.specialize()
-    outputs = player.run(stored._program)
+    outputs = player.run(stored.program)
     return tuple(TensorTracer(trace, operand, operand.dtype if operand.has_values else None) for operand in outputs)
 
 

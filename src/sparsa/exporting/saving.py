@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sparsa.array.tensor import Tensor
@@ -13,15 +13,16 @@ from sparsa.backends.llvm.machine import find_target, host_target
 from sparsa.backends.llvm.target import Target
 from sparsa.errors import SparsaTypeError
 from sparsa.exporting import schema
-from sparsa.exporting.capture import capture
-from sparsa.exporting.constants import read_constants, write_constants
+from sparsa.exporting.capture import Captured, capture
+from sparsa.exporting.constants import write_constants
 from sparsa.exporting.container import ArrayWriter, write_container
 from sparsa.exporting.loading import Exported
-from sparsa.exporting.machine_code import write_code
-from sparsa.exporting.plans import NeedsPythonError, make_plans
+from sparsa.exporting.machine_code import Code, write_code
+from sparsa.exporting.plans import NeedsPythonError, Plan, make_plans
 from sparsa.exporting.replay import StoredProgram
 from sparsa.io.kinds import FilePath, file_name
-from sparsa.tracing.trace import CURRENT
+from sparsa.storage.pattern import Stored
+from sparsa.transforms.jit import Jitted
 
 
 def _is_routine(key: str) -> bool:
@@ -29,7 +30,7 @@ def _is_routine(key: str) -> bool:
     return key.startswith("sparsa.storage.") or key.startswith("sparsa.backends.")
 
 
-def _code(stored: StoredProgram, example: Sequence[Any], target: Target, arrays: ArrayWriter) -> list[Any]:
+def _compile(stored: StoredProgram, example: Sequence[Any], target: Target) -> Code:
     try:
         plans = make_plans(stored, example, target)
     except NeedsPythonError as cause:
@@ -40,7 +41,39 @@ def _code(stored: StoredProgram, example: Sequence[Any], target: Target, arrays:
     with linker.recording(lambda key: _is_routine(key) and (takes_patterns or not plans)) as libraries:
         if not plans:  # a call plans it again, and then finds the code for each part
             Exported("the export", stored)._compile_and_run(example)
-    return [write_code(target, plans, libraries, arrays)]
+    return Code(target, plans, libraries)
+
+
+def _description(captured: Captured, arrays: ArrayWriter, packed: Mapping[int, Stored]) -> dict[str, Any]:
+    records = zip(write_constants(captured.constants, arrays, packed), captured.names)
+    return captured.description | {"constants": [record | {"name": name} for record, name in records]}
+
+
+def _as_a_reader_finds_it(captured: Captured) -> StoredProgram:
+    description = json.loads(json.dumps(_description(captured, arrays := ArrayWriter(), {})))
+    try:
+        (stored := StoredProgram(description, arrays.reader())).check()
+    except schema.MalformedError as cause:
+        raise schema.cannot_store(f"this program, in which {cause}") from cause
+    return stored
+
+
+def _packed_only(stored: StoredProgram, plans: Sequence[Plan]) -> dict[int, Stored]:
+    """By number, the packed form of each constant that no plan reads as it was given."""
+    read = {own.pattern for plan in plans for own in plan.constants if isinstance(own, Stored)}
+    forms = {pattern: form for plan in plans for pattern, form in plan.packed.items() if pattern not in read}
+    return {n: forms[tensor._pattern] for n, (tensor, _) in enumerate(stored.constants) if tensor._pattern in forms}
+
+
+def find_targets(names: Sequence[str | None]) -> list[Target]:
+    return [*dict.fromkeys(map(find_target, [names] if isinstance(names, str | None) else names))]
+
+
+def write_file(captured: Captured, name: str, targets: Sequence[Target]) -> None:
+    stored, arrays = _as_a_reader_finds_it(captured), ArrayWriter()
+    codes = [_compile(stored, captured.example, target) for target in targets]
+    description = _description(captured, arrays, _packed_only(stored, [p for code in codes for p in code.plans]))
+    write_container(name, description | {"code": [write_code(code, arrays) for code in codes]}, arrays)
 
 
 def export(f: Callable[..., PyTree], *example: PyTree, path: FilePath, targets: Sequence[str | None] = (None,)) -> None:
@@ -74,19 +107,7 @@ def export(f: Callable[..., PyTree], *example: PyTree, path: FilePath, targets: 
     >>> sa.load("layer.sparsa")(np.array([[1.0, -1, 1]]))
     array([[3., 0.]])
     """
-    name = file_name(path)
     if not callable(f):
         raise SparsaTypeError(f"export takes a function, not {type(f).__name__}")
-    if CURRENT.get() is not None:
-        raise SparsaTypeError("export cannot be called while a function is traced")
-    found = dict.fromkeys(map(find_target, [targets] if isinstance(targets, str | None) else targets))
-    captured, arrays = capture(f, example), ArrayWriter()
-    records = [own | {"name": n} for own, n in zip(write_constants(captured.constants, arrays), captured.names)]
-    description = json.loads(json.dumps(captured.description | {"constants": records}))
-    try:  # the code is made from what a reader will find
-        stored = StoredProgram(description, read_constants(description["constants"], arrays.reader(), is_trusted=False))
-        stored.check()
-    except schema.MalformedError as cause:
-        raise schema.cannot_store(f"this program, in which {cause}") from cause
-    code = [record for target in found for record in _code(stored, captured.example, target, arrays)]
-    write_container(name, description | {"code": code}, arrays)
+    name, processors = file_name(path), find_targets(targets)
+    write_file(capture(f if isinstance(f, Jitted) else Jitted(f, ()), example), name, processors)

@@ -17,7 +17,7 @@ from sparsa.compiler.notation.functions import FUNCTIONS
 from sparsa.errors import MissingExtraError, SparsaError, SparsaTypeError, SparsaValueError
 from sparsa.storage.values import checked_dtype
 
-VERSION = 1
+VERSION = 2
 LARGEST_SIZE = 2**62
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ def dtype_named(name: Any) -> DType:
 
 
 def label(name: Any) -> str:
-    """A name for messages and schedules, with nothing that could mean more in generated code."""
+    """A name for messages and schedules, with nothing that could mean more in generated code or a header for C."""
     return _UNSAFE.sub("_", typed(name, str))[:64]
 
 

@@ -1,8 +1,8 @@
-"""What an exported function takes and gives: the nesting of its arguments and results, and the type of each input."""
+"""The type of each input of an exported function, and the check of what a call gives for it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,72 +16,12 @@ from sparsa.compiler.formats.format import AnyFormat, as_format, is_dense
 from sparsa.compiler.notation.expressions import DType
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.exporting import schema
-from sparsa.exporting.schema import LARGEST_SIZE, count, named, require, typed
+from sparsa.exporting.schema import LARGEST_SIZE, count, require, typed
 from sparsa.storage.pattern import Pattern
-from sparsa.tracing import pytrees
 from sparsa.tracing.trace import MAXIMUM_RANK
 from sparsa.tracing.tracer import Tracer
 
-_PLAIN = type(None), bool, int, float, str
 _KINDS = {"b": 0, "i": 1, "u": 1, "c": 3}  # a number may stand for one of a later kind; floats are 2
-
-
-def _plain(value: Any, what: str) -> Any:
-    value = value.item() if isinstance(value, np.generic) else value
-    if type(value) not in _PLAIN or (type(value) is float and not np.isfinite(value)):
-        raise schema.cannot_store(f"the {what} {value!r}", "it stores None, booleans, finite numbers and strings")
-    return value
-
-
-def write_tree(shape: pytrees.Shape) -> Any:
-    if pytrees.is_leaf(shape):
-        return "value"
-    kind, keys, parts = shape
-    if kind == "static":
-        return {"static": _plain(parts, "static value")}
-    if keys is not None:
-        return {"dict": [[_plain(key, "key"), write_tree(part)] for key, part in zip(keys, parts)]}
-    return {"list" if issubclass(kind, list) else "tuple": [*map(write_tree, parts)]}
-
-
-def read_tree(tree: Any, depth: int = 0) -> pytrees.Shape:
-    if tree == "value":
-        return pytrees.flatten(0, [])
-    require(depth <= pytrees.DEEPEST, "the arguments or results nest too deep")
-    ((name, parts),) = typed(tree, dict).items()
-    if name == "static":
-        require(type(parts) in _PLAIN, "a static value is not plain")
-        return pytrees.static(parts)
-    kind, keys = named({"tuple": tuple, "list": list, "dict": dict}, name, "kind of container"), None
-    if kind is dict:
-        keys, parts = tuple(key for key, _ in parts), [part for _, part in parts]
-        require(all(type(key) in _PLAIN for key in keys) and len(set(keys)) == len(keys), "a dict has bad keys")
-    return kind, keys, tuple(read_tree(part, depth + 1) for part in typed(parts, list))
-
-
-def leaf_count(shape: pytrees.Shape) -> int:
-    return 1 if pytrees.is_leaf(shape) else 0 if shape[0] == "static" else sum(map(leaf_count, shape[2]))
-
-
-def leaves_like(tree: Any, shape: pytrees.Shape, name: str) -> Iterator[Any]:
-    """The leaves of arguments that must be nested as the example was."""
-    if pytrees.is_leaf(shape):
-        yield tree
-        return
-    kind, keys, parts = shape
-    if kind == "static":
-        if type(tree := tree.item() if isinstance(tree, np.generic) else tree) is not type(parts) or tree != parts:
-            raise SparsaValueError(f"{name} was exported as the fixed value {parts!r}, and is {tree!r:.60}")
-    elif keys is not None:
-        if not isinstance(tree, dict) or set(tree) != set(keys):
-            raise SparsaTypeError(f"{name} must be a dict with the keys {list(keys)}")
-        for key, part in zip(keys, parts):
-            yield from leaves_like(tree[key], part, f"{name}[{key!r}]")
-    elif not isinstance(tree, tuple | list) or len(tree) != len(parts):
-        raise SparsaTypeError(f"{name} must be a {kind.__name__} of {len(parts)} items")
-    else:
-        for number, part in enumerate(parts):
-            yield from leaves_like(tree[number], part, f"{name}[{number}]")
 
 
 def as_input(value: Any, name: str, taken: Sequence[Pattern] | None) -> Any:
@@ -108,6 +48,7 @@ class Input(NamedTuple):
     def read(record: Any) -> Input:
         dtype = schema.dtype_named(record["dtype"])
         shape = tuple(s if type(s) is str else count(s, LARGEST_SIZE) for s in typed(record["shape"], list))
+        require(all(type(s) is int or s == schema.label(s) for s in shape), "a size's name is no identifier")
         example = tuple(typed(size, int) for size in record["example"])
         require(len(shape) <= MAXIMUM_RANK, "an input has too many dimensions")
         require(len(example) == len(shape) or (not shape and len(example) == 1), "an example has the wrong rank")
