@@ -8,6 +8,7 @@ if find_spec("torch") is None:
     raise MissingExtraError('sparsa.torch needs PyTorch; in a clone of Sparsa, run: pip install ".[torch]"')
 
 from sparsa.torch import collating, distributed, optim  # noqa: F401
+from sparsa.torch.bag_collection import EmbeddingBagCollection
 from sparsa.torch.clipping import clip_grad_norm_, clip_grad_value_
 from sparsa.torch.embeddings import Embedding, EmbeddingBag
 from sparsa.torch.optimizing import optimize
@@ -17,6 +18,7 @@ __all__ = [
     "Decision",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "Report",
     "clip_grad_norm_",
     "clip_grad_value_",

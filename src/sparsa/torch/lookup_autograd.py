@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,21 +18,24 @@ from sparsa.torch.tables import raw, readable
 
 _ROWS, _BAGS = sa.Format("csr"), sa.Format("(i, j) -> (i: dense, j: compressed(nonunique))")
 
+# Given a lookup's node and the arguments of `pulled` after the table, it says whether it took the table's gradient.
+Deferral = Callable[[Any, tuple[Any, ...]], bool]
+
 
 def _pooled(table: Any, weights: Any, ids: Any, offsets: Any, padding: Any, mode: str) -> Any:
     return sa.embedding_bag(table, ids, offsets, mode=mode, weights=weights, padding_id=padding)
 
 
-def _pulled(
+def pulled(
     table: Any, weights: Any, ids: Any, offsets: Any, winners: Any, padding: Any, mode: str, cotangent: Any
 ) -> Any:
     bags = table, weights, ids, offsets, padding
     return sa.sum((pick_winners(winners, *bags) if mode == "max" else _pooled(*bags, mode)) * cotangent)
 
 
-_table_gradient = sa.jit(sa.grad(_pulled, 0, sparse=True))
-_weights_gradient = sa.jit(sa.grad(_pulled, 1))
-_dense_gradient = sa.jit(sa.grad(_pulled, 0))
+_table_gradient = sa.jit(sa.grad(pulled, 0, sparse=True))
+_weights_gradient = sa.jit(sa.grad(pulled, 1))
+_dense_gradient = sa.jit(sa.grad(pulled, 0))
 _find_winners = sa.jit(find_winners)
 
 
@@ -90,6 +93,7 @@ class _Pool(torch.autograd.Function):
         mode: str,
         is_sparse: bool,
         is_recorded: bool,
+        deferral: Deferral | None,
     ) -> Any:
         # Only the weights' gradient reads the table's values, so only then must they stay as they are.
         context.save_for_backward(weights, ids, offsets, table if context.needs_input_grad[1] else None)
@@ -99,20 +103,21 @@ class _Pool(torch.autograd.Function):
         )
         pooled = _pooled(readable(table), *bags, mode)  # which brings these rows of `values` up to date
         winners = _find_winners(pooled, from_dense_torch(values), *bags) if mode == "max" and is_recorded else None
-        context.settings = values, winners, padding, mode, is_sparse
+        context.settings, context.deferral = (values, winners, padding, mode, is_sparse), deferral
         return to_dense_torch(pooled)
 
     @staticmethod
     def backward(context: Any, cotangent: torch.Tensor) -> Any:
         if torch.is_grad_enabled():  # with `create_graph`
-            return *_recorded_gradients(context, cotangent), *[None] * 6
+            return *_recorded_gradients(context, cotangent), *[None] * 7
         table, winners, padding, mode, is_sparse = context.settings
         arrays = map(from_dense_torch, (table, *context.saved_tensors[:3]))
         arguments = *arrays, winners, padding, mode, from_dense_torch(cotangent.contiguous())
+        is_stored = context.needs_input_grad[0] and not (context.deferral and context.deferral(context, arguments[1:]))
         return (
-            _in_layout(_table_gradient(*arguments), is_sparse) if context.needs_input_grad[0] else None,
+            _in_layout(_table_gradient(*arguments), is_sparse) if is_stored else None,
             to_dense_torch(_weights_gradient(*arguments)) if context.needs_input_grad[1] else None,
-            *[None] * 6,
+            *[None] * 7,
         )
 
 
@@ -141,12 +146,19 @@ def look_up(table: torch.Tensor, ids: torch.Tensor, padding: int | None, is_spar
 
 
 def pool(
-    table: torch.Tensor, ids: Any, offsets: Any, weights: Any, padding: int | None, mode: str, is_sparse: bool
+    table: torch.Tensor,
+    ids: Any,
+    offsets: Any,
+    weights: Any,
+    padding: int | None,
+    mode: str,
+    is_sparse: bool,
+    deferral: Deferral | None = None,
 ) -> torch.Tensor:
     """As `sa.embedding_bag`, except that the first of tied maxima gets all of the gradient."""
     weights = None if weights is None else weights.to(table.dtype)
     is_recorded = interop.wants_gradient(table) or interop.wants_gradient(weights)
-    bags: torch.Tensor = _Pool.apply(table, weights, ids, offsets, padding, mode, is_sparse, is_recorded)  # type: ignore[no-untyped-call]
+    bags: torch.Tensor = _Pool.apply(table, weights, ids, offsets, padding, mode, is_sparse, is_recorded, deferral)  # type: ignore[no-untyped-call]
     return bags
 
 

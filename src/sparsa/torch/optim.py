@@ -203,12 +203,28 @@ class Optimizer(torch.optim.Optimizer):
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is not None:
                     is_sparse = gradient.layout != torch.strided
-                    if parameter not in self._steppers:
-                        self._steppers[parameter] = Stepper(parameter, self._make_rule, options, is_sparse)
-                    steps.append((is_sparse, self._steppers[parameter], gradient, options))
+                    steps.append((is_sparse, self._stepper(parameter, options, is_sparse), gradient, options))
         # Only a sparse step can be refused, so those go first.
         for _, stepper, gradient, options in sorted(steps, key=lambda step: not step[0]):
             stepper.step(gradient, options)
+
+    def _stepper(self, parameter: torch.Tensor, options: Mapping[str, Any], is_sparse: bool) -> Stepper:
+        if parameter not in self._steppers:
+            self._steppers[parameter] = Stepper(parameter, self._make_rule, options, is_sparse)
+        return self._steppers[parameter]
+
+    def _group_of(self, table: torch.Tensor) -> dict[str, Any]:
+        for group in self.param_groups:
+            if any(parameter is table for parameter in group["params"]):
+                return group
+        raise SparsaValueError("the fused optimizer does not have the collection's parameters; give it all of them")
+
+    def _descend(self, table: torch.Tensor, loss: Callable[..., Any], batch: Any) -> None:
+        """The step of one table alone, as `Stepper.descend`."""
+        self._apply_edits()
+        self._lent = {}
+        self._check(options := self._options(self._group_of(table)))
+        self._stepper(table, options, is_sparse=True).descend(loss, batch, options)
 
     def flush(self) -> None:
         """Brings every row up to date, for a reader that goes past PyTorch, as to the array behind `from_numpy`."""

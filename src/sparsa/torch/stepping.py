@@ -29,9 +29,9 @@ class Stepper:
     def _start(self, options: Mapping[str, Any]) -> None:
         self.parameter = self._link.bind(self._tensor)
         self.optimizer = self._rule([{"params": [self.parameter], **self._own(options)}])
+        self._steps: dict[Callable[..., Any], Callable[..., Any]] = {}
 
-    def step(self, gradient: torch.Tensor, options: Mapping[str, Any]) -> None:
-        is_sparse = gradient.layout != torch.strided
+    def _prepare(self, options: Mapping[str, Any], is_sparse: bool) -> None:
         self._is_sparse |= is_sparse
         if self._link.bind(self._tensor) is not self.parameter:
             state = self.get_state()
@@ -41,7 +41,17 @@ class Stepper:
         if not options["lazy"]:
             let_rows_lag(self._tensor)
         self.optimizer.param_groups[0].update(options)
+
+    def step(self, gradient: torch.Tensor, options: Mapping[str, Any]) -> None:
+        self._prepare(options, is_sparse := gradient.layout != torch.strided)
         self.optimizer.step([to_row_sparse(gradient) if is_sparse else from_dense_torch(gradient)])
+
+    def descend(self, loss: Callable[..., Any], batch: Any, options: Mapping[str, Any]) -> None:
+        """One compiled step on `loss(table, batch)`, which reads the table by rows."""
+        self._prepare(options, is_sparse=True)
+        if loss not in self._steps:
+            self._steps[loss] = self.optimizer.minimize(loss)
+        self._steps[loss](batch)
 
     def get_state(self, rows: Any = None) -> dict[str, Any]:
         self._link.bind(self._tensor)

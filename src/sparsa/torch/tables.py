@@ -7,9 +7,12 @@ way, as a view does, is counted at each step, and no row lags while there is any
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import math
+import mmap
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,7 +21,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 import sparsa as sa
+from sparsa import heuristics
 from sparsa.array.interop import from_dense_torch, recorder
+from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.errors import SparsaTypeError
 from sparsa.optim.shared_memory import PrivateMemory, SharedMemory
 
@@ -108,6 +113,19 @@ def _as_it_is() -> Iterator[None]:
 
 def is_supported(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype in FLOATS and tensor.layout == torch.strided
+
+
+def empty_table(shape: Sequence[int], dtype: torch.dtype | None, device: str | None = None) -> torch.Tensor:
+    """A large one asks for huge pages, which PyTorch does not, and which make scattered rows faster."""
+    if (sample := torch.empty(0, dtype=dtype, device=device)).is_cpu:
+        size = math.prod(shape) * sample.itemsize
+        require_memory(f"a table of shape {tuple(shape)}", size, "shard it with sparsa.torch.distributed")
+    table = sample.new_empty(tuple(shape))
+    if table.is_cpu and table.nbytes >= heuristics.SMALLEST_FOR_HUGE_PAGES and sys.platform == "linux":
+        skipped = -table.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(table.data_ptr() + skipped), ctypes.c_size_t(table.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    return table
 
 
 def link_of(tensor: torch.Tensor) -> Link:

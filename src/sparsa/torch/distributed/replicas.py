@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from sparsa.errors import SparsaTypeError
+from sparsa.torch.bag_collection import EmbeddingBagCollection
 from sparsa.torch.distributed.collectives import World
 from sparsa.torch.distributed.shards import Shard
 from sparsa.torch.sparse_gradients import add_by_id, as_rows, coalesced, to_sparse_rows
@@ -60,6 +61,9 @@ class DataParallel(torch.nn.Module):
         sharded = {id(part.weight) for part in module.modules() if isinstance(part, Shard)}
         tables = (part for part in module.modules() if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag))
         self._tables = {id(table.weight) for table in tables}
+        for part in module.modules():
+            if isinstance(part, EmbeddingBagCollection):
+                part._is_replicated = self._world.size > 1 and id(part._weights[0]) not in sharded
         self._replicated = [parameter for parameter in module.parameters() if id(parameter) not in sharded]
         named = [item for item in (*module.named_parameters(), *module.named_buffers()) if id(item[1]) not in sharded]
         self._world.require_same([f"{name}: {t.dtype} {tuple(t.shape)}" for name, t in named], "the model")

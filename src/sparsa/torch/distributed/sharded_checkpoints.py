@@ -65,7 +65,7 @@ class _Parts:
 
     @property
     def shapes(self) -> dict[str, list[int]]:
-        return {name: [table.num_embeddings, table.embedding_dim] for name, table in self.tables.items()}
+        return {name: [t.num_embeddings, t.embedding_dim, *t.table_starts] for name, t in self.tables.items()}
 
     def own_share(self) -> dict[str, Any]:
         weights, state = self.model.state_dict(), self.optimizer.state_dict() if self.optimizer else None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -16,8 +17,8 @@ from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
 from sparsa.storage.checks import checked_integer
 from sparsa.torch.clipping import WORLDS
 from sparsa.torch.distributed.collectives import RankError, World
-from sparsa.torch.lookup_autograd import checked_bags, checked_ids, look_up, pool
-from sparsa.torch.tables import is_supported, uncompiled, wants_rows
+from sparsa.torch.lookup_autograd import Deferral, checked_bags, checked_ids, look_up, pool
+from sparsa.torch.tables import empty_table, is_supported, uncompiled, wants_rows
 
 _BLOCK_ELEMENTS = 1 << 22
 _FAILED = -1
@@ -38,8 +39,63 @@ class _Return(torch.autograd.Function):
         return world.exchange(cotangent, sent, received) / world.size, None, None, None
 
 
+@contextlib.contextmanager
+def announcing_failure(shards: Sequence[Shard]) -> Iterator[None]:
+    """For what precedes `fetch_rows`. A rank that fails says so in place of its counts, so none is left waiting."""
+    try:
+        yield
+    except Exception:
+        world = shards[0].world
+        world.exchange(torch.full((world.size, len(shards)), _FAILED), [1] * world.size, [1] * world.size)
+        raise
+
+
+def fetch_rows(
+    shards: Sequence[Shard], keys: Sequence[torch.Tensor], deferrals: Sequence[Deferral | None]
+) -> list[torch.Tensor]:
+    """The rows that each shard's `distinct` keys name. However many shards there are, the ranks exchange their counts,
+    ids and rows once each, and in the backward pass the gradients."""
+    world, ones = shards[0].world, [1] * shards[0].world.size
+    firsts = [torch.arange(world.size + 1) * shard._most_rows for shard in shards]
+    asked = torch.stack([torch.searchsorted(own, first).diff() for own, first in zip(keys, firsts)], 1)  # rank x shard
+    served = world.exchange(asked, ones, ones)
+    if _FAILED in (heads := served[:, 0].tolist()):
+        raise RankError(f"rank {heads.index(_FAILED)} gave the sharded table bad arguments")
+    dtype = torch.int32 if all(shard._most_rows < 2**31 for shard in shards) else torch.int64
+    local = _by_rank([(own % shard._most_rows).to(dtype) for own, shard in zip(keys, shards)], asked)
+    wanted, rows = _by_shard(world.exchange(local, asked.sum(1).tolist(), served.sum(1).tolist()), served), []
+    for shard, ids, deferral in zip(shards, wanted, deferrals):
+        WORLDS[weight := shard.weight] = world
+        if deferral is None:
+            rows.append(look_up(weight, ids, None, wants_rows(weight)).view(-1))
+        else:
+            rows.append(pool(weight, ids[:, None], None, None, None, "sum", True, deferral).view(-1))
+    widths = torch.tensor([shard.embedding_dim for shard in shards])
+    sent, received = served * widths, asked * widths
+    flat = _Return.apply(_by_rank(rows, sent), world, sent.sum(1).tolist(), received.sum(1).tolist())  # type: ignore[no-untyped-call]
+    return [own.view(len(own) // width, width) for own, width in zip(_by_shard(flat, received), widths.tolist())]
+
+
+def _by_rank(parts: Sequence[torch.Tensor], counts: torch.Tensor) -> torch.Tensor:
+    """Joins each shard's vector, of which `counts[rank, shard]` elements are for a rank, in the order of the ranks."""
+    if len(parts) == 1:
+        return parts[0]
+    pieces = map(torch.split, parts, counts.T.tolist())
+    return torch.cat([piece for for_rank in zip(*pieces) for piece in for_rank])
+
+
+def _by_shard(flat: torch.Tensor, counts: torch.Tensor) -> list[torch.Tensor]:
+    """The inverse of `_by_rank`."""
+    if (count := counts.shape[1]) == 1:
+        return [flat]
+    pieces = torch.split(flat, counts.reshape(-1).tolist())
+    return [torch.cat(pieces[number::count]) for number in range(count)]
+
+
 class Shard(torch.nn.Module):
     """`weight` holds this rank's rows. Every rank must call the module together, and run its backward pass too."""
+
+    table_starts: Sequence[int] = ()  # where each table begins, if it is a collection's stack
 
     def __init__(
         self,
@@ -63,7 +119,7 @@ class Shard(torch.nn.Module):
         self.padding_idx = None if padding_idx is None else padding_idx % rows
         self.world.require_same([rows, width, self.padding_idx, seed], "a sharded table's size, padding and seed")
         own = range(self.world.rank, rows, self.world.size)
-        weight = torch.empty((len(own), width), dtype=dtype)
+        weight = empty_table((len(own), width), dtype)
         if not is_supported(weight):
             raise SparsaTypeError(
                 f"a sharded table holds real floats on the CPU, not {weight.dtype} on {weight.device}"
@@ -116,25 +172,13 @@ class Shard(torch.nn.Module):
         """`read` checks the arguments, and gives the ids and whatever else it found.
 
         This gives the distinct rows of those ids, each id's place among them, that of the padding, and the rest.
-        A rank whose arguments are bad says so in place of its counts, so that none is left waiting.
         """
-        world, ones = self.world, [1] * self.world.size
-        WORLDS[self.weight] = world
-        try:
+        with announcing_failure([self]):
             ids, *rest = read()
-            keys, places = self._keys(ids)
-        except Exception:
-            world.exchange(torch.full((world.size,), _FAILED), ones, ones)
-            raise
-        owners, local = keys.div(self._most_rows, rounding_mode="floor"), keys % self._most_rows
-        asked = torch.bincount(owners, minlength=world.size)
-        served = world.exchange(asked, ones, ones).tolist()
-        if _FAILED in served:
-            raise RankError(f"rank {served.index(_FAILED)} gave the sharded table bad arguments")
-        rows = look_up(self.weight, world.exchange(local, asked.tolist(), served), None, wants_rows(self.weight))
+            keys, places = self.distinct(self._checked(ids))
+        (rows,) = fetch_rows([self], [keys], [None])
         padding = [] if self.padding_idx is None else (keys == self._key(self.padding_idx)).nonzero()[:, 0].tolist()
-        fetched = _Return.apply(rows, world, served, asked.tolist())  # type: ignore[no-untyped-call]
-        return fetched, places, padding[0] if padding else None, *rest
+        return rows, places, padding[0] if padding else None, *rest
 
     @property
     def _most_rows(self) -> int:
@@ -144,7 +188,7 @@ class Shard(torch.nn.Module):
         """It sorts by owner, and then by the owner's row."""
         return ids % self.world.size * self._most_rows + ids // self.world.size
 
-    def _keys(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _checked(self, ids: torch.Tensor) -> torch.Tensor:
         ids = ids.long()
         if (is_bad := (ids < 0) | (ids >= self.num_embeddings)).any():
             position = tuple(is_bad.nonzero()[0].tolist())
@@ -152,8 +196,12 @@ class Shard(torch.nn.Module):
                 f"id {int(ids[position])} at position {position[0] if ids.ndim == 1 else position} is out of range "
                 f"for a dimension of size {self.num_embeddings}"
             )
-        keys, places = torch.unique(self._key(ids), return_inverse=True)
-        return keys, places
+        return ids
+
+    def distinct(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The sorted keys of the distinct ids, and each id's place among them. An id of -1 has no key, and stays."""
+        keys, places = torch.unique(self._key(ids.long()).masked_fill_(ids < 0, -1), return_inverse=True)
+        return (keys[1:], places - 1) if len(keys) and keys[0] < 0 else (keys, places)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, rank {self.world.rank} of {self.world.size}"

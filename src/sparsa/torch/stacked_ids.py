@@ -1,0 +1,232 @@
+"""Turns a batch for many tables into bags of one stack: tables of one width, end to end in one array."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import sparsa as sa
+from sparsa.array.interop import from_dense_torch, to_dense_torch
+from sparsa.compiler.graph.places import position_count
+from sparsa.compiler.notation.expressions import INDEX_DTYPE, Expression, Index, Number, apply, cast, indices_for
+from sparsa.compiler.notation.presence import masked
+from sparsa.dispatch.dispatcher import call
+from sparsa.errors import SparsaError, SparsaIndexError, SparsaTypeError, SparsaValueError
+from sparsa.ops.lookups import _bags
+from sparsa.torch.lookup_autograd import checked_bags, checked_ids
+from sparsa.tracing.terms import typed
+from sparsa.tracing.trace import Trace
+from sparsa.tracing.tracer import Tracer
+
+PADDING, _OUT_OF_RANGE = -1, -2  # among a stack's ids
+
+
+class Table(NamedTuple):
+    """One table of a collection."""
+
+    name: str
+    rows: int
+    width: int
+    mode: str
+    padding: int | None
+    has_last_offset: bool
+
+
+class Bags(NamedTuple):
+    """As `sa.embedding_bag` takes them; or without offsets, ids of shape examples x tables x length."""
+
+    ids: torch.Tensor
+    offsets: torch.Tensor | None
+    weights: torch.Tensor | None
+
+
+def checked_batch(tables: Sequence[Table], input: Any, offsets: Any, weights: Any) -> tuple[Bags, int]:
+    """The arguments of a collection, and the number of examples. With offsets, the bags come table by table."""
+    if isinstance(input, list | tuple | Mapping):
+        input, offsets, weights = _joined(tables, input, offsets, weights)
+    ids, count = checked_ids(input), len(tables)
+    if weights is not None:
+        if other := next((table for table in tables if table.mode != "sum"), None):
+            raise SparsaValueError(f"per_sample_weights needs mode='sum', not {other.mode!r}")
+        weights = _checked_weights(weights, ids)
+    if offsets is None:
+        if ids.ndim not in (2, 3) or ids.shape[1] != count:
+            raise SparsaValueError(
+                f"without offsets, the ids must have shape (examples, {count}) or (examples, {count}, ids in a bag) "
+                f"for {count} tables, and have {tuple(ids.shape)}"
+            )
+        return Bags(ids if ids.ndim == 3 else ids[:, :, None], None, weights), len(ids)
+    offsets = checked_ids(offsets, "offsets")
+    if ids.ndim != 1 or offsets.ndim != 1 or not len(offsets) or (len(offsets) - 1) % count:
+        raise SparsaValueError(
+            f"for {count} tables, the ids must be 1-D and there must be {count} * examples + 1 offsets; "
+            f"their shapes are {tuple(ids.shape)} and {tuple(offsets.shape)}"
+        )
+    return Bags(ids, _checked_offsets(offsets, len(ids)), weights), (len(offsets) - 1) // count
+
+
+def _checked_weights(weights: Any, ids: torch.Tensor) -> torch.Tensor:
+    if not (isinstance(weights, torch.Tensor) and weights.is_floating_point()):
+        raise SparsaTypeError(
+            f"per_sample_weights must be a tensor of floats, not {getattr(weights, 'dtype', weights)}"
+        )
+    if weights.shape != ids.shape:
+        raise SparsaValueError(f"per_sample_weights has shape {tuple(weights.shape)}, and the ids {tuple(ids.shape)}")
+    return weights
+
+
+def _checked_offsets(offsets: torch.Tensor, count: int) -> torch.Tensor:
+    """A copy, since the ids are then read by it with no further check."""
+    own = from_dense_torch(offsets).astype(np.int64)
+    if own[0] != 0 or own[-1] != count:
+        raise SparsaValueError(f"the offsets must run from 0 to the {count} ids, not from {own[0]} to {own[-1]}")
+    if (falls := own[1:] < own[:-1]).any():
+        place = falls.argmax() + 1
+        raise SparsaValueError(f"offsets[{place}] = {own[place]} is less than the {own[place - 1]} before it")
+    return torch.from_numpy(own)
+
+
+def _for_each(tables: Sequence[Table], given: Any, what: str) -> list[Any]:
+    if given is None:
+        return [None] * len(tables)
+    if isinstance(given, Mapping):
+        names = [table.name for table in tables]
+        if stray := [name for name in given if name not in names]:
+            raise SparsaValueError(f"{what} has {stray[0]!r}, and the tables are {names}")
+        return [given.get(name) for name in names]
+    if not isinstance(given, list | tuple):
+        raise SparsaTypeError(f"with ids for each table, {what} must be a list or a dict too")
+    if len(given) != len(tables):
+        raise SparsaValueError(f"{what} has {len(given)} items, and there are {len(tables)} tables")
+    return list(given)
+
+
+def _joined(tables: Sequence[Table], input: Any, offsets: Any, weights: Any) -> Bags:
+    """The arguments of separate bags, end to end."""
+    given = map(_for_each, [tables] * 3, (input, offsets, weights), ("input", "offsets", "per_sample_weights"))
+    parts, starts, count = [], [], 0
+    for table, *arguments in zip(tables, *given):
+        try:
+            parts.append(part := _flat(table, *arguments))
+        except SparsaError as error:
+            raise type(error)(f"table {table.name!r}: {error}") from None
+        assert part.offsets is not None
+        starts.append(part.offsets[:-1] + count)
+        count += len(part.ids)
+        if len(starts[-1]) != len(starts[0]):
+            raise SparsaValueError(
+                f"table {table.name!r} has {len(starts[-1])} bags, and table {tables[0].name!r} has {len(starts[0])}"
+            )
+    if any(part.weights is not None for part in parts):
+        weights = torch.cat([torch.ones(len(p.ids)) if p.weights is None else p.weights for p in parts])
+    else:
+        weights = None
+    return Bags(torch.cat([part.ids for part in parts]), torch.cat([*starts, torch.tensor([count])]), weights)
+
+
+def _flat(table: Table, input: Any, offsets: Any, weights: Any) -> Bags:
+    if input is None:
+        raise SparsaValueError("it was given no ids")
+    ids, offsets, weights = checked_bags(input, offsets, weights, table.rows, table.mode, table.has_last_offset)
+    weights = None if weights is None else _checked_weights(weights, ids).reshape(-1)
+    if offsets is None:
+        return Bags(ids.reshape(-1).long(), torch.arange(len(ids) + 1) * ids.shape[1], weights)
+    if not len(offsets):
+        raise SparsaValueError("with include_last_offset, the offsets cannot be empty")
+    return Bags(ids.long(), _checked_offsets(offsets, len(ids)), weights)
+
+
+class Stack:
+    """The tables with these `numbers` in a collection. Table `numbers[m]` begins at row `starts[m]`."""
+
+    def __init__(self, tables: Sequence[Table], numbers: Sequence[int]) -> None:
+        self.tables, self.numbers = [tables[number] for number in numbers], np.array(numbers)
+        self.width, self.mode = self.tables[0].width, self.tables[0].mode
+        rows = np.array([table.rows for table in self.tables])
+        self.starts, self.rows = np.cumsum(rows) - rows, sum(table.rows for table in self.tables)
+        self.padding = PADDING if any(table.padding is not None for table in self.tables) else None
+        paddings = [(table.padding or 0, table.padding is not None) for table in self.tables]
+        self._limits = self.starts, rows, *map(np.array, zip(*paddings))
+        self._dtype = np.dtype(np.int32 if self.rows < 2**31 else np.int64)
+
+    def bags(self, batch: Bags, examples: int) -> Bags:
+        """Its bags, example by example, so that their sums lie as the collection's result does."""
+        ids, weights, static = from_dense_torch(batch.ids), batch.weights, (self._dtype, self.padding is not None)
+        if batch.offsets is None:
+            shape, offsets = (examples * len(self.numbers), ids.shape[2]), None
+            stacked = call(_stack_fixed, static, (ids, self.numbers, *self._limits)).reshape(shape)
+            weights = None if weights is None else weights[:, self.numbers].reshape(shape)
+        else:
+            offsets, moves = _by_example(from_dense_torch(batch.offsets), self.numbers, examples)
+            arguments = ids, offsets, moves, int(offsets[-1]), *self._limits
+            stacked, *places = call(_stack_jagged, (*static, weights is not None), arguments)
+            weights = None if weights is None else weights[to_dense_torch(places[0])]
+        if stacked.size and stacked.min() == _OUT_OF_RANGE:
+            raise self._bad_id(batch, examples)
+        return Bags(to_dense_torch(stacked), None if offsets is None else to_dense_torch(offsets), weights)
+
+    def _bad_id(self, batch: Bags, examples: int) -> SparsaError:
+        ids, offsets = map(from_dense_torch, batch[:2])
+        for table, number in zip(self.tables, self.numbers):
+            cuts = None if offsets is None else offsets[number * examples : (number + 1) * examples + 1]
+            own = ids[:, number] if cuts is None else ids[cuts[0] : cuts[-1]]
+            if len(bad := np.argwhere(((own < 0) | (own >= table.rows)) & (own != table.padding))):
+                example = bad[0, 0] if cuts is None else cuts.searchsorted(cuts[0] + bad[0, 0], "right") - 1
+                return SparsaIndexError(
+                    f"id {own[tuple(bad[0])]} in example {example} is out of range "
+                    f"for table {table.name!r}, which has {table.rows} rows"
+                )
+        return SparsaValueError("the ids were changed while they were being read")
+
+
+def _stacked(id: Expression, member: Expression, limits: Sequence[Tracer], dtype: Any, is_padded: bool) -> Expression:
+    """The stack's row for an id of its table number `member`."""
+    start, rows, padding, has_padding = (limit.at([member]).expression for limit in limits)
+    id = cast(id, INDEX_DTYPE)
+    is_inside = apply("logical_and", apply("greater_equal", id, Number(INDEX_DTYPE, 0)), apply("less", id, rows))
+    row = apply("where", is_inside, apply("add", id, start), Number(INDEX_DTYPE, _OUT_OF_RANGE))
+    if is_padded:
+        is_padding = apply("logical_and", has_padding, apply("equal", id, padding))
+        row = apply("where", is_padding, Number(INDEX_DTYPE, PADDING), row)
+    return cast(row, dtype)
+
+
+def _stack_fixed(trace: Trace, dtype: Any, is_padded: bool, ids: Tracer, numbers: Tracer, *limits: Tracer) -> Any:
+    example, member, place = indices = indices_for([ids.sizes[0], numbers.sizes[0], ids.sizes[2]])
+    id = ids.at([example, numbers.at([member]).expression, place]).expression
+    row = _stacked(id, member, limits, dtype, is_padded)
+    return trace.define(indices, typed(row), format=sa.Format("(i, j, k) -> (i: dense, j: dense, k: dense)"))
+
+
+@sa.jit
+def _by_example(offsets: Any, numbers: Any, examples: Any) -> tuple[Any, Any]:
+    """The offsets of some tables' bags in their new order, and how far ahead each bag's ids lay in the old."""
+    bags = (sa.arange(examples)[:, None] + numbers * examples).reshape(-1)
+    ends = sa.cumsum(offsets[bags + 1] - offsets[bags])
+    return sa.concatenate([sa.zeros((1,), np.int64), ends]), offsets[bags + 1] - ends
+
+
+def _stack_jagged(
+    trace: Trace,
+    dtype: Any,
+    is_padded: bool,
+    wants_places: bool,
+    ids: Tracer,
+    offsets: Tracer,
+    moves: Tracer,
+    count: Tracer,
+    *limits: Tracer,
+) -> list[Any]:
+    """The stack's ids, and perhaps the place that each came from."""
+    pattern = _bags(trace, offsets, Index("place", size := count.as_size("count")))
+    position_count(trace.graph, pattern.operand, size.example)
+    bag, place = pattern.indices
+    source = apply("add", place, moves.at([bag]).expression)
+    member = apply("remainder", bag, trace.lift(limits[0].shape[0]).at(()).as_type(INDEX_DTYPE))
+    row = _stacked(ids.at([source]).expression, member, limits, dtype, is_padded)
+    return [
+        trace.define([bag, place], typed(masked(pattern, value))).values for value in [row, source][: 1 + wants_places]
+    ]
