@@ -167,6 +167,15 @@ def test_a_users_schedule_is_kept(through, rng):
     assert '.prefetch("Z", "j", 4)' in str(sa.jit(lambda Z: loaded(Z)).explain(X))
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_many_arrays_are_joined_along_any_axis(axis, through, rng):
+    def joined(library, x):
+        return library.concatenate([x * k for k in range(6)], axis=axis)
+
+    loaded = through(lambda x: joined(sa, x), rng.normal(size=(3, 4, 5)))
+    assert_same(loaded(x := rng.normal(size=(2, 7, 3))), joined(np, x))
+
+
 def test_empty_arguments(through):
     x = np.arange(24.0).reshape(6, 4)
     assert_same(through(lambda x: x[1:].sum(axis=0), x)(x[:0]), np.zeros(4))

@@ -203,7 +203,7 @@ class Encoder:
         return step | {"format": str(public_format(result)), "values": source if result.has_values else None}
 
     def concatenate(self, node: Concatenate) -> Step:
-        return {"op": "concatenate", "of": self._all(node.pieces)}
+        return {"op": "concatenate", "of": self._all(node.pieces), "axis": node.axis}
 
     def bags(self, node: Bags) -> Step:
         return {"op": "bags", "offsets": self._values[node.offsets], "shape": self._shape(node.result)}

@@ -295,13 +295,14 @@ class _Player:
 
     def concatenate(self, step: Step) -> list[Operand]:
         first, *others = pieces = [*map(self._packed, self._all(step["of"]))]
-        length = first.shape[0]
+        length = first.shape[axis := count(step.get("axis", 0), len(first.shape) - 1)]
+        before, after = first.shape[:axis], first.shape[axis + 1 :]
         for piece in others:
-            require(piece.dtype == first.dtype and piece.shape, "the pieces of a concatenation differ")
-            self._alike(first.shape[1:], piece.shape[1:])
-            length = self.sizes.limit(self.sizes.derived("add", length, piece.shape[0]), 0, schema.LARGEST_SIZE)
-        result = expressions.array_operand(self.graph.fresh_name(), first.dtype, (length, *first.shape[1:]))
-        self.graph.nodes.append(views.Concatenate(result, tuple(pieces)))
+            require(piece.dtype == first.dtype, "the pieces of a concatenation differ")
+            self._alike((*before, piece.shape[axis], *after), piece.shape)
+            length = self.sizes.limit(self.sizes.derived("add", length, piece.shape[axis]), 0, schema.LARGEST_SIZE)
+        result = expressions.array_operand(self.graph.fresh_name(), first.dtype, (*before, length, *after))
+        self.graph.nodes.append(views.Concatenate(result, tuple(pieces), axis))
         return [result]
 
     def bags(self, step: Step) -> list[Operand]:
