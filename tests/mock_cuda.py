@@ -7,6 +7,7 @@ that was queued without the ordering that it needs reads memory that nothing has
 import contextlib
 import ctypes
 import enum
+import itertools
 import re
 import sys
 import types
@@ -26,6 +27,7 @@ Result = enum.IntEnum(
         "CUDA_ERROR_INVALID_VALUE": 1,
         "CUDA_ERROR_OUT_OF_MEMORY": 2,
         "CUDA_ERROR_NO_DEVICE": 100,
+        "CUDA_ERROR_INVALID_PTX": 218,
         "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES": 701,
     },
 )
@@ -36,6 +38,9 @@ SPACING = 1 << 32  # between allocations, none of whose addresses the process ca
 
 class Driver:
     CUdevice_attribute = enum.IntEnum("CUdevice_attribute", ATTRIBUTES)
+    CUmemPool_attribute = enum.IntEnum("CUmemPool_attribute", {"CU_MEMPOOL_ATTR_RELEASE_THRESHOLD": 4})
+    CUjit_option = enum.IntEnum("CUjit_option", {"CU_JIT_ERROR_LOG_BUFFER": 5, "CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES": 6})
+    CUresult, cuuint64_t = Result, int
 
     def __init__(self):
         self.capability, self.room, self.most_threads, self.most_blocks = (8, 0), 1 << 30, 1024, None
@@ -45,6 +50,8 @@ class Driver:
         self.allocations, self.count = {}, 1 << 20
         self.contexts, self.queues, self.events = [], {}, {}
         self.launches, self.grids, self.uploads, self.sizes, self.waits = [], [], [], [], 0
+        self.threshold, self.complaint, self.handles = 0, b"", itertools.count(1000)
+        self.elapsed_time = driver._ELAPSED_TIME(self._elapsed_time)
 
     def cuInit(self, flags):
         return (OK,)
@@ -71,9 +78,27 @@ class Driver:
     def cuCtxPopCurrent(self):
         return OK, self.contexts.pop()
 
-    def cuModuleLoadData(self, image):
-        assert self.contexts and image.endswith(b"\0")
-        return OK, image[:-1].decode()
+    def cuDeviceTotalMem(self, device):
+        return OK, self.room
+
+    def cuDeviceGetMemPool(self, device):
+        return OK, device
+
+    def cuMemPoolGetAttribute(self, pool, attribute):
+        return OK, self.threshold
+
+    def cuMemPoolSetAttribute(self, pool, attribute, value):
+        self.threshold = int(value)
+        return (OK,)
+
+    def cuStreamCreate(self, flags):
+        assert self.contexts
+        return OK, next(self.handles)
+
+    def cuModuleLoadDataEx(self, image, count, options, values):
+        assert self.contexts and image.endswith(b"\0") and count == len(options) and values[1] == len(values[0])
+        values[0][: len(self.complaint)] = self.complaint
+        return Result.CUDA_ERROR_INVALID_PTX if self.complaint else OK, image[:-1].decode()
 
     def cuModuleGetFunction(self, ptx, name):
         declared = re.search(rf"\.entry {name.decode()}\((.*?)\)", ptx, re.DOTALL)[1]
@@ -134,7 +159,7 @@ class Driver:
         return (OK,)
 
     def cuEventCreate(self, flags):
-        return OK, object()
+        return OK, next(self.handles)
 
     def cuEventRecord(self, event, stream):
         self.events[event] = stream, lambda: self.stamps.update({event: self.clock})
@@ -148,8 +173,13 @@ class Driver:
         self.drain(*self.events[event])
         return (OK,)
 
-    def cuEventElapsedTime(self, start, stop):
-        return OK, self.stamps[stop] - self.stamps[start]
+    def cuGetProcAddress(self, name, version, flags):
+        assert name == b"cuEventElapsedTime" and version < 12080
+        return OK, ctypes.cast(self.elapsed_time, ctypes.c_void_p).value, 0
+
+    def _elapsed_time(self, milliseconds, start, stop):
+        milliseconds[0] = self.stamps[stop] - self.stamps[start]
+        return OK
 
     def cuEventDestroy(self, event):
         del self.events[event]

@@ -167,7 +167,8 @@ SMALLEST_MAPPED = 1 << 16  # bytes; a mapping of its own would waste most of a s
 SMALLEST_FOR_HUGE_PAGES = 1 << 23  # bytes; the translations of a smaller array stay cached anyway
 SHARE_FOR_HUGE_PAGES = 0.4  # of a table's pages that are in use, from where huge ones waste little
 
-# GPU schedules
+# GPU schedules and memory
+GPU_POOL_PARTS = 8  # the pool keeps one such part of the memory, as on a CPU, and leaves the rest to other libraries
 GPU_CHUNK = 256  # entries that a group takes when they are balanced, enough to repay its search
 GPU_LANES_FOR_ENTRIES = 8  # the rows of most graphs would leave most of a whole warp idle
 GPU_MOST_TURNS = 4  # vectors of the result that a thread holds in its registers at once

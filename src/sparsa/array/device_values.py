@@ -69,7 +69,8 @@ class DeviceValues(Values):
         view = session.view(self.source, name)
         if not pattern.is_array:
             return view
-        return dlpack.View(view.address, view.dtype, pattern.shape, _strides_of(pattern), view.owner)
+        layout = pattern.shape, _strides_of(pattern)
+        return dlpack.View(view.address, view.dtype, *layout, view.owner, is_read_only=view.is_read_only)
 
     def download(self) -> Array | None:
         if self.source is None:
@@ -84,6 +85,7 @@ class DeviceValues(Values):
         else:
             with self._session(self.source) as session:
                 target = session.view(self.source, "the tensor")
+                target.require_writable("the array of the tensor's values")
                 size = int(np.prod(target.shape)) * target.dtype.itemsize
                 self.device.copy(target.address, session.view(new.source, "the result").address, size, session.stream)
         self.adopts = False
@@ -118,11 +120,11 @@ class DeviceValues(Values):
         with self._session(self.source) as session:
             view = self.view(pattern, session, "the tensor")
             if isinstance(self.source, OwnArray):
-                self.source.memory.lend()
+                self.source.memory.export()
             wanted = stream or dlpack.LEGACY_STREAM
             if stream != dlpack.NO_ORDERING and wanted != (session.stream or dlpack.LEGACY_STREAM):
                 self.device.order(session.stream, wanted)
-        return dlpack.write_capsule(view, self.gpu)
+        return dlpack.write_capsule(view, self.gpu, max_version)
 
 
 def _require_plain_values(pattern: Pattern) -> None:

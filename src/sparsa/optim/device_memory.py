@@ -71,6 +71,7 @@ def _shared(array: Any) -> WritableArray:
     with session:
         view = view_of(array if is_tensor else source, "a parameter", session)
     assert view is not None
+    view.require_writable("the array that a Parameter shares")
     strides = packed_strides(view.shape)
     if 0 not in view.shape and any(size > 1 and a != b for size, a, b in zip(view.shape, view.strides, strides)):
         raise SparsaValueError("on a GPU, a Parameter shares its array, which must be contiguous and row-major")

@@ -67,6 +67,56 @@ def test_a_call_runs_on_the_callers_stream_and_does_not_wait(mock, cupy):
     np.testing.assert_allclose(result.get(), 2 * PRODUCT, atol=1e-5)
 
 
+def test_dropping_a_tensor_waits_for_nothing_and_frees_it_after_its_kernels(mock, cupy):
+    moved, cupy.stream = sample_matrix().to("cuda"), 77
+    result, mock.waits, held = moved @ cupy.asarray(X), 0, len(mock.allocations)
+    del moved
+    gc.collect()
+    for stream in sorted(set(mock.queues) - {77}):
+        mock.drain(stream)
+    assert not mock.waits and len(mock.allocations) <= held - 3
+    np.testing.assert_allclose(result.get(), PRODUCT, atol=1e-5)
+
+
+def test_the_pool_keeps_freed_memory(mock):
+    A.to("cuda")
+    assert 0 < mock.threshold < mock.room
+
+
+def test_a_module_that_does_not_load_gives_the_compilers_log(mock):
+    mock.complaint = b"ptxas application ptx input, line 9; error"
+    with pytest.raises(RuntimeError, match="CUDA_ERROR_INVALID_PTX\nptxas application"):
+        A.to("cuda") @ to_gpu(X)
+
+
+def test_an_old_llvmlite_is_refused(monkeypatch):
+    monkeypatch.setattr("llvmlite.__version__", "0.46.0")
+    with pytest.raises(sa.SparsaError, match="upgrade it"):
+        str(sa.jit(sa.sum).explain(A, target="sm_80").assembly)
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="NumPy writes no versioned capsules")
+def test_a_read_only_array_is_read_and_never_written(mock, cupy):
+    class ReadOnly:
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, stream=None, max_version=None):
+            view = dlpack.View(array.data.ptr, X.dtype, X.shape, (8, 1), array, is_read_only=True)
+            return dlpack.write_capsule(view, 0, max_version)
+
+    array = cupy.asarray(X)
+    np.testing.assert_allclose(to_numpy(A.to("cuda") @ ReadOnly()), PRODUCT, atol=1e-5)
+    with pytest.raises(ValueError, match="read-only"):
+        sa.Parameter(ReadOnly())
+    assert "dltensor_versioned" in repr(to_gpu(X).__dlpack__(max_version=(1, 0)))
+
+
+def test_an_empty_array_is_exported():
+    view = dlpack.read_capsule(dlpack.write_capsule(dlpack.View(0, X.dtype, (0, 8), (8, 1), None), 0), "x")
+    assert (view.address, view.shape) == (0, (0, 8))
+
+
 def test_pytorch_lends_its_stream_and_its_allocator(mock, cupy, monkeypatch):
     """With a stand-in, since a real tensor cannot be on a GPU here."""
     torch = types.ModuleType("torch")
@@ -306,17 +356,18 @@ def test_the_real_bindings_take_our_arguments_and_then_miss_the_driver(monkeypat
     with pytest.raises(sa.SparsaError, match="no NVIDIA driver was found"):
         A.to("cuda")
     mock, seen = mock_cuda.install(monkeypatch), {}
-    handles = {tuple: real.CUfunction(1), str: real.CUmodule(1), object: real.CUevent(1)}
-    for name in (name for name in dir(mock) if name.startswith("cu")):
+    handles = {tuple: real.CUfunction(1), str: real.CUmodule(1)}
+    for name in (name for name in dir(mock) if re.match("cu[A-Z]", name)):
         method = getattr(mock, name)
         setattr(mock, name, lambda *given, name=name, method=method: (seen.update({name: given}), method(*given))[1])
-    mock.CUdevice_attribute = real.CUdevice_attribute
+    for name in "CUdevice_attribute", "CUmemPool_attribute", "CUjit_option", "cuuint64_t":
+        setattr(mock, name, getattr(real, name))
     (sample_matrix().to("cuda") @ to_gpu(X)).__dlpack__(stream=9)
     sa.sum(sa.Parameter(X).to("cuda")).item()
     sa.tune(sa.sum, to_gpu(X), seconds=0)
     gc.collect()
     mock_cuda.forget_devices()
-    assert len(seen) == 24
+    assert len(seen) == 29
     for name, given in seen.items():
         with pytest.raises(RuntimeError, match=r"libcuda|driver|not found"):
             getattr(real, name)(*(handles.get(type(argument), argument) for argument in given))

@@ -7,6 +7,7 @@ from gpu_training import OPTIMIZERS, READS, start, train
 from mock_cuda import to_gpu, to_numpy
 
 import sparsa as sa
+from sparsa.backends.cuda.driver import NoDeviceError
 
 pytestmark = pytest.mark.gpu
 
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.gpu
 def gpu():
     try:
         sa.asarray([1.0]).to("cuda")
-    except (ImportError, RuntimeError) as error:
+    except NoDeviceError as error:
         pytest.skip(str(error))
 
 

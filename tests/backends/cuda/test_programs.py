@@ -3,6 +3,8 @@
 import re
 import shutil
 import subprocess
+import sysconfig
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,11 +88,12 @@ def test_blocks_share_the_terms_when_rows_are_few(mock, rows):
 
 
 def assembled(function, arguments, target, tmp_path):
-    if not shutil.which("ptxas"):
-        pytest.skip("ptxas is not installed")
+    package = Path(sysconfig.get_path("purelib"), "nvidia", "cuda_nvcc", "bin")
+    if not (ptxas := shutil.which("ptxas", path=package) or shutil.which("ptxas")):
+        pytest.skip("NVIDIA has no ptxas for this system")
     ptx = function.explain(*arguments, target=target).assembly
     (tmp_path / "program.ptx").write_text(ptx)
-    command = ["ptxas", "--verbose", f"--gpu-name={target}", "program.ptx"]
+    command = [ptxas, "--verbose", f"--gpu-name={target}", "program.ptx"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}
     assert not re.search(r"\b(atom|red)\.\S*f\d\d", ptx)

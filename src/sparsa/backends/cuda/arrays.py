@@ -46,12 +46,18 @@ class Session:
 
     def __enter__(self) -> None:
         self.device.__enter__()
+        if self.stream != DEFAULT_STREAM:
+            self.device.streams_in_use.append(self.stream)
 
     def __exit__(self, *exception: object) -> None:
         try:
+            if self.stream != DEFAULT_STREAM:  # now, since its owner may destroy the stream after the call
+                self.device.order(self.stream, self.device.freeing_stream)
             if self._must_wait:
                 self.device.wait(self.stream)
         finally:
+            if self.stream != DEFAULT_STREAM:
+                self.device.streams_in_use.remove(self.stream)
             for _ in range(self._locks):
                 self.device.table_lock.release()
             self._locks, self._must_wait = 0, False
@@ -94,9 +100,9 @@ class Session:
         if _library_of(array, "torch", "Tensor"):
             array = array.detach().resolve_neg()
         if self.owns(array):
-            return dlpack.read_capsule(array.__dlpack__(stream=dlpack.NO_ORDERING), name)
+            return dlpack.read(array, dlpack.NO_ORDERING, name)
         self._must_wait = True  # its library would reuse its memory without regard to this stream
-        return dlpack.read_capsule(array.__dlpack__(stream=self.stream or dlpack.LEGACY_STREAM), name)
+        return dlpack.read(array, self.stream or dlpack.LEGACY_STREAM, name)
 
     def download(self, view: View) -> Array:
         """Of a packed array. It waits for the stream."""

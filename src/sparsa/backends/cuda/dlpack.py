@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from sparsa.compiler.loop.types import bfloat16_dtype, is_bfloat16
-from sparsa.errors import SparsaTypeError
+from sparsa.errors import SparsaTypeError, SparsaValueError
 
 CUDA = 2  # the type of device
 LEGACY_STREAM, NO_ORDERING = 1, -1  # as streams
+_VERSION, _READ_ONLY = (1, 0), 1  # the latter is a flag
 _CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
 
@@ -34,6 +35,20 @@ class _Tensor(ctypes.Structure):
     )
 
 
+class _Versioned(ctypes.Structure):
+    """`DLManagedTensorVersioned`."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -48,6 +63,11 @@ class View:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     owner: object
+    is_read_only: bool = field(default=False, kw_only=True)
+
+    def require_writable(self, name: str) -> None:
+        if self.is_read_only:
+            raise SparsaValueError(f"{name} is read-only; pass a copy")
 
     @property
     def byte_bounds(self) -> tuple[int, int]:
@@ -66,9 +86,31 @@ def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def _opened(capsule: object) -> tuple[_Tensor, int]:
+    """Its tensor and its flags."""
+    if (name := _name_of(capsule)) != b"dltensor_versioned":
+        return _Tensor.from_address(_pointer_in(capsule, b"dltensor")), 0
+    managed = _Versioned.from_address(_pointer_in(capsule, name))
+    if managed.major != _VERSION[0]:
+        raise SparsaTypeError(f"an array came in version {managed.major} of DLPack, and Sparsa reads version 1")
+    return managed.tensor, managed.flags
+
+
+def _capsule_of(array: Any, max_version: Any, **options: Any) -> object:
+    """As the array API standard prescribes, a library from before DLPack 1.0 is asked again without a version."""
+    try:
+        return array.__dlpack__(max_version=max_version, **options)
+    except TypeError:
+        return array.__dlpack__(**options)
+
+
+def read(array: Any, stream: int, name: str) -> View:
+    return read_capsule(_capsule_of(array, _VERSION, stream=stream), name)
+
+
 def read_capsule(capsule: object, name: str) -> View:
     """The capsule is not marked as used, so it releases the array when it is dropped."""
-    tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
+    tensor, flags = _opened(capsule)
     kind = _CODES.get(tensor.code)
     try:
         dtype = bfloat16_dtype() if kind == "bfloat" else np.dtype(kind if kind == "bool" else f"{kind}{tensor.bits}")
@@ -80,7 +122,7 @@ def read_capsule(capsule: object, name: str) -> View:
         )
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else packed_strides(shape)
-    return View(tensor.data + tensor.byte_offset, dtype, shape, strides, capsule)
+    return View(tensor.data + tensor.byte_offset, dtype, shape, strides, capsule, is_read_only=bool(flags & _READ_ONLY))
 
 
 class _Lender:
@@ -90,18 +132,17 @@ class _Lender:
         self.owner, size = view.owner, view.dtype.itemsize
         self.__array_interface__ = {
             "version": 3,
-            "data": (view.address, False),
+            "data": (view.address or size, view.is_read_only),  # NumPy 2.0 refuses the null of an empty array
             "shape": view.shape,
             "strides": tuple(stride * size for stride in view.strides),
             "typestr": "<u2" if is_bfloat16(view.dtype) else view.dtype.str,
         }
 
 
-def write_capsule(view: View, ordinal: int) -> object:
+def write_capsule(view: View, ordinal: int, max_version: Any = None) -> object:
     """NumPy makes it, and then it is relabelled: a deleter in C is safe from any thread, and during shutdown."""
-    capsule = np.asarray(_Lender(view)).__dlpack__()
-    tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
-    tensor.device_type, tensor.device_id = CUDA, ordinal
+    tensor, _ = _opened(capsule := _capsule_of(np.asarray(_Lender(view)), max_version))
+    tensor.data, tensor.byte_offset, tensor.device_type, tensor.device_id = view.address, 0, CUDA, ordinal
     if is_bfloat16(view.dtype):
         tensor.code = 4
     return capsule

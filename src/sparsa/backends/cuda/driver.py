@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.backends.llvm.nvptx import PROCESSORS, device_target
 from sparsa.errors import MissingExtraError, SparsaError, SparsaMemoryError, SparsaValueError
 
@@ -21,11 +22,19 @@ Array = np.ndarray[Any, Any]
 DEFAULT_STREAM = 0
 _PAST_LIMITS = "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", "CUDA_ERROR_INVALID_VALUE"
 _LONGEST_NAME = 256
+_LONGEST_LOG = 1 << 14
 _NO_TIMING = 2  # CU_EVENT_DISABLE_TIMING
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+_CUDA_12 = 12000
+_ELAPSED_TIME = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_void_p, ctypes.c_void_p)
 
 
 class DeviceError(SparsaError, RuntimeError):
-    """There is no usable GPU, or its driver refused something."""
+    """A GPU cannot be used, or its driver refused something."""
+
+
+class NoDeviceError(DeviceError):
+    """This machine has no NVIDIA GPU, or no driver for one."""
 
 
 @functools.cache
@@ -39,9 +48,10 @@ def _bindings() -> Any:
     try:
         (status,) = api.cuInit(0)
     except (RuntimeError, OSError) as error:
-        raise DeviceError(f"no NVIDIA driver was found, so nothing can run on a GPU: {error}") from None
+        raise NoDeviceError(f"no NVIDIA driver was found, so nothing can run on a GPU: {error}") from None
     if status:
-        raise DeviceError(f"the NVIDIA driver found no GPU that it can use: {status.name}")
+        kind = NoDeviceError if status.name in ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY") else DeviceError
+        raise kind(f"the NVIDIA driver found no GPU that it can use: {status.name}")
     return api
 
 
@@ -88,6 +98,18 @@ class Device:
         self.processor = f"{self.target.cpu} {model}"  # as tuning records name it
         self._modules: dict[str, Any] = {}
         self.table_lock = threading.RLock()  # threads may read one table, and a row must not be caught up twice
+        self.streams_in_use: list[int] = []  # by calls that are queueing work just now, other than the default one
+        with self:
+            self._keep_freed_memory(handle)
+            # It waits for each other stream that has run a call, so what it frees is no longer in use.
+            self.freeing_stream = int(self.call("cuStreamCreate", _NON_BLOCKING))
+
+    def _keep_freed_memory(self, handle: Any) -> None:
+        """By default, the driver's pool returns all free memory to the system at each wait."""
+        pool, size = self.call("cuDeviceGetMemPool", handle), self.call("cuDeviceTotalMem", handle)
+        threshold = self.api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        if int(self.call("cuMemPoolGetAttribute", pool, threshold)) < (kept := size // heuristics.GPU_POOL_PARTS):
+            self.call("cuMemPoolSetAttribute", pool, threshold, self.api.cuuint64_t(kept))
 
     def __enter__(self) -> None:
         if self.api.cuCtxPushCurrent(self._context)[0]:
@@ -98,8 +120,17 @@ class Device:
 
     def function(self, ptx: str, name: str) -> Any:
         if ptx not in self._modules:
-            self._modules[ptx] = self.call("cuModuleLoadData", ptx.encode() + b"\0")
+            self._modules[ptx] = self._load(ptx)
         return self.call("cuModuleGetFunction", self._modules[ptx], name.encode())
+
+    def _load(self, ptx: str) -> Any:
+        log, kinds = bytearray(_LONGEST_LOG), self.api.CUjit_option
+        options = [kinds.CU_JIT_ERROR_LOG_BUFFER, kinds.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        try:
+            return self.call("cuModuleLoadDataEx", ptx.encode() + b"\0", len(options), options, [log, len(log)])
+        except DeviceError as error:
+            said = log.partition(b"\0")[0].decode(errors="replace")
+            raise DeviceError(f"{error}\n{said}".rstrip()) from None
 
     def download(self, address: int, array: Array, stream: int) -> None:
         """Waits for the stream."""
@@ -144,7 +175,11 @@ class Device:
             queue()
             self.call("cuEventRecord", stop, stream)
             self.call("cuEventSynchronize", stop)
-            return float(self.call("cuEventElapsedTime", start, stop)) / 1e3
+            # The bindings call a version of this function that drivers before 12.8 lack.
+            elapsed_time = _ELAPSED_TIME(self.call("cuGetProcAddress", b"cuEventElapsedTime", _CUDA_12, 0))
+            milliseconds = ctypes.c_float()
+            _check("cuEventElapsedTime", self.api.CUresult(elapsed_time(milliseconds, int(start), int(stop))))
+            return milliseconds.value / 1e3
         finally:
             self.call("cuEventDestroy", start)
             self.call("cuEventDestroy", stop)
@@ -199,16 +234,23 @@ class Memory:
         if size >= 2**63:
             raise SparsaMemoryError(f"the GPU has no room for {size:,} bytes")
         self.device, self.address = device, int(device.call("cuMemAllocAsync", max(size, 1), DEFAULT_STREAM))
-        self._lent: list[bool] = []
-        weakref.finalize(self, _free, device, self.address, self._lent).atexit = False
+        self._uses: set[str] = set()
+        weakref.finalize(self, _free, device, self.address, self._uses).atexit = False
 
     def lend(self) -> None:
-        """Notes that another stream may use it, so that freeing it must wait for them all."""
-        self._lent[:] = [True]
+        """Notes that calls on other streams may use it. It is then freed after their work, and Python does not wait."""
+        self._uses.add("lent")
+
+    def export(self) -> None:
+        """Notes that another library has it, on streams that are unknown. Freeing it then waits for the whole GPU."""
+        self._uses.add("exported")
 
 
-def _free(device: Device, address: int, lent: list[bool]) -> None:
+def _free(device: Device, address: int, uses: set[str]) -> None:
     with suppress(DeviceError), device:  # a context that has failed keeps nothing
-        if lent:
+        if "exported" in uses:
             device.wait()
-        device.call("cuMemFreeAsync", address, DEFAULT_STREAM)
+        elif uses:
+            for stream in {DEFAULT_STREAM, *device.streams_in_use}:
+                device.order(stream, device.freeing_stream)
+        device.call("cuMemFreeAsync", address, device.freeing_stream if uses == {"lent"} else DEFAULT_STREAM)

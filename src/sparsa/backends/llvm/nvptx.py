@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import llvmlite
+
 from sparsa.backends.llvm.casts import emit_cast
 from sparsa.backends.llvm.llvm_lock import using_llvm
 from sparsa.backends.llvm.loads_and_stores import address, emit_load, emit_store, stored_type
@@ -15,12 +17,13 @@ from sparsa.compiler.loop.loop_expressions import Constant, Expression, Load, Op
 from sparsa.compiler.loop.loop_verifier import verify
 from sparsa.compiler.loop.statements import Function, Module
 from sparsa.compiler.loop.types import BOOL, FLOAT32, INDEX, INT32, UINT32, UINT64, VOID, Type
-from sparsa.errors import SparsaValueError
+from sparsa.errors import MissingExtraError, SparsaValueError
 
 TRIPLE = "nvptx64-nvidia-cuda"
 # PTX runs on every later GPU too. Each has the oldest PTX version that names it, so that old drivers load it.
 PROCESSORS = {"sm_80": 70, "sm_86": 71, "sm_87": 74, "sm_89": 78, "sm_90": 78}
 VECTOR_BYTES = 16
+_LEAST_LLVMLITE = 0, 48
 
 
 def device_target(name: str) -> Target:
@@ -35,6 +38,8 @@ def kernels_to_llvm(text: str, target: Target) -> str:
 
 
 def to_ptx(text: str, target: Target) -> str:
+    if tuple(map(int, llvmlite.__version__.split(".")[:2])) < _LEAST_LLVMLITE:
+        raise MissingExtraError(f"llvmlite {llvmlite.__version__} writes wrong code for GPUs; upgrade it")
     with using_llvm():
         return str(shared_machine(target).emit_assembly(optimize(text, target)))
 
