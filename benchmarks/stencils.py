@@ -36,14 +36,14 @@ def neighbours(coords: np.ndarray, offset: Sequence[int]) -> tuple[np.ndarray, n
     return cells, found[cells]
 
 
-def convolutions(kind: str, count: int, channels: int, rounds: int) -> None:
+def convolutions(kind: str, count: int, channels: int, format: str, rounds: int) -> None:
     rng = np.random.default_rng(0)
     coords, shape = cloud(kind, count, rng), (SIDE,) * 3
     features, cotangent = (torch.randn(count, channels) for _ in range(2))
     weights = torch.randn(3, 3, 3, channels, channels, requires_grad=True)
     M = sa.from_coo(coords, shape=shape)
     V = sa.from_coo(
-        [*coords.repeat(channels, 1), np.tile(np.arange(channels), count)], shape=(*shape, channels), format=VOXELS
+        [*coords.repeat(channels, 1), np.tile(np.arange(channels), count)], shape=(*shape, channels), format=format
     )
     pairs = [
         tuple(map(torch.from_numpy, neighbours(coords, offset))) for offset in itertools.product((-1, 0, 1), repeat=3)
@@ -91,13 +91,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("cases", nargs="*", default=["surface", "solid", "dust", "laplacian"])
     parser.add_argument("--voxels", type=int, default=35_000)
     parser.add_argument("--channels", type=int, default=32)
+    parser.add_argument("--format", default=VOXELS, help="of the features, such as coo")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args(arguments)
     for case in options.cases:
         if case == "laplacian":
             laplacian(options.rounds)
         else:
-            convolutions(case, options.voxels, options.channels, options.rounds)
+            convolutions(case, options.voxels, options.channels, options.format, options.rounds)
 
 
 if __name__ == "__main__":

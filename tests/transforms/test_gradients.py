@@ -130,3 +130,15 @@ def test_a_table_s_gradient_stores_the_distinct_rows_that_were_looked_up():
 def test_bad_input(call, message):
     with pytest.raises(sa.SparsaError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("coo", "csr"), ("coo", "csc"), ("ell", "csr"), ("csr", "ell"), ("bsr(2,2)", "dcsr")]
+)
+def test_the_gradient_of_a_conversion_moves_each_value_back(source, target):
+    coords, weights = np.array([[3, 0, 3, 1, 0], [1, 2, 1, 0, 0]]), np.arange(1.0, 17).reshape(4, 4)
+    A = sa.from_coo(coords, np.ones(5), shape=(4, 4), format=source, duplicates="keep" if source == "coo" else "sum")
+    at_entries = weights[*A.asformat(target).coords]
+    gradient = sa.jit(sa.grad(lambda A: A.asformat(target).values ** 2 @ at_entries))
+    assert np.array_equal(gradient(A).values, (2 * A.to_numpy() * weights)[*A.coords])
+    assert target != "csr" or "invert the conversion" in str(gradient.explain(A))
