@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from sparsa.compiler.graph.batch_rules import Batch, Batched, NoBatchingRule
+from sparsa.compiler.graph.extraction import depending_on
 from sparsa.compiler.graph.nodes import Link, Scan
 from sparsa.compiler.graph.views import densified, set_outputs
 from sparsa.compiler.notation.expressions import array_operand
@@ -16,8 +17,7 @@ def batch_loop(batch: Batch, loop: Scan) -> list[Batched | None]:
     graph, links, count = batch.graph, loop.carries + loop.slices, len(loop.carries)
     varying = {*batch.mapped, *(link.inner for link in links if link.outer in batch.mapped)}
     while True:  # a carry may come to vary through another
-        for node in loop.body.nodes:
-            varying.update(() if varying.isdisjoint(node.operands) else node.results)
+        varying = depending_on(loop.body.nodes, varying)
         if not (more := {link.inner for link, end in zip(loop.carries, loop.body.outputs) if end in varying} - varying):
             break
         varying |= more

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from sparsa.compiler.graph.autodiff import backpropagate, depending_on
+from sparsa.compiler.graph.autodiff import active_operands, backpropagate
 from sparsa.compiler.graph.nodes import Graph, Link, Node, Scan
 from sparsa.compiler.graph.views import copy, set_outputs
 from sparsa.compiler.notation.expressions import Operand
@@ -26,7 +26,7 @@ class ImplicitLoop(Scan):
 def push_forward(graph: Graph, start: int, given: Mapping[Operand, Operand], outputs: Sequence[Operand]) -> Tangents:
     """The tangents of the outputs, through the nodes from `start` on."""
     nodes, tangents = graph.nodes[start:], dict(given)
-    active, needed = depending_on(nodes, [*tangents]), set(outputs)
+    active, needed = active_operands(nodes, [*tangents]), set(outputs)
     crossing: dict[Node, set[Operand]] = {}  # for each loop that tangents pass through, what is needed from it on
     for node in reversed(nodes):
         if active.intersection(node.results) & needed:
@@ -64,7 +64,7 @@ def _through_loop(graph: Graph, loop: Scan, tangents: Tangents) -> None:
     sources = {operand for operand in loop.borrowed if operand in tangents}
     sources |= {link.inner for link in loop.carries + loop.slices if link.outer in tangents}
     while True:  # a carry may get its tangent from another
-        active = depending_on(body.nodes, [*sources])
+        active = active_operands(body.nodes, [*sources])
         if not (more := {link.inner for link, end in zip(loop.carries, body.outputs) if end in active} - sources):
             break
         sources |= more

@@ -63,7 +63,7 @@ def backpropagate(
     An input in `by_rows` gets none: what reaches each read of its rows is appended to its list instead.
     """
     nodes = graph.nodes[start:]
-    backward = _Backward(graph, depending_on(nodes, inputs), by_rows or {})
+    backward = _Backward(graph, active_operands(nodes, inputs), by_rows or {})
     for result, seed in seeds.items():
         backward.parts.setdefault(result, []).append(seed)
     for node in reversed(nodes):
@@ -71,13 +71,16 @@ def backpropagate(
     return [backward.cotangent(operand) for operand in inputs]
 
 
-def depending_on(nodes: Sequence[Node], inputs: Sequence[Operand]) -> set[Operand]:
+def active_operands(nodes: Sequence[Node], inputs: Sequence[Operand]) -> set[Operand]:
     """The inputs, and the results that pass a gradient to them."""
     active = set(inputs)
     for node in nodes:
         if node.passes_gradients and active.intersection(node.operands):
             active.update(r for r in node.results if is_inexact(r.dtype) and r.has_values)
     return active
+
+
+depending_on = active_operands
 
 
 class _Backward:
