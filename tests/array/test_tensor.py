@@ -197,8 +197,8 @@ def test_indexing_keeps_repeats():
 @pytest.mark.parametrize(
     ("key", "message"),
     [
-        (3, "index 3 is out of range for axis 0 of size 3"),
-        ((0, [0, -4]), r"index -4 \(at position 1\) is out of range for axis 1"),
+        (3, r"index \(3\) out of range for axis 0 of size 3"),
+        ((0, [0, -4]), r"index \(-4\) at position 1 out of range for axis 1"),
         (np.uint64([2**64 - 1]), "out of range"),
         (2**70, "64 bits"),
         ((0, 0, 0), "too many"),

@@ -87,7 +87,7 @@ def tensordot(a: TensorLike, b: TensorLike, axes: SupportsIndex | Sequence[AxisL
     else:
         sides = []
     if len(sides) != 2 or len(sides[0]) != len(sides[1]):
-        raise SparsaValueError(f"axes must be a count, or two lists of the same length, not {axes!r}")
+        raise SparsaValueError(f"the two axes lists/tuples must be of the same length, or axes a count; not {axes!r}")
     return call(_tensordot, tuple(sides), (a, b), "ab")
 
 
@@ -99,8 +99,8 @@ def _tensordot(trace: Trace, left: Sequence[int], right: Sequence[int], a: Trace
     for one, other in zip(left, right):
         if a.example_shape[one] != b.example_shape[other]:  # einsum would stretch a size of one
             raise SparsaValueError(
-                f"the shapes {a.example_shape} and {b.example_shape} are not aligned: the sizes of the corresponding "
-                f"axes must match, and axis {one} differs from axis {other}"
+                f"the shapes {a.example_shape} and {b.example_shape} are not aligned for n-D dot: the sizes of the "
+                f"corresponding axes must match, and axis {one} differs from axis {other}"
             )
         second[other] = first[one]
     kept = "".join(letter for letter in [*first, *second] if (letter in first) != (letter in second))

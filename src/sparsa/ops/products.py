@@ -123,12 +123,14 @@ def _matmul(trace: Trace, semiring: Semiring | None, a: Tracer, b: Tracer) -> Tr
                 f"matmul: {operand.name} is a scalar. Scalar operands are not allowed; multiply with * instead"
             )
     inner = a.sizes[-1], b.sizes[-min(2, b.ndim)]
+    shapes = f"{a.name} has shape {a.example_shape} and {b.name} has shape {b.example_shape}"
     if inner[0].example != inner[1].example:
         raise SparsaValueError(
-            f"matmul: dimension mismatch: {a.name} has shape {a.example_shape} and {b.name} has shape "
-            f"{b.example_shape}, so the summed dimension is {inner[0].example} in one and "
-            f"{inner[1].example} in the other"
+            f"matmul: dimension mismatch with signature (n,k),(k,m)->(n,m): {shapes}, so the summed dimension k is "
+            f"{inner[0].example} in one and {inner[1].example} in the other"
         )
+    if any(1 not in pair and pair[0] != pair[1] for pair in zip(a.example_shape[-3::-1], b.example_shape[-3::-1])):
+        raise SparsaValueError(f"matmul: Batch dimensions are not broadcastable: {shapes}")
     rows, columns = ["i"] * (a.ndim > 1), ["k"] * (b.ndim > 1)
     left, right, batch = (_batch_labels(rank - 2) for rank in (a.ndim, b.ndim, max(a.ndim, b.ndim)))
     labels = [[*left, *rows, "j"], [*right, "j", *columns]]

@@ -62,15 +62,15 @@ def _as_item(item: Any) -> Any:
         return array
     if array.size == 0 and not isinstance(item, np.ndarray):
         return array.astype(np.int64)
-    raise BadIndexError(f"an index is an integer, a slice, None, ..., or integers or booleans; not {array.dtype}")
+    raise BadIndexError(f"Index dimensions with integers, slices, None, ... or booleans; not {array.dtype}")
 
 
 def _in_range(array: Array, axis: int, size: int) -> Array:
     least = int(array.min()) if array.size else 0
     if least < -size or (array.size and int(array.max()) >= size):
         place = np.unravel_index(np.argmax((array < -size) | (array >= size)), array.shape)
-        where = f" (at position {', '.join(map(str, place))})" if place else ""
-        raise SparsaIndexError(f"index {array[place]}{where} is out of range for axis {axis} of size {size}")
+        where = f" at position {', '.join(map(str, place))}" if place else ""
+        raise SparsaIndexError(f"index ({array[place]}){where} out of range for axis {axis} of size {size}")
     array = array.astype(np.int64)
     return np.where(array < 0, array + size, array) if least < 0 else array
 

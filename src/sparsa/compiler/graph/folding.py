@@ -246,7 +246,8 @@ class Axes(Groups):
         if reduction.needs_terms and not has_default and self._is_empty():
             name = reduction.state[0].monoid.combine.name
             raise SparsaValueError(
-                f"the {name} over an axis of size zero has no value; give initial=, or stored=True to make it zero"
+                f"cannot apply the {name} to an empty matrix, or over an axis of size zero; give initial=, or "
+                "stored=True to make it zero"
             )
         if not reduction.is_linear:
             x = flatten(x)

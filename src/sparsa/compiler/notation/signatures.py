@@ -15,6 +15,10 @@ _BOOL: DType = np.dtype(bool)
 _CATEGORIES = {"b": "bool", "i": "integer", "f": "floating-point", "c": "complex"}
 
 
+class UndefinedForDTypeError(SparsaTypeError, NotImplementedError):
+    """A function does not take a dtype. The first class is NumPy's for that, and the second SciPy's."""
+
+
 def restricted(name: str, rule: Rule, accepted: str) -> Rule:
     """Refuses operands unless their common dtype is in one of these categories, given by their initials."""
 
@@ -24,7 +28,8 @@ def restricted(name: str, rule: Rule, accepted: str) -> Rule:
             return rule(*kinds)
         given = " and ".join(str(kind) if isinstance(kind, np.dtype) else f"a Python {kind.__name__}" for kind in kinds)
         *others, last = (_CATEGORIES[initial] for initial in accepted)
-        raise SparsaTypeError(f"{name} is not defined for {given}; it takes {', '.join(others)} or {last} operands")
+        taken = f"{', '.join(others)} or {last}"
+        raise UndefinedForDTypeError(f"{name} is not defined for {given}; it takes {taken} operands")
 
     return checked
 
