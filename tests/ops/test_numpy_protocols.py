@@ -176,3 +176,25 @@ def test_on_takes_numpys_ufuncs():
         sa.on(tensor, lambda v: np.where(v > 0, np.exp(v), np.float64(2) * v), tensor),
         np.where(a > 0, np.exp(a), 2 * a),
     )
+
+
+def test_nan_to_num_mends_each_part_of_a_complex_number():
+    z = np.array([complex(1, np.nan), 0, complex(-np.inf, 2)], np.complex64)
+    for function in np.nan_to_num, sa.jit(lambda x: np.nan_to_num(x)):
+        np.testing.assert_array_equal(function(sa.asarray(z, "coo")).to_numpy(), np.nan_to_num(z), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind", "message"),
+    [
+        (lambda A: np.add(A, A, dtype="int32"), TypeError, "cannot cast float64 to int32"),
+        (lambda A: A.astype("float32", casting="safe"), TypeError, "by the rule 'safe'"),
+        (lambda A: np.repeat(A, -1), ValueError, "negative"),
+        (lambda A: -A.astype(bool), NotImplementedError, "not defined for bool"),
+        (lambda A: np.ones((2, 2, 2)) @ sa.stack([A] * 3), ValueError, "Batch dimensions"),
+    ],
+)
+def test_what_numpy_refuses_is_refused(mistake, kind, message):
+    with pytest.raises(kind, match=message) as caught:
+        mistake(sa.eye(2))
+    assert isinstance(caught.value, sa.SparsaError)

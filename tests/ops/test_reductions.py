@@ -225,3 +225,10 @@ def test_stored_zeros_share_a_maximum_evenly_with_absent_entries(axis):
     expected = is_largest / is_largest.sum(axis, keepdims=True)
     assert np.allclose(sa.grad(lambda A: sa.sum(sa.max(A, axis)))(A).values, expected[tuple(A.coords)])
     assert np.allclose(sa.grad(lambda A: sa.sum(sa.min(-A, axis)))(A).values, -expected[tuple(A.coords)])
+
+
+def test_sums_in_another_dtype():
+    a = np.array([[1.5, np.nan, 0], [0, 100, 100]])
+    A = sa.asarray(a, "csr")
+    assert_matches(sa.nansum(A, 1, dtype=int), np.nansum(a, 1, dtype=int))
+    assert_matches(np.cumsum(A[1:], 1, "int8"), np.cumsum(a[1:], 1, "int8"))

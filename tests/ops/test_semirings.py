@@ -156,3 +156,9 @@ def test_a_bad_semiring_is_refused(semiring, kind, words):
     with pytest.raises(kind, match=words) as caught:
         sa.matmul(csr([[1]]), np.ones(1), semiring=semiring)
     assert isinstance(caught.value, sa.SparsaError)
+
+
+def test_integer_infinity_does_not_wrap_however_the_product_is_written():
+    infinity, semiring = np.iinfo(np.int64).max, sa.Semiring(sa.minimum, lambda a, b: b + a)
+    A = sa.asarray([[1, 0], [0, 2]], "csr")
+    assert sa.matmul(A, np.array([infinity, 1]), semiring=semiring).tolist() == [infinity, 3]

@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn, SupportsIndex
 
 import numpy as np
 
+from sparsa.array import interop
 from sparsa.array.base import ArrayBase
 from sparsa.array.devices import parse_device
 from sparsa.array.operands import NUMBER_TYPES
@@ -21,8 +22,9 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import conversions, indexing, keeping, matrices, products, reductions, sorts, structural
 from sparsa.ops.elementwise import ELEMENTWISE
 from sparsa.ops.in_place import apply_in_place, as_view
-from sparsa.ops.numpy_protocols import array_function, array_ufunc, write_into
+from sparsa.ops.numpy_protocols import array_function, array_ufunc, require_cast, write_into
 from sparsa.ops.placement import as_program
+from sparsa.ops.running_sums import cumsum
 from sparsa.ops.scipy_methods import ScipyMethods, like
 from sparsa.ops.torch_protocol import TorchProtocol
 from sparsa.storage.checks import checked_integer
@@ -31,6 +33,8 @@ from sparsa.tracing import traced_entries
 from sparsa.tracing.number_arithmetic import combine
 from sparsa.tracing.number_tracers import NumberTracer, SizeTracer
 from sparsa.tracing.tracer import TensorTracer, Tracer, misuse
+
+Casting = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
 
 def _extend(kind: type) -> Callable[[type], type]:
@@ -65,7 +69,7 @@ _COMPARISONS = {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greate
 _COMPARISONS |= {"eq": "equal", "ne": "not_equal"}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "abs", "invert": "invert"}
-_REDUCTIONS = "sum mean max min argmax argmin prod any all count_nonzero var std logsumexp nansum nanmax nanmin cumsum"
+_REDUCTIONS = "sum mean max min argmax argmin prod any all count_nonzero var std logsumexp nansum nanmax nanmin"
 _OPERATOR_NAMES = {short: name for short, (name, _) in _BINARY.items()} | _COMPARISONS
 
 
@@ -162,6 +166,7 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., ArrayResult]:
 
 for _name in _REDUCTIONS.split():
     setattr(ArrayBase, _name, _reduction(getattr(reductions, _name)))
+ArrayBase.cumsum = _reduction(cumsum)
 _extend(ArrayBase)(ScipyMethods)
 
 
@@ -287,13 +292,15 @@ class _Methods:
         """
         return like(self, conversions.asformat(self, format, fill))
 
-    def astype(self: Any, dtype: DTypeLike, *, copy: bool = True) -> ArrayResult:
+    def astype(self: Any, dtype: DTypeLike, casting: Casting = "unsafe", copy: bool = True) -> ArrayResult:
         """The same pattern, with the values cast as NumPy casts them.
 
         Parameters
         ----------
         dtype
             The new type of the values.
+        casting
+            NumPy's rule for which casts are allowed; by default all.
         copy
             If False, a tensor whose values have this type already is returned as it is.
 
@@ -301,6 +308,8 @@ class _Methods:
         -------
         Tensor or ndarray
         """
+        if casting != "unsafe":
+            require_cast(self.dtype, interop.numpy_dtype(dtype), casting)
         return like(self, conversions.astype(self, dtype, copy))
 
     def with_values(self: Any, values: TensorLike | None) -> ArrayResult:

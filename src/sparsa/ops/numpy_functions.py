@@ -43,6 +43,10 @@ def _is_sparse(x: Any) -> bool:
     return x.is_sparse if isinstance(x, Tracer) else isinstance(x, Tensor) and not is_dense(x.format)
 
 
+def with_repeats_summed(x: Any) -> Any:
+    return x.asformat("csf") if _is_sparse(x) and may_repeat(x.format) else x
+
+
 def _ignoring_nan(extreme: Any) -> Callable[[Any, Any], Any]:
     return lambda x, y: extreme(ufuncs.where(ufuncs.isnan(x), y, x), ufuncs.where(ufuncs.isnan(y), x, y))
 
@@ -85,6 +89,8 @@ def _clip(x: Any, a_min: Any = None, a_max: Any = None, min: Any = None, max: An
 def _nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     if x.dtype.kind in "biu":
         return x.copy()
+    if x.dtype.kind == "c":
+        return _nan_to_num(x.real, nan, posinf, neginf) + 1j * _nan_to_num(x.imag, nan, posinf, neginf)
     top, own = float(np.finfo(x.dtype).max), x.values if _is_sparse(x) else x
     limit = ufuncs.where(own > 0, *(x.dtype.type(b if n is None else n) for n, b in ((posinf, top), (neginf, -top))))
     own = ufuncs.where(ufuncs.isnan(own), nan, ufuncs.where(ufuncs.isinf(own), limit, own))
@@ -95,7 +101,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     axes = tuple(range(x.ndim)) if axis is None else tuple(axis) if np.iterable(axis) else (axis,)
     if ord is None or (ord, len(axes)) in (("fro", 2), (2, 1)):
         return reductions.norm(x, axis, keepdims)
-    x = x.asformat("csf") if _is_sparse(x) and may_repeat(x.format) else x
+    x = with_repeats_summed(x)
     sizes = abs(x if x.dtype.kind not in "biu" else x.astype(float))
     if len(axes) == 1 and not isinstance(ord, str):
         if ord in (math.inf, -math.inf):
@@ -116,8 +122,7 @@ def _take(x: Any, indices: Any, axis: Any = None) -> Any:
 
 def _allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
     """Every step keeps sparse operands sparse."""
-    a, b = (x.asformat("csf") if _is_sparse(x) and may_repeat(x.format) else x for x in (a, b))
-    a, b = (ufuncs.multiply(x, 1.0) for x in (a, b))
+    a, b = (ufuncs.multiply(with_repeats_summed(x), 1.0) for x in (a, b))
     excess = abs(a - b) - abs(b) * rtol
     is_far = (excess > atol) | (ufuncs.isnan(excess) & (a != b))
     is_close = reductions.count_nonzero(is_far != (ufuncs.isnan(a) & ufuncs.isnan(b)) if equal_nan else is_far) == 0
@@ -138,6 +143,8 @@ def _roll(x: Any, shift: Any, axis: Any = None) -> Any:
 def _repeat(x: Any, repeats: Any, axis: Any = None) -> Any:
     if np.ndim(repeats) and isinstance(repeats, Tracer):
         raise SparsaTypeError("the size of np.repeat's result cannot depend on traced counts")
+    if not isinstance(repeats, Tracer) and np.any(np.less(repeats, 0)):
+        raise SparsaValueError("repeats must not be negative")
     size = x.size if axis is None else x.shape[checked_axis(axis, x.ndim)]
     ids = np.repeat(np.arange(int(size)), repeats) if np.ndim(repeats) else creation.arange(size * repeats) // repeats
     return _take(x, ids, axis)

@@ -18,12 +18,12 @@ from sparsa.array import interop
 from sparsa.array.base import ArrayBase
 from sparsa.array.parameter_base import ParameterBase
 from sparsa.array.tensor import Tensor
-from sparsa.compiler.formats.format import is_dense, may_repeat
+from sparsa.compiler.formats.format import is_dense
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import conversions
 from sparsa.ops.elementwise import Element
 from sparsa.ops.in_place import apply_in_place
-from sparsa.ops.numpy_functions import FUNCTIONS, UFUNCS, astype
+from sparsa.ops.numpy_functions import FUNCTIONS, UFUNCS, astype, with_repeats_summed
 from sparsa.ops.placement import needs_program
 from sparsa.tracing.number_arithmetic import combine
 from sparsa.tracing.number_tracers import NumberTracer
@@ -84,6 +84,11 @@ def write_into(out: Any, result: Any, casting: Any = "same_kind") -> Any:
     _require_fit(out, tuple(result.shape), np.dtype(interop.numpy_dtype(result.dtype)), casting)
     np.copyto(out, result.to_numpy() if isinstance(result, Tensor) else interop.from_dense_torch(result), casting)
     return out
+
+
+def require_cast(source: Any, target: Any, casting: Any) -> None:
+    if not np.can_cast(source, target, casting):
+        raise SparsaTypeError(f"cannot cast {source} to {np.dtype(target)} by the rule {casting!r}")
 
 
 def _second(out: Any, result: Any) -> Any:
@@ -147,6 +152,9 @@ def _elementwise(
     own: Any, operands: Sequence[Any], out: Any, where: Any = True, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
     if dtype is not None and np.dtype(dtype) != bool:  # a comparison's dtype is only its result's
+        for x in operands:
+            if isinstance(x, Tensor | np.ndarray) or isinstance(getattr(x, "kind", None), np.dtype):
+                require_cast(x.dtype, dtype, casting)
         operands = [astype(x, dtype) for x in operands]
     elif where is True and _is_update(own, operands, out):
         return _update_entries(own, out, operands[1], casting)
@@ -169,7 +177,7 @@ def _is_update(own: Any, operands: Sequence[Any], out: Any) -> bool:
 
 def _update_entries(own: Any, out: np.ndarray[Any, Any], tensor: Tensor, casting: Any) -> Any:
     """It costs only the entries, however large the array is."""
-    tensor = tensor.detach().asformat("csf") if may_repeat(tensor.format) else tensor.detach()
+    tensor = with_repeats_summed(tensor.detach())
     places, array = tuple(tensor.coords), np.asarray(out)
     values = own(array[places], tensor.values if tensor._values.has_values else 1)
     _require_fit(out, out.shape, values.dtype, casting)

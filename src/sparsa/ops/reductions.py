@@ -32,6 +32,7 @@ from sparsa.compiler.notation.promotion import accumulator_dtype, double_dtype, 
 from sparsa.compiler.notation.sizes import constant_size
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.ops import ufuncs
 from sparsa.ops.structural import reshape
 from sparsa.storage.checks import checked_integer
 from sparsa.storage.structure import checked_axis
@@ -41,7 +42,6 @@ from sparsa.tracing.traced_entries import with_dtype
 from sparsa.tracing.tracer import Tracer
 
 Axes = tuple[int, ...] | None
-_ndarray = np.ndarray  # a warm call is a microsecond, in which looking this up shows
 
 
 def sum(
@@ -620,7 +620,7 @@ def softmax(x: TensorLike, axis: AxisLike | None = -1) -> ArrayResult:
     array([[0.5, 0. , 0.5],
            [0. , 1. , 0. ]])
     """
-    return call(_softmax, (_axes(axis), False), (x,), "x")
+    return call(_softmax, (optional_axes(axis), False), (x,), "x")
 
 
 def log_softmax(x: TensorLike, axis: AxisLike | None = -1) -> ArrayResult:
@@ -642,7 +642,7 @@ def log_softmax(x: TensorLike, axis: AxisLike | None = -1) -> ArrayResult:
     >>> sa.log_softmax(sa.asarray([[2.0, 0, 2], [0, 3, 0]], "csr")).values.round(3)
     array([-0.693, -0.693,  0.   ])
     """
-    return call(_softmax, (_axes(axis), True), (x,), "x")
+    return call(_softmax, (optional_axes(axis), True), (x,), "x")
 
 
 def cumsum(x: TensorLike, axis: SupportsIndex | None = None) -> ArrayResult:
@@ -692,12 +692,10 @@ def reduce(
     keepdims = keepdims if type(keepdims) is bool else _flag(keepdims, "keepdims")
     stored = (stored if type(stored) is bool else _flag(stored, "stored")) and kind != "sum"
     if dtype is None and initial is None and type(ddof) is int and not ddof:
-        result = call(_reduce, (kind, _axes(axis), keepdims, stored, None, ()), (x,), "x")
-    else:
-        numbers = optional_numbers(initial, ddof)
-        static = kind, _axes(axis), keepdims, stored, optional_dtype(dtype), tuple(numbers)
-        result = call(_reduce, static, (x, *numbers.values()), ("x", *numbers))
-    return result[()] if type(result) is _ndarray and not result.ndim else result
+        return call(_reduce, (kind, optional_axes(axis), keepdims, stored, None, ()), (x,), "x")
+    numbers = optional_numbers(initial, ddof)
+    static = kind, optional_axes(axis), keepdims, stored, optional_dtype(dtype), tuple(numbers)
+    return call(_reduce, static, (x, *numbers.values()), ("x", *numbers))
 
 
 def optional_numbers(initial: Any, ddof: Any) -> dict[str, Any]:
@@ -713,13 +711,13 @@ def single_numbers(names: Sequence[str], numbers: Sequence[Tracer]) -> dict[str,
     return {name: number.at(()).as_type for name, number in zip(names, numbers)}
 
 
-def _axes(axis: Any) -> Axes:
+def optional_axes(axis: Any) -> Axes:
     if type(axis) is int:
         return (axis,)
     return None if axis is None else tuple(checked_integer(a, "axis") for a in (axis if np.iterable(axis) else (axis,)))
 
 
-def _chosen(indices: Sequence[Index], axes: Axes) -> tuple[Index, ...]:
+def indices_at(indices: Sequence[Index], axes: Axes) -> tuple[Index, ...]:
     numbers = range(len(indices)) if axes is None else [checked_axis(axis, len(indices)) for axis in axes]
     if len(set(numbers)) < len(numbers):
         raise SparsaValueError(f"the axes {axes} name a dimension twice")
@@ -737,8 +735,11 @@ def _reduce(
     x: Tracer,
     *numbers: Tracer,
 ) -> Tracer:
+    if kind == "nansum" and dtype is not None:  # a cast could turn NaN into a number
+        x = ufuncs.where(ufuncs.isnan(x), False, x)
     graph, indices = trace.graph, indices_for(x.sizes)
-    over, element = _chosen(indices, axes), (x if dtype is None else with_dtype(trace, dtype, x)).at(indices).expression
+    x = x if dtype is None else with_dtype(trace, dtype, x)
+    over, element = indices_at(indices, axes), x.at(indices).expression
     value = folding.Axes(graph, over, stored).reduce(REDUCTIONS[kind], element, None, **single_numbers(names, numbers))
     kept = [Index(i.name, constant_size(1)) if i in over else i for i in indices if keepdims or i not in over]
     if len(kept) > len(indices) - len(over):
@@ -749,7 +750,7 @@ def _reduce(
 
 def _softmax(trace: Trace, axes: Axes, takes_logarithm: bool, x: Tracer) -> Tracer:
     graph, indices = trace.graph, indices_for(x.sizes)
-    over, element = _chosen(indices, axes), x.at(indices).expression
+    over, element = indices_at(indices, axes), x.at(indices).expression
     if element.dtype.kind == "c":
         raise SparsaTypeError(f"softmax takes real values, not {element.dtype}")
     dtype = mean_dtype(element.dtype)

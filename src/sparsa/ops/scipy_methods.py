@@ -17,7 +17,9 @@ from sparsa.compiler.formats.levels import Array, Compressed, Dense
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import matrices, reductions, structural, ufuncs
 from sparsa.ops.elementwise import ELEMENTWISE
+from sparsa.ops.numpy_functions import FUNCTIONS
 from sparsa.ops.numpy_protocols import write_into
+from sparsa.ops.running_sums import cumsum
 from sparsa.ops.sampling import on
 from sparsa.storage.checks import checked_shape
 from sparsa.tracing.trace import CURRENT
@@ -112,7 +114,7 @@ def _offsets(x: Any, axis: int) -> Any:
     if isinstance(x, Tensor):
         return x._pattern.parts[0].levels[-1].offsets
     counts = reductions.sum(x.pattern.astype(np.int64), axis).reshape(-1)
-    return structural.concatenate([np.zeros(1, np.int64), reductions.cumsum(counts)])
+    return structural.concatenate([np.zeros(1, np.int64), cumsum(counts)])
 
 
 class ScipyMethods:
@@ -194,6 +196,8 @@ class ScipyMethods:
     def tensordot(self: Any, other: TensorLike, axes: SupportsIndex | Sequence[AxisLike] = 2) -> ArrayResult:
         """See `sparsa.tensordot`."""
         return matrices.tensordot(self, other, axes)
+
+    _broadcast_to = FUNCTIONS["broadcast_to"]  # SciPy's only spelling, since its arrays do not take `np.broadcast_to`
 
     @property
     def data(self: Any) -> ArrayResult:

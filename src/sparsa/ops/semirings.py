@@ -29,6 +29,8 @@ _WORDS = {"plus": "add", "minus": "subtract", "times": "multiply", "div": "divid
 _WORDS |= {prefix + word: f"logical_{word}" for word in ("or", "and", "xor") for prefix in ("", "l")}
 _WORDS |= {f"b{word}": f"bitwise_{word}" for word in ("or", "and", "xor")}
 _PROJECTIONS: dict[str, _Formula] = {"first": 0, "second": 1, "pair": (int, 1)}
+# Sums and products get special care, for which they must have one spelling.
+_COMMUTED: dict[_Formula, _Formula] = {(name, 1, 0): (name, 0, 1) for name in ("add", "multiply")}
 
 
 class Semiring:
@@ -62,7 +64,8 @@ class Semiring:
     def __init__(self, add: Callable[..., Any] | str, multiply: Callable[..., Any] | str) -> None:
         match _formula(add, "sum"):
             case (str(name), 0, 1) | (str(name), 1, 0) if name in MONOIDS:
-                self._key = name, _formula(multiply, "product")
+                product = _formula(multiply, "product")
+                self._key = name, _COMMUTED.get(product, product)
             case other:
                 raise SparsaValueError(
                     f"a semiring's sum must be a monoid, which is associative, commutative and has an identity, and "

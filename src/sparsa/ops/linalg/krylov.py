@@ -13,9 +13,10 @@ import numpy as np
 
 from sparsa.ops.creation import arange, full
 from sparsa.ops.keeping import keep
+from sparsa.ops.matrices import conjugated
 from sparsa.ops.products import einsum
 from sparsa.ops.reductions import sum
-from sparsa.ops.ufuncs import abs, conj, imag, isfinite, real, sqrt, where
+from sparsa.ops.ufuncs import abs, imag, isfinite, real, sqrt, where
 from sparsa.transforms.while_loop import repeat_until
 
 Map = Callable[[Any], Any]
@@ -55,12 +56,8 @@ def is_none_of(flags: Any) -> Any:
     return sum(flags) == 0
 
 
-def _conj(x: Any) -> Any:
-    return conj(x) if x.dtype.kind == "c" else x
-
-
 def _dot(x: Any, y: Any) -> Any:
-    return sum(_conj(x) * y, axis=0)
+    return sum(conjugated(x) * y, axis=0)
 
 
 def _ratio(numerator: Any, denominator: Any, is_active: Any) -> Any:
@@ -119,8 +116,8 @@ def _smoothing(product: Any, t_squared: Any, s_squared: Any, is_active: Any) -> 
 def noise(like: Any) -> Any:
     """A fixed number of size below a half for each row."""
     rows = arange(like.shape[0])
-    noise = (((rows + 1) * 40503 % 65521) ** 2 % 65521 / 65521 - 0.5).astype(np.finfo(like.dtype).dtype)
-    return noise if like.ndim == 1 else noise[:, None]
+    numbers = (((rows + 1) * 40503 % 65521) ** 2 % 65521 / 65521 - 0.5).astype(np.finfo(like.dtype).dtype)
+    return numbers if like.ndim == 1 else numbers[:, None]
 
 
 def generalized_minimal_residuals(run: Iteration, x: Any, r: Any, count: Any) -> list[Any]:
@@ -141,12 +138,12 @@ def generalized_minimal_residuals(run: Iteration, x: Any, r: Any, count: Any) ->
         # As sparse vectors, these make the basis grow in place, and keep the products off its empty rows.
         newest, filled = (keep(full(length, 1, r.dtype), chosen) for chosen in (rows == k, rows <= k))
         V, w = V + einsum(f"i,j{c}->ij{c}", newest, v), run.A(run.M(v))
-        h = einsum(f"i,ij{c},j{c}->i{c}", filled, _conj(V), w, format="dense")
+        h = einsum(f"i,ij{c},j{c}->i{c}", filled, conjugated(V), w, format="dense")
         w = w - einsum(f"i,ij{c},i{c}->j{c}", filled, V, h, format="dense")
         below, diagonal = sqrt(squared_norms(w)), sum(q * h, axis=0)
         pivot = sqrt(abs(diagonal) ** 2 + below**2)
         cosine, sine = _ratio(diagonal, pivot, is_active), _ratio(below, pivot, is_active)
-        row, column = _conj(cosine) * q + sine * beyond, _ratio(here - times(T, times(Q, h)), pivot, is_active)
+        row, column = conjugated(cosine) * q + sine * beyond, _ratio(here - times(T, times(Q, h)), pivot, is_active)
         y, q = y + column * row[0] * size, cosine * beyond - sine * q
         Q, T, is_active = Q + here[:, None] * row, T + column[:, None] * here, run.goes_on(abs(q[0] * size) ** 2, count)
         is_over = run.is_over(is_active, count + 1) | (k + 1 == length)

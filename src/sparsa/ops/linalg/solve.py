@@ -114,7 +114,8 @@ def solve(
     named = {"A": A, "b": b, "x0": x0, "maxiter": maxiter, "M": None if is_jacobi else M}
     named |= {"rtol": _tolerance(rtol, "rtol"), "atol": _tolerance(atol, "atol")}
     functions = {name: value for name in "AM" if callable(value := named[name])}
-    given = {name: own for name, own in named.items() if name not in functions and (own is not None or name in "Ab")}
+    left_out = {name for name, own in named.items() if own is None and name not in ("A", "b")}
+    given = {name: own for name, own in named.items() if name not in left_out and name not in functions}
     static = method, restart, is_jacobi, tuple(given), tuple(functions.items())
     if functions:  # which may capture other values at the next call
         return call(_solve, static, [*given.values()], [*given], Programs())
