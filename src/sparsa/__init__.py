@@ -39,8 +39,6 @@ from sparsa.ops.reductions import (
     argmax,
     argmin,
     count_nonzero,
-    cumsum,
-    log_softmax,
     logsumexp,
     max,
     mean,
@@ -50,13 +48,14 @@ from sparsa.ops.reductions import (
     nansum,
     norm,
     prod,
-    softmax,
     std,
     sum,
     var,
 )
+from sparsa.ops.running_sums import cumsum
 from sparsa.ops.sampling import on
 from sparsa.ops.semirings import Semiring
+from sparsa.ops.softmaxes import log_softmax, softmax
 from sparsa.ops.sorts import argsort, nonzero, sort, top_k, unique
 from sparsa.ops.structural import concatenate, reshape, stack, transpose, tril, triu
 from sparsa.ops.ufuncs import (

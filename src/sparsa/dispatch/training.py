@@ -8,7 +8,7 @@ from typing import Any
 from sparsa.array.dynamo import shielded
 from sparsa.backends.cpu.adaptive import AnyExecutable, executable_for
 from sparsa.backends.cpu.backend import CpuBackend
-from sparsa.compiler.graph.autodiff import backpropagate, depending_on
+from sparsa.compiler.graph.autodiff import active_operands, backpropagate
 from sparsa.compiler.graph.copying import with_own_sizes
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.graph.passes.batch_loops import hoist_batches
@@ -85,7 +85,7 @@ def plan_training(
     if any(len(own) != 1 for own in primals):  # a number has an operand for each dtype that it is used as
         return None
     inputs, results = [own[0] for own in primals], graph.outputs
-    reached, seeds = depending_on(graph.nodes, inputs), dict[Operand, Operand]()
+    reached, seeds = active_operands(graph.nodes, inputs), dict[Operand, Operand]()
     active = [number for number, output in enumerate(results) if output in reached]
     for number in active:
         seeds[results[number]] = array_operand(f"cotangent{number}", results[number].dtype, results[number].shape)
