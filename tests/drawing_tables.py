@@ -40,7 +40,8 @@ def check(seed, folder):
     rows, numeric, categorical = draw.randint(1, 60), draw.randint(0, 3), draw.randint(1, 3)
     columns = {"y": [float(draw.randint(-1, 2)) for _ in range(rows)], "w": [draw.random() for _ in range(rows)]}
     columns |= {f"n{k}": [draw.choice([None, draw.gauss(0, 1e3)]) for _ in range(rows)] for k in range(numeric)}
-    columns |= {f"c{k}": draw.choices(WORDS, k=rows) for k in range(categorical)}
+    words = draw.choice([WORDS, [word for word in WORDS if not set(word) & set(',;"\n')]])  # or none needs quotes
+    columns |= {f"c{k}": draw.choices(words, k=rows) for k in range(categorical)}
     names, path, has_header = draw.sample(list(columns), len(columns)), Path(folder) / "table", draw.random() < 0.7
     header, options = [draw.choice([str.upper, str.lower])(name) for name in names], {}
     if draw.random() < 0.2:

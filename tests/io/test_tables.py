@@ -1,3 +1,4 @@
+import itertools
 import re
 import sys
 import threading
@@ -49,6 +50,26 @@ def test_criteos_raw_layout():
     assert ids == [[bucket(cell, 999) for cell in row[14:]] for row in rows]
 
 
+def test_a_number_reads_the_same_beside_a_quote():
+    """Rows with no quote take a native pass, and others go to PyArrow."""
+
+    def outcome(cell, neighbour):
+        try:
+            return repr(read(f"1,{cell},{neighbour}\n", label=0, numeric=1, categorical=2, dtype="float64", missing=7))
+        except ValueError as error:
+            return str(error)
+
+    cells = ["".join(letters) for size in range(4) for letters in itertools.product("1.e-+", repeat=size)]
+    cells += ["nan", "-NAN", "+inf", "Infinity", "1E+3", "1.e2", "1e999", "5e-324", "0x1", " 1", "1 ", "9" * 30, "-0"]
+    for cell in cells:
+        assert outcome(cell, "a") == outcome(cell, '"a"'), cell
+
+
+def test_only_a_row_with_no_text_is_blank():
+    numeric = read("x,unread\nNA,\n,\n , \n,a\n", numeric="x", missing=7)[0]
+    assert numeric == [[7], [7]]
+
+
 def test_a_category_has_one_id_in_every_type():
     large = [2**64 - 1, 2**64 - 2, None]
     columns = {
@@ -68,6 +89,7 @@ def test_a_category_has_one_id_in_every_type():
     ("content", "options"),
     [
         ("y, x, c\n1, 0.5, é\n0, , b\n", {}),
+        ("y, x, c\n1, 0.5, é\n0, ?, b\n", {}),
         ("y;x;c\n1;0,5;é\n0;NA;b\n", {"decimal": ","}),
         ("Clicks, by day\n\ny,x,c\n1,0.5,é\n0,,b", {"skip_rows": 1}),
         ("y,x,c\r1,0.5,é\r0,,b\r".encode("cp1252"), {"encoding": "cp1252"}),
@@ -89,6 +111,8 @@ def test_other_ways_of_saving(content, options):
         ('y,x,c\n1,2,"a\nb"\n\n \n1,2\n', {}, "t, row 5: it has 2 cells, and the first row has 3: '1,2'"),
         ("y,x,c\n \n1,2,a\n\nyes,2,a\n", {}, "t, row 5: the label 'yes' in column 'y' is not a number"),
         ("y,x,c\n \n1,2,a\n\n,2,a\n", {}, "t, row 5: the label is missing"),
+        ("y,x,c\n1,2,a\nNA,NA,\n", {}, "t, row 3: the label is missing"),
+        ("y,x,c\n1,2,a,1\n2,a\n", {}, "t, row 2: it has 4 cells"),
         ("y;x;c\n1;2,5;a\n", {}, 'pass decimal=","'),
         ("y,x,c\n1,1e39,a\n", {}, "t, row 2: column 'x' is infinite, or too large for float32"),
         ("y,x,c,w\n1,1,a,-1\n", {"weight": "w"}, "t, row 2: the weight -1.0 is out of range"),

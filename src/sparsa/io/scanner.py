@@ -106,13 +106,14 @@ class Scanner:
             self.advance(1)
 
     def skip_line(self) -> None:
-        self.builder.assign(self.cursor, self._find(_is_newline) + 1)
+        self.builder.assign(self.cursor, self.find(_is_newline) + 1)
 
     def token_end(self) -> Expression:
         """Where the next space or control character is."""
-        return self._find(lambda letters: letters <= ord(" "))
+        return self.find(lambda letters: letters <= ord(" "))
 
-    def _find(self, test: Callable[[Expression], Expression]) -> Expression:
+    def find(self, test: Callable[[Expression], Expression]) -> Expression:
+        """Where the next byte is that passes the test, which a newline must."""
         builder = self.builder
         position = builder.variable(self.cursor, "position")
         with builder.repeat():

@@ -12,7 +12,9 @@ Column = int | str
 SAMPLED_ROWS = 1000
 # In a column of numbers, these stand for an empty cell.
 MISSING = "", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "NaN", "nan", "\\N", "?"
-_NUMBER = re.compile(r"[-+]?(?:[.,]?[0-9][0-9.,]*(?:e[-+]?[0-9]+)?|inf|infinity)", re.IGNORECASE)
+# Thousands may be grouped, so that such a column is refused and not hashed. A date or an IP address is no number.
+_GROUPED = r"[0-9]{1,3}(?:(?:,[0-9]{2,3})+(?:\.[0-9]*)?|(?:\.[0-9]{3})+(?:,[0-9]*)?)"
+_NUMBER = re.compile(rf"[-+]?(?:(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:e[-+]?[0-9]+)?|{_GROUPED}|inf|infinity)", re.I)
 _MOST_LISTED = 8
 
 

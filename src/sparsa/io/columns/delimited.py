@@ -1,4 +1,4 @@
-"""CSV and its kin. PyArrow parses each run of whole rows, so runs can go to several threads."""
+"""CSV and its kin. Each run of whole rows is parsed by itself, so runs can go to several threads."""
 
 import contextlib
 import csv
@@ -6,7 +6,7 @@ import functools
 import io
 import itertools
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Container, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +14,17 @@ import numpy as np
 
 from sparsa.compiler.formats.levels import Array
 from sparsa.errors import SparsaValueError
+from sparsa.io.columns.category_hash import category_ids
 from sparsa.io.columns.cell_values import Cells, Piece, arrow, cells_of
-from sparsa.io.columns.column_roles import MISSING, SAMPLED_ROWS, Choose, Roles, Top, described, is_number
+from sparsa.io.columns.column_roles import MISSING, SAMPLED_ROWS, Choose, Column, Roles, Top, described, is_number
+from sparsa.io.columns.plain_rows import read_plain_rows
 from sparsa.io.read_ahead import mapped
 from sparsa.io.text import counted, decoded, quoted, whole_lines
 
 BLOCK_BYTES = 1 << 20
 _LONGEST_CELL = 1 << 24  # a quote that stays open for longer is taken for a stray one
 _DELIMITERS = "\t;|,"  # of two that are as frequent, the comma is the likelier to be part of a cell
+_NULLS = [*MISSING, *(f" {cell}" for cell in MISSING)]  # Arrow strips the space after a delimiter only from numbers
 _BAD_NUMBER = re.compile(r"column #(\d+): Row #(\d+): .*? invalid value '(.*)'", re.DOTALL)
 
 
@@ -69,69 +72,95 @@ def _whole_rows(texts: Iterator[bytes], delimiter: str) -> Iterator[bytes]:
         yield held[: end + 1]
 
 
-def _parse(
-    text: bytes, top: Top, has_header: bool, roles: Roles, delimiter: str, decimal: str, dtype: np.dtype[Any]
-) -> tuple[Cells, Array, int]:
-    """The cells of the rows that are not blank, those rows' numbers, and how many rows there are in all."""
-    pa, pa_csv, width = arrow(), arrow("pyarrow.csv"), len(top.first_row)
-    if is_open := not text.endswith(b"\n"):
-        text = text[: text.rfind(b"\n") + 1] + b"\n"
-    skipped: list[int] = []
-    ragged: list[Any] = []
+@dataclass(frozen=True)
+class _Parser:
+    """Reads the runs of rows of one file. Its `roles` go by number."""
 
-    def meet_ragged(row: Any) -> str:
-        if row.text.replace(delimiter, "").strip():
-            ragged.append(row)
-            return "error"
-        skipped.append(row.number)
-        return "skip"
+    top: Top
+    has_header: bool
+    roles: Roles
+    delimiter: str
+    decimal: str
+    dtype: np.dtype[Any]
 
-    def numbered(rows: int) -> Array:
-        return np.delete(np.arange(1, rows + len(skipped) + 1), np.array(skipped, np.int64) - 1)
+    def __call__(self, text: bytes) -> tuple[Cells, Array, int]:
+        """The cells of the rows that are not blank, those rows' numbers, and how many rows there are in all."""
+        if not text.endswith(b"\n"):
+            columns, skipped = self._columns(text[: text.rfind(b"\n") + 1] + b"\n", self.roles.numbers)
+            raise _RowError(len(columns[0]) + len(skipped), "a quote opens a cell here, and none closes it")
+        cells, skipped = self._cells(text)
+        rows = len(cells)
+        row_numbers = np.delete(np.arange(rows + len(skipped)), np.array(skipped, np.int64) - 1) + 1
+        if len(blank := self._blank_rows(text, cells)):
+            kept = np.delete(np.arange(rows), blank)
+            cells, row_numbers = cells.take(kept), row_numbers[kept]
+        return cells, row_numbers, rows + len(skipped)
 
-    # Arrow's own thread may be the last to hold the text, and must not need an interpreter that is exiting.
-    buffer = pa.allocate_buffer(len(text))
-    memoryview(buffer).cast("B")[:] = text
-    types = {str(place): pa.float64() if place in roles.numbers else pa.large_binary() for place in range(width)}
-    try:
-        table = pa_csv.read_csv(
-            pa.BufferReader(buffer),
-            pa_csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=list(types)),
-            pa_csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=meet_ragged
-            ),
-            pa_csv.ConvertOptions(column_types=types, null_values=[*MISSING, " "], decimal_point=decimal),
-        ).combine_chunks()
-    except pa.ArrowInvalid as error:
-        if ragged:
-            found = f"it has {counted(ragged[0].actual_columns, 'cell')}, and the first row has {width}"
-            raise _RowError(ragged[0].number, f"{found}: {quoted(ragged[0].text)}") from None
+    def _cells(self, text: bytes) -> tuple[Cells, list[int]]:
+        roles, width = self.roles, len(self.top.first_row)
+        if self.decimal == "." and (plain := read_plain_rows(text, self.delimiter, width, roles)):
+            return cells_of(roles, plain[0].T, plain[1], self.dtype), []
+        columns, skipped = self._columns(text, set(roles.numbers))
+        numbers = [columns[int(place)].to_numpy(zero_copy_only=False) for place in roles.numbers]
+        ids = category_ids(len(columns[0]), [columns[int(place)] for place in roles.categorical], roles.buckets)
+        return cells_of(roles, numbers, ids, self.dtype), skipped
+
+    def _blank_rows(self, text: bytes, cells: Cells) -> Array:
+        """A row that gave nothing may yet hold `NA`, or something in another column. Only its text tells."""
+        rows: Array = np.arange(len(cells))
+        numeric, ids, labels, _ = cells.batch
+        if labels is not None:
+            rows = rows[np.isnan(labels)]
+        rows = rows[np.isnan(numeric[rows]).all(axis=1) & (ids[rows] < 0).all(axis=1)]
+        for column in self._columns(text, ())[0] if len(rows) else ():
+            rows = rows[np.array([not cell.strip() for cell in column.take(rows).to_pylist()], bool)]
+        return rows
+
+    def _columns(self, text: bytes, numeric: Container[Column]) -> tuple[list[Any], list[int]]:
+        """Arrow's arrays of floats or bytes, and the numbers of the rows that were skipped as blank but ragged."""
+        pa, pa_csv, width = arrow(), arrow("pyarrow.csv"), len(self.top.first_row)
+        skipped: list[int] = []
+        ragged: list[Any] = []
+
+        def meet_ragged(row: Any) -> str:
+            if row.text.replace(self.delimiter, "").strip():
+                ragged.append(row)
+                return "error"
+            skipped.append(row.number)
+            return "skip"
+
+        # Arrow's own thread may be the last to hold the text, and must not need an interpreter that is exiting.
+        buffer = pa.allocate_buffer(len(text))
+        memoryview(buffer).cast("B")[:] = text
+        types = {str(place): pa.float64() if place in numeric else pa.large_binary() for place in range(width)}
+        try:
+            table = pa_csv.read_csv(
+                pa.BufferReader(buffer),
+                pa_csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=list(types)),
+                pa_csv.ParseOptions(
+                    delimiter=self.delimiter,
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                    invalid_row_handler=meet_ragged,
+                ),
+                pa_csv.ConvertOptions(column_types=types, null_values=_NULLS, decimal_point=self.decimal),
+            )
+        except pa.ArrowInvalid as error:
+            if ragged:
+                found = f"it has {counted(ragged[0].actual_columns, 'cell')}, and the first row has {width}"
+                raise _RowError(ragged[0].number, f"{found}: {quoted(ragged[0].text)}") from None
+            raise self._bad_number(error) from None
+        return [own.chunk(0) if own.num_chunks == 1 else own.combine_chunks() for own in table.columns], skipped
+
+    def _bad_number(self, error: Exception) -> _RowError:
         if not (match := _BAD_NUMBER.search(str(error))):
-            raise _RowError(1, f"a row from here on cannot be parsed ({error})") from None
+            return _RowError(1, f"a row from here on cannot be parsed ({error})")
         place, row, cell = int(match[1]), int(match[2]), match[3]
-        role = "the label" if place == roles.label else "the weight" if place == roles.weight else "the value"
-        cause = f"{role} {quoted(cell)} in {described(top, has_header, place)} is not a number"
-        other = "," if decimal == "." else "."
-        advice = f'; if {other!r} is its decimal mark, pass decimal="{other}"' * (is_number(cell) and other in cell)
-        raise _RowError(row, cause + advice) from None
-    rows = table.num_rows
-    if is_open:
-        raise _RowError(rows + len(skipped), "a quote opens a cell here, and none closes it")
-    columns = [column.chunk(0) for column in table.columns] if rows else []
-
-    @functools.cache
-    def numbers(place: Any) -> Any:
-        return columns[place].to_numpy(zero_copy_only=False) if rows else np.zeros(0)
-
-    cells = cells_of(rows, roles, numbers, lambda place: columns[int(place)], dtype)
-    blank = np.arange(rows)
-    for place in [*map(int, roles.numbers), *(place for place in range(width) if place not in roles.numbers)]:
-        if len(blank) and place in roles.numbers:
-            blank = blank[np.isnan(numbers(place)[blank])]
-        elif len(blank):
-            blank = blank[np.array([not cell.strip() for cell in columns[place].take(blank).to_pylist()])]
-    kept = np.delete(np.arange(rows), blank)
-    return cells.take(kept) if len(blank) else cells, numbered(rows)[kept], rows + len(skipped)
+        role = {self.roles.label: "the label", self.roles.weight: "the weight"}.get(place, "the value")
+        cause = f"{role} {quoted(cell)} in {described(self.top, self.has_header, place)} is not a number"
+        if is_number(cell) and self.decimal not in cell and (other := "," if self.decimal == "." else ".") in cell:
+            cause += f'; if {other!r} is its decimal mark, pass decimal="{other}"'
+        return _RowError(row, cause)
 
 
 def _delimiter(text: str) -> str:
@@ -166,10 +195,7 @@ def read_delimited(
         roles, has_header = choose(top).placed(top)
         done += has_header
         texts = itertools.chain(filter(None, ["".join(lines[header_lines * has_header :]).encode()]), texts)
-
-        def parse(text: bytes) -> tuple[Cells, Array, int]:
-            return _parse(text, top, has_header, roles, delimiter, dialect.decimal, dtype)
-
+        parse = _Parser(top, has_header, roles, delimiter, dialect.decimal, dtype)
         with contextlib.closing(mapped(parse, _whole_rows(texts, delimiter), threads)) as parsed:
             for cells, numbers, rows in parsed:
                 yield Piece(name, cells, numbers + done)

@@ -1,12 +1,12 @@
 """Parquet files, a few thousand rows at a time."""
 
-import functools
 from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 
 from sparsa.errors import SparsaError, SparsaValueError
+from sparsa.io.columns.category_hash import category_ids
 from sparsa.io.columns.cell_values import Piece, arrow, cells_of
 from sparsa.io.columns.column_roles import MISSING, SAMPLED_ROWS, Choose, Column, Top, described
 from sparsa.io.text import quoted
@@ -72,8 +72,9 @@ def read_parquet(name: str, choose: Choose, dtype: np.dtype[Any]) -> Generator[P
             if twice := [own for own in wanted if names.count(own) > 1]:
                 raise SparsaValueError(f"{name}: several of its columns are called {twice[0]!r}")
             for batch in file.iter_batches(BLOCK_ROWS, columns=wanted, use_threads=False):
-                numbers, texts = (functools.partial(converted, convert, batch) for convert in (_numbers, _texts))
-                cells = cells_of(batch.num_rows, roles, numbers, texts, dtype)
+                numbers = [converted(_numbers, batch, place) for place in roles.numbers]
+                texts = [converted(_texts, batch, place) for place in roles.categorical]
+                cells = cells_of(roles, numbers, category_ids(batch.num_rows, texts, roles.buckets), dtype)
                 yield Piece(name, cells, np.arange(done, done + batch.num_rows) + 1)
                 done += batch.num_rows
     except (pa.ArrowException, OSError) as error:
