@@ -19,6 +19,10 @@ RUNS = {
         "vowpalwabbit -d {}.vw -b 20 --loss_function logistic -f vw.model --quiet",
         "vowpalwabbit -d test.vw -t -i vw.model --loss_function logistic",
     ),
+    "the same, hashed": (  # as a table's cells are, and into as many features
+        "vowpalwabbit -d {}.vw -b 22 --hash all --loss_function logistic -f hashed.model --quiet",
+        "vowpalwabbit -d test.vw -t -i hashed.model --hash all --loss_function logistic",
+    ),
     "Sparsa, LIBSVM": (TRAIN + " {}.svm -o svm.model", "sparsa predict svm.model test.svm -o /dev/null"),
     "Sparsa, TSV": (
         TRAIN + f" {{}}.tsv --label 0 --categorical 1-{FEATURES} -o tsv.model",
@@ -48,6 +52,10 @@ def write_files():
 
 def run(command):
     """Its seconds, its peak megabytes and its output."""
+    for name in filter(os.path.isfile, command.split()):  # so that no run waits for the disk
+        with open(name, "rb") as file:
+            while file.read(1 << 20):
+                pass
     start = time.perf_counter()
     child = subprocess.Popen([sys.executable, "-m", *command.split()], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     output = child.stdout.read().decode()
@@ -71,7 +79,7 @@ def main(folder, rounds=3):
         seconds, megabytes, _ = zip(*own)
         loss = float(re.findall(r"(?:average loss =|: loss) ([\d.]+)", run(test)[2])[-1])
         times = f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
-        print(f"{name:<16}{times}, {max(megabytes):.0f} MB, test loss {loss:.4f}")
+        print(f"{name:<18}{times}, {max(megabytes):.0f} MB, test loss {loss:.4f}")
 
 
 if __name__ == "__main__":

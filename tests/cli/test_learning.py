@@ -190,6 +190,16 @@ def test_a_lead_that_misleads_gives_the_model_of_no_overlap(out, rest, cause, te
     assert out("predict", "model.sparsa", "rest") == out("predict", "whole", "rest")
 
 
+@pytest.mark.parametrize(("drifts", "lone"), [(False, 1200), (True, 0)])
+def test_a_column_that_drifts_restarts_the_run_and_a_lone_outlier_does_not(run, out, monkeypatch, drifts, lone):
+    monkeypatch.setattr(running, "_LEAD_CHUNKS", 1)
+    rng, rows = np.random.default_rng(0), 20_480
+    x = np.arange(rows) if drifts else rng.normal(size=rows).round(2)
+    x[-1] += lone
+    save("long.csv", {"y": rng.integers(2, size=rows), "x": x})
+    assert ("much greater values" in out("train", "long.csv", "--epochs", 1, "--holdout", 0)) == drifts
+
+
 @pytest.mark.parametrize(
     ("content", "arguments", "cause"),
     [
@@ -216,6 +226,13 @@ def test_a_lead_that_misleads_gives_the_model_of_no_overlap(out, rest, cause, te
 def test_refusals(failure, content, arguments, cause):
     Path("bad.csv").write_text(content)
     assert cause in failure("train", "bad.csv", *arguments.split())
+
+
+def test_dates_and_addresses_are_categories_and_grouped_digits_are_refused(out, failure):
+    save("t.csv", {"y": [0, 1], "day": ["02.01.2024", "13.01.2024"], "ip": ["10.0.0.1", "192.168.7.20"], "x": [1, 0.5]})
+    assert "numeric: x; categorical: day, ip" in out("train", "t.csv", "--epochs", 1)
+    Path("t.csv").write_text('y,x\n0,"1,234.5"\n1,"2,000,000"\n')
+    assert failure("train", "t.csv").endswith("the value '1,234.5' in column 'x' is not a number\n")
 
 
 def test_libsvm_text_is_read_under_a_tables_name(out, failure):

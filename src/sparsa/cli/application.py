@@ -1,6 +1,7 @@
 """The commands' arguments, and how the program ends. Each command's work is imported only when it runs."""
 
 import dataclasses
+import gc
 import io
 import os
 import sys
@@ -349,4 +350,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs the `sparsa` command and exits: with 0, with 1 after an error, or with 2 after a mistake in usage."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if arguments is None:  # the process is the command's own
+        gc.freeze()  # so that no collection, not even the one at exit, walks through all that was imported
     sys.exit(_run(arguments))

@@ -147,8 +147,9 @@ def _deferred_signals() -> Iterator[list[int]]:
         restore()
 
 
-def _fit(model: Model, position: Position, feed: run.Feed, test: Examples, output: str, save_every: float) -> None:
-    training = feed.training
+def _fit(model: Model, position: Position, feed: run.Feed, test: Examples, output: str, save_every: float) -> str:
+    """Returns how well the last epoch predicted the test rows, if there was one and there are any."""
+    training, quality = feed.training, ""
     with _deferred_signals() as signals:
         while not position.is_finished and not signals:
             start = saved_at = time.monotonic()
@@ -164,13 +165,15 @@ def _fit(model: Model, position: Position, feed: run.Feed, test: Examples, outpu
             if not position.is_streaming and position.batch * model.settings.batch_size >= training.rows:
                 loss = run.close_epoch(position, training.rows)
                 line = f"{label}: loss {loss:{'.5g' if model.settings.loss == Loss.SQUARED else '.4f'}}"
-                line += f"; test {model.quality(test.chunks())}" if test.rows else ""
+                if test.rows:
+                    line += f"; test {(quality := model.quality(test.chunks()))}"
                 print(f"{line}; {time.monotonic() - start:.1f} s", flush=True)
             save_model(output, model, position)
     if not position.is_finished:
         where = f"step {position.batch:,} of epoch {position.epoch + 1}"
         print(f"Stopped after {where}, and wrote {printable(output)}; continue with --resume", file=sys.stderr)
         raise typer.Exit(128 + signals[0])
+    return quality
 
 
 def _describe_columns(layout: Layout) -> str:
@@ -288,9 +291,10 @@ class _Job:
             training.keeps = self.epochs > 1 or not position.is_streaming
             _introduce(model, training, position)
             has_work = not position.is_finished
-            _fit(model, position, feed, test, self.output, self.save_every)
+            test_quality = _fit(model, position, feed, test, self.output, self.save_every)
             if has_work:
                 print(f"Wrote {printable(self.output)}", flush=True)
-            for label, examples in ("train", training), ("test", test):
-                if examples.rows and examples.keeps:
-                    print(f"{label}: {model.quality(examples.chunks())}", flush=True)
+            if training.keeps:
+                print(f"train: {model.quality(training.chunks())}", flush=True)
+            if test.rows:
+                print(f"test: {test_quality or model.quality(test.chunks())}", flush=True)

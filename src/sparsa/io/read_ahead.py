@@ -18,6 +18,7 @@ THREAD_NAME = "sparsa-prefetch"
 _GROUPS_AHEAD = 3
 _GROUP_BYTES = 1 << 20  # items go over in groups, since waking a thread costs as much as a small training step
 _GROUP_ITEMS = 64
+_MOST_THREADS = 6  # about as many as the one thread that reads the file can feed
 _SECONDS_TO_STOP = 5.0  # only a thread that waits on a silent pipe takes longer; it ends when the pipe does
 
 
@@ -104,6 +105,7 @@ def mapped(function: Callable[[Item], Result], items: Iterator[Item], threads: i
         return
     from concurrent.futures import ThreadPoolExecutor
 
+    threads = min(threads, _MOST_THREADS)
     with ThreadPoolExecutor(threads, THREAD_NAME) as pool:
         pending = collections.deque([pool.submit(function, following)])
         for item in items:

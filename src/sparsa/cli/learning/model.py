@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import sparsa as sa
+from sparsa.cli.learning.examples import in_chunks
 from sparsa.cli.learning.model_settings import Kind, Rule, Settings
 from sparsa.cli.learning.objectives import Objective
 from sparsa.cli.learning.scaling import Scaling
@@ -79,6 +80,6 @@ class Model:
 
     def quality(self, chunks: Iterable[Rows]) -> str:
         tally = self.objective.tally()
-        for rows in chunks:
+        for rows in in_chunks(chunks):
             tally.add(self.scores(rows), self.objective.targets(rows.labels), rows.weights)
         return str(tally.quality())

@@ -154,7 +154,7 @@ class Census:
             row = int(is_finite.argmin())
             cause = "missing" if np.isnan(labels[row]) else "infinite"
             raise SparsaValueError(f"{block.place_of_row(row)}: the label is {cause}")
-        if self._loss == Loss.SQUARED or self.seen.issuperset(labels.tolist()):
+        if self._loss == Loss.SQUARED or np.isin(labels, [*self.seen]).all():
             return
         for row in np.sort(np.unique(labels, return_index=True)[1]).tolist():
             if self._loss == Loss.SOFTMAX or len(self.seen) < 3 or labels[row] == self._positive:

@@ -14,8 +14,8 @@ from sparsa.cli.learning.examples import Examples, in_chunks
 from sparsa.cli.learning.model import Model
 from sparsa.cli.learning.model_file import Position
 from sparsa.cli.learning.model_settings import Rule, Settings
-from sparsa.cli.learning.objectives import Census, Objective
-from sparsa.cli.learning.scaling import Scaling
+from sparsa.cli.learning.objectives import Census, Objective, Quantity
+from sparsa.cli.learning.scaling import Drift, Scaling
 from sparsa.cli.learning.source import Source
 from sparsa.compiler.formats.levels import Array
 from sparsa.errors import SparsaMemoryError, SparsaValueError
@@ -77,8 +77,9 @@ class Feed:
     def read(self, advance: Advance, chunks: int | None = None) -> bool:
         """Reads so many chunks, or all. Returns whether there were that many."""
         count = 0
-        for count, chunk in enumerate(itertools.islice(self._chunks, chunks), 1):  # noqa: B007
+        for chunk in itertools.islice(self._chunks, chunks):
             advance(len(chunk))
+            count += 1
         return count == chunks
 
     def read_lead(self, advance: Advance) -> bool:
@@ -97,14 +98,18 @@ class Feed:
 
     def _vetted(self, model: Model) -> Generator[Rows, None, None]:
         """The scaled chunks, as long as they suit the model that was made for the lead."""
-        classes, labels = len(self.census.seen), []
+        classes, labels, drift = len(self.census.seen), [], Drift(model.scaling, model.layout)
         for chunk in itertools.chain(self.training.chunks(), self._chunks):
-            if len(self.census.seen) != classes or self.training.columns > model.scaling.columns:
-                raise MisledError("a new class" if len(self.census.seen) != classes else "much greater ids")
+            if len(self.census.seen) != classes:
+                raise MisledError("a new class")
+            if self.training.columns > model.scaling.columns:
+                raise MisledError("much greater ids")
             scaled = model.scaling.apply(chunk)
-            greatest = abs(model.objective.targets(chunk.labels)).max(initial=0)
-            if (model.settings.scale and model.scaling.is_outgrown(scaled)) or greatest > _GREATEST_TARGET:
+            if model.settings.scale and drift.is_too_far(scaled):
                 raise MisledError("much greater values")
+            if isinstance(model.objective, Quantity):
+                if abs(model.objective.targets(chunk.labels)).max(initial=0) > _GREATEST_TARGET:
+                    raise MisledError("much greater labels")
             labels.append(chunk.labels)
             if len(labels) == _LEAD_CHUNKS:
                 if not _is_mixed(np.concatenate(labels)):

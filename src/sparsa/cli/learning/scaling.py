@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+import sparsa as sa
 from sparsa.cli.learning.examples import Examples
 from sparsa.cli.learning.table_features import Layout
 from sparsa.compiler.formats.levels import Array
@@ -13,8 +15,14 @@ from sparsa.io.row_buffers import Rows
 
 _SAMPLED_CHUNKS = 256
 _LARGEST_TABLE = 1 << 24  # past this id, divisors are searched for
-# How far past the rows that it was fitted to a value may lie: in their greatest sizes, or in standard deviations.
-_GREATEST_SIZE, _GREATEST_DEVIATION = 16, 1000
+_GREATEST_SIZE = 16  # times the greatest in the rows that a scale was fitted to
+_GREATEST_SPREAD = 10  # times a numeric column's standard deviation in those rows
+
+
+@sa.jit
+def _standardized(values: Any, centres: Any, factors: Any) -> Any:
+    scaled = (values - centres) * factors
+    return sa.where(sa.isnan(scaled), 0, scaled)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,11 +70,6 @@ class Scaling:
             centres[:numeric], divisors[:numeric] = found
         return Scaling(layout.columns, np.arange(0), divisors, 1 / math.sqrt(width) if scales else 1.0, centres)
 
-    def is_outgrown(self, scaled: Rows) -> bool:
-        assert scaled.values is not None
-        greatest = max(scaled.values.max(initial=0), -scaled.values.min(initial=0))
-        return bool(greatest > self.gain * (_GREATEST_SIZE if self.centres is None else _GREATEST_DEVIATION))
-
     @cached_property
     def _table(self) -> Array:
         table = np.ones(int(self.ids[-1]) + 2, np.float32)
@@ -83,10 +86,8 @@ class Scaling:
         offsets, ids, values = rows.offsets, rows.ids, rows.values
         assert values is not None
         if self.centres is not None:
-            with np.errstate(over="ignore", invalid="ignore"):
-                values = values.reshape(-1, len(self.centres)) - self.centres
-                values *= np.float32(self.gain) / self.divisors
-            np.putmask(values, np.isnan(values), 0)
+            table = values.reshape(-1, len(self.centres))
+            values = np.asarray(_standardized(table, self.centres, np.float32(self.gain) / self.divisors))
             return replace(rows, values=values.reshape(-1))
         if int(ids.max(initial=-1)) >= self.columns:
             is_known = ids < self.columns
@@ -95,6 +96,24 @@ class Scaling:
             values = values / self._divisors_of(ids)
         with np.errstate(over="ignore"):
             return Rows(offsets, ids, values * np.float32(self.gain), rows.labels)
+
+
+class Drift:
+    """Watches for values that have outgrown a scaling which was fitted to the first rows."""
+
+    def __init__(self, scaling: Scaling, layout: Layout | None) -> None:
+        self._gain, self._layout = scaling.gain, layout
+        self._rows, self._squares = 0, np.zeros(())
+
+    def is_too_far(self, scaled: Rows) -> bool:
+        """Takes in the next rows. A table goes by all its rows so far, since a lone outlier would be one again."""
+        assert scaled.values is not None
+        if self._layout is None:
+            return bool(max(scaled.values.max(initial=0), -scaled.values.min(initial=0)) > self._gain * _GREATEST_SIZE)
+        numeric = scaled.values.reshape(-1, self._layout.features)[:, : len(self._layout.roles.numeric)]
+        self._rows += len(scaled)
+        self._squares = self._squares + np.einsum("ij,ij->j", numeric, numeric)
+        return bool(self._squares.max(initial=0) > self._rows * (self._gain * _GREATEST_SPREAD) ** 2)
 
 
 def _greatest(found: list[tuple[Array, Array]]) -> tuple[Array, Array]:

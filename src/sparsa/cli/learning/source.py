@@ -20,7 +20,6 @@ from sparsa.io.streams import open_unpacked, split_name, stored_size
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # it decides a model's columns, so model files depend on it
 _TABLE_EXTENSIONS = ".csv", ".tsv", ".parquet", ".pq"
 _LIBSVM_LINE = re.compile(rb"^[-+.0-9]+([ \t]+(qid|[0-9]+):[-+.:0-9eE]+)+[ \t\r]*$", re.MULTILINE)
-_MOST_THREADS = 6  # about as many as the one thread that reads the file can feed
 
 
 def is_table(name: str) -> bool:
@@ -44,7 +43,7 @@ class Source:
 
     @property
     def _threads(self) -> int:
-        return max(1, min(thread_count() - self.spared_threads, _MOST_THREADS))
+        return max(1, thread_count() - self.spared_threads)
 
     def read(
         self, names: Iterable[str], inspect: Callable[[Block], object], labels: bool = True, weights: bool = False

@@ -26,7 +26,6 @@ from sparsa.io.streams import open_unpacked
 from sparsa.io.text import counted, decoded, place, whole_lines
 
 BLOCK_BYTES = 1 << 19
-_MOST_THREADS = 6  # about as many as the one thread that reads the file can feed
 _EXACT_IN_FLOAT = 2**53
 # A label and a bare id, on a line whose other features have values.
 _TABBED_LABELS = re.compile(rb"^[ \t]*[^\s:,#]+\t+[0-9]+[ \t][^\n#:]*:", re.MULTILINE)
@@ -148,7 +147,7 @@ def read_blocks(name: str, request: Request, threads: int = 1) -> Generator[Bloc
     with naming_memory_errors(name), open_unpacked(name) as stream:
         texts = whole_lines(name, decoded(stream, BLOCK_BYTES), PADDING)
         header, texts = split_header(name, texts, request.header, request.bare_ids)
-        with contextlib.closing(mapped(parse, _numbered(texts), min(threads, _MOST_THREADS))) as blocks:
+        with contextlib.closing(mapped(parse, _numbered(texts), threads)) as blocks:
             for block in blocks:
                 rows += len(block.rows)
                 if header is not None and rows > header.rows:

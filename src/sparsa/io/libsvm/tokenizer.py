@@ -93,6 +93,10 @@ def _read_feature(scanner: Scanner, bare: Symbol) -> tuple[Expression, Expressio
             scanner.fail_if(not_equal(field, NO_FIELD))
             builder.assign(bare, bare + 1)
             builder.leave()
+        with builder.when(scanner.at_word(b"1 ")):  # the value of nearly every feature in a file of categories
+            builder.assign(value, 1.0)
+            scanner.advance(1)
+            builder.leave()
         start = builder.let(scanner.cursor)
         builder.assign(value, scanner.real_number())
         builder.leave(~scanner.at(":") | not_equal(field, NO_FIELD) | scanner.failed)
@@ -139,7 +143,6 @@ def _tokenize(
                     builder.assign(totals[_ENTRIES], totals[_ENTRIES] + 1)
                     builder.assign(totals[_UNORDERED], totals[_UNORDERED] | as_index(id <= previous))
                     builder.assign(previous, id)
-                scanner.advance(as_index(scanner.at(" ")))
                 scanner.skip_blanks()
             row = {_START: line_start, _QUERY: query, _LABEL_END: totals[_LABELS], _ENTRY_END: totals[_ENTRIES]}
             for word, content in row.items():
