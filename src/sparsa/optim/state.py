@@ -219,8 +219,8 @@ class State:
             found = [_rows_with_bits(array, pages, start, stop) for array, pages in sources if array.size]
             if isinstance(block := next((rows for rows in found if isinstance(rows, slice)), None), slice):
                 yield block
-            elif len(rows := np.sort(np.concatenate([np.zeros(0, np.int64), *found]))):
-                yield rows[np.diff(rows, prepend=-1) > 0]  # `np.unique` hashes, which takes ten times as long
+            elif len(rows := _union(found)):
+                yield rows
 
     def take_over(self, old: State, mender: Mender, counts_from_state: bool) -> None:
         """Carries on from the state of another rule, with the pieces that they have in common."""
@@ -235,6 +235,14 @@ class State:
             self.mend(rows, mender)
 
 
+def _union(found: list[Array]) -> Array:
+    """Of rising rows, which mostly are the same in the weights and in the state."""
+    if found and all(np.array_equal(found[0], rows) for rows in found[1:]):
+        return found[0]
+    rows = np.sort(np.concatenate([np.zeros(0, np.int64), *found]))
+    return rows[np.diff(rows, prepend=-1) > 0]  # `np.unique` hashes, which takes ten times as long
+
+
 def _rows_with_bits(array: Array, pages: Pages | None, start: int, stop: int) -> Any:
     rows = pages.touched_rows(start, stop) if pages else None
     block = np.ascontiguousarray(array[start:stop] if rows is None else array[rows])
@@ -242,6 +250,8 @@ def _rows_with_bits(array: Array, pages: Pages | None, start: int, stop: int) ->
     width = math.prod(array.shape[1:])
     if 2 * len(elements) > (stop - start) * width:
         return slice(start, stop)
-    places = elements // width
-    places = places[np.diff(places, prepend=-1) > 0]
+    places = elements
+    if width > 1:
+        places = places // width
+        places = places[np.diff(places, prepend=-1) > 0]
     return places + start if rows is None else rows[places]
