@@ -219,6 +219,14 @@ def test_on_pytorchs_tensors(through):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x)[0] for y in (loaded(x), x @ weight)))
 
 
+def test_a_number_from_pytorch_keeps_its_gradient(through):
+    torch = pytest.importorskip("torch")
+    loaded, scale = through(lambda x, scale: x * scale, np.ones(3), 2.0), torch.tensor(3.0, requires_grad=True)
+    loaded(torch.arange(3.0).double(), scale).sum().backward()
+    assert scale.grad == 3
+    assert_same(loaded(np.ones(2), scale.detach()).numpy(), [3.0, 3.0] * np.ones(2))
+
+
 def test_arguments_that_do_not_fit(through, rng):
     (x,) = rows(rng, 4)
     loaded = through(lambda x, more, mode: (x + more["y"]) @ W.T * more["k"], x, {"y": x, "k": 2}, "fast")

@@ -14,6 +14,7 @@ from sparsa.array.parameter_base import ParameterBase
 from sparsa.array.tensor import Tensor
 from sparsa.compiler.formats.format import AnyFormat, as_format, is_dense
 from sparsa.compiler.notation.expressions import DType
+from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.exporting import schema
 from sparsa.exporting.schema import LARGEST_SIZE, count, require, typed
@@ -73,6 +74,9 @@ class Input(NamedTuple):
             return value
         if interop.is_scipy(value) or interop.is_sparse_torch(value):
             value = asarray(value, copy=False)
+        if interop.is_torch(value) and not (value.ndim or self.shape) and self.fixed is None and is_inexact(self.dtype):
+            self.require_number(interop.numpy_dtype(value.dtype))
+            return value  # as it is, for autograd
         if interop.is_torch(value) and value.ndim:
             dtype = np.dtype(interop.numpy_dtype(value.dtype))
         else:
