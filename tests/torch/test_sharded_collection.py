@@ -26,6 +26,7 @@ def test_four_ranks_end_with_the_weights_of_one(tmp_path, monkeypatch, subtests)
     auc = importlib.import_module("dlrm").main(four_ranks.DLRM)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     settings = {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": str(Path(sa.__file__).parents[1]), "OMP_NUM_THREADS": "1"}
+    settings["SPARSA_NUM_THREADS"] = "1"
     subprocess.run([sys.executable, four_ranks.__file__, tmp_path], env=os.environ | settings, check=True, timeout=600)
     ranks = [torch.load(tmp_path / f"found{rank}.pt") for rank in range(4)]
     first = ranks[0]

@@ -232,8 +232,8 @@ class EmbeddingBagCollection(nn.Module):
         """Each stack's bags, and the number of examples."""
         if not all(map(is_supported, self._weights)):
             raise SparsaTypeError("a collection holds real floats on the CPU; load its state_dict into separate bags")
-        batch, examples = checked_batch(self._tables, *arguments)
-        return [stack.bags(batch, examples) for stack in self._stacks], examples
+        batch = checked_batch(self._tables, *arguments)
+        return [stack.bags(batch) for stack in self._stacks], batch.examples
 
     def _pool(self, arguments: Sequence[Any]) -> tuple[list[torch.Tensor], int]:
         if self._optimizer is not None and torch.is_grad_enabled() and (self._is_replicated or self._is_under_ddp()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import torch
 import sparsa as sa
 from sparsa.array.interop import from_dense_torch, to_dense_torch
 from sparsa.compiler.graph.places import position_count
-from sparsa.compiler.notation.expressions import INDEX_DTYPE, Expression, Index, Number, apply, cast, indices_for
+from sparsa.compiler.notation.expressions import INDEX_DTYPE, Extent, Index, Number, apply, cast
 from sparsa.compiler.notation.presence import masked
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaError, SparsaIndexError, SparsaTypeError, SparsaValueError
@@ -36,15 +37,23 @@ class Table(NamedTuple):
 
 
 class Bags(NamedTuple):
-    """As `sa.embedding_bag` takes them; or without offsets, ids of shape examples x tables x length."""
+    """As `sa.embedding_bag` takes them, with one vector of ids."""
 
     ids: torch.Tensor
-    offsets: torch.Tensor | None
+    offsets: torch.Tensor
     weights: torch.Tensor | None
 
 
-def checked_batch(tables: Sequence[Table], input: Any, offsets: Any, weights: Any) -> tuple[Bags, int]:
-    """The arguments of a collection, and the number of examples. With offsets, the bags come table by table."""
+class Batch(NamedTuple):
+    """Bags for all the tables. Example `e` has bag number `e * strides[0] + t * strides[1]` in table `t`."""
+
+    bags: Bags
+    examples: int
+    strides: tuple[int, int]
+
+
+def checked_batch(tables: Sequence[Table], input: Any, offsets: Any, weights: Any) -> Batch:
+    """From the arguments of a collection."""
     if isinstance(input, list | tuple | Mapping):
         input, offsets, weights = _joined(tables, input, offsets, weights)
     ids, count = checked_ids(input), len(tables)
@@ -58,14 +67,16 @@ def checked_batch(tables: Sequence[Table], input: Any, offsets: Any, weights: An
                 f"without offsets, the ids must have shape (examples, {count}) or (examples, {count}, ids in a bag) "
                 f"for {count} tables, and have {tuple(ids.shape)}"
             )
-        return Bags(ids if ids.ndim == 3 else ids[:, :, None], None, weights), len(ids)
+        offsets = torch.arange(len(ids) * count + 1) * math.prod(ids.shape[2:])
+        return Batch(Bags(ids.reshape(-1), offsets, weights), len(ids), (count, 1))
     offsets = checked_ids(offsets, "offsets")
     if ids.ndim != 1 or offsets.ndim != 1 or not len(offsets) or (len(offsets) - 1) % count:
         raise SparsaValueError(
             f"for {count} tables, the ids must be 1-D and there must be {count} * examples + 1 offsets; "
             f"their shapes are {tuple(ids.shape)} and {tuple(offsets.shape)}"
         )
-    return Bags(ids, _checked_offsets(offsets, len(ids)), weights), (len(offsets) - 1) // count
+    examples = (len(offsets) - 1) // count
+    return Batch(Bags(ids, _checked_offsets(offsets, len(ids)), weights), examples, (1, examples))
 
 
 def _checked_weights(weights: Any, ids: torch.Tensor) -> torch.Tensor:
@@ -75,7 +86,7 @@ def _checked_weights(weights: Any, ids: torch.Tensor) -> torch.Tensor:
         )
     if weights.shape != ids.shape:
         raise SparsaValueError(f"per_sample_weights has shape {tuple(weights.shape)}, and the ids {tuple(ids.shape)}")
-    return weights
+    return weights.reshape(-1)
 
 
 def _checked_offsets(offsets: torch.Tensor, count: int) -> torch.Tensor:
@@ -113,7 +124,6 @@ def _joined(tables: Sequence[Table], input: Any, offsets: Any, weights: Any) -> 
             parts.append(part := _flat(table, *arguments))
         except SparsaError as error:
             raise type(error)(f"table {table.name!r}: {error}") from None
-        assert part.offsets is not None
         starts.append(part.offsets[:-1] + count)
         count += len(part.ids)
         if len(starts[-1]) != len(starts[0]):
@@ -131,7 +141,7 @@ def _flat(table: Table, input: Any, offsets: Any, weights: Any) -> Bags:
     if input is None:
         raise SparsaValueError("it was given no ids")
     ids, offsets, weights = checked_bags(input, offsets, weights, table.rows, table.mode, table.has_last_offset)
-    weights = None if weights is None else _checked_weights(weights, ids).reshape(-1)
+    weights = None if weights is None else _checked_weights(weights, ids)
     if offsets is None:
         return Bags(ids.reshape(-1).long(), torch.arange(len(ids) + 1) * ids.shape[1], weights)
     if not len(offsets):
@@ -152,66 +162,34 @@ class Stack:
         self._limits = self.starts, rows, *map(np.array, zip(*paddings))
         self._dtype = np.dtype(np.int32 if self.rows < 2**31 else np.int64)
 
-    def bags(self, batch: Bags, examples: int) -> Bags:
+    def bags(self, batch: Batch) -> Bags:
         """Its bags, example by example, so that their sums lie as the collection's result does."""
-        ids, weights, static = from_dense_torch(batch.ids), batch.weights, (self._dtype, self.padding is not None)
-        if batch.offsets is None:
-            shape, offsets = (examples * len(self.numbers), ids.shape[2]), None
-            stacked = call(_stack_fixed, static, (ids, self.numbers, *self._limits)).reshape(shape)
-            weights = None if weights is None else weights[:, self.numbers].reshape(shape)
-        else:
-            offsets, moves = _by_example(from_dense_torch(batch.offsets), self.numbers, examples)
-            arguments = ids, offsets, moves, int(offsets[-1]), *self._limits
-            stacked, *places = call(_stack_jagged, (*static, weights is not None), arguments)
-            weights = None if weights is None else weights[to_dense_torch(places[0])]
+        ids, offsets, weights = batch.bags
+        own, moves = _by_example(offsets.numpy(), self.numbers, batch.examples, *batch.strides)
+        static = self._dtype, self.padding is not None, weights is not None
+        stacked, *places = call(_stacked, static, (from_dense_torch(ids), own, moves, int(own[-1]), *self._limits))
         if stacked.size and stacked.min() == _OUT_OF_RANGE:
-            raise self._bad_id(batch, examples)
-        return Bags(to_dense_torch(stacked), None if offsets is None else to_dense_torch(offsets), weights)
-
-    def _bad_id(self, batch: Bags, examples: int) -> SparsaError:
-        ids, offsets = map(from_dense_torch, batch[:2])
-        for table, number in zip(self.tables, self.numbers):
-            cuts = None if offsets is None else offsets[number * examples : (number + 1) * examples + 1]
-            own = ids[:, number] if cuts is None else ids[cuts[0] : cuts[-1]]
-            if len(bad := np.argwhere(((own < 0) | (own >= table.rows)) & (own != table.padding))):
-                example = bad[0, 0] if cuts is None else cuts.searchsorted(cuts[0] + bad[0, 0], "right") - 1
-                return SparsaIndexError(
-                    f"id {own[tuple(bad[0])]} in example {example} is out of range "
-                    f"for table {table.name!r}, which has {table.rows} rows"
-                )
-        return SparsaValueError("the ids were changed while they were being read")
-
-
-def _stacked(id: Expression, member: Expression, limits: Sequence[Tracer], dtype: Any, is_padded: bool) -> Expression:
-    """The stack's row for an id of its table number `member`."""
-    start, rows, padding, has_padding = (limit.at([member]).expression for limit in limits)
-    id = cast(id, INDEX_DTYPE)
-    is_inside = apply("logical_and", apply("greater_equal", id, Number(INDEX_DTYPE, 0)), apply("less", id, rows))
-    row = apply("where", is_inside, apply("add", id, start), Number(INDEX_DTYPE, _OUT_OF_RANGE))
-    if is_padded:
-        is_padding = apply("logical_and", has_padding, apply("equal", id, padding))
-        row = apply("where", is_padding, Number(INDEX_DTYPE, PADDING), row)
-    return cast(row, dtype)
-
-
-def _stack_fixed(trace: Trace, dtype: Any, is_padded: bool, ids: Tracer, numbers: Tracer, *limits: Tracer) -> Any:
-    example, member, place = indices = indices_for([ids.sizes[0], numbers.sizes[0], ids.sizes[2]])
-    id = ids.at([example, numbers.at([member]).expression, place]).expression
-    row = _stacked(id, member, limits, dtype, is_padded)
-    return trace.define(indices, typed(row), format=sa.Format("(i, j, k) -> (i: dense, j: dense, k: dense)"))
+            place = stacked.argmin()
+            example, member = divmod(bag := own.searchsorted(place, "right") - 1, len(self.tables))
+            raise SparsaIndexError(
+                f"id {from_dense_torch(ids)[place + moves[bag]]} in example {example} is out of range "
+                f"for table {self.tables[member].name!r}, which has {self.tables[member].rows} rows"
+            )
+        weights = None if weights is None else weights.index_select(0, to_dense_torch(places[0]))
+        return Bags(to_dense_torch(stacked), to_dense_torch(own), weights)
 
 
 @sa.jit
-def _by_example(offsets: Any, numbers: Any, examples: Any) -> tuple[Any, Any]:
+def _by_example(offsets: Any, numbers: Any, examples: Any, example_stride: Any, table_stride: Any) -> tuple[Any, Any]:
     """The offsets of some tables' bags in their new order, and how far ahead each bag's ids lay in the old."""
-    bags = (sa.arange(examples)[:, None] + numbers * examples).reshape(-1)
+    bags = (sa.arange(examples)[:, None] * example_stride + numbers * table_stride).reshape(-1)
     ends = sa.cumsum(offsets[bags + 1] - offsets[bags])
     return sa.concatenate([sa.zeros((1,), np.int64), ends]), offsets[bags + 1] - ends
 
 
-def _stack_jagged(
+def _stacked(
     trace: Trace,
-    dtype: Any,
+    dtype: np.dtype[Any],
     is_padded: bool,
     wants_places: bool,
     ids: Tracer,
@@ -220,13 +198,18 @@ def _stack_jagged(
     count: Tracer,
     *limits: Tracer,
 ) -> list[Any]:
-    """The stack's ids, and perhaps the place that each came from."""
+    """The stack's row for each id in the new order, and perhaps the place that each came from."""
     pattern = _bags(trace, offsets, Index("place", size := count.as_size("count")))
-    position_count(trace.graph, pattern.operand, size.example)
+    position_count(trace.graph, pattern.operand, size.example)  # which a pattern of bags cannot tell while tracing
     bag, place = pattern.indices
     source = apply("add", place, moves.at([bag]).expression)
-    member = apply("remainder", bag, trace.lift(limits[0].shape[0]).at(()).as_type(INDEX_DTYPE))
-    row = _stacked(ids.at([source]).expression, member, limits, dtype, is_padded)
-    return [
-        trace.define([bag, place], typed(masked(pattern, value))).values for value in [row, source][: 1 + wants_places]
-    ]
+    member = apply("remainder", bag, Extent(limits[0].sizes[0]))
+    start, rows, padding, has_padding = (limit.at([member]).expression for limit in limits)
+    id = cast(ids.at([source]).expression, INDEX_DTYPE)
+    is_inside = apply("logical_and", apply("greater_equal", id, Number(INDEX_DTYPE, 0)), apply("less", id, rows))
+    row = apply("where", is_inside, apply("add", id, start), Number(INDEX_DTYPE, _OUT_OF_RANGE))
+    if is_padded:
+        is_padding = apply("logical_and", has_padding, apply("equal", id, padding))
+        row = apply("where", is_padding, Number(INDEX_DTYPE, PADDING), row)
+    values = [cast(row, dtype), source][: 1 + wants_places]
+    return [trace.define([bag, place], typed(masked(pattern, value))).values for value in values]
