@@ -312,6 +312,7 @@ def test_progress(task, run, monkeypatch, is_terminal):
 @pytest.mark.parametrize(("distinct", "tolerance"), [(1 << 20, 1e-12), (500, 2e-3)])
 def test_metrics_with_ties_and_in_bounded_memory(monkeypatch, distinct, tolerance):
     monkeypatch.setattr(metrics, "_MOST_DISTINCT", distinct)
+    monkeypatch.setattr(metrics, "_MOST_PENDING", 700)
     rng, tally = np.random.default_rng(0), metrics.Tally()
     logits = np.r_[rng.normal(0, 3, 9000), rng.integers(-2, 3, 1000), 0.0, -0.0, 200, -200].astype(np.float32)
     is_positive = rng.logistic(size=len(logits)) < logits

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
@@ -75,8 +76,16 @@ class Rows:
         return len(self.labels)
 
     @property
+    def _arrays(self) -> list[Any]:
+        return [self.offsets, self.ids, self.values, self.labels, self.queries, self.fields, self.weights]
+
+    @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for field in fields(self) if (array := getattr(self, field.name)) is not None)
+        return sum([array.nbytes for array in self._arrays if array is not None])
+
+    def copy(self) -> Rows:
+        arrays: list[Any] = [None if array is None else array.copy() for array in self._arrays]
+        return Rows(*arrays)
 
     @staticmethod
     def joined(runs: Sequence[Rows]) -> Rows:
@@ -84,9 +93,9 @@ class Rows:
         if len(runs) == 1:
             return runs[0]
         require_memory(f"holding {sum(map(len, runs)):,} rows", 2 * sum(run.nbytes for run in runs))
-        starts = np.cumsum([0, *(len(run.ids) for run in runs)])
+        starts = np.array([0, *itertools.accumulate([len(run.ids) for run in runs])])
         offsets = np.concatenate([starts[:1], *(run.offsets[1:] + start for run, start in zip(runs, starts))])
-        columns = ([getattr(run, field.name) for run in runs] for field in fields(Rows)[1:])
+        _, *columns = zip(*[run._arrays for run in runs])
         joined: list[Any] = [None if column[0] is None else np.concatenate(column) for column in columns]
         return Rows(offsets, *joined)
 

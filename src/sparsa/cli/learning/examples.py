@@ -1,7 +1,6 @@
 """Parses files once, and keeps their rows for every epoch: in memory, and past a budget in a temporary file."""
 
 import contextlib
-import copy
 import os
 import tempfile
 import zlib
@@ -62,7 +61,7 @@ class Examples:
         self._bytes += sum(array.nbytes for array in arrays)
         chunk = replace(chunk, ids=ids)
         if self.keeps and len(chunk) and self._bytes <= self._budget:
-            self._chunks.append(copy.deepcopy(chunk))  # a view would keep its whole run
+            self._chunks.append(chunk.copy())  # a view would keep its whole run
         elif self.keeps and len(chunk):
             self._chunks.append((self._spill(arrays), len(chunk), len(ids), ids.dtype, chunk.weights is not None))
         return chunk

@@ -8,6 +8,7 @@ import numpy as np
 from sparsa.compiler.formats.levels import Array
 
 _MOST_DISTINCT = 1 << 20
+_MOST_PENDING = 1 << 17  # rows; sorting them takes several times the memory that they do
 
 
 class Quality(NamedTuple):
@@ -84,29 +85,35 @@ class Tally(_Means):
         magnitudes = abs(scores).view(np.int32)  # as integers, they are in the same order
         self._pending.append((np.where(scores < 0, -magnitudes, magnitudes), weights, is_positive))
         self._pending_rows += len(scores)
-        if self._pending_rows >= _MOST_DISTINCT:
+        if self._pending_rows >= _MOST_PENDING:
             self._merge()
 
     def _merge(self) -> None:
-        keys = np.concatenate([self._keys, *(keys >> self._dropped_bits for keys, _, _ in self._pending)])
-        totals = np.concatenate([self._totals, *(weights for _, weights, _ in self._pending)])
-        positives = np.concatenate(
-            [self._positives, *(weights * is_positive for _, weights, is_positive in self._pending)]
-        )
+        """Adds the pending rows to the counts, which stay sorted by their keys."""
+        if not self._pending:
+            return
+        keys, weights, is_positive = map(np.concatenate, zip(*self._pending))
         self._pending, self._pending_rows = [], 0
-        while True:
-            keys, places = np.unique(keys, return_inverse=True)
-            totals, positives = np.bincount(places, totals), np.bincount(places, positives)
-            if len(keys) <= _MOST_DISTINCT:
-                break
-            keys, self._dropped_bits = keys >> 2, self._dropped_bits + 2
-        self._keys, self._totals, self._positives = keys, totals, positives
+        keys, groups = np.unique(keys >> self._dropped_bits, return_inverse=True)
+        places = self._keys.searchsorted(keys)
+        is_new = places == self._keys.searchsorted(keys, "right")
+        self._keys = np.insert(self._keys, places[is_new], keys[is_new])
+        self._totals = np.insert(self._totals, places[is_new], 0)
+        self._positives = np.insert(self._positives, places[is_new], 0)
+        places = self._keys.searchsorted(keys)
+        self._totals[places] += np.bincount(groups, weights)
+        self._positives[places] += np.bincount(groups, weights * is_positive)
+        while len(self._keys) > _MOST_DISTINCT:
+            keys, self._dropped_bits = self._keys >> 2, self._dropped_bits + 2
+            starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+            self._keys, self._totals = keys[starts], np.add.reduceat(self._totals, starts)
+            self._positives = np.add.reduceat(self._positives, starts)
 
     def quality(self) -> Quality:
         """Needs at least one row. Tied scores count half."""
         self._merge()
         negatives = self._totals - self._positives
         pairs = float(self._positives.sum() * negatives.sum())
-        ordered = float((self._positives * (negatives.cumsum() - negatives / 2)).sum())
+        ordered, tied = (float(np.einsum("i,i", self._positives, own)) for own in (negatives.cumsum(), negatives))
         loss, accuracy = self._means()
-        return Quality(loss, accuracy, ordered / pairs if pairs else math.nan)
+        return Quality(loss, accuracy, (ordered - tied / 2) / pairs if pairs else math.nan)

@@ -121,10 +121,10 @@ class Feed:
         """The first epoch's, in the files' order. A thread parses them meanwhile."""
 
         def produce(producer: Producer) -> Iterator[tuple[Rows, int]]:
-            batches = in_chunks(producer.watched(self._vetted(model)), model.settings.batch_size)
-            return ((batch, 2 * batch.ids.nbytes) for batch in itertools.islice(batches, skip, None))
+            return ((chunk, chunk.nbytes) for chunk in producer.watched(self._vetted(model)))
 
-        return prefetched(produce)
+        with contextlib.closing(prefetched(produce)) as chunks:
+            yield from itertools.islice(in_chunks(chunks, model.settings.batch_size), skip, None)
 
 
 def read_test_set(
