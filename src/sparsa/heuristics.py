@@ -37,6 +37,7 @@ MOST_CACHE_BYTES = 128 << 10, 2 << 20, 32 << 20
 FEWEST_FOR_NATIVE = 2048  # entries; below this NumPy is quick enough, and nothing has to be compiled
 MOST_DIGIT_BITS = 11  # with more buckets, the lines that they are filling no longer stay in the cache
 SORT_BUCKET_BITS = 10  # a bucket has about 2**9 words, which stay in the nearest cache with their counts
+LONGEST_SORTED_BUCKET = 1 << 16  # words, which with their copy stay in a core's own cache from pass to pass
 MOST_TOP_BITS = 9  # of the digit that partitions, each of whose buckets is a page being filled
 LONGEST_INSERTION_SORT = 12  # words; with more, a pass by a digit spares more mispredictions than it costs
 SPLICED_ROWS_AHEAD = 8  # of a selection, whose rows are short and far apart
@@ -87,7 +88,9 @@ MOST_REPEATED_OPERATIONS = 4  # cheap ones, which cost about as much as loading 
 LARGEST_HYPERSPARSE_EXPRESSION = 2000  # nodes; far larger, since the alternative may not fit in memory
 MOST_RECOMPUTED_OPERATIONS = 12  # in place of storing a term that is as large as the gradient
 MOST_SAMPLED_OPERATIONS = 64  # in one expression of `on`, which repeats a value for each use of it
-MOST_JOINED_ARRAYS = 24  # in one expression, each of whose elements tests every piece
+FEW_JOINED_ARRAYS = 4  # in one expression, each of whose elements tests every piece; more take longer than a copy
+MOST_JOINED_ARRAYS = 24  # where the alternative is a launch for each piece, or a pass over whole tables
+FEWEST_ROLLED = 4  # alike steps that become one loop; fewer compile quickly, and would leave threads idle
 FUSED_BLOCK_ROWS = 256  # rows of usual length keep their entries' temporaries in a core's own cache
 FUSED_BLOCK_BANDS = 2  # and so do this many rows of tiles
 ONLINE_TILES = 8  # in a piece of an online softmax, whose scores and gathered rows then stay in the nearest cache
@@ -166,6 +169,7 @@ MOST_POOLED_BYTES = 1 << 30  # that freed buffers keep, to spare page faults
 SMALLEST_MAPPED = 1 << 16  # bytes; a mapping of its own would waste most of a smaller array's pages
 SMALLEST_FOR_HUGE_PAGES = 1 << 23  # bytes; the translations of a smaller array stay cached anyway
 SHARE_FOR_HUGE_PAGES = 0.4  # of a table's pages that are in use, from where huge ones waste little
+FIRST_SHARE_FOR_HUGE_PAGES = 0.125  # after one step, since a few more such batches reach the share above
 
 # GPU schedules and memory
 GPU_POOL_PARTS = 8  # the pool keeps one such part of the memory, as on a CPU, and leaves the rest to other libraries
