@@ -148,9 +148,11 @@ def compress(graph: Graph, groups: GroupBy, format: AnyFormat | None = None) -> 
     return node
 
 
-def bags(graph: Graph, offsets: Operand, shape: tuple[Size, Size]) -> Operand:
-    if (key := ("bags", offsets, shape[1].root)) not in graph.known:
-        format = decide_widths(graph, as_format("csr", 2), shape)
+def bags(graph: Graph, offsets: Operand, shape: tuple[Size, ...]) -> Operand:
+    """The last dimension is that of the places. The bags may have two, whose product is their number."""
+    if (key := ("bags", offsets, *(size.root for size in shape[1:]))) not in graph.known:
+        levels = "csr" if len(shape) == 2 else "(i, j, k) -> (i: dense, j: dense, k: compressed)"
+        format = decide_widths(graph, as_format(levels, len(shape)), shape)
         graph.known[key] = Operand("bags", np.dtype(np.float64), shape, format, Structure(is_bags=True), False)
         graph.nodes.append(Bags(graph.known[key], offsets))
     pattern: Operand = graph.known[key]
