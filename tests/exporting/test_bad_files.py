@@ -99,7 +99,7 @@ def test_counts_are_checked_for_each_call(load):
     shorter = {"op": "size", "function": "subtract", "of": ["rows", 3], "size": "fewer"}
     loaded = load(program(shorter, row_of(I, size="fewer")))
     assert loaded(X).tolist() == [0]
-    with pytest.raises(ValueError, match="fewer is -1"):
+    with pytest.raises(ValueError, match=r"\(x.shape\[0\] - 3\) is -1"):
         loaded(X[:2])
 
 

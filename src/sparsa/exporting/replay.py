@@ -7,6 +7,7 @@ other: it fuses with its caller's work, and has gradients.
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -91,12 +92,15 @@ class StoredProgram:
 
 def replay(trace: Trace, stored: StoredProgram, *arguments: Tracer) -> tuple[Tracer, ...]:
     """The operator that gives the program's outputs."""
-    player = _Player(trace, stored.inputs, arguments)
+    player, steps = _Player(trace, stored.inputs, arguments), typed(stored.program["steps"], list)
+    # Arguments whose sizes do not suit are refused first, so that a bad request never waits for constants to be read.
+    early = [*itertools.takewhile(lambda step: step["op"] in ("size", "argument_size", "limit"), steps)]
+    player.run(early, [])
     for number, (constant, name) in enumerate(stored.constants, len(arguments)):
         operand = player.values[number] = trace.tensor_of(trace.lift(constant, name)).operand
         for size in operand.shape:
             size.specialize()
-    outputs = player.run(stored.program)
+    outputs = player.run(steps[len(early) :], stored.program["outputs"])
     return tuple(TensorTracer(trace, operand, operand.dtype if operand.has_values else None) for operand in outputs)
 
 
@@ -133,16 +137,17 @@ class _Player:
                 continue
             operand = trace.tensor_of(given).operand
             own.require_type(operand.dtype, given.ndim, operand.is_sparse, operand.has_values or not operand.is_sparse)
-            for name, size in zip(own.shape, operand.shape):
+            for axis, (name, size) in enumerate(zip(own.shape, operand.shape)):
+                self.sizes.texts[size] = f"{own.name}.shape[{axis}]"
                 self.sizes.bind(name, size)
             if own.format is not None and not is_dense(own.format):
                 operand = _in_format(self.graph, operand, own.format)
             self.values[number] = operand if operand.is_sparse or not operand.structure else self._packed(operand)
 
-    def run(self, program: Any) -> list[Operand]:
-        for step in typed(program["steps"], list):
+    def run(self, steps: Any, outputs: Any) -> list[Operand]:
+        for step in typed(steps, list):
             self._name(step.get("results", []), named(_STEPS, step["op"], "step")(self, step))
-        return self._all(program["outputs"])
+        return self._all(outputs)
 
     def _name(self, numbers: Any, operands: Sequence[Operand]) -> None:
         for number, operand in zip(typed(numbers, list), operands, strict=True):
@@ -205,7 +210,7 @@ class _Player:
 
     def limit(self, step: Step) -> list[Operand]:
         least, most = (schema.number_from(step[key], INDEX_DTYPE) for key in ("least", "most"))
-        self.sizes.limit(self.sizes[step["size"]], typed(least, int), typed(most, int), step["size"])
+        self.sizes.limit(self.sizes[step["size"]], typed(least, int), typed(most, int))
         return []
 
     # Steps on values
@@ -348,7 +353,7 @@ class _Player:
         """Its first outputs are like those operands."""
         outer, values, self.graph = self.graph, dict(self.values), self.graph.nested()
         self._name(numbers, given)
-        outputs = [*map(self._packed, self.run(program))]
+        outputs = [*map(self._packed, self.run(program["steps"], program["outputs"]))]
         require(len(outputs) >= len(like), "a loop or a branch gives too few values")
         for number, wanted in enumerate(like):
             require(outputs[number].dtype == wanted.dtype, "a loop or a branch changes a dtype")

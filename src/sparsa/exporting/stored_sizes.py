@@ -17,6 +17,9 @@ from sparsa.tracing.trace import Trace
 from sparsa.tracing.traced_entries import count_positions
 
 MISFIT = "the arguments' sizes do not suit the exported program"
+_TEXTS = {"add": "({} + {})", "subtract": "({} - {})", "multiply": "({} * {})", "floor_divide": "({} // {})"}
+_TEXTS |= {"minimum": "min({}, {})", "maximum": "max({}, {})"}
+_LONGEST_TEXT = 120
 
 
 class Sizes:
@@ -27,6 +30,7 @@ class Sizes:
 
     def __init__(self, trace: Trace) -> None:
         self._trace, self._graph = trace, trace.graph
+        self.texts: dict[Size, str] = {}  # for messages
         self._named: dict[str, Size] = {}
         self._guessed: set[Size] = set()
         self._positions: dict[object, Size] = {}
@@ -41,7 +45,7 @@ class Sizes:
 
     def extent(self, name: Any) -> Size:
         """A size that counts something."""
-        return self.limit(self[name], 0, LARGEST_SIZE, name)
+        return self.limit(self[name], 0, LARGEST_SIZE)
 
     def bind(self, name: Any, size: Size) -> None:
         if type(name) is str and name not in self._named:
@@ -59,11 +63,10 @@ class Sizes:
         else:
             one.unify(other)
 
-    def limit(self, size: Size, least: int, most: int, name: object = "") -> Size:
+    def limit(self, size: Size, least: int, most: int) -> Size:
         if size not in self._guessed and not least <= size.example <= most:
             bound = f"at least {least}" if size.example < least else f"at most {most}"
-            what = f"the size {name}" if type(name) is str and name else "a size"
-            raise SparsaValueError(f"{MISFIT}: {what} is {size.example}, and must be {bound}")
+            raise SparsaValueError(f"{MISFIT}: {self.texts.get(size, 'a size')} is {size.example}, and must be {bound}")
         if size.constant is None and (limit := (size, least, most)) not in self._limited:
             self._limited.add(limit)
             self._graph.limits.append(limit)
@@ -73,6 +76,9 @@ class Sizes:
         if operation == "floor_divide":
             self.limit(right, 1, 2**63 - 1)
         size = derived_size(self._trace, operation, left, right)
+        texts = [self.texts.get(own, str(own.example)) for own in (left, right)]
+        if len(text := _TEXTS[operation].format(*texts)) <= _LONGEST_TEXT and size.constant is None:
+            self.texts.setdefault(size, text)
         if abs(size.example) > LARGEST_SIZE:
             raise SparsaValueError(f"{MISFIT}: a size overflows")
         if not self._guessed.isdisjoint((left, right)):
