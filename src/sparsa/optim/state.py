@@ -176,10 +176,12 @@ class State:
         if self.idle_step and (steps := int(self.clock[SPARSE_STEPS])) + _SKEW >= self._history["log"].shape[1]:
             self._attach(self._grown(steps))
         self.make_current()
+
+    def finish_step(self) -> None:
         self._calls += 1
         if self._calls & self._calls - 1 == 0 or self._calls % 1024 == 0:
             for pages in filter(None, (self.pages, self.parameter._pages)):
-                pages.grow_pages_if_full()
+                pages.grow_pages_if_full(is_first_step=self._calls == 1)
 
     @property
     def last_update_dtype(self) -> np.dtype[Any]:

@@ -9,6 +9,7 @@ from sparsa.array.type_aliases import PyTree
 from sparsa.compiler.explanation import Explanation
 from sparsa.dispatch.dispatcher import call, explain_call
 from sparsa.dispatch.programs import Operator, Programs
+from sparsa.optim.counted_batches import Counter
 from sparsa.optim.state import State
 from sparsa.optim.step_programs import Member, from_loss
 from sparsa.tracing import pytrees
@@ -29,11 +30,14 @@ def take_step(states: Sequence[State], *arguments: Any) -> Any:
     for state in states:
         state.parameter._mark_changed()
     try:
-        return call(*arguments)
+        result = call(*arguments)
     finally:
         for state in states:
             if state.idle_step:
                 state.parameter._protect_shared_memory()
+    for state in states:
+        state.finish_step()
+    return result
 
 
 class Stepper(Protocol):
@@ -50,18 +54,23 @@ class Step:
     def __init__(self, optimizer: Stepper, loss: Callable[..., Any], has_aux: bool, max_norm: float | None) -> None:
         self._optimizer, self._loss, self._has_aux, self._max_norm = optimizer, loss, has_aux, max_norm
         self._programs = Programs()
+        self._counter, self._table_lengths = Counter(), set[int]()
         self._labels = Jitted(loss, ())._names
         self._names: tuple[Sequence[Member], list[str]] = (), []
 
     def _as_call(
         self, batch: Sequence[Any], keywords: dict[str, Any], states: Sequence[State] | None = None
     ) -> tuple[Operator, tuple[Any, ...], list[Any], Sequence[str]]:
-        members, arguments = step_arguments(self._optimizer._states() if states is None else states)
+        states = self._optimizer._states() if states is None else states
+        members, arguments = step_arguments(states)
         if self._max_norm is not None:
             arguments.append(self._max_norm)
         if members != self._names[0]:
             self._names = members, self._named(members)
-        shape = pytrees.flatten((batch, keywords), arguments)
+            self._table_lengths = {len(s.parameter._weights) for s in states if s.parameter.device == "cpu"}
+        leaves: list[Any] = []
+        shape = pytrees.flatten((batch, keywords), leaves)
+        arguments += [self._counter.counted(leaf, self._table_lengths) for leaf in leaves]
         static = self._loss, members, shape, self._has_aux, self._max_norm is not None
         return from_loss, static, arguments, self._names[1]
 

@@ -206,6 +206,18 @@ def _tidy(
     return ValuePermutation(pattern, order if moves else None, runs[:kept] if kept < count else None, count)
 
 
+def prepare_for_repeats(entries: int, columns: int) -> None:
+    """Compiles now what rows of this size will need once one of them repeats a column."""
+    if entries >= heuristics.FEWEST_FOR_NATIVE:
+        offsets, coordinates, places = np.zeros(1, np.int64), np.zeros(0, _index_dtype(columns)), np.zeros(0, np.int64)
+        _sort_nearly_sorted(offsets, coordinates, places)
+        _merge_repeats(offsets, coordinates, places)
+
+
+def _index_dtype(columns: int) -> type[np.integer]:
+    return np.int32 if columns < 2**31 else np.int64
+
+
 def rows_pattern(format: AnyFormat, shape: tuple[int, ...], offsets: Array, coordinates: Array) -> Pattern:
     offsets.setflags(write=False)
     coordinates.setflags(write=False)
@@ -227,7 +239,7 @@ def pack_rows(
     """Checks and copies compressed rows (or columns) from `integer_array`, into a dense and a compressed level."""
     major = format.coordinates[0].base.dimension
     rows, columns, count = shape[major], shape[1 - major], len(indices)
-    index_dtype = np.int32 if columns < 2**31 else np.int64
+    index_dtype = _index_dtype(columns)
     if repays_compiling("rows", count) and len(indptr) == rows + 1:
         offsets: Array = np.empty(rows + 1, np.int64)
         coordinates = np.empty(count, index_dtype)

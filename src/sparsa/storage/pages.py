@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
 import sys
 import tempfile
+import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +25,7 @@ _IS_LINUX = sys.platform == "linux"
 _NO_RESERVE, _COLLAPSE = (0x4000, 25) if _IS_LINUX else (0, 0)  # Python does not name them in every version
 _PRESENT_OR_SWAPPED = 3 << 62
 _SAMPLES = 256
+_STRETCH = 1 << 25  # bytes, which are whole huge pages
 
 
 class Pages:
@@ -56,25 +60,35 @@ class Pages:
             self._advise(mmap.MADV_NOHUGEPAGE)
             self._may_grow_pages = 2 * len(self._map) <= memory_limit()
 
-    def grow_pages_if_full(self) -> None:
-        """Huge pages make scattered rows faster. Once many of the pages are in use, the rest soon will be."""
-        if not self._may_grow_pages:
-            return
+    def _share_in_use(self) -> float:
         words = self.array.reshape(-1).view(np.uint8)
         pages = words[: len(words) // mmap.PAGESIZE * mmap.PAGESIZE].view(np.uint64).reshape(-1, mmap.PAGESIZE // 8)
         # Unseeded, or it would find just the rows that a caller drew with the same seed. No result depends on it.
-        sample = pages[np.random.default_rng().integers(len(pages), size=_SAMPLES)]
-        if sample.any(axis=1).mean() >= heuristics.SHARE_FOR_HUGE_PAGES:
-            self._may_grow_pages = False
-            self._advise(mmap.MADV_HUGEPAGE)
-            self._advise(_COLLAPSE)
+        return float(pages[np.random.default_rng().integers(len(pages), size=_SAMPLES)].any(axis=1).mean())
+
+    def grow_pages_if_full(self, is_first_step: bool = False) -> None:
+        """Huge pages make scattered rows faster. Once many of the pages are in use, the rest soon will be.
+
+        Another thread moves them. But if one step has reached that many, each of the next would wait for as many
+        faults, so the first takes them all.
+        """
+        least = heuristics.FIRST_SHARE_FOR_HUGE_PAGES if is_first_step else heuristics.SHARE_FOR_HUGE_PAGES
+        if not self._may_grow_pages or (share := self._share_in_use()) < least:
+            return
+        self._may_grow_pages = False
+        self._advise(mmap.MADV_HUGEPAGE)
+        if is_first_step and share < 1:
+            _collapse(weakref.ref(self))
+            return
+        with contextlib.suppress(RuntimeError):  # with no thread to spare, the system does it in its own time
+            threading.Thread(target=_collapse, args=[weakref.ref(self)], name="sparsa-pages", daemon=True).start()
 
     def clear(self) -> None:
         if self._map is None or not _IS_LINUX:
             self.array[...] = 0
             return
+        self._start_small()  # first, since the system then refuses a move that is under way
         self._map.madvise(mmap.MADV_DONTNEED)
-        self._start_small()
 
     def touched_rows(self, start: int, stop: int) -> Array | None:
         """Those of these rows that may not be zero, found without reading them. None if the system cannot say."""
@@ -93,3 +107,16 @@ class Pages:
         lows, highs = np.maximum(places // length, start), np.minimum((places + mmap.PAGESIZE - 1) // length + 1, stop)
         lows[1:] = np.maximum(lows[1:], highs[:-1])  # a row may lie on two pages
         return ranges(lows, highs - lows)
+
+
+def _collapse(pages: weakref.ref[Pages]) -> None:
+    """Moves to huge pages a stretch at a time, until the array is dropped or cleared.
+
+    Python's own `madvise` would hold the GIL.
+    """
+    advise, done = ctypes.CDLL(None).madvise, 0
+    while (own := pages()) and not own._may_grow_pages and done < own.array.nbytes:
+        start = own.array.ctypes.data + done
+        length = min(_STRETCH - start % _STRETCH, own.array.nbytes - done)
+        advise(ctypes.c_void_p(start), ctypes.c_size_t(length), _COLLAPSE)
+        done += length
