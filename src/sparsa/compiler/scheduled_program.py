@@ -9,7 +9,7 @@ from sparsa.compiler.boundary import Boundary
 from sparsa.compiler.graph.fingerprint import fingerprint
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.loop.statements import Module
-from sparsa.compiler.scheduling import Step, schedule_nodes
+from sparsa.compiler.scheduling import Step, schedule_program
 
 
 class Program:
@@ -24,7 +24,7 @@ class Program:
 
     @functools.cached_property
     def steps(self) -> list[Step]:
-        return schedule_nodes(self.boundary.nodes, self.graph.outputs, self.backend)
+        return schedule_program(self.boundary, self.graph, self.backend)
 
     @functools.cached_property
     def module(self) -> Module:

@@ -7,13 +7,18 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from sparsa.compiler.backend_protocol import Backend
+from sparsa.compiler.boundary import Boundary
 from sparsa.compiler.formats.format import Composite, parts_of
-from sparsa.compiler.graph.nodes import Compute, ControlFlow, Node, Scan
+from sparsa.compiler.graph.nodes import Compute, ControlFlow, Graph, Node, Scan
 from sparsa.compiler.graph.passes.carry_updates import with_updates_in_place
+from sparsa.compiler.graph.passes.rolling import Rolled, roll
+from sparsa.compiler.graph.passes.slicing import early_sizes, write_into_slices
+from sparsa.compiler.graph.views import copy_into
 from sparsa.compiler.notation.expressions import Access, Operand, cast, everywhere, sparse_accesses, substitute
 from sparsa.compiler.notation.keep_functions import selection_of
 from sparsa.compiler.notation.presence import masked, presence
 from sparsa.compiler.notation.promotion import double_dtype
+from sparsa.compiler.notation.sizes import Size
 from sparsa.compiler.row_fusion import fuse_rows
 from sparsa.compiler.schedule.nest import Loop, Stage
 from sparsa.compiler.schedule.schedule import apply_steps
@@ -47,8 +52,19 @@ class ScheduledFlow(Node):
 Step = Nest | Node
 
 
-def schedule_nodes(nodes: Sequence[Node], outputs: Collection[Operand], backend: Backend) -> list[Step]:
-    steps: list[Step] = fuse_rows(_scheduled(nodes, backend), backend)
+def schedule_program(boundary: Boundary, graph: Graph, backend: Backend) -> list[Step]:
+    nodes: Sequence[Node] = boundary.nodes
+    given = [operand for _, operand in (*graph.inputs, *boundary.interface.received)]
+    early, needed = early_sizes(graph, given), [*graph.outputs, *graph.measured]
+    if backend.builds_patterns:
+        nodes = roll(write_into_slices(nodes, needed, graph.destinations, early), graph)
+    return _schedule_nodes(nodes, graph.outputs, backend, early)
+
+
+def _schedule_nodes(
+    nodes: Sequence[Node], outputs: Collection[Operand], backend: Backend, early: Collection[Size]
+) -> list[Step]:
+    steps: list[Step] = fuse_rows(_scheduled(nodes, backend, early), backend)
     last = {operand: step for step in steps for operand in step.operands} | dict.fromkeys(outputs)
     return [
         backend.plan_memory(step, [result for result in step.results if last.get(result, step) is step])
@@ -58,14 +74,17 @@ def schedule_nodes(nodes: Sequence[Node], outputs: Collection[Operand], backend:
     ]
 
 
-def _scheduled(nodes: Sequence[Node], backend: Backend) -> Iterator[Scheduled | Node]:
+def _scheduled(nodes: Sequence[Node], backend: Backend, early: Collection[Size]) -> Iterator[Scheduled | Node]:
     for node in nodes:
         backend.require(node)
         if isinstance(node, Compute):
             yield from schedule_computation(node, backend)
         elif isinstance(node, ControlFlow):
             lists = [with_updates_in_place(node)] if isinstance(node, Scan) else [body.nodes for body in node.bodies]
-            yield ScheduledFlow(node, [schedule_nodes(a, body.outputs, backend) for a, body in zip(lists, node.bodies)])
+            bodies = [(own, body.outputs) for own, body in zip(lists, node.bodies)]
+            if backend.builds_patterns and not isinstance(node, Rolled):
+                bodies = [(write_into_slices(own, outputs, outputs, early), outputs) for own, outputs in bodies]
+            yield ScheduledFlow(node, [_schedule_nodes(own, outputs, backend, early) for own, outputs in bodies])
         else:
             yield node
 
@@ -75,7 +94,11 @@ def schedule_computation(node: Compute, backend: Backend) -> Iterator[Scheduled]
     own = node.schedule
     schedules = tuple(backend.choose_schedule(StageAnalysis(s, backend.target)) if own is None else own for s in stages)
     plans = tuple(apply_steps(schedule, stage, backend.plan) for schedule, stage in zip(schedules, stages))
-    pieces = in_double_precision(node, stages[0]) if any(map(scatters_single_values, plans)) else None
+    pieces = None
+    if node.result.strides != "packed" and any(plan.needs_fill or plan.scatters or plan.privatised for plan in plans):
+        pieces = through_packed_array(node)
+    elif any(map(scatters_single_values, plans)):
+        pieces = in_double_precision(node, stages[0])
     if not pieces and any(plan.scatters for plan in plans) and has_epilogue(stages[0]):
         pieces = separate_epilogue(node, stages[0])
     if pieces:
@@ -97,6 +120,15 @@ def initial_stage(node: Compute, part: int = 0) -> Stage:
     return Stage(
         node.target, node.value, Space(node.indices, axes, part, led), loops, assembles=node.assembles, pads=node.pads
     )
+
+
+def through_packed_array(node: Compute) -> list[Compute]:
+    """A slice has gaps, so a kernel that clears or copies its result as a whole gets an array of its own."""
+    packed, indices, copies = replace(node.result, strides="packed"), everywhere(node.result), Graph()
+    copy_into(copies, node.result, indices, Access(packed, indices))
+    (copy,) = copies.nodes
+    assert isinstance(copy, Compute)
+    return [replace(node, target=Access(packed, node.target.subscripts)), copy]
 
 
 def has_epilogue(stage: Stage) -> bool:

@@ -13,14 +13,12 @@ from sparsa.array import interop
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.indirect import checked_subscript
 from sparsa.compiler.graph.nodes import Compute, Graph
-from sparsa.compiler.graph.views import View, densified, is_packed, reshaped
+from sparsa.compiler.graph.views import View, concatenated, densified, from_pieces, is_packed, reshaped, size_value
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
     Access,
-    Apply,
     DType,
     Expression,
-    Extent,
     Index,
     Number,
     Operand,
@@ -30,7 +28,6 @@ from sparsa.compiler.notation.expressions import (
     indices_for,
     substitute,
 )
-from sparsa.compiler.notation.internal_functions import WINDOW
 from sparsa.compiler.notation.promotion import promote
 from sparsa.compiler.notation.sizes import Size, constant_size
 from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
@@ -48,10 +45,6 @@ def as_array(trace: Trace, x: Tracer) -> TensorTracer:
     """A plain array, which unlike a tensor in a blocked dense format takes any subscripts."""
     tensor = trace.tensor_of(x)
     return TensorTracer(trace, densified(trace.graph, tensor.operand), tensor.kind) if tensor.has_pattern else tensor
-
-
-def _value(size: Size) -> Expression:
-    return Extent(size) if size.constant is None else Number(INDEX_DTYPE, size.constant)
 
 
 def transpose(trace: Trace, x: Tracer, axes: Any) -> Tracer:
@@ -158,14 +151,14 @@ def _slice(trace: Trace, item: slice, size: Size) -> tuple[Index, Expression]:
     index = Index("i", count)
     if item.start is None and item.stop is None and step == 1:
         return index, index
-    return index, apply("add", _value(start), apply("multiply", Number(INDEX_DTYPE, step), index))
+    return index, apply("add", size_value(start), apply("multiply", Number(INDEX_DTYPE, step), index))
 
 
 def _position(trace: Trace, item: LiteralTracer, size: Size, axis: int) -> Expression:
     place = item.__index__()
     if trace.graph.is_at_most(size, max(place, -place - 1)):
         raise SparsaIndexError(f"index {place} is out of range for axis {axis}, of size {size.example}")
-    return _value(derived_size(trace, "add", size, place) if place < 0 else constant_size(place))
+    return size_value(derived_size(trace, "add", size, place) if place < 0 else constant_size(place))
 
 
 def _dimensions_used(item: Any) -> int:
@@ -241,51 +234,53 @@ def _joined_dtype(pieces: Sequence[Tracer]) -> DType:
     return promote(*kinds_of([Term(piece.kind, literal(0).as_type) for piece in pieces]))
 
 
-def _runs(pieces: Sequence[Tracer]) -> list[Sequence[Tracer]]:
-    """Each element tests every piece, so many are joined a run at a time. All take the whole's dtype first."""
-    if not _are_patterns(pieces):
-        trace, dtype = pieces[0]._trace, _joined_dtype(pieces)
-        pieces = [
-            p if isinstance(p.kind, np.dtype) and p.kind == dtype else _with_type(trace, p, dtype) for p in pieces
-        ]
-    return [
-        pieces[start : start + heuristics.MOST_JOINED_ARRAYS]
-        for start in range(0, len(pieces), heuristics.MOST_JOINED_ARRAYS)
-    ]
+def _are_many(trace: Trace, pieces: Sequence[Tracer]) -> bool:
+    """A few pieces make one expression, which fuses with its neighbours. More are stored side by side."""
+    return len(pieces) > (heuristics.FEW_JOINED_ARRAYS if trace.is_on_cpu else heuristics.MOST_JOINED_ARRAYS)
 
 
-def _with_type(trace: Trace, piece: Tracer, dtype: DType) -> Tracer:
-    indices = indices_for(piece.sizes)
-    return trace.define(indices, typed(piece.at(indices).as_type(dtype)))
+def _joined(trace: Trace, pieces: Sequence[Tracer], arrays: Sequence[Operand], axis: int) -> Operand:
+    dtype = _joined_dtype(pieces)
+    return concatenated(trace.graph, [densified(trace.graph, array, dtype) for array in arrays], axis)
+
+
+def _as_result(trace: Trace, pieces: Sequence[Tracer], joined: Operand) -> Tracer:
+    """A copy, since only a kernel can write a loop's carry or an `out`. Where none is needed, none is made."""
+    indices = indices_for(joined.shape)
+    return trace.define(indices, typed(Access(joined, indices), adopts=_are_patterns(pieces)))
 
 
 def concatenate(trace: Trace, pieces: Sequence[Tracer], axis: int) -> Tracer:
-    """Each element picks its piece. The subscripts into the others are clamped, so every read is in range."""
-    if len(pieces) > heuristics.MOST_JOINED_ARRAYS:
-        return concatenate(trace, [concatenate(trace, run, axis) for run in _runs(pieces)], axis)
-    first, graph = pieces[0], trace.graph
+    first, arrays = pieces[0], [as_array(trace, piece).operand for piece in pieces]
     for piece in pieces:
         for dimension, (size, other) in enumerate(zip(piece.sizes, first.sizes)):
             if dimension != axis:
                 size.unify(other)
+    if _are_many(trace, pieces):
+        return _as_result(trace, pieces, _joined(trace, pieces, arrays, axis))
     ends = [constant_size(0)]
     for piece in pieces:
         ends.append(derived_size(trace, "add", piece.sizes[axis], ends[-1]))
     indices = indices_for([*first.sizes[:axis], ends[-1], *first.sizes[axis + 1 :]])
-    dtype = _joined_dtype(pieces)
-    value: Expression = Number(dtype, 0)
-    for piece, start, stop in reversed(list(zip(pieces, ends, ends[1:]))):
-        if graph.is_at_most(piece.sizes[axis], 0):
-            continue
-        place = Apply(INDEX_DTYPE, WINDOW, (apply("subtract", indices[axis], _value(start)), _value(piece.sizes[axis])))
-        element = as_array(trace, piece).at([*indices[:axis], place, *indices[axis + 1 :]]).as_type(dtype)
-        value = apply("where", apply("less", indices[axis], _value(stop)), element, value)
+    value = from_pieces(trace.graph, arrays, ends, indices, axis, _joined_dtype(pieces))
     return trace.define(indices, typed(value, adopts=_are_patterns(pieces)))
 
 
+def _stack_many(trace: Trace, pieces: Sequence[Tracer], axis: int) -> Tracer:
+    """A concatenation along the dimension that follows the new one has the same elements in the same order."""
+    graph, sizes, arrays = trace.graph, pieces[0].sizes, [as_array(trace, piece).operand for piece in pieces]
+    for array in arrays:
+        for size, other in zip(array.shape, sizes):
+            size.unify(other)
+    if axis == len(sizes):
+        arrays = [reshaped(graph, array, [*sizes, constant_size(1)]) for array in arrays]
+    shape = *sizes[:axis], constant_size(len(pieces)), *sizes[axis:]
+    return _as_result(trace, pieces, reshaped(graph, _joined(trace, pieces, arrays, axis), shape))
+
+
 def stack(trace: Trace, pieces: Sequence[Tracer], axis: int) -> Tracer:
-    if len(pieces) > heuristics.MOST_JOINED_ARRAYS:
-        return concatenate(trace, [stack(trace, run, axis) for run in _runs(pieces)], axis)
+    if _are_many(trace, pieces):
+        return _stack_many(trace, pieces, axis)
     inner, terms = broadcast(pieces)
     dtype, which = promote(*kinds_of(terms)), Index("which", constant_size(len(pieces)))
     value = terms[-1].as_type(dtype)

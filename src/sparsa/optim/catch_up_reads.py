@@ -53,19 +53,20 @@ def catch_up_reads(trace: Trace, traced: Sequence[TracedTable], outputs: Sequenc
         key: value for key, value in graph.known.items() if _is_for_grouping(key) and not _makes(value) & made
     }
 
-    def add(table: Table, lookups: Sequence[RowLookup]) -> None:
-        if lookups:
-            graph.nodes.append(
-                CatchUp(table, grouped_rows(graph, table, [_with_places(graph, own) for own in lookups]))
-            )
+    def grouped(table: Table, lookups: Sequence[RowLookup]) -> list[CatchUp]:
+        if not lookups:
+            return []
+        return [CatchUp(table, grouped_rows(graph, table, [_with_places(graph, own) for own in lookups]))]
 
+    first: list[CatchUp] = []  # they follow all the groupings, so that alike ones can become one loop
     for table, found in reads.items():
-        if found is None:
-            graph.nodes.append(CatchUp(table, None))
-        add(table, [lookup for _, lookup in found or () if dependent.isdisjoint(lookup.operands)])
+        first += [CatchUp(table, None)] * (found is None)
+        first += grouped(table, [lookup for _, lookup in found or () if dependent.isdisjoint(lookup.operands)])
+    graph.nodes += first
     for node in later:
         for table, found in reads.items():  # ids that are computed from a table have to wait for it
-            add(table, [p for reader, p in found or () if reader is node and not dependent.isdisjoint(p.operands)])
+            waiting = [p for reader, p in found or () if reader is node and not dependent.isdisjoint(p.operands)]
+            graph.nodes.extend(grouped(table, waiting))
         graph.nodes.append(node)
 
 

@@ -29,7 +29,7 @@ from sparsa.optim.catch_up_reads import may_lag
 from sparsa.optim.gradients import clip_by_norm
 from sparsa.optim.sharing import sharing_inputs
 from sparsa.optim.table_layout import Layout, Table
-from sparsa.optim.table_nodes import CatchUp, EntryTerm, Rows, Update, grouped_rows
+from sparsa.optim.table_nodes import CatchUp, EntryTerm, Rows, TableNode, Update, grouped_rows
 from sparsa.tracing import pytrees
 from sparsa.tracing.cotangents import in_form_of
 from sparsa.tracing.trace import Trace
@@ -63,12 +63,12 @@ def _require_catch_up(member: Member) -> None:
         )
 
 
-def _update_from(trace: Trace, table: Table, gradient: Operand, catches_up: bool) -> None:
+def _update_from(trace: Trace, table: Table, gradient: Operand, catches_up: bool) -> list[TableNode]:
+    """The caller adds the nodes, after what the other tables need, so that alike ones can become one loop."""
     graph, part = trace.graph, listed(gradient)
     rows = Rows(part.lookup.ids(graph)) if gradient.is_sparse else None
-    if catches_up and may_lag(trace, table, whole=rows is None):
-        graph.nodes.append(CatchUp(table, rows))
-    graph.nodes.append(Update(table, rows, (EntryTerm.of(graph, table, part),)))
+    is_behind = catches_up and may_lag(trace, table, whole=rows is None)
+    return [*[CatchUp(table, rows)] * is_behind, Update(table, rows, (EntryTerm.of(graph, table, part),))]
 
 
 def _update_by_rows(graph: Graph, table: Table, parts: Sequence[Contribution]) -> Update:
@@ -92,8 +92,8 @@ def from_gradients(trace: Trace, members: Sequence[Member], numbers: Sequence[in
         copy(graph, gradient) if isinstance(source, TensorTracer) and source.operand in sharing else gradient
         for source, gradient in zip(inputs, map(_checked_gradient, numbers, members, tables, inputs))
     ]
-    for (table, _), gradient in zip(tables, gradients):
-        _update_from(trace, table, gradient, catches_up=True)
+    steps = [_update_from(trace, table, gradient, catches_up=True) for (table, _), gradient in zip(tables, gradients)]
+    graph.nodes += (node for own in steps for node in own)
     trace.forget_tables()
 
 
@@ -150,11 +150,11 @@ def from_loss(
     read = (operand for own in parts.values() for part in own for operand in part.operands if operand not in weights)
     trace.catch_up_tables([*results, *stored.values(), *read])
     # A table's gradient may read a dense parameter, so the tables go first.
-    updates = [_update_by_rows(graph, table, parts[table.weight]) for table, _ in tables if table.weight in parts]
-    graph.nodes += updates
+    updates: list[TableNode] = [_update_by_rows(graph, t, parts[t.weight]) for t, _ in tables if t.weight in parts]
     for table, _ in tables:
         if table.weight in stored:
-            _update_from(trace, table, stored[table.weight], catches_up=False)
+            updates += _update_from(trace, table, stored[table.weight], catches_up=False)
+    graph.nodes += updates
     return pytrees.unflatten(result_shape, (TensorTracer(trace, result) for result in results))
 
 

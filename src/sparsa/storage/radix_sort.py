@@ -2,7 +2,8 @@
 
 Each place is packed into a word under as many bits of its keys as fit, so a pass moves one word for each. Keys that
 are longer take further rounds, from their least significant bits up. One pass partitions the words by their top digit,
-so they cross between cores only once. Each bucket is then sorted in one core's cache.
+so they cross between cores only once. Each bucket is then sorted in one core's cache. A lone task takes a short
+array as one bucket.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from sparsa.backends.cpu.runtime.threads import count_tasks, even_share
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import (
     FALSE,
+    TRUE,
     ZERO,
     Expression,
     Symbol,
@@ -55,12 +57,22 @@ def sort_places(
     order: Expression,
     sorted_keys: Sequence[Expression],
     scratch: Expression,
+    may_share: Expression = TRUE,
 ) -> None:
     """Fills `order`, and the `sorted_keys` if there are any. A key outside its extent is taken as the extent.
 
     A module holds the code once for each combination of types.
     """
-    given = (count, order, scratch, *extents, *keys, *sorted_keys)
+    limit = select(may_share, minimum(count, heuristics.MOST_SORT_TASKS), 1)
+    given = (
+        count,
+        count_tasks(count * heuristics.SORT_CYCLES, limit, 1),
+        order,
+        scratch,
+        *extents,
+        *keys,
+        *sorted_keys,
+    )
     if (
         name := "_".join(["sort", *(str(array.type.element) for array in (*keys, *sorted_keys))])
     ) not in builder.functions:
@@ -71,9 +83,8 @@ def sort_places(
 
 
 class _Sort:
-    def __init__(
-        self, builder: Builder, rank: int, count: Expression, order: Expression, scratch: Expression, *rest: Expression
-    ) -> None:
+    def __init__(self, builder: Builder, rank: int, *given: Expression) -> None:
+        count, self.tasks, order, scratch, *rest = given
         self.builder, self.count = builder, count
         self.extents, self.keys, self.sorted_keys = rest[:rank], rest[rank : 2 * rank], rest[2 * rank :]
         self.order, self.spare = (builder.let(cast(array, INDEX.pointer), "words") for array in (order, scratch))
@@ -84,8 +95,6 @@ class _Sort:
         self.bits = [builder.let(bit_length(extent), "bits") for extent in self.extents]
         self.starts = [builder.let(sum(self.bits[number + 1 :], ZERO), "start") for number in range(rank)]
         self.all_bits = builder.let(self.starts[0] + self.bits[0], "all_bits")
-        limit = minimum(count, heuristics.MOST_SORT_TASKS)
-        self.tasks = builder.let(count_tasks(count * heuristics.SORT_CYCLES, limit, 1), "tasks")
 
     def emit(self) -> None:
         builder = self.builder
@@ -138,15 +147,25 @@ class _Sort:
     def _sort_words(self, bits: Expression) -> None:
         builder, cursors, words, other = self.builder, self.cursors, self.words, self.other
         wanted = minimum(maximum(1, self.place_bits - heuristics.SORT_BUCKET_BITS), heuristics.MOST_TOP_BITS)
-        low_bits = builder.let(select(bits <= heuristics.MOST_DIGIT_BITS, 0, bits - wanted), "low_bits")
+        is_one_bucket = equal(self.tasks, 1) & (self.count <= heuristics.LONGEST_SORTED_BUCKET)
+        low_bits = select(bits <= heuristics.MOST_DIGIT_BITS, 0, bits - select(is_one_bucket, 0, wanted))
+        low_bits = builder.let(low_bits, "low_bits")
         top = _Digit(builder, self.place_bits + low_bits, bits - low_bits)
-        with self._shares() as (task, start, stop):
-            top.count(words, start, stop, builder.let(offset(cursors, task * top.values)))
-        placed = builder.variable(0, "placed")
-        with builder.loop(0, top.values) as digit, builder.loop(0, self.tasks) as task:
-            _advance(builder, cursors, task * top.values + digit, placed)
-        with self._shares() as (task, start, stop):
-            top.move(words, start, stop, builder.let(offset(cursors, task * top.values)), other)
+
+        def partition() -> None:
+            with self._shares() as (task, start, stop):
+                top.count(words, start, stop, builder.let(offset(cursors, task * top.values)))
+            placed = builder.variable(0, "placed")
+            with builder.loop(0, top.values) as digit, builder.loop(0, self.tasks) as task:
+                _advance(builder, cursors, task * top.values + digit, placed)
+            with self._shares() as (task, start, stop):
+                top.move(words, start, stop, builder.let(offset(cursors, task * top.values)), other)
+
+        def keep_together() -> None:
+            builder.store(cursors, 0, self.count)
+            _swap(builder, words, other)
+
+        builder.branch(low_bits < bits, partition, keep_together)
         ends = builder.let(offset(cursors, (self.tasks - 1) * top.values), "ends")
         with builder.when(low_bits > 0), self._shares() as (_, start, stop):
             counts = builder.local(INDEX, 1 << heuristics.MOST_DIGIT_BITS, "counts")
@@ -200,8 +219,9 @@ def sort_bucket(
     source, target = builder.variable(given, "source"), builder.variable(wanted, "target")
     passes = builder.let(ceiling_divide(bits, widest), "passes")
     width = builder.let(ceiling_divide(bits, passes), "width")
+    is_short = stop - start < select(passes > 2, as_index(4) << widest, as_index(1) << width)
     # The turn -1 is that attempt. If it fails, the digits follow from the least up.
-    with builder.loop(select(passes > 1, -1, 0), select(stop > start, passes, -1), 1, "turn") as turn:
+    with builder.loop(select((passes > 1) & is_short, -1, 0), select(stop > start, passes, -1), 1, "turn") as turn:
         builder.leave(is_done)
         shift = low_bit + select(turn < 0, bits - widest, turn * width)
         digit, placed = _Digit(builder, shift, select(turn < 0, widest, width)), builder.variable(start, "placed")

@@ -37,7 +37,7 @@ def sort(frame: Frame, node: GroupBy) -> None:
     order, *sorted_keys = map(frame.allocate_array, node.results)
     scratch, keys = frame.allocate(INDEX, [scratch_words(count)], "scratch"), [frame.buffers[k].data for k in node.keys]
     with frame.builder.when(frame.status.ok):
-        sort_places(frame.builder, keys, extents, count, order, sorted_keys, scratch)
+        sort_places(frame.builder, keys, extents, count, order, sorted_keys, scratch, frame.may_share)
     frame.release(scratch)
 
 

@@ -66,6 +66,8 @@ def _has_short_rows(operand: Operand) -> bool:
 
 def _streaming(plan: Plan, target: Target) -> Streaming | None:
     """A large result would only push operands that are read again out of the caches."""
+    if plan.stage.target.operand.strides != "packed":
+        return None
     touched = int(target.shared_cache_bytes * heuristics.SHARE_OF_SHARED_CACHE)
     if _writes_aligned_lines(plan, target):
         return None if plan.scatters else Streaming(touched // 3, touched)

@@ -8,6 +8,7 @@ from sparsa.backends.cpu import group_by, id_checks, splice_rows, substitute_row
 from sparsa.backends.cpu.arguments import Arguments
 from sparsa.backends.cpu.fused_rows import write_by_rows
 from sparsa.backends.cpu.realign import realigned
+from sparsa.backends.cpu.rolled_loop import run_rolled
 from sparsa.backends.cpu.runtime.calling_convention import ARGUMENT, INTEGER, NOTHING, Caller, Words
 from sparsa.backends.cpu.scan_loop import Temporary, branch, repeat
 from sparsa.backends.llvm.target import Target
@@ -18,13 +19,15 @@ from sparsa.compiler.graph.grouping import Bags, Compress, GroupBy, Offsets
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Cond, Node, Scan
 from sparsa.compiler.graph.passes.carry_updates import Overwrite
+from sparsa.compiler.graph.passes.rolling import Rolled
+from sparsa.compiler.graph.passes.slicing import Reserve
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.graph.splices import Splice
 from sparsa.compiler.graph.substitution import Substitute
 from sparsa.compiler.graph.views import View
-from sparsa.compiler.loop.loop_expressions import NULL, ONE, ZERO, Expression
+from sparsa.compiler.loop.loop_expressions import NULL, ONE, ZERO, Expression, offset
 from sparsa.compiler.loop.types import INDEX, type_of
-from sparsa.compiler.lower.frame import Frame, Positions
+from sparsa.compiler.lower.frame import Buffer, Frame, Positions
 from sparsa.compiler.lower.output.dense_output import check_bounds, fill, write
 from sparsa.compiler.lower.output.sparse_output import assemble
 from sparsa.compiler.lower.output.streaming import footprint
@@ -54,6 +57,7 @@ class CpuEmitter(StepEmitter):
         super().__init__(Frame(caller.status, target), interface)
         self.caller, self._callbacks = caller, 0
         self._updates: set[Operand] = set()  # the results that start as the old values in their memory
+        self._slices: set[Operand] = set()  # the results that have their place in a concatenation
         self._places = {operand: place for place, operand in interface.inputs}
         caller.owned = lambda: self.frame.owned
 
@@ -95,11 +99,21 @@ class CpuEmitter(StepEmitter):
             self._call_back(node)
         elif isinstance(node, ScheduledFlow):
             self._control_flow(node)
+        elif isinstance(node, Reserve):
+            self._reserve(node)
         elif isinstance(node, Overwrite):
             self.frame.places[node.target] = self.frame.buffers[node.old].data
             self._updates.add(node.target)
         else:
             super().emit(node)
+
+    def _reserve(self, node: Reserve) -> None:
+        frame, start = self.frame, ZERO
+        values, strides = frame.allocate_array(node.whole), frame.packed_strides(node.whole)
+        for piece in node.slices:
+            frame.buffers[piece] = Buffer(frame.builder.let(offset(values, start * strides[node.axis])), strides)
+            start = frame.builder.let(start + frame.size(piece.shape[node.axis]), "start")
+        self._slices.update(node.slices)
 
     def _control_flow(self, flow: ScheduledFlow) -> None:
         frame, node, steps = self.frame, flow.node, flow.bodies[0]
@@ -107,13 +121,18 @@ class CpuEmitter(StepEmitter):
         def run_body(number: int = 0) -> None:
             self.run(flow.bodies[number], node.bodies[number].outputs)
 
+        if isinstance(node, Rolled):
+            run_rolled(self, node, run_body)
+            return
         if isinstance(node, Cond):
             branch(self, node, run_body)
             return
         assert isinstance(node, Scan)
         work = sum((frame.value_count(operand) for operand in node.borrowed), self._elements(steps))
         updates = [step.target for step in steps if isinstance(step, Overwrite)]
-        temporaries = [own for own in _temporaries(frame, steps) if own.operand not in (*node.body.outputs, *updates)]
+        slices = (piece for step in steps if isinstance(step, Reserve) for piece in step.slices)
+        placed = {*node.body.outputs, *updates, *slices}
+        temporaries = [own for own in _temporaries(frame, steps) if own.operand not in placed]
         repeat(self.caller, self, node, temporaries, updates, work, run_body)
 
     def launch(self, nest: Nest) -> None:
@@ -126,6 +145,8 @@ class CpuEmitter(StepEmitter):
         for stage in nest.stages:
             if (operand := stage.result) in self.interface.destinations:
                 frame.buffers[operand] = frame.buffers[self.interface.destinations[operand]]
+                continue
+            if operand in self._slices:
                 continue
             buffer, shape = result_layout(frame, stage)
             values = NULL if operand in nest.private else frame.places.get(operand)

@@ -14,6 +14,11 @@ from sparsa.compiler.notation.sizes import Size
 
 def fingerprint(graph: Graph, with_names: bool = True) -> str:
     """All that the generated code depends on. Graphs that differ only in example sizes have the same one."""
+    return described(graph, with_names)[0]
+
+
+def described(graph: Graph, with_names: bool) -> tuple[str, list[object]]:
+    """The fingerprint, and the operands, indices, sizes and structures that it numbers."""
     numbers: dict[object, str] = {}
     lines: list[object] = [graph.argument_count]
 
@@ -39,7 +44,7 @@ def fingerprint(graph: Graph, with_names: bool = True) -> str:
 
     parts = graph.inputs, graph.size_arguments, graph, graph.size_rules, graph.supplied, graph.limits
     ends = text((*parts, [*graph.destinations.items()]))
-    return "\n".join(map(str, [*lines, ends]))
+    return "\n".join(map(str, [*lines, ends])), list(numbers)
 
 
 def _describe(thing: object, name: Name, with_names: bool) -> object:

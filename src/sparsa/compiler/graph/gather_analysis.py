@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
 
+from sparsa import heuristics
 from sparsa.compiler.formats.format import dense_format, parts_of
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Compute, Graph, operands_in
 from sparsa.compiler.graph.places import Places, has_places
+from sparsa.compiler.graph.views import Concatenate
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
     Access,
@@ -154,6 +156,10 @@ def hoist_lookups(graph: Graph, tables: Collection[Operand], start: int = 0, sto
         return Access(result, indices)
 
     for node in nodes:
+        if isinstance(node, Concatenate) and node.axis and len(node.pieces) <= heuristics.MOST_JOINED_ARRAYS:
+            if any(piece in tables or piece in derived for piece in node.pieces):
+                node.as_compute(graph)
+                node = graph.nodes.pop()
         if isinstance(node, Compute):
             node = rewritten(node)
             if (node.differentiable or stopped) and _works_by_rows(node, {*tables, *derived}):

@@ -29,6 +29,7 @@ from sparsa.compiler.notation.expressions import (
     everywhere,
     free_indices,
     sparse_accesses,
+    stride_of,
     substitute,
     total,
     unmasked,
@@ -155,7 +156,7 @@ def _contribution(graph: Graph, table: Operand, given: RowTerm, changing: Collec
     if not summed and is_safe(term):
         # Arrays change only in an optimizer's step, which is never differentiated, so there any node may be inlined.
         computed = (node for node in graph.nodes if isinstance(node, Compute) and (changing or not _is_marker(node)))
-        producers, term = {node.result: node for node in computed if is_elementwise(node)}, unmasked(term)
+        producers, term = {node.result: node for node in computed}, unmasked(term)
         while found := _next_to_inline(term, lookup, producers, is_safe):
             term = substitute(term, found)
         return Contribution(lookup, columns, term)
@@ -178,16 +179,35 @@ def _next_to_inline(
 ) -> dict[Access, Expression]:
     """A copy costs nothing to redo; and what is as large as the gradient itself is not to be stored."""
     for access in accesses(term):
-        if (producer := producers.get(access.operand)) is None:
+        if (producer := producers.get(access.operand)) is None or not is_elementwise(producer):
             continue
         if sparse_accesses(producer.value) and not access.operand.is_sparse:
             continue
         value = value_at(producer, access)
-        work = sum(isinstance(part, Apply) for part in evaluated(simplified(unmasked(producer.value))))
+        parts = evaluated(simplified(_with_numbers(unmasked(producer.value), producers)))
+        shifts = {s for part in parts if isinstance(part, Access) for s in part.subscripts if _is_shift(s)}
+        work = sum(isinstance(part, Apply) and part not in shifts for part in parts)
         is_large = set(lookup.indices) <= set(free_indices(access))
         if (not work or (is_large and work <= heuristics.MOST_RECOMPUTED_OPERATIONS)) and is_local(value):
             return {access: unmasked(value)}
     return {}
+
+
+def _with_numbers(value: Expression, producers: dict[Operand, Compute]) -> Expression:
+    """With the number in place of an array that is filled with one, as a sum's cotangent is."""
+    found = {}
+    for access in accesses(value):
+        element: Expression = access
+        while isinstance(element, Access) and not element.operand.structure and element.operand in producers:
+            element = producers[element.operand].value
+        if isinstance(element, Number):
+            found[access] = element
+    return substitute(value, found)
+
+
+def _is_shift(subscript: Expression) -> bool:
+    """Whether it only moves an index, as the slices of a concatenation's cotangent do."""
+    return [stride_of(subscript, index) for index in free_indices(subscript)] == [1]
 
 
 def _aliases(graph: Graph, changing: Collection[Operand]) -> set[Operand]:
@@ -197,6 +217,6 @@ def _aliases(graph: Graph, changing: Collection[Operand]) -> set[Operand]:
         if isinstance(node, View) and node.source in copies:
             aliases.add(node.result)
             copies.add(node.result)
-        elif isinstance(node, Compute) and is_elementwise(node) and copies.intersection(node.operands):
+        elif isinstance(node, Compute) and not copies.isdisjoint(node.operands) and is_elementwise(node):
             copies.add(node.result)
     return aliases

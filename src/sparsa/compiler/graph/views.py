@@ -118,9 +118,10 @@ def from_pieces(
     for piece, start, stop in reversed(list(zip(pieces, ends, ends[1:]))):
         if not graph.is_at_most(length := piece.shape[axis], 0):
             shifted = apply("subtract", indices[axis], size_value(start))
-            place = *indices[:axis], Apply(INDEX_DTYPE, WINDOW, (shifted, size_value(length))), *indices[axis + 1 :]
+            place: list[Expression] = [*indices]
+            place[axis] = Apply(INDEX_DTYPE, WINDOW, (shifted, size_value(length)))
             is_within = apply("less", indices[axis], size_value(stop))
-            value = apply("where", is_within, cast(Access(piece, place), dtype), value)
+            value = apply("where", is_within, cast(Access(piece, tuple(place)), dtype), value)
     return value
 
 

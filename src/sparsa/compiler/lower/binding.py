@@ -68,6 +68,13 @@ class Binder:
         yield
         self._rules, self._limits, self.frame.sizes = before
 
+    @contextmanager
+    def without_rules(self) -> Iterator[None]:
+        """A scope in which no size is derived, since a task cannot decline the call."""
+        with self.size_scope():
+            self._rules, self._limits = [], []
+            yield
+
     def derive_sizes(self, after_work: bool = True) -> None:
         frame = self.frame
         while ready := [rule for rule in self._rules if self._is_ready(rule.operands)]:

@@ -71,6 +71,7 @@ class Frame:
         self.places: dict[Operand, Expression] = {}  # where a loop wants its body's results, to spare their buffers
         self.prefetching: dict[Prefetch, Expression] = {}  # whether each is worth it in this call
         self.gathers = True  # False within the copy of a stage's loops that does without
+        self.may_share = TRUE  # whether other threads are free to take a kernel's tasks
         self.footprint = ZERO  # the bytes of the arrays that the kernel at hand touches
         self._kernels = 0
 
