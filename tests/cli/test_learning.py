@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -233,6 +234,11 @@ def test_dates_and_addresses_are_categories_and_grouped_digits_are_refused(out, 
     assert "numeric: x; categorical: day, ip" in out("train", "t.csv", "--epochs", 1)
     Path("t.csv").write_text('y,x\n0,"1,234.5"\n1,"2,000,000"\n')
     assert failure("train", "t.csv").endswith("the value '1,234.5' in column 'x' is not a number\n")
+
+
+def test_pyarrow_is_asked_for_before_any_row_needs_it(clicks, failure, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert "[tables]" in failure("train", "clicks.csv")
 
 
 def test_libsvm_text_is_read_under_a_tables_name(out, failure):

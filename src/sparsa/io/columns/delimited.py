@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import functools
+import importlib.util
 import io
 import itertools
 import re
@@ -171,6 +172,8 @@ def _delimiter(text: str) -> str:
 def read_delimited(
     name: str, stream: io.BufferedReader, dialect: Dialect, choose: Choose, dtype: np.dtype[Any], threads: int
 ) -> Generator[Piece, None, None]:
+    if importlib.util.find_spec("pyarrow") is None:
+        arrow()  # raises now, and not at the first row that is not plain
     done = dialect.skip_rows
     try:
         texts = whole_lines(name, decoded(stream, BLOCK_BYTES, dialect.encoding, "strict"), b"")
