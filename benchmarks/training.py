@@ -2,14 +2,18 @@
 
     python benchmarks/training.py scaling   # 300M features against 30M
     python benchmarks/training.py SGD       # exact against lazy steps, after 10,000 of them; or AdamW
+    python benchmarks/training.py tables    # the first step with 10 and 100 tables, from an empty cache
 
 It holds up to 7.3 GB.
 """
 
 import itertools
 import math
+import os
 import resource
+import subprocess
 import sys
+import tempfile
 import time
 from typing import Any
 
@@ -86,6 +90,32 @@ def exact_against_lazy(name: str) -> None:
     print(f"{name} after {STEPS:,} steps: exact {duration(slow)}, lazy {duration(fast)} ({slow / fast:.2f}x)")
 
 
+def first_step(count: int) -> None:
+    rng = np.random.default_rng(0)
+    tables = [sa.Parameter(np.full((1000 + 100 * number, 32), 0.5, np.float32)) for number in range(count)]
+    ids = [rng.integers(len(table), size=(2048, 2)) for table in tables]
+
+    def pooled_loss(*arguments: Any) -> Any:
+        return sa.mean(sa.concatenate([*map(sa.embedding_bag, arguments[:-1], arguments[-1])], axis=1) ** 2)
+
+    step = sa.optim.RowWiseAdagrad(tables, lr=0.01).minimize(pooled_loss)
+    start = time.perf_counter()
+    step(ids)
+    print(f"{count} tables: the first step takes {duration(time.perf_counter() - start)}")
+
+
+def many_tables() -> None:
+    for count in 10, 100:
+        with tempfile.TemporaryDirectory() as cache:
+            environment = os.environ | {"SPARSA_CACHE_DIR": cache}
+            subprocess.run([sys.executable, __file__, str(count)], env=environment, check=True)
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["scaling", "SGD", "AdamW"]:
-        scaling() if part == "scaling" else exact_against_lazy(part)
+    for part in sys.argv[1:] or ["scaling", "tables", "SGD", "AdamW"]:
+        if part in ("SGD", "AdamW"):
+            exact_against_lazy(part)
+        elif part.isdigit():
+            first_step(int(part))
+        else:
+            {"scaling": scaling, "tables": many_tables}[part]()

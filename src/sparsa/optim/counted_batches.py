@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container
 from typing import Any
 
 import numpy as np
 
 from sparsa.array.tensor import Tensor
-from sparsa.compiler.formats.format import may_repeat
+from sparsa.compiler.formats.format import AnyFormat, is_dense, may_repeat
+from sparsa.compiler.graph.places import has_places
 from sparsa.storage.compressed_rows import prepare_for_repeats
 from sparsa.storage.values import Values
 
 
-class Counter:
-    """It keeps the ones from step to step."""
+@functools.lru_cache
+def _counts_repeats(format: AnyFormat) -> bool:
+    """As the formats that batches are built in do. They have no padding, so each position is an entry."""
+    return has_places(format) and not (is_dense(format) or may_repeat(format))
+
+
+class BatchCounts:
+    """Ones that are kept from step to step."""
 
     def __init__(self) -> None:
         self._ones = np.ones(0)
 
-    def counted(self, batch: Any, table_lengths: Container[int]) -> Any:
+    def given_to(self, batch: Any, table_lengths: Container[int]) -> Any:
         """A batch has a column for each row of a table. Anything else, such as a graph, is left as it is."""
         if type(batch) is not Tensor or type(batch._values) is not Values or batch._values.has_values:
             return batch
         pattern = batch._pattern
-        if pattern.is_array or pattern.shape[-1] not in table_lengths or may_repeat(pattern.format):
+        if not _counts_repeats(pattern.format) or pattern.shape[-1] not in table_lengths:
             return batch
-        if (count := pattern.value_count) != pattern.nnz:  # only a conversion pads, and no constructor of batches
-            return batch
+        count = pattern.value_count
         if len(self._ones) < count:
             self._ones = np.ones(count + count // 4)
             self._ones.setflags(write=False)

@@ -9,7 +9,7 @@ from sparsa.array.type_aliases import PyTree
 from sparsa.compiler.explanation import Explanation
 from sparsa.dispatch.dispatcher import call, explain_call
 from sparsa.dispatch.programs import Operator, Programs
-from sparsa.optim.counted_batches import Counter
+from sparsa.optim.counted_batches import BatchCounts
 from sparsa.optim.state import State
 from sparsa.optim.step_programs import Member, from_loss
 from sparsa.tracing import pytrees
@@ -54,7 +54,7 @@ class Step:
     def __init__(self, optimizer: Stepper, loss: Callable[..., Any], has_aux: bool, max_norm: float | None) -> None:
         self._optimizer, self._loss, self._has_aux, self._max_norm = optimizer, loss, has_aux, max_norm
         self._programs = Programs()
-        self._counter, self._table_lengths = Counter(), set[int]()
+        self._counts, self._table_lengths = BatchCounts(), set[int]()
         self._labels = Jitted(loss, ())._names
         self._names: tuple[Sequence[Member], list[str]] = (), []
 
@@ -70,7 +70,7 @@ class Step:
             self._table_lengths = {len(s.parameter._weights) for s in states if s.parameter.device == "cpu"}
         leaves: list[Any] = []
         shape = pytrees.flatten((batch, keywords), leaves)
-        arguments += [self._counter.counted(leaf, self._table_lengths) for leaf in leaves]
+        arguments += [self._counts.given_to(leaf, self._table_lengths) for leaf in leaves]
         static = self._loss, members, shape, self._has_aux, self._max_norm is not None
         return from_loss, static, arguments, self._names[1]
 

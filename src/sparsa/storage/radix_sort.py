@@ -22,6 +22,7 @@ from sparsa.compiler.loop.loop_expressions import (
     TRUE,
     ZERO,
     Expression,
+    Operation,
     Symbol,
     Value,
     as_index,
@@ -168,12 +169,12 @@ class _Sort:
         builder.branch(low_bits < bits, partition, keep_together)
         ends = builder.let(offset(cursors, (self.tasks - 1) * top.values), "ends")
         with builder.when(low_bits > 0), self._shares() as (_, start, stop):
-            counts = builder.local(INDEX, 1 << heuristics.MOST_DIGIT_BITS, "counts")
+            counts = builder.local(INDEX, 2 << heuristics.MOST_DIGIT_BITS, "counts")
             first, last = (builder.first_where(0, top.values, lambda at: ends[at] > cut) for cut in (start, stop))  # noqa: B023
             with builder.loop(first, last) as bucket:
                 begin = builder.let(select(bucket > 0, ends[maximum(bucket - 1, 0)], 0), "begin")
                 sort_bucket(
-                    builder, other, words, begin, builder.let(ends[bucket], "end"), self.place_bits, low_bits, counts
+                    builder, other, words, begin, builder.let(ends[bucket], "end"), self.place_bits, low_bits, counts, 1
                 )
         with builder.when(equal(low_bits, 0)):
             _swap(builder, words, other)
@@ -209,13 +210,16 @@ def sort_bucket(
     low_bit: Expression,
     bits: Expression,
     counts: Expression,
+    spare_bits: int = 0,
 ) -> None:
     """Sorts words by so many bits, from one array into the same places of another, with room for a digit's `counts`.
 
-    After a digit that has a value for each word, few words are out of order.
+    After a digit that has a value for each word, few words are out of order. If the counts have room for
+    `spare_bits` more, a long bucket takes wider digits, which may save it a pass.
     """
     is_done = builder.variable(FALSE, "is_done")
-    widest = builder.let(maximum(4, minimum(heuristics.MOST_DIGIT_BITS, bit_length(stop - start) + 1)), "widest")
+    most = heuristics.MOST_DIGIT_BITS + spare_bits * as_index(stop - start > 4 << heuristics.MOST_DIGIT_BITS)
+    widest = builder.let(maximum(4, minimum(most, bit_length(stop - start) + 1)), "widest")
     source, target = builder.variable(given, "source"), builder.variable(wanted, "target")
     passes = builder.let(ceiling_divide(bits, widest), "passes")
     width = builder.let(ceiling_divide(bits, passes), "width")
@@ -231,9 +235,21 @@ def sort_bucket(
         digit.move(source, start, stop, counts, target)
         _swap(builder, source, target)
         with builder.when(turn < 0):
+            _bubble(builder, source, start, stop, low_bit)
             builder.assign(is_done, insertion_sort(builder, source, start, stop, low_bit, 2 * (stop - start)))
     with builder.when(not_equal(cast(source, INDEX), cast(wanted, INDEX))), builder.loop(start, stop) as at:
         builder.store(target, at, source[at])
+
+
+def _bubble(builder: Builder, words: Expression, start: Expression, stop: Expression, low_bit: Expression) -> None:
+    """One pass of a bubble sort, with no branch. It orders the pairs on which an insertion sort would mispredict."""
+    carried, ignored = builder.variable(words[start], "carried"), builder.let(_ones(low_bit), "ignored")
+    with builder.loop(start + 1, stop) as at:
+        word = builder.let(words[at], "word")
+        falls = builder.let(carried > word | ignored, "falls")
+        builder.store(words, at - 1, Operation(INDEX, "unpredictable_select", (falls, word, carried)))
+        builder.assign(carried, Operation(INDEX, "unpredictable_select", (falls, carried, word)))
+    builder.store(words, stop - 1, carried)
 
 
 def insertion_sort(

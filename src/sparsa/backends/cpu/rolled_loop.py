@@ -117,9 +117,9 @@ def run_rolled(binder: Binder, loop: Rolled, run_body: Callable[[], None]) -> No
             buffers, sizes = _mapped(load, *given)
             frame.buffers.update(zip(own.operands, buffers))
             frame.sizes.update(zip((size.root for size in itertools.compress(own.sizes, known)), sizes))
-            frame.may_share = equal(tasks, 1)
+            frame.may_share, frame.turns = equal(tasks, 1), len(members)
             run_body()
-            frame.may_share = TRUE
+            frame.may_share, frame.turns = TRUE, 1
             results = _mapped(store, tuple(frame.buffers[result] for result in own.results))
     builder.emit(*declarations, *body)
 

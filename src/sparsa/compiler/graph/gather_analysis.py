@@ -110,8 +110,8 @@ def reads_of(node: Compute) -> Iterator[tuple[Access, Presence]]:
 
 def is_elementwise(node: Compute) -> bool:
     """Whether its value, at any subscripts, can stand for its result there."""
-    has_order = any(isinstance(part, Previous) for part in subexpressions(node.value))
-    return not (node.target.is_scatter or node.assembles or has_order or outer_reductions(node.value))
+    folds = any(isinstance(part, Previous | Reduce) for part in subexpressions(node.value))
+    return not (folds or node.target.is_scatter or node.assembles)
 
 
 def value_at(producer: Compute, access: Access) -> Expression:

@@ -72,6 +72,7 @@ class Frame:
         self.prefetching: dict[Prefetch, Expression] = {}  # whether each is worth it in this call
         self.gathers = True  # False within the copy of a stage's loops that does without
         self.may_share = TRUE  # whether other threads are free to take a kernel's tasks
+        self.turns = 1  # of the rolled loop around the kernel at hand, whose operands evict each other
         self.footprint = ZERO  # the bytes of the arrays that the kernel at hand touches
         self._kernels = 0
 

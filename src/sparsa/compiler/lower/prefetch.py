@@ -42,7 +42,8 @@ def check_prefetch_rules(frame: Frame, plan: Plan) -> None:
         later = operand.order[1:] if rule.prefetch.access.is_scatter else operand.order[-1:]
         row = product(frame.size(operand.shape[dimension]) for dimension in later) * operand.dtype.itemsize
         least = select(row > frame.target.line_bytes, as_index(rule.least_bytes), rule.least_for_short_rows)
-        is_worth = builder.variable(frame.value_count(operand) * operand.dtype.itemsize > least, "prefetches")
+        size = frame.value_count(operand) * operand.dtype.itemsize
+        is_worth = builder.variable(size * frame.turns > least, "prefetches")
         if rule.level and rule.is_sampled:
             with builder.when(is_worth):
                 builder.assign(is_worth, _jumps_far(frame, frame.level(rule.level, plan.stage.space.part), row))

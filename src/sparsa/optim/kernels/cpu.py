@@ -149,7 +149,7 @@ def _each_row(
     tasks = builder.let(count_tasks(total * cycles, total, heuristics.TASKS_PER_THREAD), "tasks")
     with builder.parallel(tasks) as task, ExitStack() as stack:
         body, lines = in_task(stack), _lines_of_row(view)
-        distance = max(4, heuristics.LINES_IN_FLIGHT // len(lines))
+        distance = min(max(4, heuristics.LINES_IN_FLIGHT // len(lines)), heuristics.ELEMENTS_AHEAD)
 
         def id_at(entry: Expression) -> Expression:
             return builder.let(as_index(frame.buffers[rows.ids].data[entry]), "id") if rows else entry
@@ -212,12 +212,13 @@ def _prefetch_term(frame: Frame, part: EntryTerm, place: Expression) -> None:
     """Asks for what the term reads for this entry alone. Entries come by id, so those reads are scattered."""
     values = evaluator(frame, {}, {part.place: place} | dict.fromkeys(part.columns, ZERO))
     for access in accesses(part.term):
-        own = [s for s in access.subscripts if not (isinstance(s, Apply) and s.function is QUOTIENT)]
-        used = free_indices(*own)
-        if part.place in used and part.row not in used and not accesses(*access.subscripts):
-            (data, first), per_line = values.place(access), frame.target.line_bytes // access.dtype.itemsize
-            reach = known(product(frame.size(index.extent) for index in part.columns if index in used)) or 1
-            for element in range(0, min(reach, heuristics.MOST_LINES_OF_A_TABLE_ROW * per_line), per_line):
+        used, per_line = free_indices(*access.subscripts), frame.target.line_bytes // access.dtype.itemsize
+        reach = known(product(frame.size(index.extent) for index in part.columns if index in used)) or 1
+        shared = (s for s in access.subscripts if isinstance(s, Apply) and s.function is QUOTIENT and reach < per_line)
+        own = {*access.subscripts}.difference(shared)  # narrow rows that a bag's entries share stay in the cache
+        if part.place in free_indices(*own) and part.row not in used and not accesses(*access.subscripts):
+            (data, first), reach = values.place(access), min(reach, heuristics.MOST_LINES_OF_A_TABLE_ROW * per_line)
+            for element in dict.fromkeys([*range(0, reach, per_line), reach - 1]):
                 frame.builder.prefetch(data, first + element)
 
 
