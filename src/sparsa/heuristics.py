@@ -66,7 +66,7 @@ USUAL_ROW_ELEMENTS = 64  # of a dimension whose size a kernel is not compiled fo
 
 # Steps on a table's rows
 ROW_STEP_CYCLES = 16  # for fetching a row, beside those for its elements
-LINES_IN_FLIGHT = 96  # prefetched ahead of a step, which about covers the wait for main memory
+LINES_IN_FLIGHT = 256  # prefetched ahead of a step, which covers the wait for main memory even if most ids repeat
 MOST_LINES_OF_A_TABLE_ROW = 8  # the hardware follows a longer row by itself
 
 
