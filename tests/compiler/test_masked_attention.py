@@ -6,6 +6,7 @@ import torch
 
 import sparsa as sa
 from sparsa import heuristics
+from sparsa.compiler.graph.passes import tiling
 
 ROW, COLUMN = np.ogrid[:117, :90]
 MASKS = {
@@ -115,3 +116,50 @@ def test_two_layers_under_one_mask():
     mask, jitted = sa.asarray(kept, "csr").pattern, sa.jit(layers)
     torch.testing.assert_close(jitted(mask, x, k), wanted)
     assert str(jitted.explain(mask, x, k)).count("online") == 2
+
+
+def scores_of(mask, q, k):
+    return sa.einsum("ij,id,jd->ij", mask, q, k)
+
+
+def two_softmaxes(mask, q, k, v):
+    first, second = scores_of(mask, q, k), scores_of(mask, k, v)
+    weights = sa.softmax(first, axis=1)
+    return weights @ v + (sa.softmax(second, axis=1) * (weights * first).sum(1)[:, None]) @ v
+
+
+def by_distance(mask, q, k, v):
+    scores = sa.compute("S[i,j] = T[i,j] - M[i,j] * (i - j) * 0.01", T=scores_of(mask, q, k), M=mask)
+    return sa.softmax(scores, axis=1) @ v
+
+
+VARIANTS = {
+    "two softmaxes": (two_softmaxes, np.float64, 1),
+    "slices": (lambda m, q, k, v: sa.softmax(scores_of(m, q[:, :8], k[::-1, 8:]), axis=1) @ v[:, ::2], np.float64, 1),
+    "dropout": (lambda m, q, k, v: sa.dropout(sa.softmax(scores_of(m, q, k), axis=1), 0.3, 5) @ v, np.float64, 1),
+    "a bias by distance": (by_distance, np.float64, 1),
+    "half precision": (lambda m, q, k, v: sa.softmax(scores_of(m, q, k), axis=1) @ v, np.float16, 1),
+    "huge values": (lambda m, q, k, v: sa.softmax(scores_of(m, q, k) * 0, axis=1) @ abs(v), np.float32, 1e37),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants_run_in_tiles_and_agree_with_single_operators(name):
+    function, dtype, scale = VARIANTS[name]
+    q, k, v = np.random.default_rng(0).standard_normal((3, 300, 16)).astype(dtype) / 2
+    arguments = sa.asarray(np.tril(np.ones((300, 300), bool)), "csr").pattern, q, k, v * dtype(scale)
+    tolerance, jitted = 30 * np.finfo(dtype).eps, sa.jit(function)
+    np.testing.assert_allclose(jitted(*arguments), function(*arguments), rtol=tolerance, atol=tolerance)
+    text = str(jitted.explain(*arguments))
+    assert "= tiles(" in text and ("online" in text or function is two_softmaxes)
+
+
+def test_both_passes_of_one_head_run_in_tiles(monkeypatch):
+    tiled, rewrite = [], tiling.fold_online
+    monkeypatch.setattr(tiling, "fold_online", lambda *given: (tiled.append(given), rewrite(*given)))
+    kept, own = MASKS["window"], [x[0, 0] for x in operands()]
+    jitted = sa.jit(lambda m, q, k, v: sa.softmax(scores_of(m, q, k) * 0.25, axis=1) @ v)
+    found = jitted(sa.asarray(kept, "csr").pattern, *own)
+    wanted = expected(torch.tensor(kept), *(x[None, None] for x in own))[0, 0]
+    torch.testing.assert_close(*((y, torch.autograd.grad(y.sin().sum(), own)) for y in (found, wanted)))
+    assert len(tiled) == 2

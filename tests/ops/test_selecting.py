@@ -62,3 +62,19 @@ def test_an_axis_too_long_for_a_table():
     assert by_ids == [[0, 0, 4], [0, 0, 0], [2, 0, 3], [0, 0, 4]]
     assert sliced == [[2, 0, 3]] + [[0, 0, 0]] * 6 and row == [2, 0, 3]
     assert "run from Python" not in str(compiled.explain(*arguments))
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda x, i: x[None, ..., i, :],
+        lambda x, i: x[1, 1],
+        lambda x, i: ~x[i[0], 1],
+        lambda x, i: x[[True, False, True]],
+        lambda x, i: x[[]],
+    ],
+)
+def test_unusual_keys_give_numpys_shape_and_dtype(select):
+    dense, ids = np.array([[1, 0, 1], [1, 1, 0], [0, 0, 1]], bool), np.array([2, 0, 0])
+    found, wanted = sa.asarray(sa.jit(select)(sa.asarray(dense, "coo"), ids)).to_numpy(), select(dense, ids)
+    assert found.dtype == wanted.dtype and np.array_equal(found, wanted)

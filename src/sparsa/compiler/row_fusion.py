@@ -40,11 +40,11 @@ def _nests(group: Sequence[Scheduled]) -> Sequence[Nest]:
 
 def _is_open(group: Sequence[Scheduled], backend: Backend) -> bool:
     """Whether a group holds values on a pattern, which are worth keeping it open for."""
-    return any(member.source and row_index(member, backend) for member in group) and not _has_totals(group)
+    return any(member.source and row_index(member, backend) for member in group) and not _ends_online_fold(group)
 
 
-def _has_totals(group: Sequence[Scheduled]) -> bool:
-    """Whether it has carries, and all the totals that they carry. Further work on a pattern would need whole rows."""
+def _ends_online_fold(group: Sequence[Scheduled]) -> bool:
+    """Whether it has carries, and every total that they carry. Any further work on a pattern needs whole rows."""
     carried = {member.carries for member in group if member.carries}
     return bool(carried) and carried <= {member.result for member in group}
 
@@ -70,7 +70,8 @@ def _joined(group: Sequence[Scheduled], stage: Scheduled, backend: Backend) -> S
     ]
     is_aligned = all(access.subscripts[row_dimension(access.operand) or 0] is row for access in reads)
     shares_pattern = any(m.source and stage.source and m.source.operand is stage.source.operand for m in group)
-    belongs = (reads or shares_pattern or stage.carries) and not (stage.structures and _has_totals(group))
-    if is_aligned and belongs and len(group) < heuristics.MOST_FUSED_STAGES:
+    if (stage.structures or stage.carries) and _ends_online_fold(group):
+        return None
+    if is_aligned and (reads or shares_pattern or stage.carries) and len(group) < heuristics.MOST_FUSED_STAGES:
         return backend.share_rows([*group, stage])
     return None

@@ -99,5 +99,5 @@ def plan_training(
     set_outputs(graph, [*results, *gradients])
     graph.examples.clear()
     joint = start_planning(graph, [*flat, *[None] * len(seeds)], CpuBackend(), is_joint=True)
-    passes = split_passes(graph, len(results), list(seeds.values()))
+    passes = split_passes(graph, len(results), list(seeds.values()), patterns)
     return passes and Training(joint, passes, wanted, active, [part is None for part in found])

@@ -99,7 +99,7 @@ def _is_major_range(x: Tensor, items: Sequence[Any]) -> bool:
     if x.format not in (interop.CSR, interop.CSC):
         return False
     major, minor = (*items, slice(None), slice(None))[:2][:: 1 if x.format == interop.CSR else -1]
-    return isinstance(major, int | np.integer | slice) and isinstance(minor, slice) and minor == slice(None)
+    return isinstance(major, int | np.integer | slice) and sparse_indexing.is_whole(minor)
 
 
 def _in_python(x: Tensor, given: Sequence[Any]) -> Any:
@@ -135,7 +135,7 @@ def _on_gpu(array: Any, items: Sequence[Any]) -> Any:
 
 def _traced(x: Tracer, key: Any) -> Any:
     trace, items = x._trace, dense_indexing.expanded_key(key, x.ndim)
-    if not x.is_sparse or all(_is_mark(item) or (isinstance(item, slice) and item == slice(None)) for item in items):
+    if not x.is_sparse or all(_is_mark(item) or sparse_indexing.is_whole(item) for item in items):
         return dense_indexing.getitem(trace, x, key)
     if (spliced := _spliced(x, items := sparse_indexing.with_ids_for_masks(trace, x, items))) is not None:
         return spliced
@@ -149,13 +149,13 @@ def _traced(x: Tracer, key: Any) -> Any:
     if not is_looked_up(trace, tensor := trace.tensor_of(x), arguments):
         padded = [*items, *[None] * (not sizes)]
         if (result := sparse_indexing.selected(trace, tensor, padded, sizes or [constant_size(1)])) is not None:
-            return result if sizes else result.sum()
+            return result if sizes else result.sum().astype(x.dtype)
     marks = [part if _is_mark(part) else "value" for part in parts]  # a program must not keep the trace alive
     are_slices = [isinstance(item, slice) for item in items]
 
     select = functools.partial(_select, tuple(marks), tuple(are_slices), bool(sizes))
     result = restructure(trace, "select", select, [x], sizes or [constant_size(1)], arguments)
-    return result if sizes else result.sum()
+    return result if sizes else result.sum().astype(x.dtype)
 
 
 def _spliced(x: Any, items: Sequence[Any]) -> Tracer | None:

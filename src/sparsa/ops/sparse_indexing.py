@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparsa import heuristics
+from sparsa.array import interop
 from sparsa.compiler.formats.format import AnyFormat, as_format
 from sparsa.compiler.graph.grouping import compress, group_by
 from sparsa.compiler.graph.views import densified
@@ -23,7 +24,7 @@ from sparsa.tracing.tracer import TensorTracer, Tracer
 
 
 def selected(trace: Trace, x: TensorTracer, items: Sequence[Any], sizes: Sequence[Size]) -> Tracer | None:
-    """`x[items]`, whose `sizes` are known and whose ids are checked. There is an item for each axis, and any Nones.
+    """`x[items]`, whose `sizes` are known and whose ids are checked. `items` is an `expanded_key`.
 
     It gives None on a GPU, and for a key that has masks.
     """
@@ -51,7 +52,7 @@ def selected(trace: Trace, x: TensorTracer, items: Sequence[Any], sizes: Sequenc
             tests.append(old[axis] == creation.arange(x.shape[axis])[item])
     if arrays:  # as in NumPy, their dimensions come first unless the arrays and integers stand side by side
         at = [number for number, item in enumerate(items) if isinstance(item, Tracer)]
-        place = at[0] if at[-1] - at[0] == len(at) - 1 else 0
+        place = sum(item is not ... for item in items[: at[0]]) if at[-1] - at[0] == len(at) - 1 else 0
         keys[place:place] = (entries.places[dimension] for dimension in range(-len(shape), 0))
     for test in tests:  # a key outside its extent drops the entry
         keys = [ufuncs.where(test, key, -1) for key in keys]
@@ -72,33 +73,36 @@ class _Entries:
     def match(self, axis: int, ids: Any, shape: Sequence[int]) -> None:
         """The ids are broadcast to `shape`, which is never built: `x[rows[:, None], columns]` costs what it holds."""
         dimensions = range(-ids.ndim, 0)
-        own = [dimension for dimension in dimensions if ids.example_shape[dimension] == shape[dimension]]
-        if set(own) <= set(self.places):
-            id = ids[tuple(self.places[dimension] if dimension in own else 0 for dimension in dimensions)]
+        spanned = [dimension for dimension in dimensions if ids.example_shape[dimension] == shape[dimension]]
+        if set(spanned) <= set(self.places):
+            id = ids[tuple(self.places[dimension] if dimension in spanned else 0 for dimension in dimensions)]
             self.tests.append(self.coordinates[axis] == id)
             return
         turns, chosen = _entries_at(self.trace, self.coordinates[axis], self.sizes[axis], ids.reshape(-1))
         self.coordinates, self.tests = ([old[chosen] for old in vectors] for vectors in (self.coordinates, self.tests))
         self.values = None if self.values is None else self.values[chosen]
         self.places = {dimension: place[chosen] for dimension, place in self.places.items()}
-        for dimension in reversed(own):
-            turns, place = divmod(turns, ids.shape[dimension]) if dimension != own[0] else (None, turns)
+        for dimension in reversed(spanned):
+            turns, place = divmod(turns, ids.shape[dimension]) if dimension != spanned[0] else (None, turns)
             if self.places.setdefault(dimension, place) is not place:
                 self.tests.append(self.places[dimension] == place)
 
 
 def with_ids_for_masks(trace: Trace, x: Tracer, items: Sequence[Any]) -> list[Any]:
     """Each vector of booleans becomes the places at which it holds."""
-    result, axes = [], iter(range(x.ndim))
-    for item in items:
-        axis = -1 if item is None or item is ... else next(axes)
-        if trace.is_on_cpu and getattr(item, "dtype", None) == np.dtype(bool) and item.ndim == 1:
+    result, axis = [], 0
+    for given in items:
+        item = np.zeros(0, np.int64) if isinstance(given, list) and not given else given
+        item = trace.lift(item, "ids") if isinstance(item, list) or interop.is_torch(item) else item
+        is_mask = getattr(item, "dtype", None) == np.dtype(bool)
+        if trace.is_on_cpu and is_mask and item.ndim == 1:
             if (mask := trace.lift(item, "mask")).example_shape != x.example_shape[axis : axis + 1]:
                 raise SparsaIndexError(
                     f"a mask of shape {mask.example_shape} cannot index axis {axis} of {x.example_shape}"
                 )
             mask.sizes[0].unify(x.sizes[axis])
             item = splicing.places_where(trace, mask)
+        axis += item.ndim if is_mask else item is not None and item is not ...
         result.append(item)
     return result
 

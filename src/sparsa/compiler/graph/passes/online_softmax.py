@@ -21,7 +21,9 @@ from sparsa.compiler.graph.nodes import Compute, Graph, Node
 from sparsa.compiler.notation.expressions import (
     Access,
     Apply,
+    Cast,
     Expression,
+    Index,
     Number,
     Operand,
     Reduce,
@@ -29,15 +31,15 @@ from sparsa.compiler.notation.expressions import (
     apply,
     array_operand,
     cast,
+    children,
     everywhere,
-    factors_of,
     outer_reductions,
     substitute,
     unmasked,
 )
 from sparsa.compiler.notation.monoids import MAX
 from sparsa.compiler.notation.notation_printer import anonymous
-from sparsa.compiler.notation.promotion import double_dtype
+from sparsa.compiler.notation.promotion import double_dtype, is_inexact
 from sparsa.compiler.schedule.space import level_coordinates
 
 
@@ -59,6 +61,11 @@ def _at_entries(value: Expression) -> Expression:
     return (_operands_of(value, "where") or (value, value))[1]
 
 
+def _row_of(access: Access) -> tuple[Index, ...]:
+    """Its band and its row in the band. Tiles have the row last, and totals second."""
+    return access.indices[0], access.indices[-1 if access.operand.structure else 1]
+
+
 def _fold_of(node: Compute) -> Reduce:
     (fold,) = outer_reductions(node.value)
     return fold
@@ -71,9 +78,10 @@ class _Softmax:
         self.graph, self.peak, self.filled = graph, peak, filled
         self.late = depending_on(graph.nodes, [peak.result])  # what is not known until a row ends
         self.members: list[Compute] = [peak]
+        self.exponentials: set[Operand] = set()
         self.divisors: dict[Operand, Operand | None] = {}  # for each result that is linear in the exponentials
-        self.quotients: dict[Expression, Expression] = {}  # by a row's total, each with its numerator
-        self.copies: dict[Operand, Operand] = {}  # results that only divide
+        self.quotients: dict[Expression, Expression] = {}  # each division by a normaliser, with its numerator
+        self.copies: dict[Operand, Operand] = {}  # results that equal another once that division is put off
 
     def match(self) -> bool:
         """Whether the scores only reach exponentials, and those only sums along rows, of which one is a product."""
@@ -83,6 +91,7 @@ class _Softmax:
             if node is self.peak or not any(o in scores or (o.structure and o in self.divisors) for o in node.operands):
                 continue
             if isinstance(node, Compute) and self._is_exponential(node):
+                self.exponentials.add(node.result)
                 self.divisors[node.result] = None
             elif not (isinstance(node, Compute) and self._is_linear(node)):
                 return False
@@ -94,44 +103,53 @@ class _Softmax:
         if not (terms := powers and _operands_of(powers[0], "subtract")):
             return False
         (band, row), fold = self.peak.target.indices, _fold_of(self.peak)
-        own = node.target.indices
-        is_shifted = terms[1] == Access(self.peak.result, (own[0], own[-1]))
+        own, is_shifted = node.target.indices, terms[1] == Access(self.peak.result, _row_of(node.target))
         return is_shifted and anonymous(terms[0], own) == anonymous(_at_entries(fold.body), (band, *fold.indices, row))
 
+    def _is_late(self, value: Expression) -> bool:
+        return any(access.operand in self.late for access in accesses(value))
+
+    def _linear_factor(self, value: Expression) -> Expression:
+        """The innermost part that depends on the maximum, and in which the value is linear."""
+        if isinstance(value, Cast) and is_inexact(value.dtype):
+            return self._linear_factor(children(value)[0])
+        parts = _operands_of(value, "multiply")
+        if (chosen := _operands_of(value, "where")) and chosen[2] == Number(value.dtype, 0):
+            parts = () if self._is_late(chosen[0]) else chosen[1:2]
+        late = [part for part in parts if self._is_late(part)]
+        return self._linear_factor(late[0]) if len(late) == 1 else value
+
     def _is_linear(self, node: Compute) -> bool:
-        """Notes its divisor, if it has one factor that is linear, and no other that depends on the maximum."""
+        """Whether its entries, or the terms of its sums along rows, are linear in the exponentials."""
         folds = outer_reductions(node.value)
         is_row_sum = len(folds) == 1 and folds[0].is_sum and node.result.shape[:2] == self.filled.shape
         if bool(folds) if node.source else not is_row_sum:
             return False
-        factors = factors_of(_at_entries(folds[0].body if folds else node.value))
-        late = [factor for factor in factors if any(access.operand in self.late for access in accesses(factor))]
-        if len(late) != 1:
-            return False
-        linear, *below = _operands_of(late[0], "divide") or late
+        term = _at_entries(folds[0].body if folds else node.value)
+        factor = self._linear_factor(term)
+        linear, *below = _operands_of(factor, "divide") or (factor,)
         if not (isinstance(linear, Access) and linear.operand.structure and linear.operand in self.divisors):
             return False
         divisor = self.divisors[linear.operand]
         if below:
-            if divisor or not (isinstance(below[0], Access) and self._is_normaliser(below[0].operand)):
+            if divisor or not (divisor := self._normaliser(below[0], _row_of(linear))):
                 return False
-            divisor, self.quotients[late[0]] = below[0].operand, linear
-            if node.source and len(factors) == 1:
+            self.quotients[factor] = linear
+            if node.source and factor is term:
                 self.copies[node.result] = linear.operand
         self.divisors[node.result] = divisor
         return True
 
-    def _is_normaliser(self, operand: Operand) -> bool:
-        """Whether it is the plain sum of the exponentials. That is at least one, so dividing by it can wait."""
-        value = next((node.value for node in self.members[1:] if node.result is operand), None)
-        return (
-            isinstance(value, Reduce)
-            and isinstance(value.body, Access)
-            and value.body.operand is self.members[1].result
-        )
+    def _normaliser(self, divisor: Expression, row: tuple[Index, ...]) -> Operand | None:
+        """The row's sum of exponentials, if that is the divisor. It is at least one, so the division can be put off."""
+        for node in self.members:
+            if isinstance(node.value, Reduce) and divisor == Access(node.result, row):
+                if isinstance(node.value.body, Access) and node.value.body.operand in self.exponentials:
+                    return node.result
+        return None
 
     def rewrite(self) -> None:
-        """The members stand together in place of the last, and what waited for a row's totals follows them."""
+        """Moves the members to the place of the last one. Other readers of a row's totals come after them."""
         graph, nodes = self.graph, self.graph.nodes
         last = nodes.index(self.members[-1])
         earlier = nodes[: last + 1]
@@ -156,7 +174,7 @@ class _Softmax:
         return carry
 
     def _add_peak(self) -> Operand:
-        """Gives the factor by which the rise of the maximum shrinks what has been summed."""
+        """Adds the running maximum, and gives the factor by which its rise shrinks the totals so far."""
         peak, indices = self.peak, self.peak.target.indices
         before = Access(self._add_carry(peak.result, -math.inf), indices)
         self.graph.nodes.append(replace(peak, value=apply("maximum", before, peak.value)))
@@ -171,13 +189,13 @@ class _Softmax:
 
     def _add_sum(self, node: Compute, total: Operand, carry: Operand, scale: Operand) -> None:
         fold, indices = self._undivided(_fold_of(node)), node.target.indices
-        earlier = apply("multiply", Access(carry, indices), cast(Access(scale, indices[:2]), total.dtype))
+        earlier = apply("multiply", Access(carry, indices), cast(Access(scale, _row_of(node.target)), total.dtype))
         value = apply("add", earlier, cast(fold, total.dtype))
         self.graph.nodes.append(replace(node, target=Access(total, indices), value=value))
 
     def _finished(self, node: Compute, total: Operand) -> Compute:
-        """A row whose entries are all minus infinity has no softmax, unlike one with no entries."""
-        fold, row = _fold_of(node), node.target.indices[:2]
+        """The node's result, from its total. A row with no entries gives zero, and one of minus infinities NaN."""
+        fold, row = _fold_of(node), _row_of(node.target)
         is_void = apply("equal", Access(self.peak.result, row), Number(self.peak.result.dtype, -math.inf))
         factor = apply("where", is_void, Number(fold.dtype, math.nan), Number(fold.dtype, 1))
         if divisor := self.divisors[node.result]:

@@ -14,9 +14,11 @@ from sparsa.compiler.graph.extraction import SizeSource, depending_on, extract, 
 from sparsa.compiler.graph.nodes import Compute, Graph, Node
 from sparsa.compiler.graph.passes.batch_loops import leading_batch
 from sparsa.compiler.graph.passes.prelude import REPEATED, prelude_nodes
+from sparsa.compiler.graph.passes.tiling import tiled_tensor
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.graph.views import copy, viewed
 from sparsa.compiler.notation.expressions import Operand, accesses, outer_reductions
+from sparsa.storage.pattern import Pattern
 
 
 class Passes(NamedTuple):
@@ -31,7 +33,9 @@ class Passes(NamedTuple):
     sizes: tuple[SizeSource, ...]
 
 
-def split_passes(graph: Graph, result_count: int, cotangents: Sequence[Operand]) -> Passes | None:
+def split_passes(
+    graph: Graph, result_count: int, cotangents: Sequence[Operand], patterns: Sequence[Pattern]
+) -> Passes | None:
     """The graph's outputs are so many results, and then the gradients. None if there is nothing to keep."""
     results, gradients = graph.outputs[:result_count], graph.outputs[result_count:]
     dependent = depending_on(graph.nodes, cotangents)
@@ -46,6 +50,8 @@ def split_passes(graph: Graph, result_count: int, cotangents: Sequence[Operand])
         kept -= {
             r for r in kept if any(r.structure is node.results[0].structure for node in batches) and len(r.shape) > 2
         }
+    if tiled := tiled_tensor(graph, patterns):  # values in tiles never leave a program
+        kept -= {result for result in kept if result.structure is tiled[0].structure}
     back = needed_by(graph.nodes, [*gradients, *graph.measured, *(o for n in later for o in n.operands)], kept)
     back = [node for node in graph.nodes if node in later or node in back]
     read, made = Graph(nodes=back, outputs=gradients).reads(), {result for node in back for result in node.results}

@@ -7,7 +7,7 @@ products need no mask. A zero would still meet an infinity there, so those produ
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
     Access,
     Apply,
+    Cast,
     Expression,
     Extent,
     Index,
@@ -43,13 +44,14 @@ from sparsa.compiler.notation.expressions import (
     outer_reductions,
     product_of,
     sparse_accesses,
-    subexpressions,
     substitute,
     symbol,
     unmasked,
 )
 from sparsa.compiler.notation.internal_functions import WINDOW
+from sparsa.compiler.notation.notation_printer import anonymous
 from sparsa.compiler.notation.presence import deciding_indices, distinct_footprints, masked, presence, requires
+from sparsa.compiler.notation.promotion import DType, is_inexact
 from sparsa.compiler.notation.sizes import Size, constant_size
 from sparsa.storage.pattern import Pattern, Stored
 from sparsa.storage.tiles import SIDE, fills_tiles, tiles_of
@@ -63,17 +65,28 @@ class FindTiles(HostCallback):
         return [Stored(part, None) if isinstance(part, Pattern) else part for part in tiles_of(given[0].pattern)]
 
 
-def tiled_variant(graph: Graph, patterns: Sequence[Pattern]) -> tuple[Graph, int] | None:
-    """The graph with one argument's pattern in tiles, and the number of that pattern. They are a call's patterns."""
+def tiled_tensor(graph: Graph, patterns: Sequence[Pattern]) -> tuple[Operand, int] | None:
+    """The first argument that is best run in tiles, and the number of its pattern among a call's `patterns`."""
     tensors = [operand for _, operand in graph.inputs if operand.structure is not None]
     for number, (tensor, pattern) in enumerate(zip(tensors, patterns)):
         if tensor not in graph.supplied and _can_tile(graph, tensor) and fills_tiles(pattern):
-            variant = graph.fork()
-            variant.nodes, variant.known = [], {}
-            _Tiler(variant, _Pattern(variant, tensor)).rewrite(graph.nodes)
-            variant.drop_dead_nodes()
-            return variant, number
+            return tensor, number
     return None
+
+
+def tiled_variant(graph: Graph, patterns: Sequence[Pattern]) -> tuple[Graph, int] | None:
+    """The graph with its `tiled_tensor` in tiles, and the number of that pattern."""
+    if (found := tiled_tensor(graph, patterns)) is None:
+        return None
+    variant = graph.fork()
+    variant.nodes, variant.known = [], {}
+    _Tiler(variant, _Pattern(variant, found[0])).rewrite(graph.nodes)
+    variant.drop_dead_nodes()
+    return variant, found[1]
+
+
+def _is_real(dtype: DType) -> bool:
+    return is_inexact(dtype) and dtype.kind != "c"
 
 
 def _uses(node: Node, tensor: Operand) -> bool:
@@ -93,31 +106,32 @@ def _can_tile(graph: Graph, tensor: Operand) -> bool:
 
 
 def _is_tileable(node: Node, tensor: Operand) -> bool:
-    if not isinstance(node, Compute) or node.schedule is not None or node.assembles or node.result.dtype.kind != "f":
+    """Whether it gives values on the pattern, or folds along its rows or its columns, and reads no other pattern."""
+    if not isinstance(node, Compute) or node.schedule is not None or node.assembles or not _is_real(node.result.dtype):
         return False
     read, reductions = accesses(node.value, node.target), outer_reductions(node.value)
     sparse = [access for access in read if access.operand.structure]
-    if any(a.is_scatter for a in read) or any(a.operand.structure is not tensor.structure for a in sparse):
+    if node.target.is_scatter or any(access.operand.structure is not tensor.structure for access in sparse):
         return False
     if len(distinct_footprints(sparse)) != 1 or any(len(access.subscripts) != 2 for access in sparse):
         return False
     own, kept = set(sparse[0].indices), set(node.target.indices)
-    if any(own <= set(access.indices) for access in read if access not in sparse):
-        return False
-    if any(
-        isinstance(child, Index)
-        for part in subexpressions(node.value)
-        if not isinstance(part, Access)
-        for child in children(part)
-    ):
-        return False
+    if any(own <= set(free_indices(access)) for access in read if access not in sparse):
+        return False  # its copy in tiles would be as large as the whole matrix
     if node.source:
         return not any(own & set(reduction.indices) for reduction in reductions)
     if len(reductions) != 1 or len(own & kept) != 1 or set(reductions[0].indices) != own - kept:
         return False
     body = reductions[0].body
-    is_split = all(set(free_indices(f)) <= own or not sparse_accesses(f) for f in factors_of(unmasked(body)))
-    return requires(presence(body), sparse[0]) and (kept <= own or (reductions[0].is_sum and is_split))
+    is_product = not any(own < set(free_indices(factor)) for factor in _factors(unmasked(body)))
+    return requires(presence(body), sparse[0]) and (kept <= own or (reductions[0].is_sum and is_product))
+
+
+def _factors(term: Expression) -> list[Expression]:
+    """A product of 16-bit floats is summed in float32, so its factors are widened."""
+    if isinstance(term, Cast) and _is_real((inner := children(term)[0]).dtype) and inner.dtype.itemsize == 2:
+        return [cast(factor, term.dtype) for factor in factors_of(inner)]
+    return factors_of(term)
 
 
 class _Pattern:
@@ -158,13 +172,17 @@ class _Pattern:
         return masked(mask, apply("where", apply("not_equal", bit, Number(word, 0)), value, otherwise))
 
 
+def _copy_key(access: Access, split: Index, is_inner: bool) -> Hashable:
+    return anonymous(access, [split]), is_inner
+
+
 class _Tiler:
     """For one graph, or one loop's body. An index `i` of the pattern becomes the pair `split[i]`."""
 
     def __init__(self, graph: Graph, pattern: _Pattern) -> None:
         self.graph, self.pattern = graph, pattern
         self.sparse: dict[Operand, Operand] = {}
-        self.dense: dict[tuple[Operand, int, bool], Operand] = {}  # by the dimension that is split, and `is_inner`
+        self.dense: dict[Hashable, Operand] = {}  # copies in tiles, by `_copy_key`
         self.pending: dict[Operand, tuple[int, Operand]] = {}  # results that are only in tiles so far
         self.split: dict[Index, tuple[Index, Index]] = {}
         self.place: tuple[Index, ...] = ()
@@ -195,18 +213,18 @@ class _Tiler:
 
     def _tiled(self, access: Access, is_inner: bool) -> Expression:
         """If the place in a tile `is_inner`, it comes last, so that a vector holds a tile's rows."""
-        axis = next((axis for axis, index in enumerate(access.indices) if index in self.split), None)
-        if axis is None:
+        self._join([inner.operand for inner in accesses(*access.subscripts)])
+        free = free_indices(access)
+        if (index := next((index for index in free if index in self.split), None)) is None:
             self._join([access.operand])
             return access
-        (tile, place), others = self.split[access.indices[axis]], (*access.indices[:axis], *access.indices[axis + 1 :])
+        (tile, place), others = self.split[index], [other for other in free if other is not index]
         is_inner = is_inner and place is self.place[-1] and bool(others)
         indices = (tile, *others, place) if is_inner else (tile, place, *others)
-        if (key := (access.operand, axis, is_inner)) not in self.dense:
+        if (key := _copy_key(access, index, is_inner)) not in self.dense:
             self._join([access.operand])
-            length = Extent(access.operand.shape[axis])
-            whole = apply("add", apply("multiply", tile, Number(INDEX_DTYPE, SIDE)), place)
-            element = substitute(access, {access.indices[axis]: Apply(INDEX_DTYPE, WINDOW, (whole, length))})
+            whole, length = self._whole(index), Extent(index.extent)
+            element = substitute(access, {index: Apply(INDEX_DTYPE, WINDOW, (whole, length))})
             if is_inner:  # a copy that only transposes goes by register tiles
                 element = self._tiled(access, False)
             else:
@@ -214,7 +232,13 @@ class _Tiler:
             self.dense[key] = define(self.graph, indices, element)
         return Access(self.dense[key], indices)
 
+    def _whole(self, index: Index) -> Expression:
+        tile, place = self.split[index]
+        return apply("add", apply("multiply", tile, Number(INDEX_DTYPE, SIDE)), place)
+
     def _value(self, value: Expression, is_inner: bool = True) -> Expression:
+        if isinstance(value, Index) and value in self.split:
+            return self._whole(value)
         if not isinstance(value, Access):
             return map_children(value, lambda child: self._value(child, is_inner))
         if value.operand.structure is None:
@@ -258,12 +282,12 @@ class _Tiler:
             assert isinstance(last, Compute)
             graph.nodes[-1] = replace(last, pads=True) if last.result is tiled else last
         else:
-            self.dense[node.result, axis, False] = tiled
+            self.dense[_copy_key(node.target, kept, False)] = tiled
         self.pending[node.result] = axis, tiled
 
     def _product(self, fold: Reduce, own: set[Index], is_by_columns: bool) -> Reduce:
         """A sum along the pattern's columns goes through its transpose, so that it too writes each row once."""
-        factors = factors_of(fold.body)
+        factors = _factors(fold.body)
         entry = [factor for factor in factors if set(free_indices(factor)) <= own]
         weights = self.sparse.get(entry[0].operand) if len(entry) == 1 and isinstance(entry[0], Access) else None
         weights = weights or self._stored(product_of(entry or [Number(fold.dtype, 1)]))

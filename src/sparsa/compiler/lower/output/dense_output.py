@@ -224,7 +224,8 @@ class Writer:
         if stage.pads and total is not None:
             total = builder.let(total, "total")
             parts = (real(total), imaginary(total)) if total.type.kind == "complex" else (total,)
-            with builder.when(~all_of(~is_nan(part) for part in parts)):
+            # An infinity is reported too, since a total may overflow where a division of its terms was put off.
+            with builder.when(~all_of(~is_nan(part - part) for part in parts)):
                 builder.store(self.showed, 0, 1)
 
         def finished(total: Expression | None) -> Expression:
