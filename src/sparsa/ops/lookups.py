@@ -130,7 +130,11 @@ def embedding_bag(
     """
     if mode not in ("sum", "mean", "max"):
         raise SparsaValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
-    optional = {"offsets": offsets, "weights": weights, "padding_id": padding_id}
+    return pool_bags(table, ids, mode, offsets=offsets, weights=weights, padding_id=padding_id)
+
+
+def pool_bags(table: Any, ids: Any, mode: str, **optional: Any) -> Any:
+    """`embedding_bag`. With a number of `blocks` of equally many bags, bag `b` of block `t` goes to `result[b, t]`."""
     given = {name: value for name, value in optional.items() if value is not None}
     return call(_embedding_bag, (mode, tuple(given)), (table, ids, *given.values()), ("table", "ids", *given))
 
@@ -143,8 +147,8 @@ def _embedding_bag(
     if table.is_sparse or not table.ndim:
         raise SparsaTypeError("the table must be a dense array with a row for each id")
     places, width = indices_for(ids.sizes), tuple(Index(f"k{n}", size) for n, size in enumerate(table.sizes[1:]))
-    pattern = _bags(trace, given["offsets"], places[0]) if "offsets" in given else None
-    bag, member, within = (pattern.indices[0], places[0], pattern) if pattern else (places[0], places[1], ALWAYS)
+    pattern = _bags(trace, given["offsets"], places[0], given.get("blocks")) if "offsets" in given else None
+    (*bag, member), within = (pattern.indices, pattern) if pattern else (places, ALWAYS)
     id, is_padding = cast(ids.at(places).expression, INDEX_DTYPE), None
     if "padding_id" in given:
         require_ids(given["padding_id"], "padding_id", 0)
@@ -158,7 +162,7 @@ def _embedding_bag(
             )
         term = apply_terms("multiply", [given["weights"].broadcast_at(places), term])
     value = _Members(graph, member, within, is_padding).reduce(REDUCTIONS[mode], term.expression)
-    return trace.define([bag, *width], typed(value), format=as_format("dense", 1 + len(width)))
+    return trace.define([*reversed(bag), *width], typed(value), format=as_format("dense", len(bag) + len(width)))
 
 
 @dataclass
@@ -183,13 +187,18 @@ class _Members(Groups):
         return count_all([self.member]) if is_full else store(self.graph, super().count())
 
 
-def _bags(trace: Trace, offsets: Tracer, place: Index) -> Access:
-    """The pattern that has an entry at (bag, place) for each place of an id."""
+def _bags(trace: Trace, offsets: Tracer, place: Index, blocks: Tracer | None = None) -> Access:
+    """The pattern that has an entry at (bag, place), or at (block, bag, place), for each place of an id."""
     require_ids(offsets, "offsets", 1)
     if trace.graph.is_at_most(offsets.sizes[0], 0):
         raise SparsaValueError("offsets has one more entry than there are bags, so it cannot be empty")
-    shape = derived_size(trace, "subtract", offsets.sizes[0], 1), place.extent
-    return Access(bags(trace.graph, as_array(trace, offsets).operand, shape), (Index("bag", shape[0]), place))
+    count, indices = derived_size(trace, "subtract", offsets.sizes[0], 1), [place]
+    if blocks is not None:
+        indices.insert(0, Index("block", blocks.as_size("blocks")))
+        count = derived_size(trace, "floor_divide", count, indices[0].extent)
+    indices.insert(-1, Index("bag", count))
+    shape = tuple(index.extent for index in indices)
+    return Access(bags(trace.graph, as_array(trace, offsets).operand, shape), tuple(indices))
 
 
 def segment_sum(data: TensorLike, segment_ids: TensorLike, n: SupportsIndex) -> ArrayResult:

@@ -15,7 +15,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.storage.checks import checked_integer
 from sparsa.torch.embeddings import EmbeddingBag
 from sparsa.torch.fused_steps import defer_step
-from sparsa.torch.lookup_autograd import Deferral, pool
+from sparsa.torch.lookup_autograd import Deferral
 from sparsa.torch.optim import Optimizer
 from sparsa.torch.stacked_ids import Bags, Stack, Table, checked_batch
 from sparsa.torch.tables import FLOATS, empty_table, is_supported, uncompiled, wants_rows
@@ -219,35 +219,34 @@ class EmbeddingBagCollection(nn.Module):
         return result
 
     def _forward(self, *arguments: Any) -> torch.Tensor:
-        pooled, examples = self._pool(arguments)
-        results = [own.view(examples, len(s.tables) * s.width) for s, own in zip(self._stacks, pooled)]
+        results = [own.flatten(1) for own in self._pool(arguments)]
         if len(results) == 1:
             return results[0]
         parts = {}
         for stack, result in zip(self._stacks, results):
-            parts.update(zip(stack.numbers.tolist(), result.split(stack.width, 1)))  # type: ignore[no-untyped-call]
+            parts.update(zip(stack.numbers, result.split(stack.width, 1)))  # type: ignore[no-untyped-call]
         return torch.cat([parts[number] for number in range(len(parts))], 1)
 
-    def _read(self, arguments: Sequence[Any]) -> tuple[list[Bags], int]:
-        """Each stack's bags, and the number of examples."""
+    def _read(self, arguments: Sequence[Any]) -> list[Bags]:
+        """Each stack's bags."""
         if not all(map(is_supported, self._weights)):
             raise SparsaTypeError("a collection holds real floats on the CPU; load its state_dict into separate bags")
         batch = checked_batch(self._tables, *arguments)
-        return [stack.bags(batch) for stack in self._stacks], batch.examples
+        return [stack.bags(batch) for stack in self._stacks]
 
-    def _pool(self, arguments: Sequence[Any]) -> tuple[list[torch.Tensor], int]:
+    def _pool(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        """For each stack, examples x tables x width."""
         if self._optimizer is not None and torch.is_grad_enabled() and (self._is_replicated or self._is_under_ddp()):
             raise SparsaValueError(
                 "replicas of a fused collection would each step on their own gradients, and drift apart; "
                 "call fuse(None), or use sparsa.torch.distributed.ShardedEmbeddingBagCollection"
             )
-        batches, examples = self._read(arguments)
         pooled = []
-        for stack, holder, bags in zip(self._stacks, self.stacks, batches):
+        for stack, holder, bags in zip(self._stacks, self.stacks, self._read(arguments)):
             weight: Any = holder.weight
             is_sparse = bool(getattr(holder, "sparse", False)) or wants_rows(weight)
-            pooled.append(pool(weight, *bags, stack.padding, stack.mode, is_sparse, self._deferral(weight)))
-        return pooled, examples
+            pooled.append(stack.pool(weight, bags, is_sparse, self._deferral(weight)))
+        return pooled
 
     def _is_under_ddp(self) -> bool:
         wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]

@@ -12,6 +12,7 @@ import sparsa as sa
 from sparsa.array import interop
 from sparsa.array.interop import from_dense_torch, to_dense_torch
 from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.ops.lookups import pool_bags
 from sparsa.torch.maxima import find_winners, pick_winners
 from sparsa.torch.sparse_gradients import add_by_id, sparse_rows, to_sparse_rows
 from sparsa.torch.tables import raw, readable
@@ -22,15 +23,15 @@ _ROWS, _BAGS = sa.Format("csr"), sa.Format("(i, j) -> (i: dense, j: compressed(n
 Deferral = Callable[[Any, tuple[Any, ...]], bool]
 
 
-def _pooled(table: Any, weights: Any, ids: Any, offsets: Any, padding: Any, mode: str) -> Any:
-    return sa.embedding_bag(table, ids, offsets, mode=mode, weights=weights, padding_id=padding)
+def _pooled(table: Any, weights: Any, ids: Any, offsets: Any, padding: Any, mode: str, blocks: Any) -> Any:
+    return pool_bags(table, ids, mode, offsets=offsets, weights=weights, padding_id=padding, blocks=blocks)
 
 
 def pulled(
     table: Any, weights: Any, ids: Any, offsets: Any, winners: Any, padding: Any, mode: str, cotangent: Any
 ) -> Any:
-    bags = table, weights, ids, offsets, padding
-    return sa.sum((pick_winners(winners, *bags) if mode == "max" else _pooled(*bags, mode)) * cotangent)
+    bags, blocks = (table, weights, ids, offsets, padding), cotangent.shape[1] if cotangent.ndim == 3 else None
+    return sa.sum((pick_winners(winners, *bags) if mode == "max" else _pooled(*bags, mode, blocks)) * cotangent)
 
 
 _table_gradient = sa.jit(sa.grad(pulled, 0, sparse=True))
@@ -94,6 +95,7 @@ class _Pool(torch.autograd.Function):
         is_sparse: bool,
         is_recorded: bool,
         deferral: Deferral | None,
+        blocks: int | None,
     ) -> Any:
         # Only the weights' gradient reads the table's values, so only then must they stay as they are.
         context.save_for_backward(weights, ids, offsets, table if context.needs_input_grad[1] else None)
@@ -101,7 +103,7 @@ class _Pool(torch.autograd.Function):
             (from_dense_torch(weights), from_dense_torch(ids), from_dense_torch(offsets), padding),
             raw(table),
         )
-        pooled = _pooled(readable(table), *bags, mode)  # which brings these rows of `values` up to date
+        pooled = _pooled(readable(table), *bags, mode, blocks)  # which brings these rows of `values` up to date
         winners = _find_winners(pooled, from_dense_torch(values), *bags) if mode == "max" and is_recorded else None
         context.settings, context.deferral = (values, winners, padding, mode, is_sparse), deferral
         return to_dense_torch(pooled)
@@ -109,7 +111,7 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, cotangent: torch.Tensor) -> Any:
         if torch.is_grad_enabled():  # with `create_graph`
-            return *_recorded_gradients(context, cotangent), *[None] * 7
+            return *_recorded_gradients(context, cotangent), *[None] * 8
         table, winners, padding, mode, is_sparse = context.settings
         arrays = map(from_dense_torch, (table, *context.saved_tensors[:3]))
         arguments = *arrays, winners, padding, mode, from_dense_torch(cotangent.contiguous())
@@ -117,7 +119,7 @@ class _Pool(torch.autograd.Function):
         return (
             _in_layout(_table_gradient(*arguments), is_sparse) if is_stored else None,
             to_dense_torch(_weights_gradient(*arguments)) if context.needs_input_grad[1] else None,
-            *[None] * 7,
+            *[None] * 8,
         )
 
 
@@ -154,11 +156,19 @@ def pool(
     mode: str,
     is_sparse: bool,
     deferral: Deferral | None = None,
+    blocks: int | None = None,
 ) -> torch.Tensor:
-    """As `sa.embedding_bag`, except that the first of tied maxima gets all of the gradient."""
+    """As `sa.embedding_bag`, except that the first of tied maxima gets all of the gradient.
+
+    With a number of `blocks` of equally many bags, bag `b` of block `t` goes to `result[b, t]`.
+    """
+    if blocks == 1 or (blocks and mode == "max"):  # threads share out the blocks, and winners go by a bag's number
+        flat = pool(table, ids, offsets, weights, padding, mode, is_sparse, deferral)
+        return flat.view(blocks, len(flat) // blocks, flat.shape[1]).transpose(0, 1)
     weights = None if weights is None else weights.to(table.dtype)
     is_recorded = interop.wants_gradient(table) or interop.wants_gradient(weights)
-    bags: torch.Tensor = _Pool.apply(table, weights, ids, offsets, padding, mode, is_sparse, is_recorded, deferral)  # type: ignore[no-untyped-call]
+    options = padding, mode, is_sparse, is_recorded, deferral, blocks
+    bags: torch.Tensor = _Pool.apply(table, weights, ids, offsets, *options)  # type: ignore[no-untyped-call]
     return bags
 
 

@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-import sparsa as sa
 from sparsa.array.interop import from_dense_torch, to_dense_torch
-from sparsa.compiler.graph.places import position_count
-from sparsa.compiler.notation.expressions import INDEX_DTYPE, Extent, Index, Number, apply, cast
+from sparsa.compiler.notation.expressions import INDEX_DTYPE, Index, Number, apply, cast
 from sparsa.compiler.notation.presence import masked
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaError, SparsaIndexError, SparsaTypeError, SparsaValueError
 from sparsa.ops.lookups import _bags
-from sparsa.torch.lookup_autograd import checked_bags, checked_ids
+from sparsa.torch.lookup_autograd import Deferral, checked_bags, checked_ids, pool
 from sparsa.tracing.terms import typed
 from sparsa.tracing.trace import Trace
 from sparsa.tracing.tracer import Tracer
@@ -44,16 +42,8 @@ class Bags(NamedTuple):
     weights: torch.Tensor | None
 
 
-class Batch(NamedTuple):
-    """Bags for all the tables. Example `e` has bag number `e * strides[0] + t * strides[1]` in table `t`."""
-
-    bags: Bags
-    examples: int
-    strides: tuple[int, int]
-
-
-def checked_batch(tables: Sequence[Table], input: Any, offsets: Any, weights: Any) -> Batch:
-    """From the arguments of a collection."""
+def checked_batch(tables: Sequence[Table], input: Any, offsets: Any, weights: Any) -> Bags:
+    """The arguments of a collection, as bags that come table after table."""
     if isinstance(input, list | tuple | Mapping):
         input, offsets, weights = _joined(tables, input, offsets, weights)
     ids, count = checked_ids(input), len(tables)
@@ -68,15 +58,15 @@ def checked_batch(tables: Sequence[Table], input: Any, offsets: Any, weights: An
                 f"for {count} tables, and have {tuple(ids.shape)}"
             )
         offsets = torch.arange(len(ids) * count + 1) * math.prod(ids.shape[2:])
-        return Batch(Bags(ids.reshape(-1), offsets, weights), len(ids), (count, 1))
+        weights = None if weights is None else weights.transpose(0, 1).reshape(-1)
+        return Bags(ids.transpose(0, 1).reshape(-1), offsets, weights)
     offsets = checked_ids(offsets, "offsets")
     if ids.ndim != 1 or offsets.ndim != 1 or not len(offsets) or (len(offsets) - 1) % count:
         raise SparsaValueError(
             f"for {count} tables, the ids must be 1-D and there must be {count} * examples + 1 offsets; "
             f"their shapes are {tuple(ids.shape)} and {tuple(offsets.shape)}"
         )
-    examples = (len(offsets) - 1) // count
-    return Batch(Bags(ids, _checked_offsets(offsets, len(ids)), weights), examples, (1, examples))
+    return Bags(ids, _checked_offsets(offsets, len(ids)), weights)
 
 
 def _checked_weights(weights: Any, ids: torch.Tensor) -> torch.Tensor:
@@ -86,11 +76,11 @@ def _checked_weights(weights: Any, ids: torch.Tensor) -> torch.Tensor:
         )
     if weights.shape != ids.shape:
         raise SparsaValueError(f"per_sample_weights has shape {tuple(weights.shape)}, and the ids {tuple(ids.shape)}")
-    return weights.reshape(-1)
+    return weights
 
 
 def _checked_offsets(offsets: torch.Tensor, count: int) -> torch.Tensor:
-    """A copy, since the ids are then read by it with no further check."""
+    """A copy, so that the caller may fill its own again before the backward pass."""
     own = from_dense_torch(offsets).astype(np.int64)
     if own[0] != 0 or own[-1] != count:
         raise SparsaValueError(f"the offsets must run from 0 to the {count} ids, not from {own[0]} to {own[-1]}")
@@ -141,7 +131,7 @@ def _flat(table: Table, input: Any, offsets: Any, weights: Any) -> Bags:
     if input is None:
         raise SparsaValueError("it was given no ids")
     ids, offsets, weights = checked_bags(input, offsets, weights, table.rows, table.mode, table.has_last_offset)
-    weights = None if weights is None else _checked_weights(weights, ids)
+    weights = None if weights is None else _checked_weights(weights, ids).reshape(-1)
     if offsets is None:
         return Bags(ids.reshape(-1).long(), torch.arange(len(ids) + 1) * ids.shape[1], weights)
     if not len(offsets):
@@ -153,7 +143,8 @@ class Stack:
     """The tables with these `numbers` in a collection. Table `numbers[m]` begins at row `starts[m]`."""
 
     def __init__(self, tables: Sequence[Table], numbers: Sequence[int]) -> None:
-        self.tables, self.numbers = [tables[number] for number in numbers], np.array(numbers)
+        self.tables, self.numbers = [tables[number] for number in numbers], list(numbers)
+        self._all_tables = len(tables)
         self.width, self.mode = self.tables[0].width, self.tables[0].mode
         rows = np.array([table.rows for table in self.tables])
         self.starts, self.rows = np.cumsum(rows) - rows, sum(table.rows for table in self.tables)
@@ -162,54 +153,45 @@ class Stack:
         self._limits = self.starts, rows, *map(np.array, zip(*paddings))
         self._dtype = np.dtype(np.int32 if self.rows < 2**31 else np.int64)
 
-    def bags(self, batch: Batch) -> Bags:
-        """Its bags, example by example, so that their sums lie as the collection's result does."""
-        ids, offsets, weights = batch.bags
-        own, moves = _by_example(offsets.numpy(), self.numbers, batch.examples, *batch.strides)
-        static = self._dtype, self.padding is not None, weights is not None
-        stacked, *places = call(_stacked, static, (from_dense_torch(ids), own, moves, int(own[-1]), *self._limits))
+    def bags(self, batch: Bags) -> Bags:
+        """Its part of a collection's batch, with each id checked against its own table and moved to that one's rows."""
+        examples = (len(batch.offsets) - 1) // self._all_tables
+        ids, offsets, weights = batch if len(self.tables) == self._all_tables else self._selected(batch, examples)
+        given, cuts = from_dense_torch(ids), offsets.numpy()[np.arange(len(self.tables) + 1) * examples]
+        stacked = call(_stacked, (self._dtype, self.padding is not None), (given, cuts, *self._limits))
         if stacked.size and stacked.min() == _OUT_OF_RANGE:
-            place = stacked.argmin()
-            example, member = divmod(bag := own.searchsorted(place, "right") - 1, len(self.tables))
+            member, example = divmod(offsets.numpy().searchsorted(place := stacked.argmin(), "right") - 1, examples)
             raise SparsaIndexError(
-                f"id {from_dense_torch(ids)[place + moves[bag]]} in example {example} is out of range "
+                f"id {given[place]} in example {example} is out of range "
                 f"for table {self.tables[member].name!r}, which has {self.tables[member].rows} rows"
             )
-        weights = None if weights is None else weights.index_select(0, to_dense_torch(places[0]))
-        return Bags(to_dense_torch(stacked), to_dense_torch(own), weights)
+        return Bags(to_dense_torch(stacked), offsets, weights)
+
+    def _selected(self, batch: Bags, examples: int) -> Bags:
+        cuts = batch.offsets[torch.arange(self._all_tables + 1) * examples].diff().tolist()
+
+        def picked(values: torch.Tensor) -> torch.Tensor:
+            parts = torch.split(values, cuts)
+            return torch.cat([parts[number] for number in self.numbers])
+
+        lengths = batch.offsets.diff().view(self._all_tables, examples)[self.numbers]
+        offsets = torch.nn.functional.pad(lengths.view(-1).cumsum(0), (1, 0))
+        return Bags(picked(batch.ids), offsets, None if batch.weights is None else picked(batch.weights))
+
+    def pool(self, rows: torch.Tensor, bags: Bags, is_sparse: bool, deferral: Deferral | None = None) -> torch.Tensor:
+        """Examples x tables x width."""
+        return pool(rows, *bags, self.padding, self.mode, is_sparse, deferral, len(self.tables))
 
 
-@sa.jit
-def _by_example(offsets: Any, numbers: Any, examples: Any, example_stride: Any, table_stride: Any) -> tuple[Any, Any]:
-    """The offsets of some tables' bags in their new order, and how far ahead each bag's ids lay in the old."""
-    bags = (sa.arange(examples)[:, None] * example_stride + numbers * table_stride).reshape(-1)
-    ends = sa.cumsum(offsets[bags + 1] - offsets[bags])
-    return sa.concatenate([sa.zeros((1,), np.int64), ends]), offsets[bags + 1] - ends
-
-
-def _stacked(
-    trace: Trace,
-    dtype: np.dtype[Any],
-    is_padded: bool,
-    wants_places: bool,
-    ids: Tracer,
-    offsets: Tracer,
-    moves: Tracer,
-    count: Tracer,
-    *limits: Tracer,
-) -> list[Any]:
-    """The stack's row for each id in the new order, and perhaps the place that each came from."""
-    pattern = _bags(trace, offsets, Index("place", size := count.as_size("count")))
-    position_count(trace.graph, pattern.operand, size.example)  # which a pattern of bags cannot tell while tracing
-    bag, place = pattern.indices
-    source = apply("add", place, moves.at([bag]).expression)
-    member = apply("remainder", bag, Extent(limits[0].sizes[0]))
-    start, rows, padding, has_padding = (limit.at([member]).expression for limit in limits)
-    id = cast(ids.at([source]).expression, INDEX_DTYPE)
+def _stacked(trace: Trace, dtype: np.dtype[Any], is_padded: bool, ids: Tracer, cuts: Tracer, *limits: Tracer) -> Any:
+    """The stack's row for each id. Each table's ids lie between two `cuts`."""
+    pattern = _bags(trace, cuts, Index("place", ids.sizes[0]))
+    table, place = pattern.indices
+    start, rows, padding, has_padding = (limit.at([table]).expression for limit in limits)
+    id = cast(ids.at([place]).expression, INDEX_DTYPE)
     is_inside = apply("logical_and", apply("greater_equal", id, Number(INDEX_DTYPE, 0)), apply("less", id, rows))
     row = apply("where", is_inside, apply("add", id, start), Number(INDEX_DTYPE, _OUT_OF_RANGE))
     if is_padded:
         is_padding = apply("logical_and", has_padding, apply("equal", id, padding))
         row = apply("where", is_padding, Number(INDEX_DTYPE, PADDING), row)
-    values = [cast(row, dtype), source][: 1 + wants_places]
-    return [trace.define([bag, place], typed(masked(pattern, value))).values for value in values]
+    return trace.define([table, place], typed(masked(pattern, cast(row, dtype)))).values

@@ -18,6 +18,7 @@ from sparsa.compiler.loop.loop_expressions import (
     cast,
     equal,
     not_equal,
+    product,
     reinterpret,
     select,
 )
@@ -75,8 +76,8 @@ def check_range(frame: Frame, check: BoundsCheck) -> None:
 
 
 def check_offsets(frame: Frame, node: Bags) -> None:
-    builder, given, (bags, count) = frame.builder, frame.buffers[node.offsets], frame.shape(node.result)
-    offsets = allocate_bags(frame, node)
+    builder, given, (*extents, count) = frame.builder, frame.buffers[node.offsets], frame.shape(node.result)
+    offsets, bags = allocate_bags(frame, node), product(extents)
     with frame.kernel():
         before = builder.variable(0, "before")
         with builder.loop(0, bags + 1) as bag:

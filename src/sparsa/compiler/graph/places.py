@@ -75,6 +75,8 @@ def has_places(format: AnyFormat, may_be_padded: bool = False) -> bool:
 def position_count(graph: Graph, operand: Operand, example: int | None = None) -> Size:
     """Of the last level that decides which entries are stored."""
     assert operand.structure is not None
+    if operand.structure.is_bags:
+        return operand.shape[-1]
     if (key := ("places", operand.structure)) not in graph.known:
         known = graph.examples.get(operand.structure)
         graph.known[key] = Size(
@@ -121,7 +123,7 @@ class Places:
         if self.pattern is None or number >= len(self._deciding):
             return self._digits[number - len(self.indices)]
         operand = self.pattern.operand
-        if number and operand.structure and operand.structure.is_bags:
+        if number == len(operand.shape) - 1 and operand.structure and operand.structure.is_bags:
             return self._digits[0]
         return cast(Access(coordinates(self.graph, operand, number), (self._digits[0],)), INDEX_DTYPE)
 

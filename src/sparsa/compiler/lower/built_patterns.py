@@ -5,7 +5,7 @@ from __future__ import annotations
 from sparsa.compiler.formats.levels import LevelView
 from sparsa.compiler.graph.grouping import Bags
 from sparsa.compiler.graph.places import Coordinates
-from sparsa.compiler.loop.loop_expressions import NULL, ONE, ZERO, Expression, cast
+from sparsa.compiler.loop.loop_expressions import NULL, ONE, ZERO, Expression, cast, product
 from sparsa.compiler.loop.types import INDEX, type_of
 from sparsa.compiler.lower.frame import Buffer, Frame, Positions
 from sparsa.compiler.notation.expressions import Operand
@@ -28,11 +28,10 @@ def set_levels(frame: Frame, pattern: Operand, *levels: LevelView) -> None:
 
 def allocate_bags(frame: Frame, node: Bags) -> Expression:
     """Gives the offsets to fill in."""
-    (bags, count), dtype = frame.shape(node.result), part_format(node.result, 0).levels[1].index_dtype
-    offsets = frame.allocate(INDEX, [bags + 1], "offsets")
-    set_levels(
-        frame, node.result, dense_level(bags), sparse_level(count, offsets, Positions(type_of(dtype).pointer), count)
-    )
+    (*extents, count), dtype = frame.shape(node.result), part_format(node.result, 0).levels[-1].index_dtype
+    upper = [dense_level(own)._replace(size=product(extents[: depth + 1])) for depth, own in enumerate(extents)]
+    offsets = frame.allocate(INDEX, [upper[-1].size + 1], "offsets")
+    set_levels(frame, node.result, *upper, sparse_level(count, offsets, Positions(type_of(dtype).pointer), count))
     return offsets
 
 

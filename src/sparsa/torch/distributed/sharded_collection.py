@@ -11,7 +11,6 @@ from torch.nn.functional import pad
 from sparsa.torch.bag_collection import EmbeddingBagCollection, TableLike
 from sparsa.torch.distributed.collectives import World
 from sparsa.torch.distributed.shards import Shard, announcing_failure, fetch_rows
-from sparsa.torch.lookup_autograd import pool
 
 
 class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
@@ -79,15 +78,15 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
     def _shards(self) -> list[Any]:
         return list(self.stacks)
 
-    def _pool(self, arguments: Sequence[Any]) -> tuple[list[torch.Tensor], int]:
+    def _pool(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         if self.world.size == 1:
             return super()._pool(arguments)
         with announcing_failure(shards := self._shards):
-            batches, examples = self._read(arguments)
+            batches = self._read(arguments)
             keys, places = zip(*(shard.distinct(bags.ids) for shard, bags in zip(shards, batches)))
         fetched = fetch_rows(shards, keys, [self._deferral(shard.weight) for shard in shards])
         fetched = [own if len(own) else pad(own, (0, 0, 0, 1)) for own in fetched]  # padding reads the first row
         return [
-            pool(rows, own, bags.offsets, bags.weights, stack.padding, stack.mode, False)
+            stack.pool(rows, bags._replace(ids=own), is_sparse=False)
             for stack, rows, own, bags in zip(self._stacks, fetched, places, batches)
-        ], examples
+        ]
