@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 
 import sparsa as sa
-from sparsa.torch import Embedding, linear, optim, optimize, report, writes
+from sparsa.torch import Embedding, optim, optimize, racing, report, writes
 
 IDS = torch.tensor([[1, 0, 4], [2, 2, 9]])
 
@@ -20,7 +20,7 @@ IDS = torch.tensor([[1, 0, 4], [2, 2, 9]])
 def the_last_rival_wins(monkeypatch):
     """The choice must not depend on the machine's speed."""
     torch.manual_seed(0)
-    monkeypatch.setattr(linear, "_race", lambda calls: [(call(), 1 / n)[1] for n, call in enumerate(calls, 1)])
+    monkeypatch.setattr(racing, "race", lambda forwards, call: [2.0, 1.0])
 
 
 def actions(module):
@@ -256,7 +256,7 @@ def test_int8_and_layers_that_stay(monkeypatch):
     assert actions(fast) == {"0": "int8", "2": "int8"}
     assert 0 < (fast(x) - model(x)).abs().max() < 0.02
     assert_close(torch.autograd.grad(fast(x.requires_grad_()).sum(), x), torch.autograd.grad(model(x).sum(), x))
-    monkeypatch.setattr(linear, "_race", lambda calls: [1.0] * len(calls))
+    monkeypatch.setattr(racing, "race", lambda forwards, call: [1.0, 1.0])
     same = optimize(model, x, quantize="int8", seconds=0)
     assert type(same[0]) is nn.Linear and torch.equal(same(x), model(x)) and "PyTorch" in report(same)[0].reason
 

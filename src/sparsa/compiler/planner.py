@@ -110,7 +110,9 @@ class Planner:
             or min(heuristics.ESTIMATED_BATCHES, key=lambda own: abs(math.log(own / max(call.size(size), 1))))
             for size in (index.extent for index in task.node.indices)
         ]
-        if (key := (task, *sizes, call.situation(task, self.threads).sketches)) not in self._estimates:
+        situation = call.situation(task, self.threads)
+        likeness = tuple(round(measure * 2) for sketch in situation.sketches for measure in sketch[:-1])
+        if (key := (task.key, *sizes, situation.constants, likeness)) not in self._estimates:  # equal layers share it
             self._estimates[key] = Candidates(task, sizes, call.patterns(task), self.backend).likeliest()
         return self._estimates[key]
 

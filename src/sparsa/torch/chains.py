@@ -14,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sparsa.array.interop import recorder
+from sparsa.torch.capturing.outlines import copied
 from sparsa.torch.fusing.fx_nodes import AUGMENTED
 from sparsa.torch.fusing.fx_values import UnsupportedError
 from sparsa.torch.fusing.partition import Fusion, fuse
 from sparsa.torch.fusing.regions import Place
-from sparsa.torch.linear import CompiledLinear
 from sparsa.torch.snapshots import Snapshot, recorded_code, unchanged
-from sparsa.torch.watching import Call, assert_same, copied
+from sparsa.torch.watching import Call, assert_same
 
 _Tensor = torch.Tensor
 _FACTORIES = "zeros ones full empty arange eye linspace rand randn randint randperm tensor"
@@ -37,7 +37,7 @@ _ELEMENTWISE = (
     nn.Tanh,
     nn.Softplus,
 )
-_PURE = nn.Linear, CompiledLinear, nn.LayerNorm
+_PURE = nn.Linear, nn.LayerNorm
 _STATIC = type(None), bool, int, float, str, torch.dtype
 _AUGMENTED = {getattr(operator, name): getattr(operator, f"__{name[1:]}__") for name in AUGMENTED}
 

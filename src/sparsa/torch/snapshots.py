@@ -113,6 +113,7 @@ class Snapshot:
         self._whole: set[int] = set()  # the ids of the tables
         self._readers: list[Callable[[], Any]] = []
         self._read: list[Any] = []
+        self._attributes: set[tuple[int, str]] = set()  # that are read, by the id of their object or class
         self._code, self._seen, self._waiting = code, dict[int, Any](), list[Any](root.modules())
         self._names = {
             name for own in code for name in (own.co_name, *own.co_names, *own.co_consts) if type(name) is str
@@ -174,6 +175,8 @@ class Snapshot:
                 self._waiting += value.__defaults__, value.__kwdefaults__
                 for cell in value.__closure__ or ():
                     self._add_reader(_cell_contents, cell)
+        elif value is sys.modules:  # it grows with each import, and leads to everything
+            pass
         elif type(value) in _WRAPPED:
             self._waiting += (getattr(value, name) for name in _WRAPPED[type(value)])
         else:
@@ -188,13 +191,14 @@ class Snapshot:
         package = _package(value.__name__ if isinstance(value, ModuleType) else kind.__module__)
         if package in (*_TRUSTED, "builtins") and not isinstance(value, nn.Module):
             return
-        classes = [vars(base) for base in kind.__mro__ if _package(base.__module__) not in (*_TRUSTED, "builtins")]
-        tables = classes if value is kind else [getattr(value, "__dict__", {}), *classes]
-        for name in self._names.intersection(name for table in tables for name in table):
-            for table in tables:  # a name may come to be hidden, and `super()` reaches a hidden one
+        classes = [base for base in kind.__mro__ if _package(base.__module__) not in (*_TRUSTED, "builtins")]
+        tables = {id(owner): getattr(owner, "__dict__", {}) for owner in (value, *classes)}
+        for name in self._names.intersection(name for table in tables.values() for name in table):
+            for owner, table in tables.items():  # a name may come to be hidden, and `super()` reaches a hidden one
                 if id(table) in self._whole:
                     self._waiting.append(table.get(name))
-                else:
+                elif (owner, name) not in self._attributes:
+                    self._attributes.add((owner, name))
                     self._add_reader(table.get, name)
                 if isinstance(table.get(name), MemberDescriptorType) and value is not kind:
                     self._add_reader(getattr, value, name, None)

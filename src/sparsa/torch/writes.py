@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from sparsa.array.interop import memory_of
 from sparsa.optim.shared_memory import count_holders
 from sparsa.storage.checksums import checksum
 from sparsa.torch.tables import Table
@@ -64,12 +65,12 @@ class Alias:
     def array(self) -> Any:
         """For reading, while it `matches`. Unlike `numpy()`, this leaves the mark."""
         held = self.held
-        empty, size = held.new_empty(0).numpy(), held.element_size()
+        empty, size = memory_of(held.new_empty(0)), held.element_size()
         if not held.numel():
             return empty.reshape(held.shape)
         data, strides = self.address + held.storage_offset() * size, tuple(step * size for step in held.stride())
         layout = {"data": (data, False), "shape": tuple(held.shape), "strides": strides, "typestr": empty.dtype.str}
-        return np.asarray(SimpleNamespace(__array_interface__=layout | {"version": 3}, owner=self))
+        return np.asarray(SimpleNamespace(__array_interface__=layout | {"version": 3}, owner=self)).view(empty.dtype)
 
 
 def is_dense(tensor: Any) -> bool:

@@ -116,7 +116,7 @@ def _power_objection(input: Any, exponent: Any) -> str | None:
 @rule(Role.ARITHMETIC, unless=_power_objection)
 @in_single
 def _pow(input: Value, exponent: float) -> Any:
-    special = {2: sa.square, 0.5: sa.sqrt, -0.5: sa.rsqrt, -1: sa.reciprocal}.get(exponent)
+    special = {2: sa.square, 3: lambda x: x * x * x, 0.5: sa.sqrt, -0.5: sa.rsqrt, -1: sa.reciprocal}.get(exponent)
     return special(input.array) if special else sa.power(input.array, exponent)
 
 

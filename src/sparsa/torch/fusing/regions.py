@@ -73,7 +73,7 @@ class Region:
         self.program = sa.jit(self._translate)
         self._call = self.program.__call__  # Python calls a method sooner than an object
         # With each place, an alias of its tensor and an array on that.
-        self._places: list[list[Any]] = [[*place, None, None] for place in places]
+        self.places: list[list[Any]] = [[*place, None, None] for place in places]
         self._refused: set[tuple[Any, ...]] = set()
         names = [name_of(node) for node, rule in rules.items() if rule.role in COMPUTING]
         self.decision = Decision(label or names[0], "fused", f"one call for {', '.join(names)}")
@@ -121,7 +121,7 @@ class Region:
                 arrays = []
                 for x in inputs:
                     arrays.append(x.numpy() if type(x) is _Tensor else self._other(x))
-                for place in self._places:
+                for place in self.places:
                     owner, name, alias, array = place
                     if (tensor := owner[name]).requires_grad or not (alias and alias.matches(tensor)):
                         place[2:] = alias, array = self._borrow(tensor)
@@ -152,7 +152,7 @@ class Region:
         return (alias := Alias(tensor)), alias.array()
 
     def _all(self, inputs: Sequence[Any]) -> list[Any]:
-        return [*inputs, *(owner[name] for owner, name, *_ in self._places)]
+        return [*inputs, *(owner[name] for owner, name, *_ in self.places)]
 
     def _on_tensors(self, inputs: Sequence[Any]) -> Any:
         for value in () if self._is_recorded else inputs:

@@ -1,0 +1,1 @@
+"""Captures a module with `torch.export`, and compiles all of its `forward`."""

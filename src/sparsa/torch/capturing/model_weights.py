@@ -1,0 +1,148 @@
+"""The tensors that a captured graph reads from its modules: shared as they are, or packed for a product."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+import sparsa as sa
+from sparsa.array.interop import from_dense_torch
+from sparsa.array.operands import add_value, normalised
+from sparsa.storage.pattern import Pattern
+from sparsa.torch.capturing.arrangements import float_product
+from sparsa.torch.capturing.aten_rules import WEIGHTS, arguments_of, name_of
+from sparsa.torch.capturing.captured_graph import Captured, ancestors, run_in_torch
+from sparsa.torch.fusing.fx_nodes import tensor_objection
+from sparsa.torch.fusing.fx_values import UnsupportedError
+from sparsa.torch.fusing.regions import Place
+from sparsa.torch.writes import Alias, Stamp
+
+LEAST_PRUNED = 0.3  # below this, skipping zeros never repays reading their positions
+
+
+def share_of_zeros(tensor: torch.Tensor) -> float:
+    return 1 - int(torch.count_nonzero(tensor)) / max(tensor.numel(), 1)
+
+
+class Source:
+    """A parameter, a buffer or a constant. Reading it raises `UnsupportedError` if no program can stand in for it."""
+
+    def __init__(self, places: Sequence[Place]) -> None:
+        (self._table, self._name), *self._tied = self.places = places
+        self._shared: tuple[Alias, Any] | None = None
+
+    def tensor(self) -> torch.Tensor:
+        tensor: torch.Tensor | None = self._table.get(self._name)
+        if tensor is None or (tensor.requires_grad and torch.is_grad_enabled()):
+            raise UnsupportedError("a weight is gone, or needs a gradient")
+        for table, name in self._tied:
+            if (other := table.get(name)) is not tensor and not (self._shared and self._shared[0].matches(other)):
+                if other is None or tensor_objection(other) or not Alias(tensor).matches(other):
+                    raise UnsupportedError("two weights are no longer tied")
+        return tensor
+
+    def array(self) -> Any:
+        """On the tensor's own memory, so that it needs no watching. It has at least one dimension."""
+        tensor, shared = self.tensor(), self._shared
+        if shared is None or not shared[0].matches(tensor):
+            if objection := tensor_objection(tensor):
+                raise UnsupportedError(objection)
+            shared = self._shared = (alias := Alias(tensor)), alias.array().reshape(tensor.shape or 1)
+        return shared[1]
+
+
+class Packed(NamedTuple):
+    """`flat` and `patterns` are the `constants` as an entry takes them."""
+
+    stamps: Sequence[Stamp]
+    given: Sequence[sa.Tensor]
+    constants: Sequence[Any]
+    flat: list[Any]
+    patterns: list[Pattern]
+
+
+class Matrix:
+    """A product's weights, which `nodes` work out from the model's tensors alone."""
+
+    def __init__(self, captured: Captured, node: Node, is_turned: bool, quantize: str | None) -> None:
+        needed = ancestors([node])
+        self.sources = {own: Source(places) for own, places in captured.places.items() if own in needed}
+        self._nodes, self._node = [own for own in captured.nodes if own in needed], node
+        self._is_turned, self.quantize, self._packed = is_turned, quantize, list[Packed]()
+        self.zeros = share_of_zeros(self._computed([source.tensor() for source in self.sources.values()]))
+        self.is_packed = bool(quantize or self.zeros >= LEAST_PRUNED)
+        self.size = node.meta["val"].numel()
+
+    @property
+    def key(self) -> Hashable:
+        """The same for the same weights in another graph."""
+        numbers = {node: number for number, node in enumerate((*self.sources, *self._nodes))}
+        steps = [(own.target, map_arg((own.args, own.kwargs), numbers.get)) for own in self._nodes]
+        places = tuple((id(table), name) for source in self.sources.values() for table, name in source.places)
+        return places, str(steps), self._is_turned, self.quantize
+
+    def _computed(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        values: dict[Node, Any] = {node: tensor.detach() for node, tensor in zip(self.sources, tensors)}
+        run_in_torch(self._nodes, values, {})
+        matrix: torch.Tensor = values[self._node]
+        return matrix.T if self._is_turned else matrix.flatten(1)
+
+    def packed(self) -> Packed:
+        """It is made again whenever the weights have changed."""
+        tensors = [source.tensor() for source in self.sources.values()]
+        for packed in self._packed:
+            if all(map(Stamp.is_current, packed.stamps, tensors)):
+                return packed
+        for node, tensor in zip(self.sources, tensors):
+            if tensor_objection(tensor) or (tensor.shape, tensor.dtype) != (node.meta["shape"], node.meta["val"].dtype):
+                raise UnsupportedError("a weight has another shape, dtype or device")
+        stamps = [*map(Stamp, tensors)]
+        # It gets a clone, since to make an array of a tensor counts as a write.
+        matrix = from_dense_torch(self._computed(tensors).clone(memory_format=torch.contiguous_format))
+        packed = Packed(stamps, given := self._pack(matrix), [normalised(own, "weight") for own in given], [], [])
+        for constant in packed.constants:
+            add_value(constant, packed.flat, packed.patterns)
+        self._packed = [packed]
+        return packed
+
+    def _pack(self, matrix: Any) -> Sequence[sa.Tensor]:
+        self._layer = layer = sa.nn.Linear(
+            matrix if self.quantize else sa.asarray(matrix, "csr"), quantize=self.quantize
+        )
+        return [value for value in vars(layer).values() if isinstance(value, sa.Tensor)]
+
+    def product(self, constants: Sequence[Any], x: Any, has_columns: bool) -> Any:
+        if not self.quantize:
+            return float_product(*constants, x, has_columns)
+        layer = copy.copy(self._layer)
+        vars(layer).update(
+            zip([name for name, value in vars(layer).items() if isinstance(value, sa.Tensor)], constants)
+        )
+        return layer._forward(x.T).T if has_columns else layer._forward(x)
+
+
+def find_matrices(captured: Captured, quantize: str | None, known: dict[Hashable, Matrix]) -> dict[Node, Matrix]:
+    """For each product with weights. Those that are `known` from other graphs are packed only once."""
+    fixed, matrices = set(captured.places), {}
+    for node in captured.nodes:
+        if fixed.issuperset(
+            own for own in node.all_input_nodes if "formula" not in own.meta or own.meta["formula"].free_symbols
+        ):
+            fixed.add(node)
+        elif name_of(node) in WEIGHTS:
+            name, is_turned = WEIGHTS[name_of(node)]
+            example = (weight := arguments_of(node)[name]).meta["val"]
+            if (
+                weight in fixed
+                and example.is_floating_point()
+                and example.numel()
+                and not (is_turned and example.ndim > 2)
+            ):
+                matrix = Matrix(captured, weight, is_turned, quantize)
+                matrices[node] = known.setdefault(matrix.key, matrix)
+    return matrices
