@@ -37,6 +37,7 @@ MOST_CACHE_BYTES = 128 << 10, 2 << 20, 32 << 20
 FEWEST_FOR_NATIVE = 2048  # entries; below this NumPy is quick enough, and nothing has to be compiled
 MOST_DIGIT_BITS = 11  # with more buckets, the lines that they are filling no longer stay in the cache
 SORT_BUCKET_BITS = 10  # a bucket has about 2**9 words, which stay in the nearest cache with their counts
+SHORTEST_STRETCH = 1024  # keys that are sorted apart from the rest; fewer do not repay clearing a digit's counts
 LONGEST_SORTED_BUCKET = 1 << 16  # words, which with their copy stay in a core's own cache from pass to pass
 MOST_TOP_BITS = 9  # of the digit that partitions, each of whose buckets is a page being filled
 LONGEST_INSERTION_SORT = 12  # words; with more, a pass by a digit spares more mispredictions than it costs

@@ -38,6 +38,7 @@ from sparsa.compiler.loop.loop_expressions import (
     unary,
 )
 from sparsa.compiler.loop.types import INDEX, VOID
+from sparsa.storage.key_stretches import Stretches
 
 _LANES, _BATCH = 4, 8
 
@@ -65,31 +66,54 @@ def sort_places(
     A module holds the code once for each combination of types.
     """
     limit = select(may_share, minimum(count, heuristics.MOST_SORT_TASKS), 1)
-    given = (
-        count,
-        count_tasks(count * heuristics.SORT_CYCLES, limit, 1),
-        order,
-        scratch,
-        *extents,
-        *keys,
-        *sorted_keys,
-    )
-    if (
-        name := "_".join(["sort", *(str(array.type.element) for array in (*keys, *sorted_keys))])
-    ) not in builder.functions:
+    tasks = count_tasks(count * heuristics.SORT_CYCLES, limit, 1)
+    _call(builder, "sort", _sort_all, len(keys), count, tasks, order, scratch, *extents, *keys, *sorted_keys)
+
+
+def _call(builder: Builder, name: str, emit: Callable[..., None], rank: int, *given: Expression) -> None:
+    arrays = [array for array in given if array.type != INDEX]
+    if (name := "_".join([name, str(rank), *(str(array.type.element) for array in arrays)])) not in builder.functions:
         own = [Symbol(value.type, "given") for value in given]
         with builder.function(name, own):
-            _Sort(builder, len(keys), *own).emit()
+            emit(builder, rank, *own)
     builder.evaluate(call(name, VOID, *given))
 
 
+def _sort_all(builder: Builder, rank: int, *given: Expression) -> None:
+    """Stretches of one key that are already in order among themselves are sorted apart, each by a lone task."""
+    count, tasks, order, scratch, *rest = given
+    order, scratch = (builder.let(cast(array, INDEX.pointer), "words") for array in (order, scratch))
+
+    def sort(*arguments: Expression) -> None:
+        _call(builder, "sort_stretch", lambda *own: _Sort(*own).emit(), rank, *arguments)
+
+    def whole() -> None:
+        sort(count, tasks, ZERO, ZERO, order, scratch, offset(scratch, count), *rest)
+
+    def apart() -> None:
+        shares = builder.let(select(tasks > 1, stretches.count, 1), "shares")
+        with builder.parallel(shares) as share:
+            cursors = builder.local(INDEX, 1 << heuristics.MOST_DIGIT_BITS, "cursors")
+            with builder.loop(*(even_share(stretches.count, n, shares) for n in (share, share + 1))) as number:
+                start, least = builder.let(stretches.cuts[number], "start"), builder.let(stretches.bounds[number])
+                words, spare, *keys = (offset(array, start) for array in (order, scratch, *rest[1:]))
+                length, extent = stretches.cuts[number + 1] - start, stretches.bounds[number + 1] - least + 1
+                sort(length, as_index(1), start, least, words, spare, cursors, extent, *keys)
+
+    if rank == 1:
+        stretches = Stretches(builder, rest[1], count, rest[0], tasks)
+        builder.branch(stretches.are_found, apart, whole)
+    else:
+        whole()
+
+
 class _Sort:
+    """Its places count from `first_place`, and each key is at least `least_key`, from which the extents count."""
+
     def __init__(self, builder: Builder, rank: int, *given: Expression) -> None:
-        count, self.tasks, order, scratch, *rest = given
+        count, self.tasks, self.first_place, self.least_key, self.order, self.spare, self.cursors, *rest = given
         self.builder, self.count = builder, count
         self.extents, self.keys, self.sorted_keys = rest[:rank], rest[rank : 2 * rank], rest[2 * rank :]
-        self.order, self.spare = (builder.let(cast(array, INDEX.pointer), "words") for array in (order, scratch))
-        self.cursors = builder.let(offset(self.spare, count), "cursors")
         self.words, self.other = builder.variable(self.order, "words"), builder.variable(self.spare, "other")
         self.place_bits = builder.let(bit_length(count), "place_bits")
         self.place_mask, self.room = builder.let(_ones(self.place_bits)), builder.let(63 - self.place_bits, "room")
@@ -125,7 +149,7 @@ class _Sort:
             body(place)
 
     def _key(self, number: int, place: Expression) -> Expression:
-        key, extent = self.builder.let(as_index(self.keys[number][place]), "key"), self.extents[number]
+        key, extent = self.builder.let(as_index(self.keys[number][place]) - self.least_key, "key"), self.extents[number]
         return select(key < 0, extent, minimum(key, extent))
 
     def _pack(self, low_bit: Expression, start: Expression, stop: Expression) -> None:
@@ -185,16 +209,18 @@ class _Sort:
 
         def unpack_whole(at: Expression) -> None:
             for keys, first, bits in zip(self.sorted_keys, self.starts, self.bits):
-                builder.store(keys, at, cast(words[at] >> self.place_bits + first & _ones(bits), keys.type.element))
+                key = words[at] >> self.place_bits + first & _ones(bits)
+                builder.store(keys, at, cast(key + self.least_key, keys.type.element))
 
         def gather() -> None:
             with builder.loop(start, stop) as at:
                 for number, keys in enumerate(self.sorted_keys):
-                    builder.store(keys, at, cast(self._key(number, words[at] & self.place_mask), keys.type.element))
+                    key = self._key(number, words[at] & self.place_mask)
+                    builder.store(keys, at, cast(key + self.least_key, keys.type.element))
 
         def keep_places(target: Expression) -> Callable[[], None]:
             return lambda: self._in_vectors(
-                start, stop, lambda at: builder.store(target, at, words[at] & self.place_mask)
+                start, stop, lambda at: builder.store(target, at, (words[at] & self.place_mask) + self.first_place)
             )
 
         builder.branch(self.all_bits <= self.room, lambda: self._in_vectors(start, stop, unpack_whole), gather)
