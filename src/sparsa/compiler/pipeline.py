@@ -16,6 +16,7 @@ from typing import Any
 from sparsa.backends.cpu.runtime.settings import debug_level
 from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.explanation import Explanation, debug_text
+from sparsa.compiler.formats.format import is_plain
 from sparsa.compiler.graph.graph_verifier import verify
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.apply_choices import apply_choices
@@ -72,7 +73,8 @@ def start_planning(
     constants = [operand for operand, value in values.items() if is_constant_array(value)]
     weights = [operand for operand in constants if are_weights(values[operand])]
     optimize(graph, backend, lambda fused: specialize_widths(fused, remember, constants, weights), is_joint)
-    return Planner(graph, constants, weights, backend)
+    # Sparse weights in a format of blocks or panels have been packed already.
+    return Planner(graph, constants, [w for w in weights if not w.is_sparse or is_plain(w.format)], backend)
 
 
 def plan_graph(planner: Planner, choices: Mapping[Task, Choice]) -> tuple[Graph, Graph | None]:

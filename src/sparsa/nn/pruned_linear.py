@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.array import interop
 from sparsa.array.constructors import asarray, constant, detached, from_coo
 from sparsa.array.tensor import Tensor
@@ -20,6 +21,7 @@ from sparsa.compiler.notation.internal_functions import QUANTIZING
 from sparsa.compiler.notation.promotion import accumulator_dtype, is_inexact, promote
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.nn.small_tables import quantize_rows
 from sparsa.ops import reductions, ufuncs
 from sparsa.ops.elementwise import ELEMENTWISE
 from sparsa.ops.products import einsum
@@ -64,16 +66,13 @@ class Linear:
         activation: str | Callable[[ArrayResult], ArrayResult] | None = None,
         quantize: str | None = None,
     ) -> None:
-        if quantize not in (None, "int8"):
-            raise SparsaValueError(f'quantize must be None or "int8", not {quantize!r}')
         matrix = _checked_weight(weight)
         self.out_features, self.in_features = matrix.shape
         self.quantize, self._activation = quantize, _checked_activation(activation)
         self._bias = None if bias is None else constant(_checked_bias(bias, self.out_features, matrix.dtype))
+        self._weight, *quantization = pack_weights(matrix, quantize)
         if quantize:
-            matrix, scales, sums = _quantized(matrix)
-            self._scales, self._sums = constant(scales), constant(sums)
-        self._weight = constant(_without_zeros(matrix))
+            self._scales, self._sums = quantization
         self._start()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -82,26 +81,13 @@ class Linear:
         super().__setattr__(name, value)
 
     def _start(self) -> None:
-        mark_as_weights(self._weight._as_array() if is_dense(self._weight.format) else self._weight._stored_values())
+        _mark(self._weight)
         self._program = Jitted(self._forward, ())
 
     def _forward(self, x: Any) -> Any:
-        if not is_inexact(x.dtype):
-            x = x.astype(np.float32)
-        y = self._quantized_product(x) if self.quantize else einsum("ic,nc->in", x, self._weight, format="dense")
+        y = packed_product(x, self._weight, *((self._scales, self._sums) if self.quantize else ()))
         y = y if self._bias is None else y + self._bias
         return y if self._activation is None else self._activation(y)
-
-    def _quantized_product(self, x: Any) -> Any:
-        """The range of each row includes zero, so that zero is exact. A row that is not finite gives NaN."""
-        x = x.asformat("dense").astype(accumulator_dtype(x.dtype))
-        low = ufuncs.minimum(reductions.min(x, axis=1, stored=True), 0)
-        high = ufuncs.maximum(reductions.max(x, axis=1, stored=True), 0)
-        step = ufuncs.maximum(high / 255 - low / 255, np.finfo(x.dtype).tiny)
-        zero = ufuncs.rint(-low / step)
-        levels = ufuncs.clip(ufuncs.rint(x / step[:, None]) + zero[:, None], 0, 255).astype(np.uint8)
-        totals = einsum("ic,nc->in", levels, self._weight) - zero.astype(np.int32)[:, None] * self._sums
-        return totals.astype(x.dtype) * call(_without_gradient, (), [step + (step - step)])[:, None] * self._scales
 
     def _rows(self, x: Any) -> Any:
         if not hasattr(x, "shape"):
@@ -146,6 +132,44 @@ class Linear:
         return f"Linear({self.in_features} -> {self.out_features}, {self._weight.dtype}, {1 - density:.0%} pruned)"
 
 
+def pack_weights(weight: TensorLike, quantize: str | None = None) -> tuple[Tensor, ...]:
+    """The constants that `packed_product` takes for a matrix of out x in, whose zeros count as pruned."""
+    if quantize not in (None, "int8"):
+        raise SparsaValueError(f'quantize must be None or "int8", not {quantize!r}')
+    matrix = _checked_weight(weight)
+    if not quantize:
+        return (_packed(matrix),)
+    levels, scales = quantize_rows(matrix, "output")
+    if 255 * reductions.sum(ufuncs.abs(levels), axis=1).max(initial=0) >= 2**31:
+        raise SparsaValueError(f"with {matrix.shape[1]} inputs, a sum of int8 products could overflow 32 bits")
+    return _packed(levels), constant(scales), constant(reductions.sum(levels, axis=1).astype(np.int32))
+
+
+def packed_product(x: Any, weight: Any, scales: Any = None, sums: Any = None) -> Any:
+    """`x @ weight.T` for a traced matrix. Each row of `x` is quantized if the weights are.
+
+    The range of a row includes zero, so that zero is exact. A row that is not finite gives NaN.
+    """
+    x = x if is_inexact(x.dtype) else x.astype(np.float32)
+    if scales is None:
+        return einsum("ic,nc->in", x, weight, format="dense")
+    x = x.asformat("dense").astype(accumulator_dtype(x.dtype))
+    low = ufuncs.minimum(reductions.min(x, axis=1, stored=True), 0)
+    high = ufuncs.maximum(reductions.max(x, axis=1, stored=True), 0)
+    step = ufuncs.maximum(high / 255 - low / 255, np.finfo(x.dtype).tiny)
+    zero = ufuncs.rint(-low / step)
+    if not is_dense(weight.format):  # its vectors run along the batch
+        levels = ufuncs.clip(ufuncs.rint(x.T * (1 / step)) + zero, 0, 255).astype(np.uint8).T
+    else:
+        levels = ufuncs.clip(ufuncs.rint(x * (1 / step)[:, None]) + zero[:, None], 0, 255).astype(np.uint8)
+    totals = einsum("ic,nc->in", levels, weight, format="dense") - zero.astype(np.int32)[:, None] * sums
+    return totals.astype(x.dtype) * call(_without_gradient, (), [step + (step - step)])[:, None] * scales
+
+
+def _mark(weight: Tensor) -> None:
+    mark_as_weights(weight._as_array() if is_dense(weight.format) else weight._stored_values())
+
+
 def _without_gradient(trace: Trace, x: Tracer) -> Tracer:
     element = x.at(indices := indices_for(x.sizes)).expression
     return trace.define(indices, typed(Apply(element.dtype, QUANTIZING, (element,))))
@@ -182,23 +206,23 @@ def _checked_activation(activation: Any) -> Any:
     return ELEMENTWISE[activation] if isinstance(activation, str) else activation
 
 
-def _without_zeros(matrix: Tensor) -> Tensor:
-    if is_dense(matrix.format):
-        # Integers meet no infinity, so a few zeros among them are not worth a pattern.
-        kept = np.count_nonzero(matrix.values)
-        return matrix if kept >= matrix.size * (1 if is_inexact(matrix.dtype) else 0.6) else matrix.asformat("csr")
-    kept = matrix.values != 0
-    return matrix if kept.all() else from_coo(matrix.coords[:, kept], matrix.values[kept], shape=matrix.shape)
+def _packed(matrix: Tensor) -> Tensor:
+    _mark(weight := constant(_in_best_format(matrix)))
+    return weight
 
 
-def _quantized(matrix: Tensor) -> tuple[Tensor, Array, Array]:
-    """The weights as int8, and each output's scale and sum."""
-    matrix = matrix.astype(np.promote_types(accumulator_dtype(matrix.dtype), np.float32), copy=False)
-    largest = reductions.max(ufuncs.abs(matrix), axis=1, stored=True)
-    if not np.isfinite(largest).all():
-        raise SparsaValueError(f"the weights of output {np.argmin(np.isfinite(largest))} are not finite")
-    scales = np.maximum(largest / 127, np.finfo(np.float32).tiny).astype(np.float32)
-    levels = asarray(ufuncs.rint(matrix / scales[:, None])).astype(np.int8)
-    if 255 * reductions.sum(ufuncs.abs(levels), axis=1).max(initial=0) >= 2**31:
-        raise SparsaValueError(f"with {matrix.shape[1]} inputs, a sum of int8 products could overflow 32 bits")
-    return levels, scales, reductions.sum(levels, axis=1).astype(np.int32)
+def _in_best_format(matrix: Tensor) -> Tensor:
+    """A well pruned matrix goes into panels, which suit every batch. Any other is left for the cost model to store."""
+    is_float, kept = is_inexact(matrix.dtype), matrix.values != 0
+    density = np.count_nonzero(kept) / max(matrix.size, 1)
+    is_pruned = density <= (heuristics.MOST_PACKED_DENSITY if is_float else heuristics.MOST_PACKED_INT8_DENSITY)
+    # Integers meet no infinity, so a few zeros among them are not worth a pattern.
+    if is_dense(matrix.format) and density >= (1 if is_float else 0.6):
+        return matrix
+    if not is_dense(matrix.format) and not kept.all():
+        matrix = from_coo(matrix.coords[:, kept], matrix.values[kept], shape=matrix.shape)
+    panel = heuristics.WEIGHT_PANEL_BYTES // (accumulator_dtype(matrix.dtype).itemsize if is_float else 1)
+    if not is_pruned or density * min(panel, matrix.shape[1]) < 1:  # most rows of a panel would be empty
+        return matrix.asformat("csr")
+    within = f"c % {panel}: compressed(index={8 if panel <= 256 else 16})"
+    return matrix.asformat(f"(n, c) -> (c // {panel}: dense, n: dense, {within})")

@@ -11,6 +11,7 @@ import math
 
 from sparsa import heuristics
 from sparsa.backends.cpu.entry_tiles import entry_tiles
+from sparsa.backends.cpu.panel_tiles import panel_tiles
 from sparsa.backends.cpu.product_tiles import product_tiles
 from sparsa.backends.cpu.row_tiles import row_tiles
 from sparsa.backends.llvm.target import Target
@@ -43,7 +44,7 @@ def choose_schedule(analysis: StageAnalysis) -> Schedule:
         return Schedule()
     if analysis.stage.assembles:
         return _assembly(analysis)
-    if schedule := product_tiles(analysis) or entry_tiles(analysis):
+    if schedule := product_tiles(analysis) or entry_tiles(analysis) or panel_tiles(analysis):
         return schedule
     vector = max(reversed(analysis.movable), key=analysis.merit, default=None)
     if vector is None or analysis.merit(vector) <= -10:

@@ -58,8 +58,8 @@ def _widen_and_multiply(writer: Writer, total: Register, left: Register, right: 
 # By the operands' types: the feature that each instruction needs, and the lanes of its total; the best comes first.
 _INSTRUCTIONS: dict[str, list[tuple[str, int, Instruction]]] = {
     "uint8 int8": [
-        ("avx512vnni", 16, _named("llvm.x86.avx512.vpdpbusd.{}")),
-        ("avxvnni", 8, _named("llvm.x86.avx512.vpdpbusd.{}")),
+        *(("avx512vnni", lanes, _named("llvm.x86.avx512.vpdpbusd.{}")) for lanes in (16, 8, 4)),
+        *(("avxvnni", lanes, _named("llvm.x86.avx512.vpdpbusd.{}")) for lanes in (8, 4)),
         ("avx512bw", 16, _widen_and_multiply),
         ("avx2", 8, _widen_and_multiply),
         ("sse2", 4, _widen_and_multiply),
@@ -79,7 +79,8 @@ DOT_FEATURES = frozenset(feature for options in _INSTRUCTIONS.values() for featu
 
 def emit_dot(writer: Writer, type: Type, total: Register, left: Register, right: Register) -> Register:
     options = _INSTRUCTIONS.get(f"{left.type.scalar} {right.type.scalar}", [])
-    usable = ((lanes, emit) for feature, lanes, emit in options if feature in writer.target.dot_features)
+    features = writer.target.dot_features
+    usable = ((lanes, emit) for feature, lanes, emit in options if feature in features and lanes <= type.lanes)
     lanes, emit = next(usable, (type.lanes, _portable))
     count = type.lanes // lanes
 

@@ -35,6 +35,11 @@ class Target:
         return "dotprod" in self.dot_features and "i8mm" not in self.dot_features
 
     @property
+    def has_mixed_dots(self) -> bool:
+        """Whether it has instructions for a dot product of unsigned with signed bytes, if not a single one."""
+        return bool(self.dot_features) and not self.has_only_signed_dots
+
+    @property
     def has_byte_dots(self) -> bool:
         """Whether a dot product of bytes is one instruction."""
         return not {"avx512vnni", "avxvnni", "dotprod"}.isdisjoint(self.dot_features)

@@ -21,7 +21,8 @@ from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
 from sparsa.compiler.lower.iterate.point import Body, Point
 from sparsa.compiler.lower.iterate.ranges import Range
 from sparsa.compiler.lower.long_sums import Blocks, Rows, Totals, row_counts
-from sparsa.compiler.lower.output.layout_copies import run_copy
+from sparsa.compiler.lower.output.layout_copies import copy_by_vectors, run_copy
+from sparsa.compiler.lower.row_sums import RowSums
 from sparsa.compiler.lower.temporaries import Temporaries
 from sparsa.compiler.notation.expressions import Reduce, accesses, substitute
 from sparsa.compiler.schedule.legality import merges
@@ -69,11 +70,14 @@ class Accumulator:
         self.row = self.partial.ways + self.partial.has_tail
         factors = [loop.unroll for loop in self.loops if loop not in plan.tile and loop.unroll > 1]
         is_small = known(product(extent for _, extent in self.layout)) is not None and self.row == 1 and not self.dots
-        self.copies = max(factors) if factors and is_small else 1
+        self.copies = max(factors) if factors and is_small and not plan.sums_by_rows else 1
 
     def run(self, point: Point, deliver: Deliver) -> None:
         if not self.loops:
             deliver(point, Evaluator(self.frame, self.emitter.cursors, point).value(self.reduction.body))
+            return
+        if self.plan.sums_by_rows:
+            self._run_by_rows(point, deliver)
             return
         is_whole = self.dots.is_whole if self.dots else TRUE
         tile = [loop for loop in self.plan.tile if loop is not self.plan.overrunning]
@@ -82,6 +86,21 @@ class Accumulator:
             lambda: self.emitter.by_fullness(tile, point.knowing(is_whole), lambda inside: self._run(inside, deliver)),
             lambda: self._run(replace(point, ragged=True), deliver),
         )
+
+    def _run_by_rows(self, point: Point, deliver: Deliver) -> None:
+        extents, rows = [extent for _, extent in self.layout], RowSums(self.emitter, self.plan, self.identity)
+        with self.frame.scratch(self.type, extents, "totals") as totals:
+
+            def add(inside: Point) -> None:
+                rows.add(inside, totals, inside.offset_in(self.layout[:-1]) * extents[-1], self._combine)
+
+            def hand_over(inside: Point) -> None:
+                deliver(inside, Load(self.type, totals, inside.offset_in(self.layout), TRUE, padded=True))
+
+            self._clear(totals, [ONE, *extents])
+            rows.by_width(point, lambda inside: self._add_terms(totals, inside, add))
+            target = self.plan.stage.target
+            copy_by_vectors(self.writer, self.plan.tile, replace(point, temporaries={}), hand_over, [target])
 
     def _run(self, point: Point, deliver: Deliver) -> None:
         frame, builder, dots, plan = self.frame, self.builder, self.dots, self.plan
@@ -145,7 +164,8 @@ class Accumulator:
         return False
 
     def _add_terms(self, totals: Expression, point: Point, add: Body) -> None:
-        plan, emitter, loops, lengths = self.plan, self.emitter, self.loops, sum_lengths(self.plan)
+        plan, emitter, lengths = self.plan, self.emitter, sum_lengths(self.plan)
+        loops = self.loops[:-2] if plan.sums_by_rows else self.loops
 
         def run(start: int, inside: Point) -> None:
             if self._reads_across():

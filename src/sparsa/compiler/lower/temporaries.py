@@ -14,12 +14,13 @@ from sparsa.compiler.lower.iterate.counted_loops import Shape, count
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
 from sparsa.compiler.lower.iterate.point import Body, Packed, Point
 from sparsa.compiler.lower.iterate.ranges import Range
-from sparsa.compiler.lower.output.layout_copies import run_copy
+from sparsa.compiler.lower.output.layout_copies import copy_by_vectors, run_copy
 from sparsa.compiler.lower.partitioning import in_tasks
 from sparsa.compiler.notation.expressions import Access, Index
 from sparsa.compiler.notation.presence import presence
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
 from sparsa.compiler.schedule.plan import Plan, Temporary
+from sparsa.compiler.schedule.strides import is_strided
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Temporaries:
             return
         temporary, frame = pending[0], self.frame
         emitter = LoopEmitter(frame, self.plan.stage, temporary.iterated, presence(temporary.expression))
-        layout = emitter.ranges.layout(temporary.loops)
+        layout = emitter.ranges.layout(temporary.loops, point)
         element, extents = self._element(temporary), [extent for _, extent in layout]
         with frame.scratch(element, extents, "packed") as data:
 
@@ -47,9 +48,10 @@ class Temporaries:
                 frame.builder.store(data, inside.offset_in(layout), cast(value, element))
 
             def fill(start: Point, task: Expression | None = None) -> None:
-                run_copy(emitter, loops, start, store, temporary.iterated)
+                copy = copy_by_vectors if self._is_transposed(temporary, loops) else run_copy
+                copy(emitter, loops, start, store, temporary.iterated)
 
-            self._clear_if_overrun(emitter, data, product(extents))
+            self._clear_if_overrun(emitter, data, product(extents), point)
 
             loops = self._reading_order(temporary)
             threads_are_idle = any(loop.opens_tasks for loop in self.plan.loops[self.plan.loops.index(at) + 1 :])
@@ -62,6 +64,13 @@ class Temporaries:
             filled = replace(point, temporaries={**point.temporaries, temporary.expression: Packed(data, layout)})
             self._fill_all(pending[1:], at, filled, body)
 
+    def _is_transposed(self, temporary: Temporary, loops: Sequence[LoweredLoop]) -> bool:
+        """Whether sums by rows, whose tiles are often partial, read along an axis that is strided in memory."""
+        lane, space = self.plan.loops[-1], self.plan.stage.space
+        if not (self.plan.sums_by_rows and lane.axis and len(loops) > 1 and loops[-1] is lane):
+            return False
+        return any(is_strided(space, access, lane.axis) for access in temporary.iterated)
+
     def _element(self, temporary: Temporary) -> Type:
         """A factor that a dot product broadcasts is widened here, once, and not at each use."""
         stage, dot, lane = self.plan.stage, self.plan.intrinsic, self.plan.loops[-2:][0]
@@ -70,13 +79,15 @@ class Temporaries:
                 return type_of(dtype)
         return arithmetic_type(type_of(temporary.expression.dtype))
 
-    def _clear_if_overrun(self, emitter: LoopEmitter, data: Expression, size: Expression) -> None:
+    def _clear_if_overrun(self, emitter: LoopEmitter, data: Expression, size: Expression, point: Point) -> None:
         """A dot product reads whole runs of terms, and a tile may read whole vectors, even where the last is short."""
         plan, builder, is_short = self.plan, self.frame.builder, FALSE
         for loop in plan.overrunning, plan.loops[-1] if plan.intrinsic else None:
             if loop and loop.axis:
-                length = plan.stage.provenance.limit(loop.origin.variable) or 1
-                is_short |= not_equal(emitter.ranges.shape[loop.axis.coordinate.base.dimension] % length, 0)
+                _, length = point.slices.get(
+                    loop.origin.variable, (0, plan.stage.provenance.limit(loop.origin.variable))
+                )
+                is_short |= not_equal(emitter.ranges.shape[loop.axis.coordinate.base.dimension] % (length or 1), 0)
         with builder.when(is_short):
             shape = Shape(self.frame.target.lanes(data.type.element.size))
             count(builder, Range((ZERO,), (size,)), shape, Point(), lambda place, _: builder.store(data, place, 0))

@@ -60,8 +60,8 @@ class DotOperands(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DotProduct(Intrinsic):
-    """A loop over `lanes` totals around one over `depth` terms. Either factor may be the one that all lanes share.
+class IntegerDot(Intrinsic):
+    """Each of `lanes` totals takes `depth` terms at once. Either factor may be the one that all lanes share.
 
     The factors are converted to `dtypes`, in either order, which must lose nothing.
     """
@@ -69,17 +69,6 @@ class DotProduct(Intrinsic):
     depth: int
     dtypes: tuple[str, str]
     lanes: int = 16
-
-    def mark(self, stage: Stage, nest: Sequence[Loop]) -> list[Loop]:
-        if len(nest) != 2:
-            raise ScheduleError(self._loop_fault())
-        return [replace(nest[0], vectorized=True, intrinsic=self), replace(nest[1], unroll=WHOLLY)]
-
-    def _loop_fault(self) -> str:
-        return (
-            f"{self.name} replaces the two innermost loops: a multiple of {self.lanes} of the result's elements, "
-            f"around {self.depth} terms of the sum. Split each once, and reorder the inner pieces to be last."
-        )
 
     def factors(self, stage: Stage) -> dict[Expression, DType] | None:
         """The two factors, each with the dtype that it is read as; None if the stage is not such a product."""
@@ -96,11 +85,30 @@ class DotProduct(Intrinsic):
         is_split = lane in stage.space.axes_of(first) and lane not in stage.space.axes_of(second)
         return DotOperands(first, second) if is_split else None
 
-    def check(self, stage: Stage, loops: Sequence[LoweredLoop]) -> None:
+    def require_factors(self, stage: Stage) -> None:
         if self.factors(stage) is None:
             raise ScheduleError(
                 f"{self.name} computes {self.definition}, and this is {show(stage.value)}. Use vectorize instead."
             )
+
+
+@dataclass(frozen=True)
+class DotProduct(IntegerDot):
+    """A loop over the totals around one over the terms, which lie side by side in memory."""
+
+    def mark(self, stage: Stage, nest: Sequence[Loop]) -> list[Loop]:
+        if len(nest) != 2:
+            raise ScheduleError(self._loop_fault())
+        return [replace(nest[0], vectorized=True, intrinsic=self), replace(nest[1], unroll=WHOLLY)]
+
+    def _loop_fault(self) -> str:
+        return (
+            f"{self.name} replaces the two innermost loops: a multiple of {self.lanes} of the result's elements, "
+            f"around {self.depth} terms of the sum. Split each once, and reorder the inner pieces to be last."
+        )
+
+    def check(self, stage: Stage, loops: Sequence[LoweredLoop]) -> None:
+        self.require_factors(stage)
         if len(loops) < 2 or loops[-2].origin.intrinsic is not self:
             raise ScheduleError(self._loop_fault())
         (lane, width), (depth, terms) = (self._whole_tile(stage, lowered) for lowered in loops[-2:])
@@ -154,11 +162,51 @@ class DotProduct(Intrinsic):
         return (last_levels[0].modulus or 1) % self.lanes == 0 and last_levels[1].modulus == self.depth
 
 
+@dataclass(frozen=True)
+class GatheredDot(IntegerDot):
+    """A loop over a sparse row around one over the totals. The rows that its entries name interleave in registers.
+
+    No zero is stored or multiplied, so unlike a format of blocks it gains on any pattern.
+    """
+
+    def mark(self, stage: Stage, nest: Sequence[Loop]) -> list[Loop]:
+        if len(nest) != 2:
+            raise ScheduleError(self.loop_fault())
+        return [replace(nest[0], intrinsic=self), replace(nest[1], vectorized=True)]
+
+    def loop_fault(self) -> str:
+        return (
+            f"{self.name} replaces the two innermost loops: one factor's last, compressed level, around a multiple of "
+            f"{self.lanes} of the result's elements. Split those off, cache the other factor further out, and neither "
+            "unroll nor prefetch."
+        )
+
+    def fits(self, stage: Stage, terms: Axis, lane: Axis) -> bool:
+        """Whether a sparse factor's values lie side by side along the terms, and a plain array's along the lanes."""
+        match self.factors(stage) and self.operands(stage, lane):
+            case DotOperands(Access() as rows, Access() as shared) if shared.operand.is_sparse:
+                is_last = stage.space.chain(shared)[-1].coordinate == terms.coordinate
+                return is_last and shared.operand.has_values and rows.operand.structure is None
+        return False
+
+    def check(self, stage: Stage, loops: Sequence[LoweredLoop]) -> None:
+        self.require_factors(stage)
+        if len(loops) < 2 or loops[-2].origin.intrinsic is not self or loops[-2].unroll != 1:
+            raise ScheduleError(self.loop_fault())
+        terms, lane, width = loops[-2].axis, loops[-1].axis, stage.provenance.limit(loops[-1].origin.variable)
+        if not (terms and lane and width and width % self.lanes == 0 and self.fits(stage, terms, lane)):
+            raise ScheduleError(self.loop_fault())
+
+
+GATHERED_DOT = GatheredDot(
+    "gathered_dot", "C[n] += int32(A[c]) * int32(B[c,n]) of uint8 and int8, with A sparse", 4, ("uint8", "int8")
+)
 INTRINSICS: dict[str, Intrinsic] = {
     intrinsic.name: intrinsic
     for intrinsic in (
         RegisterTile("register_tile", "C[m,n] += A[m] * B[n], or any other fold of floats"),
         DotProduct("dot_uint8_int8", "C[n] += int32(A[c]) * int32(B[n,c]) of uint8 and int8", 4, ("uint8", "int8")),
         DotProduct("dot_int16", "C[n] += int32(A[c]) * int32(B[n,c]) of integers that fit int16", 2, ("int16",) * 2),
+        GATHERED_DOT,
     )
 }

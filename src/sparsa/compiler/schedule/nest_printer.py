@@ -111,7 +111,7 @@ def _header(plan: Plan, loop: LoweredLoop) -> str:
     if loop.is_marked and loop.origin.binding:
         marks = [loop.origin.binding]
     if loop.origin.intrinsic:
-        marks[-1] = f"with the next loop, {loop.origin.intrinsic.name}"
+        marks = [mark for mark in marks if mark != "vectorized"] + [f"with the next loop, {loop.origin.intrinsic.name}"]
     if loop in plan.runs:
         marks.append("repeats together")
     if loop.unroll != 1:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from sparsa import heuristics
 from sparsa.backends.llvm.target import Target
+from sparsa.compiler.formats.levels import Compressed
 from sparsa.compiler.notation.expressions import (
     Access,
     Expression,
@@ -22,7 +23,7 @@ from sparsa.compiler.notation.notation_printer import show
 from sparsa.compiler.notation.presence import footprint, holds, presence
 from sparsa.compiler.notation.promotion import accumulator_dtype
 from sparsa.compiler.schedule.assembly_plan import Assembly, plan_assembly
-from sparsa.compiler.schedule.intrinsics import DotProduct
+from sparsa.compiler.schedule.intrinsics import DotProduct, GatheredDot
 from sparsa.compiler.schedule.legality import (
     check_marks,
     check_order,
@@ -70,7 +71,31 @@ class Plan:
 
     @property
     def intrinsic(self) -> DotProduct | None:
-        return self.loops[-2].origin.intrinsic if len(self.loops) > 1 else None
+        intrinsic = self.loops[-2].origin.intrinsic if len(self.loops) > 1 else None
+        return intrinsic if isinstance(intrinsic, DotProduct) else None
+
+    @property
+    def gathered_dot(self) -> GatheredDot | None:
+        intrinsic = self.loops[-2].origin.intrinsic if len(self.loops) > 1 else None
+        return intrinsic if isinstance(intrinsic, GatheredDot) else None
+
+    @functools.cached_property
+    def sums_by_rows(self) -> bool:
+        """Whether the last two loops sum a sparse row in registers, and add that to an accumulator of many rows."""
+        if len(self.loops) - self.inner < 2 or self.stage.is_bound or self.assembly or self.intrinsic:
+            return False
+        *outer, terms, lane = self.loops[self.inner :]
+        levels = [type(iterator.level) for iterator in self.iterators_of(terms)]
+        if terms in self.tile or terms.origin.variable is not terms.axis or levels != [Compressed] or not terms.axis:
+            return False
+        if not is_driven_by(self.stage.space, self.stage.formula, self.iterators_of(terms)):
+            return False
+        is_panel = (terms.axis.coordinate.modulus or math.inf) <= heuristics.LONGEST_PANEL
+        has_panels = is_panel and any(loop not in self.tile for loop in outer) and outer[-1] in self.tile
+        is_plain = all(loop.unroll == 1 for loop in outer) and not any(
+            loop.origin.prefetches or (loop in self.temporaries and loop not in outer) for loop in (*outer, terms, lane)
+        )
+        return (has_panels or bool(self.gathered_dot)) and is_plain and lane is self._packed_vector
 
     @property
     def tiles_pairs(self) -> bool:
@@ -80,14 +105,16 @@ class Plan:
     @functools.cached_property
     def overrunning(self) -> LoweredLoop | None:
         """The tile's vector loop, if all that it reads is packed already. It can then run past its end, unmasked."""
+        is_packed_within = any(loop in self.temporaries for loop in self.loops[self.inner :])
+        return None if is_packed_within and not self.sums_by_rows else self._packed_vector
+
+    @functools.cached_property
+    def _packed_vector(self) -> LoweredLoop | None:
         stage, loop = self.stage, next((loop for loop in self.tile if loop.vectorized), None)
         cut = loop and stage.provenance.maker.get(loop.origin.variable)
         if not (loop and isinstance(cut, Cut) and cut.whole is loop.axis and cut.size and cut.inner is loop.span):
             return None
-        if (
-            any(m in self.temporaries for m in self.loops[self.inner :])
-            or sum(m.axes == loop.axes for m in self.tile) > 1
-        ):
+        if sum(m.axes == loop.axes for m in self.tile) > 1:
             return None
         held = (temporary.expression for own in self.temporaries.values() for temporary in own)
         rest = substitute(stage.term, {e: Number(e.dtype, 0) for e in held if not sparse_accesses(e)})
@@ -232,7 +259,8 @@ def make_plan(stage: Stage) -> Plan:
     inner = _place_accumulator(stage, loops, roles, assembly)
     for intrinsic in (loop.intrinsic for loop in stage.loops if loop.intrinsic):
         intrinsic.check(stage, loops)
-        if assembly or loops[-2].origin.parallel or not roles.can_tile(loops[-2]):
+        lane = loops[-1 if isinstance(intrinsic, GatheredDot) else -2]
+        if assembly or lane.origin.parallel or loops[-2].origin.parallel or not roles.can_tile(lane):
             raise ScheduleError(f"{intrinsic.name} adds to a plain run of the result, in one thread. Use vectorize.")
         inner = min(inner, len(loops) - 2)
     pairs = [lowered for lowered in loops[inner:] if roles.is_of_pairs(lowered) and lowered.positions]
@@ -254,7 +282,7 @@ def make_plan(stage: Stage) -> Plan:
     )
     outer_formula = stage.coverage if stage.reduction and not scatters else stage.formula
     check_marks(stage, loops, [outer_formula] * inner + [stage.formula] * (len(loops) - inner))
-    return Plan(
+    plan = Plan(
         stage,
         loops,
         inner,
@@ -271,6 +299,9 @@ def make_plan(stage: Stage) -> Plan:
         },
         assembly=assembly,
     )
+    if plan.gathered_dot and not plan.sums_by_rows:
+        raise ScheduleError(plan.gathered_dot.loop_fault())
+    return plan
 
 
 def _place_accumulator(stage: Stage, loops: Sequence[LoweredLoop], roles: Roles, assembly: Assembly | None) -> int:

@@ -308,7 +308,7 @@ class Steps:
         v
             The outermost of the loops to replace.
         intrinsic
-            "register_tile", "dot_uint8_int8", "dot_int16" or "mma".
+            "register_tile", "dot_uint8_int8", "dot_int16", "gathered_dot" or "mma".
         """
         if intrinsic == nest.MATRIX_PRODUCT:
             for loop in stage.loops[_place(stage, v) :]:

@@ -81,7 +81,8 @@ def most_iterations(plan: Plan, loop: LoweredLoop) -> float:
 
 
 def summed_loops(plan: Plan) -> list[LoweredLoop]:
-    return [loop for loop in plan.loops[plan.inner :] if loop not in plan.tile]
+    """Those whose every iteration adds to the accumulator. A row that is summed in registers adds once."""
+    return [loop for loop in plan.loops[plan.inner : -2 if plan.sums_by_rows else None] if loop not in plan.tile]
 
 
 def inner_cut(plan: Plan, lengths: Lengths, totals_of: Callable[[LoweredLoop], int]) -> InnerCut | None:
@@ -172,6 +173,6 @@ def scatters_single_values(plan: Plan) -> bool:
 def scattered_tile(plan: Plan) -> Sequence[LoweredLoop] | None:
     """If a sparse level picks which of the accumulator's totals a term goes to: the loops along a row of them."""
     loops, summed = plan.loops[plan.inner :], summed_loops(plan)
-    later = loops[loops.index(summed[-1]) + 1 :] if summed else ()
+    later = loops[loops.index(summed[-1]) + 1 :] if summed and not plan.sums_by_rows else ()
     gathering = [n for n, loop in enumerate(later) if plan.iterators_of(loop) and most_iterations(plan, loop) > BLOCK]
     return later[gathering[-1] + 1 :] if gathering else None

@@ -55,6 +55,7 @@ class Point:
     facts: frozenset[Expression] = frozenset()  # conditions that hold
     ragged: bool = False  # whether this is the code for a partial tile
     lengths: Mapping[Variable, tuple[int, int]] = field(default_factory=dict)  # the least and most, in such a tile
+    slices: Mapping[Variable, tuple[Expression, int]] = field(default_factory=dict)  # of a tile: the start and length
     copy: int = 0  # of the nearest loop that is unrolled by a factor
     way: Expression | None = None  # which of an innermost reduction's accumulators to use
 

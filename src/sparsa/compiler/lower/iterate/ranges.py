@@ -75,9 +75,12 @@ class Ranges:
                 start, stop = point.spans[relation][-1]
                 return stop - start
 
-    def layout(self, loops: Sequence[LoweredLoop]) -> tuple[tuple[Variable, Expression], ...]:
-        """The dimensions of a temporary that has an element for each point of these loops."""
-        spans = [(loop.span, self.provenance.limit(loop.span)) for loop in loops if loop.span]
+    def layout(
+        self, loops: Sequence[LoweredLoop], point: Point | None = None
+    ) -> tuple[tuple[Variable, Expression], ...]:
+        """The dimensions of a temporary that has an element for each point of these loops, or of their first slices."""
+        lengths = {variable: length for variable, (_, length) in point.slices.items()} if point else {}
+        spans = [(loop.span, lengths.get(loop.span, self.provenance.limit(loop.span))) for loop in loops if loop.span]
         return tuple((span, self.extent(span, None) if limit is None else as_index(limit)) for span, limit in spans)
 
     def of(self, variable: Variable, point: Point) -> Range:
@@ -103,6 +106,9 @@ class Ranges:
         if variable in point.shares:
             low, high = point.shares[variable]
             return Range((low,), (high,))
+        if variable in point.slices:
+            start, length = point.slices[variable]
+            return Range((start,), (start + length, extent), start, length)
         return self._whole(variable, extent)
 
     def _whole(self, variable: Variable, extent: Expression) -> Range:

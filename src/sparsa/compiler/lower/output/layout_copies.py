@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from sparsa.compiler.loop.loop_expressions import Constant
 from sparsa.compiler.loop.register_transpose import transpose_runs
 from sparsa.compiler.loop.vectorize import vectorize_block
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
@@ -39,3 +40,27 @@ def run_copy(
         emitter.run(loops, point, body)
     else:
         emitter.run(loops[:-2], point, lambda inside: emitter.by_fullness(unrolled[-2:], inside, emit))
+
+
+def copy_by_vectors(
+    emitter: LoopEmitter, loops: Sequence[LoweredLoop], point: Point, body: Body, touched: Sequence[Access]
+) -> None:
+    """As `run_copy`, for one vector of the last loop's tile after another, so that only the last vector is partial."""
+    builder, lane, space = emitter.builder, loops[-1], emitter.stage.space
+    values, lanes = emitter.counted_range(lane, point), emitter.shape(lane).lanes
+    assert values and lane.axis
+    length = builder.let(values.high - values.origin, "length")
+    whole = builder.let(length & -lanes, "whole")
+    with builder.loop(0, whole, lanes) as first:
+        inside = replace(point, slices={lane.origin.variable: (first, lanes)})
+        vector = emitter.counted_range(lane, inside)
+        assert vector
+        conditions = (condition for condition in vector.fills_window() if not isinstance(condition, Constant))
+        run_copy(emitter, loops, inside.knowing(*conditions), body, touched)
+    across = loops[-2] if len(loops) > 1 and loops[-2].is_marked else None
+    if across and across.axis and any(is_strided(space, access, lane.axis) for access in touched):
+        if any(steps_by_one(space, access, across.axis) for access in touched):  # masked gathers would be slow
+            swapped = (replace(m, origin=replace(m.origin, vectorized=m is across, unroll=1)) for m in (lane, across))
+            loops = [*loops[:-2], *swapped]
+    with builder.when(whole < length):
+        emitter.run(loops, replace(point, slices={lane.origin.variable: (whole, lanes)}, ragged=True), body)

@@ -1,0 +1,89 @@
+"""Products with a sparse matrix in panels, whose rows are summed in registers: floats, and bytes by gathered dots."""
+
+import numpy as np
+import pytest
+from processes import run
+
+import sparsa as sa
+from sparsa.backends.llvm.machine import host_target
+
+PANELS = "(n, c) -> (c // 32: dense, n: dense, c % 32: compressed(index=8))"
+BATCHES = 0, 1, 2, 16, 17, 33, 64, 65, 150
+ROWS = sa.Schedule().split("t", "tile", "lane", 16).reorder("tile", "n", "c", "lane")
+
+
+def operands(batch, dtypes, inputs=75):
+    """Rows of every length from none to all, of the values that would saturate."""
+    rng = np.random.default_rng(batch)
+    x, w = (
+        rng.choice([np.iinfo(dtype).min, np.iinfo(dtype).max, 3], shape).astype(dtype)
+        for dtype, shape in zip(dtypes, [(batch, inputs), (37, inputs)])
+    )
+    return x, w * (np.random.default_rng(0).random(w.shape) < np.linspace(0, 1, 37)[:, None])
+
+
+def check_bytes(dtypes=(np.uint8, np.int8)):
+    product = sa.jit(lambda x, w: x @ w.T + 1)
+    for batch in BATCHES:
+        x, w = operands(batch, dtypes)
+        assert np.array_equal(product(x, sa.asarray(w, PANELS)), x.astype(int) @ w.T.astype(int) + 1)
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_floats_take_their_epilogue_in_one_kernel(is_turned):
+    product = sa.jit(lambda x, w: sa.relu(w @ x.T).T + 1 if is_turned else sa.relu(w @ x.T) + 1)
+    for batch in BATCHES:
+        x, w = (array.astype("f4") for array in operands(batch, (np.uint8, np.int8)))
+        expected = np.maximum(w.astype(float) @ x.T, 0) + 1
+        assert np.array_equal(product(x, sa.asarray(w, PANELS)), expected.T if is_turned else expected)
+    assert len(product.explain(x, sa.asarray(w, PANELS)).kernels) == 1
+
+
+def test_a_sum_over_very_many_panels_stays_accurate():
+    x, w = np.full((3, 1 << 20), 0.1, np.float32), sa.asarray(np.ones((2, 1 << 20), np.float32), PANELS)
+    np.testing.assert_allclose(sa.jit(lambda x, w: x @ w.T + 1)(x, w), 0.1 * 2**20 + 1, rtol=2e-6)
+
+
+@pytest.mark.parametrize("dtypes", [(np.uint8, np.int8), (np.int8, np.uint8)])
+def test_bytes_are_exact(dtypes):
+    check_bytes(dtypes)
+
+
+@pytest.mark.skipif("avx2" not in host_target().dot_features, reason="it runs code for AVX2")
+def test_bytes_are_exact_without_vnni(tmp_path):
+    script = f"""
+        sys.path.append({str(__file__).rpartition("/")[0]!r})
+        from sparsa.backends.cpu import backend
+        from sparsa.backends.cpu.runtime import linker
+        from sparsa.backends.llvm.machine import find_target
+        import test_panels
+
+        backend.host_target = linker.host_target = lambda: find_target("haswell")
+        test_panels.check_bytes()
+    """
+    run(script, SPARSA_CACHE_DIR=tmp_path)
+
+
+@pytest.mark.parametrize(("target", "instruction"), [("cascadelake", "vpdpbusd"), ("neoverse-v1", "usdot")])
+def test_a_gathered_dot_is_one_instruction(target, instruction):
+    x, w = operands(20, (np.uint8, np.int8))
+    schedule = ROWS.cache("x", "tile").tensorize("c", "gathered_dot")
+    arguments = {"x": x.T.copy(), "w": sa.asarray(w, "csr"), "schedule": schedule, "format": "dense"}
+    assert instruction in sa.explain("Y[n,t] = w[n,c] * x[c,t]", target=target, **arguments).assembly
+    assert np.array_equal(sa.compute("Y[n,t] = w[n,c] * x[c,t]", **arguments), w.astype(int) @ x.T.astype(int))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "format", "dtype", "reason"),
+    [
+        (ROWS.tensorize("c", "gathered_dot"), "csr", np.uint8, "cache the other factor"),
+        (ROWS.cache("x", "tile").tensorize("n", "gathered_dot"), "csr", np.uint8, "two innermost loops"),
+        (ROWS.cache("x", "tile").tensorize("c", "gathered_dot"), "dense", np.uint8, "compressed level"),
+        (ROWS.cache("x", "tile").tensorize("c", "gathered_dot"), "ell", np.uint8, "compressed level"),
+        (ROWS.cache("x", "tile").tensorize("c", "gathered_dot"), "csr", np.int8, "of uint8 and int8"),
+    ],
+)
+def test_a_nest_that_is_no_gathered_dot_is_refused(schedule, format, dtype, reason):
+    x, w = operands(20, (dtype, np.int8))
+    with pytest.raises(sa.ScheduleError, match=reason):
+        sa.compute("Y[t,n] = x[t,c] * w[n,c]", x=x, w=sa.asarray(w, format), schedule=schedule, format="dense")
