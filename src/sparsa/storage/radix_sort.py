@@ -284,7 +284,6 @@ def insertion_sort(
     """Whether it finished within so many moves."""
     moves, ignored = builder.variable(most_moves, "moves_left"), builder.let(_ones(low_bit), "ignored")
     with builder.loop(start + 1, stop) as at:
-        builder.leave(moves < 0)
         word = builder.let(words[at], "word")
         with builder.when(words[at - 1] > word | ignored):
             hole = builder.variable(at, "hole")
@@ -294,6 +293,7 @@ def insertion_sort(
                 builder.assign(hole, hole - 1)
             builder.store(words, hole, word)
             builder.assign(moves, moves - (at - hole))
+            builder.leave(moves < 0)
     return moves >= 0
 
 
