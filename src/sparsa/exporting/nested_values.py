@@ -18,10 +18,9 @@ _PLAIN = type(None), bool, int, float, str
 class Outputs(dict[Any, Any]):
     """Stands in for a model's own class of results. Its items are also attributes, and are also found by position."""
 
-    def __missing__(self, key: Any) -> Any:
-        if not isinstance(key, int):
-            raise KeyError(key)
-        return tuple(self.values())[key]
+    def __getitem__(self, key: Any) -> Any:
+        is_position = isinstance(key, slice) or (isinstance(key, int) and key not in self)
+        return tuple(self.values())[key] if is_position else super().__getitem__(key)
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
