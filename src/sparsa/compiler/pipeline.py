@@ -30,7 +30,7 @@ from sparsa.compiler.graph.passes.prelude import prelude_nodes, split_off_prelud
 from sparsa.compiler.graph.passes.scatter_grouping import group_scatters
 from sparsa.compiler.graph.passes.specialization import specialize_widths
 from sparsa.compiler.graph.passes.split_conversions import split_conversions
-from sparsa.compiler.graph.passes.tiling import tiled_variant
+from sparsa.compiler.graph.passes.tiling import tiled_tensor, tiled_variant
 from sparsa.compiler.graph.tasks import Task
 from sparsa.compiler.graph.views import store_views
 from sparsa.compiler.planner import Call, Planner
@@ -50,29 +50,38 @@ def _fuse(graph: Graph) -> None:
 
 
 def optimize(
-    graph: Graph, backend: Backend, specialize: Callable[[Graph], None] = specialize_widths, is_joint: bool = False
+    graph: Graph,
+    backend: Backend,
+    specialize: Callable[[Graph], None] = specialize_widths,
+    is_joint: bool = False,
+    patterns: Sequence[Pattern] = (),
 ) -> None:
-    """A joint graph has a forward and a backward pass, which no loop may join."""
+    """A joint graph has a forward and a backward pass, which no loop may join. `patterns` are the first call's."""
     if backend.builds_patterns:
         avoid_dense_temporaries(graph)
     _fuse(graph)
     specialize(graph)
     if backend.builds_patterns and not is_joint:
         hoist_batches(graph)
-    if backend.builds_patterns and (copies := sort_edges(graph)):
+    if backend.builds_patterns and (copies := sort_edges(graph, transposes=not tiled_tensor(graph, patterns))):
         fuse(graph, {*copies, *(result for node in prelude_nodes(graph) for result in node.results)})
     group_scatters(graph, backend.scatters_directly)
     backend.prepare(graph)
 
 
 def start_planning(
-    graph: Graph, flat: Sequence[Any], backend: Backend, remember: bool = True, is_joint: bool = False
+    graph: Graph,
+    flat: Sequence[Any],
+    patterns: Sequence[Pattern],
+    backend: Backend,
+    remember: bool = True,
+    is_joint: bool = False,
 ) -> Planner:
     """`flat` are the arguments that the graph was traced with."""
     values = {operand: flat[place + bool(operand.structure)] for place, operand in graph.inputs}
     constants = [operand for operand, value in values.items() if is_constant_array(value)]
     weights = [operand for operand in constants if are_weights(values[operand])]
-    optimize(graph, backend, lambda fused: specialize_widths(fused, remember, constants, weights), is_joint)
+    optimize(graph, backend, lambda fused: specialize_widths(fused, remember, constants, weights), is_joint, patterns)
     # Sparse weights in a format of blocks or panels have been packed already.
     return Planner(graph, constants, [w for w in weights if not w.is_sparse or is_plain(w.format)], backend)
 

@@ -107,7 +107,7 @@ class TracedCall:
             add_value(value, self.flat, self.patterns)
 
     def planner(self, backend: Backend, remember: bool = True) -> Planner:
-        return start_planning(self.trace.graph, self.flat, backend, remember)
+        return start_planning(self.trace.graph, self.flat, self.patterns, backend, remember)
 
 
 def trace_call(

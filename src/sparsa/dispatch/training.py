@@ -98,6 +98,6 @@ def plan_training(
         return None
     set_outputs(graph, [*results, *gradients])
     graph.examples.clear()
-    joint = start_planning(graph, [*flat, *[None] * len(seeds)], CpuBackend(), is_joint=True)
+    joint = start_planning(graph, [*flat, *[None] * len(seeds)], patterns, CpuBackend(), is_joint=True)
     passes = split_passes(graph, len(results), list(seeds.values()), patterns)
     return passes and Training(joint, passes, wanted, active, [part is None for part in found])

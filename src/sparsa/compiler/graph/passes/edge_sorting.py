@@ -70,12 +70,16 @@ def row_bytes(node: Compute, axis: int) -> int:
     return math.prod(size.constant or heuristics.USUAL_ROW_ELEMENTS for size in others) * node.result.dtype.itemsize
 
 
-def sort_edges(graph: Graph) -> set[Operand]:
-    """Gives the sorted copies that it made, which fusion must leave stored."""
+def sort_edges(graph: Graph, transposes: bool) -> set[Operand]:
+    """Gives the sorted copies that it made, which fusion must leave stored.
+
+    If it `transposes`, scatters along one pattern share its transpose. A pattern in tiles has one of its own.
+    """
     graph.known, copies = {}, set[Operand]()
     for extent in dict.fromkeys(own.edge.extent.root for own in _scatters(graph)):
         _sort_dimension(graph, extent, copies)
-    _transpose_patterns(graph, copies)
+    if transposes:
+        _transpose_patterns(graph, copies)
     return copies
 
 
