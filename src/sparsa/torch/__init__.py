@@ -11,6 +11,7 @@ from sparsa.torch import collating, distributed, optim  # noqa: F401
 from sparsa.torch.bag_collection import EmbeddingBagCollection
 from sparsa.torch.clipping import clip_grad_norm_, clip_grad_value_
 from sparsa.torch.embeddings import Embedding, EmbeddingBag
+from sparsa.torch.model_export import export
 from sparsa.torch.optimizing import optimize
 from sparsa.torch.reporting import Decision, Report, report
 
@@ -23,6 +24,7 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "distributed",
+    "export",
     "optim",
     "optimize",
     "report",
