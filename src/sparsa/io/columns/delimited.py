@@ -108,14 +108,14 @@ class _Parser:
 
     def _blank_rows(self, text: bytes, cells: Cells) -> Array:
         """A row that gave nothing may yet hold `NA`, or something in another column. Only its text tells."""
-        rows: Array = np.arange(len(cells))
+        rows = np.arange(len(cells))
         numeric, ids, labels, _ = cells.batch
         if labels is not None:
             rows = rows[np.isnan(labels)]
         rows = rows[np.isnan(numeric[rows]).all(axis=1) & (ids[rows] < 0).all(axis=1)]
         for column in self._columns(text, ())[0] if len(rows) else ():
             rows = rows[np.array([not cell.strip() for cell in column.take(rows).to_pylist()], bool)]
-        return rows
+        return np.asarray(rows)
 
     def _columns(self, text: bytes, numeric: Container[Column]) -> tuple[list[Any], list[int]]:
         """Arrow's arrays of floats or bytes, and the numbers of the rows that were skipped as blank but ragged."""
