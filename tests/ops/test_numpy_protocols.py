@@ -198,3 +198,10 @@ def test_what_numpy_refuses_is_refused(mistake, kind, message):
     with pytest.raises(kind, match=message) as caught:
         mistake(sa.eye(2))
     assert isinstance(caught.value, sa.SparsaError)
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_single_element_stays_sparse_when_it_is_broadcast(count):
+    x = sa.from_coo(np.zeros((1, count), int), np.full(count, 3.0), shape=(1,))
+    result = np.broadcast_to(x, (2, 4))
+    assert result.nnz == 8 * count and np.array_equal(result.to_numpy(), np.full((2, 4), 3.0 * count))

@@ -123,3 +123,8 @@ def test_bad_input(action, error, message):
     with pytest.raises(error, match=message) as raised:
         action()
     assert isinstance(raised.value, sa.SparsaError)
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_sparse_condition_of_one_element_is_broadcast(flag):
+    assert_matches(A.keep(sa.asarray([[flag]], "csr")), a * flag)

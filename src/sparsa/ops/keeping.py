@@ -12,6 +12,7 @@ from sparsa.array.type_aliases import TensorLike
 from sparsa.compiler.formats.format import may_repeat
 from sparsa.compiler.graph import keep_node
 from sparsa.compiler.graph.format_changes import storage_order
+from sparsa.compiler.graph.graph_builder import store
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.graph.passes.fusion import is_manageable
 from sparsa.compiler.notation.expressions import (
@@ -98,7 +99,10 @@ def _keep(trace: Trace, x: Tracer, condition: Tracer) -> TensorTracer:
     if condition.ndim > x.ndim or any(own not in (1, size) for own, size in zip(shapes[0][::-1], shapes[1][::-1])):
         raise SparsaValueError(f"a condition of shape {shapes[0]} cannot be broadcast to the shape {shapes[1]}")
     value = x.at(indices).expression
-    holds = cast(condition.broadcast_at(indices[x.ndim - condition.ndim :]).expression, np.dtype(bool))
+    holds = condition.broadcast_at(indices[x.ndim - condition.ndim :]).expression
+    if isinstance(holds, Reduce):  # a sparse tensor of one element is broadcast as its sum
+        holds = store(trace.graph, holds)
+    holds = cast(holds, np.dtype(bool))
     if isinstance(value, Access) and may_repeat(value.operand.format):
         if any(footprint(access) == footprint(value) for access in sparse_accesses(holds)):  # each repeat has its own
             passed = trace.define(indices, typed(masked(value, apply("where", holds, value, Number(value.dtype, 0)))))

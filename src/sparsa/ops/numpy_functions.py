@@ -19,6 +19,7 @@ from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import creation, matrices, products, reductions, structural, ufuncs
 from sparsa.ops.assembling import diags
 from sparsa.ops.elementwise import ELEMENTWISE
+from sparsa.ops.keeping import keep
 from sparsa.ops.placement import as_program
 from sparsa.storage.structure import checked_axis
 from sparsa.tracing.tracer import Tracer
@@ -204,7 +205,8 @@ def _broadcast_to(x: Any, shape: Any) -> Any:
 
 def _stretched(x: Any, *sizes: Any) -> Any:
     """Inside a program the ones are never stored."""
-    return x * creation.ones(sizes, bool)
+    product = x * creation.ones(sizes, bool)
+    return product if product.is_sparse else keep(product, x.pattern)  # a single element multiplies as a number does
 
 
 def _full_like(x: Any, fill_value: Any, dtype: Any = None, shape: Any = None) -> Any:
