@@ -1,39 +1,26 @@
-"""Reductions, `cumsum`, `softmax` and `norm`."""
+"""Reductions along axes. Each is a row of the table in `compiler/notation/monoids.py`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
 
-from sparsa import heuristics
 from sparsa.array.constructors import optional_dtype
 from sparsa.array.type_aliases import ArrayResult, AxisLike, DTypeLike, TensorLike
-from sparsa.compiler.formats.format import dense_format
 from sparsa.compiler.graph import folding
-from sparsa.compiler.graph.folding import count_present
 from sparsa.compiler.graph.graph_builder import store
-from sparsa.compiler.graph.views import copy
 from sparsa.compiler.notation.expressions import (
-    Access,
     DType,
     Index,
-    Previous,
-    Reduce,
-    apply,
-    cast,
     indices_for,
-    total,
 )
-from sparsa.compiler.notation.monoids import MAX, REDUCTIONS
-from sparsa.compiler.notation.presence import ALWAYS, masked, presence
-from sparsa.compiler.notation.promotion import accumulator_dtype, double_dtype, mean_dtype, sum_dtype
+from sparsa.compiler.notation.monoids import REDUCTIONS
 from sparsa.compiler.notation.sizes import constant_size
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import ufuncs
-from sparsa.ops.structural import reshape
 from sparsa.storage.checks import checked_integer
 from sparsa.storage.structure import checked_axis
 from sparsa.tracing.terms import typed
@@ -600,77 +587,6 @@ def norm(x: TensorLike, axis: AxisLike | None = None, keepdims: bool = False) ->
     return reduce("norm", x, axis, keepdims, False)
 
 
-def softmax(x: TensorLike, axis: AxisLike | None = -1) -> ArrayResult:
-    """The softmax over the stored entries along an axis. The result has the same pattern.
-
-    Parameters
-    ----------
-    x
-        Real values. An absent entry takes no part, as if it were minus infinity.
-    axis
-        The dimensions over which the result sums to one.
-
-    Returns
-    -------
-    ndarray or Tensor
-
-    Examples
-    --------
-    >>> sa.softmax(sa.asarray([[2.0, 0, 2], [0, 3, 0]], "csr")).to_numpy()
-    array([[0.5, 0. , 0.5],
-           [0. , 1. , 0. ]])
-    """
-    return call(_softmax, (optional_axes(axis), False), (x,), "x")
-
-
-def log_softmax(x: TensorLike, axis: AxisLike | None = -1) -> ArrayResult:
-    """The logarithm of `softmax` at each stored entry, computed without underflow.
-
-    Parameters
-    ----------
-    x
-        Real values. An absent entry takes no part, and stays absent.
-    axis
-        As for `softmax`.
-
-    Returns
-    -------
-    ndarray or Tensor
-
-    Examples
-    --------
-    >>> sa.log_softmax(sa.asarray([[2.0, 0, 2], [0, 3, 0]], "csr")).values.round(3)
-    array([-0.693, -0.693,  0.   ])
-    """
-    return call(_softmax, (optional_axes(axis), True), (x,), "x")
-
-
-def cumsum(x: TensorLike, axis: SupportsIndex | None = None) -> ArrayResult:
-    """Running sums along an axis, or over the flattened array, as in NumPy. The result is dense.
-
-    Parameters
-    ----------
-    x
-        A dense or sparse array.
-    axis
-        The dimension to run along; by default the flattened array.
-
-    Returns
-    -------
-    ndarray
-
-    Examples
-    --------
-    >>> A = sa.asarray([[1.0, 0, 2], [0, 3, 0]], "csr")
-    >>> sa.cumsum(A, axis=1)
-    array([[1., 1., 3.],
-           [0., 3., 3.]])
-    """
-    if axis is None:
-        x, axis = reshape(x, -1), 0
-    return call(_cumsum, (checked_integer(axis, "axis"),), (x,), "x")
-
-
 def _flag(value: Any, name: str) -> bool:
     """In NumPy this place holds a dtype or `out`, which must not pass for True."""
     if value is None or isinstance(value, bool | np.bool_) or (type(value) is int and value in (0, 1)):
@@ -746,39 +662,3 @@ def _reduce(
         value = store(graph, value)
     result = trace.define(kept, typed(value))
     return result if dtype is None else with_dtype(trace, dtype, result)
-
-
-def _softmax(trace: Trace, axes: Axes, takes_logarithm: bool, x: Tracer) -> Tracer:
-    graph, indices = trace.graph, indices_for(x.sizes)
-    over, element = indices_at(indices, axes), x.at(indices).expression
-    if element.dtype.kind == "c":
-        raise SparsaTypeError(f"softmax takes real values, not {element.dtype}")
-    dtype = mean_dtype(element.dtype)
-    element, stored = cast(element, accumulator_dtype(dtype)), presence(element)
-    largest = Reduce(MAX, over, element)
-    is_wide = [
-        not graph.is_at_most(index.extent, heuristics.MOST_DENSE_ROWS)
-        for index in indices
-        if index not in over and x.is_sparse
-    ]
-    rows = presence(count_present(graph, over, element, True in is_wide or None)) if x.is_sparse else ALWAYS
-    shift = store(graph, masked(rows, largest))  # it cancels, so no gradient need pass through it
-    shifted = apply("subtract", element, Access(copy(graph, shift.operand, differentiable=False), shift.subscripts))
-    weights = store(graph, masked(stored, apply("exp", shifted)))
-    weight = store(graph, masked(rows, total(over, weights)))
-    if takes_logarithm:
-        value = apply("subtract", shifted, store(graph, masked(rows, apply("log", weight))))
-    else:
-        value = apply("divide", weights, weight)
-    return trace.define(indices, typed(masked(stored, cast(value, dtype))))
-
-
-def _cumsum(trace: Trace, axis: int, x: Tracer) -> Tracer:
-    indices = indices_for(x.sizes)
-    along, element = indices[checked_axis(axis, x.ndim)], x.at(indices).expression
-    dtype = sum_dtype(element.dtype)
-    wide, dense = double_dtype(dtype), dense_format(range(x.ndim))  # a running sum cannot be cut into blocks
-    if x.has_pattern:
-        element = Access(trace.define(indices, typed(element), format=dense).operand, indices)
-    sums = trace.define(indices, typed(apply("add", Previous(wide, along), cast(element, wide))))
-    return sums if wide == dtype else trace.define(indices, typed(cast(Access(sums.operand, indices), dtype)))

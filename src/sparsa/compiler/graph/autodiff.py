@@ -80,9 +80,6 @@ def active_operands(nodes: Sequence[Node], inputs: Sequence[Operand]) -> set[Ope
     return active
 
 
-depending_on = active_operands
-
-
 class _Backward:
     def __init__(self, graph: Graph, active: set[Operand], by_rows: Mapping[Operand, list[RowTerm]]) -> None:
         self.graph, self.active, self.by_rows = graph, active, by_rows
