@@ -3,7 +3,8 @@
     python benchmarks/scipy_tests.py [--list] [pytest's options, such as -k matmul]
 
 Only the constructors are replaced: each lets SciPy read its arguments, and gives the result to `sa.asarray`. `--list`
-names each test that differs. The first run is spent compiling, and takes about four minutes.
+names each test that differs. The classes for non-canonical arrays are not run, since their fixtures insert entries in
+place. The first run is spent compiling, and takes about four minutes.
 """
 
 import collections
@@ -20,28 +21,30 @@ import scipy.sparse.linalg  # before the constructors are replaced, since it imp
 import sparsa as sa
 
 FOLDER = Path(scipy.sparse.__file__).parent / "tests"
-TESTS = ["base.py::TestCSR", "base.py::TestCOO", "coo.py", "csr.py"]
+TESTS = ["base.py::TestCSR", "base.py::TestCOO", "coo.py", "csr.py", "array_api.py"]
 TESTS += ["common1d.py", "arithmetic1d.py", "minmax1d.py", "indexing1d.py"]
-OTHER_CLASSES = re.compile(r"\[.*((dok|lil|dia|bsr|csc)_array|_matrix)")
+OTHER_CLASSES = re.compile(r"\[.*((dok|lil|dia|bsr|csc)(_array|\b)|_matrix)")
 
 # A test changes a pattern in place if it calls such a method, or ends at an assignment to an element, array or flag.
 IN_PLACE_CALL = re.compile(r"\.(sum_duplicates|eliminate_zeros|sort_indices|prune|setdiag|resize)\(")
 IN_PLACE_ERROR = re.compile("pattern(, which)? is fixed|pattern never changes|has no setter|destination is read-only")
+BY_CLASS_NAME = "__class__.__name__[:3]"
 PASSED, LEFT_OUT = "pass", ("change a pattern in place", "are skipped by SciPy", "make no tensor")
 # The kinds of difference in docs/scipy.md. A test is of the first that occurs in its name or its error.
 DIFFERENCES = {
     "long double": "float128|complex256|test_mean_dtype",
-    "SciPy's private names": "no attribute '_",
+    "SciPy's private names": "no attribute '_(get|_dict)",
     "SciPy's classes": r"test_tensordot\[|container_type|test_(solve|inv|expm|small_multiplication):|make a Tensor|"
-    r"indexing_(randomized|broadcast)|multiply_broadcast:|format_conversions|ACTUAL: Format",
+    r"indexing_(randomized|broadcast)|multiply_broadcast:|format_conversions|ACTUAL: Format|"
+    r"Expected array|_class__|input is not sparse",
     "printing": "test_repr|test_str",
-    "errors": "Regex pattern did not match|test_neg:|different_shapes",
-    "no error": "DID NOT RAISE",
+    "errors": "Regex pattern did not match|different_shapes",
+    "no error": "DID NOT (RAISE|WARN)",
     "dense results": r"'numpy\.ndarray' object has no attribute",
-    "division": "elementwise_divide",
+    "division": "(elementwise|sparse)_divide",
     "sparse results": "never made dense",
     "scalars": r"test_(empty_arithmetic|matmul)\[",
-    "storage": "idx_dtype|reshape|duplicates",
+    "storage": "idx_dtype|index_dtype|reshape|duplicates",
     "rounding": "test_pow:|test_ufuncs|ufunc_overrides",
     "complex comparisons": "not defined for complex",
     "other": "",
@@ -93,7 +96,10 @@ class Shim:
             if (error := error.__context__) is None:  # with a cause, SciPy has excused a failure
                 return LEFT_OUT[1], ""
         if error is None:
-            return PASSED if self.made or "datsp" in source else LEFT_OUT[2], ""
+            given = [own for own in getattr(item, "funcargs", {}).values() if isinstance(own, sa.Tensor)]
+            if given and BY_CLASS_NAME in source:  # it has returned at once, as it would for SciPy's other formats
+                return "SciPy's classes" if f"'{given[0].format.name}'" in source else LEFT_OUT[1], ""
+            return PASSED if self.made or given or "datsp" in source else LEFT_OUT[2], ""
         text = " ".join(f"{type(error).__name__}: {error}".split())
         if IN_PLACE_ERROR.search(text):
             return LEFT_OUT[0], ""
