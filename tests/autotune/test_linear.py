@@ -6,6 +6,7 @@ import scipy.sparse
 import torch
 
 import sparsa as sa
+from sparsa.backends.llvm.machine import host_target
 
 RANDOM = np.random.default_rng(0)
 BIAS = RANDOM.standard_normal(48, np.float32)
@@ -101,3 +102,17 @@ def test_no_gradient_passes_through_rounding():
 def test_a_bias_is_never_narrowed():
     layer = sa.nn.Linear(np.ones((2, 2), np.float16), np.full(2, 1e5, np.float32))
     assert layer(np.zeros(2, np.float32)).tolist() == [1e5, 1e5]
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_well_pruned_layer_is_packed_once_for_every_batch(quantize):
+    rng = np.random.default_rng(2)
+    w = rng.standard_normal((200, 1100), np.float32) * (rng.random((200, 1100)) < 0.1)
+    layer, x = sa.nn.Linear(w, quantize=quantize), rng.standard_normal((70, 1100), np.float32)
+    plan, expected = str(layer.explain(x)), quantized_reference(x, w) if quantize else x.astype(float) @ w.T
+    assert "convert" not in plan and ("gathered_dot" in plan) == bool(quantize and host_target().has_mixed_dots)
+    assert np.linalg.norm(layer(x) - expected) < (1e-3 if quantize else 1e-6) * np.linalg.norm(expected)
+    compiles = sa.stats()["compiles"]
+    for batch in 1, 5, 32:
+        np.testing.assert_allclose(layer(x[:batch]), layer(x)[:batch], atol=1e-4)
+    assert sa.stats()["compiles"] == compiles

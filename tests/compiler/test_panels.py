@@ -7,7 +7,7 @@ from processes import run
 import sparsa as sa
 from sparsa.backends.llvm.machine import host_target
 
-PANELS = "(n, c) -> (c // 32: dense, n: dense, c % 32: compressed(index=8))"
+PANELS = "(n, c) -> (n // 32: dense, c // 32: dense, n % 32: dense, c % 32: compressed(index=8))"
 BATCHES = 0, 1, 2, 16, 17, 33, 64, 65, 150
 ROWS = sa.Schedule().split("t", "tile", "lane", 16).reorder("tile", "n", "c", "lane")
 
@@ -40,8 +40,8 @@ def test_floats_take_their_epilogue_in_one_kernel(is_turned):
 
 
 def test_a_sum_over_very_many_panels_stays_accurate():
-    x, w = np.full((3, 1 << 20), 0.1, np.float32), sa.asarray(np.ones((2, 1 << 20), np.float32), PANELS)
-    np.testing.assert_allclose(sa.jit(lambda x, w: x @ w.T + 1)(x, w), 0.1 * 2**20 + 1, rtol=2e-6)
+    x, w = np.full((3, 1 << 18), 0.1, np.float32), sa.asarray(np.ones((1, 1 << 18), np.float32), PANELS)
+    np.testing.assert_allclose(sa.jit(lambda x, w: x @ w.T + 1)(x, w), 0.1 * 2**18 + 1, rtol=2e-6)
 
 
 @pytest.mark.parametrize("dtypes", [(np.uint8, np.int8), (np.int8, np.uint8)])

@@ -82,8 +82,8 @@ def start_planning(
     constants = [operand for operand, value in values.items() if is_constant_array(value)]
     weights = [operand for operand in constants if are_weights(values[operand])]
     optimize(graph, backend, lambda fused: specialize_widths(fused, remember, constants, weights), is_joint, patterns)
-    # Sparse weights in a format of blocks or panels have been packed already.
-    return Planner(graph, constants, [w for w in weights if not w.is_sparse or is_plain(w.format)], backend)
+    # Weights in a format of blocks or panels have been packed already.
+    return Planner(graph, constants, [operand for operand in weights if is_plain(operand.format)], backend)
 
 
 def plan_graph(planner: Planner, choices: Mapping[Task, Choice]) -> tuple[Graph, Graph | None]:

@@ -13,9 +13,11 @@ from sparsa.array import interop
 from sparsa.array.constructors import asarray, constant, detached, from_coo
 from sparsa.array.tensor import Tensor
 from sparsa.array.type_aliases import ArrayResult, TensorLike
+from sparsa.backends.llvm.machine import host_target
 from sparsa.compiler.explanation import Explanation
 from sparsa.compiler.formats.format import is_dense
 from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.graph.format_candidates import panel_format
 from sparsa.compiler.notation.expressions import Apply, indices_for
 from sparsa.compiler.notation.internal_functions import QUANTIZING
 from sparsa.compiler.notation.promotion import accumulator_dtype, is_inexact, promote
@@ -158,16 +160,20 @@ def packed_product(x: Any, weight: Any, scales: Any = None, sums: Any = None) ->
     high = ufuncs.maximum(reductions.max(x, axis=1, stored=True), 0)
     step = ufuncs.maximum(high / 255 - low / 255, np.finfo(x.dtype).tiny)
     zero = ufuncs.rint(-low / step)
-    if not is_dense(weight.format):  # its vectors run along the batch
-        levels = ufuncs.clip(ufuncs.rint(x.T * (1 / step)) + zero, 0, 255).astype(np.uint8).T
-    else:
-        levels = ufuncs.clip(ufuncs.rint(x * (1 / step)[:, None]) + zero[:, None], 0, 255).astype(np.uint8)
-    totals = einsum("ic,nc->in", levels, weight, format="dense") - zero.astype(np.int32)[:, None] * sums
+
+    def levels(values: Any, factor: Any, offset: Any) -> Any:
+        return ufuncs.clip(ufuncs.rint(values * factor) + offset, 0, 255).astype(np.uint8)
+
+    if is_dense(weight.format):
+        totals = einsum("ic,nc->in", levels(x, (1 / step)[:, None], zero[:, None]), weight, format="dense")
+    else:  # vectors run along the batch, and floats are cheaper to transpose than bytes
+        totals = einsum("ci,nc->in", levels(x.T, 1 / step, zero), weight, format="dense")
+    totals = totals - zero.astype(np.int32)[:, None] * sums
     return totals.astype(x.dtype) * call(_without_gradient, (), [step + (step - step)])[:, None] * scales
 
 
 def _mark(weight: Tensor) -> None:
-    mark_as_weights(weight._as_array() if is_dense(weight.format) else weight._stored_values())
+    mark_as_weights(weight._as_array() if weight._pattern.is_array else weight._stored_values())
 
 
 def _without_gradient(trace: Trace, x: Tracer) -> Tracer:
@@ -216,13 +222,11 @@ def _in_best_format(matrix: Tensor) -> Tensor:
     is_float, kept = is_inexact(matrix.dtype), matrix.values != 0
     density = np.count_nonzero(kept) / max(matrix.size, 1)
     is_pruned = density <= (heuristics.MOST_PACKED_DENSITY if is_float else heuristics.MOST_PACKED_INT8_DENSITY)
-    # Integers meet no infinity, so a few zeros among them are not worth a pattern.
-    if is_dense(matrix.format) and density >= (1 if is_float else 0.6):
+    if not (is_float or is_pruned):  # integers meet no infinity, so their zeros need no pattern
+        return asarray(matrix.to_numpy(), "nc16n4c" if host_target().has_byte_dots else None)
+    if is_dense(matrix.format) and density == 1:
         return matrix
     if not is_dense(matrix.format) and not kept.all():
         matrix = from_coo(matrix.coords[:, kept], matrix.values[kept], shape=matrix.shape)
-    panel = heuristics.WEIGHT_PANEL_BYTES // (accumulator_dtype(matrix.dtype).itemsize if is_float else 1)
-    if not is_pruned or density * min(panel, matrix.shape[1]) < 1:  # most rows of a panel would be empty
-        return matrix.asformat("csr")
-    within = f"c % {panel}: compressed(index={8 if panel <= 256 else 16})"
-    return matrix.asformat(f"(n, c) -> (c // {panel}: dense, n: dense, {within})")
+    panels = panel_format(*matrix.shape, density, matrix.dtype) if is_pruned else None
+    return matrix.asformat(panels or "csr")

@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from sparsa import heuristics
-from sparsa.backends.cpu.runtime.settings import memory_limit
+from sparsa.backends.cpu.runtime.settings import memory_limit, thread_count
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.formats.format import (
     AnyFormat,
@@ -223,6 +224,9 @@ class _Rules:
                 if self.wide and profile.count > 0.15 * rows * columns and room == self.target.nearest_cache_bytes:
                     top, within = f"j // {2 * panel}: dense", f"j % {2 * panel}: grouped({_narrow(2 * panel)})"
                     yield f"(i, j) -> ({top}, i // 3: dense, {within}, i % 3: compressed(index=8))"
+        if len(self.wide) == 1:
+            density = profile.count / max(rows * columns, 1)
+            yield from filter(None, [panel_format(rows, columns, density, self.access.dtype)])
         if self.wide and profile.reuse > 0.3:
             for height in 2, 3, 4:
                 yield f"(i, j) -> (i // {height}: dense, j: grouped({narrow}), i % {height}: compressed(index=8))"
@@ -237,6 +241,21 @@ class _Rules:
             assert isinstance(format, Format)
             if self.is_bytes or profile.value_count(format) <= heuristics.MOST_BLOCK_PADDING * profile.count:
                 yield format
+
+
+def panel_format(rows: int, columns: int, density: float, dtype: np.dtype[Any]) -> str | None:
+    """Blocks of rows for threads to share, each in panels of columns. None if a panel's rows would be too short."""
+    panel = heuristics.WEIGHT_PANEL_BYTES // (1 if dtype.itemsize == 1 else max(dtype.itemsize, 4))
+    while density * panel < heuristics.PANEL_ROW_ENTRIES and 2 * panel <= heuristics.LONGEST_PANEL:
+        panel *= 2
+    panel = min(panel, 1 << max(columns - 1, 1).bit_length())
+    if density * min(panel, columns) < heuristics.PANEL_ROW_ENTRIES / 4:
+        return None
+    threads = max(thread_count(), 2)
+    blocks = threads * -(-rows // (threads * heuristics.MOST_PANEL_ROWS))
+    height = max(-(-rows // (16 * blocks)) * 16, heuristics.FEWEST_PANEL_ROWS)  # whole vectors, to be transposed
+    within = f"j % {panel}: compressed({_narrow(panel)})"
+    return f"(i, j) -> (i // {height}: dense, j // {panel}: dense, i % {height}: dense, {within})"
 
 
 def _narrow(extent: int) -> str:

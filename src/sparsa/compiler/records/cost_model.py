@@ -85,7 +85,8 @@ class _Model:
         if self.plan.intrinsic and loop is self.loops[-1]:
             return 1
         if loop is self.plan.overrunning:
-            trips = self.stage.provenance.limit(loop.origin.variable) or trips
+            is_narrowed = self.plan.sums_by_rows and not self.plan.gathered_dot
+            trips = trips if is_narrowed else self.stage.provenance.limit(loop.origin.variable) or trips
         return math.ceil(trips / self.lanes) if loop.vectorized else trips
 
     def _points(self, loops: Sequence[LoweredLoop]) -> float:
@@ -95,8 +96,10 @@ class _Model:
         plan, points = self.plan, self._points(self.loops)
         parts = evaluated(self.stage.term)
         converts = (isinstance(part, Cast) and not plan.intrinsic and self.loops[-1] is self.vector for part in parts)
-        operations = max(1, sum(isinstance(part, Apply) for part in parts) + any(converts))
+        operations: float = max(1, sum(isinstance(part, Apply) for part in parts) + any(converts))
         operations *= plan.intrinsic.depth**1.3 if plan.intrinsic and not self.target.has_byte_dots else 1
+        if plan.gathered_dot:  # with the interleaving, a dot product of four entries takes three instructions
+            operations = 0.75 if self.target.has_byte_dots else 2
         held = [loop for loop in plan.tile if loop.vectorized or loop.unroll == WHOLLY]
         totals = self._points(held) * max((m.unroll or 1 for m in self.loops if m not in plan.tile), default=1)
         latency = _LATENCY / max(1, min(totals, 8)) if self.stage.reduction else 0
@@ -177,7 +180,7 @@ class _Model:
                 line -= max(0, line - cycles) * max(profile.reuse * room / max(near, room), room / max(size, room))
         elif not vector:
             line = _LINE_CYCLES[0]
-        return count * line * factor
+        return count * line * factor / (dot.depth if vector and (dot := self.plan.gathered_dot) else 1)
 
     def _stores(self) -> float:
         plan, target = self.plan, self.stage.target
@@ -187,7 +190,8 @@ class _Model:
                 self.vector.origin.variable
             )
             count *= 5 if len(plan.tile) > 1 and is_full and not plan.scatters else self.lanes
-        return count * (1 + self._line(target) * (2.5 if plan.scatters else 1))
+        flushes = self._points(self.loops[:-2]) * self.trips[self.loops[-1]] if plan.sums_by_rows else 0
+        return count * (1 + self._line(target) * (2.5 if plan.scatters else 1)) + flushes * _LINE_CYCLES[1]
 
     def _line(self, access: Access) -> float:
         """The cycles for a line of an array that is gone through whole."""
