@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sparsa.array import interop
+from sparsa.array import interop, sparse_interop
 from sparsa.array.tensor import Tensor, frozen
 from sparsa.array.torch_values import following, is_learned, untaped
 from sparsa.array.type_aliases import DTypeLike, ShapeLike, TensorLike
@@ -70,7 +70,7 @@ def asarray(
     if isinstance(source, Tensor):
         tensor = source if dtype is None else source.astype(dtype, copy=False)
     elif interop.is_scipy(source):
-        pattern, values = interop.from_scipy(source, dtype)
+        pattern, values = sparse_interop.from_scipy(source, dtype)
         if copy is None and values is not None and (values.base is not None or values is getattr(source, "data", None)):
             values = copied_values(values)
         tensor = _sharing(pattern, values)
@@ -93,13 +93,13 @@ def asarray(
 
 def _from_sparse_torch(source: Any, dtype: np.dtype[Any] | None) -> Tensor:
     if not (is_learned(source) and is_inexact(dtype or checked_dtype(interop.numpy_dtype(source.dtype)))):
-        return _sharing(*interop.from_sparse_torch(source, dtype))
+        return _sharing(*sparse_interop.from_sparse_torch(source, dtype))
     listed = source.detach().coalesce() if source.is_sparse else source.detach()
     numbers = np.arange(listed.values().numel()).reshape(listed.values().shape)
-    pattern, order = interop.from_sparse_torch(listed, None, numbers)
+    pattern, order = sparse_interop.from_sparse_torch(listed, None, numbers)
     assert order is not None
     if pattern.value_count != numbers.size:
-        raise interop.repeated_indices()
+        raise sparse_interop.repeated_indices()
     permutation = ValuePermutation(pattern, None if np.array_equal(order, numbers.reshape(-1)) else order)
     return Tensor._sharing(pattern, following(_in_dtype(source, dtype), permutation))
 
@@ -235,7 +235,7 @@ def from_csr(
     sizes, keep = _matrix_shape(shape), keeps_duplicates(duplicates)
     indptr, indices = _integers(indptr, "indptr", 1), _integers(indices, "indices", 1)
     permutation = pack_rows(
-        indptr, indices, sizes, _MULTIGRAPH if keep else interop.CSR, ("indptr", "indices"), not keep
+        indptr, indices, sizes, _MULTIGRAPH if keep else sparse_interop.CSR, ("indptr", "indices"), not keep
     )
     return _following(permutation, _values(values, indices.shape, "indices", optional_dtype(dtype)), values)
 

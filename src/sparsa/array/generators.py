@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from sparsa.array import interop
+from sparsa.array import interop, sparse_interop
 from sparsa.array.constructors import from_coo, optional_dtype
 from sparsa.array.tensor import Tensor
 from sparsa.array.torch_values import following, is_learned, untaped
@@ -132,7 +132,7 @@ def diags(
                 f"diagonals[{number}] has shape {diagonal.shape}, and offset {offset} of {sizes} has {length} entries"
             )
         data[number, column : column + length] = diagonal[:length]
-    return Tensor._of(*interop.from_diagonals(numbers, data, sizes)).asformat(format or "dia")
+    return Tensor._of(*sparse_interop.from_diagonals(numbers, data, sizes)).asformat(format or "dia")
 
 
 def _learned_diagonals(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from sparsa.array import interop
+from sparsa.array import interop, sparse_interop
 from sparsa.array.base import CURRENT_TRACE, ArrayBase
 from sparsa.array.printing import described
 from sparsa.array.scipy_operands import answer_to_scipy
@@ -204,8 +204,8 @@ class Tensor(ArrayBase):
 
     def to_scipy(self) -> Any:
         """A copy as a SciPy sparse array: in the same format if SciPy has it, or else as CSR or COO."""
-        format = interop.exported_format(self._pattern, ("bsr", "dia"))
-        return interop.to_scipy(*convert(self._pattern, self._stored_values(), format))
+        format = sparse_interop.exported_format(self._pattern, ("bsr", "dia"))
+        return sparse_interop.to_scipy(*convert(self._pattern, self._stored_values(), format))
 
     def to_torch(self, *, copy: bool = True) -> Any:
         """A copy as a PyTorch tensor: in the same layout if PyTorch has it, or else as sparse COO.
@@ -221,13 +221,13 @@ class Tensor(ArrayBase):
             Gradients pass through it to the values.
         """
         pattern, stored = self._pattern, self._tracked_values()
-        if interop.exported_format(pattern, ("bsr",)) != pattern.format:
+        if sparse_interop.exported_format(pattern, ("bsr",)) != pattern.format:
             return self.asformat(self.format, fill=True).to_torch()
         if stored is None:
-            return interop.to_torch(pattern, self._stored_values(), copy)
+            return sparse_interop.to_torch(pattern, self._stored_values(), copy)
         stored = stored.clone() if copy else stored
         if not is_dense(self.format):
-            return interop.sparse_torch(pattern, stored, coalesces=copy)
+            return sparse_interop.sparse_torch(pattern, stored, coalesces=copy)
         if not pattern.is_array:
             return moved(stored, conversion(pattern, dense_format(range(self.ndim)))).reshape(self.shape)
         order = array_order(pattern)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.array import interop
+from sparsa.array import interop, sparse_interop
 from sparsa.array.devices import gpu_of
 from sparsa.array.tensor import Tensor
 from sparsa.compiler.formats.format import is_dense
@@ -84,7 +84,7 @@ def _is_mask(item: Any) -> bool:
 
 def _plain_item(item: Any) -> Any:
     if interop.is_scipy(item):
-        item = Tensor._of(*interop.from_scipy(item, None))
+        item = Tensor._of(*sparse_interop.from_scipy(item, None))
     if not isinstance(item, Tensor):
         return interop.from_dense_torch(item)
     if is_dense(item.format):
@@ -96,9 +96,9 @@ def _plain_item(item: Any) -> Any:
 
 def _is_major_range(x: Tensor, items: Sequence[Any]) -> bool:
     """Whether the key takes whole rows of a `csr` matrix, or whole columns of a `csc` one."""
-    if x.format not in (interop.CSR, interop.CSC):
+    if x.format not in (sparse_interop.CSR, sparse_interop.CSC):
         return False
-    major, minor = (*items, slice(None), slice(None))[:2][:: 1 if x.format == interop.CSR else -1]
+    major, minor = (*items, slice(None), slice(None))[:2][:: 1 if x.format == sparse_interop.CSR else -1]
     return isinstance(major, int | np.integer | slice) and sparse_indexing.is_whole(minor)
 
 
@@ -174,7 +174,7 @@ def _spliced(x: Any, items: Sequence[Any]) -> Tracer | None:
     if not given and is_looked_up(trace, x, [trace.lift(part) for part in bounds if part is not None]):
         return None
     axes = tuple(axis for axis, item in enumerate(items) if axis in given or not sparse_indexing.is_whole(item))
-    if axes != (int(x.format == interop.CSC),) and not splicing.can_take_columns(trace, x):
+    if axes != (int(x.format == sparse_interop.CSC),) and not splicing.can_take_columns(trace, x):
         return None
     for axis, own in given.items():
         for size in own.sizes[1:] if axis == 0 else own.sizes[:-1]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparsa import heuristics
-from sparsa.array import interop
+from sparsa.array import sparse_interop
 from sparsa.array.tensor import Tensor
 from sparsa.compiler.formats.format import as_format
 from sparsa.compiler.graph.format_changes import decide_widths
@@ -43,11 +43,11 @@ def can_splice(pieces: Sequence[Any]) -> bool:
         public_format(piece.operand) if isinstance(piece, TensorTracer) else getattr(piece, "format", None)
         for piece in pieces
     }
-    return formats in ({interop.CSR}, {interop.CSC})
+    return formats in ({sparse_interop.CSR}, {sparse_interop.CSC})
 
 
 def _major_axis(x: TensorTracer) -> int:
-    return int(public_format(x.operand) == interop.CSC)
+    return int(public_format(x.operand) == sparse_interop.CSC)
 
 
 def _spliced(
@@ -111,7 +111,7 @@ def selected(x: Tensor, selection: Selection) -> Tensor | None:
     selectors, origins, shape = selection
     if len(shape) != 2 or not can_splice([x]) or any(kind == "new" for kind, _ in origins):
         return None
-    axes, vectors, major = [], [], int(x.format == interop.CSC)
+    axes, vectors, major = [], [], int(x.format == sparse_interop.CSC)
     for axis, (selector, (kind, number)) in enumerate(zip(selectors, origins)):
         if isinstance(selector, range):
             if (kind, number) != ("range", axis):

@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from sparsa import heuristics
-from sparsa.array import interop
+from sparsa.array import interop, sparse_interop
 from sparsa.array.constructors import asarray
 from sparsa.array.tensor import Tensor
 from sparsa.array.type_aliases import ArrayResult, ShapeLike, TensorLike
@@ -119,7 +119,7 @@ def reshape(x: TensorLike, shape: ShapeLike) -> ArrayResult:
     sizes = structure.resolved_shape(shape, operand.shape)
     if isinstance(operand, Tensor):
         is_usual = (
-            operand.format == interop.CSR
+            operand.format == sparse_interop.CSR
             and sizes != operand.shape
             and len(sizes) > 0
             and sizes[0] <= heuristics.MOST_DENSE_ROWS

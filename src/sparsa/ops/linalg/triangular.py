@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from sparsa.array import interop
+from sparsa.array import sparse_interop
 from sparsa.array.type_aliases import ArrayResult, TensorLike
 from sparsa.compiler.graph.format_changes import convert
 from sparsa.compiler.graph.substitution import Substitute
@@ -67,8 +67,8 @@ def _solve_triangular(trace: Trace, is_lower: bool, has_unit_diagonal: bool, A: 
     matrix = (A if A.dtype == working and A.operand.has_values else A.astype(working)).operand
     if not matrix.is_sparse:
         matrix = densified(graph, matrix)
-    elif public_format(matrix) not in (interop.CSR, interop.CSC):
-        matrix = convert(graph, matrix, interop.CSR)
+    elif public_format(matrix) not in (sparse_interop.CSR, sparse_interop.CSC):
+        matrix = convert(graph, matrix, sparse_interop.CSR)
     b = densified(graph, b.operand, working)
     x = TensorTracer(trace, Substitute(b, matrix, b, is_lower, has_unit_diagonal).on(graph, b))
     return x.astype(dtype, copy=False)
