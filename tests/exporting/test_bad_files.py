@@ -109,6 +109,7 @@ def test_counts_are_checked_for_each_call(load):
         {"op": "reshape", "of": 0, "shape": [2**61 + 4, 8]},  # whose product wraps around to 32
         {"op": "reshape", "of": 1, "shape": [32]},
         {"op": "bags", "offsets": 0, "shape": [3, 3]},
+        {"op": "concatenate", "of": [0, 0], "axis": 2},
         row_of(["index", 1]),
         row_of(["element", 0, I]),
         row_of(["apply", "add", I, ["element", 0, I, ZERO]]),
@@ -142,24 +143,6 @@ def test_a_sizes_name_cannot_put_code_in_a_header(load):
     text = json.dumps(description).replace('"n0"', '"*/ #error /*"')
     with pytest.raises(ValueError, match="no identifier"):
         load(sealed(text.encode(), data))
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda tensor, indices: tensor.update(unpack_to="dense"), "neither csr nor csc"),
-        (lambda tensor, indices: tensor["values"].update(count=3), "wrong number of values"),
-        (lambda tensor, indices: indices.update({"as": "float64"}), "not integers"),
-        (lambda tensor, indices: indices.update({"as": "int8"}), "do not fit"),
-        (lambda tensor, indices: indices.pop("differences"), "do not fit"),
-    ],
-)
-def test_packed_constants_and_narrowed_indices_are_checked(load, change, message):
-    description, data = opened(FIXTURES.parent / "version2" / "packed.sparsa")
-    tensor = next(own for own in description["constants"] if "unpack_to" in own)
-    change(tensor, next(level["offsets"] for level in tensor["parts"][0]["levels"] if "offsets" in level))
-    with pytest.raises(ValueError, match=message):
-        load(sealed(description, data, version=2))
 
 
 def test_drawn_changes_never_crash():

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from drawing_exports import opened
 from programs_to_export import PROGRAMS, W, assert_same, dense, graph, rows, w
 
 import sparsa as sa
 from sparsa.exporting import machine_code
+from sparsa.ops.lookups import pool_bags
 
 FIXTURES = Path(__file__).parent / "version1"
 
@@ -55,11 +55,11 @@ def test_files_of_version_1_keep_working(name, rng):
 
 
 def test_a_file_of_version_2_keeps_working():
-    """It must never be written again. It has a packed constant, narrow indices, keywords and named results."""
+    """It must never be written again. It has weights in panels, an axis to join along, keywords and named results."""
     places, x = np.arange(40 * 64).reshape(40, 64), np.ones((3, 64))
     weights = places % 7 * (places % 5 == 0)
-    result = sa.load(FIXTURES.parent / "version2" / "packed.sparsa")(x=np.float32(x))
-    assert_same((result.y, result.pair.low), (x @ weights.T, 1))
+    result = sa.load(FIXTURES.parent / "version2" / "named.sparsa")(x=np.float32(x))
+    assert_same((result.y, result.pair.low), (np.tile(x @ weights.T, 5), 1))
 
 
 def test_a_trusting_process_with_no_cache_compiles_nothing(tmp_path, rng):
@@ -129,14 +129,20 @@ def test_constants_are_stored_as_they_were_and_once(through, path, rng):
     assert_same(loaded(x), 4 * x @ large @ large.T)  # it outlives the file that was replaced
 
 
-@pytest.mark.parametrize(("quantize", "most_bytes"), [(None, 8.5), ("int8", 7)])
-def test_pruned_weights_are_stored_once_for_all_batches(quantize, most_bytes, path, rng):
+def test_pruned_weights_are_stored_once_for_all_batches(path, rng):
     weights = np.float32(rng.normal(size=(1024, 768)) * (rng.random((1024, 768)) < 0.1))
-    sa.export(sa.nn.Linear(weights, quantize=quantize), weights[:5], path=path)
-    assert len(opened(path)[1]) < most_bytes * np.count_nonzero(weights) + 60_000  # the rest is code
-    for loaded in sa.load(path), sa.load(path, trusted=True):
-        for x in (np.float32(rng.normal(size=(batch, 768))) for batch in (1, 9, 70)):
-            np.testing.assert_allclose(loaded(x), x @ weights.T, atol=0.6 if quantize else 1e-4)
+    sa.export(sa.nn.Linear(weights), weights[:5], path=path)
+    assert path.stat().st_size < 0.18 * weights.nbytes
+    for x in weights[:1], weights[:9], weights[:70]:
+        np.testing.assert_allclose(sa.load(path, trusted=True)(x), x @ weights.T, atol=1e-4)
+
+
+def test_dense_weights_are_packed_in_one_form(path, rng):
+    weights = np.float32(rng.normal(size=(512, 256)))
+    sa.export(sa.nn.Linear(weights), weights[:5], path=path)
+    assert path.stat().st_size < 2.3 * weights.nbytes
+    for x in weights[:1], weights[:9], weights[:70]:
+        np.testing.assert_allclose(sa.load(path, trusted=True)(x), x @ weights.T, atol=1e-3)
 
 
 def test_keywords_and_named_results(through):
@@ -174,6 +180,18 @@ def test_many_arrays_are_joined_along_any_axis(axis, through, rng):
 
     loaded = through(lambda x: joined(sa, x), rng.normal(size=(3, 4, 5)))
     assert_same(loaded(x := rng.normal(size=(2, 7, 3))), joined(np, x))
+
+
+def test_many_tables_and_blocks_of_bags(through, rng):
+    tables = [rng.normal(size=(10 + k, 4)) for k in range(9)]
+
+    def pooled(ids, offsets):
+        each = [sa.embedding_bag(table, ids, offsets=offsets) for table in tables]
+        return sa.concatenate(each, axis=1), pool_bags(tables[0], ids, "sum", offsets=offsets, blocks=2)
+
+    loaded, ids = through(pooled, np.arange(8), np.arange(0, 9, 2)), rng.integers(0, 10, 18)
+    each = [table[ids].reshape(6, 3, 4).sum(axis=1) for table in tables]
+    assert_same(loaded(ids, np.arange(0, 19, 3)), (np.hstack(each), each[0].reshape(2, 3, 4).swapaxes(0, 1)))
 
 
 def test_empty_arguments(through):

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from sparsa.array.tensor import Tensor
-from sparsa.compiler.formats.format import as_format, dense_format, may_repeat, require_shape
+from sparsa.compiler.formats.format import as_format, dense_format, require_shape
 from sparsa.compiler.formats.levels import Array, LevelArrays
 from sparsa.errors import SparsaValueError
 from sparsa.exporting.container import ArrayReader, ArrayWriter
 from sparsa.exporting.schema import LARGEST_SIZE, MalformedError, count, item, require, typed
 from sparsa.storage.conversion import dense_pattern
-from sparsa.storage.packing import pack
 from sparsa.storage.pattern import Pattern, Stored, frozen_part, restored
 from sparsa.storage.values import Values, are_weights, mark_as_weights
 from sparsa.tracing.trace import MAXIMUM_RANK
@@ -37,39 +36,26 @@ def _shared(pattern: Pattern, earlier: Sequence[Array | Stored]) -> dict[str, An
 
 def _pattern_record(pattern: Pattern, arrays: ArrayWriter) -> dict[str, Any]:
     def level_record(level: LevelArrays) -> dict[str, Any]:
-        stored = {name: arrays.add_indices(own) for name, own in zip(_INDEX_ARRAYS, level[2:]) if own is not None}
+        stored = {name: arrays.add(array) for name, array in zip(_INDEX_ARRAYS, level[2:]) if array is not None}
         return {"size": int(level.size), "width": int(level.width), **stored}
 
     parts = [
         {
             "levels": [*map(level_record, part.levels)],
-            "orders": [[dimension, *map(arrays.add_indices, pair)] for dimension, pair in part.orders.items()],
+            "orders": [[dimension, *map(arrays.add, pair)] for dimension, pair in part.orders.items()],
         }
         for part in pattern.parts
     ]
     return {"format": str(pattern.format), "shape": pattern.shape, "parts": parts}
 
 
-def _can_unpack(constant: Stored, constants: Sequence[Array | Stored]) -> bool:
-    """Whether `_unpacked` gives back just this from any other form of it."""
-    pattern, values = constant
-    sharers = sum(isinstance(own, Stored) and own.pattern.identity == pattern.identity for own in constants)
-    return sharers == 1 and pattern.format.name in ("csr", "csc") and values is not None and bool(values.all())
-
-
-def write_constants(
-    constants: Sequence[Array | Stored], arrays: ArrayWriter, packed: Mapping[int, Stored] | None = None
-) -> list[dict[str, Any]]:
-    """`packed` has some of them, by number, in the forms that the file's code reads. One copy then serves."""
+def write_constants(constants: Sequence[Array | Stored], arrays: ArrayWriter) -> list[dict[str, Any]]:
     records = []
     for number, constant in enumerate(constants):
         if isinstance(constant, Stored):
-            values, record = constant.values, _shared(constant.pattern, constants[:number]) or {}
-            if packed and number in packed and _can_unpack(constant, constants):
-                record, constant = {"unpack_to": str(constant.pattern.format)}, packed[number]
-            if "pattern_of" not in record:
-                record |= _pattern_record(constant.pattern, arrays)
-            record["values"] = None if constant.values is None else arrays.add(constant.values)
+            values, record = constant.values, _shared(constant.pattern, constants[:number])
+            record = record or _pattern_record(constant.pattern, arrays)
+            record["values"] = None if values is None else arrays.add(values)
         else:
             values, order = constant, list(range(constant.ndim))
             if not constant.flags.c_contiguous:
@@ -92,7 +78,7 @@ def _permutation(axes: Any, rank: int) -> list[int]:
 
 def _pattern(record: Any, arrays: ArrayReader, is_trusted: bool) -> Pattern:
     def level(own: Any) -> LevelArrays:
-        stored = (arrays.indices(own[name]) if name in own else None for name in _INDEX_ARRAYS)
+        stored = (arrays(own[name]) if name in own else None for name in _INDEX_ARRAYS)
         return LevelArrays(count(own["size"]), count(own["width"]), *stored)
 
     shape = _shape(record)
@@ -100,7 +86,7 @@ def _pattern(record: Any, arrays: ArrayReader, is_trusted: bool) -> Pattern:
     parts = [
         (
             [*map(level, part["levels"])],
-            {count(d): (arrays.indices(order), arrays.indices(places)) for d, order, places in part["orders"]},
+            {count(d): (arrays(order), arrays(places)) for d, order, places in part["orders"]},
         )
         for part in record["parts"]
     ]
@@ -112,19 +98,8 @@ def _pattern(record: Any, arrays: ArrayReader, is_trusted: bool) -> Pattern:
         raise MalformedError(f"in a constant, {str(error).rpartition('damaged: ')[2]}") from None
 
 
-def _unpacked(pattern: Pattern, values: Array, text: Any) -> Stored:
-    """The entries that are not zero, which leaves out what packing added."""
-    format = as_format(typed(text, str), len(pattern.shape))
-    require(format.name in ("csr", "csc"), "a constant is unpacked to neither csr nor csc")
-    require_shape(format, pattern.shape)
-    entries = pattern.entries()
-    entries = entries.select(values[entries.position_numbers()] != 0)
-    moves = pack(entries, pattern.shape, format, distinct=not may_repeat(pattern.format), value_bytes=values.itemsize)
-    return Stored(moves.pattern, moves.apply(values, values.dtype))
-
-
 def read_constants(records: Any, arrays: ArrayReader, is_trusted: bool) -> list[Tensor]:
-    """Their values stay in the file's mapping, unless they must be unpacked."""
+    """Their values stay in the file's mapping."""
     constants: list[Tensor] = []
     for record in typed(records, list):
         values = None if record["values"] is None else arrays(record["values"])
@@ -140,8 +115,6 @@ def read_constants(records: Any, arrays: ArrayReader, is_trusted: bool) -> list[
         if values is not None:
             require(len(values) == pattern.value_count, "a constant has the wrong number of values")
             require(values.dtype != bool or values.view(np.uint8).max(initial=0) <= 1, "a boolean is neither 0 nor 1")
-            if "unpack_to" in record:
-                pattern, values = _unpacked(pattern, values, record["unpack_to"])
         constants.append(constant := Tensor._sharing(pattern, Values(values, is_constant=True)))
         if record.get("weights") and values is not None:
             mark_as_weights(constant._as_array() if pattern.is_array else values)

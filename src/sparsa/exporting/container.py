@@ -25,11 +25,6 @@ _HEADER_BYTES = _FIELDS.size + 32  # then a SHA-256 digest of all the other byte
 ALIGNMENT = 64
 
 
-def _narrowed(integers: Array) -> Array:
-    least, most = int(integers.min()), int(integers.max())
-    return integers.astype(np.min_scalar_type(most if least >= 0 else min(least, -1 - most)))
-
-
 class ArrayWriter:
     """Lays arrays end to end, each on a cache line. Equal contents are stored once."""
 
@@ -47,15 +42,6 @@ class ArrayWriter:
             self.length += contents.size + padding
         return {"dtype": array.dtype.name, "count": array.size, "offset": self._offsets[digest]}
 
-    def add_indices(self, array: Array) -> dict[str, Any]:
-        """The same for a pattern's integers. They, or their differences, take the narrowest dtype that will do."""
-        if array.dtype.kind not in "iu" or not array.size:
-            return self.add(array)
-        plain, differences = _narrowed(array), _narrowed(np.diff(array.astype(np.int64), prepend=0))
-        if differences.itemsize < min(plain.itemsize, array.itemsize):
-            return self.add(differences) | {"as": array.dtype.name, "differences": True}
-        return self.add(plain) | {"as": array.dtype.name} if plain.itemsize < array.itemsize else self.add(array)
-
     def reader(self) -> ArrayReader:
         """For a copy of the arrays so far."""
         data = aligned_empty(self.length, np.dtype(np.uint8))
@@ -65,7 +51,7 @@ class ArrayWriter:
 
 class ArrayReader:
     def __init__(self, data: Array) -> None:
-        self._data, self._widened = data, dict[str, Array]()
+        self._data = data
 
     def __call__(self, reference: Any) -> Array:
         """A read-only view of the file."""
@@ -73,18 +59,6 @@ class ArrayReader:
         end = offset + count(reference["count"]) * dtype.itemsize
         require(offset % ALIGNMENT == 0 and end <= len(self._data), "an array lies outside the file")
         return self._data[offset:end].view(dtype)
-
-    def indices(self, reference: Any) -> Array:
-        """A view too, unless they were narrowed. Then all that refer to them share one copy."""
-        if "as" not in reference:
-            return self(reference)
-        if (key := repr(reference)) not in self._widened:
-            stored, dtype = self(reference), dtype_named(reference["as"])
-            require(stored.dtype.kind in "iu" and dtype.kind in "iu", "indices are not integers")
-            wide = aligned_empty(len(stored), dtype)
-            wide[:] = stored
-            self._widened[key] = np.cumsum(wide, out=wide) if reference.get("differences") else wide
-        return self._widened[key]
 
 
 def write_container(name: str, description: Any, arrays: ArrayWriter) -> None:

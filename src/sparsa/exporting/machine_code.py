@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -47,14 +47,8 @@ def _suits_host(needs: Any) -> bool:
     return is_alike and set(needs["features"]) <= set(own["features"])
 
 
-class Code(NamedTuple):
-    target: Target
-    plans: Sequence[Plan]
-    libraries: dict[str, bytes]  # what the compiler would otherwise be asked for, by the keys in its cache
-
-
-def write_code(code: Code, arrays: ArrayWriter) -> Any:
-    target, plans, libraries = code
+def write_code(target: Target, plans: Sequence[Plan], libraries: dict[str, bytes], arrays: ArrayWriter) -> Any:
+    """`libraries` are what the compiler would otherwise be asked for, by their keys in its cache."""
 
     def compiled(key: str, build: Callable[[], Any]) -> bytes:
         return linker.load_library(key, build).code if target == host_target() else to_object(build(), target)

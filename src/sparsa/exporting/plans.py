@@ -13,7 +13,6 @@ from sparsa.backends.cpu.backend import CpuBackend
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.candidates import Candidates
 from sparsa.compiler.formats.levels import Array
-from sparsa.compiler.graph.format_changes import Convert
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.graph.passes.tiling import tiled_variant
 from sparsa.compiler.graph.tasks import Task
@@ -25,7 +24,7 @@ from sparsa.compiler.scheduled_program import Program
 from sparsa.dispatch.programs import TracedCall, flat_places, trace_call
 from sparsa.errors import CompilerError, SparsaTypeError
 from sparsa.exporting.replay import StoredProgram, replay
-from sparsa.storage.pattern import Pattern, Stored
+from sparsa.storage.pattern import Stored
 
 
 class NeedsPythonError(SparsaTypeError):
@@ -37,7 +36,6 @@ class Plan(NamedTuple):
 
     program: Program
     constants: list[Array | Stored]
-    packed: dict[Pattern, Stored]  # those that are other forms of the program's constants, by the latter's patterns
 
 
 def make_plans(stored: StoredProgram, example: Sequence[Any], target: Target) -> list[Plan]:
@@ -49,7 +47,7 @@ def make_plans(stored: StoredProgram, example: Sequence[Any], target: Target) ->
     graphs = [(traced, *pair) for pair in _variants(planner, traced)]
     if any(size.constant is not None for size in free):
         traced = trace_call(replay, (stored,), example, names)
-        optimize(graph := traced.trace.graph, backend, specialize=lambda _: None)
+        optimize(graph := traced.trace.graph, backend, specialize=lambda _: None, patterns=traced.patterns)
         own = {operand: place for place, operand in planner.graph.inputs}
         same = [[dict(graph.inputs)[own[operand]] for operand in part] for part in (planner.constants, planner.weights)]
         planner = Planner(graph, same[0], same[1], backend)
@@ -127,15 +125,11 @@ def _plan(traced: TracedCall, inputs: int, graph: Graph, once: Graph | None, bac
     places = [*flat_places(traced.values), len(traced.flat)]
     given = (Stored(own._pattern, own._values.stored) if isinstance(own, Tensor) else own for own in traced.values)
     at, end = dict(zip(places, given)), places[inputs]
-    values, packed = {operand: at[place] for place, operand in graph.inputs if place in at}, {}
+    values = {operand: at[place] for place, operand in graph.inputs if place in at}
     if once is not None:
-        if (made := link(once.fork(), CpuBackend()).run(traced.flat, traced.patterns)) is None:
+        if (made := link(once, CpuBackend()).run(traced.flat, traced.patterns)) is None:
             raise CompilerError("a program refused the constants that it was compiled for")
         values |= zip(once.outputs, made)
-        for node in (node for node in once.nodes if isinstance(node, Convert)):
-            source, result = values.get(node.source), values.get(node.result)
-            if isinstance(source, Stored) and isinstance(result, Stored):
-                packed[source.pattern] = result
     graph = _without_unread_constants(graph, end)
     constants = [values[operand] for place, operand in graph.inputs if place >= end]
     program = finish(graph, backend)
@@ -150,4 +144,4 @@ def _plan(traced: TracedCall, inputs: int, graph: Graph, once: Graph | None, bac
         constants += made
     if not boundary.hosted.isdisjoint(graph.outputs):
         raise NeedsPythonError("Python makes one of its results")
-    return Plan(program, constants, packed)
+    return Plan(program, constants)

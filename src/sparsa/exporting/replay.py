@@ -6,8 +6,6 @@ other: it fuses with its caller's work, and has gradients.
 
 from __future__ import annotations
 
-import functools
-import itertools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.array.tensor import Tensor
 from sparsa.compiler.formats.format import AnyFormat, as_format, dense_format, is_dense, parts_of, require_shape
 from sparsa.compiler.graph import graph_builder, grouping, keep_node, places, views
 from sparsa.compiler.graph.assertions import Assert
@@ -53,21 +50,16 @@ _SIZE_FUNCTIONS = {name: name for name in SIZE_OPERATIONS}
 
 
 class StoredProgram:
-    """A file's function. Its constants are read when it is first traced, which the file's own code never needs."""
+    """A file's function, with its constants."""
 
     def __init__(self, description: Any, arrays: ArrayReader, is_trusted: bool = False) -> None:
         self.inputs = [*map(Input.read, typed(description["inputs"], list))]
         self.parameters, self.results = Parameters(description), read_tree(description["results"])
-        self.program, self._records = description["program"], description["constants"]
-        self._arrays, self._is_trusted = arrays, is_trusted
+        self.constants = read_constants(description["constants"], arrays, is_trusted)
+        self.constant_names = [schema.label(record["name"]) for record in description["constants"]]
+        self.program = description["program"]
         require(sum(map(leaf_count, self.parameters.trees)) == len(self.inputs), "inputs are missing")
         require(leaf_count(self.results) == len(self.program["outputs"]), "outputs are missing")
-
-    @functools.cached_property
-    def constants(self) -> list[tuple[Tensor, str]]:
-        """Each with its name."""
-        tensors = read_constants(self._records, self._arrays, self._is_trusted)
-        return [(tensor, schema.label(record["name"])) for tensor, record in zip(tensors, self._records)]
 
     def placeholders(self, trace: Trace) -> list[Tracer]:
         """Tracers for arguments like the example, which take no memory."""
@@ -92,15 +84,12 @@ class StoredProgram:
 
 def replay(trace: Trace, stored: StoredProgram, *arguments: Tracer) -> tuple[Tracer, ...]:
     """The operator that gives the program's outputs."""
-    player, steps = _Player(trace, stored.inputs, arguments), typed(stored.program["steps"], list)
-    # Arguments whose sizes do not suit are refused first, so that a bad request never waits for constants to be read.
-    early = [*itertools.takewhile(lambda step: step["op"] in ("size", "argument_size", "limit"), steps)]
-    player.run(early, [])
-    for number, (constant, name) in enumerate(stored.constants, len(arguments)):
+    player = _Player(trace, stored.inputs, arguments)
+    for number, (constant, name) in enumerate(zip(stored.constants, stored.constant_names), len(arguments)):
         operand = player.values[number] = trace.tensor_of(trace.lift(constant, name)).operand
         for size in operand.shape:
             size.specialize()
-    outputs = player.run(steps[len(early) :], stored.program["outputs"])
+    outputs = player.run(stored.program)
     return tuple(TensorTracer(trace, operand, operand.dtype if operand.has_values else None) for operand in outputs)
 
 
@@ -144,10 +133,10 @@ class _Player:
                 operand = _in_format(self.graph, operand, own.format)
             self.values[number] = operand if operand.is_sparse or not operand.structure else self._packed(operand)
 
-    def run(self, steps: Any, outputs: Any) -> list[Operand]:
-        for step in typed(steps, list):
+    def run(self, program: Any) -> list[Operand]:
+        for step in typed(program["steps"], list):
             self._name(step.get("results", []), named(_STEPS, step["op"], "step")(self, step))
-        return self._all(outputs)
+        return self._all(program["outputs"])
 
     def _name(self, numbers: Any, operands: Sequence[Operand]) -> None:
         for number, operand in zip(typed(numbers, list), operands, strict=True):
@@ -311,9 +300,10 @@ class _Player:
         return [result]
 
     def bags(self, step: Step) -> list[Operand]:
-        offsets, (bags, ids) = self._ids(step["offsets"]), self._shape(step)
-        self.sizes.equate(offsets.shape[0], self.sizes.derived("add", bags, self.sizes[1]))
-        return [grouping.bags(self.graph, offsets, (bags, ids))]
+        offsets, shape = self._ids(step["offsets"]), self._shape(step)
+        require(len(shape) in (2, 3), "bags have neither one dimension nor two")
+        self.sizes.equate(offsets.shape[0], self.sizes.derived("add", self.sizes.product(shape[:-1]), self.sizes[1]))
+        return [grouping.bags(self.graph, offsets, tuple(shape))]
 
     def coordinates(self, step: Step) -> list[Operand]:
         graph, tensor = self.graph, self._value(step["of"])
@@ -353,7 +343,7 @@ class _Player:
         """Its first outputs are like those operands."""
         outer, values, self.graph = self.graph, dict(self.values), self.graph.nested()
         self._name(numbers, given)
-        outputs = [*map(self._packed, self.run(program["steps"], program["outputs"]))]
+        outputs = [*map(self._packed, self.run(program))]
         require(len(outputs) >= len(like), "a loop or a branch gives too few values")
         for number, wanted in enumerate(like):
             require(outputs[number].dtype == wanted.dtype, "a loop or a branch changes a dtype")

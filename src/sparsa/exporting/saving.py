@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sparsa.array.tensor import Tensor
@@ -17,11 +17,10 @@ from sparsa.exporting.capture import Captured, capture
 from sparsa.exporting.constants import write_constants
 from sparsa.exporting.container import ArrayWriter, write_container
 from sparsa.exporting.loading import Exported
-from sparsa.exporting.machine_code import Code, write_code
-from sparsa.exporting.plans import NeedsPythonError, Plan, make_plans
+from sparsa.exporting.machine_code import write_code
+from sparsa.exporting.plans import NeedsPythonError, make_plans
 from sparsa.exporting.replay import StoredProgram
 from sparsa.io.kinds import FilePath, file_name
-from sparsa.storage.pattern import Stored
 from sparsa.transforms.jit import Jitted
 
 
@@ -30,7 +29,7 @@ def _is_routine(key: str) -> bool:
     return key.startswith("sparsa.storage.") or key.startswith("sparsa.backends.")
 
 
-def _compile(stored: StoredProgram, example: Sequence[Any], target: Target) -> Code:
+def _code(stored: StoredProgram, example: Sequence[Any], target: Target, arrays: ArrayWriter) -> Any:
     try:
         plans = make_plans(stored, example, target)
     except NeedsPythonError as cause:
@@ -41,39 +40,23 @@ def _compile(stored: StoredProgram, example: Sequence[Any], target: Target) -> C
     with linker.recording(lambda key: _is_routine(key) and (takes_patterns or not plans)) as libraries:
         if not plans:  # a call plans it again, and then finds the code for each part
             Exported("the export", stored)._compile_and_run(example)
-    return Code(target, plans, libraries)
-
-
-def _description(captured: Captured, arrays: ArrayWriter, packed: Mapping[int, Stored]) -> dict[str, Any]:
-    records = zip(write_constants(captured.constants, arrays, packed), captured.names)
-    return captured.description | {"constants": [record | {"name": name} for record, name in records]}
-
-
-def _as_a_reader_finds_it(captured: Captured) -> StoredProgram:
-    description = json.loads(json.dumps(_description(captured, arrays := ArrayWriter(), {})))
-    try:
-        (stored := StoredProgram(description, arrays.reader())).check()
-    except schema.MalformedError as cause:
-        raise schema.cannot_store(f"this program, in which {cause}") from cause
-    return stored
-
-
-def _packed_only(stored: StoredProgram, plans: Sequence[Plan]) -> dict[int, Stored]:
-    """By number, the packed form of each constant that no plan reads as it was given."""
-    read = {own.pattern for plan in plans for own in plan.constants if isinstance(own, Stored)}
-    forms = {pattern: form for plan in plans for pattern, form in plan.packed.items() if pattern not in read}
-    return {n: forms[tensor._pattern] for n, (tensor, _) in enumerate(stored.constants) if tensor._pattern in forms}
+    return write_code(target, plans, libraries, arrays)
 
 
 def find_targets(names: Sequence[str | None]) -> list[Target]:
     return [*dict.fromkeys(map(find_target, [names] if isinstance(names, str | None) else names))]
 
 
-def write_file(captured: Captured, name: str, targets: Sequence[Target]) -> None:
-    stored, arrays = _as_a_reader_finds_it(captured), ArrayWriter()
-    codes = [_compile(stored, captured.example, target) for target in targets]
-    description = _description(captured, arrays, _packed_only(stored, [p for code in codes for p in code.plans]))
-    write_container(name, description | {"code": [write_code(code, arrays) for code in codes]}, arrays)
+def write_file(captured: Captured, file: str, targets: Sequence[Target]) -> None:
+    records = zip(write_constants(captured.constants, arrays := ArrayWriter()), captured.names)
+    constants = [record | {"name": name} for record, name in records]
+    description = json.loads(json.dumps(captured.description | {"constants": constants}))
+    try:  # the code is made from what a reader will find
+        (stored := StoredProgram(description, arrays.reader())).check()
+    except schema.MalformedError as cause:
+        raise schema.cannot_store(f"this program, in which {cause}") from cause
+    code = [_code(stored, captured.example, target, arrays) for target in targets]
+    write_container(file, description | {"code": code}, arrays)
 
 
 def export(f: Callable[..., PyTree], *example: PyTree, path: FilePath, targets: Sequence[str | None] = (None,)) -> None:

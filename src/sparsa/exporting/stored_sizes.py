@@ -53,20 +53,24 @@ class Sizes:
         else:
             self.equate(self[name], size)
 
+    def _told(self, size: Size) -> str:
+        return f"{self.texts.get(size, 'a size')} is {size.example}"
+
     def equate(self, one: Size, other: Size) -> None:
         if one.root is other.root:
             return
         if one in self._guessed or other in self._guessed:
             self.limit(self.derived("subtract", one, other), 0, 0)
         elif one.example != other.example:
-            raise SparsaValueError(f"{MISFIT}: a size of {other.example} must equal one of {one.example}")
+            wanted = f"{self.texts[one]}, which is {one.example}" if one in self.texts else one.example
+            raise SparsaValueError(f"{MISFIT}: {self._told(other)}, and must equal {wanted}")
         else:
             one.unify(other)
 
     def limit(self, size: Size, least: int, most: int) -> Size:
         if size not in self._guessed and not least <= size.example <= most:
             bound = f"at least {least}" if size.example < least else f"at most {most}"
-            raise SparsaValueError(f"{MISFIT}: {self.texts.get(size, 'a size')} is {size.example}, and must be {bound}")
+            raise SparsaValueError(f"{MISFIT}: {self._told(size)}, and must be {bound}")
         if size.constant is None and (limit := (size, least, most)) not in self._limited:
             self._limited.add(limit)
             self._graph.limits.append(limit)
