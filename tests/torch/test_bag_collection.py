@@ -168,6 +168,7 @@ def test_bad_input_is_named():
         (ValueError, "at least one table", lambda: make([])),
         (ValueError, "at least one row", lambda: make([(0, 2)])),
         (TypeError, "a pair", lambda: make([10, 20])),
+        (ValueError, "64 bits", lambda: make([(2, 2)], padding_id=2**70)),
         (ValueError, "no dot", lambda: make({"a.b": (2, 2)})),
         (ValueError, "max_norm", lambda: make([nn.EmbeddingBag(2, 2, max_norm=1)])),
         (ValueError, "share their weights", lambda: make([nn.EmbeddingBag(2, 2)] * 2)),

@@ -96,7 +96,8 @@ class EmbeddingBagCollection(nn.Module):
             raise SparsaTypeError(f"tables must be a list or a dict, not a {type(tables).__name__}")
         if not given:
             raise SparsaValueError("a collection needs at least one table")
-        padding_id = None if padding_id is None else checked_integer(padding_id, "padding_id")
+        if padding_id is not None and not -(2**63) <= (padding_id := checked_integer(padding_id, "padding_id")) < 2**63:
+            raise SparsaValueError(f"padding_id must fit in 64 bits, and is {padding_id}")
         self._tables = [_described(*item, mode, padding_id, include_last_offset) for item in given.items()]
         copied = {name: table.weight for name, table in given.items() if isinstance(table, nn.EmbeddingBag)}
         if len({id(weight) for weight in copied.values()}) < len(copied):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 import sparsa as sa
 from sparsa.array import interop
 from sparsa.array.interop import from_dense_torch, to_dense_torch
+from sparsa.backends.cpu.runtime.settings import thread_count
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops.lookups import pool_bags
 from sparsa.torch.maxima import find_winners, pick_winners
@@ -38,6 +40,7 @@ _table_gradient = sa.jit(sa.grad(pulled, 0, sparse=True))
 _weights_gradient = sa.jit(sa.grad(pulled, 1))
 _dense_gradient = sa.jit(sa.grad(pulled, 0))
 _find_winners = sa.jit(find_winners)
+_threads = functools.cache(thread_count)
 
 
 def _in_layout(rows: sa.Tensor, is_sparse: bool) -> torch.Tensor:
@@ -162,7 +165,7 @@ def pool(
 
     With a number of `blocks` of equally many bags, bag `b` of block `t` goes to `result[b, t]`.
     """
-    if blocks == 1 or (blocks and mode == "max"):  # threads share out the blocks, and winners go by a bag's number
+    if blocks and (blocks < _threads() or mode == "max"):  # threads take whole blocks; winners go by a bag's number
         flat = pool(table, ids, offsets, weights, padding, mode, is_sparse, deferral)
         return flat.view(blocks, len(flat) // blocks, flat.shape[1]).transpose(0, 1)
     weights = None if weights is None else weights.to(table.dtype)

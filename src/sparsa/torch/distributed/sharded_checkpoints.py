@@ -216,7 +216,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
 
 def _resharded(pieces: Sequence[torch.Tensor], world: World) -> torch.Tensor:
     """This rank's rows, from the shards of a world of another size. Only those rows are read."""
-    rows = torch.arange(sum(map(len, pieces)))[world.rank :: world.size]
+    rows = torch.arange(world.rank, max(world.rank, sum(map(len, pieces))), world.size)
     result = pieces[0].new_empty((len(rows), *pieces[0].shape[1:]))
     for rank, piece in enumerate(pieces):
         if len(places := (rows % len(pieces) == rank).nonzero()[:, 0]):

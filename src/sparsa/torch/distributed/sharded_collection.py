@@ -59,7 +59,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         self.world.require_same([[list(table) for table in stack.tables] for stack in self._stacks], "the tables")
         for number, stack in enumerate(self._stacks):
             options = {"std": self._std, "seed": self._seed + number, "dtype": dtype, "group": self.world.group}
-            shard = Shard(stack.rows, stack.width, **options)  # type: ignore[arg-type]
+            shard = Shard(stack.rows, stack.width, **options)
             shard.table_starts = stack.starts.tolist()
             yield shard
 
