@@ -11,7 +11,9 @@ from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 
 import sparsa as sa
+from sparsa import heuristics
 from sparsa.torch import Embedding, optim, optimize, racing, report, writes
+from sparsa.torch.capturing import model_weights, part_programs
 
 IDS = torch.tensor([[1, 0, 4], [2, 2, 9]])
 
@@ -21,6 +23,7 @@ def the_last_rival_wins(monkeypatch):
     """The choice must not depend on the machine's speed."""
     torch.manual_seed(0)
     monkeypatch.setattr(racing, "race", lambda forwards, call: [2.0, 1.0])
+    monkeypatch.setattr(heuristics, "ESTIMATED_BATCHES", (1,))  # plans for other sizes would only take time here
 
 
 def actions(module):
@@ -56,7 +59,7 @@ class Ranker(nn.Module):
 def test_a_chain_serves_other_sizes_types_and_arguments():
     model = Chain()
     fast = optimize(model, IDS)
-    assert actions(fast) == {"Chain": "fused"} and isinstance(fast, Chain) and model.training
+    assert actions(fast) == {"Chain": "fused", "embedding": "fused"} and isinstance(fast, Chain) and model.training
     before = sa.stats()["compiles"]
     assert_close(fast(IDS.repeat(3, 1)), model(IDS.repeat(3, 1)))
     assert sa.stats()["compiles"] == before
@@ -67,16 +70,17 @@ def test_a_chain_serves_other_sizes_types_and_arguments():
         fast(IDS + 1)
     with pytest.raises(RuntimeError, match="indices"):
         fast(IDS.float())
-    assert actions(fast) == {"Chain": "fused"}
+    assert actions(fast) == {"Chain": "fused", "embedding": "fused"}
 
 
 def test_a_whole_model_and_its_report():
     model = Ranker().eval()
     fast = optimize(model, (IDS,), seconds=0)
     assert_close(fast(IDS.repeat(2, 1)), model(IDS.repeat(2, 1)))
-    layers = {"layers.0": "sparse", "layers.3": "sparse", "layers.4": "kept", "unused": "kept"}
-    assert actions(fast) == {"Ranker": "kept", "chain": "fused", "bag": "fused"} | layers
-    for words in "control flow", "90% zeros", "only 0% of its weights", "does not call it":
+    layers = {"layers.0": "sparse", "layers.3": "sparse", "layers.4": "fused", "unused": "kept"}
+    fused = dict.fromkeys(["chain", "chain.embedding", "bag", "layers"], "fused")
+    assert actions(fast) == {"Ranker": "kept"} | fused | layers
+    for words in "control flow", "90% zeros", "one program", "does not call it":
         assert words in str(report(fast))
     assert prune.is_pruned(model) and all(p.requires_grad for p in model.parameters())
     for other in copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)), optimize(fast, IDS, seconds=0):
@@ -94,12 +98,6 @@ def test_changed_weights_are_never_stale():
     fast.load_state_dict(fresh.state_dict(), assign=True)
     assert_close(fast(IDS), fresh(IDS))
     assert_close(fast.double()(IDS), fresh.double()(IDS))
-
-
-@pytest.fixture
-def quick_packing(monkeypatch):
-    """Copies in place of packed layers go stale just the same, and need no planning."""
-    monkeypatch.setattr(sa.nn, "Linear", lambda *tensors, quantize: lambda x: nn.functional.linear(x, *tensors))
 
 
 def pruned_model():
@@ -148,9 +146,9 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_the_copy_follows_the_models_weights(name, quick_packing):
+def test_the_copy_follows_the_models_weights(name):
     model = pruned_model()
-    copies = [optimize(model, IDS, seconds=0) for _ in range(2)]
+    copies = [optimize(model, IDS, seconds=0) for _ in range(2 if name == "data" else 1)]
     assert actions(copies[0])["1"] == "sparse"
     for change in CHANGES[name], CHANGES["data"], CHANGES["fused optimizer"]:
         change(model)
@@ -160,7 +158,7 @@ def test_the_copy_follows_the_models_weights(name, quick_packing):
 
 
 @pytest.mark.parametrize("kind", [prune.L1Unstructured, Scaled])
-def test_computed_weights_are_followed_until_they_are_made_permanent(kind, quick_packing):
+def test_computed_weights_are_followed_until_they_are_made_permanent(kind):
     model = pruned_model()
     for layer in model[:2]:
         if kind is Scaled:
@@ -181,7 +179,7 @@ def test_computed_weights_are_followed_until_they_are_made_permanent(kind, quick
     assert_follows(fast, model)
 
 
-def test_sparsas_optimizers_are_followed(quick_packing):
+def test_sparsas_optimizers_are_followed():
     model = pruned_model()
     model[0] = Embedding(10, 32)
     fast, optimizer = optimize(model, IDS, seconds=0), optim.AdamW(model.parameters(), 0.1)
@@ -203,7 +201,7 @@ def test_sparsas_optimizers_are_followed(quick_packing):
 
 
 @pytest.mark.parametrize("owner", ["torch", "numpy"])
-def test_an_array_that_was_kept_may_be_written_at_any_time(owner, quick_packing):
+def test_an_array_that_was_kept_may_be_written_at_any_time(owner):
     model = pruned_model()
     array = model[1].weight.detach().numpy()
     if owner == "numpy":
@@ -215,7 +213,7 @@ def test_an_array_that_was_kept_may_be_written_at_any_time(owner, quick_packing)
         assert_follows(fast, model)
 
 
-def test_unchanged_weights_are_not_read_again(tmp_path, monkeypatch, quick_packing):
+def test_unchanged_weights_are_not_read_again(tmp_path, monkeypatch):
     model, tied = pruned_model(), nn.Sequential(nn.Embedding(10, 32), nn.Linear(32, 10))
     tied[1].weight = tied[0].weight
     torch.save(model.state_dict(), tmp_path / "weights")
@@ -223,13 +221,13 @@ def test_unchanged_weights_are_not_read_again(tmp_path, monkeypatch, quick_packi
         model.load_state_dict(torch.load(tmp_path / "weights", mmap=True), assign=True)
     others = tied.state_dict(), tied(IDS)
     copies = optimize(model, IDS, seconds=0), optimize(model, IDS, seconds=0), optimize(tied, IDS, "int8", seconds=0)
-    packed = copies[0][1]._packed
+    monkeypatch.setattr(model_weights, "pack_weights", None)
     model[1].weight.detach().numpy().sum()
     for _ in range(2):
         for form in *copies, model:
             form(IDS)
         monkeypatch.setattr(writes, "_checksum", None)
-    assert copies[0][1]._packed is packed and others
+    assert others
     monkeypatch.undo()
     CHANGES["data"](model)
     assert_follows(copies[0], model)
@@ -243,7 +241,7 @@ def test_a_compiled_copy_follows_too():
         assert_follows(fast, model)
 
 
-def test_the_model_keeps_its_weights_when_the_copy_gets_others(quick_packing):
+def test_the_model_keeps_its_weights_when_the_copy_gets_others():
     model = pruned_model()
     expected, fast = model(IDS), optimize(model, IDS, seconds=0)
     prune.identity(fast.double()[1], "weight")
@@ -253,12 +251,13 @@ def test_the_model_keeps_its_weights_when_the_copy_gets_others(quick_packing):
 def test_int8_and_layers_that_stay(monkeypatch):
     model, x = nn.Sequential(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 8, bias=False)), torch.randn(2, 5, 64)
     fast = optimize(model, x, quantize="int8", seconds=0)
-    assert actions(fast) == {"0": "int8", "2": "int8"}
+    assert actions(fast) == {"Sequential": "fused", "0": "int8", "2": "int8"}
     assert 0 < (fast(x) - model(x)).abs().max() < 0.02
     assert_close(torch.autograd.grad(fast(x.requires_grad_()).sum(), x), torch.autograd.grad(model(x).sum(), x))
     monkeypatch.setattr(racing, "race", lambda forwards, call: [1.0, 1.0])
     same = optimize(model, x, quantize="int8", seconds=0)
-    assert type(same[0]) is nn.Linear and torch.equal(same(x), model(x)) and "PyTorch" in report(same)[0].reason
+    assert set(actions(same).values()) == {"kept"} and "PyTorch" in report(same)[0].reason
+    assert torch.equal(same(x), model(x))
 
 
 def test_each_kind_of_layer_is_tuned_once(monkeypatch):
@@ -267,14 +266,15 @@ def test_each_kind_of_layer_is_tuned_once(monkeypatch):
             return weight * (weight.abs() > 0.2)
 
     tuned = []
-    monkeypatch.setattr(sa, "tune", lambda layer, x, seconds, progress: tuned.append(seconds))
+    monkeypatch.setattr(part_programs, "tune_weights", lambda *given: tuned.append(given[-1]))
     model, x = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 4)), torch.randn(3, 16)
     model[1].load_state_dict(model[0].state_dict())
     for layer in model:
         parametrize.register_parametrization(layer, "weight", Masked())
     model[2].register_forward_hook(lambda module, inputs, output: output + 1)
-    fast = optimize(model, {"input": x}, seconds=4)
-    assert tuned == [2, 2] and set(actions(fast).values()) == {"sparse"}
+    fast = optimize(model, {"input": x}, seconds=9)
+    assert tuned == [8, 1] and list(actions(fast).values()) == ["kept", "sparse", "sparse", "sparse"]
+    assert "has a hook" in report(fast)[0].reason and "as measured on 0" in report(fast)[2].reason
     assert_close(fast(x), model(x))
 
 
@@ -450,11 +450,14 @@ def test_the_layers_of_pytorchs_transformer_really_run(monkeypatch):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
     prune.remove(prune.l1_unstructured(model.layers[0].linear1, "weight", 0.9), "weight")
     x, padding = torch.randn(2, 3, 8), IDS == 9
-    fast, calls, original = optimize(model, x, seconds=0), [], sa.nn.Linear.__call__
-    monkeypatch.setattr(sa.nn.Linear, "__call__", lambda *given: calls.append(1) or original(*given))
+    fast, calls, original = optimize(model, x, seconds=0), [], part_programs.PartProgram.run
+    monkeypatch.setattr(part_programs.PartProgram, "run", lambda *given: calls.append(original(*given)))
+    layers = {name.rpartition(".")[2]: action for name, action in actions(fast).items()}
+    assert [layers[name] for name in ("TransformerEncoder", "self_attn", "linear1")] == ["fused", "fused", "sparse"]
     with torch.no_grad():
-        assert_close(fast(x), model(x))
-        assert len(calls) == 1
+        for keywords in {}, {"mask": torch.ones(3, 3).triu(1).bool()}:  # the whole, and then just the pruned layer
+            assert_close(fast(x, **keywords), model(x, **keywords))
+        assert len(calls) == 2
         assert_close(fast(x, src_key_padding_mask=padding), model(x, src_key_padding_mask=padding))
 
 

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-import sparsa as sa
 from sparsa.torch import racing
 from sparsa.torch.capturing.captured_graph import Captured, by_name, cause_of, parameter_names, quietly
 from sparsa.torch.capturing.compiled_forward import CompiledCall, CompiledForward, Shared
-from sparsa.torch.capturing.model_weights import LEAST_PRUNED, share_of_zeros
+from sparsa.torch.capturing.model_weights import LEAST_PRUNED, share_of_zeros, table_form
 from sparsa.torch.capturing.outlines import Outliner, copied
 from sparsa.torch.fusing.fx_nodes import tensor_objection
 from sparsa.torch.fusing.fx_values import UnsupportedError
@@ -23,7 +22,6 @@ from sparsa.torch.watching import Call, Watch, matrices_of
 
 _LEAST_GAIN = 1.03
 _REREAD = "; NumPy or another process can write to its weight, so a packed form rereads that at each call"
-_REFUSALS = UnsupportedError, sa.SparsaError
 
 
 class _Entrant(NamedTuple):
@@ -64,22 +62,24 @@ class Compilation:
         self._entrants = list(self._capture(root, False, set()))
 
     def _is_packed(self, module: nn.Module) -> bool:
-        return any(self._quantize or zeros >= LEAST_PRUNED for zeros in self._zeros[module])
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            return bool(table_form(module.weight, self._quantize))
+        return any(self._quantize == "int8" or zeros >= LEAST_PRUNED for zeros in self._zeros[module])
 
     def _capture(self, module: nn.Module, is_inner: bool, met: set[nn.Module]) -> Iterator[_Entrant]:
         """Inner modules come first. Work around one dense product is not worth a program."""
         if module in met:
             return
         met.add(module)
-        layers, entrants = [own for own in module.modules() if self._zeros[own]], []
+        layers, entrants = [own for own in module.modules() if self._zeros[own] or self._is_packed(own)], []
         is_whole = not is_inner and (len(layers) > 1 or any(map(self._is_packed, layers)))
-        if module in self._watch.calls and (is_whole or self._is_packed(module)):
+        if module in self._watch.calls and (is_whole or (self._zeros[module] and self._is_packed(module))):
             try:
                 entrants.append(self._entrant(module, self._watch.calls[module], is_inner, (0, 1)))
-            except _REFUSALS as error:
+            except Exception as error:  # a model that runs in PyTorch is never an error here
                 self._refusals[module] = f"its forward cannot be captured: {cause_of(error)}"
             if step := _decoding_step(module, self._watch.calls[module]):
-                with contextlib.suppress(*_REFUSALS):
+                with contextlib.suppress(Exception):
                     entrants.append(self._entrant(module, step, is_inner, (0,)))
         for child in module.children():
             yield from self._capture(child, is_inner or (module not in self._refusals and bool(entrants)), met)
@@ -105,14 +105,17 @@ class Compilation:
         kinds: dict[str, list[Any]] = {}
         for program in outer:
             kinds.setdefault(program.key, []).append(program)
-        work = {key: sum(m.size for own in kind for m in own.part.packed.values()) for key, kind in kinds.items()}
+        work = {
+            key: sum(m.size for own in kind for m in own.part.packed.values() if not m.is_table)
+            for key, kind in kinds.items()
+        }
         for key in (key for key in kinds if work[key] and seconds):
-            with contextlib.suppress(*_REFUSALS):  # compiling it gives the cause
+            with contextlib.suppress(Exception):  # compiling it gives the cause
                 kinds[key][0].tune(seconds * work[key] / sum(work.values()))
         for entrant in self._entrants:
             try:
                 self._enter(entrant)
-            except _REFUSALS as error:
+            except Exception as error:
                 self._refusals.setdefault(entrant.module, f"its forward cannot be compiled: {cause_of(error)}")
 
     def _enter(self, entrant: _Entrant) -> None:
@@ -162,22 +165,23 @@ class Compilation:
     def _within(self, root: nn.Module, compiled: CompiledCall, figures: str) -> Iterator[tuple[nn.Module, Decision]]:
         places = compiled.captured.places
         read = {id(table) for node in places if node.users for table, _ in places[node]}
-        matrices = {id(t): m for m in compiled.matrices.values() for own in m.sources.values() for t, _ in own.places}
+        matrices = {
+            (id(table), matrix.is_table): matrix
+            for matrix in compiled.matrices.values()
+            for source in matrix.sources.values()
+            for table, _ in source.places
+        }
         for module in root.modules():
-            name, table = self._names[module], id(module._parameters)
+            name, is_table = self._names[module], isinstance(module, nn.Embedding | nn.EmbeddingBag)
             reason = figures if module is root else f"in the program of {self._names[root]}"
-            if (matrix := matrices.get(table)) and matrix.is_packed and matrices_of(module):
-                note = _REREAD if any(stamp.reads_values for stamp in matrix.packed().stamps) else ""
-                yield (
-                    module,
-                    Decision(
-                        name, "int8" if matrix.quantize else "sparse", f"{matrix.zeros:.0%} zeros; {reason}{note}"
-                    ),
-                )
+            if (matrix := matrices.get((id(module._parameters), is_table))) and not is_table:
+                reason = f"{matrix.zeros:.0%} zeros; {reason}"
+            if matrix and matrix.is_packed:
+                action: Any = matrix.quantize or "sparse"
+                rereads = any(stamp.reads_values for stamp in matrix.packed().stamps)
+                yield module, Decision(name, action, reason + _REREAD * rereads)
             elif module is root:
-                yield (
-                    module,
-                    Decision(name, "fused", f"one program for its {len(compiled.captured.nodes)} operators; {figures}"),
-                )
-            elif table in read or id(module._buffers) in read:
-                yield module, Decision(name, "fused", f"{matrix.zeros:.0%} zeros; {reason}" if matrix else reason)
+                count = len(compiled.captured.nodes)
+                yield module, Decision(name, "fused", f"one program for its {count} operators; {figures}")
+            elif not read.isdisjoint([id(module._parameters), id(module._buffers)]):
+                yield module, Decision(name, "fused", reason)

@@ -38,7 +38,7 @@ def optimize(
     example_inputs
         A tensor, a tuple of arguments or a dict of keywords. Later inputs may have other sizes.
     quantize
-        With "int8", the products with weights may run in 8 bits.
+        With "int8", products with weights and large tables may run in 8 bits. With "float16", just the tables, in 16.
     seconds
         About how long tuning takes in all, beside compiling. 0 uses what earlier tuning has found.
 
@@ -85,8 +85,8 @@ def checked_call(model: nn.Module, example: Any, quantize: str | None) -> Call:
         raise SparsaTypeError(
             f"the model must be a torch.nn.Module that is written in Python, not {type(model).__name__}"
         )
-    if quantize not in (None, "int8"):
-        raise SparsaValueError(f'quantize must be None or "int8", not {quantize!r}')
+    if quantize not in (None, "int8", "float16"):
+        raise SparsaValueError(f'quantize must be None, "int8" or "float16", not {quantize!r}')
     if isinstance(example, torch.Tensor):
         return (example,), {}
     if isinstance(example, tuple | list):

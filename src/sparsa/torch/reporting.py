@@ -23,13 +23,13 @@ class Decision:
     name
         A layer's path in the model, or an operator's name.
     action
-        "fused", "sparse", "int8", or "kept" for what PyTorch runs.
+        "fused", "sparse", "int8", "float16", or "kept" for what PyTorch runs.
     reason
         Why, in words.
     """
 
     name: str
-    action: Literal["fused", "sparse", "int8", "kept"]
+    action: Literal["fused", "sparse", "int8", "float16", "kept"]
     reason: str
 
 

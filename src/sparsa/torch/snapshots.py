@@ -7,7 +7,7 @@ import functools
 import operator
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -193,6 +193,7 @@ class Snapshot:
             return
         classes = [base for base in kind.__mro__ if _package(base.__module__) not in (*_TRUSTED, "builtins")]
         tables = {id(owner): getattr(owner, "__dict__", {}) for owner in (value, *classes)}
+        tables = {owner: table for owner, table in tables.items() if isinstance(table, Mapping)}
         for name in self._names.intersection(name for table in tables.values() for name in table):
             for owner, table in tables.items():  # a name may come to be hidden, and `super()` reaches a hidden one
                 if id(table) in self._whole:

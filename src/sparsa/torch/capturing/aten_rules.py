@@ -25,9 +25,10 @@ from sparsa.torch.fusing import fx_nodes
 from sparsa.torch.fusing.fx_values import UnsupportedError, Value
 from sparsa.torch.fusing.translation import RULES, Function, Role
 
-# Each product's argument that may be a matrix of weights, and whether that is in x out.
+# The argument of each product or lookup that may be a matrix of weights, and whether that is in x out.
 WEIGHTS = {"addmm": ("mat2", True), "mm": ("mat2", True), "matmul": ("other", True)}
 WEIGHTS |= dict.fromkeys(["linear", "conv1d", "conv2d", "conv3d", "convolution"], ("weight", False))
+WEIGHTS |= dict.fromkeys(["embedding", "embedding_bag"], ("weight", False))
 _OF_STORAGE = "device", "layout", "pin_memory", "memory_format"
 _LARGEST = 2**63 - 1  # which stands for the end in a slice
 
@@ -65,6 +66,11 @@ def arguments_of(node: Node) -> dict[str, Any]:
     names = ("input" if own.name == "self" else own.name for own in node.target._schema.arguments)  # type: ignore[union-attr]
     named = dict(zip(names, node.args)) | node.kwargs
     return {name: value for name, value in named.items() if name not in _OF_STORAGE}
+
+
+def weight_of(node: Node) -> Node:
+    weight: Node = arguments_of(node)[WEIGHTS[name_of(node)][0]]
+    return weight
 
 
 def rule_for(node: Node) -> Callable[..., Any]:
@@ -388,14 +394,23 @@ def _subtract_from(site: Site, input: Arranged, other: Any, alpha: Any = 1) -> A
 
 
 @_rule("embedding")
-def _embedding(site: Site, weight: Arranged, indices: Arranged, **_: Any) -> Arranged:
-    return _on_values(RULES["embedding"].translate, site, input=indices, weight=weight)
+def _embedding(site: Site, weight: Arranged | Product, indices: Arranged, **_: Any) -> Arranged:
+    ids = indices.logical
+    rows = sa.take(weight.logical, ids) if isinstance(weight, Arranged) else weight(ids, False)
+    return Arranged.plain(site.sizes, rows, site.shape)
 
 
 @_rule("embedding_bag _embedding_bag _embedding_bag_forward_only")
-def _embedding_bag(site: Site, indices: Arranged, mode: int = 0, padding_idx: Any = None, **given: Any) -> list[Any]:
-    options = given | {"mode": ("sum", "mean", "max")[mode], "padding_idx": None if padding_idx == -1 else padding_idx}
-    return [_on_values(RULES["embedding_bag"].translate, site._replace(shape=site.shape[0]), input=indices, **options)]
+def _embedding_bag(
+    site: Site, weight: Arranged | Product, indices: Arranged, mode: int = 0, padding_idx: Any = None, **given: Any
+) -> list[Arranged]:
+    """The rows of a quantized table are pooled by their places among the ids."""
+    padding = None if padding_idx == -1 else padding_idx
+    if not isinstance(weight, Arranged):
+        weight = _embedding(site._replace(shape=(*indices.shape, site.shape[0][-1])), weight, indices)
+        indices = _arange(site._replace(shape=indices.shape))
+    given |= {"input": indices, "weight": weight, "mode": ("sum", "mean", "max")[mode], "padding_idx": padding}
+    return [_on_values(RULES["embedding_bag"].translate, site._replace(shape=site.shape[0]), **given)]
 
 
 @_rule(

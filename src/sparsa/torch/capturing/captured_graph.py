@@ -10,6 +10,7 @@ import logging
 import operator
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import sympy
@@ -25,9 +26,10 @@ from sparsa.torch.capturing.size_formulas import Formula, evaluate
 from sparsa.torch.fusing.fx_nodes import tensor_objection
 from sparsa.torch.fusing.fx_values import UnsupportedError
 from sparsa.torch.fusing.regions import Place
-from sparsa.torch.snapshots import Snapshot, recorded_code, unchanged
+from sparsa.torch.snapshots import Code, Snapshot, recorded_code, unchanged
 from sparsa.torch.watching import Call, agrees
 
+IS_CAPTURING = ContextVar("is_capturing", default=False)  # meanwhile, compiled modules run their own `forward`
 _CHECKS = "_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size"
 
 
@@ -95,6 +97,23 @@ def quietly() -> Iterator[None]:
         logging.disable(level)
 
 
+@contextlib.contextmanager
+def _symbolic_lengths(code: Code) -> Iterator[None]:
+    """Python's own `len` gives a plain int, which would fix the batch. The model's code gets one that does not."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+
+    namespaces = {id(own): own for function, own in code.items() if "len" in function.co_names and "len" not in own}
+    try:
+        for namespace in namespaces.values():
+            namespace["len"] = length
+        yield
+    finally:
+        for namespace in namespaces.values():
+            namespace.pop("len", None)
+
+
 def run_in_torch(nodes: Iterable[Node], values: dict[Node, Any], symbols: Mapping[Formula, int]) -> None:
     def value_of(node: Node) -> Any:
         return evaluate(node.meta["formula"], symbols) if "formula" in node.meta else values[node]
@@ -130,6 +149,7 @@ class Captured:
             raise UnsupportedError(objection)
         if any(own._forward_hooks or own._forward_pre_hooks for own in module.modules() if own is not module):
             raise UnsupportedError("a module in it has a hook")
+        token = IS_CAPTURING.set(True)
         try:
             with quietly(), torch.no_grad():
                 with unchanged(module), recorded_code() as self.code:
@@ -145,6 +165,8 @@ class Captured:
             raise
         except Exception as error:  # the user's code can fail in any way on fake tensors
             raise UnsupportedError(f"torch.export failed: {cause_of(error)}") from error
+        finally:
+            IS_CAPTURING.reset(token)
 
     def _run_module(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         return self._flat.forward([tensor.clone() for tensor in tensors])
@@ -163,7 +185,8 @@ class Captured:
     def _export(self, tensors: list[torch.Tensor]) -> None:
         tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
         free = [{axis: torch.export.Dim.AUTO for axis, size in enumerate(t.shape) if size > 1} for t in tensors]
-        program = torch.export.export(self._flat, (tensors,), dynamic_shapes=(free,), strict=False)
+        with _symbolic_lengths(self.code):
+            program = torch.export.export(self._flat, (tensors,), dynamic_shapes=(free,), strict=False)
         if self._flat.outcomes.outline != self.outcome:
             raise UnsupportedError("its exported form gives another kind of result")
         try:

@@ -15,7 +15,7 @@ from sparsa import heuristics
 from sparsa.array import interop
 from sparsa.array.dynamo import shielded
 from sparsa.backends.cpu.runtime.failures import PaddingError
-from sparsa.torch.capturing.captured_graph import Captured, by_name, parameter_names
+from sparsa.torch.capturing.captured_graph import IS_CAPTURING, Captured, by_name, parameter_names
 from sparsa.torch.capturing.graph_parts import split
 from sparsa.torch.capturing.model_weights import Matrix, Source, find_matrices
 from sparsa.torch.capturing.outlines import Outliner, copied, filled
@@ -105,6 +105,7 @@ def _is_plain_call() -> bool:
     """Whether nothing would see or change PyTorch's operators, or the calls of modules."""
     return not (
         interop.recorder()
+        or IS_CAPTURING.get()
         or torch._C._len_torch_function_stack()
         or torch._C._len_torch_dispatch_stack()
         or torch.is_autocast_enabled("cpu")

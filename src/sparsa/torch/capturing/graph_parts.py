@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from sparsa.torch.capturing.arrangements import Arranged
-from sparsa.torch.capturing.aten_rules import WEIGHTS, arguments_of, name_of, translate
+from sparsa.torch.capturing.aten_rules import name_of, translate, weight_of
 from sparsa.torch.capturing.captured_graph import Captured, ancestors
 from sparsa.torch.capturing.model_weights import Matrix
 from sparsa.torch.capturing.size_formulas import ONE, Formula, Shape, TracedSizes
@@ -24,7 +24,7 @@ def _operands(node: Node, matrices: Mapping[Node, Matrix]) -> list[Node]:
     """The tensors that its translation reads."""
     operands = [other for other in node.all_input_nodes if "formula" not in other.meta]
     if node in matrices and matrices[node].is_packed:
-        operands.remove(arguments_of(node)[WEIGHTS[name_of(node)][0]])
+        operands.remove(weight_of(node))
     return operands
 
 
@@ -34,8 +34,8 @@ def needed_nodes(captured: Captured, matrices: Mapping[Node, Matrix]) -> list[No
     for node in reversed(captured.nodes):
         needed.update(_operands(node, matrices) if node in needed else ())
     leading = ancestors(other for node in matrices for other in node.all_input_nodes)
-    for node in matrices:
-        node.meta["features_first"] = node in leading
+    for node, matrix in matrices.items():
+        node.meta["features_first"] = node in leading and not matrix.wants_rows
     return [node for node in captured.nodes if node in needed]
 
 
@@ -63,8 +63,8 @@ class Part:
         for node in (*self.inputs, *(own for user in nodes for own in (*user.all_input_nodes, user))):
             map_aggregate(node.meta.get("formula", node.meta.get("shape")), formulas.append)
         self.symbols = list(dict.fromkeys(s for own in formulas for s in sorted(own.free_symbols, key=str)))
-        self.tokens = ONE
-        for node in sorted(self.matrices, key=lambda own: matrices[own].size)[-1:]:
+        self.tokens, products = ONE, [node for node, matrix in self.matrices.items() if not matrix.is_table]
+        for node in sorted(products, key=lambda own: matrices[own].size)[-1:]:
             is_convolution = name_of(node).startswith("conv")
             self.tokens = sympy.Mul(*node.meta["shape"]) / node.meta["shape"][1 if is_convolution else -1]
 
@@ -120,14 +120,15 @@ def split(captured: Captured, matrices: Mapping[Node, Matrix]) -> Iterator[Part]
     """The first and the last of equal blocks are like the others: each carries its last result on to another part."""
     nodes, carried = needed_nodes(captured, matrices), set[Node]()
     blocks, results = _blocks(nodes, matrices), dict.fromkeys(captured.outputs, False)
+    turns = not all(matrix.wants_rows for matrix in matrices.values())
     runs = [(block, list(run)) for block, run in itertools.groupby(nodes, blocks.__getitem__)]
     runs += [("", [])] if not runs or runs[-1][0] else []
     for number, (block, run) in enumerate(runs[:-1]):
         later = {other for _, own in runs[number + 1 :] for node in own for other in _operands(node, matrices)}
         later.update(run[-1:] if block else ())
-        for node in run if block else ():
-            node.meta["features_first"] = True
-        outputs = {node: node in later for node in run if node in later or node in results}
+        for node in matrices.keys() & run if block else ():
+            node.meta["features_first"] = not matrices[node].wants_rows
+        outputs = {node: node in later and turns for node in run if node in later or node in results}
         yield Part(run, outputs, carried, matrices)
         carried.update(node for node, is_carried in outputs.items() if is_carried)
         results = {node: False for node in results if outputs.get(node, True)}

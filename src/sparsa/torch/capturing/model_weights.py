@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +12,12 @@ from torch.fx.node import map_arg
 import sparsa as sa
 from sparsa.array.interop import from_dense_torch
 from sparsa.array.operands import add_value, normalised
+from sparsa.compiler.formats.format import is_dense
+from sparsa.nn.pruned_linear import pack_weights, packed_product
+from sparsa.nn.small_tables import look_up, pack_table
 from sparsa.storage.pattern import Pattern
 from sparsa.torch.capturing.arrangements import float_product
-from sparsa.torch.capturing.aten_rules import WEIGHTS, arguments_of, name_of
+from sparsa.torch.capturing.aten_rules import WEIGHTS, arguments_of, name_of, weight_of
 from sparsa.torch.capturing.captured_graph import Captured, ancestors, run_in_torch
 from sparsa.torch.fusing.fx_nodes import tensor_objection
 from sparsa.torch.fusing.fx_values import UnsupportedError
@@ -23,6 +25,7 @@ from sparsa.torch.fusing.regions import Place
 from sparsa.torch.writes import Alias, Stamp
 
 LEAST_PRUNED = 0.3  # below this, skipping zeros never repays reading their positions
+FEWEST_IN_A_QUANTIZED_TABLE = 1 << 18  # elements; a smaller table stays in a core's cache as it is
 
 
 def share_of_zeros(tensor: torch.Tensor) -> float:
@@ -67,16 +70,16 @@ class Packed(NamedTuple):
 
 
 class Matrix:
-    """A product's weights, which `nodes` work out from the model's tensors alone."""
+    """A product's weights or a table, which `nodes` work out from the model's tensors alone."""
 
-    def __init__(self, captured: Captured, node: Node, is_turned: bool, quantize: str | None) -> None:
+    def __init__(self, captured: Captured, node: Node, is_turned: bool, is_table: bool, quantize: str | None) -> None:
         needed = ancestors([node])
         self.sources = {own: Source(places) for own, places in captured.places.items() if own in needed}
         self._nodes, self._node = [own for own in captured.nodes if own in needed], node
         self._is_turned, self.quantize, self._packed = is_turned, quantize, list[Packed]()
         self.zeros = share_of_zeros(self._computed([source.tensor() for source in self.sources.values()]))
         self.is_packed = bool(quantize or self.zeros >= LEAST_PRUNED)
-        self.size = node.meta["val"].numel()
+        self.is_table, self.size = is_table, node.meta["val"].numel()
 
     @property
     def key(self) -> Hashable:
@@ -84,7 +87,7 @@ class Matrix:
         numbers = {node: number for number, node in enumerate((*self.sources, *self._nodes))}
         steps = [(own.target, map_arg((own.args, own.kwargs), numbers.get)) for own in self._nodes]
         places = tuple((id(table), name) for source in self.sources.values() for table, name in source.places)
-        return places, str(steps), self._is_turned, self.quantize
+        return places, str(steps), self._is_turned, self.is_table, self.quantize
 
     def _computed(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         values: dict[Node, Any] = {node: tensor.detach() for node, tensor in zip(self.sources, tensors)}
@@ -104,45 +107,49 @@ class Matrix:
         stamps = [*map(Stamp, tensors)]
         # It gets a clone, since to make an array of a tensor counts as a write.
         matrix = from_dense_torch(self._computed(tensors).clone(memory_format=torch.contiguous_format))
-        packed = Packed(stamps, given := self._pack(matrix), [normalised(own, "weight") for own in given], [], [])
+        given = list((pack_table if self.is_table else pack_weights)(matrix, self.quantize))
+        for format in (old.given[0].format for old in self._packed):  # other zeros may suggest another format
+            given[0] = given[0] if given[0].format == format else sa.constant(given[0].asformat(format))
+        packed = Packed(stamps, given, [normalised(own, "weight") for own in given], [], [])
         for constant in packed.constants:
             add_value(constant, packed.flat, packed.patterns)
         self._packed = [packed]
         return packed
 
-    def _pack(self, matrix: Any) -> Sequence[sa.Tensor]:
-        self._layer = layer = sa.nn.Linear(
-            matrix if self.quantize else sa.asarray(matrix, "csr"), quantize=self.quantize
-        )
-        return [value for value in vars(layer).values() if isinstance(value, sa.Tensor)]
+    @property
+    def wants_rows(self) -> bool:
+        """Whether its kernel is faster on a row for each token. Dense floats are not packed, so theirs is not."""
+        return self.is_packed and is_dense(self.packed().given[0].format)
 
     def product(self, constants: Sequence[Any], x: Any, has_columns: bool) -> Any:
+        """Or for a table, the rows at the ids `x`."""
+        if self.is_table:
+            return look_up(x, *constants)
         if not self.quantize:
             return float_product(*constants, x, has_columns)
-        layer = copy.copy(self._layer)
-        vars(layer).update(
-            zip([name for name, value in vars(layer).items() if isinstance(value, sa.Tensor)], constants)
-        )
-        return layer._forward(x.T).T if has_columns else layer._forward(x)
+        return packed_product(x.T, *constants).T if has_columns else packed_product(x, *constants)
+
+
+def table_form(table: torch.Tensor, quantize: str | None) -> str | None:
+    """What a table of embeddings is quantized to, if anything."""
+    is_narrower = table.is_floating_point() and table.element_size() > (1 if quantize == "int8" else 2)
+    return quantize if is_narrower and table.numel() >= FEWEST_IN_A_QUANTIZED_TABLE else None
 
 
 def find_matrices(captured: Captured, quantize: str | None, known: dict[Hashable, Matrix]) -> dict[Node, Matrix]:
-    """For each product with weights. Those that are `known` from other graphs are packed only once."""
+    """For each product with weights, and each lookup in a quantized table. Those that are `known` are packed once."""
     fixed, matrices = set(captured.places), {}
     for node in captured.nodes:
-        if fixed.issuperset(
-            own for own in node.all_input_nodes if "formula" not in own.meta or own.meta["formula"].free_symbols
-        ):
+        varying = (own for own in node.all_input_nodes if "formula" not in own.meta or own.meta["formula"].free_symbols)
+        if fixed.issuperset(varying):
             fixed.add(node)
-        elif name_of(node) in WEIGHTS:
-            name, is_turned = WEIGHTS[name_of(node)]
-            example = (weight := arguments_of(node)[name]).meta["val"]
-            if (
-                weight in fixed
-                and example.is_floating_point()
-                and example.numel()
-                and not (is_turned and example.ndim > 2)
-            ):
-                matrix = Matrix(captured, weight, is_turned, quantize)
+        elif name_of(node) in WEIGHTS and (weight := weight_of(node)) in fixed:
+            example, is_turned, is_table = weight.meta["val"], WEIGHTS[name_of(node)][1], "embedding" in name_of(node)
+            form = table_form(example, quantize) if is_table else quantize if quantize == "int8" else None
+            if name_of(node) == "embedding_bag" and arguments_of(node).get("padding_idx") is not None:
+                form = None
+            is_matrix = example.is_floating_point() and example.numel() and not (is_turned and example.ndim > 2)
+            if is_matrix and (form or not is_table):
+                matrix = Matrix(captured, weight, is_turned, is_table, form)
                 matrices[node] = known.setdefault(matrix.key, matrix)
     return matrices

@@ -21,7 +21,7 @@ from sparsa.compiler.pipeline import optimize
 from sparsa.compiler.planner import Planner
 from sparsa.dispatch.programs import TracedCall, named
 from sparsa.storage.values import are_weights, checked_dtype, is_constant_array
-from sparsa.torch.capturing.aten_rules import WEIGHTS, arguments_of, name_of
+from sparsa.torch.capturing.aten_rules import weight_of
 from sparsa.torch.capturing.captured_graph import ancestors
 from sparsa.torch.capturing.graph_parts import Part
 from sparsa.torch.capturing.model_weights import Packed, Source
@@ -43,9 +43,8 @@ class Plans(dict[int, Variant]):
         self.example = evaluate(part.tokens, example)
         usual = [batch for batch in heuristics.ESTIMATED_BATCHES if batch > 1] if part.tokens.free_symbols else []
         usual = [batch for batch in usual if self.example == 1 or batch != _nearest(usual, self.example)]
-        self.batches = sorted({*usual, self.example} - {1}) or [1]
+        self.batches = sorted({*usual, self.example} - {1}) or [2 if part.tokens.free_symbols else 1]
         self.has_single = bool(part.tokens.free_symbols) and evaluate(part.tokens, dict.fromkeys(part.symbols, 1)) == 1
-        self.by_choices: dict[Any, Variant] = {}
 
     def batch_for(self, tokens: int) -> int:
         return 1 if tokens == 1 and self.has_single else _nearest(self.batches, tokens)
@@ -88,7 +87,7 @@ class PartProgram:
 
     def _planner(self, batch: int) -> tuple[TracedCall, Planner]:
         part, packed, count = self.part, self._packed(), len(self.part.symbols)
-        dense = ancestors(arguments_of(n)[WEIGHTS[name_of(n)][0]] for n in part.matrices if n not in part.packed)
+        dense = ancestors(weight_of(node) for node in part.matrices if node not in part.packed)
 
         def operator(trace: Trace, *traced: Any) -> Any:
             symbols = {symbol: number.symbol() for symbol, number in zip(part.symbols, traced)}
