@@ -95,9 +95,9 @@ def _by_batch(planner: Planner, call: Call) -> list[tuple[Mapping[Task, Choice],
 
 
 def _on_the_same_forms(planner: Planner, call: Call, batch: int, chosen: Mapping[Task, Choice]) -> dict[Task, Choice]:
-    """The choices for another batch, among those that need no further copy of a constant."""
+    """The choices for another batch, among those that need no further copy of a constant. What was tuned stays."""
     options = {}
-    for task, choice in chosen.items():
+    for task, choice in (item for item in chosen.items() if not planner.records[item[0]]):
         sizes = [batch if index.extent.constant is None else index.extent.constant for index in task.node.indices]
         candidates = Candidates(task, sizes, call.patterns(task), planner.backend)
         packing = tuple(item for item in choice.layout if task.operands[item[0]] in task.constants)

@@ -71,8 +71,8 @@ def export(
     else:
         arguments = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
         keywords = [own.name for own in parameters if own.kind <= own.POSITIONAL_OR_KEYWORD][: len(arguments)]
-    signature = {"arguments": write_tree(_nesting(arguments)), "keywords": keywords}
     function, example, names = as_function(model, example_inputs, quantize)
+    signature = {"arguments": write_tree(_nesting(arguments)), "keywords": keywords}
 
     def forward(*arrays: Any) -> Any:
         return Outputs(results) if isinstance(results := function(*arrays), dict) else results
