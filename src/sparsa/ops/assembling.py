@@ -19,7 +19,7 @@ from sparsa.compiler.formats.levels import Array, Compressed, Dense, Singleton
 from sparsa.compiler.graph.grouping import bags, compress, group_by, sum_by_keys
 from sparsa.compiler.graph.indirect import checked_subscript
 from sparsa.compiler.graph.passes.prelude import id_inputs_of
-from sparsa.compiler.graph.places import coordinates, has_places, position_count
+from sparsa.compiler.graph.places import coordinates, has_places
 from sparsa.compiler.graph.views import densified
 from sparsa.compiler.notation.expressions import Index, Number, indices_for
 from sparsa.compiler.notation.presence import deciding_depth
@@ -246,7 +246,6 @@ def from_csr(
         )
     derived_size(trace, "add", count, 1).unify(offsets.sizes[0])
     pattern = bags(graph, dense_indexing.as_array(trace, offsets).operand, (count, columns.sizes[0]))
-    columns.sizes[0].unify(position_count(graph, pattern, columns.sizes[0].example))
     rows, keep = TensorTracer(trace, coordinates(graph, pattern, 0)), constructors.keeps_duplicates(duplicates)
     return _traced_from_coo(trace, [rows, columns], values, sizes, None, keep, optional_dtype(dtype))
 
