@@ -185,7 +185,7 @@ class _Softmax:
         value = substitute(value, self.quotients)
         shifts = {a: _finite(a) for a in accesses(value) if a.operand is self.peak.result}
         copies = {a: replace(a, operand=self.copies[a.operand]) for a in accesses(value) if a.operand in self.copies}
-        return substitute(value, {**shifts, **copies})  # type: ignore[dict-item]
+        return substitute(value, {**shifts, **copies})
 
     def _add_sum(self, node: Compute, total: Operand, carry: Operand, scale: Operand) -> None:
         fold, indices = self._undivided(_fold_of(node)), node.target.indices
