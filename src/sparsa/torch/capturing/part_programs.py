@@ -16,6 +16,7 @@ from sparsa.array.interop import numpy_dtype
 from sparsa.autotune.weight_tasks import AtBatch, tune_weights
 from sparsa.backends.cpu.adaptive import Prepared, Variant
 from sparsa.backends.cpu.backend import CpuBackend
+from sparsa.compiler.formats.format import is_plain
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.pipeline import optimize
 from sparsa.compiler.planner import Planner
@@ -104,6 +105,7 @@ class PartProgram:
         constants = [operand for operand, value in values.items() if is_constant_array(value)]
         places = [count + number for number, node in enumerate(part.inputs) if node in dense]
         weights = [operand for place, operand in graph.inputs if place in places or are_weights(values[operand])]
+        weights = [own for own in weights if not own.is_sparse or is_plain(own.format)]  # panels need no planning
         for size in (size for operand in constants for size in operand.shape):
             size.specialize()
         optimize(graph, backend, specialize=lambda _: None)  # what the captured graph leaves open stays so
