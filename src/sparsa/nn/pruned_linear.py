@@ -228,5 +228,5 @@ def _in_best_format(matrix: Tensor) -> Tensor:
         return matrix
     if not is_dense(matrix.format) and not kept.all():
         matrix = from_coo(matrix.coords[:, kept], matrix.values[kept], shape=matrix.shape)
-    panels = panel_format(*matrix.shape, density, matrix.dtype) if is_pruned else None
+    panels = panel_format(matrix.shape, density, matrix.dtype) if is_pruned else None
     return matrix.asformat(panels or "csr")

@@ -37,7 +37,8 @@ def pack_table(table: TensorLike, quantize: str | None = None) -> tuple[Tensor, 
     if not is_inexact(matrix.dtype) or matrix.dtype.kind == "c":
         raise SparsaTypeError(f"a table holds real floats, not {matrix.dtype}")
     if quantize == "int8":
-        return tuple(map(constant, quantize_rows(matrix, "row")))
+        levels, scales = quantize_rows(matrix, "row")
+        return constant(levels), constant(scales)
     if quantize == "float16":
         with np.errstate(over="ignore"):
             narrow = matrix.astype(np.float16)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -226,7 +226,7 @@ class _Rules:
                     yield f"(i, j) -> ({top}, i // 3: dense, {within}, i % 3: compressed(index=8))"
         if len(self.wide) == 1:
             density = profile.count / max(rows * columns, 1)
-            yield from filter(None, [panel_format(rows, columns, density, self.access.dtype)])
+            yield from filter(None, [panel_format((rows, columns), density, self.access.dtype)])
         if self.wide and profile.reuse > 0.3:
             for height in 2, 3, 4:
                 yield f"(i, j) -> (i // {height}: dense, j: grouped({narrow}), i % {height}: compressed(index=8))"
@@ -243,8 +243,9 @@ class _Rules:
                 yield format
 
 
-def panel_format(rows: int, columns: int, density: float, dtype: np.dtype[Any]) -> str | None:
+def panel_format(shape: Sequence[int], density: float, dtype: np.dtype[Any]) -> str | None:
     """Blocks of rows for threads to share, each in panels of columns. None if a panel's rows would be too short."""
+    rows, columns = shape
     panel = heuristics.WEIGHT_PANEL_BYTES // (1 if dtype.itemsize == 1 else max(dtype.itemsize, 4))
     while density * panel < heuristics.PANEL_ROW_ENTRIES and 2 * panel <= heuristics.LONGEST_PANEL:
         panel *= 2
