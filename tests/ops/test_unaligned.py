@@ -8,6 +8,7 @@ import torch
 from samples import misaligned
 
 import sparsa as sa
+import sparsa.torch
 
 RNG = np.random.default_rng(0)
 TABLE = RNG.standard_normal((1 << 14, 48), np.float32)
@@ -42,3 +43,13 @@ def test_sparse_values_are_shared_and_written_in_place(dtype):
     assert np.array_equal(values, 2 * np.arange(40))
     out = misaligned(np.zeros(2, dtype), 1)
     assert np.array_equal(sa.matmul(A, np.ones(25, dtype), out=out), [600, 960])
+
+
+def test_a_table_is_trained_where_it_lies():
+    weight = torch.from_numpy(misaligned(TABLE[:20], 2))
+    layer = sparsa.torch.Embedding.from_pretrained(weight, freeze=False)
+    optimizer = sparsa.torch.optim.SGD(layer.parameters(), lr=1.0)
+    layer(torch.tensor([3, 3, 5])).sum().backward()
+    optimizer.step()
+    assert layer.weight.data_ptr() == weight.data_ptr()
+    np.testing.assert_allclose(weight, TABLE[:20] - np.bincount([3, 3, 5], minlength=20)[:, None], atol=1e-6)

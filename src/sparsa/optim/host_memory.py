@@ -22,10 +22,10 @@ class HostMemory:
             raise SparsaTypeError(f"a Parameter is made from a dense array, not from a {type(array).__name__}")
         weights = interop.value_array(array.detach() if interop.is_torch(array) else array, "a parameter")
         is_overlapped = any(stride == 0 and size > 1 for stride, size in zip(weights.strides, weights.shape))
-        is_aligned = weights.flags.aligned and not any(stride % weights.itemsize for stride in weights.strides)
-        if (is_overlapped and weights.size) or not (is_aligned and weights.dtype.isnative):
+        steps_by_elements = not any(stride % weights.itemsize for stride in weights.strides)
+        if (is_overlapped and weights.size) or not (steps_by_elements and weights.dtype.isnative):
             raise SparsaValueError(
-                "a Parameter shares its array, which must be aligned, in native byte order and not broadcast; copy it"
+                "a Parameter shares its array, which must be in native byte order, and step by whole elements; copy it"
             )
         return weights
 
