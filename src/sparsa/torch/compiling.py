@@ -150,6 +150,11 @@ class Compilation:
         is_step = call is not self._watch.calls[module]
         self._winners.setdefault(module, (compiled, []))[1].append("for each generated token, " * is_step + figures)
 
+    def calls_of(self, module: nn.Module) -> list[Call]:
+        """Those beside the example's that were captured."""
+        own = (entrant.call for entrant in self._entrants if entrant.module is module)
+        return [call for call in own if call is not self._watch.calls[module]]
+
     def decisions(self) -> dict[nn.Module, Decision]:
         """For the modules that were tried, and for all that have weights in one that is compiled."""
         found = {module: Decision(self._names[module], "kept", reason) for module, reason in self._refusals.items()}

@@ -71,12 +71,14 @@ def optimize(
         setattr(result, ATTRIBUTE, decisions)
         for stand_in in (stand_ins := list(filter(None, map(_stand_in, names)))):
             stand_in.remember()
-        if stand_ins and not watch.stateful:
-            theirs, ours = racing.race([plain := plain_copy(model), result], call)
+        plain = plain_copy(model)
+        for own in (call, *compilation.calls_of(result)) if stand_ins and not watch.stateful else ():
+            theirs, ours = racing.race([plain, result], own)
             if ours > theirs * _SLOWER_RATIO + _SLOWER_SECONDS:
                 reason = f"the whole model took {theirs * 1e6:,.1f} us in PyTorch, and {ours * 1e6:,.1f} us optimized"
-                kept = [own if own.action == "kept" else Decision(own.name, "kept", reason) for own in decisions]
-                setattr(result := plain, ATTRIBUTE, kept)
+                kept = [d if d.action == "kept" else Decision(d.name, "kept", reason) for d in decisions]
+                setattr(plain, ATTRIBUTE, kept)
+                return plain
     return result
 
 

@@ -217,12 +217,19 @@ def _cat(site: Site, tensors: Sequence[Arranged], dim: int = 0) -> Arranged:
 # Products
 
 
+def _on_one_token(sizes: TracedSizes, product: Product, x: Any, has_columns: bool) -> Any:
+    """The kernel of packed weights wants a loop over the tokens, even for one."""
+    y = product(x.reshape(sizes.single(), x.shape[1]), False)
+    return y.reshape(1, y.shape[1])
+
+
 def _product(site: Site, x: Arranged, weight: Arranged | Product, bias: Arranged | None = None) -> Arranged:
     """`weight` is out x in. The result has its features last."""
     if isinstance(weight, Arranged):
         y = weighted(x, functools.partial(float_product, weight.logical), weight.shape[0], site.features_first)
     else:
-        y = weighted(x, weight, site.shape[-1], site.features_first)
+        product = weight if math.prod(x.shape[:-1]) != 1 else functools.partial(_on_one_token, site.sizes, weight)
+        y = weighted(x, product, site.shape[-1], site.features_first)
     return y if bias is None else elementwise(operator.add, y, bias)
 
 

@@ -64,6 +64,10 @@ class TracedSizes:
     def simplified(self, formula: Formula) -> Formula:
         return formula.xreplace(self._fixed) if self._fixed else formula
 
+    def single(self) -> Any:
+        """The number 1 as a size that is not fixed, if there is one, and otherwise as it is."""
+        return next((SizeTracer(self.trace, self._known[symbol]) for symbol in self._fixed), 1)
+
     def size(self, formula: Formula) -> Size:
         if formula.is_Integer:
             return constant_size(int(formula))
