@@ -21,8 +21,9 @@ from sparsa.compiler.loop.loop_expressions import (
     FALSE,
     TRUE,
     ZERO,
+    Constant,
     Expression,
-    Operation,
+    Load,
     Symbol,
     Value,
     as_index,
@@ -35,12 +36,16 @@ from sparsa.compiler.loop.loop_expressions import (
     not_equal,
     offset,
     select,
+    shuffle,
+    splat,
     unary,
 )
+from sparsa.compiler.loop.statements import Store
 from sparsa.compiler.loop.types import INDEX, VOID
 from sparsa.storage.key_stretches import Stretches
 
 _LANES, _BATCH = 4, 8
+_ROUNDS = 4  # which sort any run of that many words; it is even, so that they end in the array where they began
 
 
 def scratch_words(count: Any) -> Any:
@@ -136,9 +141,10 @@ class _Sort:
             self._unpack(start, stop)
 
     @contextmanager
-    def _shares(self) -> Iterator[tuple[Expression, Expression, Expression]]:
-        with self.builder.parallel(self.tasks) as task:
-            start, stop = (self.builder.let(even_share(self.count, n, self.tasks), "cut") for n in (task, task + 1))
+    def _shares(self, per_thread: int = 1) -> Iterator[tuple[Expression, Expression, Expression]]:
+        tasks = self.builder.let(select(self.tasks > 1, self.tasks * per_thread, 1), "tasks")
+        with self.builder.parallel(tasks) as task:
+            start, stop = (self.builder.let(even_share(self.count, n, tasks), "cut") for n in (task, task + 1))
             yield task, start, stop
 
     def _in_vectors(self, start: Expression, stop: Expression, body: Callable[[Expression], None]) -> None:
@@ -184,7 +190,7 @@ class _Sort:
             with builder.loop(0, top.values) as digit, builder.loop(0, self.tasks) as task:
                 _advance(builder, cursors, task * top.values + digit, placed)
             with self._shares() as (task, start, stop):
-                top.move(words, start, stop, builder.let(offset(cursors, task * top.values)), other)
+                top.move(words, start, stop, builder.let(offset(cursors, task * top.values)), other, prefetches=True)
 
         def keep_together() -> None:
             builder.store(cursors, 0, self.count)
@@ -192,7 +198,7 @@ class _Sort:
 
         builder.branch(low_bits < bits, partition, keep_together)
         ends = builder.let(offset(cursors, (self.tasks - 1) * top.values), "ends")
-        with builder.when(low_bits > 0), self._shares() as (_, start, stop):
+        with builder.when(low_bits > 0), self._shares(heuristics.TASKS_PER_THREAD) as (_, start, stop):
             counts = builder.local(INDEX, 2 << heuristics.MOST_DIGIT_BITS, "counts")
             first, last = (builder.first_where(0, top.values, lambda at: ends[at] > cut) for cut in (start, stop))  # noqa: B023
             with builder.loop(first, last) as bucket:
@@ -254,28 +260,37 @@ def sort_bucket(
     with builder.loop(select((passes > 1) & is_short, -1, 0), select(stop > start, passes, -1), 1, "turn") as turn:
         builder.leave(is_done)
         shift = low_bit + select(turn < 0, bits - widest, turn * width)
-        digit, placed = _Digit(builder, shift, select(turn < 0, widest, width)), builder.variable(start, "placed")
+        digit = _Digit(builder, shift, select(turn < 0, widest, width))
         digit.count(source, start, stop, counts)
-        with builder.loop(0, digit.values) as value:
-            _advance(builder, counts, value, placed)
+        _scan(builder, counts, digit.values, start)
         digit.move(source, start, stop, counts, target)
         _swap(builder, source, target)
         with builder.when(turn < 0):
-            _bubble(builder, source, start, stop, low_bit)
+            _order_neighbours(builder, source, target, start, stop, low_bit)
             builder.assign(is_done, insertion_sort(builder, source, start, stop, low_bit, 2 * (stop - start)))
     with builder.when(not_equal(cast(source, INDEX), cast(wanted, INDEX))), builder.loop(start, stop) as at:
         builder.store(target, at, source[at])
 
 
-def _bubble(builder: Builder, words: Expression, start: Expression, stop: Expression, low_bit: Expression) -> None:
-    """One pass of a bubble sort, with no branch. It orders the pairs on which an insertion sort would mispredict."""
-    carried, ignored = builder.variable(words[start], "carried"), builder.let(_ones(low_bit), "ignored")
-    with builder.loop(start + 1, stop) as at:
-        word = builder.let(words[at], "word")
-        falls = builder.let(carried > word | ignored, "falls")
-        builder.store(words, at - 1, Operation(INDEX, "unpredictable_select", (falls, word, carried)))
-        builder.assign(carried, Operation(INDEX, "unpredictable_select", (falls, carried, word)))
-    builder.store(words, stop - 1, carried)
+def _order_neighbours(
+    builder: Builder, words: Symbol, spare: Symbol, start: Expression, stop: Expression, low_bit: Expression
+) -> None:
+    """A few rounds of an odd-even sort, in vectors. They order the runs on which an insertion sort would mispredict."""
+    ignored, lanes = builder.let(_ones(low_bit), "ignored"), 2 * _LANES
+    with builder.loop(0, select(stop - start > _BATCH * lanes, _ROUNDS, 0), name="round") as round:
+
+        def exchange(at: Expression, before: Expression, after: Expression) -> None:
+            left, word, right = (builder.let(words[place], "word") for place in (before, at, after))
+            least, most = select(word > right | ignored, right, word), select(left > word | ignored, left, word)
+            builder.store(spare, at, select(equal(at + round & 1, 0), least, most))
+
+        with builder.loop(start + 1, stop - 1, lanes) as next:
+            first = builder.let(minimum(next, stop - 1 - lanes), "first")  # so the last vector overlaps another
+            with builder.lanes(lanes) as lane:
+                exchange(first + lane, first + lane - 1, first + lane + 1)
+        exchange(start, start, start + 1)
+        exchange(stop - 1, stop - 2, stop - 1)
+        _swap(builder, words, spare)
 
 
 def insertion_sort(
@@ -309,7 +324,13 @@ class _Digit:
         self.move(words, start, stop, counts, None)
 
     def move(
-        self, words: Expression, start: Expression, stop: Expression, cursors: Expression, target: Expression | None
+        self,
+        words: Expression,
+        start: Expression,
+        stop: Expression,
+        cursors: Expression,
+        target: Expression | None,
+        prefetches: bool = False,
     ) -> None:
         """Each batch is loaded first: where speculation is restricted, a load waits for all earlier stores."""
         builder, end = self.builder, self.builder.let(stop - (stop - start & _BATCH - 1))
@@ -323,6 +344,8 @@ class _Digit:
                 if target is not None:
                     for word, turn in zip(batch, turns):
                         builder.store(target, turn, word)
+                        if prefetches:  # another core may hold the next line
+                            builder.prefetch(target, turn + 2 * _BATCH)
 
 
 def _advance(builder: Builder, counts: Expression, at: Expression, placed: Symbol) -> None:
@@ -330,6 +353,19 @@ def _advance(builder: Builder, counts: Expression, at: Expression, placed: Symbo
     counted = builder.let(counts[at], "counted")
     builder.store(counts, at, placed)
     builder.assign(placed, placed + counted)
+
+
+def _scan(builder: Builder, counts: Expression, length: Expression, start: Expression) -> None:
+    """Turns counts into cursors, by whole vectors. What lies past their length is never used."""
+    lanes = 2 * _LANES
+    everywhere, zeros = Constant(TRUE.type.vector(lanes), True), Constant(INDEX.vector(lanes), 0)
+    placed = builder.variable(splat(start, lanes), "placed")
+    with builder.loop(0, length, lanes) as at:
+        sums = own = builder.let(Load(zeros.type, counts, at, everywhere), "counts")
+        for step in 1, 2, 4:
+            sums = builder.let(sums + shuffle(zeros, sums, range(lanes - step, 2 * lanes - step)), "sums")
+        builder.emit(Store(counts, at, placed + sums - own, everywhere))
+        builder.assign(placed, placed + shuffle(sums, sums, [lanes - 1] * lanes))
 
 
 def _swap(builder: Builder, one: Symbol, other: Symbol) -> None:
