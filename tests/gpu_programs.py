@@ -82,6 +82,7 @@ def cases(A, width=16, seed=0):
         "attention": lambda: Case(attention, (A, Q, X, V), dense_attention(a, mask, Q, X, V)[0]),
         "total": lambda: Case(lambda A, X: squares(A @ X), (A, X), ((a @ X) ** 2).sum()),
         "joined": lambda: Case(lambda A, X, Q: sa.concatenate([Q[:, 1:], A @ X], 1), (A, X, Q), np.c_[Q[:, 1:], a @ X]),
+        "many joined": lambda: Case(lambda X, V: sa.concatenate([X, V] * 13, 1), (X, V), np.hstack([X, V] * 13)),
         "joined gradient": lambda: Case(sa.grad(lambda X, V: squares(sa.concatenate([V, X], 1))), (X, V), 2 * X),
         "lookup": lambda: Case(sa.take, (X, grid), X[grid]),
         "bag": lambda: Case(sa.embedding_bag, (X, grid), X[grid].sum(1)),

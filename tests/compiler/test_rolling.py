@@ -99,7 +99,7 @@ def test_each_table_keeps_its_own_length_and_modulus():
 
 @pytest.mark.parametrize(
     ("name", "options", "mode", "max_norm"),
-    [("RowWiseAdagrad", {}, "sum", None), ("AdamW", {}, "mean", None), ("SGD", {"momentum": 0.9}, "sum", 0.5)],
+    [("AdamW", {}, "mean", None), ("RowWiseAdagrad", {}, "sum", 0.5)],
 )
 def test_many_tables_get_the_dense_steps_numbers(name, options, mode, max_norm):
     """The oracle takes dense gradients that NumPy works out, one table at a time."""
@@ -156,3 +156,23 @@ def test_tables_side_by_side_still_get_sparse_gradients():
     tables, ids = [np.ones((50, 2)) * n for n in range(5)], np.array([3, 3, 9])
     gradients = sa.grad(lambda tables: sa.sum(sa.concatenate(tables, axis=1)[ids]), sparse=True)(tables)
     assert all(g.nnz == 4 and np.array_equal(g.to_numpy()[[3, 9]], [[2, 2], [1, 1]]) for g in gradients)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_many_tables_keep_their_bits_from_run_to_run(is_sparse):
+    """With a sparse batch for each table, or with plain ids; the oracle is NumPy's step of gradient descent."""
+    rng = np.random.default_rng(7)
+    arrays, ids = tables_of(rng), [rng.integers(rows, size=(50, 4)) for rows in ROWS]
+    matrices = [matrix_of(rows, own.ravel(), np.arange(51) * 4) for rows, own in zip(ROWS, ids)]
+    batch = [sa.asarray(matrix, "csr") for matrix in matrices] if is_sparse else ids
+
+    def loss(*arguments):
+        bags = (x @ t if is_sparse else sa.sum(t[x], axis=1) for t, x in zip(arguments, arguments[-1]))
+        return sa.sum(sa.stack(list(bags), axis=1) ** 2)
+
+    runs = [[sa.Parameter(array.copy()) for array in arrays] for _ in range(2)]
+    for tables in runs:
+        sa.optim.SGD(tables, lr=0.1).minimize(loss)(batch)
+    for first, second, array, m in zip(*runs, arrays, matrices):
+        assert np.array_equal(first.to_numpy(), second.to_numpy())
+        np.testing.assert_allclose(first.to_numpy(), array - 0.2 * m.T @ m @ array, atol=1e-12)

@@ -95,7 +95,7 @@ def schedule_computation(node: Compute, backend: Backend) -> Iterator[Scheduled]
     schedules = tuple(backend.choose_schedule(StageAnalysis(s, backend.target)) if own is None else own for s in stages)
     plans = tuple(apply_steps(schedule, stage, backend.plan) for schedule, stage in zip(schedules, stages))
     pieces = None
-    if node.result.strides != "packed" and any(plan.needs_fill or plan.scatters or plan.privatised for plan in plans):
+    if node.result.strides != "packed" and any(p.needs_fill or p.scatters or p.privatised or p.rounds for p in plans):
         pieces = through_packed_array(node)
     elif any(map(scatters_single_values, plans)):
         pieces = in_double_precision(node, stages[0])

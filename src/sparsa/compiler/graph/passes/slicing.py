@@ -68,7 +68,7 @@ def write_into_slices(
     if not joins:
         return list(nodes)
     readers = collections.Counter([*outputs, *(operand for node in nodes for operand in node.operands)])
-    places = {n.result: place for place, n in enumerate(nodes) if isinstance(n, Compute) and not n.target.is_scatter}
+    places = {node.results[0]: place for place, node in enumerate(nodes) if _may_have_gaps(node)}
     runs: dict[Node, list[Node]] = {node: [node] for node in nodes}
     for join in joins:
         whole, copies, first = replace(join.result), Graph(), len(nodes)
@@ -84,6 +84,11 @@ def write_into_slices(
         runs[join] = [*copies.nodes, Joined(join.result, whole, slices)]
         runs[nodes[first] if first < len(nodes) else join].insert(0, Reserve(whole, slices, join.axis))
     return _without_copies([node for run in runs.values() for node in run], outputs, placed)
+
+
+def _may_have_gaps(node: Node) -> bool:
+    """Whether its result can be a slice. A schedule that was given may count on a packed one."""
+    return isinstance(node, Compute) and node.schedule is None and not node.target.is_scatter
 
 
 def _without_copies(nodes: list[Node], outputs: Collection[Operand], placed: Collection[Operand]) -> list[Node]:
