@@ -87,3 +87,10 @@ def test_a_nest_that_is_no_gathered_dot_is_refused(schedule, format, dtype, reas
     x, w = operands(20, (dtype, np.int8))
     with pytest.raises(sa.ScheduleError, match=reason):
         sa.compute("Y[t,n] = x[t,c] * w[n,c]", x=x, w=sa.asarray(w, format), schedule=schedule, format="dense")
+
+
+@pytest.mark.parametrize("width", [1, 20])
+def test_a_known_width_may_be_less_than_a_tile(width):
+    x, w = operands(width, (np.uint8, np.int8))
+    product = sa.jit(lambda x, w: w @ x.reshape(75, width))
+    assert np.array_equal(product(x.T.ravel(), sa.asarray(w, PANELS)), w.astype(int) @ x.T.astype(int))

@@ -22,12 +22,14 @@ def panel_tiles(analysis: StageAnalysis) -> Schedule | None:
     if not read or any(a.operand.structure or a.is_scatter or analysis.uses(a, rows) for a in read):
         return None
     tile, lane = f"{vector.name}_tile", f"{vector.name}_lane"
-    schedule = Schedule().split(vector.name, tile, lane, analysis.choose("vectors", 4, 8) * analysis.lanes)
+    width = analysis.choose("vectors", 4, 8) * analysis.lanes
+    schedule = Schedule().split(vector.name, tile, lane, width)
     schedule = schedule.reorder(blocks.name, tile, *names([panels, rows, terms]), lane).fuse(blocks.name, tile, "tiles")
     for name in dict.fromkeys(access.operand.name for access in read):
         schedule = schedule.cache(name, panels.name)
     schedule = schedule.cache(stage.target.operand.name, "tiles").parallel("tiles")
-    if analysis.target.has_mixed_dots and GATHERED_DOT.fits(stage, terms, vector):
+    is_whole = min(width, vector.extent or width) % GATHERED_DOT.lanes == 0
+    if is_whole and analysis.target.has_mixed_dots and GATHERED_DOT.fits(stage, terms, vector):
         return schedule.tensorize(terms.name, GATHERED_DOT.name)
     return schedule.vectorize(lane)
 
