@@ -70,7 +70,7 @@ class RowSums:
             _GatheredDots(self.emitter, self.plan, point, width).add(totals, start)
             return
         # So few totals would each wait for their last addition, and a narrow tile has registers to spare.
-        copies = max(self.terms.unroll, heuristics.TOTALS_IN_FLIGHT // -(-width // self.lanes))
+        copies = max(self.terms.unroll, heuristics.TOTALS_IN_FLIGHT // max(-(-width // self.lanes), 2))
         sums, reduction = builder.local(self.identity.type, copies * width, "sums"), self.plan.stage.reduction
         assert reduction
 
