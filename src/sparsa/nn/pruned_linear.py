@@ -40,7 +40,7 @@ _ACTIVATIONS = "relu", "leaky_relu", "gelu", "silu", "sigmoid", "softplus", "tan
 class Linear:
     """A layer for inference: `activation(x @ weight.T + bias)`, for `x` of shape (..., in).
 
-    The cost model chooses how to store the weights, which may be densely, until `sa.tune(layer, x)` measures it.
+    The weights are stored to suit their share of zeros, maybe densely, until `sa.tune(layer, x)` measures it.
 
     Parameters
     ----------
@@ -218,7 +218,7 @@ def _packed(matrix: Tensor) -> Tensor:
 
 
 def _in_best_format(matrix: Tensor) -> Tensor:
-    """A well pruned matrix goes into panels, which suit every batch. Any other is left for the cost model to store."""
+    """A well pruned matrix goes into panels, which suit every batch. The cost model stores other floats."""
     is_float, kept = is_inexact(matrix.dtype), matrix.values != 0
     density = np.count_nonzero(kept) / max(matrix.size, 1)
     is_pruned = density <= (heuristics.MOST_PACKED_DENSITY if is_float else heuristics.MOST_PACKED_INT8_DENSITY)
