@@ -42,7 +42,7 @@ def export(
     path
         The file. If the export fails, one that was there stays whole.
     quantize
-        With "int8", the layers that are products run in 8 bits.
+        With "int8", products run in 8 bits, and large tables are stored so. "float16" halves only those tables.
     targets
         The processors to store code for, as for `sa.export`.
 
