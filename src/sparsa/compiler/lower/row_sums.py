@@ -121,8 +121,8 @@ class _GatheredDots:
 
     def add(self, totals: Expression, first_total: Expression) -> None:
         builder, depth = self.builder, self.depth
-        for place in range(0, self.width, self.total.lanes):
-            self._store(self.sums, as_index(place), Constant(self.total, 0))
+        for offset in range(0, self.width, self.total.lanes):
+            self._store(self.sums, as_index(offset), Constant(self.total, 0))
         start, stop = self.emitter.cursors.position_range(self.iterator, self.point)
         with builder.when(start < stop):
             last = builder.let(start + (stop - start - 1 & -depth), "last")
@@ -188,9 +188,9 @@ class _GatheredDots:
     def _in_order(self, sums: Sequence[Expression]) -> Expression:
         """Each of the four vectors has a quarter of each group's totals."""
         lanes, quarter = self.total.lanes, _GROUP // self.depth
-        halves = (self.builder.let(shuffle(*pair, range(2 * lanes))) for pair in (sums[:2], sums[2:]))
+        low, high = (self.builder.let(shuffle(sums[n], sums[n + 1], range(2 * lanes))) for n in (0, 2))
         order = (n % _GROUP // quarter * lanes + n // _GROUP * quarter + n % quarter for n in range(self.run))
-        return shuffle(*halves, order)
+        return shuffle(low, high, order)
 
 
 def _vector(pointer: Expression, place: Expression, lanes: int) -> Expression:
