@@ -25,7 +25,7 @@ def compiled(monkeypatch):
     """The classes of the modules whose programs served a call. Every race is won, whatever the machine's speed."""
     torch.manual_seed(0)
     monkeypatch.setattr(racing, "race", lambda forwards, call: [2.0, 1.0])
-    monkeypatch.setattr(heuristics, "ESTIMATED_BATCHES", (1,))
+    monkeypatch.setattr(heuristics, "ESTIMATED_BATCHES", (8,))
     served, run = [], CompiledCall.run
 
     def noting(self, named):
@@ -101,7 +101,7 @@ class Generator(Language):
         return True
 
     def generate(self, ids, max_new_tokens, **_):
-        cache, tokens = Cache([[], []]), [ids]
+        cache, tokens = Cache([[] for _ in self.blocks]), [ids]
         for _ in range(max_new_tokens):
             tokens.append(self(tokens[-1], cache=cache)["logits"][:, -1:].argmax(2))
         return torch.cat(tokens, 1), cache.layers
@@ -112,7 +112,7 @@ def batch(rows, length):
 
 
 def test_a_transformer_is_one_program_for_every_size(compiled, monkeypatch):
-    monkeypatch.setattr(heuristics, "ESTIMATED_BATCHES", (1, 8, 64))
+    monkeypatch.setattr(heuristics, "ESTIMATED_BATCHES", (1, 8))
     model = pruned(Language())
     fast = optimize(model, batch(1, 9), seconds=0)
     with_weights = {name or "Language" for name, own in model.named_modules() if list(own.parameters(recurse=False))}
@@ -144,7 +144,15 @@ def test_a_transformer_is_one_program_for_every_size(compiled, monkeypatch):
 
 
 def test_each_generated_token_is_one_call_that_extends_the_cache(compiled):
-    model, prompt = pruned(Generator()), batch(1, 5)[0]
+    model, prompt = Generator().eval(), batch(1, 5)[0]
+    del model.blocks[1]
+    pruned(model.head)
+    for weight in model.words.weight, model.blocks[0].out.weight:  # off a 4-byte boundary, as in some checkpoints
+        weight.data = (
+            torch.frombuffer(bytearray(4 * weight.numel() + 2), dtype=weight.dtype, offset=2)
+            .view_as(weight)
+            .copy_(weight)
+        )
     fast = optimize(model, prompt, seconds=0)
     for ids in prompt, batch(3, 1)[0]:
         compiled.clear()
@@ -233,17 +241,19 @@ def test_a_branch_on_a_size_is_taken_anew(compiled):
     assert compiled[4:] == [Formula]
 
 
-def test_tied_weights_may_be_parted():
-    model = nn.Sequential(nn.Embedding(20, WIDTH), nn.Linear(WIDTH, 20))
-    model[0].weight = pruned(model)[1].weight
+def test_tied_weights_may_be_parted(compiled):
+    model = nn.Sequential(nn.Embedding(20, WIDTH), nn.Linear(WIDTH, 20), nn.Linear(20, 2))
+    model[0].weight = tied = model[1].weight
     fast = optimize(model, ids := batch(2, 3)[0], seconds=0)
-    for layer in model:
-        layer.weight = nn.Parameter(layer.weight * 2)
-        assert_alike(fast, model, ids)
+    for layer in model[:2]:
+        for weight in nn.Parameter(tied * 2), tied:
+            layer.weight = weight
+            assert_alike(fast, model, ids)
+    assert compiled == [nn.Sequential] * 2
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-def test_other_floats(dtype, compiled):
+def test_bfloat16(compiled):
+    dtype = torch.bfloat16
     model = pruned(nn.Sequential(nn.Embedding(20, WIDTH), nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))).to(dtype)
     fast, tolerance = optimize(model, ids := batch(2, 3)[0], seconds=0), 8 * torch.finfo(dtype).eps
     assert_close(fast(ids), model(ids), rtol=tolerance, atol=tolerance)

@@ -23,7 +23,7 @@ def the_last_rival_wins(monkeypatch):
     """The choice must not depend on the machine's speed."""
     torch.manual_seed(0)
     monkeypatch.setattr(racing, "race", lambda forwards, call: [2.0, 1.0])
-    monkeypatch.setattr(heuristics, "ESTIMATED_BATCHES", (1,))  # plans for other sizes would only take time here
+    monkeypatch.setattr(heuristics, "ESTIMATED_BATCHES", (8,))  # plans for other sizes would only take time here
 
 
 def actions(module):

@@ -84,10 +84,12 @@ class Planner:
         sizes = [call.size(index.extent) for index in task.node.indices]
         return Candidates(task, sizes, call.patterns(task), backend or self.backend)
 
-    def choose(self, call: Call, counts: bool = True, batch: int | None = None) -> dict[Task, Choice]:
+    def choose(
+        self, call: Call, counts: bool = True, batch: int | None = None, reads_records: bool = True
+    ) -> dict[Task, Choice]:
         options = {}
         for task in self.tasks:
-            found = self.recorded_options(task, call) if self.records[task] else None
+            found = self.recorded_options(task, call) if reads_records and self.records[task] else None
             COUNTERS["tuned_misses" if found is None else "tuned_hits"] += counts
             if found is None and not self.weights.isdisjoint(task.operands):
                 found = self._estimated_options(task, call, batch)

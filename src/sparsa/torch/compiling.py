@@ -168,8 +168,7 @@ class Compilation:
         return found
 
     def _within(self, root: nn.Module, compiled: CompiledCall, figures: str) -> Iterator[tuple[nn.Module, Decision]]:
-        places = compiled.captured.places
-        read = {id(table) for node in places if node.users for table, _ in places[node]}
+        read = {id(table) for places in compiled.captured.places.values() for table, _ in places}
         matrices = {
             (id(table), matrix.is_table): matrix
             for matrix in compiled.matrices.values()

@@ -108,7 +108,9 @@ class Followed(dict[str, Any]):
                 self._renew(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
+        if (source := self._sources.get(name)) and not source.is_current():
+            shielded(self._catch_up)(name)
+        return dict.get(self, name, default)
 
     def items(self) -> Any:
         return {name: self[name] for name in self}.items()
@@ -119,6 +121,20 @@ class Followed(dict[str, Any]):
     def __reduce__(self) -> Any:
         """A copy has weights of its own."""
         return dict, (), None, None, iter(self.items())
+
+
+@contextlib.contextmanager
+def paused(root: nn.Module) -> Iterator[None]:
+    """A copy follows nothing meanwhile. `torch.export` would record the checks, and keep the tensors in them."""
+    tables = [table for own in root.modules() for table in (own._parameters, own._buffers) if type(table) is Followed]
+    sources = [table._sources for table in tables]
+    try:
+        for table in tables:
+            table._sources = {}
+        yield
+    finally:
+        for table, own in zip(tables, sources):
+            table._sources = own
 
 
 class _Stored:

@@ -113,7 +113,8 @@ class Snapshot:
         self._whole: set[int] = set()  # the ids of the tables
         self._readers: list[Callable[[], Any]] = []
         self._read: list[Any] = []
-        self._attributes: set[tuple[int, str]] = set()  # that are read, by the id of their object or class
+        # The names that are read in each namespace, by the id of its owner, and their values.
+        self._named: dict[int, tuple[Callable[[str], Any], list[str], list[Any]]] = {}
         self._code, self._seen, self._waiting = code, dict[int, Any](), list[Any](root.modules())
         self._names = {
             name for own in code for name in (own.co_name, *own.co_names, *own.co_consts) if type(name) is str
@@ -131,7 +132,7 @@ class Snapshot:
                         self._add_reader(_description, table, name)
         for own, namespace in code.items():
             for name in namespace.keys() & own.co_names:
-                self._add_reader(namespace.get, name)
+                self._add_name(id(namespace), namespace, name)
             self._waiting += filter(None, map(sys.modules.get, own.co_names))  # which it may import
         self._explore()
 
@@ -143,6 +144,9 @@ class Snapshot:
 
     def is_current(self) -> bool:
         try:
+            for get, names, values in self._named.values():
+                if [*map(get, names)] != values:
+                    return False
             return self._tables == self._saved and [*map(operator.call, self._readers)] == self._read
         except (RuntimeError, ValueError):  # an attribute is another tensor or array than it was
             return False
@@ -153,6 +157,13 @@ class Snapshot:
         self._whole.add(id(table))
         self._tables.append(table)
         self._saved.append(next(kind(table) for kind in (dict, list, set, deque) if isinstance(table, kind)))
+
+    def _add_name(self, owner: int, table: Mapping[str, Any], name: str) -> None:
+        _, names, values = self._named.setdefault(owner, (table.get, [], []))
+        if name not in names:
+            names.append(name)
+            values.append(table.get(name))
+            self._waiting.append(values[-1])
 
     def _add_reader(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._readers.append(functools.partial(function, *arguments))
@@ -198,8 +209,7 @@ class Snapshot:
             for owner, table in tables.items():  # a name may come to be hidden, and `super()` reaches a hidden one
                 if id(table) in self._whole:
                     self._waiting.append(table.get(name))
-                elif (owner, name) not in self._attributes:
-                    self._attributes.add((owner, name))
-                    self._add_reader(table.get, name)
+                else:
+                    self._add_name(owner, table, name)
                 if isinstance(table.get(name), MemberDescriptorType) and value is not kind:
                     self._add_reader(getattr, value, name, None)

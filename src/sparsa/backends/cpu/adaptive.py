@@ -136,7 +136,8 @@ class Adaptive:
         call = Call(planner.graph, flat, patterns)
         if planner.weights and not self._variants:  # so that no later batch size has to wait for the compiler
             for batch in heuristics.ESTIMATED_BATCHES:
-                self._variant(planner.choose(call, counts=False, batch=batch))
+                for reads_records in True, False:  # a batch that is far from the tuned one follows the cost model
+                    self._variant(planner.choose(call, counts=False, batch=batch, reads_records=reads_records))
         choices = planner.choose(call) if planner.has_choices else {}
         try:
             prepared = self._prepare(choices, flat, patterns)

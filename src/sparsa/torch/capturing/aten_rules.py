@@ -109,7 +109,7 @@ def translate(
         if node.target is operator.getitem:
             values[node] = values[node.all_input_nodes[0]][node.args[1]].astype(node.meta["val"].dtype)
             continue
-        arguments = arguments_of(node) | ({WEIGHTS[name_of(node)][0]: packed[node]} if node in packed else {})
+        arguments: Any = arguments_of(node) | ({WEIGHTS[name_of(node)][0]: packed[node]} if node in packed else {})
         site = Site(sizes, map_aggregate(node.meta["shape"], sizes.simplified), node.meta.get("features_first", False))
         try:
             result = rule_for(node)(site, **map_arg(arguments, value_of))

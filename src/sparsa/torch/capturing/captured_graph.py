@@ -23,6 +23,7 @@ from torch.fx.node import map_aggregate, map_arg
 from sparsa.torch.capturing.aten_rules import is_known, name_of, rule_for
 from sparsa.torch.capturing.outlines import Outline, Outliner, filled
 from sparsa.torch.capturing.size_formulas import Formula, evaluate
+from sparsa.torch.following import paused
 from sparsa.torch.fusing.fx_nodes import tensor_objection
 from sparsa.torch.fusing.fx_values import UnsupportedError
 from sparsa.torch.fusing.regions import Place
@@ -140,6 +141,9 @@ class Captured:
     `varying` axes are taken to vary too, if the module lets them.
     """
 
+    symbols: dict[Formula, tuple[int, int]]  # with each, the input and the axis whose size it is
+    guards: list[Formula]
+
     def __init__(self, module: nn.Module, call: Call, varying: Sequence[int] = (0, 1)) -> None:
         self.module, self._flat = module, FlatForward(module, call)
         self.names, self.outline = self._flat.names, self._flat.outline
@@ -185,7 +189,7 @@ class Captured:
     def _export(self, tensors: list[torch.Tensor]) -> None:
         tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
         free = [{axis: torch.export.Dim.AUTO for axis, size in enumerate(t.shape) if size > 1} for t in tensors]
-        with _symbolic_lengths(self.code):
+        with _symbolic_lengths(self.code), paused(self.module):
             program = torch.export.export(self._flat, (tensors,), dynamic_shapes=(free,), strict=False)
         if self._flat.outcomes.outline != self.outcome:
             raise UnsupportedError("its exported form gives another kind of result")
@@ -202,6 +206,9 @@ class Captured:
         self.may_be_one = set().union(*(passed := [group for group in groups if self._holds_at_one(group)]))
         if len(passed) > 1 and not self._holds_at_one(self.may_be_one):
             self.may_be_one = set()
+        # A guard that only rules out a size of 1 comes from that assumption.
+        tried = [[self.hints | dict.fromkeys(group, size) for size in (1, 2, 3)] for group in passed if self.may_be_one]
+        self.guards = [g for g in self.guards if [0, 1, 1] not in ([evaluate(g, s) for s in own] for own in tried)]
 
     def _read(self, program: torch.export.ExportedProgram) -> None:
         graph, signature = program.graph, program.graph_signature
@@ -209,13 +216,15 @@ class Captured:
             raise UnsupportedError("it changes an argument or a buffer")
         given = list(zip(graph.find_nodes(op="placeholder"), signature.input_specs))
         self.inputs = [node for node, own in given if own.kind is InputKind.USER_INPUT]
-        self.places = {node: self._places(program, str(own.target)) for node, own in given if node not in self.inputs}
         self.outputs = list(graph.output_node().args[0])
         self._read_sizes(graph)
         needed = ancestors(self.outputs)
+        read = ((node, str(own.target)) for node, own in given if node in needed and node not in self.inputs)
+        self.places = {node: self._places(program, target) for node, target in read}
         self.nodes = [node for node in graph.nodes if node in needed and node.op != "placeholder"]
         for node in graph.nodes:
-            has_effects = node.meta.get("val") is None or getattr(getattr(node.target, "_schema", 0), "is_mutable", 0)
+            schema = getattr(node.target, "_schema", None)
+            has_effects = node.meta.get("val") is None or (schema and schema.is_mutable)
             if node.op not in ("placeholder", "output") and node.target is not operator.getitem:
                 if node in needed or (has_effects and (node.op != "call_function" or name_of(node) not in _CHECKS)):
                     rule_for(node)
@@ -228,7 +237,9 @@ class Captured:
             return [({"": program.constants[target]}, "")]
         path, _, name = target.rpartition(".")
         tensor = getattr(self._flat.get_submodule(path), name)
-        tables = (table for own in self.module.modules() for table in (own._parameters, own._buffers))
+        tables: Iterable[dict[str, Any]] = (
+            table for own in self.module.modules() for table in (own._parameters, own._buffers)
+        )
         return [(table, name) for table in tables for name, other in dict.items(table) if other is tensor]
 
     def _read_sizes(self, graph: torch.fx.Graph) -> None:

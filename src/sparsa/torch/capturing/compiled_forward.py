@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.nn.modules import module as torch_modules
 import sparsa as sa
 from sparsa import heuristics
 from sparsa.array import interop
-from sparsa.array.dynamo import shielded
+from sparsa.array.dynamo import hide_from_dynamo
 from sparsa.backends.cpu.runtime.failures import PaddingError
 from sparsa.torch.capturing.captured_graph import IS_CAPTURING, Captured, by_name, parameter_names
 from sparsa.torch.capturing.graph_parts import split
@@ -27,6 +28,7 @@ from sparsa.torch.watching import Call, agrees
 
 _PLAIN = torch.Tensor, nn.Parameter
 _INT8_TOLERANCE = 0.25  # of the largest result; rounding to 8 bits stays far below it
+_untraced = functools.cache(torch.compiler.disable)
 
 
 class Shared:
@@ -138,20 +140,15 @@ class CompiledForward:
     def remember(self) -> None:
         """A program checks the tensors that it reads. Of the others, the `forward` may have looked at the dtype."""
         code, module = {key: own for call in self.calls for key, own in call.captured.code.items()}, self._module
-        read = {
-            id(table[name])
-            for call in self.calls
-            for node, places in call.captured.places.items()
-            for table, name in places
-            if node.users
-        }
+        places = (place for call in self.calls for own in call.captured.places.values() for place in own)
+        read = {id(table[name]) for table, name in places}
         unread = {id(tensor) for tensor in (*module.parameters(), *module.buffers())} - read
         self._snapshot = Snapshot(module, (), code, unread)
         self._default_dtype = torch.get_default_dtype()
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        run = shielded(self._run) if torch.compiler.is_compiling() else self._run
-        if outcome := run(arguments, keywords):
+        hide_from_dynamo()
+        if outcome := _untraced(CompiledForward._run)(self, arguments, keywords):
             return outcome[0]
         return type(self._module).forward(self._module, *arguments, **keywords)
 

@@ -75,9 +75,13 @@ class Part:
         names = {symbol: sympy.Symbol(f"s{number}") for number, symbol in enumerate(self.symbols)}
 
         def sizes(node: Node) -> Any:
-            return map_aggregate(node.meta.get("formula", node.meta.get("shape")), lambda own: own.xreplace(names))
+            return map_aggregate(
+                node.meta.get("formula", node.meta.get("shape")), operator.methodcaller("xreplace", names)
+            )
 
-        lines = [(sizes(node), node.meta["val"].dtype, is_carried) for node, is_carried in self.inputs.items()]
+        lines: list[Any] = [
+            (sizes(node), node.meta["val"].dtype, is_carried) for node, is_carried in self.inputs.items()
+        ]
         for node in self.nodes:
             arguments = map_arg((node.args, node.kwargs), lambda other: numbers.get(other) or sizes(other))
             lines.append((node.target, (arguments, sizes(node)), node.meta.get("features_first")))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -40,12 +40,12 @@ class Source:
         self._shared: tuple[Alias, Any] | None = None
 
     def tensor(self) -> torch.Tensor:
-        tensor: torch.Tensor | None = self._table.get(self._name)
+        tensor = cast(torch.Tensor, self._table.get(self._name))
         if tensor is None or (tensor.requires_grad and torch.is_grad_enabled()):
             raise UnsupportedError("a weight is gone, or needs a gradient")
         for table, name in self._tied:
-            if (other := table.get(name)) is not tensor and not (self._shared and self._shared[0].matches(other)):
-                if other is None or tensor_objection(other) or not Alias(tensor).matches(other):
+            if (other := table.get(name)) is not tensor:
+                if other is None or not (other.is_cpu and tensor.is_cpu and other.is_set_to(tensor)):
                     raise UnsupportedError("two weights are no longer tied")
         return tensor
 
@@ -85,7 +85,13 @@ class Matrix:
     def key(self) -> Hashable:
         """The same for the same weights in another graph."""
         numbers = {node: number for number, node in enumerate((*self.sources, *self._nodes))}
-        steps = [(own.target, map_arg((own.args, own.kwargs), numbers.get)) for own in self._nodes]
+        steps = [
+            (
+                own.target,
+                map_arg((own.args, own.kwargs), lambda node: node.meta.get("formula", f"%{numbers.get(node)}")),
+            )
+            for own in self._nodes
+        ]
         places = tuple((id(table), name) for source in self.sources.values() for table, name in source.places)
         return places, str(steps), self._is_turned, self.is_table, self.quantize
 
@@ -126,7 +132,7 @@ class Matrix:
         if self.is_table:
             return look_up(x, *constants)
         if not self.quantize:
-            return float_product(*constants, x, has_columns)
+            return float_product(constants[0], x, has_columns)
         return packed_product(x.T, *constants).T if has_columns else packed_product(x, *constants)
 
 

@@ -42,10 +42,10 @@ class Plans(dict[int, Variant]):
 
     def __init__(self, part: Part, example: Symbols) -> None:
         self.example = evaluate(part.tokens, example)
-        usual = [batch for batch in heuristics.ESTIMATED_BATCHES if batch > 1] if part.tokens.free_symbols else []
-        usual = [batch for batch in usual if self.example == 1 or batch != _nearest(usual, self.example)]
-        self.batches = sorted({*usual, self.example} - {1}) or [2 if part.tokens.free_symbols else 1]
-        self.has_single = bool(part.tokens.free_symbols) and evaluate(part.tokens, dict.fromkeys(part.symbols, 1)) == 1
+        usual = {*heuristics.ESTIMATED_BATCHES} if part.tokens.free_symbols else {self.example}
+        batches = usual if self.example == 1 else usual - {_nearest([*usual - {1}], self.example)}
+        self.batches = sorted({*batches, self.example} - {1}) or [1]
+        self.has_single = 1 in {*usual, self.example} and evaluate(part.tokens, dict.fromkeys(part.symbols, 1)) == 1
 
     def batch_for(self, tokens: int) -> int:
         return 1 if tokens == 1 and self.has_single else _nearest(self.batches, tokens)
