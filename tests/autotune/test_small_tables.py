@@ -9,9 +9,7 @@ TABLE = RNG.standard_normal((50, 24), np.float32) * np.float32(10) ** RNG.intege
 TABLE[7] = 0
 
 
-@pytest.mark.parametrize(
-    ("quantize", "itemsize", "error"), [(None, 4, 0), ("float16", 2, 2**-11), ("int8", 1, 0.004)]
-)
+@pytest.mark.parametrize(("quantize", "itemsize", "error"), [(None, 4, 0), ("float16", 2, 2**-11), ("int8", 1, 0.004)])
 def test_rows_are_widened_as_they_are_looked_up(quantize, itemsize, error):
     constants, ids, program = pack_table(TABLE, quantize), np.array([[7, 49, 0], [3, 3, 20]]), sa.jit(look_up)
     rows = program(ids, *constants)
@@ -35,3 +33,8 @@ def test_rows_are_widened_as_they_are_looked_up(quantize, itemsize, error):
 def test_bad_input(table, quantize, error, message):
     with pytest.raises(error, match=message):
         pack_table(table, quantize)
+
+
+def test_weights_that_a_float32_scale_cannot_hold_are_refused():
+    with pytest.raises(sa.SparsaError, match="output 1 are beyond the range of float32"):
+        sa.nn.Linear(np.array([[1.0, 2], [1e60, 1]]), quantize="int8")

@@ -23,6 +23,8 @@ def quantize_rows(matrix: Tensor, row_name: str) -> tuple[Tensor, Array]:
     largest = reductions.max(ufuncs.abs(matrix), axis=1, stored=True)
     if not np.isfinite(largest).all():
         raise SparsaValueError(f"the weights of {row_name} {np.argmin(np.isfinite(largest))} are not finite")
+    if (is_too_large := largest > np.finfo(np.float32).max).any():  # the scales are float32
+        raise SparsaValueError(f"the weights of {row_name} {np.argmax(is_too_large)} are beyond the range of float32")
     scales = np.maximum(largest / 127, np.finfo(np.float32).tiny).astype(np.float32)
     return asarray(ufuncs.rint(matrix / scales[:, None])).astype(np.int8), scales
 
