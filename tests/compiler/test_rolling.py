@@ -176,3 +176,14 @@ def test_many_tables_keep_their_bits_from_run_to_run(is_sparse):
     for first, second, array, m in zip(*runs, arrays, matrices):
         assert np.array_equal(first.to_numpy(), second.to_numpy())
         np.testing.assert_allclose(first.to_numpy(), array - 0.2 * m.T @ m @ array, atol=1e-12)
+
+
+def test_of_several_bad_tables_the_first_is_named():
+    """The first table's bad id comes last, so that other threads find theirs sooner."""
+    tables, ids = [np.ones((5 + n, 1)) for n in range(8)], np.zeros((8, 400_000), np.int32)
+    look_up = sa.jit(lambda tables, ids: [table[own] for table, own in zip(tables, ids)])
+    ids[0, -1], ids[1:, 0] = 77, 99
+    assert loops_in(look_up.explain(tables, list(ids)))
+    for _ in range(20):
+        with pytest.raises(IndexError, match="id 77 at position 399999 is out of range for a dimension of size 5"):
+            look_up(tables, list(ids))

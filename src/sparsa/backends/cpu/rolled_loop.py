@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from sparsa import heuristics
+from sparsa.backends.cpu.runtime.failures import STATUS_WORDS, Status
 from sparsa.backends.cpu.runtime.threads import count_tasks, even_share
+from sparsa.compiler.graph.grouping import Bags
 from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Compute
 from sparsa.compiler.graph.passes.rolling import Member, Rolled
@@ -22,6 +25,7 @@ from sparsa.compiler.loop.loop_expressions import (
     equal,
     linear,
     maximum,
+    offset,
     product,
     select,
 )
@@ -34,7 +38,7 @@ _Change = Callable[[tuple[Expression, ...]], Expression]
 
 
 def _mapped(change: _Change, *alike: Any) -> Any:
-    """Like the first of some buffers or sizes, with each word replaced by what is made of all of theirs."""
+    """Maps over buffers or sizes of one structure. `change` takes the words that they all have in one place."""
     first = alike[0]
     if isinstance(first, Mapping):
         return {key: _mapped(change, *(own[key] for own in alike)) for key in first}
@@ -72,6 +76,17 @@ def _count_tasks(frame: Frame, loop: Rolled) -> Expression:
     return builder.let(select((team > 1) & (team * largest <= total), as_index(count), 1), "tasks")
 
 
+@contextmanager
+def _own_status(frame: Frame, statuses: Expression | None, turn: Expression) -> Iterator[None]:
+    """Gives a turn its own row of the `statuses`, if there are any."""
+    shared = frame.status
+    if statuses is not None:
+        frame.status = Status(frame.builder, frame.builder.let(offset(statuses, turn * STATUS_WORDS), "status"))
+        frame.builder.store(frame.status.words, 0, shared.words[0])
+    yield
+    frame.status = shared
+
+
 def run_rolled(binder: Binder, loop: Rolled, run_body: Callable[[], None]) -> None:
     frame, builder, own, members = binder.frame, binder.frame.builder, loop.own, loop.members
     known = [frame.knows(size) for size in members[0].sizes]  # that of a pattern which the body builds is not
@@ -96,10 +111,13 @@ def run_rolled(binder: Binder, loop: Rolled, run_body: Callable[[], None]) -> No
     passed: dict[int, Sequence[Expression]] = {}  # for a word of the body, by its id, that of each member
     stored: dict[int, tuple[Expression, Expression]] = {}
     body, declarations = list[Statement](), list[Statement]()
+    # Members that check their input fail apart, so that the error is the first one's, whichever thread is quickest.
+    checks = any(isinstance(node, BoundsCheck | Bags) for node in loop.body.nodes)
+    statuses = builder.local(INDEX, len(members) * STATUS_WORDS, "statuses") if checks else None
 
     with builder.capture(body.extend), builder.parallel(tasks) as task, binder.without_rules():
         start, stop = (even_share(as_index(len(members)), number, tasks) for number in (task, task + 1))
-        with builder.loop(start, stop, name="member") as turn:
+        with builder.loop(start, stop, name="member") as turn, _own_status(frame, statuses, turn):
 
             def load(words: tuple[Expression, ...]) -> Expression:
                 if words in columns and words not in loaded:
@@ -122,6 +140,9 @@ def run_rolled(binder: Binder, loop: Rolled, run_body: Callable[[], None]) -> No
             frame.may_share, frame.turns = TRUE, 1
             results = _mapped(store, tuple(frame.buffers[result] for result in own.results))
     builder.emit(*declarations, *body)
+    if statuses is not None:
+        with builder.loop(0, len(members), name="member") as turn:
+            frame.status.adopt(builder.let(offset(statuses, turn * STATUS_WORDS), "status"))
 
     allocated, frame.owned, frame.buffers = frame.owned[len(outside) :], outside, before
     for number, member in enumerate(members):

@@ -17,6 +17,7 @@ from sparsa.compiler.loop.loop_expressions import (
     call,
     cast,
     equal,
+    not_equal,
     reinterpret,
 )
 from sparsa.compiler.loop.types import ADDRESS, FLOAT64, INDEX, VOID, Type
@@ -128,6 +129,12 @@ class Status:
         with self.builder.when(equal(atomic("exchange", self.words, 0, 1), 0)):
             for word, value in enumerate((cause, *details), 1):
                 self.builder.store(self.words, word, value)
+
+    def adopt(self, words: Expression) -> None:
+        """Takes over the failure in another status's words, unless it has its own. No task may be running."""
+        with self.builder.when(not_equal(words[0], 0)), self.builder.when(self.ok):
+            with self.builder.loop(0, STATUS_WORDS) as word:
+                self.builder.store(self.words, word, words[word])
 
     def allocate(self, element: Type, shape: Sequence[Value], name: str, slack: int = 0) -> Expression:
         """An uninitialised buffer, with `slack` more elements than its shape; or null and a failure."""
