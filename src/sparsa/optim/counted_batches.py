@@ -17,7 +17,7 @@ from sparsa.storage.values import Values
 
 @functools.lru_cache
 def _counts_repeats(format: AnyFormat) -> bool:
-    """As the formats that batches are built in do. They have no padding, so each position is an entry."""
+    """Whether a repeated id becomes a count in this format. Such formats have no padding, so positions are entries."""
     return has_places(format) and not (is_dense(format) or may_repeat(format))
 
 

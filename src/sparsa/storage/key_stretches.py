@@ -13,6 +13,7 @@ from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import (
     FALSE,
     Expression,
+    Symbol,
     as_index,
     ceiling_divide,
     maximum,
@@ -47,7 +48,7 @@ class Stretches:
     def _key(self, at: Expression) -> Expression:
         return self.builder.let(as_index(self.keys[at]), "key")
 
-    def _cut(self, count: Expression, tasks: Expression) -> Expression:
+    def _cut(self, count: Symbol, tasks: Expression) -> Expression:
         """Gives the longest stretch's length. Only the chunks whose neighbours' extremes allow a cut are searched."""
         builder, length = self.builder, self.length
         size = builder.let(maximum(heuristics.SHORTEST_STRETCH // 4, ceiling_divide(length, _MOST_CHUNKS)), "size")
@@ -98,5 +99,5 @@ class Stretches:
                 key = self._key(at + lane)
                 for fold, parts in folds.items():
                     builder.store(parts, lane, fold(parts[lane], key))
-        low, high = (functools.reduce(fold, (parts[lane] for lane in range(_LANES))) for fold, parts in folds.items())
+        low, high = (functools.reduce(fold, (as_index(own[n]) for n in range(_LANES))) for fold, own in folds.items())
         return low, high

@@ -69,8 +69,8 @@ class Pages:
     def grow_pages_if_full(self, is_first_step: bool = False) -> None:
         """Huge pages make scattered rows faster. Once many of the pages are in use, the rest soon will be.
 
-        Another thread moves them. But if one step has reached that many, each of the next would wait for as many
-        faults, so the first takes them all.
+        Another thread does the move, so that no step pauses. But if the first step alone used that many pages, each
+        later one would fault on as many again, so the first step does the move itself.
         """
         least = heuristics.FIRST_SHARE_FOR_HUGE_PAGES if is_first_step else heuristics.SHARE_FOR_HUGE_PAGES
         if not self._may_grow_pages or (share := self._share_in_use()) < least:

@@ -99,7 +99,8 @@ def _sort_all(builder: Builder, rank: int, *given: Expression) -> None:
         shares = builder.let(select(tasks > 1, stretches.count, 1), "shares")
         with builder.parallel(shares) as share:
             cursors = builder.local(INDEX, 1 << heuristics.MOST_DIGIT_BITS, "cursors")
-            with builder.loop(*(even_share(stretches.count, n, shares) for n in (share, share + 1))) as number:
+            first, last = (even_share(stretches.count, n, shares) for n in (share, share + 1))
+            with builder.loop(first, last) as number:
                 start, least = builder.let(stretches.cuts[number], "start"), builder.let(stretches.bounds[number])
                 words, spare, *keys = (offset(array, start) for array in (order, scratch, *rest[1:]))
                 length, extent = stretches.cuts[number + 1] - start, stretches.bounds[number + 1] - least + 1

@@ -223,7 +223,7 @@ class EmbeddingBagCollection(nn.Module):
         results = [own.flatten(1) for own in self._pool(arguments)]
         if len(results) == 1:
             return results[0]
-        parts = {}
+        parts: dict[int, torch.Tensor] = {}
         for stack, result in zip(self._stacks, results):
             parts.update(zip(stack.numbers, result.split(stack.width, 1)))  # type: ignore[no-untyped-call]
         return torch.cat([parts[number] for number in range(len(parts))], 1)
@@ -283,7 +283,7 @@ class EmbeddingBagCollection(nn.Module):
                 else:
                     rows.copy_(saved.detach()[own])
             state_dict.update(zip(keys, weights))
-        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 

@@ -145,7 +145,8 @@ def _steps(nodes: Sequence[Node], graph: Graph) -> list[_Step]:
         sources[size.root] |= sources[parts[0].root] | sources[parts[1].root] if isinstance(parts, tuple) else {parts}
     slices = {slice for node in nodes if isinstance(node, Reserve) for slice in node.slices}
     makers: dict[Operand | Structure, _Step] = {}
-    computed: set[Operand] = set()  # from no argument, so that fusion may have left no trace of them in a subscript
+    # Operands computed from no argument. Fusion may inline such ids, and then no subscript shows who needs their check.
+    computed: set[Operand] = set()
     steps, since, checks, fence = list[_Step](), list[_Step](), list[_Step](), list[_Step]()
     for node in nodes:
         step = _Step(node, slices)
@@ -169,7 +170,10 @@ def _steps(nodes: Sequence[Node], graph: Graph) -> list[_Step]:
 
 
 def _conflict(one: Node, other: Node) -> bool:
-    """Only steps in place on different arrays may pass each other: any other operand could be a view of theirs."""
+    """Whether two nodes must keep their order because one writes in place.
+
+    Any operand could be a view of what is written, so a writer passes only writers of other arrays.
+    """
     if not (one.writes and other.writes):
         return bool(one.writes or other.writes)
     return not (set(one.writes).isdisjoint(other.operands) and set(other.writes).isdisjoint(one.operands))

@@ -43,7 +43,7 @@ class Joined(View):
 
 
 def early_sizes(graph: Graph, given: Sequence[Operand]) -> set[Size]:
-    """The roots of those that follow from the arguments alone, of which these are the arrays and tensors."""
+    """The roots of the sizes that are known before any kernel runs. `given` are the arrays and tensors passed in."""
     sizes = {size.root for operand in given for size in operand.shape} | {size.root for _, size in graph.size_arguments}
     structures = {operand.structure for operand in given}
     for size, _, parts in graph.size_rules:
@@ -59,7 +59,7 @@ def _are_among(sizes: Sequence[Size], known: Collection[Size]) -> bool:
 def write_into_slices(
     nodes: Sequence[Node], outputs: Collection[Operand], placed: Collection[Operand], early: Collection[Size]
 ) -> list[Node]:
-    """A piece that something else reads, or that no kernel makes, is copied. So is the whole, if it is `placed`.
+    """A piece that something else reads, or that no kernel makes, is copied. So is a result that is `placed` in memory.
 
     An array is allocated ahead of its producers only if its sizes are `early`.
     """
