@@ -152,3 +152,22 @@ def test_offsets_of_any_type_and_stride():
 def test_an_unsigned_id_is_reported_as_it_was_given():
     with pytest.raises(IndexError, match=f"id {2**64 - 1} at position 1"):
         sa.take(np.ones(3), np.array([0, 2**64 - 1], np.uint64))
+
+
+@pytest.mark.parametrize("mode", ["sum", "max"])
+def test_a_table_with_no_rows_takes_padding_and_no_other_id(mode):
+    pool = sa.jit(lambda table, ids: sa.embedding_bag(table, ids, mode=mode, padding_id=-1))
+    ids = np.full((2, 20), -1)
+    for rows in 3, 0:
+        assert np.array_equal(pool(np.ones((rows, 4)), ids), np.zeros((2, 4)))
+    assert sa.grad(lambda table: sa.sum(pool(table, ids)))(np.ones((0, 4))).shape == (0, 4)
+    ids[1, 7] = 0
+    with pytest.raises(IndexError, match=r"id 0 at position \(1, 7\) is out of range for a dimension of size 0"):
+        pool(np.ones((0, 4)), ids)
+    assert np.array_equal(pool(np.ones((3, 4)), ids), [[0] * 4, [1] * 4])
+
+
+def test_padding_brings_no_nan_into_gradients():
+    table, ids, weights = np.array([[np.inf, 1], [2, 3]]), np.array([[1, -1]]), np.array([[4, np.nan]])
+    slopes = sa.grad(lambda t, w: sa.sum(sa.embedding_bag(t, ids, weights=w, padding_id=-1)), (0, 1))(table, weights)
+    assert np.array_equal(slopes[0], [[0, 0], [4, 4]]) and np.array_equal(slopes[1], [[5, 0]])

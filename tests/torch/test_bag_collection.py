@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import sparsa as sa
 import sparsa.torch as st
+from sparsa.torch.lookup_autograd import pool
 from sparsa.torch.tables import raw
 
 ROWS = 9, 5, 7
@@ -178,3 +179,11 @@ def test_bad_input_is_named():
         with pytest.raises(kind, match=message) as caught:
             call()
         assert isinstance(caught.value, sa.SparsaError)
+
+
+@pytest.mark.parametrize("mode", ["sum", "max"])
+def test_a_rank_that_fetched_no_rows_pools_its_padding(mode):
+    rows = torch.zeros(0, 3, requires_grad=True)
+    pooled = pool(rows, torch.tensor([-1, -1]), torch.tensor([0, 2, 2]), None, -1, mode, False, blocks=2)
+    pooled.sum().backward()
+    assert torch.equal(pooled, torch.zeros(1, 2, 3)) and rows.grad.shape == (0, 3)

@@ -9,12 +9,10 @@ import numpy as np
 
 from sparsa.array import interop
 from sparsa.array.type_aliases import ArrayResult, DTypeLike, TensorLike
-from sparsa.compiler.graph.indirect import checked_subscript
-from sparsa.compiler.notation.expressions import INDEX_DTYPE, Apply, Number, apply, cast, indices_for
-from sparsa.compiler.notation.internal_functions import PADDED
+from sparsa.compiler.notation.expressions import INDEX_DTYPE, Number, apply, cast, indices_for
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import reductions, ufuncs
-from sparsa.ops.lookups import embedding_bag, take
+from sparsa.ops.lookups import embedding_bag, row_element, take
 from sparsa.ops.products import einsum
 from sparsa.optim.parameter import Parameter
 from sparsa.storage.checks import checked_integer
@@ -58,8 +56,7 @@ def _look_up(table: Any, ids: Any) -> Any:
     *places, column = indices_for([*ids.sizes, table.sizes[1]])
     id = cast(ids.at(places).expression, INDEX_DTYPE)
     is_padding = apply("equal", id, Number(INDEX_DTYPE, _PADDING))
-    row = checked_subscript(ids._trace.graph, Apply(INDEX_DTYPE, PADDED, (id, is_padding)), table.sizes[0])
-    value = apply("where", is_padding, Number(table.dtype, 0), table.at([row, column]).expression)
+    value = apply("where", is_padding, Number(table.dtype, 0), row_element(table, id, is_padding, [column]))
     return ids._trace.define([*places, column], typed(value))
 
 

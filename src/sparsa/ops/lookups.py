@@ -32,6 +32,7 @@ from sparsa.compiler.notation.internal_functions import PADDED
 from sparsa.compiler.notation.monoids import MAX, REDUCTIONS, SUM, Monoid
 from sparsa.compiler.notation.presence import ALWAYS, Presence, masked
 from sparsa.compiler.notation.promotion import accumulator_dtype, mean_dtype
+from sparsa.compiler.notation.sizes import constant_size
 from sparsa.dispatch.dispatcher import call
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops import ufuncs
@@ -41,7 +42,7 @@ from sparsa.ops.reductions import optional_numbers, single_numbers
 from sparsa.storage.checks import checked_integer
 from sparsa.storage.structure import checked_axis
 from sparsa.tracing.number_tracers import SizeTracer, derived_size
-from sparsa.tracing.terms import apply_terms, typed
+from sparsa.tracing.terms import Term, apply_terms, typed
 from sparsa.tracing.trace import Trace
 from sparsa.tracing.tracer import TensorTracer, Tracer
 
@@ -153,16 +154,32 @@ def _embedding_bag(
     if "padding_id" in given:
         require_ids(given["padding_id"], "padding_id", 0)
         is_padding = apply("equal", id, given["padding_id"].at(()).as_type(INDEX_DTYPE))
-        id = Apply(INDEX_DTYPE, PADDED, (id, is_padding))
-    term = as_array(trace, table).at([checked_subscript(graph, id, table.sizes[0]), *width])
+    term = typed(row_element(as_array(trace, table), id, is_padding, width))
     if "weights" in given:
         if given["weights"].example_shape != ids.example_shape:
             raise SparsaValueError(
                 f"weights has shape {given['weights'].example_shape}, and ids has {ids.example_shape}"
             )
-        term = apply_terms("multiply", [given["weights"].broadcast_at(places), term])
+        weight = given["weights"].broadcast_at(places)
+        term = apply_terms("multiply", [weight if is_padding is None else _zero_at(is_padding, weight), term])
     value = _Members(graph, member, within, is_padding).reduce(REDUCTIONS[mode], term.expression)
     return trace.define([*reversed(bag), *width], typed(value), format=as_format("dense", len(bag) + len(width)))
+
+
+def _zero_at(is_padding: Expression, weight: Term) -> Term:
+    """Otherwise a NaN in the padding's weight, or in the row zero that it reads, would reach the other's gradient."""
+    return Term(weight.kind, lambda dtype: apply("where", is_padding, Number(dtype, 0), weight.as_type(dtype)))
+
+
+def row_element(table: Tracer, id: Expression, is_padding: Expression | None, width: Sequence[Index]) -> Expression:
+    """An element of the row at a checked id. Where the id is padding it is arbitrary, and the caller masks it."""
+    graph, rows = table._trace.graph, table.sizes[0]
+    if is_padding is not None:
+        id = Apply(INDEX_DTYPE, PADDED, (id, is_padding))
+        if graph.is_at_most(rows, 0):  # there is no row zero to read
+            checked_subscript(graph, id, constant_size(0))
+            return Number(table.dtype, 0)
+    return table.at([checked_subscript(graph, id, rows), *width]).expression
 
 
 @dataclass

@@ -43,7 +43,7 @@ def _ranks(ids: Any) -> Any:
 def find_winners(largest: Any, table: Any, weights: Any, ids: Any, offsets: Any, padding: Any) -> Any:
     """For each bag and column, the rank of the first id that attains the `largest` value; zero if there is none."""
     bags, flat = _bag_numbers(ids, offsets), ids.reshape(-1).astype(np.int64)
-    rows = sa.take(table, flat if padding is None else sa.where(flat == padding, 0, flat))
+    rows = sa.take(table, flat) if padding is None else sa.embedding_bag(table, flat[:, None], padding_id=padding)
     rows = rows if weights is None else rows * weights.reshape(-1)[:, None]
     attains = rows == sa.take(largest, bags)
     attains = attains if padding is None else attains & (flat != padding)[:, None]

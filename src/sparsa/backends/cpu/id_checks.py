@@ -15,16 +15,15 @@ from sparsa.compiler.loop.loop_expressions import (
     Expression,
     Load,
     as_index,
-    cast,
     equal,
     not_equal,
     product,
     reinterpret,
     select,
 )
-from sparsa.compiler.loop.types import INDEX, UINT64
+from sparsa.compiler.loop.types import INDEX
 from sparsa.compiler.lower.built_patterns import allocate_bags
-from sparsa.compiler.lower.evaluation import Evaluator
+from sparsa.compiler.lower.evaluation import Evaluator, checked_id
 from sparsa.compiler.lower.frame import Frame
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
 from sparsa.compiler.lower.iterate.point import Point
@@ -50,8 +49,7 @@ def check_range(frame: Frame, check: BoundsCheck) -> None:
     lanes = emitter.shape(lowered_loops[-1]).lanes if lowered_loops else 1
 
     def id_at(point: Point) -> tuple[Expression, Expression]:
-        id = builder.let(Evaluator(frame, emitter.cursors, point).subscript(check.subscript), "id")
-        return id, cast(id, UINT64) >= cast(size, UINT64)
+        return checked_id(Evaluator(frame, emitter.cursors, point), check)
 
     def note(point: Point) -> None:
         seen = Load(ZERO.type, bad, ZERO if point.way is None else point.way, TRUE, padded=True)

@@ -15,15 +15,14 @@ from sparsa.compiler.loop.loop_expressions import (
     Load,
     Value,
     as_index,
-    cast,
     equal,
     not_equal,
     product,
     select,
 )
-from sparsa.compiler.loop.types import INDEX, UINT64
+from sparsa.compiler.loop.types import INDEX
 from sparsa.compiler.lower.built_patterns import allocate_bags
-from sparsa.compiler.lower.evaluation import Evaluator
+from sparsa.compiler.lower.evaluation import Evaluator, checked_id
 from sparsa.compiler.lower.iterate.cursors import Cursors
 from sparsa.compiler.lower.iterate.point import Point
 from sparsa.compiler.notation.expressions import children
@@ -60,11 +59,9 @@ def check_range(frame: DeviceFrame, node: BoundsCheck) -> None:
             position.append(builder.let(place % extent, "index"))
             place = builder.let(place // extent, "rest")
         position = [place, *position[::-1]][: len(node.indices)]
-        id = builder.let(
-            Evaluator(frame, cursors, Point(indices=dict(enumerate(position)))).subscript(node.subscript), "id"
-        )
+        id, is_bad = checked_id(Evaluator(frame, cursors, Point(indices=dict(enumerate(position)))), node)
         position = position[:MOST_POSITIONS]
-        return cast(id, UINT64) >= cast(size, UINT64), [BAD_ID, id, int(is_unsigned), size, len(position), *position]
+        return is_bad, [BAD_ID, id, int(is_unsigned), size, len(position), *position]
 
     _check(frame, product(cursors.shape), inspect)
 

@@ -12,6 +12,7 @@ from sparsa.compiler.graph.nodes import Compute, Graph, Node
 from sparsa.compiler.notation.expressions import (
     INDEX_DTYPE,
     Access,
+    Apply,
     Expression,
     Index,
     Operand,
@@ -19,11 +20,13 @@ from sparsa.compiler.notation.expressions import (
     accesses,
     array_operand,
     cast,
+    children,
     everywhere,
     free_indices,
     outer_reductions,
     substitute,
 )
+from sparsa.compiler.notation.internal_functions import PADDED
 from sparsa.compiler.notation.monoids import SUM, Monoid
 from sparsa.compiler.notation.notation_printer import anonymous, show
 from sparsa.compiler.notation.presence import presence
@@ -45,6 +48,12 @@ class BoundsCheck(Node):
     @property
     def is_needed(self) -> bool:
         return True
+
+    @property
+    def exemption(self) -> Expression | None:
+        """Where it does not apply. Padding stands for row zero, which passes in any table but one with no rows."""
+        is_padded = isinstance(self.subscript, Apply) and self.subscript.function is PADDED
+        return children(self.subscript)[1] if is_padded and self.size.constant == 0 else None
 
     def describe(self) -> str:
         return f"check the range of {show(self.subscript, casts=False)}"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.loop.loop_expressions import TRUE, ZERO, Constant, Expression, Load, as_index, binary, cast, select
-from sparsa.compiler.loop.types import INDEX, INT64, arithmetic_type, type_of
+from sparsa.compiler.loop.types import INDEX, INT64, UINT64, arithmetic_type, type_of
 from sparsa.compiler.lower.frame import Frame
 from sparsa.compiler.lower.iterate.cursors import Cursors
 from sparsa.compiler.lower.iterate.point import Point
@@ -104,3 +105,10 @@ class Evaluator:
                     Load(stored, pointer, place - stride, self.point.simplified(self.subscript(index) > 0)), type
                 )
         raise AssertionError(f"{expression} has no value at a point")
+
+
+def checked_id(evaluator: Evaluator, check: BoundsCheck) -> tuple[Expression, Expression]:
+    """The id at the evaluator's point, and whether it is out of range."""
+    id = evaluator.frame.builder.let(evaluator.subscript(check.subscript), "id")
+    is_bad = cast(id, UINT64) >= cast(evaluator.frame.size(check.size), UINT64)
+    return id, is_bad if check.exemption is None else is_bad & ~evaluator.value(check.exemption)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
 
 from sparsa.torch.bag_collection import EmbeddingBagCollection, TableLike
 from sparsa.torch.distributed.collectives import World
@@ -85,7 +84,6 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
             batches = self._read(arguments)
             keys, places = zip(*(shard.distinct(bags.ids) for shard, bags in zip(shards, batches)))
         fetched = fetch_rows(shards, keys, [self._deferral(shard.weight) for shard in shards])
-        fetched = [own if len(own) else pad(own, (0, 0, 0, 1)) for own in fetched]  # padding reads the first row
         return [
             stack.pool(rows, bags._replace(ids=own), is_sparse=False)
             for stack, rows, own, bags in zip(self._stacks, fetched, places, batches)
