@@ -34,8 +34,8 @@ RETURNED = {
 # Sections of the top package, each with its classes and the files that define its functions.
 TOPICS = {
     "Tensors and formats": "Tensor Composite Format constructors generators",
-    "Operators": "index_notation products matrices reductions softmaxes running_sums structural sampling lookups creation "
-    "solve triangular",
+    "Operators": "index_notation products matrices reductions softmaxes running_sums structural "
+    "sampling lookups creation solve triangular",
     "Semirings, selection and sorting": "Semiring keeping sorts",
     "Elementwise functions": "elementwise",
     "Transforms and loops": "jit grad jvp vjp vmap scan while_loop cond",
