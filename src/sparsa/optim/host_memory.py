@@ -25,7 +25,8 @@ class HostMemory:
         steps_by_elements = not any(stride % weights.itemsize for stride in weights.strides)
         if (is_overlapped and weights.size) or not (steps_by_elements and weights.dtype.isnative):
             raise SparsaValueError(
-                "a Parameter shares its array, which must be in native byte order, and step by whole elements; copy it"
+                "a Parameter shares its array, which must be in native byte order and not broadcast, and must step by "
+                "whole elements; copy it"
             )
         return weights
 

@@ -82,7 +82,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
             return super()._pool(arguments)
         with announcing_failure(shards := self._shards):
             batches = self._read(arguments)
-            keys, places = zip(*(shard.distinct(bags.ids) for shard, bags in zip(shards, batches)))
+            keys, places = zip(*(shard._distinct(bags.ids) for shard, bags in zip(shards, batches)))
         fetched = fetch_rows(shards, keys, [self._deferral(shard.weight) for shard in shards])
         return [
             stack.pool(rows, bags._replace(ids=own), is_sparse=False)

@@ -175,7 +175,7 @@ class Shard(torch.nn.Module):
         """
         with announcing_failure([self]):
             ids, *rest = read()
-            keys, places = self.distinct(self._checked(ids))
+            keys, places = self._distinct(self._checked(ids))
         (rows,) = fetch_rows([self], [keys], [None])
         padding = [] if self.padding_idx is None else (keys == self._key(self.padding_idx)).nonzero()[:, 0].tolist()
         return rows, places, padding[0] if padding else None, *rest
@@ -198,7 +198,7 @@ class Shard(torch.nn.Module):
             )
         return ids
 
-    def distinct(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _distinct(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The sorted keys of the distinct ids, and each id's place among them. An id of -1 has no key, and stays."""
         keys, places = torch.unique(self._key(ids.long()).masked_fill_(ids < 0, -1), return_inverse=True)
         return (keys[1:], places - 1) if len(keys) and keys[0] < 0 else (keys, places)
