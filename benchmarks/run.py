@@ -29,12 +29,13 @@ def commands(data: Path | None, chart: Path | None, scratch: Path) -> dict[str, 
         "stencils": ([], []),
         "selection": (given, ["sparse_dot_topn"]),
         **dict.fromkeys(("reductions", "graph_search"), (given, ["graphblas"])),
-        "torch_lookup": ([], []),
+        **dict.fromkeys(("torch_lookup", "masked_attention", "gat_memory"), ([], [])),
         "bag_collection": ([], ["fbgemm_gpu"]),
         "sharded_traffic": ([], []),
         "torch_gat": (graphs[:1] or [scratch / "graph.mtx"], []),
         "torch_geometric_layers": (graphs[:1] or [scratch / "graph.mtx"], []),
         "torch_distilbert": ([], ["transformers", "onnx", "onnxruntime"]),
+        **dict.fromkeys(("torch_distilgpt2", "serving"), ([], ["transformers"])),
     }
 
 

@@ -5,6 +5,8 @@ import torch
 from geometric_layers import EDGE_WIDTH, LAYERS
 
 import sparsa.torch
+from sparsa.compiler import pipeline
+from sparsa.compiler.graph.grouping import GroupBy
 from sparsa.torch.dynamo_backend import compile_graph
 
 WIDTH = 16
@@ -32,3 +34,27 @@ def test_a_layer_matches_eager_pytorch(name):
     decisions = sparsa.torch.Report(sparsa.torch.report()[start:])
     assert any(d.action == "fused" and "scatter" in d.reason for d in decisions), decisions
     assert "because of" not in str(decisions) and "PyTorch ran a call" not in str(decisions), decisions
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@pytest.mark.parametrize("changes_edges", [False, True])
+def test_layers_that_each_add_self_loops_share_their_sorts(changes_edges, monkeypatch):
+    def twice(layer, x, edges, more):
+        x = apply(layer, x, edges, more).tanh()
+        if changes_edges:
+            edges[0, :40] = 1
+        return apply(layer, x, edges, more)
+
+    torch.compiler.reset()
+    sorts, sort_edges = [], pipeline.sort_edges
+
+    def counting(graph, transposes):
+        copies = sort_edges(graph, transposes)
+        sorts.append(sum(isinstance(node, GroupBy) for node in graph.nodes))
+        return copies
+
+    monkeypatch.setattr(pipeline, "sort_edges", counting)
+    make, apply = LAYERS["GATConv"]
+    layer, compiled = make(WIDTH).double().eval(), torch.compile(twice, backend=compile_graph, dynamic=True)
+    torch.testing.assert_close(outcome(compiled, layer, 61, 300), outcome(twice, layer, 61, 300))
+    assert changes_edges or max(sorts) == 2, sorts  # by target and by source

@@ -36,7 +36,8 @@ _ALIGNMENT = 64
 _HUGE_PAGE = 1 << 21
 _SLOTS = 64
 
-_LOCK, _LIMIT, _BUDGET, _KEPT_BYTES, _KEPT_COUNT, _KEPT = range(6)  # kept buffers, oldest first
+# Kept buffers come oldest first. The loose one is in use for a request much smaller than itself.
+_LOCK, _LIMIT, _BUDGET, _LOOSE, _KEPT_BYTES, _KEPT_COUNT, _KEPT = range(7)
 STATE_BYTES = 8 * (_KEPT + _SLOTS)
 _BASE, _CAPACITY = -2, -1  # the words before a buffer
 
@@ -69,6 +70,20 @@ def _take(builder: Builder, slot: Expression) -> Expression:
     return buffer
 
 
+def _make_room(builder: Builder, size: Expression) -> None:
+    """Frees smaller buffers, oldest first, so that idle ones do not add to the peak.
+
+    Larger ones stay, or two sizes could push each other out for ever.
+    """
+    slot, freed = builder.variable(0, "slot"), builder.variable(0, "freed")
+    with builder.repeat((slot < _state[_KEPT_COUNT]) & (freed < size)):
+        capacity = builder.let(_header(_state[_KEPT + slot])[_CAPACITY], "capacity")
+        with builder.when(capacity < size):
+            _free(builder, _take(builder, slot))
+        builder.assign(freed, freed + select(capacity < size, capacity, 0))
+        builder.assign(slot, select(capacity < size, slot, slot + 1))
+
+
 def define_allocator(builder: Builder) -> None:
     _define_allocate(builder)
     _define_release(builder)
@@ -76,7 +91,7 @@ def define_allocator(builder: Builder) -> None:
     with builder.function(RELEASE_CAPSULE, [capsule], exported=True):
         builder.evaluate(call(RELEASE, VOID, call("PyCapsule_GetPointer", ADDRESS, capsule, NULL)))
     with builder.function(RESET, [limit, budget], exported=True):
-        for word, value in (_LOCK, 0), (_KEPT_BYTES, 0), (_KEPT_COUNT, 0):
+        for word, value in (_LOCK, 0), (_LOOSE, 0), (_KEPT_BYTES, 0), (_KEPT_COUNT, 0):
             builder.store(_state, word, value)
         builder.store(_state, _LIMIT, limit)
         builder.store(_state, _BUDGET, budget)
@@ -90,15 +105,18 @@ def _define_allocate(builder: Builder) -> None:
         size = builder.let(maximum(cast(requested, INDEX), 1))
         with builder.when(size >= heuristics.SMALLEST_POOLED):
             _lock(builder)
-            # Failing a close fit, a huge buffer takes a looser one, which does not add to the peak of memory.
-            tries = select(size >= 2 * _HUGE_PAGE, 2, 1)
+            # Failing a close fit, a huge buffer takes a looser one. Only one does at a time, which bounds the waste.
+            tries = builder.let(select((size >= 2 * _HUGE_PAGE) & equal(_state[_LOOSE], 0), 2, 1), "tries")
             with builder.loop(0, tries) as slack, builder.loop(0, _state[_KEPT_COUNT]) as age:
                 slot = builder.let(_state[_KEPT_COUNT] - 1 - age)  # the newest is likeliest to be in a cache
                 capacity = builder.let(_header(_state[_KEPT + slot])[_CAPACITY])
                 with builder.when((size <= capacity) & (capacity <= size + (size >> 1) + slack * size)):
                     reused = _take(builder, slot)
+                    builder.store(_state, _LOOSE, select(slack > 0, reused, _state[_LOOSE]))
                     _unlock(builder)
                     builder.finish(cast(reused, ADDRESS))
+            with builder.when(size >= 2 * _HUGE_PAGE):
+                _make_room(builder, size)
             _unlock(builder)
         huge = builder.let(size >= 2 * _HUGE_PAGE)
         alignment = builder.let(select(huge, _HUGE_PAGE, _ALIGNMENT))
@@ -124,6 +142,7 @@ def _define_release(builder: Builder) -> None:
                 _free(builder, buffer)
                 builder.finish()
             _lock(builder)
+            builder.store(_state, _LOOSE, select(equal(cast(buffer, INDEX), _state[_LOOSE]), 0, _state[_LOOSE]))
             with builder.repeat(
                 equal(_state[_KEPT_COUNT], _SLOTS) | (_state[_KEPT_BYTES] + capacity > _state[_BUDGET])
             ):

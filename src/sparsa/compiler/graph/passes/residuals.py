@@ -6,7 +6,7 @@ exponentials, and what is read often. Those of the forward pass that the backwar
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from sparsa.compiler.graph.callbacks import HostCallback
@@ -16,7 +16,7 @@ from sparsa.compiler.graph.passes.batch_loops import leading_batch
 from sparsa.compiler.graph.passes.prelude import REPEATED, prelude_nodes
 from sparsa.compiler.graph.passes.tiling import tiled_tensor
 from sparsa.compiler.graph.places import Coordinates
-from sparsa.compiler.graph.views import copy, viewed
+from sparsa.compiler.graph.views import View, copy, viewed
 from sparsa.compiler.notation.expressions import Operand, accesses, outer_reductions
 from sparsa.storage.pattern import Pattern
 
@@ -53,7 +53,7 @@ def split_passes(
     if tiled := tiled_tensor(graph, patterns):  # values in tiles never leave a program
         kept -= {result for result in kept if result.structure is tiled[0].structure}
     back = needed_by(graph.nodes, [*gradients, *graph.measured, *(o for n in later for o in n.operands)], kept)
-    back = [node for node in graph.nodes if node in later or node in back]
+    back = _recomputing_late([node for node in graph.nodes if node in later or node in back], later)
     read, made = Graph(nodes=back, outputs=gradients).reads(), {result for node in back for result in node.results}
     residuals = [operand for operand in read if operand in kept and operand not in made]
     inputs = [(place, operand) for place, operand in graph.inputs if operand in read or operand.structure]
@@ -75,6 +75,19 @@ def split_passes(
     forward.outputs, forward.internal = [*own, *residuals], residuals
     places = [at for place, operand in inputs for at in range(place, place + (2 if operand.structure else 1))]
     return Passes(forward, backward, places, sizes)
+
+
+def _recomputing_late(nodes: Sequence[Node], later: Container[Node]) -> list[Node]:
+    """The forward pass's kernels run again just before their first reader, so one layer is held at a time."""
+    ordered: list[Node] = []
+    waiting: list[Node] = []
+    for node in nodes:
+        if isinstance(node, Compute | View) and node not in later and not node.results[0].structure:
+            waiting.append(node)
+            continue
+        needed = needed_by(waiting, node.operands)
+        ordered, waiting = [*ordered, *needed, node], [other for other in waiting if other not in needed]
+    return ordered + waiting
 
 
 def _is_worth_keeping(node: Node) -> bool:
