@@ -23,15 +23,14 @@ TOKENS = 128
 
 
 class Encoder(torch.nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, pruned: float) -> None:
         super().__init__()
         self.model = AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
         for layer in self.modules():
-            if isinstance(layer, torch.nn.Linear):
+            if pruned and isinstance(layer, torch.nn.Linear):
                 sizes = layer.weight.detach().abs()
-                prune.custom_from_mask(
-                    layer, "weight", sizes > sizes.flatten().kthvalue(sizes.numel() * 9 // 10).values
-                )
+                least = sizes.flatten().kthvalue(int(sizes.numel() * pruned)).values
+                prune.custom_from_mask(layer, "weight", sizes > least)
                 prune.remove(layer, "weight")
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
@@ -52,14 +51,15 @@ def onnx_forms(model: Encoder, ids: torch.Tensor, folder: Path) -> dict[str, Cal
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pruned", type=float, default=0.9, help="the share of weights that become zero")
     parser.add_argument("--seconds", type=float, default=12, help="for each tuning; 0 uses the earlier ones")
-    parser.add_argument("--folder", type=Path, help="keeps the ONNX models between runs")
+    parser.add_argument("--folder", type=Path, help="keeps the ONNX models between runs that prune alike")
     parser.add_argument("--report", action="store_true", help="prints what was done to each layer")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.manual_seed(0)
-    model, ids = Encoder().eval(), torch.randint(1000, 30000, (1, TOKENS))
+    model, ids = Encoder(options.pruned).eval(), torch.randint(1000, 30000, (1, TOKENS))
     with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
         forms = {"PyTorch": lambda: model(ids)}
         for name, quantize in ("sparsa float32", None), ("sparsa int8", "int8"):
