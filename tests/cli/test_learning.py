@@ -165,6 +165,9 @@ def test_a_run_that_overlaps_parsing_keeps_no_rows_and_resumes(clicks, run, out,
     monkeypatch.setattr(Model, "learn", interrupted)
     assert run("train", *options, "--epochs", 1).status == 143
     assert read_description("model.sparsa").position.is_streaming
+    lines = Path("clicks.csv").read_text().splitlines(keepends=True)
+    Path("changed.csv").write_text("".join([*lines[:550], lines[551], lines[550], *lines[552:]]))
+    assert run("train", "changed.csv", "--resume").status and len(steps) == 20
     assert "\ntrain:" not in out("train", "clicks.csv", "--resume")
     out("train", "clicks.csv", "--resume", "--epochs", 3)
     assert sum(steps) == 3 * 1800

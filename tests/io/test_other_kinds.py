@@ -275,3 +275,20 @@ def test_repeated_edges_of_narrow_integers_do_not_wrap(tmp_path, dtype):
     for format in "csr", "ell", "bsr(2,2)", "dense":
         assert (tensor := read(path, format)).dtype == dtype
         assert tensor.to_numpy().tolist() == [[0, greatest], [1, 0]]
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "bsr"])
+def test_repeats_in_an_archive_of_integers_are_summed_or_refused(format, tmp_path):
+    def saved(value):
+        values = np.full((2, 2, 2) if format == "bsr" else 2, value, np.int8)
+        shape = (4, 4) if format == "bsr" else (2, 2)
+        matrix = getattr(scipy.sparse, f"{format}_array")((values, [1, 1], [0, 2, 2]), shape=shape)
+        scipy.sparse.save_npz(tmp_path / "a.npz", matrix)
+        return matrix
+
+    matrix, found = saved(60), read(tmp_path / "a.npz")
+    assert np.array_equal(found.to_numpy(), matrix.toarray()) and found.nnz == asarray(matrix).nnz
+    assert found.to_scipy().format == format
+    saved(100)
+    with pytest.raises(ValueError, match="int8"):
+        read(tmp_path / "a.npz")

@@ -237,9 +237,14 @@ def _matrix(archive: _Archive, prefix: str) -> tuple[Any, str | None]:
     import scipy.sparse
 
     try:
-        return getattr(scipy.sparse, f"{format}_array")(arrays, shape=shape), None
+        matrix = getattr(scipy.sparse, f"{format}_array")(arrays, shape=shape)
     except (ValueError, OverflowError) as error:
         raise archive.error(f"this is not a valid {format} array: {error}") from None
+    if format == "dia" or matrix.dtype.kind not in "iu" or matrix.has_canonical_format:
+        return matrix, None
+    listed = matrix.tocoo()  # as entries, the sums of its repeats are checked for overflow
+    format = "bsr({},{})".format(*matrix.blocksize) if format == "bsr" else format if rank == 2 else "csf"
+    return Entries(listed.coords, listed.data, shape), format
 
 
 def parse(name: str, data: bytes, request: Request) -> tuple[Any, str | None]:

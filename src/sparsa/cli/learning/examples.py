@@ -39,6 +39,7 @@ class Examples:
 
     def __init__(self, memory: float, folder: str) -> None:
         self.rows = self.entries = self.columns = self.checksum = 0
+        self.marks: list[tuple[int, int]] = []  # the rows and the checksum after each chunk
         self.keeps = True  # if not, further chunks are only counted
         self._budget, self._folder, self._bytes = memory * 2**20, folder, 0
         self._chunks: list[Rows | tuple[int, int, int, np.dtype[Any], bool]] = []
@@ -57,6 +58,7 @@ class Examples:
         for array in arrays:
             self.checksum = zlib.crc32(array.data, self.checksum)
         self.rows, self.entries = self.rows + len(chunk), self.entries + len(ids)
+        self.marks.append((self.rows, self.checksum))
         self.columns = max(self.columns, greatest + 1)
         self._bytes += sum(array.nbytes for array in arrays)
         chunk = replace(chunk, ids=ids)

@@ -1,6 +1,7 @@
 """A model file is an optimizer's checkpoint, whose metadata describes the model and how far its run has come."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -28,7 +29,8 @@ class Position:
     epoch: int = 0  # that are done
     batch: int = 0  # that are done, in the next epoch
     loss: float = 0.0  # summed over those
-    is_streaming: bool = False  # whether the first epoch is under way, so that only the lead has a checksum
+    is_streaming: bool = False  # whether the first epoch is under way, so that `checksum` is only the lead's
+    parsed: Sequence[int] = ()  # meanwhile, a number of rows that covers those that are done, and their checksum
 
     @property
     def is_finished(self) -> bool:

@@ -1,5 +1,6 @@
 """A training run: from files to a model, and through its epochs."""
 
+import bisect
 import contextlib
 import itertools
 import math
@@ -173,13 +174,30 @@ def rest_of_epoch(model: Model, feed: Feed, position: Position) -> Generator[int
         else:
             batches = examples.shuffled(model.scaling.apply, size, seeds, position.batch)
         for batch in batches:
+            _require_same_rows(position, examples)
             position.loss += model.learn(batch)
             position.batch += 1
+            if position.is_streaming:
+                position.parsed = _mark_at(examples, min(position.batch * size, examples.rows))
             if not math.isfinite(position.loss):
                 where = f"step {position.batch} of epoch {position.epoch + 1}"
                 raise SparsaValueError(f"training diverged: the loss is {position.loss} at {where}; lower --lr")
             yield min(position.batch * size, examples.rows)
-    position.is_streaming, position.checksum, model.rows = False, examples.checksum, examples.rows
+    _require_same_rows(position, examples)
+    position.is_streaming, position.parsed = False, ()
+    position.checksum, model.rows = examples.checksum, examples.rows
+
+
+def _mark_at(examples: Examples, rows: int) -> tuple[int, ...]:
+    """The first that covers so many rows, if that many have been parsed."""
+    place = bisect.bisect_left(examples.marks, (rows,))
+    return examples.marks[place] if place < len(examples.marks) else ()
+
+
+def _require_same_rows(position: Position, examples: Examples) -> None:
+    """A first epoch that is resumed has only now parsed again the rows that it had learned from."""
+    if position.parsed and tuple(position.parsed) != _mark_at(examples, position.parsed[0]):
+        raise SparsaValueError("the model was trained on other data; --resume needs the same files in order")
 
 
 def close_epoch(position: Position, rows: int) -> float:
