@@ -18,6 +18,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 import sparsa as sa
+from sparsa.array.dynamo import FUNCTIONS
 from sparsa.array.tensor import Tensor
 from sparsa.array.torch_values import TorchValues
 from sparsa.compiler.formats.format import is_dense
@@ -25,7 +26,6 @@ from sparsa.dispatch.programs import Programs
 from sparsa.errors import SparsaTypeError
 from sparsa.torch import library
 from sparsa.torch.recorded_operations import Operation
-from sparsa.torch_hooks import FUNCTIONS
 from sparsa.tracing.number_tracers import SizeTracer
 from sparsa.tracing.traced_entries import with_stored_values
 from sparsa.tracing.tracer import TensorTracer, Tracer

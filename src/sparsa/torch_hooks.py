@@ -3,16 +3,15 @@
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from sparsa.array.base import ArrayBase
-from sparsa.array.dynamo import add_skip_rule, call_untraced
+from sparsa.array.dynamo import FUNCTIONS, add_skip_rule, call_untraced
 from sparsa.array.tensor import Tensor
 from sparsa.dispatch import dispatcher
 from sparsa.transforms.jit import Jitted
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
 _OTHERS = ("shape", "ndim", "size", "dtype", "format", "nnz", "values", "pattern", "coords", "to_numpy", "asarray")
 _GIVING_FUNCTIONS = ("jit", "grad", "value_and_grad", "vjp", "vmap")
 _IN_PLACE = re.compile(r"__setitem__|copy_|__i(?!nvert|ter)\w+__")

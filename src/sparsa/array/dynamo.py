@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+FUNCTIONS: dict[str, Callable[..., Any]] = {}  # those that have a stand-in for Dynamo, by its name
 _is_hidden = False
 
 
