@@ -197,7 +197,7 @@ def test_a_file_has_no_name_until_it_is_whole(tmp_path, monkeypatch, can_link):
 
     if not can_link:
         monkeypatch.setattr(os, "link", refuse)
-    elif (descriptor := streams._open_nameless(str(tmp_path / "trial"), 0o600)) is None:
+    elif (descriptor := streams.open_nameless(str(tmp_path / "trial"), 0o600)) is None:
         pytest.skip("this system has no nameless files")
     else:
         os.close(descriptor)

@@ -1,12 +1,8 @@
 """`sparsa bench`: checks and times products beside SciPy and NumPy."""
 
-import contextlib
-import platform
-import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +16,8 @@ from sparsa.cli.inputs import Reading
 from sparsa.cli.terminal import describe_shape, open_console, print_facts
 from sparsa.compiler.formats.format import is_dense
 from sparsa.errors import SparsaError, SparsaValueError
+from sparsa.system.object_formats import architecture_of
+from sparsa.system.processors import model_name
 
 _ROUNDS = 7
 _LINE = "{:<19} {:>9} {:>15} {:>9}  {:<11} {}"
@@ -49,10 +47,8 @@ def _load(file: str, reading: Reading) -> tuple[Any, str]:
 
 
 def _describe_processor() -> str:
-    target, name = host_target(), platform.machine()
-    with contextlib.suppress(OSError):
-        if match := re.search(r"model name\s*:(.+)", Path("/proc/cpuinfo").read_text()):
-            name = " ".join(match[1].split())
+    target = host_target()
+    name = model_name() or architecture_of(target.triple)
     return f"{name} ({target.cpu}, {8 * target.vector_bytes}-bit vectors)"
 
 

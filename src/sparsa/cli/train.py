@@ -42,6 +42,7 @@ from sparsa.io.file_errors import file_error
 from sparsa.io.file_shards import shard_names
 from sparsa.io.kinds import file_name
 from sparsa.io.streams import stored_size
+from sparsa.system.file_system import names_folder
 
 _TEST_SHARE_OF_MEMORY = 1 / 8  # test rows are read in order, which a file does as well
 
@@ -111,7 +112,7 @@ def _writable_folder(output: str) -> str:
     folder = os.path.dirname(os.path.realpath(output))
     if output == os.devnull:
         return tempfile.gettempdir()
-    if output.endswith(os.sep):
+    if names_folder(output):
         raise bad_option("--output", f"{output} names a folder, and a model is one file")
     if os.path.exists(output) and stored_size(output) is None:
         raise bad_option("--output", f"{output} is a pipe or a device, and a model is written many times")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,13 +36,13 @@ from sparsa.compiler.notation.expressions import DType
 from sparsa.exporting.c_header import CODES, DTYPES, MOST_DIMENSIONS
 from sparsa.exporting.schema import LARGEST_SIZE
 from sparsa.exporting.signature import Input
+from sparsa.system.system_calls import SystemCalls
 
 _DTYPE, _RANK, _DATA, _SHAPE = range(4)  # the words of a sparsa_array
 _ARRAY_WORDS = _SHAPE + MOST_DIMENSIONS
 _OUTPUTS, _IS_SHORT = convention.HOST_WORDS, convention.HOST_WORDS + 1  # the host's own words
 _ONCE = "sparsa_once"
 _VARIABLE = b"SPARSA_NUM_THREADS".ljust(24, b"\0")
-_MASK_WORDS = 16  # of a cpu_set_t
 _CAUSES = {
     failures.OUT_OF_MEMORY: "OUT_OF_MEMORY",
     failures.PATTERN_TOO_LARGE: "OUT_OF_MEMORY",
@@ -74,32 +73,24 @@ def _leave_if(builder: Builder, condition: Expression, error: str) -> None:
         builder.finish(typed(CODES[error], INT32))
 
 
-def _define_start(builder: Builder) -> None:
+def _define_start(builder: Builder, system: SystemCalls) -> None:
     """There is a thread for each core that the process may use, unless `SPARSA_NUM_THREADS` says otherwise."""
-
-    def setting(name: str) -> Expression:
-        return call("sysconf", INDEX, typed(os.sysconf_names[name], INT32))
-
     with builder.function("sparsa_start", []):
-        cores, mask = builder.variable(0, "cores"), builder.local(INDEX, _MASK_WORDS, "mask")
-        with builder.when(equal(call("sched_getaffinity", INT32, typed(0, INT32), 8 * _MASK_WORDS, mask), 0)):
-            with builder.loop(0, 64 * _MASK_WORDS) as core:
-                builder.assign(cores, cores + (mask[core >> 6] >> (core & 63) & 1))
-        with builder.when(equal(cores, 0)):
-            builder.assign(cores, maximum(setting("SC_NPROCESSORS_ONLN"), 1))
+        cores = builder.let(maximum(builder.let(system.usable_cores(builder)), 1), "cores")
         count, name = builder.variable(cores, "threads"), builder.local(INDEX, len(_VARIABLE) // 8, "name")
         _store(builder, name, 0, *np.frombuffer(_VARIABLE, np.int64).tolist())
         text = builder.let(call("getenv", ADDRESS, name), "text")
         with builder.when(not_equal(text, NULL)):
-            asked = builder.let(call("strtol", INDEX, text, NULL, typed(10, INT32)), "asked")
+            asked = builder.let(call("strtoll", INDEX, text, NULL, typed(10, INT32)), "asked")
             builder.assign(count, select(asked > 0, asked, count))
         spin = select(count <= cores, heuristics.SPIN_NANOSECONDS, 0)
         builder.evaluate(call(threads.RESET, VOID, minimum(count, MAXIMUM_THREADS), heuristics.GRAIN, spin))
-        memory = builder.let(setting("SC_PAGE_SIZE") * setting("SC_PHYS_PAGES"), "memory")
+        memory = builder.let(system.physical_bytes(builder), "memory")
         builder.evaluate(call(allocator.RESET, VOID, memory, minimum(heuristics.MOST_POOLED_BYTES, memory >> 3)))
-    with builder.function("sparsa_first_start", []):  # a forked child has neither the workers nor their locks
+    with builder.function("sparsa_first_start", [], INT32):  # a forked child has neither the workers nor their locks
         builder.evaluate(call("sparsa_start", VOID))
-        builder.evaluate(call("pthread_atfork", INT32, NULL, NULL, Global(ADDRESS, "sparsa_start")))
+        system.in_forked_children(builder, Global(ADDRESS, "sparsa_start"))
+        builder.finish(typed(1, INT32))
 
 
 def _define_host(builder: Builder, dtypes: Sequence[DType]) -> None:
@@ -160,7 +151,9 @@ def _read_input(builder: Builder, own: Input, given: Expression) -> list[Value]:
     return [convention.array_type(own.dtype), len(own.shape), data, offset(given, _SHAPE), 0]
 
 
-def _define_run(builder: Builder, name: str, inputs: Sequence[Input], outputs: int, counts: Sequence[int]) -> None:
+def _define_run(
+    builder: Builder, system: SystemCalls, name: str, inputs: Sequence[Input], outputs: int, counts: Sequence[int]
+) -> None:
     given, made = Symbol(INDEX.pointer, "inputs"), Symbol(INDEX.pointer, "outputs")
     given_count, made_count = Symbol(INDEX, "input_count"), Symbol(INDEX, "output_count")
     with builder.function(name, [given, given_count, made, made_count], INT32, exported=True, glue=True):
@@ -172,7 +165,7 @@ def _define_run(builder: Builder, name: str, inputs: Sequence[Input], outputs: i
         for number, own in enumerate(inputs):
             words = _read_input(builder, own, builder.let(offset(given, number * _ARRAY_WORDS), "input"))
             _store(builder, arguments, number * VALUE_WORDS, *words, 0)
-        builder.evaluate(call("pthread_once", INT32, Global(ADDRESS, _ONCE), Global(ADDRESS, "sparsa_first_start")))
+        builder.evaluate(system.once(Global(ADDRESS, _ONCE), Global(ADDRESS, "sparsa_first_start")))
         host, idle = builder.local(INDEX, _IS_SHORT + 1, "host"), Global(ADDRESS, "sparsa_idle")
         _store(builder, host, convention.GIVE, Global(ADDRESS, "sparsa_give"), 0, idle, idle)
         _store(builder, host, _OUTPUTS, made, 0)
@@ -193,13 +186,15 @@ def _define_run(builder: Builder, name: str, inputs: Sequence[Input], outputs: i
         builder.finish(typed(CODES["WRONG_SIZE"], INT32))
 
 
-def build_entry(name: str, inputs: Sequence[Input], outputs: Sequence[DType], counts: Sequence[int]) -> Module:
+def build_entry(
+    system: SystemCalls, name: str, inputs: Sequence[Input], outputs: Sequence[DType], counts: Sequence[int]
+) -> Module:
     """`counts` are how many further arguments each plan has. The module holds the thread pool and the allocator too."""
     builder, output = Builder(), Symbol(INDEX.pointer, "output")
-    threads.define_pool(builder)
-    allocator.define_allocator(builder)
+    threads.define_pool(builder, system)
+    allocator.define_allocator(builder, system)
     del builder.functions[allocator.RELEASE_CAPSULE]
-    _define_start(builder)
+    _define_start(builder, system)
     _define_host(builder, outputs)
     run, free = public_names(name)
     with builder.function("sparsa_free", [output]), builder.when(~failures.is_null(output)):
@@ -207,5 +202,5 @@ def build_entry(name: str, inputs: Sequence[Input], outputs: Sequence[DType], co
         builder.store(output, _DATA, 0)
     with builder.function(free, [output], exported=True):
         builder.evaluate(call("sparsa_free", VOID, output))
-    _define_run(builder, run, inputs, len(outputs), counts)
+    _define_run(builder, system, run, inputs, len(outputs), counts)
     return builder.module([(threads.STATE, threads.STATE_BYTES), (allocator.STATE, allocator.STATE_BYTES), (_ONCE, 8)])

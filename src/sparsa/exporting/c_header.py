@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sparsa.backends.llvm.target import Target
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.exporting.signature import Input
+from sparsa.system.object_formats import link_options
 
 MOST_DIMENSIONS = 32
 DTYPES = (
@@ -26,7 +28,7 @@ ERRORS = {
 CODES = {name: code for code, name in enumerate(ERRORS)}
 
 
-def header_text(name: str, inputs: Sequence[Input], outputs: Sequence[Operand], cpu: str) -> str:
+def header_text(name: str, inputs: Sequence[Input], outputs: Sequence[Operand], target: Target) -> str:
     def shape(operand: Operand) -> str:
         return ", ".join("?" if size.constant is None else str(size.constant) for size in operand.shape)
 
@@ -38,7 +40,7 @@ def header_text(name: str, inputs: Sequence[Input], outputs: Sequence[Operand], 
     listed += [f" *   outputs[{number}] {own.dtype}[{shape(own)}]" for number, own in enumerate(outputs)]
     signature = "\n".join(listed)
     return f"""\
-/* Written by `sparsa export`, for the processor {cpu}. Link with {name}.o -lm -pthread. */
+/* Written by `sparsa export`, for the processor {target.cpu}. Link with {name}.o{link_options(target.triple)}. */
 #ifndef SPARSA_EXPORTED_{name}_H
 #define SPARSA_EXPORTED_{name}_H
 

@@ -28,6 +28,8 @@ from sparsa.io.file_errors import file_error
 from sparsa.io.streams import open_atomic
 from sparsa.storage import handle
 from sparsa.storage.pattern import Pattern, Stored
+from sparsa.system.object_formats import linkable_triple
+from sparsa.system.system_calls import system_calls
 
 _ESCAPES = np.frombuffer(b"".join(b"\\%02X" % byte for byte in range(256)), "S3")
 
@@ -92,7 +94,8 @@ def _object_code(name: str, plans: Sequence[Plan], inputs: Sequence[Any], target
         module, new = plan.program.module, c_entry.plan_name(number)
         functions = tuple(replace(own, name=new) if own.name == PROGRAM else own for own in module.functions)
         texts.append(emitted(replace(module, functions=functions), target))
-    entry = c_entry.build_entry(name, inputs, [output.dtype for output in plans[0].program.graph.outputs], counts)
+    dtypes = [output.dtype for output in plans[0].program.graph.outputs]
+    entry = c_entry.build_entry(system_calls(target.triple), name, inputs, dtypes, counts)
     texts += emitted(entry, target), constants.text()
     with using_llvm():
         context = llvm.create_context()
@@ -133,8 +136,8 @@ def write_c_library(file: str, folder: str, name: str | None = None, target: str
         plans = make_plans(stored, example, processor)
     except NeedsPythonError as cause:
         raise SparsaTypeError(f"the program in {file} cannot run without Python: {cause}") from None
-    code = _object_code(name, plans, stored.inputs, processor)
-    header = header_text(name, stored.inputs, plans[-1].program.graph.outputs, processor.cpu)
+    code = _object_code(name, plans, stored.inputs, replace(processor, triple=linkable_triple(processor.triple)))
+    header = header_text(name, stored.inputs, plans[-1].program.graph.outputs, processor)
     try:
         os.makedirs(folder, exist_ok=True)
     except OSError as error:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-import mmap
 import os
-import stat
 import struct
 from typing import Any
 
@@ -16,8 +14,9 @@ from sparsa.compiler.formats.levels import Array
 from sparsa.errors import SparsaValueError
 from sparsa.exporting.schema import VERSION, count, dtype_named, require
 from sparsa.io.file_errors import file_error
-from sparsa.io.streams import open_atomic
+from sparsa.io.streams import open_atomic, stored_size
 from sparsa.storage.values import aligned_empty
+from sparsa.system.virtual_memory import map_contents
 
 _MAGIC = b"\x89SPARSA\n"
 _FIELDS = struct.Struct("<8sQQQ")  # the magic, the version, and the lengths of the description and of the file
@@ -74,12 +73,11 @@ def write_container(name: str, description: Any, arrays: ArrayWriter) -> None:
 
 
 def _mapped(name: str) -> memoryview:
+    if stored_size(name) is None:
+        raise SparsaValueError(f"{name} is not a regular file, so it cannot be mapped")
     try:
-        status = os.stat(name)
-        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
-            raise SparsaValueError(f"{name} is not a regular file, so it cannot be mapped")
         with open(name, "rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b"")
+            return map_contents(file, os.fstat(file.fileno()).st_size)
     except OSError as error:
         raise file_error("read", name, error) from None
 

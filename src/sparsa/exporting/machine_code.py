@@ -19,6 +19,7 @@ from sparsa.backends.llvm.target import Target
 from sparsa.exporting.constants import read_constants, write_constants
 from sparsa.exporting.container import ArrayReader, ArrayWriter
 from sparsa.exporting.plans import Plan
+from sparsa.system.object_formats import architecture_of, system_of
 
 # The levels of x86-64, which many processors share, with the features that each adds.
 _LEVELS = {
@@ -34,7 +35,7 @@ def _enabled(target: Target) -> set[str]:
 
 def _needs(target: Target) -> dict[str, Any]:
     """What a processor must be and have, to run code for this target."""
-    needs = {"architecture": target.triple.split("-")[0], "system": target.triple.split("-")[2], "cpu": target.cpu}
+    needs = {"architecture": architecture_of(target.triple), "system": system_of(target.triple), "cpu": target.cpu}
     if target.cpu in _LEVELS and not target.features:
         levels = (features for level, features in _LEVELS.items() if level <= target.cpu)
         return needs | {"cpu": None, "features": " ".join(levels).split()}
@@ -57,7 +58,7 @@ def write_code(target: Target, plans: Sequence[Plan], libraries: dict[str, bytes
         return arrays.add(np.frombuffer(code, np.uint8))
 
     support.ensure_support()  # whose symbols a plan needs in order to be loaded
-    libraries = libraries | {support.KEY: compiled(support.KEY, support.build_support)}
+    libraries = libraries | {support.KEY: compiled(support.KEY, lambda: support.build_support(target))}
     return {
         "release": release_digest().hex(),
         "needs": _needs(target),

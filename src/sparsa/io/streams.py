@@ -13,6 +13,7 @@ from typing import IO, Any, cast
 from sparsa.errors import SparsaValueError
 from sparsa.io.file_errors import FileError, file_error
 from sparsa.io.memory import require_room
+from sparsa.system.file_system import copy_access, give_name, names_folder, open_nameless, replace_file
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bzip2", ".xz": "xz"}
 _MAGIC = {"gzip": rb"\x1f\x8b", "bzip2": rb"BZh[1-9]", "xz": rb"\xfd7zXZ\x00"}
@@ -117,44 +118,26 @@ def read_whole(name: str, stream: IO[bytes]) -> bytes:
     return output.getvalue()
 
 
-def _give_name(descriptor: int, name: str) -> None:
-    # Only with a folder's descriptor does Python ask the system to follow this link. The path makes no use of it.
-    os.link(f"/proc/self/fd/{descriptor}", name, src_dir_fd=descriptor)
-
-
-def _open_nameless(later_name: str, mode: int) -> int | None:
-    """A file that vanishes if the process is killed before naming it. None unless a trial shows that naming works."""
-    if (flag := getattr(os, "O_TMPFILE", None)) is None:
-        return None
-    folder = os.path.dirname(later_name)
-    try:
-        with open(os.open(folder, flag | os.O_WRONLY, mode), "wb") as trial:
-            _give_name(trial.fileno(), later_name)
-        os.unlink(later_name)
-        return os.open(folder, flag | os.O_WRONLY, mode)
-    except OSError:
-        return None
-
-
 @contextlib.contextmanager
 def _replacing(name: str) -> Iterator[IO[bytes]]:
     try:
         old = os.stat(name)
     except FileNotFoundError:
         old = None
+    # `realpath` would drop a last slash, and make a file in the folder's place.
+    if names_folder(name) or (old is not None and stat.S_ISDIR(old.st_mode)):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
     if old is not None and not stat.S_ISREG(old.st_mode):
         # A pipe or device has no old contents to keep, and renaming would put a plain file in its place.
         with open(name, "wb") as file:
             yield file
         return
-    if name.endswith(os.sep):  # `realpath` would drop the slash, and make a file in the folder's place
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
     if old is not None and not os.access(name, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     target = os.path.realpath(name)
     temporary = os.path.join(os.path.dirname(target), f".sparsa-{os.urandom(8).hex()}.tmp")
     mode = 0o666 if old is None else 0o600
-    nameless = _open_nameless(temporary, mode)
+    nameless = open_nameless(temporary, mode)
     descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode) if nameless is None else nameless
     try:
         with open(descriptor, "wb") as file:
@@ -162,14 +145,10 @@ def _replacing(name: str) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(descriptor)
             if nameless is not None:
-                _give_name(descriptor, temporary)
+                give_name(descriptor, temporary)
             if old is not None:
-                # Only root may give a file away, and some file systems have neither owners nor modes.
-                with contextlib.suppress(OSError):
-                    os.fchown(descriptor, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
-                with contextlib.suppress(OSError):
-                    os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-        os.replace(temporary, target)
+                copy_access(descriptor, old)
+        replace_file(temporary, target)
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(temporary)

@@ -7,7 +7,6 @@ NumPy's C tokenizer reads the text a block at a time. It rejects what SciPy's re
 import contextlib
 import io
 import itertools
-import os
 import re
 import threading
 import unicodedata
@@ -22,6 +21,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from sparsa.errors import SparsaValueError
 from sparsa.io.text import COMMENT_MARK, Line, Text, counted, quoted, uncommented
+from sparsa.system.forks import hold_across_forks
 
 # A "number" column is int64 if all of it is written as integers, and otherwise float64.
 Kind = Literal["integer", "unsigned", "real", "number", "ignored"]
@@ -37,9 +37,7 @@ _FORTRAN_EXPONENTS = bytes.maketrans(b"dD", b"ee")
 _NUMBER = re.compile(r"[+-]?(?:(?:\d++\.?\d*+|\.\d++)(?:[ed][+-]?\d++)?|inf|infinity|nan)", re.IGNORECASE | re.ASCII)
 _NUMPY_TRUNCATES = np.lib.NumpyVersion(np.__version__) < "2.3.0"
 _FILTERS_LOCK = threading.RLock()  # the filters of warnings are shared by all threads
-os.register_at_fork(
-    before=_FILTERS_LOCK.acquire, after_in_parent=_FILTERS_LOCK.release, after_in_child=_FILTERS_LOCK.release
-)
+hold_across_forks(_FILTERS_LOCK)
 
 
 class Column(NamedTuple):

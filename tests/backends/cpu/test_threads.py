@@ -6,6 +6,7 @@ from processes import run
 from samples import array, assert_matches, sparse
 
 from sparsa.backends.cpu.runtime import settings
+from sparsa.system import control_groups
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="counts threads as Linux does")
 
@@ -102,8 +103,8 @@ def test_a_cpu_quota_limits_the_threads(membership, files, expected, tmp_path, m
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(settings, "_CONTROL_GROUPS", tmp_path)
-    monkeypatch.setattr(settings, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(control_groups, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(control_groups, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     monkeypatch.delenv("SPARSA_NUM_THREADS")
     assert settings.thread_count() == expected

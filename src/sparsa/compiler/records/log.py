@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import fcntl
 import os
 import threading
 import warnings
@@ -14,6 +13,8 @@ from pathlib import Path
 from sparsa.backends.cpu.runtime.settings import cache_folder
 from sparsa.backends.llvm.machine import host_target
 from sparsa.compiler.records.record import Record, UnusableRecordError, processor_name
+from sparsa.system.file_system import lock_file
+from sparsa.system.forks import hold_across_forks
 
 
 @dataclass
@@ -35,7 +36,7 @@ class _Known:
 
 _LOGS: dict[Path, _Known] = collections.defaultdict(_Known)
 _LOCK = threading.RLock()
-os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
+hold_across_forks(_LOCK)
 
 
 def log_path() -> Path:
@@ -53,17 +54,10 @@ def _stamp(path: Path) -> object:
 def _lines(path: Path) -> list[bytes]:
     try:
         with open(path, "rb") as file:
-            _lock(file.fileno(), fcntl.LOCK_SH)
+            lock_file(file, is_exclusive=False)
             return file.read().removeprefix(b"\xef\xbb\xbf").splitlines()
     except OSError:
         return []
-
-
-def _lock(descriptor: int, kind: int) -> None:
-    try:
-        fcntl.flock(descriptor, kind)
-    except OSError:  # some file systems have no locks; appending in one write is nearly as safe
-        return
 
 
 def _parse(line: bytes) -> Record | str:
@@ -103,10 +97,10 @@ def append_records(records: Sequence[Record]) -> None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with open(path, "a+b") as file:
-                _lock(file.fileno(), fcntl.LOCK_EX)
+                lock_file(file, is_exclusive=True)
                 # A writer that was killed may have left half a line, which must not swallow the next.
-                size = os.fstat(file.fileno()).st_size
-                is_cut = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+                is_cut = file.read(1) not in (b"", b"\n")
                 file.write(b"\n" * is_cut + b"".join(line + b"\n" for line in lines))
         except OSError as error:
             _LOGS[path].unsaved += lines

@@ -6,8 +6,6 @@ for reuse, up to a budget, and ask for huge pages.
 
 from __future__ import annotations
 
-import mmap
-
 from sparsa import heuristics
 from sparsa.backends.cpu.runtime.threads import atomic, wait_until_zero
 from sparsa.compiler.loop.builder import Builder
@@ -24,7 +22,8 @@ from sparsa.compiler.loop.loop_expressions import (
     select,
     typed,
 )
-from sparsa.compiler.loop.types import ADDRESS, FLOAT64, INDEX, INT32, VOID
+from sparsa.compiler.loop.types import ADDRESS, FLOAT64, INDEX, VOID
+from sparsa.system.system_calls import SystemCalls
 
 STATE = "sparsa_memory"
 ALLOCATE = "sparsa_allocate"  # (bytes as a float64, which cannot overflow) -> address, or null if refused
@@ -84,8 +83,8 @@ def _make_room(builder: Builder, size: Expression) -> None:
         builder.assign(slot, select(capacity < size, slot, slot + 1))
 
 
-def define_allocator(builder: Builder) -> None:
-    _define_allocate(builder)
+def define_allocator(builder: Builder, system: SystemCalls) -> None:
+    _define_allocate(builder, system)
     _define_release(builder)
     capsule, limit, budget = Symbol(ADDRESS, "capsule"), Symbol(INDEX, "limit"), Symbol(INDEX, "budget")
     with builder.function(RELEASE_CAPSULE, [capsule], exported=True):
@@ -97,7 +96,7 @@ def define_allocator(builder: Builder) -> None:
         builder.store(_state, _BUDGET, budget)
 
 
-def _define_allocate(builder: Builder) -> None:
+def _define_allocate(builder: Builder, system: SystemCalls) -> None:
     requested = Symbol(FLOAT64, "requested")
     with builder.function(ALLOCATE, [requested], ADDRESS, exported=True):
         with builder.when(requested > cast(_state[_LIMIT], FLOAT64)):
@@ -125,9 +124,8 @@ def _define_allocate(builder: Builder) -> None:
         with builder.when(equal(base, 0)):
             builder.finish(NULL)
         buffer = builder.let(cast((base + alignment + 15) & -alignment, ADDRESS))
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            with builder.when(huge):
-                builder.evaluate(call("madvise", INT32, buffer, capacity, typed(mmap.MADV_HUGEPAGE, INT32)))
+        with builder.when(huge):
+            system.ask_for_huge_pages(builder, buffer, capacity)
         builder.store(_header(buffer), _BASE, base)
         builder.store(_header(buffer), _CAPACITY, capacity)
         builder.finish(buffer)

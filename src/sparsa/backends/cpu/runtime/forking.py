@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -14,6 +12,7 @@ from sparsa.backends.cpu.runtime.threads import atomic, wait_until_zero
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import Global, not_equal
 from sparsa.compiler.loop.types import INDEX
+from sparsa.system.forks import at_fork
 
 STATE, STATE_BYTES = "sparsa_forks", 16
 HANDLERS = "sparsa_before_fork", "sparsa_after_fork_in_parent", "sparsa_after_fork_in_child"
@@ -38,6 +37,7 @@ def without_forks(builder: Builder) -> Iterator[None]:
 
 
 def define_handlers(builder: Builder) -> None:
+    """For the C library: between Python's own handlers, a thread could take the GIL and then wait for the fork."""
     before, in_parent, in_child = HANDLERS
     with builder.function(before, [], exported=True):
         builder.evaluate(atomic("add", _state, _FORKING, 1))
@@ -47,13 +47,6 @@ def define_handlers(builder: Builder) -> None:
     with builder.function(in_child, [], exported=True):
         for word in _FORKING, _INSIDE:
             builder.store(_state, word, 0)
-
-
-def register_handlers(*addresses: int) -> None:
-    """With the C library: between Python's own handlers, a thread could take the GIL and then wait for the fork."""
-    library = ctypes.CDLL(None)
-    register = library["__register_atfork" if hasattr(library, "__register_atfork") else "pthread_atfork"]
-    register(*map(ctypes.c_void_p, addresses), None)
 
 
 def lock_held_across_forks() -> threading.RLock:
@@ -80,4 +73,4 @@ def _release_locks() -> None:
 @functools.cache
 def _register_locks() -> None:
     """Late, so that these locks are taken before those of the compiler and the log, as they are in a step."""
-    os.register_at_fork(before=_take_locks, after_in_parent=_release_locks, after_in_child=_release_locks)
+    at_fork(before=_take_locks, after_in_parent=_release_locks, after_in_child=_release_locks)

@@ -1,41 +1,16 @@
 """What the environment and the machine allow: threads, memory and the cache's place."""
 
 import functools
-import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
 
 from sparsa.errors import SparsaMemoryError, SparsaValueError
+from sparsa.system.processors import usable_cores
+from sparsa.system.virtual_memory import physical_bytes
 
 MAXIMUM_THREADS = 256
-_CONTROL_GROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
-
-
-def _control_folders(controller: str) -> Iterator[Path]:
-    """This process's control group and its ancestors, each of which may set a limit. Versions 1 and 2."""
-    for line in _words(_MEMBERSHIP):
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if not controllers or controller in controllers.split(","):
-            relative = Path(group.lstrip("/"))
-            yield from (_CONTROL_GROUPS / controllers / folder for folder in (relative, *relative.parents))
-
-
-def _quotas() -> Iterator[int]:
-    for folder in _control_folders("cpu"):
-        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
-        if len(words) == 2 and words[0].isdigit():
-            yield math.ceil(int(words[0]) / int(words[1]))
 
 
 def requested_threads() -> str:
@@ -52,19 +27,12 @@ def thread_count() -> int:
 
 
 def core_count() -> int:
-    """The cores that affinity and the CPU quota leave to this process."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, MAXIMUM_THREADS, *_quotas()))
+    return min(usable_cores(), MAXIMUM_THREADS)
 
 
 @functools.cache
 def memory_limit() -> int:
-    """The bytes of physical memory, or fewer if a control group says so."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for folder in _control_folders("memory"):
-        words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
-        limits += [int(word) for word in words if word.isdigit()]
-    return min(limits)
+    return physical_bytes()
 
 
 def describe_bytes(count: float) -> str:

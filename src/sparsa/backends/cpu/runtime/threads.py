@@ -10,8 +10,6 @@ Two pools that spin would fight for the cores, so a host's OpenMP team can stand
 
 from __future__ import annotations
 
-import time
-
 from sparsa import heuristics
 from sparsa.backends.cpu.runtime.settings import MAXIMUM_THREADS
 from sparsa.compiler.loop.builder import Builder
@@ -34,9 +32,11 @@ from sparsa.compiler.loop.loop_expressions import (
 )
 from sparsa.compiler.loop.outline import RUN_TASKS
 from sparsa.compiler.loop.types import ADDRESS, INDEX, INT32, VOID
+from sparsa.system.system_calls import SystemCalls
 
 STATE = "sparsa_threads"
 COUNT_TASKS = "sparsa_count_tasks"
+YIELD, CLOCK = "sparsa_yield", "sparsa_nanoseconds"  # so that a program's code is the same on every system
 RESET = "sparsa_reset_threads"  # (threads, grain, the nanoseconds that an idle worker spins)
 JOIN_HOST = (
     "sparsa_join_host"  # (GOMP_parallel, omp_get_thread_num, omp_get_max_threads, whether a smaller team will do)
@@ -78,26 +78,34 @@ def wait_until_zero(builder: Builder, probe: Expression) -> None:
         builder.branch(
             spins < 2000,
             lambda: builder.evaluate(Operation(VOID, "spin", ())),
-            lambda: builder.evaluate(call("sched_yield", INT32)),
+            lambda: builder.evaluate(call(YIELD, VOID)),
         )
 
 
-def define_pool(builder: Builder) -> None:
-    for define in _define_reset, _define_count_tasks, _define_drain, _define_await_job, _define_worker:
+def nanoseconds(builder: Builder) -> Expression:
+    """The time on a clock that never goes back."""
+    return builder.let(call(CLOCK, INDEX), "now")
+
+
+def define_pool(builder: Builder, system: SystemCalls) -> None:
+    with builder.function(YIELD, [], exported=True):
+        builder.evaluate(system.yield_core())
+    with builder.function(CLOCK, [], INDEX, exported=True):
+        builder.finish(system.nanoseconds(builder))
+    for define in _define_count_tasks, _define_drain, _define_worker, _define_host:
         define(builder)
-    _define_host(builder)
-    _define_run(builder)
+    for define_with in _define_reset, _define_await_job, _define_run:
+        define_with(builder, system)
 
 
-def _define_reset(builder: Builder) -> None:
+def _define_reset(builder: Builder, system: SystemCalls) -> None:
     settings = {word: Symbol(INDEX, "setting") for word in (_THREADS, _GRAIN, _SPIN)}
     with builder.function(RESET, list(settings.values()), exported=True):
         with builder.loop(0, _CURSORS) as word:
             builder.store(_state, word, 0)
         for place, value in settings.items():
             builder.store(_state, place, value)
-        builder.evaluate(call("pthread_mutex_init", INT32, _mutex, NULL))
-        builder.evaluate(call("pthread_cond_init", INT32, _condition, NULL))
+        system.prepare_lock(builder, _mutex, _condition)
 
 
 def _define_count_tasks(builder: Builder) -> None:
@@ -125,14 +133,7 @@ def _define_drain(builder: Builder) -> None:
                 builder.evaluate(Call(VOID, function, (closure, task)))
 
 
-def nanoseconds(builder: Builder) -> Expression:
-    """The time on a clock that never goes back."""
-    moment = builder.local(INDEX, 2, "moment")
-    builder.evaluate(call("clock_gettime", INT32, typed(time.CLOCK_MONOTONIC, INT32), moment))
-    return builder.let(moment[0] * 1_000_000_000 + moment[1], "now")
-
-
-def _define_await_job(builder: Builder) -> None:
+def _define_await_job(builder: Builder, system: SystemCalls) -> None:
     """Returns once the epoch has moved on. It spins for a while, since waking a sleeper takes microseconds."""
     seen = Symbol(INDEX, "seen")
     with builder.function("await_job", [seen]):
@@ -143,12 +144,12 @@ def _define_await_job(builder: Builder) -> None:
                     builder.finish()
                 builder.evaluate(Operation(VOID, "spin", ()))
             builder.leave(nanoseconds(builder) > deadline)
-        builder.evaluate(call("pthread_mutex_lock", INT32, _mutex))
+        builder.evaluate(system.lock(_mutex))
         builder.evaluate(atomic("add", _state, _SLEEPERS, 1))
         with builder.repeat(equal(atomic("load", _state, _EPOCH), seen)):
-            builder.evaluate(call("pthread_cond_wait", INT32, _condition, _mutex))
+            builder.evaluate(system.wait(_condition, _mutex))
         builder.evaluate(atomic("add", _state, _SLEEPERS, -1))
-        builder.evaluate(call("pthread_mutex_unlock", INT32, _mutex))
+        builder.evaluate(system.unlock(_mutex))
 
 
 def _define_worker(builder: Builder) -> None:
@@ -182,7 +183,7 @@ def _define_host(builder: Builder) -> None:
             builder.evaluate(call("drain", VOID, member))
 
 
-def _define_run(builder: Builder) -> None:
+def _define_run(builder: Builder, system: SystemCalls) -> None:
     function, closure, count = Symbol(ADDRESS, "function"), Symbol(ADDRESS, "closure"), Symbol(INDEX, "count")
     with builder.function(RUN_TASKS, [function, closure, count], exported=True):
         wanted = builder.let(minimum(count, _state[_THREADS]))
@@ -194,7 +195,7 @@ def _define_run(builder: Builder) -> None:
                 builder.branch(
                     equal(hosted, wanted) | ((hosted > 0) & not_equal(_state[_HOST_LIMITS], 0)),
                     lambda: _share_with_host(builder, function, closure, count, hosted),
-                    lambda: _share(builder, function, closure, count, wanted),
+                    lambda: _share(builder, system, function, closure, count, wanted),
                 )
                 builder.evaluate(atomic("exchange", _state, _BUSY, 0))
                 builder.finish()
@@ -220,19 +221,24 @@ def _share_with_host(
     builder.evaluate(Call(VOID, cast(_state[_HOST_PARALLEL], ADDRESS), arguments))
 
 
-def _share(builder: Builder, function: Expression, closure: Expression, count: Expression, wanted: Expression) -> None:
-    thread = builder.local(INDEX, 1)
+def _share(
+    builder: Builder,
+    system: SystemCalls,
+    function: Expression,
+    closure: Expression,
+    count: Expression,
+    wanted: Expression,
+) -> None:
     with builder.repeat(_state[_STARTED] + 1 < wanted):
         member = builder.let(_state[_STARTED] + 1)
-        failed = call("pthread_create", INT32, thread, NULL, Global(ADDRESS, "worker"), cast(member, ADDRESS))
-        builder.leave(not_equal(failed, 0))
+        builder.leave(system.start_thread(builder, Global(ADDRESS, "worker"), cast(member, ADDRESS)))
         builder.store(_state, _STARTED, member)
     _partition(builder, function, closure, count, builder.let(minimum(wanted, _state[_STARTED] + 1)))
     builder.evaluate(atomic("add", _state, _EPOCH, 1))
     with builder.when(atomic("load", _state, _SLEEPERS) > 0):
-        builder.evaluate(call("pthread_mutex_lock", INT32, _mutex))
-        builder.evaluate(call("pthread_mutex_unlock", INT32, _mutex))
-        builder.evaluate(call("pthread_cond_broadcast", INT32, _condition))
+        builder.evaluate(system.lock(_mutex))
+        builder.evaluate(system.unlock(_mutex))
+        builder.evaluate(system.wake_all(_condition))
     builder.evaluate(call("drain", VOID, 0))
     builder.evaluate(atomic("add", _state, _EPOCH, 1))
     wait_until_zero(builder, atomic("load", _state, _ACTIVE))
