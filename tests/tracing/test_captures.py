@@ -269,6 +269,53 @@ def test_an_array_that_reaches_both_an_operator_and_numpy_under_another_name(use
         weights *= 2
 
 
+def test_a_large_array_that_numpy_reads_is_followed():
+    w, x = np.ones(300_000), np.ones(300_000)
+    tensor, held = sa.from_coo([np.arange(len(w))], w, shape=w.shape), {"w": w}
+
+    def looped(x):
+        for _ in range(3):
+            x = x * w
+        return sa.sum(x) / np.sum(w)
+
+    def branched(x):
+        most = w.max()
+        return sa.sum(x * w) if most < 2 else -sa.sum(x * w)
+
+    functions = [
+        looped,
+        branched,
+        lambda x: weighted_mean(x, w),
+        lambda x: penalised(x, [w, w]),
+        lambda x: sa.sum(sa.multiply(w, np.sum(w)) * x),
+        lambda x: sa.sum(x * held["w"]) * (1 if held["w"][7] < 2 else 3),
+        lambda x: sa.sum(x * tensor) * (1 if tensor.values[7] < 2 else 3),
+    ]
+    jitted = [*map(sa.jit, functions)]
+    for w[7] in 1, 50:
+        for ours, function in zip(jitted, functions):
+            assert_matches(ours(x), function(x))
+
+
+def test_an_array_that_only_operators_take_is_not_read_by_the_guard():
+    w, table, held, (tensor, _) = np.ones((2, 2)), np.ones((9, 2)), {"bias": np.ones(2)}, sparse(2, 2, density=1)
+
+    def function(x):
+        y = x @ w + w.T @ x + held["bias"]
+        y = y + sa.take(
+            table,
+            np.arange(2),
+        )
+        return y * tensor.sum(axis=0) / np.float32(3)
+
+    jitted, traces = counting(function)
+    for _ in range(2):
+        assert_matches(jitted(X), function(X))
+        for changed in w, table, held["bias"], tensor.values:
+            changed += 1
+    assert len(traces) == 1
+
+
 def test_settings_that_are_reached_without_their_names(monkeypatch):
     def scaled(x, scale):
         return x * scale

@@ -169,6 +169,8 @@ class Tensor(ArrayBase):
         It is a NumPy array, which is read-only for a constant and for a tensor that stores no values. If the values
         require a gradient it is a PyTorch tensor, and on a GPU it is a dense tensor there.
         """
+        if (trace := CURRENT_TRACE.get()) is not None:
+            trace.note_read(self)
         return self._values.lend(self._pattern)
 
     @values.setter

@@ -17,6 +17,7 @@ from sparsa.array.tensor import Tensor
 from sparsa.storage.checksums import checksum
 from sparsa.storage.values import Values, is_constant_array, memory_owner
 from sparsa.tracing import pytrees
+from sparsa.tracing.consumers import Site, running_site
 from sparsa.tracing.references import MISSING, SCALARS, Binding, References
 from sparsa.tracing.tracer import Tracer
 
@@ -127,10 +128,10 @@ class Observer:
         self._states = self.random_states()
         self._owners = {id(value): self._memories(value) for value, _ in references.arrays.values()}
         self._outside = set().union(*self._owners.values())
-        self._operands: list[set[int]] = []  # the memory of each array that an operator was given
-        self._read: set[int] = set()  # and of each that Sparsa read in Python
+        self._given: set[int] = set()  # the memory of each array that an operator was given
+        self._read: set[int] = set()  # and of each tensor whose values Python read
+        self._sites: set[tuple[Site | None, str | None]] = set()  # where an operator got an array of some name
         self._has_computed = False  # whether Python made an operand, which it may have done from an array
-        self._suspect_bytes = 0  # any array up to this size is then taken to have been its source
 
     def random_states(self) -> list[Any]:
         if not self.references.has_users_code:
@@ -149,17 +150,21 @@ class Observer:
         return not self._outside.isdisjoint(self._memories(value))
 
     def note_operand(self, value: Any) -> None:
-        self._operands.append(self._memories(value))
-        if not self.is_outside(value):  # a check of so many bytes costs about as much as reading this operand
+        self._given |= self._memories(value)
+        arrays = self.references.arrays
+        if not self.is_outside(value):
             self._has_computed = True
-            self._suspect_bytes = max(self._suspect_bytes, _MODEST_BYTES, 4 * _bytes_in(value))
+        elif named := self.references.arrays.get(id(value)) or self.references.arrays.get(
+            id(getattr(value, "base", 0))
+        ):
+            self._sites.add((running_site(self.references.uses.codes), named[1]))
 
     def note_number(self, number: Any) -> None:
         """NumPy gives its own scalars, so a Python number can come from an array only through a conversion."""
         uses = self.references.uses
         if id(number) not in self.references.floats and number not in uses.numbers:
             if isinstance(number, np.generic) or not _CONVERSIONS.isdisjoint(uses.variables | uses.attributes):
-                self._has_computed, self._suspect_bytes = True, max(self._suspect_bytes, _MODEST_BYTES)
+                self._has_computed = True
 
     def note_read(self, tensor: Tensor) -> None:
         self._read |= self._memories(tensor)
@@ -176,18 +181,20 @@ class Observer:
     def _is_dependency(self, value: Any, name: str | None) -> bool:
         """Whether Python may have computed with an array's contents, as in `w * 2`, before an operator saw them.
 
-        NumPy's reads cannot be observed. So if Python made any operand, a modest array is taken to be its source.
-        For a larger one this counts: the code reads its name more often than operators got it.
+        A sparse tensor tells when its values are read. For an array, every expression that takes it and did not hand
+        it to an operator may have computed any operand that Python made.
         """
         memories, arrays = self._owners[id(value)], arrays_in(value)
-        if not arrays or not self._read.isdisjoint(memories):
-            return bool(arrays)
-        if _bytes_in(value) <= self._suspect_bytes and (name is None or self.references.may_reach_numpy(value)):
-            return True
-        given = sum(not memories.isdisjoint(operand) for operand in self._operands)
-        if given >= (1 if name is None else self.references.uses.reads[name]):
-            return False
-        return self._has_computed or (not given and isinstance(value, np.ndarray) and value.nbytes <= _SMALL_BYTES)
+        is_sparse = isinstance(value, Tensor) and not value._pattern.is_array
+        if not arrays or is_sparse or not self._read.isdisjoint(memories):
+            return bool(arrays) and not self._read.isdisjoint(memories)
+        consumers = self.references.consumers(value)
+        if is_given := not self._given.isdisjoint(memories):
+            consumers = [
+                consumer for consumer in consumers if not consumer.site or (consumer.site, name) not in self._sites
+            ]
+        is_setting = not is_given and isinstance(value, np.ndarray) and value.nbytes <= _SMALL_BYTES
+        return any(self._has_computed or is_setting or consumer.inspects for consumer in consumers)
 
     def guard(self, is_repeatable: bool, settings: Sequence[Callable[[], Any]]) -> Guard | None:
         """`settings` give further values that must stay as they are.

@@ -24,6 +24,7 @@ import numpy as np
 from sparsa.array import interop
 from sparsa.array.base import ArrayBase
 from sparsa.array.tensor import Tensor
+from sparsa.tracing.consumers import ATTRIBUTE_LOADS, Consumer, consumer_of, instructions_of
 
 MISSING = object()
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, range)
@@ -31,7 +32,6 @@ SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dty
 _INSTALLED = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
 _LIBRARIES = sys.stdlib_module_names | {"sparsa", "numpy", "scipy", "torch", "keras"}
 _VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _METADATA = frozenset({"shape", "ndim", "size", "dtype", "nnz", "format", "pattern", "coords", "with_values"})
 _RECORDERS = frozenset({"append", "add", "extend", "write"})  # calls that put something into a log
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # where a PyTorch module keeps its attributes
@@ -60,8 +60,8 @@ class Uses:
     attributes: set[str] = field(default_factory=set)  # strings count, since they may be keys
     loads: collections.Counter[str] = field(default_factory=collections.Counter)
     reads: collections.Counter[str] = field(default_factory=collections.Counter)
-    # Summed over all the code, by `name` or `.attribute`. It is 1 only if the one read is an operand, as in `x * w`.
-    exposure: collections.Counter[str] = field(default_factory=collections.Counter)
+    places: set[tuple[str, CodeType, int]] = field(default_factory=set)  # of each read of a `name` or `.attribute`
+    codes: set[CodeType] = field(default_factory=set)
     measured: set[str] = field(default_factory=set)  # by `len`
     numbers: set[Any] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
@@ -75,7 +75,8 @@ class Uses:
         self.numbers |= other.numbers
         self.imports |= other.imports
         self.loads += other.loads
-        self.exposure += other.exposure
+        self.places |= other.places
+        self.codes |= other.codes
         self.reads |= other.reads
         self.builds_names |= other.builds_names
 
@@ -83,7 +84,7 @@ class Uses:
 def _is_key(instructions: list[dis.Instruction]) -> bool:
     """Whether they begin with `["key"]` or `.get("key"`."""
     first, second = instructions[:2]
-    if first.opname in _ATTRIBUTE_LOADS:
+    if first.opname in ATTRIBUTE_LOADS:
         return first.argval == "get" and second.opname == "LOAD_CONST" and isinstance(second.argval, str)
     is_subscript = second.opname.endswith("_SUBSCR") or second.argrepr == "[]"
     return first.opname == "LOAD_CONST" and isinstance(first.argval, str) and is_subscript
@@ -91,8 +92,8 @@ def _is_key(instructions: list[dis.Instruction]) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _uses_in(code: CodeType) -> Uses:
-    uses, is_measured = Uses(), False
-    instructions = [i for i in dis.get_instructions(code) if i.opname not in ("EXTENDED_ARG", "PUSH_NULL", "NOP")]
+    uses, is_measured = Uses(codes={code}), False
+    instructions = instructions_of(code)
     instructions += instructions[-1:] * 3
     for place, instruction in enumerate(instructions[:-3]):
         kind, name, after = instruction.opname, instruction.argval, instructions[place + 1 : place + 4]
@@ -100,7 +101,7 @@ def _uses_in(code: CodeType) -> Uses:
             is_measured = instructions[place - 1].argval == "len"
             name = name[-1] if isinstance(name, tuple) else name  # newer Pythons load two locals at once
             uses.variables.add(name)
-        elif kind in _ATTRIBUTE_LOADS or (kind == "LOAD_CONST" and isinstance(name, str)):
+        elif kind in ATTRIBUTE_LOADS or (kind == "LOAD_CONST" and isinstance(name, str)):
             uses.attributes.add(name)
             after = after[1:] if _is_key(instructions[place:]) and kind == "LOAD_CONST" else after
         else:
@@ -112,7 +113,7 @@ def _uses_in(code: CodeType) -> Uses:
                 uses.imports.add(name)
             uses.builds_names |= kind == "BUILD_STRING" and "getattr" in code.co_names
             continue
-        method = after[0].argval if after[0].opname in _ATTRIBUTE_LOADS else None
+        method = after[0].argval if after[0].opname in ATTRIBUTE_LOADS else None
         if method in _RECORDERS:
             continue
         uses.loads[name] += 2 if method in ("pop", "popleft") else 1  # it changes the container and reads it
@@ -120,9 +121,7 @@ def _uses_in(code: CodeType) -> Uses:
             uses.measured.add(name)
         elif not (method in _METADATA or _is_key(after) or "NONE" in after[0].opname or after[1].opname == "IS_OP"):
             uses.reads[name] += 1
-            following = after[after[0].opname.startswith(_VARIABLE_LOADS)]
-            spelling = name if kind.startswith(_VARIABLE_LOADS) else f".{name}"
-            uses.exposure[spelling] += 1 if following.opname == "BINARY_OP" and following.argrepr != "[]" else 2
+            uses.places.add((name if kind.startswith(_VARIABLE_LOADS) else f".{name}", code, place))
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             reads = uses.reads + _uses_in(inner).reads
@@ -160,7 +159,7 @@ class References:
         self._seen: dict[tuple[int, str | None], Any] = {}
         self._followed: set[CodeType] = set()
         self._package: str | None = None
-        self._spellings: dict[int, set[str]] = collections.defaultdict(set)  # of each value, as in `Uses.exposure`
+        self._spellings: dict[int, set[str]] = collections.defaultdict(set)  # of each value, as in `Uses.places`
         self._scopes: list[Any] = []  # the globals and the cells of the user's functions
         self._owners: list[tuple[Any, str | None]] = []
         self._pending: list[tuple[Any, str | None]] = [(root, None)]
@@ -174,10 +173,11 @@ class References:
     def has_users_code(self) -> bool:
         return bool(self._followed)
 
-    def may_reach_numpy(self, array: Any) -> bool:
-        """False only if the code reads it in at most one place, as an operand."""
-        spellings = self._spellings[id(array)]
-        return not spellings or sum(self.uses.exposure[spelling] for spelling in spellings) > 1
+    def consumers(self, array: Any) -> list[Consumer]:
+        """What takes the array wherever the code reads it. One with no site stands for reads under other names."""
+        spellings, loads = self._spellings[id(array)], self.uses.loads
+        found = [consumer_of(code, place) for spelling, code, place in self.uses.places if spelling in spellings]
+        return found if all(loads[spelling.lstrip(".")] for spelling in spellings) else [*found, Consumer(None, False)]
 
     def present_values(self) -> Iterator[Any]:
         """All that now stands in the scopes, objects and containers that were found, under whatever name."""
@@ -211,6 +211,8 @@ class References:
             elif isinstance(value, str) and value.isidentifier():
                 self.uses.attributes.add(value)
             return
+        if name is None:
+            self._spellings[id(value)].add("")
         if (id(value), name) in self._seen:
             return
         self._seen[id(value), name] = value
@@ -254,7 +256,9 @@ class References:
         self._pending += [(sys.modules.get(module), None) for module in uses.imports]
         self._scopes += function.__globals__, cells
         defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
-        self._pending += [(value, name) for name, value in (*defaults, *(function.__kwdefaults__ or {}).items())]
+        for name, value in *defaults, *(function.__kwdefaults__ or {}).items():
+            self._spellings[id(value)].add(name)
+            self._pending.append((value, name))
 
     def _watch_whole(self, container: Any, name: str | None) -> None:
         if id(container) not in self.containers:
