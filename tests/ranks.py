@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import os
 import sys
 from pathlib import Path
@@ -63,7 +64,7 @@ def train(model, optimizer, steps, rank=0, size=1):
             ids = ids[1:]
         (model(ids) * size / BATCH).backward()
         if step >= 4:
-            is_plain = type(optimizer) is torch.optim.AdamW and size == 1
+            is_plain = type(optimizer) is torch.optim.AdamW
             (nn.utils if is_plain else st).clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
 
@@ -116,6 +117,12 @@ def main(folder, rank):
         sizes.clear()
         train(wrapped, optimizer, range(6), rank, 2)
         found[kind, "traffic"], found[kind] = max(sizes), model.weights()
+    dense, its_optimizer = build("sharded", torch.optim)
+    train(sd.DataParallel(dense), its_optimizer, range(6), rank, 2)
+    gradient, total_norm = dense.words.weight.grad, nn.utils.get_total_norm
+    found["clipped by PyTorch"] = dense.weights()
+    found["norms"] = [total_norm([gradient], order, foreach=foreach) for order in (1, math.inf) for foreach in (0, 1)]
+    found["gradient"] = gradient
     theirs = nn.parallel.DistributedDataParallel
     found["buffers"] = normalised(sd.DataParallel, rank, st, st.optim), normalised(theirs, rank)
     found["under DDP"] = normalised(theirs, rank, st, st.optim, sparse=True)
@@ -128,6 +135,10 @@ def main(folder, rank):
 
     found["bad id"] = error_of(lambda: model.words(torch.tensor([0, ROWS * rank])))
     found["bad offsets"] = error_of(lambda: model.tags(torch.tensor([0, 1]), torch.tensor([0, 9 * rank])))
+    twins, ids = [sd.ShardedEmbedding(8, 2) for _ in range(2)], torch.tensor([0, 1])
+    found["other order"] = error_of(lambda: twins[rank](ids))
+    found["other loss"] = error_of([table(ids) for table in twins][rank].sum().backward)
+    found["other lookup"] = error_of([twins[0](ids) for _ in range(2)][rank].sum().backward)
     found["other model"] = error_of(lambda: sd.DataParallel(nn.Linear(2, 1 + rank)))
     found["bad save"] = error_of(lambda: sd.save(folder / "two", model, optimizer, object() if rank else None))
 

@@ -45,6 +45,14 @@ def test_two_ranks(tmp_path, subtests):
             assert_trained(first[kind], 6)
             assert_close(first[kind], second[kind], rtol=0, atol=0)
             assert first[kind, "traffic"] <= 2 * 12 * 3 * 8
+    with subtests.test("PyTorch's clipping counts a sharded table whole"):
+        assert_trained(first["clipped by PyTorch"], 6)
+        whole = torch.cat([first["gradient"], second["gradient"]]).abs()
+        assert_close([first["norms"], second["norms"]], [[whole.sum()] * 2 + [whole.max()] * 2] * 2)
+    with subtests.test("lookups that differ between the ranks fail on both"):
+        for found in first, second:
+            assert "different sharded tables" in found["other order"]
+            assert all("use each one in its loss" in found[case] for case in ("other loss", "other lookup"))
     with subtests.test("buffers go as in DistributedDataParallel, and rows lag under both"):
         for found in first, second:
             ours, (expected, _) = found["buffers"]

@@ -1,4 +1,4 @@
-"""PyTorch's clipping of gradients, for parameters of which some have sparse ones."""
+"""PyTorch's clipping of gradients, for parameters of which some have sparse ones or are sharded."""
 
 from __future__ import annotations
 
@@ -14,7 +14,51 @@ from sparsa.torch.sparse_gradients import coalesced
 Parameters = torch.Tensor | Iterable[torch.Tensor]
 
 
-WORLDS: Any = WeakIdKeyDictionary()  # for this rank's part of a sharded table, the ranks that share it
+_WORLDS: Any = WeakIdKeyDictionary()  # for this rank's part of a sharded table, the ranks that share it
+
+
+def _norms_of_shards(part: torch.Tensor, world: Any) -> torch.Tensor:
+    norms: torch.Tensor = world.gather(part[None], [1] * world.size)
+    return norms
+
+
+class _ShardGradient(torch.Tensor):
+    """A shard's dense gradient. The norm that PyTorch's clipping asks of it is the whole table's."""
+
+    world: Any
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+            if func not in (torch.linalg.vector_norm, torch._foreach_norm) or not args:
+                return result
+            order = args[1] if len(args) > 1 else (kwargs or {}).get("ord", 2)
+
+            def whole(gradient: torch.Tensor, part: torch.Tensor) -> Any:
+                if not isinstance(gradient, cls) or part.ndim:
+                    return part
+                return torch.linalg.vector_norm(_norms_of_shards(part, gradient.world), order or 1)
+
+            return whole(args[0], result) if func is torch.linalg.vector_norm else tuple(map(whole, args[0], result))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone()
+
+
+def _mark_gradient(weight: Any) -> None:
+    if (gradient := weight.grad) is not None and gradient.layout == torch.strided:
+        gradient.__class__, gradient.world = _ShardGradient, _WORLDS[weight]
+
+
+def mark_as_shard(weight: torch.Tensor, world: Any) -> None:
+    """From now on, clipping counts the gradients of all the ranks' parts."""
+    if world.size > 1 and weight.requires_grad and weight not in _WORLDS:
+        _WORLDS[weight] = world
+        weight.register_post_accumulate_grad_hook(_mark_gradient)  # type: ignore[no-untyped-call]
 
 
 def _listed(parameters: Parameters) -> list[torch.Tensor]:
@@ -28,7 +72,7 @@ def _stored_values(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
         if (gradient := parameter.grad) is not None:
             if gradient.layout != torch.strided:
                 parameter.grad = gradient = coalesced(gradient)
-            found.append(gradient._values() if gradient.is_sparse else gradient)
+            found.append(gradient._values() if gradient.is_sparse else gradient.detach())
     return [values for values in found if values.numel()]
 
 
@@ -68,12 +112,12 @@ def clip_grad_norm_(
     if not max_norm >= 0:
         raise SparsaValueError(f"max_norm must not be negative, and is {max_norm}")
     parameters = _listed(parameters)
-    gradients = _stored_values([parameter for parameter in parameters if parameter not in WORLDS])
+    gradients = _stored_values([parameter for parameter in parameters if parameter not in _WORLDS])
     counted = list(gradients)
-    for shard in (parameter for parameter in parameters if parameter in WORLDS):
+    for shard in (parameter for parameter in parameters if parameter in _WORLDS):
         gradients += (own := _stored_values([shard]))
         part = torch.nn.utils.get_total_norm(own, norm_type).to(shard.dtype)
-        counted.append(WORLDS[shard].gather(part[None], [1] * WORLDS[shard].size))
+        counted.append(_norms_of_shards(part, _WORLDS[shard]))
     norm = torch.nn.utils.get_total_norm(counted, norm_type, error_if_nonfinite)
     for values in gradients:
         values.mul_((max_norm / (norm + 1e-6)).clamp(max=1.0))

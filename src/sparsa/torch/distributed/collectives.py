@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 class RankError(SparsaError, RuntimeError):
-    """Another rank has failed, died, or not answered in time."""
+    """Another rank has failed, died, not answered in time, or taken another course."""
 
 
 def init(timeout: float = 120, **options: Any) -> tuple[int, int]:
@@ -80,6 +80,24 @@ class World:
         incoming, outgoing = ([count * length for count in counts] for counts in (received, sent))
         with _blamed():
             dist.all_to_all_single(_bytes(result), _bytes(rows.contiguous()), incoming, outgoing, group=self.group)
+        return result
+
+    def exchange_alike(
+        self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int], label: int, mistake: str
+    ) -> torch.Tensor:
+        """An `exchange` whose messages start with a label. If the ranks' labels differ, all raise the `mistake`."""
+        if self.size == 1:
+            return rows.clone()
+        head, length = _bytes(torch.tensor([label])), math.prod(rows.shape[1:]) * rows.element_size()
+        outgoing, incoming = ([n for c in counts for n in (len(head), c * length)] for counts in (sent, received))
+        message = torch.cat([part for own in _bytes(rows.contiguous()).split(outgoing[1::2]) for part in (head, own)])  # type: ignore[no-untyped-call]
+        totals = ([len(head) + size for size in sizes[1::2]] for sizes in (outgoing, incoming))
+        parts = self.exchange(message, *totals).split(incoming)  # type: ignore[no-untyped-call]
+        for rank, other in enumerate(parts[::2]):
+            if not torch.equal(other, head):
+                raise RankError(f"ranks {self.rank} and {rank} {mistake}")
+        result = rows.new_empty((sum(received), *rows.shape[1:]))
+        torch.cat(parts[1::2], out=_bytes(result))
         return result
 
     def gather(self, rows: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:

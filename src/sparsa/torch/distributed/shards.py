@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -15,28 +16,38 @@ from sparsa.array.interop import to_dense_torch
 from sparsa.array.type_aliases import TensorLike
 from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
 from sparsa.storage.checks import checked_integer
-from sparsa.torch.clipping import WORLDS
+from sparsa.torch.clipping import mark_as_shard
 from sparsa.torch.distributed.collectives import RankError, World
 from sparsa.torch.lookup_autograd import Deferral, checked_bags, checked_ids, look_up, pool
 from sparsa.torch.tables import empty_table, is_supported, uncompiled, wants_rows
 
 _BLOCK_ELEMENTS = 1 << 22
 _FAILED = -1
+_NUMBERS = itertools.count()  # of the tables that this process has made
+_LOOKUP_BITS = 32  # a label holds a table's number above these, and in them which of its lookups it is
 
 
 class _Return(torch.autograd.Function):
     """Sends rows to those who asked for them, and their gradients back, averaged over the ranks."""
 
     @staticmethod
-    def forward(context: Any, rows: torch.Tensor, world: World, sent: list[int], received: list[int]) -> torch.Tensor:
-        context.route = world, received, sent
+    def forward(
+        context: Any, rows: torch.Tensor, world: World, sent: list[int], received: list[int], label: int
+    ) -> torch.Tensor:
+        context.route = world, received, sent, ~label
         return world.exchange(rows, sent, received)
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, cotangent: torch.Tensor) -> Any:
-        world, sent, received = context.route
-        return world.exchange(cotangent, sent, received) / world.size, None, None, None
+        world, *route = context.route
+        mistake = "ran the backward passes of different sharded lookups; every rank must use each one in its loss"
+        return world.exchange_alike(cotangent, *route, mistake).div_(world.size), None, None, None, None
+
+
+def _exchange_counts(shard: Shard, counts: torch.Tensor) -> torch.Tensor:
+    ones, mistake = [1] * shard.world.size, "looked up different sharded tables; every rank must keep the same order"
+    return shard.world.exchange_alike(counts, ones, ones, shard._label, mistake)
 
 
 @contextlib.contextmanager
@@ -45,8 +56,7 @@ def announcing_failure(shards: Sequence[Shard]) -> Iterator[None]:
     try:
         yield
     except Exception:
-        world = shards[0].world
-        world.exchange(torch.full((world.size, len(shards)), _FAILED), [1] * world.size, [1] * world.size)
+        _exchange_counts(shards[0], torch.full((shards[0].world.size, len(shards)), _FAILED))
         raise
 
 
@@ -55,24 +65,25 @@ def fetch_rows(
 ) -> list[torch.Tensor]:
     """The rows that each shard's `distinct` keys name. However many shards there are, the ranks exchange their counts,
     ids and rows once each, and in the backward pass the gradients."""
-    world, ones = shards[0].world, [1] * shards[0].world.size
+    world, label = shards[0].world, shards[0]._label
     firsts = [torch.arange(world.size + 1) * shard._most_rows for shard in shards]
     asked = torch.stack([torch.searchsorted(own, first).diff() for own, first in zip(keys, firsts)], 1)  # rank x shard
-    served = world.exchange(asked, ones, ones)
+    served = _exchange_counts(shards[0], asked)
+    shards[0]._lookups += 1
     if _FAILED in (heads := served[:, 0].tolist()):
         raise RankError(f"rank {heads.index(_FAILED)} gave the sharded table bad arguments")
     dtype = torch.int32 if all(shard._most_rows < 2**31 for shard in shards) else torch.int64
     local = _by_rank([(own % shard._most_rows).to(dtype) for own, shard in zip(keys, shards)], asked)
     wanted, rows = _by_shard(world.exchange(local, asked.sum(1).tolist(), served.sum(1).tolist()), served), []
     for shard, ids, deferral in zip(shards, wanted, deferrals):
-        WORLDS[weight := shard.weight] = world
+        mark_as_shard(weight := shard.weight, world)
         if deferral is None:
             rows.append(look_up(weight, ids, None, wants_rows(weight)).view(-1))
         else:
             rows.append(pool(weight, ids[:, None], None, None, None, "sum", True, deferral).view(-1))
     widths = torch.tensor([shard.embedding_dim for shard in shards])
     sent, received = served * widths, asked * widths
-    flat = _Return.apply(_by_rank(rows, sent), world, sent.sum(1).tolist(), received.sum(1).tolist())  # type: ignore[no-untyped-call]
+    flat = _Return.apply(_by_rank(rows, sent), world, sent.sum(1).tolist(), received.sum(1).tolist(), label)  # type: ignore[no-untyped-call]
     return [own.view(len(own) // width, width) for own, width in zip(_by_shard(flat, received), widths.tolist())]
 
 
@@ -96,6 +107,7 @@ class Shard(torch.nn.Module):
     """`weight` holds this rank's rows. Every rank must call the module together, and run its backward pass too."""
 
     table_starts: Sequence[int] = ()  # where each table begins, if it is a collection's stack
+    _number = _lookups = 0
 
     def __init__(
         self,
@@ -118,6 +130,7 @@ class Shard(torch.nn.Module):
         self.num_embeddings, self.embedding_dim, self.world = rows, width, World(group)
         self.padding_idx = None if padding_idx is None else padding_idx % rows
         self.world.require_same([rows, width, self.padding_idx, seed], "a sharded table's size, padding and seed")
+        self._number = self.world.gather_numbers([next(_NUMBERS)])[0][0]
         own = range(self.world.rank, rows, self.world.size)
         weight = empty_table((len(own), width), dtype)
         if not is_supported(weight):
@@ -179,6 +192,11 @@ class Shard(torch.nn.Module):
         (rows,) = fetch_rows([self], [keys], [None])
         padding = [] if self.padding_idx is None else (keys == self._key(self.padding_idx)).nonzero()[:, 0].tolist()
         return rows, places, padding[0] if padding else None, *rest
+
+    @property
+    def _label(self) -> int:
+        """That of the next lookup, which is the same on every rank."""
+        return self._number << _LOOKUP_BITS | self._lookups % (1 << _LOOKUP_BITS)
 
     @property
     def _most_rows(self) -> int:
