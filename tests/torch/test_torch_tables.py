@@ -140,6 +140,32 @@ def test_a_file_under_a_table_is_whole_once_the_optimizer_is_gone(tmp_path):
     assert (file[1:] == 0.5).all()
 
 
+@pytest.mark.parametrize("borrow", [torch.from_numpy, torch.from_dlpack, torch.as_tensor])
+def test_no_row_lags_in_an_array_that_pytorch_borrows(borrow):
+    arrays = [np.ones((20, 3), np.float32) for _ in range(2)]
+    for array, layers, optim in zip(arrays, (st, nn), (st.optim, torch.optim)):
+        table = layers.Embedding.from_pretrained(borrow(array), freeze=False)
+        optimizer = optim.SGD(table.parameters(), 0.5, weight_decay=1)
+        for step in range(3):
+            optimizer.zero_grad()
+            table(torch.tensor([step])).sum().backward()
+            optimizer.step()
+            array[10 + step] += array[19]
+    assert_close(*arrays)
+
+
+def test_rows_lag_in_memory_of_pytorchs_own_that_was_loaded_or_shown_to_numpy(tmp_path):
+    torch.save(shown := torch.ones(20, 3), tmp_path / "table")
+    shown.numpy()
+    tables = [st.Embedding.from_pretrained(own, freeze=False) for own in (torch.load(tmp_path / "table"), shown)]
+    del shown
+    for table in tables:
+        optimizer = st.optim.SGD(table.parameters(), 0.5, weight_decay=1)
+        table(torch.tensor([0])).sum().backward()
+        optimizer.step()
+        assert (raw(table.weight)[-1, 0].item(), table.weight[-1, 0].item()) == (1, 0.5)
+
+
 def test_a_step_makes_pytorch_refuse_a_stale_backward_pass():
     run, dense = Run(), nn.Parameter(torch.ones(2))
     run.optimizer.add_param_group({"params": [dense]})

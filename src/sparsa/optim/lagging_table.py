@@ -154,8 +154,8 @@ class LaggingTable(ParameterBase):
             if self._passes == _PASSES_BEFORE_WARNING and self.size > _LARGE_TABLE:
                 warnings.warn(
                     f"each step updates all of a table of shape {self.shape}, since something else holds its memory, "
-                    "such as the tensor it was made from, a view or a state_dict; for steps that cost only their "
-                    "batch, delete that or keep a copy",
+                    "such as the tensor or array it was made from, a view or a state_dict; for steps that cost only "
+                    "their batch, delete that or keep a copy, and clone what torch.from_numpy gives",
                     stacklevel=2,
                 )
 

@@ -123,23 +123,35 @@ def count_holders(source: Any) -> int:
     return sys.getrefcount(source)
 
 
+def _is_borrowed(tensor: Any) -> bool:
+    """Whether a CPU tensor lies in memory that PyTorch does not own, and so cannot clone lazily."""
+    torch, storage = interop.torch(), tensor.untyped_storage()
+    if storage.resizable() or torch._C._is_cow_tensor(tensor):
+        return False
+    try:
+        torch._lazy_clone(tensor)
+    except RuntimeError:
+        return True
+    storage.data_ptr()  # which takes off the clone's mark: `torch/writes.py` would read that as "unchanged"
+    return False
+
+
 class TorchMemory(SharedMemory):
     """`own` of the tensors on the storage are the parameter's."""
 
     def __init__(self, tensor: Any, own: int) -> None:
         self._storage, self._is_cpu = tensor.untyped_storage(), tensor.is_cpu
+        self._is_borrowed = self._is_cpu and _is_borrowed(tensor)  # its owner's users cannot be counted
         self.own = own + 1  # the storage's Python object counts too
         self._references = sys.getrefcount(self._storage)
 
     def is_exposed(self) -> bool:
         return (
-            interop.torch()._C._storage_Use_Count(self._storage._cdata) > self.own
+            self._is_borrowed
+            or interop.torch()._C._storage_Use_Count(self._storage._cdata) > self.own
             or sys.getrefcount(self._storage) > self._references
             or (self._is_cpu and self._storage.is_shared())  # with other processes
         )
-
-    def is_mapped(self) -> bool:
-        return bool(self._is_cpu)  # a storage does not say whether it was made from a file
 
 
 class _OtherMemory(SharedMemory):

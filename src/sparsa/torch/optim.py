@@ -227,7 +227,7 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper(table, options, is_sparse=True).descend(loss, batch, options)
 
     def flush(self) -> None:
-        """Brings every row up to date, for a reader that goes past PyTorch, as to the array behind `from_numpy`."""
+        """Brings every row up to date, for a reader that goes past PyTorch, as `to_dlpack` does."""
         for stepper in self._steppers.values():
             stepper.optimizer.flush()
 

@@ -41,9 +41,6 @@ class _TableMemory(SharedMemory):
         tensor = self._tensor()
         return tensor is None or not _is_intercepted(tensor) or self._storage.is_exposed() or _is_held_by_cpp(tensor)
 
-    def is_mapped(self) -> bool:
-        return bool(self._storage.is_mapped())
-
 
 def _is_held_by_cpp(tensor: Any) -> bool:
     """As by a TorchScript module, which saves its memory unseen. `DistributedDataParallel` holds it harmlessly."""
