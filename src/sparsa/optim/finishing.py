@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from collections.abc import Callable, Sequence
 from sparsa.backends.llvm.llvm_lock import LLVM_LOCK
 from sparsa.optim.groups import Group
 from sparsa.optim.state import State
+from sparsa.system.forks import at_fork
 
 
 def to_the_end(work: Callable[[], object]) -> None:
@@ -70,4 +70,4 @@ def _before_fork() -> None:
 
 @functools.cache
 def _watch_forks() -> None:
-    os.register_at_fork(before=_before_fork)
+    at_fork(before=_before_fork)

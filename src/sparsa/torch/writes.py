@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import threading
 import weakref
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,12 +19,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sparsa.array.interop import memory_of
 from sparsa.optim.shared_memory import count_holders
 from sparsa.storage.checksums import checksum
+from sparsa.system.virtual_memory import is_private_mapping
 from sparsa.torch.tables import Table
 
 _C: Any = torch._C
 _is_marked, _address_of = _C._is_cow_tensor, _C._data_address
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__, Table.__torch_dispatch__
-_MAPPINGS = Path("/proc/self/maps")
 _LOCK = threading.RLock()  # PyTorch does not guard a storage against being marked from two threads
 
 
@@ -131,7 +130,7 @@ class Stamp(Alias):
     def _leave_file(self) -> None:
         """Weights that are mapped from a checkpoint cannot be marked, so they move to memory of PyTorch's own."""
         storage = self.held.untyped_storage()
-        if storage.resizable() or not (tensors := self._vouched()) or not _is_private_mapping(self.address):
+        if storage.resizable() or not (tensors := self._vouched()) or not is_private_mapping(self.address):
             return
         moved, aliases = storage.clone(), list(self.memory.aliases)  # type: ignore[no-untyped-call]
         for tensor in tensors:
@@ -139,16 +138,6 @@ class Stamp(Alias):
                 tensor.data = tensor.new_empty(0).set_(moved, tensor.storage_offset(), tensor.shape, tensor.stride())
         for alias in aliases:
             alias._register()
-
-
-def _is_private_mapping(address: int) -> bool:
-    """Whether the address is in a file's pages, to which a write would change neither the file nor another process."""
-    for line in _MAPPINGS.read_bytes().splitlines() if _MAPPINGS.exists() else ():
-        span, permissions, _, _, inode = line.split()[:5]
-        start, end = (int(bound, 16) for bound in span.split(b"-"))
-        if start <= address < end:
-            return permissions.endswith(b"p") and inode != b"0"
-    return False
 
 
 def _checksum(tensor: torch.Tensor) -> bytes:
