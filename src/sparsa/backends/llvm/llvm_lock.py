@@ -1,7 +1,6 @@
 """Keeps other threads, forks and Ctrl-C out of LLVM while it works."""
 
 import inspect
-import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -9,11 +8,11 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
+from sparsa.system.forks import STOPPING_SIGNALS, hold_across_forks
+
 # Held around every use of LLVM, and across a fork, so that a child never inherits a half-done compilation.
 LLVM_LOCK = threading.RLock()
-os.register_at_fork(before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK.release)
-
-_STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGALRM  # those whose handlers commonly raise
+hold_across_forks(LLVM_LOCK)
 
 
 @contextmanager
@@ -32,7 +31,7 @@ def using_llvm() -> Iterator[None]:
     with LLVM_LOCK:
         try:
             with suppress(ValueError):  # only the main thread sets handlers, and only it runs them
-                for number in _STOPPING:
+                for number in STOPPING_SIGNALS:
                     if callable(handler := signal.getsignal(number)):
                         handlers[number] = handler
                         signal.signal(number, defer)

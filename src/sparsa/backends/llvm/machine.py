@@ -8,8 +8,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from sparsa import heuristics
 from sparsa.backends.llvm import arm, x86
-from sparsa.backends.llvm.caches import cache_sizes
 from sparsa.backends.llvm.llvm_lock import using_llvm
 from sparsa.backends.llvm.module import emit_module
 from sparsa.backends.llvm.target import Target
@@ -18,40 +18,49 @@ from sparsa.compiler.loop.outline import outline
 from sparsa.compiler.loop.statements import Module
 from sparsa.compiler.loop.vectorize import vectorize
 from sparsa.errors import SparsaValueError
+from sparsa.system import processors
+from sparsa.system.object_formats import addressing, architecture_of, likely_triple, system_of, triple_for
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 
-_FAMILIES = {"x86_64": x86, "aarch64": arm, "arm64": arm}
+_FAMILIES = {"x86_64": x86, "aarch64": arm}
+_CACHE_FIELDS = {1: "nearest_cache_bytes", 2: "cache_bytes", 3: "shared_cache_bytes"}
 
 
 @functools.cache
 def host_target() -> Target:
     with using_llvm():
-        triple, features, cpu = llvm.get_process_triple(), llvm.get_host_cpu_features(), llvm.get_host_cpu_name()
-        flattened = features.flatten()
-    family = _FAMILIES.get(triple.split("-")[0])
-    if family is None:
-        raise SparsaValueError(f"Sparsa runs on 64-bit x86 and Arm processors, not on {triple}")
+        process, features, cpu = llvm.get_process_triple(), llvm.get_host_cpu_features(), llvm.get_host_cpu_name()
+    triple = triple_for(architecture := architecture_of(process), system_of(process))
+    if (family := _FAMILIES[architecture]) is arm:
+        features.update(processors.arm_features())
     enabled = frozenset(name for name, present in features.items() if present)
-    target: Target = family.describe(triple, cpu, flattened, enabled)
-    return replace(target, **cache_sizes())  # type: ignore[arg-type]
+    target: Target = family.describe(triple, cpu, features.flatten(), enabled)
+    # A cache that the system does not report keeps the size that is usual for the family.
+    sizes: dict[str, Any] = {
+        _CACHE_FIELDS[level]: min(size, heuristics.MOST_CACHE_BYTES[level - 1])
+        for level, size in processors.cache_bytes().items()
+        if level in _CACHE_FIELDS
+    }
+    return replace(target, **sizes)
 
 
 def find_target(cpu: str | None) -> Target:
     """The host, or a processor by its LLVM name."""
     if cpu is None:
         return host_target()
-    for family in x86, arm:
+    for architecture, family in _FAMILIES.items():
         if cpu in family.PROCESSORS:
-            target: Target = family.describe(family.TRIPLE, cpu, "", family.PROCESSORS[cpu])
+            triple = likely_triple(architecture, cpu, host_target().triple)
+            target: Target = family.describe(triple, cpu, "", family.PROCESSORS[cpu])
             return target
     raise SparsaValueError(f"unknown target {cpu!r}; the targets are {', '.join([*x86.PROCESSORS, *arm.PROCESSORS])}")
 
 
 def create_machine(target: Target) -> Any:
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.features, opt=2, **addressing(target.triple)
     )
 
 

@@ -8,9 +8,11 @@ from sparsa.backends.llvm.casts import emit_cast, join_parts, take_part
 from sparsa.backends.llvm.dots import emit_dot
 from sparsa.backends.llvm.loads_and_stores import address
 from sparsa.backends.llvm.writer import Register, Writer, constant, element_name, suffix, type_name, width
-from sparsa.compiler.loop.types import BOOL, FLOAT64, INT32, Type
+from sparsa.compiler.loop.types import BOOL, FLOAT64, INDEX, INT32, VOID, Type
+from sparsa.system.object_formats import library_name, passes_complex_in_memory
 
 Emit = Callable[..., Register]  # (writer, result type, *operands)
+_PAIR = "{double, double}"  # a complex number, to C
 
 
 def _arithmetic(real: str, signed: str, unsigned: str, boolean: str = "") -> Emit:
@@ -59,7 +61,7 @@ def _library(name: str, writer: Writer, type: Type, *operands: Register) -> Regi
     """A function of the C maths library, called lane by lane."""
     if type.kind == "complex":
         return _complex_library(f"c{name}", writer, type, *operands)
-    name += "f" if type.bits == 32 else ""
+    name = library_name(name + "f" * (type.bits == 32), writer.target.triple)
     if type.lanes == 1:
         return writer.call(type, name, *operands)
     lanes = ([writer.extract(type.scalar, operand, lane) for operand in operands] for lane in range(type.lanes))
@@ -67,16 +69,31 @@ def _library(name: str, writer: Writer, type: Type, *operands: Register) -> Regi
 
 
 def _complex_library(name: str, writer: Writer, type: Type, *operands: Register) -> Register:
-    """Works in double precision, where x86 and Arm both pass a complex number as two separate doubles."""
-    wide, pair = Type("complex", 128, type.lanes), "{double, double}"
+    """Works in double precision, since the systems pass single-precision pairs in still more ways."""
+    wide = Type("complex", 128, type.lanes)
     widened = [emit_cast(writer, operand, wide) for operand in operands]
-    writer.declarations[name] = f"declare {pair} @{name}({', '.join(['double, double'] * len(operands))})"
+    call = _call_in_memory if passes_complex_in_memory(writer.target.triple) else _call_in_registers
     parts: list[Register] = []
     for lane in range(type.lanes):
-        arguments = (writer.extract(FLOAT64, operand, 2 * lane + side) for operand in widened for side in (0, 1))
-        returned = writer.compute(wide.scalar, f"call {pair} @{name}({', '.join(map(str, arguments))})")
-        parts += (writer.compute(FLOAT64, f"extractvalue {pair} {returned.name}, {side}") for side in (0, 1))
+        arguments = [writer.extract(FLOAT64, operand, 2 * lane + side) for operand in widened for side in (0, 1)]
+        returned = call(writer, name, arguments)
+        parts += (writer.compute(FLOAT64, f"extractvalue {_PAIR} {returned.name}, {side}") for side in (0, 1))
     return emit_cast(writer, writer.assemble(wide, parts), type)
+
+
+def _call_in_registers(writer: Writer, name: str, parts: list[Register]) -> Register:
+    writer.declarations[name] = f"declare {_PAIR} @{name}({', '.join(['double'] * len(parts))})"
+    return writer.compute(FLOAT64, f"call {_PAIR} @{name}({', '.join(map(str, parts))})")
+
+
+def _call_in_memory(writer: Writer, name: str, parts: list[Register]) -> Register:
+    """The address of the result comes first, and then that of each argument."""
+    start = Register(FLOAT64.pointer, writer.allocate(FLOAT64, 2 + len(parts)))
+    places = [address(writer, start, constant(INDEX, place)) for place in range(2 + len(parts))]
+    for part, place in zip(parts, places[2:]):
+        writer.do(f"store {part}, {place}")
+    writer.call(VOID, name, *places[::2])
+    return writer.compute(FLOAT64, f"load {_PAIR}, {start}")
 
 
 def _select(writer: Writer, type: Type, condition: Register, first: Register, second: Register) -> Register:

@@ -3,7 +3,6 @@
 from sparsa.backends.llvm.dots import DOT_FEATURES
 from sparsa.backends.llvm.target import Target
 
-TRIPLE = "x86_64-unknown-linux-gnu"
 # The features that `describe` reads, for processors other than the host.
 _FEATURES = {
     "x86-64-v2": "sse2",

@@ -32,7 +32,7 @@ _SWEEPS_TO_FILL = 64
 @functools.cache
 def release_digest() -> bytes:
     """Everything but the program and the processor that decides what code is generated, Sparsa's source included."""
-    python = sys.implementation.cache_tag, sys.abiflags
+    python = sys.implementation.cache_tag, object.__basicsize__  # which is larger in a build with no GIL
     digest = hashlib.sha256(repr((python, llvmlite.__version__, np.__version__)).encode())
     for folder, _, names in sorted(os.walk(Path(errors.__file__).parent)):
         for name in sorted(names):
