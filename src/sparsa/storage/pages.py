@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import mmap
-import os
-import sys
 import tempfile
 import threading
 import weakref
@@ -20,10 +17,9 @@ from sparsa import heuristics
 from sparsa.backends.cpu.runtime.settings import describe_bytes, memory_limit
 from sparsa.compiler.formats.levels import Array, ranges
 from sparsa.errors import SparsaMemoryError
+from sparsa.system import virtual_memory
+from sparsa.system.virtual_memory import PAGE_BYTES
 
-_IS_LINUX = sys.platform == "linux"
-_NO_RESERVE, _COLLAPSE = (0x4000, 25) if _IS_LINUX else (0, 0)  # Python does not name them in every version
-_PRESENT_OR_SWAPPED = 3 << 62
 _SAMPLES = 256
 _STRETCH = 1 << 25  # bytes, which are whole huge pages
 
@@ -40,29 +36,26 @@ class Pages:
             return
         if folder is not None:
             with tempfile.TemporaryFile(dir=folder) as file:
-                file.truncate(size)
-                memory = mmap.mmap(file.fileno(), size)
+                memory = virtual_memory.map_zeros(size, file)
         else:
             try:
-                memory = self._map = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+                memory = self._map = virtual_memory.map_zeros(size)
             except (OSError, OverflowError):
                 raise SparsaMemoryError(f"there is no address space for {describe_bytes(size)} of rows") from None
-            self._start_small()
         self.array = np.frombuffer(memory, np.uint8).view(dtype).reshape(shape)
+        self._start_small()
 
     def _advise(self, advice: int) -> None:
-        with contextlib.suppress(OSError):  # it is only advice, which older kernels refuse
-            assert self._map is not None
-            self._map.madvise(advice)
+        virtual_memory.advise(self.array.ctypes.data, self.array.nbytes, advice)
 
     def _start_small(self) -> None:
-        if _IS_LINUX and self._map is not None and len(self._map) >= heuristics.SMALLEST_FOR_HUGE_PAGES:
-            self._advise(mmap.MADV_NOHUGEPAGE)
+        if virtual_memory.HAS_HUGE_PAGES and self._map and len(self._map) >= heuristics.SMALLEST_FOR_HUGE_PAGES:
+            self._advise(virtual_memory.SMALL_PAGES)
             self._may_grow_pages = 2 * len(self._map) <= memory_limit()
 
     def _share_in_use(self) -> float:
         words = self.array.reshape(-1).view(np.uint8)
-        pages = words[: len(words) // mmap.PAGESIZE * mmap.PAGESIZE].view(np.uint64).reshape(-1, mmap.PAGESIZE // 8)
+        pages = words[: len(words) // PAGE_BYTES * PAGE_BYTES].view(np.uint64).reshape(-1, PAGE_BYTES // 8)
         # Unseeded, or it would find just the rows that a caller drew with the same seed. No result depends on it.
         return float(pages[np.random.default_rng().integers(len(pages), size=_SAMPLES)].any(axis=1).mean())
 
@@ -76,7 +69,7 @@ class Pages:
         if not self._may_grow_pages or (share := self._share_in_use()) < least:
             return
         self._may_grow_pages = False
-        self._advise(mmap.MADV_HUGEPAGE)
+        self._advise(virtual_memory.HUGE_PAGES)
         if is_first_step and share < 1:
             _collapse(weakref.ref(self))
             return
@@ -84,39 +77,30 @@ class Pages:
             threading.Thread(target=_collapse, args=[weakref.ref(self)], name="sparsa-pages", daemon=True).start()
 
     def clear(self) -> None:
-        if self._map is None or not _IS_LINUX:
-            self.array[...] = 0
-            return
         self._start_small()  # first, since the system then refuses a move that is under way
-        self._map.madvise(mmap.MADV_DONTNEED)
+        if self._map is None or not virtual_memory.discard(self._map):
+            self.array[...] = 0
 
     def touched_rows(self, start: int, stop: int) -> Array | None:
         """Those of these rows that may not be zero, found without reading them. None if the system cannot say."""
-        if self._map is None or not _IS_LINUX:
+        if self._map is None:
             return None
         length, address = self.array.strides[0], self.array.ctypes.data
-        first, last = (address + start * length) // mmap.PAGESIZE, (address + stop * length - 1) // mmap.PAGESIZE
-        try:
-            with open("/proc/self/pagemap", "rb", buffering=0) as file:
-                entries = np.frombuffer(os.pread(file.fileno(), 8 * (last + 1 - first), 8 * first), np.uint64)
-        except OSError:
+        first, last = (address + start * length) // PAGE_BYTES, (address + stop * length - 1) // PAGE_BYTES
+        used = virtual_memory.pages_in_use(first, last + 1 - first)
+        if used is None or 2 * len(used) > last + 1 - first:
             return None
-        places = (np.flatnonzero(entries & np.uint64(_PRESENT_OR_SWAPPED)) + first) * mmap.PAGESIZE - address
-        if len(entries) != last + 1 - first or 2 * len(places) > len(entries):
-            return None
-        lows, highs = np.maximum(places // length, start), np.minimum((places + mmap.PAGESIZE - 1) // length + 1, stop)
+        places = used * PAGE_BYTES - address
+        lows, highs = np.maximum(places // length, start), np.minimum((places + PAGE_BYTES - 1) // length + 1, stop)
         lows[1:] = np.maximum(lows[1:], highs[:-1])  # a row may lie on two pages
         return ranges(lows, highs - lows)
 
 
 def _collapse(pages: weakref.ref[Pages]) -> None:
-    """Moves to huge pages a stretch at a time, until the array is dropped or cleared.
-
-    Python's own `madvise` would hold the GIL.
-    """
-    advise, done = ctypes.CDLL(None).madvise, 0
+    """Moves to huge pages a stretch at a time, until the array is dropped or cleared."""
+    done = 0
     while (own := pages()) and not own._may_grow_pages and done < own.array.nbytes:
         start = own.array.ctypes.data + done
         length = min(_STRETCH - start % _STRETCH, own.array.nbytes - done)
-        advise(ctypes.c_void_p(start), ctypes.c_size_t(length), _COLLAPSE)
+        virtual_memory.advise(start, length, virtual_memory.COLLAPSE)
         done += length
