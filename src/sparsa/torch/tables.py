@@ -7,9 +7,7 @@ way, as a view does, is counted at each step, and no row lags while there is any
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
-import mmap
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +24,7 @@ from sparsa.array.interop import from_dense_torch, recorder
 from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.errors import SparsaTypeError
 from sparsa.optim.shared_memory import PrivateMemory, SharedMemory
+from sparsa.system.virtual_memory import HUGE_PAGES, advise
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
@@ -118,10 +117,8 @@ def empty_table(shape: Sequence[int], dtype: torch.dtype | None, device: str | N
         size = math.prod(shape) * sample.itemsize
         require_memory(f"a table of shape {tuple(shape)}", size, "shard it with sparsa.torch.distributed")
     table = sample.new_empty(tuple(shape))
-    if table.is_cpu and table.nbytes >= heuristics.SMALLEST_FOR_HUGE_PAGES and sys.platform == "linux":
-        skipped = -table.data_ptr() % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(table.data_ptr() + skipped), ctypes.c_size_t(table.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    if table.is_cpu and table.nbytes >= heuristics.SMALLEST_FOR_HUGE_PAGES:
+        advise(table.data_ptr(), table.nbytes, HUGE_PAGES)
     return table
 
 
