@@ -35,7 +35,7 @@ RETURNED = {
 TOPICS = {
     "Tensors and formats": "Tensor Composite Format constructors generators",
     "Operators": "index_notation products matrices reductions softmaxes running_sums structural "
-    "sampling lookups creation solve triangular",
+    "sampling lookups segments creation solve triangular",
     "Semirings, selection and sorting": "Semiring keeping sorts",
     "Elementwise functions": "elementwise",
     "Transforms and loops": "jit grad jvp vjp vmap scan while_loop cond",

@@ -19,18 +19,7 @@ from sparsa.ops.index_notation import compute, explain
 from sparsa.ops.keeping import keep, keep_top
 from sparsa.ops.linalg.solve import solve
 from sparsa.ops.linalg.triangular import solve_triangular
-from sparsa.ops.lookups import (
-    embedding_bag,
-    segment_max,
-    segment_mean,
-    segment_min,
-    segment_prod,
-    segment_softmax,
-    segment_std,
-    segment_sum,
-    take,
-    upsample,
-)
+from sparsa.ops.lookups import embedding_bag, take, upsample
 from sparsa.ops.matrices import block_diag, diagonal, dot, kron, tensordot, trace
 from sparsa.ops.products import einsum, matmul
 from sparsa.ops.reductions import (
@@ -54,6 +43,15 @@ from sparsa.ops.reductions import (
 )
 from sparsa.ops.running_sums import cumsum
 from sparsa.ops.sampling import on
+from sparsa.ops.segments import (
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_prod,
+    segment_softmax,
+    segment_std,
+    segment_sum,
+)
 from sparsa.ops.semirings import Semiring
 from sparsa.ops.softmaxes import log_softmax, softmax
 from sparsa.ops.sorts import argsort, nonzero, sort, top_k, unique

@@ -19,9 +19,9 @@ from sparsa.compiler.notation.sizes import constant_size
 from sparsa.ops import dense_indexing, sparse_indexing, splicing, ufuncs
 from sparsa.ops.creation import arange
 from sparsa.ops.in_place import as_view
-from sparsa.ops.lookups import segment_sum
 from sparsa.ops.placement import is_captured
 from sparsa.ops.restructuring import is_looked_up, restructure
+from sparsa.ops.segments import segment_sum
 from sparsa.storage import selection
 from sparsa.tracing.number_tracers import NumberTracer
 from sparsa.tracing.terms import literal

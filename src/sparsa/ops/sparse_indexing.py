@@ -16,7 +16,7 @@ from sparsa.errors import SparsaIndexError
 from sparsa.ops import creation, splicing, ufuncs
 from sparsa.ops.assembling import assembled, assembled_format, entry_coordinates, listed
 from sparsa.ops.dense_indexing import concatenate, slice_range
-from sparsa.ops.lookups import segment_sum
+from sparsa.ops.segments import segment_sum
 from sparsa.tracing.number_tracers import SizeTracer
 from sparsa.tracing.trace import Trace
 from sparsa.tracing.traced_entries import level_coordinates_of, stored_values_of

@@ -154,9 +154,7 @@ class Observer:
         arrays = self.references.arrays
         if not self.is_outside(value):
             self._has_computed = True
-        elif named := self.references.arrays.get(id(value)) or self.references.arrays.get(
-            id(getattr(value, "base", 0))
-        ):
+        elif named := arrays.get(id(value)) or arrays.get(id(getattr(value, "base", None))):
             self._sites.add((running_site(self.references.uses.codes), named[1]))
 
     def note_number(self, number: Any) -> None:
@@ -185,14 +183,13 @@ class Observer:
         it to an operator may have computed any operand that Python made.
         """
         memories, arrays = self._owners[id(value)], arrays_in(value)
-        is_sparse = isinstance(value, Tensor) and not value._pattern.is_array
-        if not arrays or is_sparse or not self._read.isdisjoint(memories):
-            return bool(arrays) and not self._read.isdisjoint(memories)
+        if not arrays or not self._read.isdisjoint(memories):
+            return bool(arrays)
+        if isinstance(value, Tensor) and not value._pattern.is_array:
+            return False
         consumers = self.references.consumers(value)
         if is_given := not self._given.isdisjoint(memories):
-            consumers = [
-                consumer for consumer in consumers if not consumer.site or (consumer.site, name) not in self._sites
-            ]
+            consumers = [other for other in consumers if not other.site or (other.site, name) not in self._sites]
         is_setting = not is_given and isinstance(value, np.ndarray) and value.nbytes <= _SMALL_BYTES
         return any(self._has_computed or is_setting or consumer.inspects for consumer in consumers)
 
