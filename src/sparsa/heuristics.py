@@ -65,6 +65,14 @@ PROBES_AT_ONCE = 1 << 17  # of a neighbour search; they repay a few calls of Num
 USUAL_ROW_ELEMENTS = 64  # of a dimension whose size a kernel is not compiled for
 
 
+# Clustering
+CLUSTER_WINDOW = 128  # nodes that attract their neighbours; more serve the nearest cache worse, and fewer the next
+MOST_CLUSTER_LINKS = 255  # to the window, beyond which a node is no more urgent, so that the queue has few buckets
+FEWEST_CLUSTERED = 4096  # rows and columns; the tuner leaves a smaller matrix, such as a layer's weights, in its order
+LEAST_PANEL_REUSE = 0.3  # the share of entries whose column a nearby row has too, from where panels are worth a trial
+LEAST_SHARE_IN_BLOCKS = 0.4  # of the entries, to repay the second pass over the result that a composite takes
+
+
 # Steps on a table's rows
 ROW_STEP_CYCLES = 16  # for fetching a row, beside those for its elements
 LINES_IN_FLIGHT = 256  # prefetched ahead of a step, which covers the wait for main memory even if most ids repeat
