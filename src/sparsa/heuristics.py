@@ -39,6 +39,8 @@ MOST_DIGIT_BITS = 11  # with more buckets, the lines that they are filling no lo
 SORT_BUCKET_BITS = 10  # a bucket has about 2**9 words, which stay in the nearest cache with their counts
 SHORTEST_STRETCH = 1024  # keys that are sorted apart from the rest; fewer do not repay clearing a digit's counts
 LONGEST_SORTED_BUCKET = 1 << 16  # words, which with their copy stay in a core's own cache from pass to pass
+LONGEST_COUNTING_SORT = 1 << 18  # keys; the places of more are scattered over more than the caches hold
+MOST_TASKS_TO_COUNT = 2  # one thread's counting sort takes under half the time of its radix sort
 MOST_TOP_BITS = 9  # of the digit that partitions, each of whose buckets is a page being filled
 LONGEST_INSERTION_SORT = 12  # words; with more, a pass by a digit spares more mispredictions than it costs
 SPLICED_ROWS_AHEAD = 8  # of a selection, whose rows are short and far apart
@@ -143,6 +145,7 @@ LONGEST_TRANSPOSED_RUN = 16  # as many as the widest vector has lanes of float32
 
 # Prefetch distances
 PREFETCH_BYTES = 4096  # in flight ahead of a loop, which about covers the wait for the shared cache
+LOOKUP_BYTES = 12 << 10  # of the rows that ids look up, which with their straddled lines fit the nearest cache
 ROWS_AHEAD = 4  # of an operand that is read in order, each of which takes a whole sparse row
 ELEMENTS_AHEAD = 96  # of single elements, each of which takes only a cycle or two
 MOST_PREFETCHED_LINES = 16  # of one row; the hardware follows a longer one by itself
