@@ -26,3 +26,14 @@ def test_stretches_are_sorted_like_the_whole():
         order, found = call(grouped, (), (keys, extent))
         keys[keys < 0] = extent
         assert np.array_equal(order, np.argsort(keys, kind="stable")) and np.array_equal(found, np.sort(keys))
+
+
+def test_keys_with_few_values_are_grouped_like_any_others():
+    """The extents lie on both sides of the largest that is sorted by counting."""
+    rng = np.random.default_rng(0)
+    for count in 1, 4, 5, 8, 9, 100, 5003:
+        for extent in {0, 1, 15, 16, count, *range(max(4 * count - 18, 0), 4 * count + 2)}:
+            keys = rng.integers(-1, extent + 1, count)
+            order, found = call(grouped, (), (keys, extent))
+            keys[keys < 0] = extent
+            assert np.array_equal(order, np.argsort(keys, kind="stable")) and np.array_equal(found, np.sort(keys))

@@ -26,30 +26,35 @@ _LANES, _SAMPLES, _MOST_CHUNKS = 8, 8, 1024
 
 
 class Stretches:
-    """If they `are_found`, stretch `s` of `count` runs between two `cuts`, with keys from `bounds[s]` to the next."""
+    """If they `are_found`, stretch `s` of `count` runs between two `cuts`, with keys from `bounds[s]` to the next.
+
+    The `longest` is then no more than one task's even share.
+    """
 
     def __init__(
         self, builder: Builder, keys: Expression, length: Expression, extent: Expression, tasks: Expression
     ) -> None:
         self.builder, self.keys, self.length = builder, keys, length
         self.cuts, self.bounds = (builder.local(INDEX, _MOST_CHUNKS + 1, name) for name in ("cuts", "bounds"))
-        count, are_found = builder.variable(0, "stretches"), builder.variable(FALSE, "are_found")
+        count, longest = builder.variable(0, "stretches"), builder.variable(0, "longest")
+        are_found = builder.variable(FALSE, "are_found")
         with builder.when(length >= 2 * heuristics.SHORTEST_STRETCH):
             first, last = builder.variable(0, "first"), builder.variable(extent, "last")
             with builder.loop(0, _SAMPLES) as at:
                 builder.assign(first, maximum(first, self._key(at)))
                 builder.assign(last, minimum(last, self._key(length - 1 - at)))
             with builder.when(first < last):  # which keys in no order hardly ever pass
-                longest = self._cut(count, tasks)
+                self._cut(count, longest, tasks)
                 is_inside = (self.bounds[0] >= 0) & (self.bounds[count] < extent)  # or there is padding to move last
                 builder.assign(are_found, is_inside & (count > 1) & (longest * tasks <= length))
         self.count, self.are_found = builder.let(count, "stretches"), builder.let(are_found, "are_found")
+        self.longest = builder.let(longest, "longest")
 
     def _key(self, at: Expression) -> Expression:
         return self.builder.let(as_index(self.keys[at]), "key")
 
-    def _cut(self, count: Symbol, tasks: Expression) -> Expression:
-        """Gives the longest stretch's length. Only the chunks whose neighbours' extremes allow a cut are searched."""
+    def _cut(self, count: Symbol, longest: Symbol, tasks: Expression) -> None:
+        """Only the chunks whose neighbours' extremes allow a cut are searched."""
         builder, length = self.builder, self.length
         size = builder.let(maximum(heuristics.SHORTEST_STRETCH // 4, ceiling_divide(length, _MOST_CHUNKS)), "size")
         chunks = builder.let(ceiling_divide(length, size), "chunks")
@@ -61,7 +66,7 @@ class Stretches:
                 builder.store(highs, chunk, high)
         with builder.loop(1, chunks) as step:  # from here on, the least key from each chunk to the end
             builder.store(lows, chunks - 1 - step, minimum(lows[chunks - 1 - step], lows[chunks - step]))
-        top, longest = builder.variable(lows[0], "top"), builder.variable(0, "longest")
+        top = builder.variable(lows[0], "top")
         builder.store(self.cuts, 0, 0)
         builder.store(self.bounds, 0, lows[0])
 
@@ -84,7 +89,6 @@ class Stretches:
                     close(cut, before)
             builder.assign(top, maximum(top, highs[chunk]))
         close(length, maximum(top, highs[chunks - 1]))
-        return longest
 
     def _extremes(self, start: Expression, stop: Expression) -> tuple[Expression, Expression]:
         """The last vector may reach back before `start`, which only makes them more cautious."""

@@ -3,7 +3,7 @@
 Each place is packed into a word under as many bits of its keys as fit, so a pass moves one word for each. Keys that
 are longer take further rounds, from their least significant bits up. One pass partitions the words by their top digit,
 so they cross between cores only once. Each bucket is then sorted in one core's cache. A lone task takes a short
-array as one bucket.
+array as one bucket, or if the keys have few values, places each key straight away by a counting sort.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from sparsa import heuristics
-from sparsa.backends.cpu.runtime.threads import count_tasks, even_share
+from sparsa.backends.cpu.runtime.threads import atomic, count_tasks, even_share
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import (
     FALSE,
@@ -41,15 +41,19 @@ from sparsa.compiler.loop.loop_expressions import (
     unary,
 )
 from sparsa.compiler.loop.statements import Store
-from sparsa.compiler.loop.types import INDEX, VOID
+from sparsa.compiler.loop.types import INDEX, INT32, UINT64, VOID
 from sparsa.storage.key_stretches import Stretches
 
 _LANES, _BATCH = 4, 8
+_COUNTS = 16  # of 32 bits, in a vector
 _ROUNDS = 4  # which sort any run of that many words; it is even, so that they end in the array where they began
+_SPARE_WORDS = 2  # for each place. A counting sort keeps two counts in each, and is the faster while they all fit
+
+Batch = Sequence[tuple[Expression, Expression]]  # words, each with its turn: where the cursor of its digit stood
 
 
 def scratch_words(count: Any) -> Any:
-    return count + (heuristics.MOST_SORT_TASKS << heuristics.MOST_DIGIT_BITS)
+    return _SPARE_WORDS * count + (heuristics.MOST_SORT_TASKS << heuristics.MOST_DIGIT_BITS)
 
 
 def bit_length(value: Value) -> Expression:
@@ -93,16 +97,18 @@ def _sort_all(builder: Builder, rank: int, *given: Expression) -> None:
         _call(builder, "sort_stretch", lambda *own: _Sort(*own).emit(), rank, *arguments)
 
     def whole() -> None:
-        sort(count, tasks, ZERO, ZERO, order, scratch, offset(scratch, count), *rest)
+        sort(count, tasks, ZERO, ZERO, order, scratch, offset(scratch, _SPARE_WORDS * count), *rest)
 
     def apart() -> None:
-        shares = builder.let(select(tasks > 1, stretches.count, 1), "shares")
-        with builder.parallel(shares) as share:
+        """Each task takes the next stretch that is left, so that it uses the same cached scratch for all of its own."""
+        builder.store(taken := builder.local(INDEX, 1, "taken"), 0, 0)
+        with builder.parallel(tasks) as task:
             cursors = builder.local(INDEX, 1 << heuristics.MOST_DIGIT_BITS, "cursors")
-            first, last = (even_share(stretches.count, n, shares) for n in (share, share + 1))
-            with builder.loop(first, last) as number:
+            spare = builder.let(offset(scratch, _SPARE_WORDS * stretches.longest * task), "spare")
+            with builder.repeat():
+                builder.leave((number := builder.let(atomic("add", taken, 0, 1), "number")) >= stretches.count)
                 start, least = builder.let(stretches.cuts[number], "start"), builder.let(stretches.bounds[number])
-                words, spare, *keys = (offset(array, start) for array in (order, scratch, *rest[1:]))
+                words, *keys = (offset(array, start) for array in (order, *rest[1:]))
                 length, extent = stretches.cuts[number + 1] - start, stretches.bounds[number + 1] - least + 1
                 sort(length, as_index(1), start, least, words, spare, cursors, extent, *keys)
 
@@ -128,15 +134,49 @@ class _Sort:
         self.all_bits = builder.let(self.starts[0] + self.bits[0], "all_bits")
 
     def emit(self) -> None:
+        builder, count = self.builder, self.count
+        is_counted = builder.variable(FALSE, "is_counted")
+        if len(self.keys) == 1:
+            is_short = (self.tasks <= heuristics.MOST_TASKS_TO_COUNT) & (count <= heuristics.LONGEST_COUNTING_SORT)
+            with builder.when(is_short & (self.extents[0] <= 2 * _SPARE_WORDS * count - _COUNTS)):
+                builder.assign(is_counted, self._falls(lambda place: self._key(0, place)))
+        builder.branch(is_counted, self._by_counting, self._by_digits)
+
+    def _falls(self, value: Callable[[Expression], Expression]) -> Expression:
+        """Whether any value is below the one before."""
+        builder, at = self.builder, self.builder.variable(1, "first_fall")
+        with builder.repeat(at < self.count):
+            builder.leave(value(at) < value(at - 1))
+            builder.assign(at, at + 1)
+        return at < self.count
+
+    def _by_counting(self) -> None:
+        """The whole key is the one digit, so no words are packed."""
+        builder, values = self.builder, self.extents[0] + 1
+        counts, key_at = builder.let(cast(self.spare, INT32.pointer), "counts"), functools.partial(self._key, 0)
+
+        def fetch_results(first: Expression, _: Batch) -> None:  # in order, since they will be written in none
+            for array in self.order, *self.sorted_keys:
+                builder.prefetch(array, first)
+
+        def put(first: Expression, batch: Batch) -> None:
+            for step, (key, turn) in enumerate(batch):
+                builder.store(self.order, turn, self.first_place + first + step)
+                for keys in self.sorted_keys:
+                    builder.store(keys, turn, cast(key + self.least_key, keys.type.element))
+
+        with builder.loop(0, values, _COUNTS) as first, builder.lanes(_COUNTS) as lane:
+            builder.store(counts, first + lane, 0)
+        _take_turns(builder, ZERO, self.count, counts, key_at, lambda key: key, fetch_results)
+        _scan(builder, counts, values, ZERO)
+        _take_turns(builder, ZERO, self.count, counts, key_at, lambda key: key, put)
+
+    def _by_digits(self) -> None:
         builder = self.builder
         with builder.loop(0, maximum(self.all_bits, 1), self.room, "low_bit") as low_bit:
             with self._shares() as (_, start, stop):
                 self._pack(low_bit, start, stop)
-            first_fall = builder.variable(1, "first_fall")
-            with builder.repeat(first_fall < self.count):
-                builder.leave(self.words[first_fall] < self.words[first_fall - 1])
-                builder.assign(first_fall, first_fall + 1)
-            with builder.when(first_fall < self.count):
+            with builder.when(self._falls(self.words.__getitem__)):
                 self._sort_words(builder.let(minimum(self.all_bits - low_bit, self.room), "bits"))
         with self._shares() as (_, start, stop):
             self._unpack(start, stop)
@@ -157,7 +197,7 @@ class _Sort:
 
     def _key(self, number: int, place: Expression) -> Expression:
         key, extent = self.builder.let(as_index(self.keys[number][place]) - self.least_key, "key"), self.extents[number]
-        return select(key < 0, extent, minimum(key, extent))
+        return cast(minimum(cast(key, UINT64), cast(extent, UINT64)), INDEX)
 
     def _pack(self, low_bit: Expression, start: Expression, stop: Expression) -> None:
         builder, words, numbers = self.builder, self.words, range(len(self.keys))
@@ -333,20 +373,41 @@ class _Digit:
         target: Expression | None,
         prefetches: bool = False,
     ) -> None:
-        """Each batch is loaded first: where speculation is restricted, a load waits for all earlier stores."""
-        builder, end = self.builder, self.builder.let(stop - (stop - start & _BATCH - 1))
-        for low, high, size in (start, end, _BATCH), (end, stop, 1):
-            with builder.loop(low, high, size) as first:
-                batch, turns = [builder.let(words[first + step], "word") for step in range(size)], []
-                for word in batch:
-                    digit = builder.let(word >> self.shift & self.values - 1, "digit")
-                    turns.append(builder.let(cursors[digit], "turn"))
-                    builder.store(cursors, digit, turns[-1] + 1)
-                if target is not None:
-                    for word, turn in zip(batch, turns):
-                        builder.store(target, turn, word)
-                        if prefetches:  # another core may hold the next line
-                            builder.prefetch(target, turn + 2 * _BATCH)
+        def put(_: Expression, batch: Batch) -> None:
+            if target is not None:
+                for word, turn in batch:
+                    self.builder.store(target, turn, word)
+                    if prefetches:  # another core may hold the next line
+                        self.builder.prefetch(target, turn + 2 * _BATCH)
+
+        _take_turns(self.builder, start, stop, cursors, words.__getitem__, self._of, put)
+
+    def _of(self, word: Expression) -> Expression:
+        return word >> self.shift & self.values - 1
+
+
+def _take_turns(
+    builder: Builder,
+    start: Expression,
+    stop: Expression,
+    cursors: Expression,
+    word_at: Callable[[Expression], Expression],
+    digit_of: Callable[[Expression], Expression],
+    finish: Callable[[Expression, Batch], None],
+) -> None:
+    """Each word advances the cursor of its digit. `finish` is given each batch, after the place where that starts.
+
+    Each batch is loaded first: where speculation is restricted, a load waits for all earlier stores.
+    """
+    end = builder.let(stop - (stop - start & _BATCH - 1))
+    for low, high, size in (start, end, _BATCH), (end, stop, 1):
+        with builder.loop(low, high, size) as first:
+            batch, turns = [builder.let(word_at(first + step), "word") for step in range(size)], []
+            for word in batch:
+                digit = builder.let(digit_of(word), "digit")
+                turns.append(builder.let(cursors[digit], "turn"))
+                builder.store(cursors, digit, turns[-1] + 1)
+            finish(first, [*zip(batch, map(as_index, turns))])
 
 
 def _advance(builder: Builder, counts: Expression, at: Expression, placed: Symbol) -> None:
@@ -358,12 +419,12 @@ def _advance(builder: Builder, counts: Expression, at: Expression, placed: Symbo
 
 def _scan(builder: Builder, counts: Expression, length: Expression, start: Expression) -> None:
     """Turns counts into cursors, by whole vectors. What lies past their length is never used."""
-    lanes = 2 * _LANES
-    everywhere, zeros = Constant(TRUE.type.vector(lanes), True), Constant(INDEX.vector(lanes), 0)
-    placed = builder.variable(splat(start, lanes), "placed")
+    lanes = _COUNTS * INT32.size // (element := counts.type.element).size
+    everywhere, zeros = Constant(TRUE.type.vector(lanes), True), Constant(element.vector(lanes), 0)
+    placed = builder.variable(splat(cast(start, element), lanes), "placed")
     with builder.loop(0, length, lanes) as at:
         sums = own = builder.let(Load(zeros.type, counts, at, everywhere), "counts")
-        for step in 1, 2, 4:
+        for step in (1 << power for power in range(lanes.bit_length() - 1)):
             sums = builder.let(sums + shuffle(zeros, sums, range(lanes - step, 2 * lanes - step)), "sums")
         builder.emit(Store(counts, at, placed + sums - own, everywhere))
         builder.assign(placed, placed + shuffle(sums, sums, [lanes - 1] * lanes))

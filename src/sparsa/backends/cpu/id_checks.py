@@ -9,6 +9,8 @@ from sparsa.compiler.formats.coordinates import Base, Coordinate
 from sparsa.compiler.graph.assertions import Assert
 from sparsa.compiler.graph.grouping import Bags
 from sparsa.compiler.graph.indirect import BoundsCheck
+from sparsa.compiler.graph.views import is_packed
+from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import (
     TRUE,
     ZERO,
@@ -16,6 +18,7 @@ from sparsa.compiler.loop.loop_expressions import (
     Load,
     as_index,
     equal,
+    maximum,
     not_equal,
     product,
     reinterpret,
@@ -25,13 +28,31 @@ from sparsa.compiler.loop.types import INDEX
 from sparsa.compiler.lower.built_patterns import allocate_bags
 from sparsa.compiler.lower.evaluation import Evaluator, checked_id
 from sparsa.compiler.lower.frame import Frame
+from sparsa.compiler.lower.iterate.counted_loops import Shape, count
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
 from sparsa.compiler.lower.iterate.point import Point
+from sparsa.compiler.lower.iterate.ranges import Range
 from sparsa.compiler.notation import expressions as notation
 from sparsa.compiler.notation.presence import ALWAYS
 from sparsa.compiler.schedule.lowered_loops import expand
 from sparsa.compiler.schedule.nest import Loop, Stage
 from sparsa.compiler.schedule.space import Space, make_axis
+
+
+class _Flags:
+    """For each lane of a vector loop, whether a condition has held in it."""
+
+    def __init__(self, builder: Builder, lanes: int) -> None:
+        self.builder, self.lanes, self.flags = builder, lanes, builder.local(INDEX, lanes, "bad")
+        with builder.lanes(lanes) as lane:
+            builder.store(self.flags, lane, 0)
+
+    def note(self, point: Point, condition: Expression) -> None:
+        seen = Load(INDEX, self.flags, ZERO if point.way is None else point.way, TRUE, padded=True)
+        self.builder.store(self.flags, seen.index, seen | as_index(condition), padded=True)
+
+    def any(self) -> Expression:
+        return not_equal(sum((self.flags[lane] for lane in range(self.lanes)), ZERO), 0)
 
 
 def check_range(frame: Frame, check: BoundsCheck) -> None:
@@ -52,8 +73,7 @@ def check_range(frame: Frame, check: BoundsCheck) -> None:
         return checked_id(Evaluator(frame, emitter.cursors, point), check)
 
     def note(point: Point) -> None:
-        seen = Load(ZERO.type, bad, ZERO if point.way is None else point.way, TRUE, padded=True)
-        builder.store(bad, seen.index, seen | as_index(id_at(point)[1]), padded=True)
+        bad.note(point, id_at(point)[1])
 
     def report(point: Point) -> None:
         id, is_bad = id_at(point)
@@ -64,28 +84,46 @@ def check_range(frame: Frame, check: BoundsCheck) -> None:
             builder.finish()
 
     with frame.kernel():
-        bad = builder.local(ZERO.type, lanes, "bad")
-        with builder.lanes(lanes) as lane:
-            builder.store(bad, lane, 0)
-        emitter.run(lowered_loops, Point(), note)
-        found = sum((bad[lane] for lane in range(lanes)), ZERO)
-        with builder.when(not_equal(found, 0)):
+        bad = _Flags(builder, lanes)
+        if _reads_end_to_end(frame, check):
+            points = Range((ZERO,), (builder.let(product(frame.size(index.extent) for index in indices), "points"),))
+            first = dict.fromkeys(range(last := len(indices) - 1), ZERO)
+            count(builder, points, Shape(lanes), Point(), lambda at, p: note(replace(p, indices=first | {last: at})))
+        else:
+            emitter.run(lowered_loops, Point(), note)
+        with builder.when(bad.any()):
             emitter.run([replace(loop, is_marked=False) for loop in lowered_loops], Point(), report)
 
 
+def _reads_end_to_end(frame: Frame, check: BoundsCheck) -> bool:
+    """Whether the ids come from whole packed arrays alone. One loop can then run on past the ends of short rows."""
+    arrays = [access for access in notation.accesses(check.subscript) if access.subscripts]
+    rest = notation.substitute(check.subscript, {access: notation.Number(access.dtype, 0) for access in arrays})
+    whole = check.indices, [frame.size(index.extent) for index in check.indices]
+    is_whole = all(is_packed(a.operand) and (a.subscripts, [*frame.shape(a.operand)]) == whole for a in arrays)
+    return len(check.indices) > 1 and is_whole and not notation.free_indices(rest)
+
+
 def check_offsets(frame: Frame, node: Bags) -> None:
-    builder, given, (*extents, count) = frame.builder, frame.buffers[node.offsets], frame.shape(node.result)
+    builder, given, (*extents, ids) = frame.builder, frame.buffers[node.offsets], frame.shape(node.result)
     offsets, bags = allocate_bags(frame, node), product(extents)
+    lanes = frame.target.lanes(INDEX.size)
+
+    def copy(bag: Expression, _: Point) -> None:
+        builder.store(offsets, bag, as_index(given.data[bag * given.strides[0]]))
+
     with frame.kernel():
-        before = builder.variable(0, "before")
-        with builder.loop(0, bags + 1) as bag:
-            offset = builder.let(as_index(given.data[bag * given.strides[0]]), "offset")
-            is_bad = (offset < before) | (offset > select(equal(bag, 0), 0, count))
-            with builder.when(is_bad | (equal(bag, bags) & not_equal(offset, count))):
-                frame.status.fail(BAD_OFFSETS, bag, offset, before, count, int(node.offsets.dtype.kind == "u"))
-                builder.finish()
-            builder.store(offsets, bag, offset)
-            builder.assign(before, offset)
+        count(builder, Range((ZERO,), (bags + 1,)), Shape(lanes), Point(), copy)
+        falls = _Flags(builder, lanes)
+        each = Range((ZERO,), (bags,))
+        count(builder, each, Shape(lanes), Point(), lambda bag, at: falls.note(at, offsets[bag + 1] < offsets[bag]))
+        with builder.when(falls.any() | not_equal(offsets[0], 0) | not_equal(offsets[bags], ids)):
+            with builder.loop(0, bags + 1) as bag:
+                offset, before = builder.let(offsets[bag], "offset"), select(bag > 0, offsets[maximum(bag - 1, 0)], 0)
+                is_bad = (offset < before) | (offset > select(equal(bag, 0), 0, ids))
+                with builder.when(is_bad | (equal(bag, bags) & not_equal(offset, ids))):
+                    frame.status.fail(BAD_OFFSETS, bag, offset, before, ids, int(node.offsets.dtype.kind == "u"))
+                    builder.finish()
 
 
 def check_convergence(frame: Frame, node: Assert) -> None:

@@ -131,6 +131,8 @@ class StageAnalysis:
         gathered_rows = [a for a in self.inputs if gatherer and a.operand.structure is None and self.uses(a, gatherer)]
         gathered_rows = [a for a in gathered_rows if gatherer not in looking_up or a.is_scatter]
         usual = heuristics.ELEMENTS_AHEAD if row < 16 else max(8, min(32, heuristics.PREFETCH_BYTES // row))
+        if gatherer in self.space.axes_of(*ids):  # a table lies in main memory, and most of a batch's ids repeat
+            usual = max(usual, min(heuristics.ELEMENTS_AHEAD, heuristics.LOOKUP_BYTES // row))
         if gatherer is None or not gathered_rows or not (distance := self.choose("prefetch", usual, 0, usual // 2)):
             return schedule
         # A few values for each id, such as its heads' weights, are as far apart as its rows are.

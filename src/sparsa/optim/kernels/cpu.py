@@ -13,6 +13,7 @@ from sparsa.backends.cpu.program import LOWERINGS
 from sparsa.backends.cpu.runtime.forking import without_forks
 from sparsa.backends.cpu.runtime.threads import atomic, count_tasks, even_share, wait_until_zero
 from sparsa.compiler.loop.loop_expressions import (
+    TRUE,
     ZERO,
     Expression,
     as_index,
@@ -179,11 +180,10 @@ def _each_row(
 
             def visit_entries(visit: Callable[[Expression], None]) -> None:
                 with builder.repeat():
-                    ahead = look_ahead(entry)
-                    if parts:
-                        in_lookup(
-                            frame, parts, builder.let(as_index(order[ahead])), functools.partial(_prefetch_term, frame)
-                        )
+                    stages = look_ahead(entry), minimum(entry + distance * 3 // 4, total - 1)
+                    for is_indirect, ahead in enumerate(stages if parts else ()):
+                        prefetch = functools.partial(_prefetch_term, frame, bool(is_indirect))
+                        in_lookup(frame, parts, builder.let(as_index(order[ahead])), prefetch)
                     visit(builder.let(as_index(order[entry]), "place"))
                     builder.assign(entry, entry + 1)
                     builder.leave(entry >= stop)
@@ -208,15 +208,24 @@ def _lines_of_row(view: TableView) -> list[tuple[Expression, Expression, int]]:
     return lines
 
 
-def _prefetch_term(frame: Frame, part: EntryTerm, place: Expression) -> None:
-    """Asks for what the term reads for this entry alone. Entries come by id, so those reads are scattered."""
-    values = evaluator(frame, {}, {part.place: place} | dict.fromkeys(part.columns, ZERO))
+def _prefetch_term(frame: Frame, is_indirect: bool, part: EntryTerm, place: Expression) -> None:
+    """Asks for what the term reads for this entry alone. Entries come by id, so those reads are scattered.
+
+    A read `is_indirect` if its subscripts are read too, as an entry's bag is. It is asked for once those have arrived.
+    """
     for access in accesses(part.term):
         used, per_line = free_indices(*access.subscripts), frame.target.line_bytes // access.dtype.itemsize
         reach = known(product(frame.size(index.extent) for index in part.columns if index in used)) or 1
-        shared = (s for s in access.subscripts if isinstance(s, Apply) and s.function is QUOTIENT and reach < per_line)
-        own = {*access.subscripts}.difference(shared)  # narrow rows that a bag's entries share stay in the cache
-        if part.place in free_indices(*own) and part.row not in used and not accesses(*access.subscripts):
+        shared = (s for s in access.subscripts if accesses(s) or (isinstance(s, Apply) and s.function is QUOTIENT))
+        own = {*access.subscripts}.difference(shared if reach < per_line else ())  # a bag's narrow row stays cached
+        inner = accesses(*access.subscripts)
+        if part.place not in free_indices(*own) or part.row in used or bool(inner) != is_indirect:
+            continue
+        if not set(part.columns).isdisjoint(free_indices(*inner)):  # there may be no column to read them at
+            continue
+        size = frame.value_count(access.operand) * access.dtype.itemsize
+        with frame.builder.when(size > frame.target.cache_bytes // 4 if is_indirect else TRUE):
+            values = evaluator(frame, {}, {part.place: place} | dict.fromkeys(part.columns, ZERO))
             (data, first), reach = values.place(access), min(reach, heuristics.MOST_LINES_OF_A_TABLE_ROW * per_line)
             for element in dict.fromkeys([*range(0, reach, per_line), reach - 1]):
                 frame.builder.prefetch(data, first + element)
