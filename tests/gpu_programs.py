@@ -1,9 +1,15 @@
 """The programs that a GPU must run, each with what NumPy makes of the same dense arrays."""
 
+import re
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import sparsa as sa
 
@@ -145,3 +151,16 @@ def check(case, place, fetch):
     for result, expected in pairs:
         scale = max(np.abs(expected).max(initial=0), 1e-30)
         np.testing.assert_allclose(fetch(result).astype(np.float64), expected, atol=case.tolerance * scale, rtol=0)
+
+
+def assembled(function, arguments, target, tmp_path):
+    package = Path(sysconfig.get_path("purelib"), "nvidia", "cuda_nvcc", "bin")
+    if not (ptxas := shutil.which("ptxas", path=package) or shutil.which("ptxas")):
+        pytest.skip("NVIDIA has no ptxas for this system")
+    ptx = function.explain(*arguments, target=target).assembly
+    (tmp_path / "program.ptx").write_text(ptx)
+    command = [ptxas, "--verbose", f"--gpu-name={target}", "program.ptx"]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}
+    assert not re.search(r"\b(atom|red)\.\S*f\d\d", ptx)
+    return ptx

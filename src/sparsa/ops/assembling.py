@@ -12,14 +12,15 @@ import numpy as np
 from sparsa import heuristics
 from sparsa.array import constructors, generators, interop
 from sparsa.array.constructors import Duplicates, optional_dtype
+from sparsa.array.devices import any_on_gpu
 from sparsa.array.tensor import Tensor
 from sparsa.array.type_aliases import DTypeLike, ShapeLike, TensorLike
-from sparsa.compiler.formats.format import AnyFormat, Format, is_plain, may_repeat, parts_of
-from sparsa.compiler.formats.levels import Array, Compressed, Dense, Singleton
+from sparsa.compiler.formats.format import AnyFormat, may_repeat, parts_of
+from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.graph.grouping import bags, compress, group_by, sum_by_keys
 from sparsa.compiler.graph.indirect import checked_subscript
 from sparsa.compiler.graph.passes.prelude import id_inputs_of
-from sparsa.compiler.graph.places import coordinates, has_places
+from sparsa.compiler.graph.places import can_assemble, coordinates, has_places
 from sparsa.compiler.graph.views import densified
 from sparsa.compiler.notation.expressions import Index, Number, indices_for
 from sparsa.compiler.notation.presence import deciding_depth
@@ -36,6 +37,7 @@ from sparsa.tracing.number_tracers import NumberTracer, SizeTracer, derived_size
 from sparsa.tracing.trace import CURRENT, Trace
 from sparsa.tracing.traced_entries import converted, level_coordinates_of, stored_values_of
 from sparsa.tracing.tracer import TensorTracer, Tracer, misuse
+from sparsa.transforms.jit import jit
 
 
 def _trace_of(*arguments: Any) -> Trace | None:
@@ -43,16 +45,17 @@ def _trace_of(*arguments: Any) -> Trace | None:
     if (trace := CURRENT.get()) is None:
         return None
     items = itertools.chain(arguments, *(own for own in arguments if isinstance(own, list | tuple)))
-    return trace if any(isinstance(item, Tracer) for item in items) else None
+    return trace if any(isinstance(item, Tracer) for item in items) or _are_on_gpu(*arguments) else None
 
 
-def can_assemble(format: AnyFormat) -> bool:
-    """Whether sorted keys give its levels as they are."""
-    if not (isinstance(format, Format) and is_plain(format) and format.levels):
-        return False
-    first, *others = format.levels
-    is_listed = all(type(level) in (Compressed, Singleton) and level.index is None for level in others)
-    return is_listed and first.index is None and (type(first) is Compressed or (first == Dense() and bool(others)))
+def _are_on_gpu(*arguments: Any) -> bool:
+    return any_on_gpu(own[0] if isinstance(own, list | tuple) and own else own for own in arguments)
+
+
+@functools.cache
+def _as_program(constructor: Callable[..., Any]) -> Any:
+    """Arrays on a GPU stay there, so a program builds their pattern even outside a trace."""
+    return jit(constructor)
 
 
 def assembled(
@@ -205,6 +208,8 @@ def from_coo(
     duplicates: Duplicates = "sum",
     dtype: DTypeLike | None = None,
 ) -> Any:
+    if CURRENT.get() is None and _are_on_gpu(coords, values):
+        return _as_program(from_coo)(coords, values, shape=shape, format=format, duplicates=duplicates, dtype=dtype)
     listed: Any = coords if interop.is_torch(coords) and CURRENT.get() else interop.from_dense_torch(coords)
     keep = constructors.keeps_duplicates(duplicates)
     if trace := _trace_of(coords, values, shape):
@@ -232,7 +237,8 @@ def from_csr(
     dtype: DTypeLike | None = None,
 ) -> Any:
     if not (trace := _trace_of(indptr, indices, values, shape)):
-        return constructors.from_csr(indptr, indices, values, shape=shape, duplicates=duplicates, dtype=dtype)
+        build = _as_program(from_csr) if _are_on_gpu(indptr, indices, values) else constructors.from_csr
+        return build(indptr, indices, values, shape=shape, duplicates=duplicates, dtype=dtype)
     sizes: list[Any] = list(shape) if np.iterable(shape) else []
     if len(sizes) != 2:
         raise SparsaValueError("shape must have 2 dimensions")
@@ -265,7 +271,8 @@ def diags(
     dtype: DTypeLike | None = None,
 ) -> Any:
     if not (trace := _trace_of(diagonals, offsets, shape)):
-        return generators.diags(diagonals, offsets, shape, format, dtype)
+        build = _as_program(diags) if _are_on_gpu(diagonals) else generators.diags
+        return build(diagonals, offsets, shape, format, dtype)
     listed: Any = diagonals
     numbers: Any = offsets
     if not isinstance(numbers, list | tuple | range) and not getattr(numbers, "ndim", 0):

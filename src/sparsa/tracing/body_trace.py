@@ -15,7 +15,7 @@ class BodyTrace(Trace):
     def __init__(self, outer: Trace, given: Collection[Operand] = ()) -> None:
         """It is `given` the carries and slices."""
         super().__init__(outer.graph.nested())
-        self.outer, self.given = outer, given
+        self.outer, self.given, self.is_on_cpu = outer, given, outer.is_on_cpu
 
     @property
     def root(self) -> Trace:

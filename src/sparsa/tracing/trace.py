@@ -17,6 +17,7 @@ from sparsa.array.operands import NUMBER_TYPES, normalised
 from sparsa.array.parameter_base import ParameterBase, TableLayout
 from sparsa.array.tensor import Tensor
 from sparsa.array.torch_values import TorchValues
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.formats.format import AnyFormat, dense_format
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.graph.graph_builder import define
@@ -55,6 +56,7 @@ class Trace:
     """Records one run of a function. With an `observer`, it also finds what the function depends on outside."""
 
     is_on_cpu = True
+    device_backend: Backend | None = None  # on a GPU, what can run a part of the program while it is traced
     # `optim` sets it, to the pass that brings the rows which a program reads up to date.
     before_table_reads: ClassVar[Callable[[Trace, Sequence[TracedTable], Sequence[Operand]], None]]
 

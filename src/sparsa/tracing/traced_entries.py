@@ -53,7 +53,8 @@ def _example_pattern(trace: Trace, operand: Operand) -> Pattern | None:
         root = pattern_root(Access(operand, everywhere(operand))).operand
         is_own = root in trace.given or any(root in node.results for node in graph.nodes)
         return None if is_own or len(root.shape) != len(operand.shape) else _example_pattern(trace.outer, root)
-    if graph.example_arguments is None or not trace.is_on_cpu:
+    backend = CpuBackend() if trace.is_on_cpu else trace.device_backend
+    if graph.example_arguments is None or backend is None:
         return None
     flat: list[Any] = []
     patterns: list[Pattern] = []
@@ -62,7 +63,7 @@ def _example_pattern(trace: Trace, operand: Operand) -> Pattern | None:
     start = graph.fork()
     start.nodes = [node for node in start.nodes if not node.writes]
     set_outputs(start, [pattern_of(start, operand)])
-    optimize(start, backend := CpuBackend(), specialize=lambda _: None)
+    optimize(start, backend, specialize=lambda _: None)
     executable = link(start, backend)
     made = contextvars.Context().run(executable.run, flat, patterns)  # its Python steps are not to be traced
     if made is None or not isinstance(made[0], Stored):

@@ -8,7 +8,6 @@ import pickle
 import re
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import ml_dtypes
@@ -115,31 +114,6 @@ def test_a_read_only_array_is_read_and_never_written(mock, cupy):
 def test_an_empty_array_is_exported():
     view = dlpack.read_capsule(dlpack.write_capsule(dlpack.View(0, X.dtype, (0, 8), (8, 1), None), 0), "x")
     assert (view.address, view.shape) == (0, (0, 8))
-
-
-def test_pytorch_lends_its_stream_and_its_allocator(mock, cupy, monkeypatch):
-    """With a stand-in, since a real tensor cannot be on a GPU here."""
-    torch = types.ModuleType("torch")
-    vars(torch).update(Tensor=cupy.ndarray, strided=0, float32="f", is_grad_enabled=lambda: True, _C=None)
-    torch.empty = lambda count, dtype, device: cupy.empty(count, dtype)
-    stream = types.SimpleNamespace(cuda_stream=55)
-    torch.cuda = types.SimpleNamespace(current_stream=lambda ordinal: stream)
-    for name, member in {"is_cuda": True, "requires_grad": False, "layout": 0}.items():
-        setattr(torch.Tensor, name, member)
-    torch.Tensor.detach = torch.Tensor.resolve_neg = lambda tensor: tensor
-    torch.Tensor.data_ptr = lambda tensor: tensor.data.ptr
-    torch.Tensor.get_device = lambda tensor: tensor.ordinal
-    torch.Tensor.is_neg = lambda tensor: False
-    torch.Tensor.stride = lambda tensor: tuple(step // tensor.dtype.itemsize for step in tensor.like.strides)
-    monkeypatch.setitem(sys.modules, "torch", torch)
-    monkeypatch.delitem(sys.modules, "cupy")
-    cupy.stream, moved = 55, A.to("cuda")
-    operand = cupy.asarray(X)
-    np.testing.assert_allclose((moved @ operand).get(), PRODUCT, atol=1e-5)
-    assert {stream for _, stream in mock.launches} == {55}
-    operand.requires_grad = True
-    with pytest.raises(TypeError, match="requires a gradient"):
-        moved @ operand
 
 
 def test_a_call_waits_for_an_array_of_a_library_whose_stream_it_does_not_know(mock, cupy):
@@ -283,8 +257,6 @@ def test_a_result_is_shared_through_dlpack_after_its_kernel(mock):
         (lambda D: D @ D.T, sa.ScheduleError, "no GPU schedule: it builds a new pattern"),
         (lambda D: sa.sin(D), sa.ScheduleError, "sin of float32 has no GPU schedule"),
         (lambda D: D * 1j, sa.ScheduleError, "complex arithmetic has no GPU schedule"),
-        (lambda D: sa.cumsum(D.values, axis=0), sa.ScheduleError, "no GPU schedule"),
-        (lambda D: sa.scan(lambda c, x: (c + x, c), 0.0, D.values), sa.ScheduleError, "scan runs only on a CPU"),
         (lambda D: D.to_numpy(), TypeError, r'call its to\("cpu"\)'),
         (lambda D: D.to_scipy(), TypeError, r'call its to\("cpu"\)'),
         (lambda D: np.asarray(D.values), TypeError, r'call its to\("cpu"\)'),

@@ -1,14 +1,8 @@
 """The default schedules, in the simulator and through `ptxas`."""
 
-import re
-import shutil
-import subprocess
-import sysconfig
-from pathlib import Path
-
 import numpy as np
 import pytest
-from gpu_programs import NAMES, cases, check, sample_matrix, skewed_matrix
+from gpu_programs import NAMES, assembled, cases, check, sample_matrix, skewed_matrix
 from gpu_training import OPTIMIZERS, READS, ROWS, Batch, Reference, loss_of, optimizer, train
 from mock_cuda import to_gpu, to_numpy
 
@@ -85,19 +79,6 @@ def test_blocks_share_the_terms_when_rows_are_few(mock, rows):
     product = sa.jit(lambda left, right: left @ right)
     assert np.array_equal(to_numpy(product(to_gpu(left.T.copy()), to_gpu(right))), left.T @ right)
     assert any(kernel.name.startswith("combine") for kernel, _ in mock.launches) == (rows > 1024)
-
-
-def assembled(function, arguments, target, tmp_path):
-    package = Path(sysconfig.get_path("purelib"), "nvidia", "cuda_nvcc", "bin")
-    if not (ptxas := shutil.which("ptxas", path=package) or shutil.which("ptxas")):
-        pytest.skip("NVIDIA has no ptxas for this system")
-    ptx = function.explain(*arguments, target=target).assembly
-    (tmp_path / "program.ptx").write_text(ptx)
-    command = [ptxas, "--verbose", f"--gpu-name={target}", "program.ptx"]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}
-    assert not re.search(r"\b(atom|red)\.\S*f\d\d", ptx)
-    return ptx
 
 
 @pytest.mark.parametrize(("target", "knows_widths"), [("sm_80", True), ("sm_90", True), ("sm_80", False)])

@@ -220,11 +220,7 @@ def test_a_checkpoint_passes_between_the_cpu_and_a_gpu(tmp_path):
         (lambda p: optimizer("sgd", [p, p.to("cpu")]).step([to_gpu(WEIGHT)] * 2), ValueError, "is on cpu"),
         (lambda p: optimizer("sgd", [*map(sa.Parameter, [to_gpu(WEIGHT)] * 2)]), ValueError, "shares its memory"),
         (lambda p: sa.optim.SGD([p], state_folder="."), ValueError, "state_folder"),
-        (
-            lambda p: sa.jit(lambda ids: ROW_GRADIENT(p, ids).values[-3])(to_gpu(np.arange(2))),
-            sa.ScheduleError,
-            "how many rows",
-        ),
+        (lambda p: sa.jit(lambda ids: ROW_GRADIENT(p, ids).values[-99])(to_gpu(np.arange(2))), IndexError, "-99"),
         (lambda p: sa.Parameter(p), TypeError, "dense array"),
         (lambda p: sa.Parameter(to_gpu(WEIGHT).T), ValueError, "contiguous"),
         (lambda p: sa.Parameter(to_gpu(np.arange(3))), TypeError, "real floats"),

@@ -1,7 +1,7 @@
 """Finds the vectors that start at a multiple of their size. Only those move in one instruction on a GPU."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from sparsa.backends.llvm.nvptx import VECTOR_BYTES
@@ -11,9 +11,11 @@ from sparsa.compiler.loop.statements import Assign, Block, For, Let, Local, Stat
 from sparsa.compiler.loop.types import INDEX
 
 
-def with_aligned_vectors(body: Block, pointers: Collection[Expression]) -> Block:
-    """`pointers` are multiples of `VECTOR_BYTES`, as is shared memory."""
-    meanings: dict[Expression, tuple[Expression, ...]] = {}
+def with_aligned_vectors(
+    body: Block, pointers: Collection[Expression], outer: Mapping[Expression, Expression]
+) -> Block:
+    """`pointers` are multiples of `VECTOR_BYTES`, as is shared memory. `outer` defines some of the parameters."""
+    meanings: dict[Expression, tuple[Expression, ...]] = {symbol: (value,) for symbol, value in outer.items()}
     starts = set(pointers)
     for statement in walk(body):
         if isinstance(statement, Let) and not statement.variable:
@@ -34,6 +36,8 @@ def with_aligned_vectors(body: Block, pointers: Collection[Expression]) -> Block
                 return divisor(left) * divisor(right)
             case Operation(_, "minimum" | "maximum", operands) if value.type == INDEX:
                 return math.gcd(*map(divisor, operands))
+            case Operation(type, "select", (_, first, second)) if type.kind == "pointer":
+                return math.gcd(divisor(first), divisor(second))
             case Operation(type, "offset", (pointer, index)):
                 return math.gcd(divisor(pointer), divisor(index) * type.element.size)
         return VECTOR_BYTES if value in starts else math.gcd(*map(divisor, meanings[value])) if value in meanings else 1

@@ -8,6 +8,7 @@ from typing import Any
 
 from sparsa.backends.cuda.arrays import Session
 from sparsa.backends.cuda.default_schedules import Planned, balanced_schedule, choose_schedule, shared_terms_schedule
+from sparsa.backends.cuda.device_conversions import convert_by_sorting
 from sparsa.backends.cuda.device_plan import DevicePlan, Team, plan_device
 from sparsa.backends.cuda.executable import DeviceExecutable
 from sparsa.backends.cuda.program import LOWERINGS, CudaEmitter, DeviceModule
@@ -16,8 +17,7 @@ from sparsa.backends.llvm.nvptx import emit_kernels, kernels_to_llvm, to_ptx
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.boundary import Interface
 from sparsa.compiler.graph.callbacks import HostCallback
-from sparsa.compiler.graph.grouping import GroupBy
-from sparsa.compiler.graph.nodes import Compute, Graph, Node, Scan
+from sparsa.compiler.graph.nodes import Compute, ControlFlow, Graph, Node
 from sparsa.compiler.graph.views import copy
 from sparsa.compiler.loop.loop_printer import format_function
 from sparsa.compiler.loop.statements import Module
@@ -56,6 +56,7 @@ class CudaBackend:
 
     def prepare(self, graph: Graph) -> None:
         gather_results(graph)
+        convert_by_sorting(graph)
         hosted = {result for node in graph.nodes if isinstance(node, HostCallback) for result in node.results}
         graph.outputs = [copy(graph, o) if o in hosted and o.has_values else o for o in graph.outputs]
         graph.drop_dead_nodes()
@@ -63,12 +64,11 @@ class CudaBackend:
     def require(self, node: Node) -> None:
         if isinstance(node, Compute):
             reason = "it builds a new pattern" * node.assembles
-        elif isinstance(node, GroupBy) and len(node.keys) > 1:
-            reason = "it sorts by several keys"
         elif isinstance(node, HostCallback):
-            reason = "Python would have to read values that are on the device"
+            reads_values = any(operand.structure is None for operand in node.inputs)
+            reason = "Python would have to read values that are on the device" * reads_values
         else:
-            reason = "" if LOWERINGS.find(node) else f"{'scan' if isinstance(node, Scan) else 'it'} runs only on a CPU"
+            reason = "" if isinstance(node, ControlFlow) or LOWERINGS.find(node) else "it runs only on a CPU"
         if reason:
             raise ScheduleError(f'{node.describe()} has no GPU schedule: {reason}. Run it after to("cpu").')
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,17 @@ from sparsa.backends.cuda.arrays import Session
 from sparsa.backends.cuda.device_cache import address_of, words_of
 from sparsa.backends.cuda.dlpack import View, packed_strides
 from sparsa.backends.cuda.driver import Device, Launcher
-from sparsa.backends.cuda.launcher import Returned, host_function
-from sparsa.backends.cuda.program import DeviceModule, parts_in
+from sparsa.backends.cuda.launcher import Run, host_function
+from sparsa.backends.cuda.program import DeviceModule, parts_in, pattern_words
 from sparsa.backends.cuda.writable import HostWords
 from sparsa.backends.llvm.nvptx import emit_kernels, to_ptx
 from sparsa.backends.llvm.target import Target
-from sparsa.compiler.loop.loop_expressions import ONE
+from sparsa.compiler.graph.callbacks import Adopt, HostCallback
+from sparsa.compiler.loop.loop_expressions import NULL
 from sparsa.compiler.loop.statements import Function, Module
-from sparsa.compiler.notation.expressions import Operand
+from sparsa.compiler.notation.expressions import INDEX_DTYPE, Operand
 from sparsa.compiler.pattern_recovery import Held, built_pattern, recover_pattern
+from sparsa.compiler.schedule.space import part_format
 from sparsa.compiler.scheduled_program import Program
 from sparsa.storage.pattern import Pattern, Stored
 
@@ -71,14 +72,10 @@ class DeviceExecutable:
         # The look-ups rely on the conditions that do not concern what they give.
         early = [condition for condition in module.guard if set(found).isdisjoint(parts_in([condition]))]
         self._may_look_up = host_function(given, early) if boundary.lookups else None
-        returned: list[Returned] = []
-        for pattern in boundary.interface.patterns:
-            *rows, level = frame.buffers[pattern].parts[0].levels
-            returned += (
-                (level.offsets, [rows[0].size + 1 if rows else ONE + 1]),
-                (level.coordinates, frame.shape(pattern)),
-            )
-        returned += ((frame.buffers[output].values, frame.shape(output)) for output in program.graph.outputs)
+        returned = [pattern_words(frame, pattern) for pattern in boundary.interface.patterns]
+        for output in program.graph.outputs:
+            values = frame.buffers[output].values
+            returned.append([NULL if values is None else values, frame.value_count(output), *frame.shape(output)])
         self._launch = host_function([*given, *found], module.guard, frame.steps, launchers, returned)
 
     def run(self, flat: Sequence[Any], patterns: Sequence[Pattern], session: Session | None = None) -> list[Any] | None:
@@ -109,40 +106,66 @@ class DeviceExecutable:
                 else:
                     held[operand] = next(remaining)
                     words += words_of(held[operand], session.device)
+        run = Run(session)
         if self._may_look_up:
-            if self._may_look_up(session, *words) is None:
+            if self._may_look_up(run, None, *words) is None:
                 return None
-            words += self._look_up(held, session.device)
-        if (returned := self._launch(session, *words)) is None:
+            for lookup in boundary.lookups:
+                words += self._run_in_python(lookup, [None], held, session.device)
+        try:
+            return self._results(run, words, held)
+        finally:
+            run.release_all()  # now, though a traceback may keep it
+
+    def _results(self, run: Run, words: Sequence[Any], held: Held) -> list[Any] | None:
+        boundary, results = self.program.boundary, list[Any]()
+
+        def call_back(number: int, *given: int) -> list[int]:
+            node, remaining = boundary.callbacks[number], iter(given)
+            if isinstance(node, Adopt):
+                held[node.inputs[0]] = _fetch_pattern(node.inputs[0], remaining, run)
+                return []
+            shapes = [tuple(next(remaining) for _ in operand.shape) for operand in node.inputs]
+            return [*self._run_in_python(node, shapes, held, run.session.device)]
+
+        if (returned := self._launch(run, call_back, *words)) is None:
             return None
         for pattern in boundary.interface.patterns:
-            held[pattern] = _fetch_pattern(pattern, returned.pop(0), returned.pop(0), session)
-        return [
-            (array if len(shape) == 1 else array.reshape(shape))
-            if output.structure is None
-            else Stored(recover_pattern(output, shape, held, boundary.origins), array)
-            for output, (array, shape) in zip(graph.outputs, returned)
-        ]
+            held[pattern] = _fetch_pattern(pattern, iter(returned.pop(0)), run)
+        for output, (address, count, *shape) in zip(self.program.graph.outputs, returned):
+            array = run.take(address, output.dtype, count) if output.has_values else None
+            if output.structure is not None:
+                results.append(Stored(recover_pattern(output, tuple(shape), held, boundary.origins), array))
+            else:
+                results.append(array if array is None or len(shape) == 1 else array.reshape(tuple(shape)))
+        return results
 
-    def _look_up(self, held: Held, device: Device) -> Iterator[int]:
-        for lookup in self.program.boundary.lookups:
-            source = recover_pattern(lookup.inputs[0], None, held, self.program.boundary.origins)
-            for operand, made in zip(lookup.results, lookup.run(Stored(source, None))):
-                held[operand,] = made
-                if operand.structure is None:
-                    yield from (address_of(made, device), *made.shape, *packed_strides(made.shape))
-                else:
-                    held[operand] = made.pattern
-                    yield from (address_of(made.values, device), *words_of(made.pattern, device))
+    def _run_in_python(
+        self, node: HostCallback, shapes: Sequence[tuple[int, ...] | None], held: Held, device: Device
+    ) -> Iterator[int]:
+        """Gives the words of its results, which `held` keeps on the GPU."""
+        origins = self.program.boundary.origins
+        given = (Stored(recover_pattern(*pair, held, origins), None) for pair in zip(node.inputs, shapes))
+        for operand, made in zip(node.results, node.run(*given)):
+            held[operand,] = made
+            if operand.structure is None:
+                yield from (address_of(made, device), *made.shape, *packed_strides(made.shape))
+            else:
+                held[operand] = made.pattern
+                yield from (address_of(made.values, device), *words_of(made.pattern, device))
 
 
-def _fetch_pattern(
-    operand: Operand, offsets: tuple[Any, Any], coordinates: tuple[Any, Any], session: Session
-) -> Pattern:
-    """Every pattern is on the CPU too, and this one, of one sparse level, was built on the device."""
-    ends = session.download(replace(session.view(offsets[0], "offsets"), shape=offsets[1]))
-    found = session.download(replace(session.view(coordinates[0], "coordinates"), shape=(int(ends[-1]),)))
-    return built_pattern(operand, iter([coordinates[1], ends, found]))
+def _fetch_pattern(operand: Operand, words: Iterator[int], run: Run) -> Pattern:
+    """Every pattern is on the CPU too, and this one was built on the device. The words are its `pattern_words`."""
+    pieces: list[Any] = [tuple(next(words) for _ in operand.shape)]
+    parents = 1
+    for level in part_format(operand, 0).levels:
+        size, offsets, coordinates = next(words), next(words), next(words)
+        if level.stores_coordinates:
+            pieces.append(None if level.is_single else run.download(offsets, INDEX_DTYPE, parents + 1))
+            pieces.append(run.download(coordinates, level.index_dtype, size) if coordinates or not size else None)
+        parents = size
+    return built_pattern(operand, iter(pieces))
 
 
 def _number(value: Any, dtype: np.dtype[Any]) -> int | float | None:

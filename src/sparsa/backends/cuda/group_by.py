@@ -2,38 +2,43 @@
 
 from __future__ import annotations
 
-from sparsa.backends.cuda.launch_frame import DeviceFrame, Fetch
+import functools
+from collections.abc import Sequence
+
+from sparsa.backends.cuda.launch_frame import DeviceFrame
 from sparsa.backends.cuda.merge_sort import merge_sort
+from sparsa.backends.cuda.prefix_sums import prefix_sums
+from sparsa.compiler.formats.levels import Dense, LevelView
 from sparsa.compiler.graph.grouping import Compress, GroupBy
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.loop.loop_expressions import (
+    NULL,
     ONE,
-    ZERO,
     Expression,
     Load,
-    Symbol,
+    all_of,
     as_index,
     cast,
     equal,
     minimum,
-    not_equal,
     select,
 )
 from sparsa.compiler.loop.types import INDEX
 from sparsa.compiler.lower.built_patterns import Expansion, dense_level, set_levels, sparse_level
-from sparsa.compiler.notation.expressions import Operand
+from sparsa.compiler.schedule.space import part_format
 
 
 def sort(frame: DeviceFrame, node: GroupBy) -> None:
     builder, count, extent = frame.builder, frame.value_count(node.order), frame.size(node.extents[0])
 
-    def key_at(place: Expression) -> Expression:
-        key = builder.let(as_index(frame.buffers[node.keys[0]].data[place]), "key")
-        return select(key < 0, extent, minimum(key, extent))
+    def key_at(number: int, place: Expression) -> Expression:
+        key = builder.let(as_index(frame.buffers[node.keys[number]].data[place]), "key")
+        return key if number else select(key < 0, extent, minimum(key, extent))
 
-    order, sorted_keys = map(frame.allocate_array, node.results)
-    with merge_sort(frame, count, key_at) as (keys, places), frame.each("sorted", count) as at:
-        for target, source in (sorted_keys, keys), (order, places):
+    order, *sorted_keys = map(frame.allocate_array, node.results)
+    keys = [functools.partial(key_at, number) for number in range(len(node.keys))]
+    with merge_sort(frame, count, keys) as (*columns, places), frame.each("sorted", count) as at:
+        for target, source in *zip(sorted_keys, columns), (order, places):
             builder.store(target, at, cast(source[at], target.type.element))
 
 
@@ -45,41 +50,77 @@ def expand(frame: DeviceFrame, node: Coordinates) -> None:
 
 
 def compress(frame: DeviceFrame, node: Compress) -> None:
-    """The members' level counts the padding too, since only the device knows how much there is."""
-    assert node.members is not None
-    builder, keys, count = frame.builder, frame.buffers[node.sorted_keys[0]].data, frame.value_count(node.order)
-    extent = frame.size(node.extents[0])
-    groups, ids = _distinct(frame, node.pattern, keys, count, extent) if node.pattern else (extent, None)
-    offsets = frame.allocate(INDEX, [groups + 1], "offsets")
-    with frame.each("bounds", groups + 1) as group:
-        id = builder.variable(group if ids is None else extent, "id")
-        if ids is not None:
-            with builder.when(group < groups):
-                builder.assign(id, as_index(ids[group]))
-        builder.store(offsets, group, builder.first_where(0, count, lambda at: as_index(keys[at]) >= id))
-    set_levels(
-        frame, node.members, dense_level(groups), sparse_level(count, offsets, frame.buffers[node.order].data, count)
-    )
+    _Compression(frame, node).emit()
 
 
-def _distinct(
-    frame: DeviceFrame, pattern: Operand, keys: Expression, count: Expression, extent: Expression
-) -> tuple[Expression, Expression]:
-    """It waits to learn how many distinct keys there are. Sorting again brings the first of each to the front."""
-    builder, offsets, groups = frame.builder, frame.allocate(INDEX, [2], "offsets"), Symbol(INDEX, "groups")
-    with merge_sort(frame, count, lambda at: select(opens_group(keys, extent, at), ZERO, ONE)) as (repeats, places):
-        with frame.launch("count", ONE, 1):
-            builder.store(offsets, 0, 0)
-            builder.store(offsets, 1, builder.first_where(0, count, lambda at: repeats[at] > 0))
-        frame.steps.append(Fetch(groups, offsets, 1))
-        ids = frame.allocate(keys.type.element, [groups], "coordinates")
-        with frame.each("distinct", groups) as group:
-            builder.store(ids, group, keys[places[group]])
-    set_levels(frame, pattern, sparse_level(groups, offsets, ids, extent))
-    return groups, ids
+class _Compression:
+    """Each position of a level searches the sorted keys for its first entry.
+
+    A level with a position for each distinct prefix of the keys has `ranks`: how many of those have begun by each
+    entry. Python waits to learn its size. From the level `listed` on, each entry is a position, so nothing waits; and
+    that level's size counts any padding too. Without members, the keys are taken to be distinct, or to stay apart.
+    """
+
+    def __init__(self, frame: DeviceFrame, node: Compress) -> None:
+        self.frame, self.builder, self.node, self.count = frame, frame.builder, node, frame.value_count(node.order)
+        self.levels = part_format(node.pattern, 0).levels if node.pattern else (Dense(),)
+        self.extents = [frame.size(extent) for extent in node.extents]
+        self.keys = [frame.buffers[keys].data for keys in node.sorted_keys]
+        last = len(self.levels) - (node.members is None)
+        self.listed = next((depth for depth, level in enumerate(self.levels) if not level.is_unique), last)
+        self.ranks: dict[int, Expression] = {}
+
+    def emit(self) -> None:
+        frame, node, count, listed = self.frame, self.node, self.count, self.listed
+        views: list[LevelView] = []
+        for depth, level in enumerate(self.levels[:listed]):
+            views.append(self._distinct(depth, views) if level.stores_coordinates else dense_level(self.extents[0]))
+        offsets = self._offsets(listed, views)
+        if node.members:
+            places = sparse_level(count, offsets, frame.buffers[node.order].data, count)
+            set_levels(frame, node.members, dense_level(views[-1].size), places)
+        for depth in range(listed, len(self.levels)):
+            views.append(
+                sparse_level(count, offsets if depth == listed else NULL, self.keys[depth], self.extents[depth])
+            )
+        if node.pattern:
+            set_levels(frame, node.pattern, *views)
+        for ranks in self.ranks.values():
+            frame.release(ranks)
+
+    def _distinct(self, depth: int, above: Sequence[LevelView]) -> LevelView:
+        frame, keys = self.frame, self.keys[: depth + 1]
+        self.ranks[depth] = frame.allocate(INDEX, [self.count], "ranks")
+        prefix_sums(frame, self.ranks[depth], self.count, lambda at: as_index(opens_group(keys, self.extents[0], at)))
+        size = self.builder.let(self._positions_before(depth, self.count), "size")
+        coordinates = frame.allocate(keys[-1].type.element, [size], "coordinates")
+        with frame.each("distinct", size) as position:
+            self.builder.store(coordinates, position, keys[-1][self._first_entry(depth, position)])
+        return sparse_level(size, self._offsets(depth, above), coordinates, self.extents[depth])
+
+    def _offsets(self, depth: int, above: Sequence[LevelView]) -> Expression:
+        parents = above[-1].size if above else ONE
+        offsets = self.frame.allocate(INDEX, [parents + 1], "offsets")
+        with self.frame.each("bounds", parents + 1) as parent:
+            self.builder.store(offsets, parent, self._positions_before(depth, self._first_entry(depth - 1, parent)))
+        return offsets
+
+    def _positions_before(self, depth: int, entry: Expression) -> Expression:
+        return Load(INDEX, self.ranks[depth], entry - 1, entry > 0) if depth in self.ranks else entry
+
+    def _first_entry(self, depth: int, position: Expression) -> Expression:
+        """Past the level's end, it is where the padding starts. Above the first level there is one position."""
+
+        def is_reached(entry: Expression) -> Expression:
+            key = self.builder.let(as_index(self.keys[0][entry]), "key")
+            if depth in self.ranks:
+                return (self.ranks[depth][entry] > position) | (key >= self.extents[0])
+            return key >= (position * self.extents[0] if depth < 0 else position)
+
+        return self.builder.first_where(0, self.count, is_reached)
 
 
-def opens_group(keys: Expression, extent: Expression, at: Expression) -> Expression:
-    """Whether a sorted key is the first of its value, and no padding."""
-    before = Load(keys.type.element, keys, at - 1, at > 0)
-    return (as_index(keys[at]) < extent) & (equal(at, 0) | not_equal(before, keys[at]))
+def opens_group(keys: Sequence[Expression], extent: Expression, at: Expression) -> Expression:
+    """Whether the sorted keys at a place are the first with their values, and no padding."""
+    is_repeat = all_of(equal(Load(own.type.element, own, at - 1, at > 0), own[at]) for own in keys)
+    return (as_index(keys[0][at]) < extent) & (equal(at, 0) | ~is_repeat)

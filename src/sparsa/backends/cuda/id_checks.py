@@ -1,13 +1,23 @@
-"""Checks ids and offsets on the device, before any kernel relies on them."""
+"""The nodes that can fail on a GPU: checks of ids, offsets and convergence, and substitution. Python waits for each."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-from sparsa.backends.cpu.runtime.failures import BAD_ID, BAD_OFFSETS, MOST_POSITIONS, STATUS_WORDS
-from sparsa.backends.cuda.launch_frame import SOUND, Check, DeviceFrame
+from sparsa.backends.cpu.runtime.failures import (
+    BAD_ID,
+    BAD_OFFSETS,
+    MOST_POSITIONS,
+    NOT_CONVERGED,
+    SINGULAR,
+    STATUS_WORDS,
+)
+from sparsa.backends.cuda.launch_frame import DeviceFrame
+from sparsa.compiler.graph.assertions import Assert
 from sparsa.compiler.graph.grouping import Bags
 from sparsa.compiler.graph.indirect import BoundsCheck
+from sparsa.compiler.graph.substitution import Substitute
 from sparsa.compiler.loop import device
 from sparsa.compiler.loop.loop_expressions import (
     ONE,
@@ -15,6 +25,7 @@ from sparsa.compiler.loop.loop_expressions import (
     Load,
     Value,
     as_index,
+    cast,
     equal,
     not_equal,
     product,
@@ -25,28 +36,39 @@ from sparsa.compiler.lower.built_patterns import allocate_bags
 from sparsa.compiler.lower.evaluation import Evaluator, checked_id
 from sparsa.compiler.lower.iterate.cursors import Cursors
 from sparsa.compiler.lower.iterate.point import Point
+from sparsa.compiler.lower.sweeps import Sweep
 from sparsa.compiler.notation.expressions import children
 from sparsa.compiler.schedule.space import Space
+
+_SOUND = 2**63 - 1
 
 # For a place: whether it is at fault, and the cause and details to report if so.
 Inspection = Callable[[Expression], tuple[Expression, Sequence[Value]]]
 
 
+@contextmanager
+def first_fault(frame: DeviceFrame, report: Callable[[Expression], None]) -> Iterator[Callable[[Expression], None]]:
+    """The block's kernels note faulty places. Python then waits, and reports the least, whichever was found first."""
+    builder, least = frame.builder, frame.allocate(INDEX, [1], "least")
+    frame.fill(least, ONE, _SOUND)
+    yield lambda place: builder.evaluate(device.atomic_minimum(least, place))
+    with builder.when(not_equal(first := builder.let(least[0], "first"), _SOUND)):
+        report(first)
+    frame.release(least)
+
+
 def _check(frame: DeviceFrame, count: Expression, inspect: Inspection) -> None:
-    """The first faulty place is the one reported, whichever thread finds its own first."""
-    builder, status = frame.builder, frame.allocate(INDEX, [STATUS_WORDS], "status")
-    frame.fill(status, as_index(STATUS_WORDS), SOUND)
-    with frame.each("check", count) as place:
-        with builder.when(inspect(place)[0]):
-            builder.evaluate(device.atomic_minimum(status, place))
-
-    def report() -> None:
+    def report(place: Expression) -> None:
+        status = frame.allocate(INDEX, [STATUS_WORDS], "status")
         with frame.launch("report", ONE, 1):
-            for number, word in enumerate(inspect(builder.let(status[0], "first"))[1]):
-                builder.store(status, 1 + number, word)
+            for number, word in enumerate(words := inspect(place)[1]):
+                frame.builder.store(status, number, word)
+        frame.status.fail(*(status[number] for number in range(len(words))))
+        frame.disown(status)
 
-    frame.steps.append(Check(status, frame.recorded(report)))
-    frame.release(status)
+    with first_fault(frame, report) as note, frame.each("check", count) as place:
+        with frame.builder.when(inspect(place)[0]):
+            note(place)
 
 
 def check_range(frame: DeviceFrame, node: BoundsCheck) -> None:
@@ -68,8 +90,8 @@ def check_range(frame: DeviceFrame, node: BoundsCheck) -> None:
 
 def check_offsets(frame: DeviceFrame, node: Bags) -> None:
     """Kernels iterate over a widened copy."""
-    builder, given, (bags, count) = frame.builder, frame.buffers[node.offsets], frame.shape(node.result)
-    offsets = allocate_bags(frame, node)
+    builder, given, (*extents, count) = frame.builder, frame.buffers[node.offsets], frame.shape(node.result)
+    offsets, bags = allocate_bags(frame, node), product(extents)
 
     def inspect(bag: Expression) -> tuple[Expression, Sequence[Value]]:
         offset = builder.let(as_index(given.data[bag * given.strides[0]]), "offset")
@@ -81,3 +103,18 @@ def check_offsets(frame: DeviceFrame, node: Bags) -> None:
         return is_bad, [BAD_OFFSETS, bag, offset, before, count, int(node.offsets.dtype.kind == "u")]
 
     _check(frame, bags + 1, inspect)
+
+
+def check_convergence(frame: DeviceFrame, node: Assert) -> None:
+    flag, *details = (frame.buffers[operand].data for operand in (node.gives_up, *node.counts, *node.norms))
+    with frame.builder.when(flag[0]):
+        frame.status.fail(NOT_CONVERGED, *(cast(detail, INDEX.pointer)[0] for detail in details))
+    frame.copy(frame.allocate_array(node.result), flag, ONE)
+
+
+def substitute(frame: DeviceFrame, node: Substitute) -> None:
+    """A thread takes a column of the right-hand side, through all the rows."""
+    frame.copy(frame.allocate_array(node.result), frame.buffers[node.b].data, frame.value_count(node.b))
+    with first_fault(frame, lambda row: frame.status.fail(SINGULAR, row)) as note:
+        with frame.each("substitute", product(frame.shape(node.b)[1:])) as column:
+            Sweep(frame, node, column, column + 1, note).run()

@@ -5,51 +5,87 @@ The text holds only generated names and integers. Every other object comes throu
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from sparsa.backends.cpu.runtime.failures import BROKEN_BOUND, STATUS_WORDS, raise_failure
+from sparsa.backends.cpu.runtime.failures import STATUS_WORDS, raise_failure
 from sparsa.backends.cuda import launch_frame
 from sparsa.backends.cuda.arrays import Session
 from sparsa.backends.cuda.dlpack import View
 from sparsa.backends.cuda.driver import Array, Launcher
-from sparsa.compiler.loop.loop_expressions import Constant, Expression, Operation, Sum, Symbol
+from sparsa.compiler.loop import statements
+from sparsa.compiler.loop.loop_expressions import Call, Constant, Expression, Global, Load, Operation, Sum, Symbol
 from sparsa.compiler.loop.types import dtype_of
 
 _OPERATIONS = {
     **{"multiply": "{} * {}", "divide": "divide({}, {})", "shift_left": "{} << {}"},
     **{"minimum": "{0} if {0} < {1} else {1}", "maximum": "{0} if {0} > {1} else {1}"},
-    **{"less": "{} < {}", "less_equal": "{} <= {}", "equal": "{} == {}", "and": "{} & {}"},
-    "select": "{1} if {0} else {2}",
+    **{"less": "{} < {}", "less_equal": "{} <= {}", "equal": "{} == {}", "not_equal": "{} != {}"},
+    **{"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "select": "{1} if {0} else {2}"},
+    "cast": "{}",  # to an index or a pointer, which are both Python's integers
 }
 
-# An allocated buffer or None, and sizes that go with it.
-Returned = tuple[Expression | None, Sequence[Expression]]
+
+class Run:
+    """What one call's steps ask of its session. It keeps each buffer alive, by its address, until that is released."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.stream = session, session.stream
+        self._buffers: dict[int, tuple[Any, int]] = {}
+
+    def allocate(self, count: int, dtype: np.dtype[Any]) -> int:
+        if not count:  # an empty array would have no address of its own
+            return 0
+        array, address = self.session.empty(count, dtype)
+        self._buffers[address] = array, count
+        return address
+
+    def release(self, address: int) -> None:
+        self._buffers.pop(address, None)
+
+    def release_all(self) -> None:
+        self._buffers.clear()
+
+    def memcpy(self, target: int, source: int, size: int) -> None:
+        self.session.device.copy(target, source, size, self.stream)
+
+    def download(self, address: int, dtype: np.dtype[Any], count: int) -> Array:
+        return self.session.download(View(address, dtype, (count,), (1,), None))
+
+    def fail(self, *words: int) -> None:
+        raise_failure(struct.pack(f"{STATUS_WORDS}q", 0, *words, *[0] * (STATUS_WORDS - 1 - len(words))))
+
+    def take(self, address: int, dtype: np.dtype[Any], count: int) -> Any:
+        """A result's flat array. It is a copy, unless it is the whole of a buffer that no other result has."""
+        array, length = self._buffers.get(address, (None, -1))
+        if length == count:
+            self._buffers[address] = array, -1
+            return array
+        array, copy = self.session.empty(count, dtype)
+        self.memcpy(copy, address, count * dtype.itemsize)
+        return array
 
 
 def host_function(
     given: Sequence[Symbol],
     guard: Iterable[Expression],
-    steps: Sequence[launch_frame.Step] = (),
+    steps: Sequence[Any] = (),
     launchers: Mapping[str, Launcher] | None = None,
-    returned: Sequence[Returned] = (),
-) -> Callable[..., list[tuple[Any, tuple[int, ...]]] | None]:
-    """It takes a session and the values of the `given` symbols, and gives None unless the guard holds."""
+    returned: Sequence[Sequence[Expression]] = (),
+) -> Callable[..., list[tuple[int, ...]] | None]:
+    """It takes a `Run`, what it calls back, and the values of the `given` symbols. None declines them."""
     writer = _Writer(launchers or {})
-    with writer.block(f"def run(session, {', '.join(map(writer.name, given))})"):
+    with writer.block(f"def steps(run, call_back, {', '.join(map(writer.name, given))})"):
         for condition in guard:
             writer.write(f"if not {writer.value(condition)}: return None")
         writer.steps(steps)
-        pairs = [
-            f"({'None' if buffer is None else writer.array(buffer)}, ({''.join(f'{writer.value(s)},' for s in sizes)}))"
-            for buffer, sizes in returned
-        ]
-        writer.write(f"return [{', '.join(pairs)}]")
+        writer.write(f"return [{', '.join(f'({writer.values(words)})' for words in returned)}]")
     exec(compile("\n".join(writer.lines), "<launches>", "exec"), writer.objects)
-    return writer.objects["run"]  # type: ignore[no-any-return]
+    return writer.objects["steps"]  # type: ignore[no-any-return]
 
 
 class _Writer:
@@ -73,82 +109,75 @@ class _Writer:
     def name(self, symbol: Expression) -> str:
         return self._names.setdefault(symbol, f"word{len(self._names)}")
 
-    def array(self, pointer: Expression) -> str:
-        """The name of what keeps a buffer alive."""
-        return f"array_of_{self.name(pointer)}"
-
     def _object(self, value: object) -> str:
         self.objects[name := f"object{len(self.objects)}"] = value
         return name
 
+    def values(self, expressions: Iterable[Expression]) -> str:
+        return "".join(f"{self.value(expression)}, " for expression in expressions)
+
     def value(self, expression: Expression) -> str:
-        """Of a size, or a condition on sizes. Each part has a line of its own, since Python limits nesting."""
-        if isinstance(expression, Symbol):
-            return self.name(expression)
-        if isinstance(expression, Constant):
-            assert isinstance(expression.value, int)
-            return f"({expression.value:d})"
-        if isinstance(expression, Sum):
-            terms = [f"{weight:d} * {self.value(term)}" for term, weight in expression.terms]
-            text = " + ".join([*terms, f"{expression.offset:d}"])
-        else:
-            assert isinstance(expression, Operation)
-            text = _OPERATIONS[expression.name].format(*map(self.value, expression.operands))
-        self.write(f"{(name := f'part{len(self.lines)}')} = {text}")
-        return name
+        """Of a size, an address or a condition. Each part has a line of its own, since Python limits nesting."""
+        match expression:
+            case Symbol():
+                return self.name(expression)
+            case Constant(_, int(number)):
+                return f"({number:d})"
+            case Sum(_, terms, offset):
+                text = " + ".join([*(f"{weight:d} * {self.value(term)}" for term, weight in terms), f"{offset:d}"])
+            case Operation(type, "offset", (pointer, index)):
+                text = f"{self.value(pointer)} + {type.element.size:d} * {self.value(index)}"
+            case Operation(_, name, operands):
+                text = _OPERATIONS[name].format(*map(self.value, operands))
+            case Load(type, pointer, index, mask):
+                address = f"{self.value(pointer)} + {type.size:d} * {self.value(index)}"
+                text = f"run.download({address}, {self._object(dtype_of(type))}, 1).item() if {self.value(mask)} else 0"
+            case Call(type, Global(_, "allocate"), (count,)):
+                text = f"run.allocate({self.value(count)}, {self._object(dtype_of(type.element))})"
+            case Call(_, Global(_, name), arguments):
+                text = f"run.{name}({self.values(arguments)})"
+            case _:
+                raise AssertionError(expression)
+        self.write(f"{(part := f'part{len(self.lines)}')} = {text}")
+        return part
 
-    def _downloaded(self, pointer: Expression, count: int) -> str:
-        dtype = self._object(dtype_of(pointer.type.element))
-        return f"{self._object(_download)}(session, {self.name(pointer)}, {dtype}, {count:d})"
-
-    def steps(self, steps: Sequence[launch_frame.Step]) -> None:
+    def steps(self, steps: Sequence[Any]) -> None:
         write, name, value = self.write, self.name, self.value
         for step in steps:
             match step:
                 case launch_frame.Launch(kernel, blocks):
                     count, launch = value(blocks), self._object(self._launchers[kernel.name].launch)
-                    write(
-                        f"if {count} > 0: {launch}({count}, session.stream, {', '.join(map(name, kernel.parameters))})"
-                    )
-                case launch_frame.Allocate(pointer, elements):
-                    dtype = self._object(dtype_of(pointer.type.element))
-                    write(f"{self.array(pointer)}, {name(pointer)} = session.empty({value(elements)}, {dtype})")
-                case launch_frame.Release(pointer):
-                    write(f"del {self.array(pointer)}")
-                case launch_frame.Branch(condition, first, second):
-                    with self.block(f"if {value(condition)}"):
-                        self.steps(first)
-                    with self.block("else"):
-                        self.steps(second)
-                case launch_frame.Passes(counter, condition, body):
-                    write(f"{name(counter)} = 0")
-                    with self.block("while True"):
-                        write(f"if not {value(condition)}: break")
-                        self.steps(body)
-                        write(f"{name(counter)} += 1")
-                case launch_frame.Check(status, report):
-                    with self.block(f"if {self._downloaded(status, 1)}[0] != {launch_frame.SOUND}"):
-                        self.steps(report)
-                        write(f"{self._object(raise_failure)}({self._downloaded(status, STATUS_WORDS)}.tobytes())")
-                case launch_frame.Fetch(word, pointer, place):
-                    write(f"{name(word)} = {self._downloaded(pointer, place + 1)}.item({place:d})")
+                    write(f"if {count} > 0: {launch}({count}, run.stream, {self.values(kernel.parameters)})")
                 case launch_frame.GetWord(word, array, place):
                     write(f"{name(word)} = {name(array)}.item({place:d})")
                 case launch_frame.SetWord(array, place, new):
                     write(f"{name(array)}[{place:d}] = {value(new)}")
-                case launch_frame.Bound(extent, bound):
-                    write(f"{self._object(_check_bound)}({value(extent)}, {bound:d})")
+                case launch_frame.CallBack(number, given, words):
+                    write(f"[{self.values(words)}] = call_back({number:d}, {self.values(given)})")
+                case statements.Let(symbol, new) | statements.Assign(symbol, new):
+                    write(f"{name(symbol)} = {value(new)}")
+                case statements.Evaluate(call):
+                    value(call)
+                case statements.If(condition, body, otherwise):
+                    with self.block(f"if {value(condition)}"):
+                        self.steps(body)
+                    with self.block("else"):
+                        self.steps(otherwise)
+                case statements.For(counter, start, stop, stride, body):
+                    with self.block(f"for {name(counter)} in range({self.values((start, stop, stride))})"):
+                        self.steps(body)
+                case statements.While(condition, body):
+                    with self.block("while True"):
+                        write(f"if not {value(condition)}: break")
+                        self.steps(body)
+                case statements.Break():
+                    write("break")
+                case statements.Return():
+                    write("return None")
+                case _:
+                    raise AssertionError(step)
 
 
 def _divide(dividend: int, divisor: int) -> int:
     """Towards zero, as in a kernel."""
     return dividend // divisor if (dividend < 0) == (divisor < 0) else -(-dividend // divisor)
-
-
-def _download(session: Session, address: int, dtype: np.dtype[Any], count: int) -> Array:
-    return session.download(View(address, dtype, (count,), (1,), None))
-
-
-def _check_bound(length: int, bound: int) -> None:
-    if length > bound:
-        raise_failure(np.array([0, BROKEN_BOUND, length, bound, *[0] * STATUS_WORDS])[:STATUS_WORDS].tobytes())

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from sparsa.backends.cuda.prefix_sums import as_prefix_sums
 from sparsa.compiler.formats.format import Format, is_plain, make_format, may_repeat
 from sparsa.compiler.formats.levels import Compressed, Dense
 from sparsa.compiler.graph.format_changes import convert, in_order, storage_order
 from sparsa.compiler.graph.loop_order import Problem, arrange
 from sparsa.compiler.graph.nodes import Compute, Graph
+from sparsa.compiler.graph.passes.loop_invariants import rewrite_bodies
 from sparsa.compiler.graph.passes.scatter_grouping import leading_pattern
 from sparsa.compiler.notation.expressions import (
     Access,
@@ -23,10 +25,11 @@ from sparsa.compiler.notation.presence import deciding_depth, presence
 
 def gather_results(graph: Graph) -> None:
     """A stage with the user's schedule stays as it is."""
+    rewrite_bodies(graph, gather_results)
     nodes, graph.nodes, graph.known = graph.nodes, [], {}
     for node in nodes:
         if isinstance(node, Compute) and node.schedule is None and node.result.structure is None:
-            node = node if node.target.is_scatter else _by_result_rows(graph, node)
+            node = node if node.target.is_scatter else as_prefix_sums(graph, _by_result_rows(graph, node))
         graph.nodes.append(node)
 
 

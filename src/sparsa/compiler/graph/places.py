@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparsa.compiler.formats.format import AnyFormat, Format, is_plain, parts_of
-from sparsa.compiler.formats.levels import Fixed
+from sparsa.compiler.formats.levels import Compressed, Dense, Fixed, Singleton
 from sparsa.compiler.graph.graph_builder import define
 from sparsa.compiler.graph.nodes import Graph, Node, SizeRule
 from sparsa.compiler.graph.views import View, is_packed, reshaped
@@ -70,6 +70,15 @@ def has_places(format: AnyFormat, may_be_padded: bool = False) -> bool:
     is_padded = may_be_padded and isinstance(last, Fixed) and last.is_contiguous and last.index_dtype.kind == "i"
     exact = upper if is_padded else format.levels
     return all(level.is_contiguous and level.is_sorted and not level.has_padding for level in exact)
+
+
+def can_assemble(format: AnyFormat) -> bool:
+    """Whether sorted keys give its levels as they are."""
+    if not (isinstance(format, Format) and is_plain(format) and format.levels):
+        return False
+    first, *others = format.levels
+    is_listed = all(type(level) in (Compressed, Singleton) and level.index is None for level in others)
+    return is_listed and first.index is None and (type(first) is Compressed or (first == Dense() and bool(others)))
 
 
 def position_count(graph: Graph, operand: Operand, example: int | None = None) -> Size:

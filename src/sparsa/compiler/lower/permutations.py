@@ -33,7 +33,11 @@ def permute_values(frame: Frame, node: PermuteValues) -> None:
 
 def _value_at(frame: Frame, node: PermuteValues, place: Expression) -> Expression:
     builder, stored, old = frame.builder, type_of(node.result.dtype), frame.buffers[node.source].values
-    sources, *runs = (frame.buffers[table].data for table in node.tables)
+    if node.tables[0].is_sparse:  # a row for each position, which lists those that are summed there
+        members = frame.part(node.tables[0], 0).levels[1]
+        sources, runs = members.coordinates, [members.offsets, offset(members.offsets, 1)]
+    else:
+        sources, *runs = (frame.buffers[table].data for table in node.tables)
     wide = double_precision(stored) if runs else arithmetic_type(stored)
 
     def element(position: Expression, is_stored: Expression) -> Expression:

@@ -35,6 +35,7 @@ class Iteration(NamedTuple):
     start: Any
     limit: Any
     restart: int
+    is_on_cpu: bool
 
     def ceiling(self, count: Any) -> Any:
         """The squared norm at which a column has diverged."""
@@ -136,7 +137,11 @@ def generalized_minimal_residuals(run: Iteration, x: Any, r: Any, count: Any) ->
     def step(y: Any, V: Any, count: Any, k: Any, v: Any, Q: Any, q: Any, T: Any, is_active: Any) -> tuple[Any, ...]:
         here, beyond = (places == k).astype(r.dtype), (places == k + 1).astype(r.dtype)
         # As sparse vectors, these make the basis grow in place, and keep the products off its empty rows.
-        newest, filled = (keep(full(length, 1, r.dtype), chosen) for chosen in (rows == k, rows <= k))
+        # A GPU does not build patterns from values.
+        newest, filled = (
+            keep(full(length, 1, r.dtype), chosen) if run.is_on_cpu else chosen.astype(r.dtype)
+            for chosen in (rows == k, rows <= k)
+        )
         V, w = V + einsum(f"i,j{c}->ij{c}", newest, v), run.A(run.M(v))
         h = einsum(f"i,ij{c},j{c}->i{c}", filled, conjugated(V), w, format="dense")
         w = w - einsum(f"i,ij{c},i{c}->j{c}", filled, V, h, format="dense")

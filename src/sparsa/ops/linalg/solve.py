@@ -146,6 +146,7 @@ class _System(NamedTuple):
     rtol: Operand
     limit: Operand
     allows_rounding: bool
+    is_on_cpu: bool
     is_transposed: bool = False
 
     def rounding(self, x: Any) -> Any:
@@ -224,7 +225,9 @@ def _solve(
     rtol = full((), given.get("rtol", _DEFAULT_RTOL[np.finfo(working).bits]), np.float64).operand
     limit = full((), given.get("maxiter", 10 * b.shape[0] + 100), np.int64).operand
     matrix = None if A is None else A.operand
-    system = _System(method, restart, traced["A"], traced.get("M"), matrix, rtol, limit, "rtol" not in given)
+    system = _System(
+        method, restart, traced["A"], traced.get("M"), matrix, rtol, limit, "rtol" not in given, trace.is_on_cpu
+    )
     x = _solved(trace, system, b, x0, given.get("atol", 0.0))
     return (x if x.ndim == len(shape) else x.reshape(shape)).astype(dtype, copy=False)
 
@@ -264,7 +267,9 @@ def _solved(trace: Trace, system: _System, b: Any, x0: Any = None, atol: Any = 0
         before = sqrt(squared_norms(r))
         # Aiming lower than the goal leaves room for the recurrence's residual to drift from the true one.
         aim = maximum(0.8 * goal, real.eps * before)
-        run = Iteration(times, precondition, aim**2, maximum(before, size) ** 2, limit, system.restart)
+        run = Iteration(
+            times, precondition, aim**2, maximum(before, size) ** 2, limit, system.restart, system.is_on_cpu
+        )
         x, count = method.iterate(run, x, r, count)
         r = residual_at(x)
         residual, needed = sqrt(squared_norms(r)), goal

@@ -90,7 +90,7 @@ class _View(TableView):
         with self.columns.places(self.count(rows)) as place:
             ids, extent = self.frame.buffers[rows.ids].data if rows else None, self.count(None)
             with self.builder.when(
-                opens_group(ids, extent, place) if ids is not None and rows and rows.order else TRUE
+                opens_group([ids], extent, place) if ids is not None and rows and rows.order else TRUE
             ):
                 yield Row(place if ids is None else self.builder.let(as_index(ids[place]), "id"), place)
 
@@ -169,7 +169,7 @@ def catch_up(frame: DeviceFrame, node: CatchUp) -> None:
     is_due = (
         TRUE if clock is None or (view.layout.is_lazy and node.initializes) else clock[SETTLED] < clock[SPARSE_STEPS]
     )
-    with frame.only_if(is_due), view.columns.launch("catch_up", view.count(rows)):
+    with frame.builder.when(is_due), view.columns.launch("catch_up", view.count(rows)):
         catcher = _Catcher(view)
         with view.each_row(rows) as row:
             catcher.bring_up(row.id, catcher.advance, rows is None, node.initializes)
