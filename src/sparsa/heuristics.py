@@ -15,7 +15,8 @@ CACHES_TO_PREFETCH = 2
 CACHES_TO_PREFETCH_SINGLE_LINES = 16  # out-of-order execution alone keeps enough single lines in flight
 CACHES_TO_PREFETCH_IN_ORDER = 8  # the hardware follows rows in order, until the gathers crowd them out
 SHORT_ROW_BYTES = 128  # up to this, the test for a prefetch shows beside the work on a row
-BAND_SAMPLES, BAND_SAMPLE_GAP = 16, 251  # far enough apart that one long, sorted row does not pass for a band
+BAND_SAMPLES, BAND_SAMPLE_GAP = 48, 251  # far enough apart that one long, sorted row does not pass for a band
+FAR_JUMPS_OF_NO_BAND = 3  # among those samples; the few links that leave a community take most of its time
 ALWAYS_PREFETCH = False  # lets small inputs reach the prefetching code, for checking it
 MOST_GATHERED_BYTES = 64 << 20  # beyond which each lane misses the page tables too, and scalar loads overlap better
 
@@ -146,6 +147,9 @@ LONGEST_TRANSPOSED_RUN = 16  # as many as the widest vector has lanes of float32
 # Prefetch distances
 PREFETCH_BYTES = 4096  # in flight ahead of a loop, which about covers the wait for the shared cache
 LOOKUP_BYTES = 12 << 10  # of the rows that ids look up, which with their straddled lines fit the nearest cache
+CACHES_TO_REACH_MEMORY = 1.5  # of the shared cache; a kernel that touches more waits for main memory
+FAR_PREFETCH_ROW_BYTES = 1536  # it then looks ahead so many times as far as its rows go into this
+FARTHEST_PREFETCH = 128  # entries, which covers that wait even if most of them hit
 ROWS_AHEAD = 4  # of an operand that is read in order, each of which takes a whole sparse row
 ELEMENTS_AHEAD = 96  # of single elements, each of which takes only a cycle or two
 MOST_PREFETCHED_LINES = 16  # of one row; the hardware follows a longer one by itself

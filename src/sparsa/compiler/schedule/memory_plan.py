@@ -15,6 +15,7 @@ class PrefetchRule(NamedTuple):
     most.
 
     `level` is the sparse one that its loop iterates over. If that `is_sampled`, a banded pattern gets no prefetches.
+    If the kernel touches over `far[0]` bytes, the distance is `far[1]`.
     """
 
     prefetch: Prefetch
@@ -22,9 +23,12 @@ class PrefetchRule(NamedTuple):
     least_bytes: int
     least_for_short_rows: int
     is_sampled: bool
+    far: tuple[int, int] | None = None
 
     def __str__(self) -> str:
-        return f"if it is over {describe_bytes(self.least_bytes)}" + " and the pattern is no band" * self.is_sampled
+        band = " and the pattern is no band" * self.is_sampled
+        far = f"; {self.far[1]} ahead among over {describe_bytes(self.far[0])}" if self.far else ""
+        return f"if it is over {describe_bytes(self.least_bytes)}{band}{far}"
 
 
 class Streaming(NamedTuple):
