@@ -80,7 +80,9 @@ def _scheduled(nodes: Sequence[Node], backend: Backend, early: Collection[Size])
         if isinstance(node, Compute):
             yield from schedule_computation(node, backend)
         elif isinstance(node, ControlFlow):
-            lists = [with_updates_in_place(node)] if isinstance(node, Scan) else [body.nodes for body in node.bodies]
+            lists = [body.nodes for body in node.bodies]
+            if backend.builds_patterns and isinstance(node, Scan):
+                lists = [with_updates_in_place(node)]
             bodies = [(own, body.outputs) for own, body in zip(lists, node.bodies)]
             if backend.builds_patterns and not isinstance(node, Rolled):
                 bodies = [(write_into_slices(own, outputs, outputs, early), outputs) for own, outputs in bodies]

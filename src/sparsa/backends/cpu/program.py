@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from sparsa.backends.cpu import group_by, id_checks, splice_rows, substitute_rows
 from sparsa.backends.cpu.arguments import Arguments
@@ -10,7 +10,6 @@ from sparsa.backends.cpu.fused_rows import write_by_rows
 from sparsa.backends.cpu.realign import realigned
 from sparsa.backends.cpu.rolled_loop import run_rolled
 from sparsa.backends.cpu.runtime.calling_convention import ARGUMENT, INTEGER, NOTHING, Caller, Words
-from sparsa.backends.cpu.scan_loop import Temporary, branch, repeat
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.boundary import Interface
 from sparsa.compiler.graph.assertions import Assert
@@ -24,9 +23,9 @@ from sparsa.compiler.graph.passes.slicing import Reserve
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.graph.splices import Splice
 from sparsa.compiler.graph.substitution import Substitute
-from sparsa.compiler.graph.views import View
 from sparsa.compiler.loop.loop_expressions import NULL, ONE, ZERO, Expression, offset
 from sparsa.compiler.loop.types import INDEX, type_of
+from sparsa.compiler.lower.control_flow import branch, repeat
 from sparsa.compiler.lower.frame import Buffer, Frame, Positions
 from sparsa.compiler.lower.output.dense_output import check_bounds, fill, write
 from sparsa.compiler.lower.output.sparse_output import assemble
@@ -129,11 +128,7 @@ class CpuEmitter(StepEmitter):
             return
         assert isinstance(node, Scan)
         work = sum((frame.value_count(operand) for operand in node.borrowed), self._elements(steps))
-        updates = [step.target for step in steps if isinstance(step, Overwrite)]
-        slices = (piece for step in steps if isinstance(step, Reserve) for piece in step.slices)
-        placed = {*node.body.outputs, *updates, *slices}
-        temporaries = [own for own in _temporaries(frame, steps) if own.operand not in placed]
-        repeat(self.caller, self, node, temporaries, updates, work, run_body)
+        repeat(self, node, steps, run_body, self.caller, work)
 
     def launch(self, nest: Nest) -> None:
         frame, plans = self.frame, nest.plans
@@ -217,17 +212,3 @@ class CpuEmitter(StepEmitter):
         for number, result in enumerate(node.results):
             returned.read(sum(widths[:number]), result, is_users=False)
         self._callbacks += 1
-
-
-def _temporaries(frame: Frame, steps: Sequence[Step]) -> Iterator[Temporary]:
-    """The results of a loop's body whose sizes are known before the loop."""
-    last: dict[Operand, int] = {}
-    for number, step in reversed(list(enumerate(steps))):
-        until = last.get(step.result, number) if isinstance(step, View) else number
-        last.update({operand: max(until, last.get(operand, 0)) for operand in step.operands})
-    for number, step in enumerate(steps):
-        for stage in step.stages if isinstance(step, Nest) else ():
-            operand, is_shared = stage.result, stage.source and stage.source.operand in frame.buffers
-            if (operand.structure is None or is_shared) and frame.knows(*operand.shape):
-                if isinstance(step, Nest) and operand not in step.private:
-                    yield Temporary(operand, result_layout(frame, stage)[1], number, last.get(operand, number))
