@@ -231,6 +231,7 @@ class Steps:
             for access in _accesses_to(operand, accesses(stage.term, stage.target))
             if access.operand.structure is None and moved & stage.space.axes_of(access)
         ]
+        found = [own for own in found if own.access != stage.target] or found  # a copy may keep its source's name
         if not found:
             raise ScheduleError(
                 f"{operand} is not a plain array whose place changes with {v!r}. "
