@@ -1,6 +1,7 @@
 """The docs are true: each page's examples run from top to bottom, its links lead somewhere, and no name is missing."""
 
 import contextlib
+import doctest
 import gzip
 import importlib.util
 import re
@@ -39,11 +40,15 @@ def each_page(pages):
 
 
 @each_page(page for page in [README, *MANUAL] if blocks(page, "python"))
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run_and_print_the_text_below_them(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
+    names, texts = {"__name__": "__main__"}, blocks(page, "text")
     for block in blocks(page, "python"):
         exec(compile(block, page, "exec"), names)
+        printed, below = capsys.readouterr().out, "\n" * (block.count("\n") + 3)  # two fences and a blank line
+        for text in (text for text in texts if re.match(below + "[^\n]", text)):
+            flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+            assert doctest.OutputChecker().check_output(text, printed, flags), printed
 
 
 def test_the_extensions_work(tmp_path):
