@@ -11,7 +11,7 @@ from sparsa import heuristics
 os.environ.setdefault("SPARSA_NUM_THREADS", "3")
 heuristics.GRAIN = 1
 heuristics.ALWAYS_PREFETCH = True
-heuristics.SHARE_OF_SHARED_CACHE = heuristics.CACHES_TO_REALIGN_EAGERLY = 0
+heuristics.SHARE_OF_SHARED_CACHE = heuristics.CACHES_TO_REALIGN_EAGERLY = heuristics.CACHES_TO_REACH_MEMORY = 0
 
 # Two workers share two cores, so PyTorch's idle threads must not spin. Compiling makes many objects and few cycles.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
