@@ -76,10 +76,11 @@ def record(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any
     tensors: list[torch.Tensor] = []
     kinds: list[str] = []
     recipe = "call", name, _recipe_of(arguments, tensors, kinds), _recipe_of(keywords, tensors, kinds)
-    key = _register(recipe)
+    gpus = [tensor.device.type for tensor in tensors if tensor.device.type != "cpu"]
+    key, device = _register(recipe, bool(gpus)), gpus[0] if gpus else "cpu"
     results = torch.ops.sparsa.call(key, tensors, None, torch.is_grad_enabled())
-    if name in _PRODUCTS and torch.is_autocast_enabled("cpu"):  # as `interop.autocast`, which Dynamo may not trace
-        results = [r.to(torch.get_autocast_dtype("cpu")) if r.dtype == torch.float32 else r for r in results]
+    if name in _PRODUCTS and torch.is_autocast_enabled(device):  # as `interop.autocast`, which Dynamo may not trace
+        results = [r.to(torch.get_autocast_dtype(device)) if r.dtype == torch.float32 else r for r in results]
     return _result(_note_of(key), results, recipe, tensors, "torch" in kinds)
 
 
@@ -155,8 +156,8 @@ def _object(number: int) -> Any:
 
 
 @_constant
-def _register(recipe: Recipe) -> str:
-    return library.register(Operation((_dense_results, recipe, _functions_in(recipe)), (), Programs()))
+def _register(recipe: Recipe, is_on_gpu: bool) -> str:
+    return library.register(Operation((_dense_results, recipe, _functions_in(recipe)), (), Programs(), is_on_gpu))
 
 
 @_constant

@@ -1,5 +1,6 @@
-"""Tells which operands are on a GPU. Calls on the CPU pass through here, so it imports nothing for GPUs."""
+"""Tells which operands are on a GPU. Calls on the CPU pass through here, so it imports nothing for GPUs at first."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from sparsa.array.parameter_base import ParameterBase
 from sparsa.array.tensor import Tensor
-from sparsa.errors import SparsaValueError
+from sparsa.errors import SparsaError, SparsaValueError
 
 _CUDA_TYPES = 2, 13  # DLPack's kDLCUDA and kDLCUDAManaged
 _CPU_ONLY: set[type] = {np.ndarray}
@@ -34,6 +35,18 @@ def any_on_gpu(values: Iterable[Any]) -> bool:
         if type(value) not in _CPU_ONLY and getattr(value, "is_cuda", True) and gpu_of(value) is not None:
             return True
     return False
+
+
+@functools.cache
+def gpu_objection(ordinal: int) -> str | None:
+    """Why no kernel can run on a GPU that PyTorch uses, if none can: it may be AMD's, or too old."""
+    from sparsa.backends.cuda.driver import open_device
+
+    try:
+        open_device(ordinal)
+    except SparsaError as error:
+        return str(error)
+    return None
 
 
 def device_name(value: object) -> str:

@@ -108,8 +108,9 @@ def is_batched(tensor: Any) -> bool:
 def autocast(result: Any) -> Any:
     """A dense product in the dtype that PyTorch's own would have. It was summed in float32."""
     module = torch()
-    if module.is_autocast_enabled("cpu") and isinstance(result, module.Tensor) and result.dtype == module.float32:
-        return result.to(module.get_autocast_dtype("cpu"))
+    if isinstance(result, module.Tensor) and result.dtype == module.float32:
+        if module.is_autocast_enabled(kind := "cpu" if result.is_cpu else result.device.type):
+            return result.to(module.get_autocast_dtype(kind))
     return result
 
 
@@ -134,6 +135,21 @@ def from_dense_torch(source: Any) -> Any:
     if is_ids and recorder() not in ("torch.export", "torch.jit.trace"):  # they have no derivative
         return memory_of(source)
     raise SparsaTypeError(f"{recorder()} cannot follow a tensor through this function; call it inside sa.jit")
+
+
+def for_kernels(source: Any) -> Any:
+    """As `from_dense_torch`, except that a tensor on a GPU, which kernels read as it is, is only detached."""
+    return source.detach() if getattr(source, "is_cuda", False) else from_dense_torch(source)
+
+
+def as_torch(result: Any) -> Any:
+    """A dense result of a call on what `for_kernels` gave. An autograd function must not give a view."""
+    return to_dense_torch(result) if type(result) is np.ndarray else result.detach()
+
+
+def version_of(tensor: Any) -> int:
+    """It rises with each change in place, except that an inference tensor has none."""
+    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def zeros_like(tensor: Any) -> Any:
@@ -177,11 +193,12 @@ def to_dense_torch(array: Array) -> Any:
     return torch().from_numpy(array.view(np.int16)).view(torch().bfloat16)
 
 
-def clone_with_strides(tensor: Any) -> Any:
-    """A copy that autograd records, and that the programs compiled for the PyTorch tensor's layout also take."""
-    if 0 in tensor.stride():
-        return tensor[tuple(slice(None if step else 1) for step in tensor.stride())].clone().expand(tensor.shape)
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+def clone_with_strides(tensor: Any, strides: tuple[int, ...] | None = None) -> Any:
+    """A copy that autograd records, and that the programs compiled for these strides, or its own, also take."""
+    strides = strides or tensor.stride()
+    own = tensor[tuple(slice(None if step else 1) for step in strides)] if 0 in strides else tensor
+    copy = own.new_empty_strided(own.shape, strides).copy_(own)
+    return copy if own is tensor else copy.expand(tensor.shape)
 
 
 def tensor_under(array: Any) -> Any:

@@ -232,15 +232,16 @@ def sparse_torch(pattern: Pattern, stored: Any, coalesces: bool) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse .*")  # that the layout is in beta, and its checks are off
         if name not in (None, "dia") and not may_repeat(pattern.format):  # compressed layouts must not repeat
-            indptr, indices = map(to_dense_torch, _row_arrays(pattern, np.int64))
+            indptr, indices = (to_dense_torch(array).to(stored.device) for array in _row_arrays(pattern, np.int64))
             arrays = indptr, indices, stored.reshape(len(indices), *block)
             return getattr(torch(), f"sparse_{name}_tensor")(*arrays, pattern.shape, check_invariants=False)
         coordinates = pattern.entries().stacked()
         if pattern.entry_positions is not None:
             stored = stored[to_dense_torch(pattern.entry_positions.astype(np.int64))]
         is_sorted = _is_ascending(coordinates)
+        indices = to_dense_torch(coordinates).to(stored.device)
         listed = torch().sparse_coo_tensor(
-            to_dense_torch(coordinates), stored, pattern.shape, check_invariants=False, is_coalesced=is_sorted
+            indices, stored, pattern.shape, check_invariants=False, is_coalesced=is_sorted
         )
         return listed.coalesce() if coalesces and not is_sorted else listed
 

@@ -167,7 +167,7 @@ class Tensor(ArrayBase):
         """One value for each column of `coords`. Updating it in place changes the tensor.
 
         It is a NumPy array, which is read-only for a constant and for a tensor that stores no values. If the values
-        require a gradient it is a PyTorch tensor, and on a GPU it is a dense tensor there.
+        require a gradient, or are PyTorch's on a GPU, it is a PyTorch tensor. Otherwise on a GPU it is a dense tensor.
         """
         if (trace := CURRENT_TRACE.get()) is not None:
             trace.note_read(self)
@@ -222,7 +222,9 @@ class Tensor(ArrayBase):
         torch.Tensor
             Gradients pass through it to the values.
         """
-        pattern, stored = self._pattern, self._tracked_values()
+        pattern, values, stored = self._pattern, self._values, self._tracked_values()
+        if stored is None and type(values) is TorchValues and values.gpu is not None:
+            stored = values.value_tensor()
         if sparse_interop.exported_format(pattern, ("bsr",)) != pattern.format:
             return self.asformat(self.format, fill=True).to_torch()
         if stored is None:
@@ -276,7 +278,9 @@ class Tensor(ArrayBase):
             raise BufferError("only a dense tensor that needs no gradient can be shared through DLPack")
         if self._values.gpu is None:
             return self.to_numpy().__dlpack__(**options)
-        return cast(Any, self._values).capsule(self._pattern, **options)
+        from sparsa.array.device_values import capsule_of  # which `import sparsa` should not wait for
+
+        return capsule_of(self, **options)
 
     def __repr__(self) -> str:
         values = self._values
@@ -310,7 +314,7 @@ class Tensor(ArrayBase):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """Within one copy, what shared its values still does: a transpose, or a module's parameter."""
         values = self._values
-        if values.gpu is not None:
+        if values.gpu is not None and type(values) is not TorchValues:
             return self.copy()
         if id(values) not in memo:
             if type(values) is TorchValues:

@@ -1,4 +1,4 @@
-"""A tensor's values, kept in a PyTorch tensor."""
+"""A tensor's values, kept in a PyTorch tensor on the CPU or on a GPU."""
 
 from __future__ import annotations
 
@@ -41,6 +41,14 @@ class TorchValues(Values):
         return checked_dtype(interop.numpy_dtype(self.source[0].dtype))
 
     @property
+    def gpu(self) -> int | None:
+        return int(self.source[0].get_device()) if self.source[0].is_cuda else None
+
+    @property
+    def version(self) -> int:
+        return interop.version_of(self.source[0])
+
+    @property
     def requires_grad(self) -> bool:
         return bool(self.source[0].requires_grad) or interop.is_recorded()
 
@@ -73,11 +81,11 @@ class TorchValues(Values):
             tensor = self.source[0]
             return tensor if tensor.ndim == 1 else tensor.view(-1)
         stored = self.value_tensor()
-        return stored if pattern.entry_positions is None else stored[_as_indices(pattern.entry_positions)]
+        return stored if pattern.entry_positions is None else stored[_as_indices(pattern.entry_positions, stored)]
 
     def lend(self, pattern: Pattern) -> Any:
         entries = self.entry_tensor(pattern)
-        if self.requires_grad:
+        if self.requires_grad or entries.is_cuda:
             return entries
         array = interop.from_dense_torch(entries)
         if not self.is_shared(pattern):  # a write to it would be lost
@@ -89,18 +97,20 @@ def _moves(permutation: ValuePermutation) -> bool:
     return not (permutation.sources is None and permutation.runs is None and permutation.targets is None)
 
 
-def _as_indices(places: Array) -> Any:
-    return interop.to_dense_torch(places.astype(np.int64, copy=False))
+def _as_indices(places: Array, values: Any) -> Any:
+    indices = interop.to_dense_torch(places.astype(np.int64, copy=False))
+    return indices.to(values.device) if values.is_cuda else indices
 
 
 def moved(values: Any, permutation: ValuePermutation) -> Any:
     """`ValuePermutation.apply` for a flat PyTorch tensor."""
 
     def placed(values: Any, places: Array, count: int) -> Any:
-        return values.new_zeros(count).index_add(0, _as_indices(places), values)
+        return values.new_zeros(count).index_add(0, _as_indices(places, values), values)
 
     if (sources := permutation.sources) is not None:
-        values = values[_as_indices(np.arange(len(values))[sources] if isinstance(sources, slice) else sources)]
+        places = np.arange(len(values))[sources] if isinstance(sources, slice) else sources
+        values = values[_as_indices(places, values)]
     if (runs := permutation.runs) is not None:
         values = placed(values, np.repeat(np.arange(len(runs)), np.diff(runs, append=len(values))), len(runs))
     return (

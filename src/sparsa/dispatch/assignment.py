@@ -62,13 +62,16 @@ def _assign_tensor(target: Tensor, new: Any) -> None:
     pattern, values = target._pattern, target._values
     if values.is_constant:
         raise SparsaValueError(f"a constant cannot be changed in place; {_ADVICE}")
-    if values.gpu is not None:
+    if values.gpu is not None and type(values) is not TorchValues:
+        if new.requires_grad if isinstance(new, Tensor) else interop.wants_gradient(new):
+            raise SparsaTypeError(f"a tensor on a GPU cannot take in a result that requires a gradient; {_ADVICE}")
         if not isinstance(new, Tensor) or (pattern.is_array and array_order(pattern) != array_order(new._pattern)):
             raise SparsaTypeError(f"on a GPU, a dense tensor changes in place only if it is row-major; {_ADVICE}")
         values.overwrite(new._values)  # type: ignore[attr-defined]
         return
     if isinstance(new, Tensor):
         entries = new.values
+        entries = entries._values.source if isinstance(entries, Tensor) else entries  # as on a GPU
     else:
         order = array_order(pattern)
         entries = (new.permute(order) if interop.is_torch(new) else new.transpose(order)).reshape(-1)

@@ -1,25 +1,28 @@
 """The bridge to PyTorch's autograd. Its tensors pass in and out without a copy, and each call is one node there.
 
 The node knows every operand: the arguments and the captures, whether they are PyTorch tensors or hold one. It keeps
-those that the backward pass reads, and that pass raises if one of them has been changed in place.
+those that the backward pass reads, and that pass raises if one of them has been changed in place. On the CPU a tensor
+passes as a NumPy array, and on a GPU as it is.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from sparsa.array import interop
+from sparsa.array.devices import gpu_of
 from sparsa.array.operands import normalised
 from sparsa.array.parameter_base import ParameterBase
 from sparsa.array.tensor import Tensor
 from sparsa.array.torch_values import TorchValues
+from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.dispatch.backward import Backward
-from sparsa.dispatch.programs import Program, named
+from sparsa.dispatch.programs import Outside, named
 from sparsa.dispatch.training import Kept, Training
 from sparsa.errors import SparsaTypeError, StaleOperandError
 from sparsa.storage.checksums import checksum
@@ -30,23 +33,35 @@ from sparsa.tracing import pytrees
 _ndarray = np.ndarray
 
 
+class Recorded(Protocol):
+    """What the bridge needs of a program, for the CPU or for a GPU."""
+
+    outside: Outside
+    shape: pytrees.Shape
+    source: Graph | str
+    training: Training | None
+    backward: Any
+
+
 def from_torch(value: Any, name: str) -> tuple[Any, Any]:
     """An operand on the same memory, outside PyTorch; and the tensor that stands for it in autograd, if any does."""
-    if interop.is_sparse_torch(value):
+    if interop.is_sparse_torch(value) and not value.is_cuda:
         value = normalised(value, name)
     if type(value) is Tensor and type(value._values) is TorchValues:
         pattern, stored = value._pattern, value._tracked_values()
         if stored is None:
-            return Tensor._of(pattern, value._values.read(pattern)), None
+            return Tensor._of(pattern, value._values.read(pattern)) if value._values.gpu is None else value, None
         if not pattern.is_array:
             return _on_values(pattern, stored), stored
         value = value.to_torch(copy=False)
-    return (normalised(value, name), value) if interop.is_torch(value) else (value, None)
+    return (_on_values(None, value, name), value) if interop.is_torch(value) else (value, None)
 
 
-def _on_values(pattern: Pattern | None, tensor: Any) -> Any:
+def _on_values(pattern: Pattern | None, tensor: Any, name: str = "an operand") -> Any:
+    if tensor.is_cuda:
+        return tensor.detach() if pattern is None else Tensor._sharing(pattern, TorchValues(tensor.detach()))
     if pattern is None:
-        return normalised(tensor, "an operand")
+        return normalised(tensor, name)
     return Tensor._of(pattern, np.require(interop.from_dense_torch(tensor), requirements=("C", "A")))
 
 
@@ -85,7 +100,7 @@ def wanted_among(tensors: Sequence[Any]) -> tuple[int, ...]:
 
 
 def to_torch(
-    program: Program,
+    program: Recorded,
     values: Sequence[Any],
     originals: Sequence[Any],
     tensors: Any,
@@ -100,8 +115,20 @@ def to_torch(
     return [interop.to_dense_torch(output) if type(output) is _ndarray else output for output in outputs]
 
 
-def _memory_of(value: Any) -> Any:
-    return value._values.read(value._pattern) if type(value) is Tensor else value
+def _contents(value: Any) -> bytes | int | None:
+    """What tells that an operand outside autograd has changed, if anything can: a checksum, or on a GPU a version."""
+    if type(value) is Tensor:
+        values: Any = value._values
+        if values.gpu is not None:
+            return int(values.version)
+        value = values.read(value._pattern)
+    return checksum(value) if type(value) is _ndarray and not is_constant_array(value) else None
+
+
+def _has_gradient(output: Any) -> bool:
+    if type(output) is Tensor:
+        return output._values.has_values and is_inexact(output.dtype)
+    return is_inexact(output.dtype) if type(output) is _ndarray else bool(output.is_floating_point())
 
 
 class _Node:
@@ -111,15 +138,15 @@ class _Node:
         self.backward, self.values, self.wanted = backward, values, wanted
         self.training: Training | None = None  # if it is set, the last saved tensor holds what that has kept
         self.unread: dict[int, tuple[int, ...]] = {}
-        self.saved: list[tuple[int, Pattern | None]] = []
+        self.saved: list[tuple[int, Pattern | None, tuple[int, ...]]] = []  # with their strides
         self.outputs: dict[int, Pattern | None] = {}
-        self.checksums: list[tuple[int, bytes]] = []
+        self.contents: list[tuple[int, bytes | int]] = []
         self.versions: list[tuple[ParameterBase, int]] = []
 
     def _require_unchanged(self) -> None:
         changed = [f"the {parameter!r}" for parameter, version in self.versions if parameter._version != version]
-        for number, contents in self.checksums:
-            if checksum(_memory_of(value := self.values[number])) != contents:
+        for number, contents in self.contents:
+            if _contents(value := self.values[number]) != contents:
                 changed.append(f"the {'tensor' if type(value) is Tensor else 'array'} of shape {value.shape}")
         if changed:
             raise StaleOperandError(
@@ -133,10 +160,12 @@ class _Node:
         # Hooks on saved tensors drop what was kept, and only a program from the operands has a backward pass itself.
         if self.training and (kept := getattr(saved[-1], "kept", None)) and not interop.torch().is_grad_enabled():
             if all(cotangent is not None for cotangent in given):
-                arrays = [interop.from_dense_torch(cotangent.to_dense().contiguous()) for cotangent in given]
+                arrays = [interop.for_kernels(cotangent.to_dense().contiguous()) for cotangent in given]
                 return [*map(_value_tensor, self.training.gradients(kept, arrays))]
         values, tensors, cotangents = list(self.values), [None] * len(self.values), {}
-        for (number, pattern), tensor in zip(self.saved, saved):
+        for (number, pattern, strides), tensor in zip(self.saved, saved):
+            if tensor.stride() != strides:  # a hook has repacked it, and the programs are for its first layout
+                tensor = interop.clone_with_strides(tensor, strides)
             values[number], tensors[number] = _on_values(pattern, tensor), tensor
         for (number, pattern), cotangent in zip(self.outputs.items(), given):
             if cotangent is not None:
@@ -151,10 +180,11 @@ class _Node:
 
 def _value_tensor(value: Any) -> Any:
     """What stands for a value in PyTorch's graph."""
-    if type(value) is not Tensor:
-        return interop.to_dense_torch(value) if type(value) is _ndarray else value
-    values = value._values
-    return values.value_tensor() if type(values) is TorchValues else interop.to_dense_torch(_memory_of(value))
+    if type(value) is Tensor:
+        if type(values := value._values) is TorchValues:
+            return values.value_tensor()
+        value = values.read(value._pattern) if values.gpu is None else values.source
+    return interop.to_dense_torch(value) if type(value) is _ndarray else value
 
 
 @functools.cache
@@ -173,7 +203,7 @@ def _function() -> Any:
 
 
 def _record(
-    program: Program,
+    program: Recorded,
     given: Sequence[Any],
     tensors: Sequence[Any],
     wanted: tuple[int, ...],
@@ -182,7 +212,7 @@ def _record(
     kept: Kept | None,
 ) -> Sequence[Any]:
     """Attaches outputs that have been computed to PyTorch's graph."""
-    floats = {n: o for n, o in enumerate(outputs) if is_inexact(o.dtype) and _memory_of(o) is not None}
+    floats = {n: o for n, o in enumerate(outputs) if _has_gradient(o)}
     if kept and program.training:
         floats = {number: outputs[number] for number in program.training.active}
     if not floats:
@@ -190,7 +220,8 @@ def _record(
     if program.backward is None:
         program.backward = Backward(program.source)
     values: list[Any] = [
-        normalised(value, "") if type(value) is Tensor and value._pattern.is_array else value for value in given
+        normalised(value, "") if type(value) is Tensor and value._pattern.is_array and gpu_of(value) is None else value
+        for value in given
     ]
     node, saved, tensors = _Node(program.backward, values, wanted), [], [*tensors, *[None] * len(values)]
     for number in node.backward.unread(values, wanted, floats):
@@ -203,14 +234,14 @@ def _record(
         if tensor is not None:
             tensors[number] = interop.clone_with_strides(tensor) if is_overwritten else tensor
             saved.append(tensors[number])
-            node.saved.append((number, value._pattern if type(value) is Tensor else None))
+            node.saved.append((number, value._pattern if type(value) is Tensor else None, saved[-1].stride()))
             values[number] = None
         elif id(value) in owners:
             node.versions.append((owners[id(value)], owners[id(value)]._version))
         elif is_overwritten:
-            values[number] = value.copy() if type(value) is Tensor else copy_with_strides(value)
-        elif type(memory := _memory_of(value)) is _ndarray and not is_constant_array(memory):
-            node.checksums.append((number, checksum(memory)))
+            values[number] = copy_with_strides(value) if type(value) is _ndarray else value.copy()
+        elif (contents := _contents(value)) is not None:
+            node.contents.append((number, contents))
     node.outputs = {number: output._pattern if type(output) is Tensor else None for number, output in floats.items()}
     if kept:  # autograd frees it with the saved tensors
         saved.append(holder := interop.torch().empty(0))

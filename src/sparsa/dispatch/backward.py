@@ -8,7 +8,7 @@ forward pass has values that are worth keeping, `training.py` gives first deriva
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from sparsa.array.dynamo import shielded
@@ -35,6 +35,8 @@ Shapes = Mapping[int, tuple[int, ...]]  # of the dense operands whose values a b
 class Backward:
     """Operands are numbered as the forward program takes them: its arguments, and then its captures."""
 
+    _places = staticmethod(flat_places)
+
     def __init__(self, source: Graph | str) -> None:
         self._source, self._programs = source, Programs()
         self._unread: dict[tuple[int, ...], list[int]] = {}
@@ -48,27 +50,40 @@ class Backward:
                 self._unread[wanted] = []
             else:
                 graph.drop_dead_nodes()
-                read, places = {*graph.reads(), *graph.measured}, flat_places(values)
+                read, places = {*graph.reads(), *graph.measured}, self._places(values)
                 unread = {p for p, o in graph.inputs if o.structure is None and not o.by_value and o not in read}
                 self._unread[wanted] = [number for number, place in enumerate(places) if place in unread]
         return self._unread[wanted]
 
     def run(
         self, values: Sequence[Any], unread: Shapes, wanted: tuple[int, ...], cotangents: Mapping[int, Any]
-    ) -> tuple[Program, list[Any], Sequence[Any]]:
+    ) -> tuple[Any, list[Any], Sequence[Any]]:
         """The program, all its operands, and its outputs. `cotangents` are by the number of a forward output."""
         operands = [*values, *cotangents.values(), *(size for shape in unread.values() for size in shape)]
+        trace = functools.partial(self._trace, values, unread, wanted, cotangents)
+        program, gradients = self._call(operands, (wanted, tuple(cotangents)), trace)
+        return program, operands, gradients
+
+    def _call(self, operands: Sequence[Any], key: Hashable, trace: Callable[[], TracedCall]) -> tuple[Any, Any]:
         flat, patterns = list[Any](), list[Pattern]()
         for value in operands:
             add_value(value, flat, patterns)
-        for program in self._programs.get(key := (wanted, tuple(cotangents)), ()):
-            if (gradients := program.run(flat, patterns)) is not None:
-                return program, operands, gradients
-        program = shielded(lambda: Program(self._trace(values, unread, wanted, cotangents)))()
-        if (gradients := program.run(flat, patterns)) is None:
+        return self._first_to_run(key, lambda: Program(trace()), flat, patterns)
+
+    def _first_to_run(self, key: Hashable, compile: Callable[[], Any], *arguments: Any) -> tuple[Any, Any]:
+        """A known program that takes the arguments, or else a new one; and its outputs."""
+        for program in self._programs.get(key, ()):
+            if (gradients := program.run(*arguments)) is not None:
+                return program, gradients
+        if (gradients := (program := shielded(compile)()).run(*arguments)) is None:
             raise CompilerError("a backward pass refused the operands that it was compiled for")
         self._programs.add(key, program)
-        return program, operands, gradients
+        return program, gradients
+
+    def _resume(self, graph: Graph, values: Sequence[Any]) -> Trace:
+        """A trace that goes on from the end of the forward graph."""
+        graph.example_arguments = list(values)
+        return Trace(graph)
 
     def _trace(
         self, values: Sequence[Any], unread: Shapes, wanted: tuple[int, ...], cotangents: Mapping[int, Any]
@@ -78,8 +93,8 @@ class Backward:
         graph, sizes = with_own_sizes(self._source)
         # The forward call held the conditions, and brought the rows that it read up to date.
         graph.conditions, graph.nodes = [], [node for node in graph.nodes if not node.writes]
-        graph.example_arguments, trace = list(values), Trace(graph)
-        places, at_place = flat_places(values), dict[int, list[Operand]]()
+        trace = self._resume(graph, values)
+        places, at_place = self._places(values), dict[int, list[Operand]]()
         for place, operand in graph.inputs:
             at_place.setdefault(place, []).append(operand)
         inputs = [at_place.get(place, []) for place in places]  # a number has one for each dtype that it is used as

@@ -1,4 +1,4 @@
-"""Calls an operator whose operands are on a GPU."""
+"""A call whose operands are on a GPU: its session, its arguments as executables take them, and its trace."""
 
 from __future__ import annotations
 
@@ -6,41 +6,34 @@ import functools
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from sparsa.array import interop
-from sparsa.array.device_values import DeviceValues, array_under, view_of
+from sparsa.array.device_values import array_under, view_of
 from sparsa.array.devices import device_name, gpu_of
 from sparsa.array.operands import NUMBER_TYPES, normalised
 from sparsa.array.tensor import Tensor
-from sparsa.backends.cuda.arrays import Session, open_session
+from sparsa.array.torch_values import TorchValues
+from sparsa.backends.cuda.arrays import Session, TorchSession, open_session
 from sparsa.backends.cuda.backend import CudaBackend
 from sparsa.backends.cuda.dlpack import packed_strides
 from sparsa.backends.cuda.driver import open_device
-from sparsa.backends.cuda.executable import DeviceExecutable
 from sparsa.backends.cuda.writable import HostWords, WritableArray
 from sparsa.backends.llvm.nvptx import VECTOR_BYTES, device_target
 from sparsa.compiler.formats.format import dense_format
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.expressions import Operand, Strides
 from sparsa.compiler.notation.sizes import Size
-from sparsa.compiler.pipeline import link, plan_graph
-from sparsa.compiler.planner import Call
-from sparsa.dispatch.assignment import assign
-from sparsa.dispatch.programs import Operator, Outside, Programs, TracedCall, named, spread
-from sparsa.errors import CompilerError, SparsaValueError
-from sparsa.storage.conversion import dense_pattern
+from sparsa.dispatch.programs import Operator, TracedCall, named, spread
+from sparsa.errors import SparsaValueError
 from sparsa.storage.pattern import Pattern, Stored
 from sparsa.storage.values import checked_dtype
-from sparsa.tracing import pytrees
-from sparsa.tracing.captures import Capture, TorchCapture
-from sparsa.tracing.guards import Guard, Observer
+from sparsa.tracing.captures import Capture, Snapshot, TorchCapture
+from sparsa.tracing.guards import Observer
 from sparsa.tracing.trace import Trace
-from sparsa.tracing.tracer import TensorTracer, Tracer
-
-_dense_pattern = functools.lru_cache(maxsize=256)(dense_pattern)
+from sparsa.tracing.tracer import TensorTracer, Tracer, at_users_line
 
 
 class DeviceTrace(Trace):
@@ -48,11 +41,13 @@ class DeviceTrace(Trace):
 
     is_on_cpu = False
 
-    def __init__(self, session: Session | None, observer: Observer) -> None:
-        self._arguments: list[Any] = []
-        super().__init__(Graph(example_arguments=self._arguments), observer)
+    def __init__(self, session: Session | None, observer: Observer | None, graph: Graph | None = None) -> None:
+        super().__init__(graph or Graph(example_arguments=[]), observer)
+        assert self.graph.example_arguments is not None
+        self._arguments = self.graph.example_arguments
         self.session = session
         self.unaligned: list[Operand] = []
+        self.device_backend = CudaBackend(session.device.target, session, self.unaligned) if session else None
 
     def argument(self, name: str, value: Any) -> Tracer:
         if _is_number(value):
@@ -86,23 +81,29 @@ class DeviceTrace(Trace):
     def _capture(self, value: Any, name: str) -> None:
         if gpu_of(value) is None:
             super()._capture(value, name)
-        elif interop.is_torch(value):
-            self._add_capture(value, self.argument(name, value), TorchCapture(value, self._reference))
+        elif interop.is_torch(source := _torch_source(value)):
+            capture = TorchCapture(value, self._reference)
+            self._add_capture(value, self.argument(name, value), capture, _Version(source))
         else:
             self._add_capture(value, self.argument(name, value), Capture(value))
 
 
-class _DeviceProgram(NamedTuple):
-    executable: DeviceExecutable
-    outside: Outside
-    captured_key: Hashable
-    shape: pytrees.Shape
-    adopting: Sequence[bool]
-    tasks: frozenset[str]
+class _Version(Snapshot):
+    """Nothing is copied on a GPU, so a captured tensor that the function goes on to change is refused."""
 
-    @property
-    def guard(self) -> Guard | None:
-        return self.outside.guard
+    def __init__(self, source: Any) -> None:
+        self._source, self._version = source, interop.version_of(source)
+
+    def old_value(self) -> None:
+        if interop.version_of(self._source) != self._version:
+            raise at_users_line(
+                "a tensor on a GPU was changed in place after a traced operator got it. "
+                "Give the operator a copy, or write w = w * x in place of w *= x."
+            )
+
+
+def _torch_source(value: Any) -> Any:
+    return value._values.source[0] if type(value) is Tensor and type(value._values) is TorchValues else value
 
 
 def _is_number(value: object) -> bool:
@@ -176,86 +177,34 @@ def _flatten(
 
 
 class DeviceCall:
-    """One call's arguments, as an executable takes them. It is used in a `with` of its session, after `read`."""
+    """One call's arguments, as an executable takes them. It is used in a `with` of its session, after `read`.
 
-    def __init__(self, arguments: Sequence[Any], names: Sequence[str]) -> None:
+    One that `is_for_torch` has PyTorch's stream and memory, whoever's its arguments are.
+    """
+
+    def __init__(self, arguments: Sequence[Any], names: Sequence[str], is_for_torch: bool = False) -> None:
         self._ordinals = [*map(gpu_of, arguments)]
         on_device = [argument for argument, ordinal in zip(arguments, self._ordinals) if ordinal is not None]
         self.device = open_device(next(ordinal for ordinal in self._ordinals if ordinal is not None))
         self.labelled = named(arguments, names)
-        self.session = open_session(self.device, itertools.chain(on_device, map(_data, on_device)))
-        self._flat: list[Any] = []
-        self._patterns: list[Pattern] = []
+        arrays = itertools.chain(on_device, map(_data, on_device))
+        self.session = TorchSession(self.device) if is_for_torch else open_session(self.device, arrays)
+        self.flat: list[Any] = []
+        self.patterns: list[Pattern] = []
 
     def read(self) -> Hashable:
         """Gives what programs are specialised on."""
-        return _flatten(self.labelled, self._ordinals, self.session, self._flat, self._patterns)
+        return _flatten(self.labelled, self._ordinals, self.session, self.flat, self.patterns)
 
-    def with_captured(
-        self, captures: Sequence[Capture], made: Sequence[Any]
-    ) -> tuple[list[Any], list[Pattern], Hashable] | None:
-        """All the flat arguments and their patterns, and what programs are specialised on among the captures."""
-        flat, patterns, key = list(self._flat), list(self._patterns), []
-        for capture in captures:
-            if (value := capture.fetch(flat, made)) is None:
-                return None
-            key.append(_flatten([("a captured array", value)], [gpu_of(value)], self.session, flat, patterns))
-        return flat, patterns, tuple(key)
+    def add(self, value: Any, flat: list[Any], patterns: list[Pattern]) -> Hashable:
+        """As `read`, for a captured value, which it adds to copies of `flat` and `patterns`."""
+        return _flatten([("a captured array", value)], [gpu_of(value)], self.session, flat, patterns)
 
     def trace(self, operator: Operator, static: tuple[Any, ...], observer: Observer) -> tuple[TracedCall, CudaBackend]:
         trace = DeviceTrace(self.session, observer)
         return TracedCall(trace, operator, static, self.labelled), CudaBackend(
             self.device.target, self.session, trace.unaligned
         )
-
-
-def call_on_device(
-    operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], programs: Programs
-) -> Any:
-    operator, static, arguments, names = spread(operator, static, arguments, names)
-    call = DeviceCall(arguments, names)
-    session = call.session
-
-    def attempt(program: _DeviceProgram, made: Sequence[Any] | None) -> tuple[Any] | None:
-        found = None if made is None else call.with_captured(program.outside.captures, made)
-        if not found or found[2] != program.captured_key:
-            return None
-        if (results := program.executable.run(found[0], found[1], session)) is None:
-            return None
-        is_foreign, outputs = any(map(session.owns, arguments)), program.executable.program.graph.outputs
-        leaves = [_wrapped(session, *parts, is_foreign) for parts in zip(results, outputs, program.adopting)]
-        for number, value in zip(program.outside.written[::-1], leaves[::-1]):
-            assign(arguments[number], value)
-        return (pytrees.unflatten(program.shape, iter(leaves)),)
-
-    with session:
-        key = operator, static, call.device, call.read()
-        for program in programs.get(key, ()):
-            if (not program.guard or program.guard.holds()) and (
-                result := attempt(program, program.outside.replayed())
-            ):
-                return result[0]
-        traced, backend = call.trace(operator, static, programs.observer(key, (operator, static)))
-        planner, found = traced.planner(backend), call.with_captured(traced.trace.captures, traced.made)
-        assert found is not None
-        graph, _ = plan_graph(planner, planner.choose(Call(planner.graph, traced.flat, traced.patterns)))
-        tasks = frozenset(task.key for task in planner.tasks)
-        program = _DeviceProgram(
-            link(graph, backend), Outside.of(traced), found[2], traced.shape, traced.adopting, tasks
-        )
-        if (result := attempt(program, traced.made)) is None:
-            raise CompilerError("a program refused the arguments that it was compiled for")
-        programs.add(key, program)
-        return result[0]
-
-
-def _wrapped(session: Session, result: Any, output: Operand, adopts: bool, is_foreign: bool) -> Any:
-    if isinstance(result, Stored):
-        values = DeviceValues(session.device, result.values, output.dtype, adopts and result.values is not None)
-        return Tensor._sharing(result.pattern, values)
-    if is_foreign:
-        return result
-    return Tensor._sharing(_dense_pattern(tuple(result.shape)), DeviceValues(session.device, result, output.dtype))
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from sparsa.array.dynamo import shielded
 from sparsa.array.operands import NUMBER_TYPES, add_value, normalised
 from sparsa.array.parameter_base import ParameterBase
 from sparsa.array.tensor import Tensor
+from sparsa.array.torch_values import TorchValues
 from sparsa.backends.cpu.backend import CpuBackend
 from sparsa.backends.cpu.executable import Executable
 from sparsa.backends.llvm.machine import find_target
@@ -191,18 +192,19 @@ def _call_converted(
 ) -> Any:
     """Brings the arguments a step nearer to those that the warm path takes."""
     if given is None:
-        if any_on_gpu(arguments):
-            from sparsa.dispatch.device_calls import call_on_device  # which `import sparsa` should not wait for
-
-            return call_on_device(operator, static, arguments, names, programs)
+        is_on_gpu = any_on_gpu(arguments)
         for argument in arguments:
-            if interop.is_torch(argument) or (isinstance(argument, Tensor) and type(argument._values) is not Values):
+            if interop.is_torch(argument) or (isinstance(argument, Tensor) and type(argument._values) is TorchValues):
                 if interop.recorder():
                     result = recorded_call(operator, static, arguments, programs)  # noqa: F821
+                elif is_on_gpu:
+                    result = _call_on_gpu(operator, static, arguments, names, programs)
                 else:
                     plain, tensors = autograd.arguments_from_torch(arguments, names)
                     result = call(operator, static, plain, names, programs, (arguments, tensors))
                 return interop.autocast(result) if operator in LOWER_PRECISION else result
+        if is_on_gpu:
+            return _call_on_gpu(operator, static, arguments, names, programs)
         given = arguments, None
     for argument in arguments:
         if isinstance(argument, ParameterBase):
@@ -210,6 +212,14 @@ def _call_converted(
         if isinstance(argument, Tracer):
             Trace().lift(argument)  # raises: its trace has ended
     return call(operator, static, _keeping_constants(arguments, _normalised(arguments, names)), names, programs, given)
+
+
+def _call_on_gpu(
+    operator: Operator, static: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], programs: Programs
+) -> Any:
+    from sparsa.dispatch.device_programs import call_on_device  # which `import sparsa` should not wait for
+
+    return call_on_device(operator, static, arguments, names, programs, keeps_residuals=programs is not _PROGRAMS)
 
 
 def traced_for_backend(

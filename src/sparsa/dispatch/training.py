@@ -8,6 +8,7 @@ from typing import Any
 from sparsa.array.dynamo import shielded
 from sparsa.backends.cpu.adaptive import AnyExecutable, executable_for
 from sparsa.backends.cpu.backend import CpuBackend
+from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.graph.autodiff import active_operands, backpropagate
 from sparsa.compiler.graph.copying import with_own_sizes
 from sparsa.compiler.graph.nodes import Compute, Graph
@@ -48,18 +49,23 @@ class Training:
     def gradients(self, kept: Kept, cotangents: Sequence[Any]) -> list[Any]:
         """For each wanted operand an array, or its stored values, or None for zero."""
         arguments, patterns, sizes = kept
-        if self._backward is None:
-            self._backward = shielded(
-                lambda: executable_for(_planner_for(self._backward_graph, self._joint), patterns)
-            )()
-        if (results := self._backward.run([*arguments, *cotangents, *sizes], patterns)) is None:
+        if (results := self._run([*arguments, *cotangents, *sizes], patterns)) is None:
             raise CompilerError("a backward pass refused the operands that it was compiled for")
         found = (result.values if type(result) is Stored else result for result in results)
         return [None if is_zero else next(found) for is_zero in self._is_zero]
 
+    def _backward_planner(self) -> Planner:
+        return _planner_for(self._backward_graph, self._joint)
+
+    def _run(self, flat: list[Any], patterns: list[Pattern]) -> Sequence[Any] | None:
+        if self._backward is None:
+            self._backward = shielded(lambda: executable_for(self._backward_planner(), patterns))()
+        return self._backward.run(flat, patterns)
+
 
 def _planner_for(graph: Graph, joint: Planner) -> Planner:
-    hoist_batches(graph)
+    if isinstance(joint.backend, CpuBackend):
+        hoist_batches(graph)
     inputs = {operand for _, operand in graph.inputs}
     constants, weights = ([operand for operand in own if operand in inputs] for own in (joint.constants, joint.weights))
     return Planner(graph, constants, weights, joint.backend)
@@ -71,7 +77,13 @@ def _has_dear_temporaries(graph: Graph) -> bool:
 
 
 def plan_training(
-    source: Graph, places: Sequence[int], flat: Sequence[Any], patterns: Sequence[Pattern], wanted: tuple[int, ...]
+    source: Graph,
+    places: Sequence[int],
+    flat: Sequence[Any],
+    patterns: Sequence[Pattern],
+    wanted: tuple[int, ...],
+    backend: Backend | None = None,
+    kind: type[Training] = Training,
 ) -> Training | None:
     """`places` are the operands' among the flat arguments. None if the backward pass may as well start from those."""
     if any(output.structure for output in source.outputs) or any(node.writes for node in source.nodes):
@@ -98,6 +110,6 @@ def plan_training(
         return None
     set_outputs(graph, [*results, *gradients])
     graph.examples.clear()
-    joint = start_planning(graph, [*flat, *[None] * len(seeds)], patterns, CpuBackend(), is_joint=True)
+    joint = start_planning(graph, [*flat, *[None] * len(seeds)], patterns, backend or CpuBackend(), is_joint=True)
     passes = split_passes(graph, len(results), list(seeds.values()), patterns)
-    return passes and Training(joint, passes, wanted, active, [part is None for part in found])
+    return passes and kind(joint, passes, wanted, active, [part is None for part in found])

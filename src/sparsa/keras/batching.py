@@ -13,12 +13,14 @@ import sparsa as sa
 from sparsa.array import interop
 from sparsa.array.type_aliases import PyTree
 from sparsa.errors import SparsaTypeError, SparsaValueError
+from sparsa.keras.placing import default_device, require_kernels
 from sparsa.storage.checks import checked_integer
 from sparsa.torch.lookup_autograd import as_bags, is_sparse_batch
 
 
 def _by_rows(source: Any, name: str) -> Any:
     """An array, or a checked SciPy CSR matrix: either can be sliced by rows."""
+    source = source.to("cpu") if isinstance(source, sa.Tensor | torch.Tensor) else source
     if isinstance(source, sa.Tensor) and source.format == "dense":
         source = source.to_numpy()
     if is_sparse_batch(source):
@@ -50,6 +52,7 @@ def _as_tensor(rows: Any) -> Any:
 
 def as_input(source: Any) -> Any:
     """What a layer is called with directly, as a PyTorch tensor."""
+    require_kernels("a layer of Sparsa's", default_device())
     rows = _as_tensor(_by_rows(source, "the input"))
     return interop.to_dense_torch(rows) if isinstance(rows, np.ndarray) else rows
 
@@ -123,6 +126,7 @@ def batches(
     >>> len(data), X.layout, X.shape
     (3, torch.sparse_csr, torch.Size([2, 5]))
     """
+    require_kernels("sparsa.keras.batches", default_device())
     if (batch_size := checked_integer(batch_size, "batch_size")) < 1:
         raise SparsaValueError(f"batch_size must be at least 1, not {batch_size}")
     if y is None and sample_weight is not None:

@@ -11,9 +11,10 @@ import torch
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.keras.batching import as_input
+from sparsa.keras.placing import default_device, require_kernels
 from sparsa.storage.checks import checked_integer
 from sparsa.torch.lookup_autograd import bags_of, checked_ids, is_sparse_batch, pool
-from sparsa.torch.tables import is_supported, uncompiled, wants_rows
+from sparsa.torch.tables import uncompiled, wants_rows
 
 _PADDING = -1
 _LARGE_TABLE = 1 << 22  # elements; past this, a dense step takes far longer than a batch
@@ -42,6 +43,7 @@ class _TableLayer(keras.layers.Layer):  # type: ignore[misc]
         return super().__call__(inputs, *arguments, **keywords)
 
     def _add_table(self, name: str, rows: int, initializer: Any) -> Any:
+        require_kernels(self.name, default_device())
         table = self.add_weight(name=name, shape=(rows, self._width), initializer=initializer, autocast=False)
         table.is_sparsa_table = True
         return table
@@ -55,8 +57,7 @@ class _TableLayer(keras.layers.Layer):  # type: ignore[misc]
 
     def _pool(self, variable: Any, ids: Any, offsets: Any, weights: Any, mode: str, training: bool) -> Any:
         table = variable.value
-        if not is_supported(table):
-            raise SparsaTypeError(f"{self.name} runs on the CPU, and its table is on {table.device}")
+        require_kernels(self.name, table.device)
         is_sparse = wants_rows(table)
         if training and table.requires_grad and table.numel() > _LARGE_TABLE and not (is_sparse or self._has_warned):
             self._has_warned = True
@@ -194,7 +195,7 @@ class EmbeddingBag(_TableLayer):
                 f"{self.name} got ids as {inputs.dtype}, which rounds large ones; start the model with "
                 'keras.Input(shape, dtype="int64"). A sparse matrix must come through sparsa.keras.batches'
             )
-        weights = None if weights is None else torch.as_tensor(weights)
+        weights = None if weights is None else torch.as_tensor(weights, device=inputs.device)
         return self._pool(self.embeddings, checked_ids(inputs), None, weights, self.mode, training)
 
     def get_config(self) -> dict[str, Any]:

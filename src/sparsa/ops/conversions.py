@@ -78,7 +78,9 @@ def with_values(x: Any, values: Any) -> Any:
         )
     pattern = x._pattern
     if x._values.gpu is not None:
-        return Tensor._sharing(pattern, x._values.replaced(pattern, values))  # type: ignore[attr-defined]
+        from sparsa.array.device_values import with_entries  # which `import sparsa` should not wait for
+
+        return with_entries(x, values)
     if isinstance(values, Tensor) and values.requires_grad and is_dense(values.format):
         values = values.to_torch(copy=False)
     with untaped():

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from sparsa.array.interop import recorder
 from sparsa.torch.lookup_autograd import checked_bags, checked_ids, is_sparse_batch, look_up, pool
-from sparsa.torch.tables import is_supported, uncompiled, wants_rows
+from sparsa.torch.tables import table_objection, uncompiled, wants_rows
 
 
 def _is_sparse(module: Embedding | EmbeddingBag) -> bool:
@@ -24,7 +24,7 @@ def _is_recorded(input: Any) -> bool:
 
 def _is_left_to_pytorch(module: Embedding | EmbeddingBag) -> bool:
     has_options = module.max_norm is not None or module.scale_grad_by_freq
-    return bool(has_options or recorder() or not is_supported(module.weight))
+    return bool(has_options or recorder() or table_objection(module.weight))
 
 
 def _looked_up_by_pytorch(module: Embedding | EmbeddingBag, ids: torch.Tensor) -> torch.Tensor:
@@ -61,7 +61,7 @@ class Embedding(torch.nn.Embedding):
     def _look_up(self, input: Any) -> torch.Tensor:
         if _is_left_to_pytorch(self) or getattr(input, "is_nested", False):
             return _looked_up_by_pytorch(self, input)
-        return look_up(self.weight, checked_ids(input), self.padding_idx, _is_sparse(self))
+        return look_up(self.weight, checked_ids(input, device=self.weight.device), self.padding_idx, _is_sparse(self))
 
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
@@ -97,10 +97,12 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def _pool(self, input: Any, offsets: Any, weights: Any) -> torch.Tensor:
         table, has_last = self.weight, self.include_last_offset
         if not _is_left_to_pytorch(self):
-            bags = checked_bags(input, offsets, weights, len(table), self.mode, has_last)
+            bags = checked_bags(input, offsets, weights, len(table), self.mode, has_last, table.device)
             return pool(table, *bags, self.padding_idx, self.mode, _is_sparse(self))
         if is_sparse_batch(input):
-            input, offsets, weights = checked_bags(input, offsets, weights, len(table), self.mode, has_last)
+            input, offsets, weights = checked_bags(
+                input, offsets, weights, len(table), self.mode, has_last, table.device
+            )
             weights, has_last = weights.to(table.dtype), True
             if self.mode != "sum":
                 return self._pool_scaled(input, offsets, weights)
@@ -110,7 +112,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def _pool_scaled(self, ids: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """PyTorch takes weights only for a sum, so the scaled rows become a table, whose last row is its padding."""
         rows = functional.pad(_looked_up_by_pytorch(self, ids) * weights[:, None], (0, 0, 0, 1))
-        places = torch.arange(len(ids))
+        places = torch.arange(len(ids), device=ids.device)
         if self.padding_idx is not None:
             places = places.masked_fill(ids == self.padding_idx, len(ids))
         return functional.embedding_bag(

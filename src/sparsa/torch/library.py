@@ -12,6 +12,7 @@ import torch
 
 from sparsa.array import interop
 from sparsa.errors import SparsaTypeError, SparsaValueError, StaleOperandError
+from sparsa.storage.values import checked_dtype
 from sparsa.torch.recorded_operations import Operation, Outline
 
 
@@ -41,7 +42,23 @@ def entry_of(key: str) -> Entry:
 
 
 def _as_tensors(arrays: Sequence[Any]) -> list[torch.Tensor]:
-    return [interop.to_dense_torch(np.require(array, requirements="C")) for array in arrays]
+    return [
+        a.contiguous() if interop.is_torch(a) else interop.to_dense_torch(np.require(a, requirements="C"))
+        for a in arrays
+    ]
+
+
+def _gpu_among(tensors: Sequence[torch.Tensor]) -> torch.device | None:
+    return next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+
+
+def for_operation(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    """What kernels read of each, whatever follows it. One with no elements may only stand for a size."""
+    if (gpu := _gpu_among(tensors)) is None:
+        return [*map(interop.memory_of, tensors)]
+    with torch._C._DisableFuncTorch():
+        plain = [torch.func.debug_unwrap(tensor).detach() for tensor in tensors]
+        return [tensor if tensor.numel() else tensor.new_empty(tensor.shape, device=gpu) for tensor in plain]
 
 
 def _require_unchanged(operation: Operation, arrays: Sequence[Any], stamp: int) -> None:
@@ -59,14 +76,14 @@ def _is_inexact(tensor: torch.Tensor) -> bool:
 @torch.library.custom_op("sparsa::call", mutates_args=())
 def call(key: str, tensors: list[torch.Tensor], stamp: torch.Tensor | None, stamps: bool) -> list[torch.Tensor]:
     """The operation's results, and then its stamp if it `stamps`, or else zero. A backward pass checks that `stamp`."""
-    entry, arrays = entry_of(key), [*map(interop.memory_of, tensors)]
+    entry, arrays = entry_of(key), for_operation(tensors)
     if entry.forward and stamp is not None:
         _require_unchanged(entry.forward[0].operation, arrays[: entry.forward[1]], int(stamp))
     planned = entry.outline and entry.outline.shapes([array.shape for array in arrays])
     results = [] if planned == [] else entry.operation.run(arrays)
     for result, shape, dtype in zip(results, planned or (), entry.outline.dtypes if entry.outline else ()):
         fits = len(shape) == result.ndim and all(size in (None, found) for size, found in zip(shape, result.shape))
-        if result.dtype != dtype or not fits:
+        if checked_dtype(interop.numpy_dtype(result.dtype)) != dtype or not fits:
             raise SparsaTypeError("a result of Sparsa's has another shape or dtype than when PyTorch made its graph")
     return [*_as_tensors(results), torch.tensor(entry.operation.stamp(arrays) if stamps else 0)]
 
@@ -77,7 +94,8 @@ def _(key: str, tensors: list[torch.Tensor], stamp: torch.Tensor | None, stamps:
     entry.outline = outline = entry.operation.outline([*map(interop.zeros_like, tensors)])
     known = outline.shapes([tensor.shape for tensor in tensors])
     shapes = [[torch.library.get_ctx().new_dynamic_size() if size is None else size for size in own] for own in known]
-    results = [torch.empty(shape, dtype=getattr(torch, dtype.name)) for shape, dtype in zip(shapes, outline.dtypes)]
+    dtypes, gpu = [getattr(torch, dtype.name) for dtype in outline.dtypes], _gpu_among(tensors)
+    results = [torch.empty(shape, dtype=dtype, device=gpu) for shape, dtype in zip(shapes, dtypes)]
     return [*results, torch.empty((), dtype=torch.int64)]
 
 
@@ -128,7 +146,7 @@ class Transformable(torch.autograd.Function):
 
     @staticmethod
     def forward(operation: Operation, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(_as_tensors(operation.run([*map(interop.memory_of, tensors)])))
+        return tuple(_as_tensors(operation.run(for_operation(tensors))))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:

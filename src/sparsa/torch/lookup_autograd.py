@@ -11,7 +11,7 @@ import torch
 
 import sparsa as sa
 from sparsa.array import interop
-from sparsa.array.interop import from_dense_torch, to_dense_torch
+from sparsa.array.interop import as_torch, for_kernels, to_dense_torch
 from sparsa.backends.cpu.runtime.settings import thread_count
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops.lookups import pool_bags
@@ -70,7 +70,7 @@ class _LookUp(torch.autograd.Function):
     def forward(context: Any, table: torch.Tensor, ids: torch.Tensor, padding: int | None, is_sparse: bool) -> Any:
         context.save_for_backward(ids)
         context.settings = tuple(table.shape), padding, is_sparse
-        return to_dense_torch(sa.take(readable(table), ids.reshape(-1).numpy()).reshape(*ids.shape, table.shape[1]))
+        return as_torch(sa.take(readable(table), for_kernels(ids.reshape(-1))).reshape(*ids.shape, table.shape[1]))
 
     @staticmethod
     def backward(context: Any, cotangent: torch.Tensor) -> Any:
@@ -103,25 +103,25 @@ class _Pool(torch.autograd.Function):
         # Only the weights' gradient reads the table's values, so only then must they stay as they are.
         context.save_for_backward(weights, ids, offsets, table if context.needs_input_grad[1] else None)
         bags, values = (
-            (from_dense_torch(weights), from_dense_torch(ids), from_dense_torch(offsets), padding),
+            (for_kernels(weights), for_kernels(ids), for_kernels(offsets), padding),
             raw(table),
         )
         pooled = _pooled(readable(table), *bags, mode, blocks)  # which brings these rows of `values` up to date
-        winners = _find_winners(pooled, from_dense_torch(values), *bags) if mode == "max" and is_recorded else None
+        winners = _find_winners(pooled, for_kernels(values), *bags) if mode == "max" and is_recorded else None
         context.settings, context.deferral = (values, winners, padding, mode, is_sparse), deferral
-        return to_dense_torch(pooled)
+        return as_torch(pooled)
 
     @staticmethod
     def backward(context: Any, cotangent: torch.Tensor) -> Any:
         if torch.is_grad_enabled():  # with `create_graph`
             return *_recorded_gradients(context, cotangent), *[None] * 8
         table, winners, padding, mode, is_sparse = context.settings
-        arrays = map(from_dense_torch, (table, *context.saved_tensors[:3]))
-        arguments = *arrays, winners, padding, mode, from_dense_torch(cotangent.contiguous())
+        arrays = map(for_kernels, (table, *context.saved_tensors[:3]))
+        arguments = *arrays, winners, padding, mode, for_kernels(cotangent.contiguous())
         is_stored = context.needs_input_grad[0] and not (context.deferral and context.deferral(context, arguments[1:]))
         return (
             _in_layout(_table_gradient(*arguments), is_sparse) if is_stored else None,
-            to_dense_torch(_weights_gradient(*arguments)) if context.needs_input_grad[1] else None,
+            as_torch(_weights_gradient(*arguments)) if context.needs_input_grad[1] else None,
             *[None] * 8,
         )
 
@@ -181,7 +181,7 @@ def is_sparse_batch(batch: Any) -> bool:
 
 def as_bags(batch: Any) -> Any:
     """A checked SciPy CSR matrix, in which a tensor's repeated ids are still apart, as a mean or a maximum needs."""
-    tensor = sa.asarray(batch)
+    tensor = (batch if isinstance(batch, sa.Tensor) else sa.asarray(batch)).to("cpu")
     matrix = (tensor if tensor.format == _ROWS else tensor.asformat(_BAGS)).to_scipy().tocsr()
     if not tensor._values.adopts:
         return matrix
@@ -190,8 +190,11 @@ def as_bags(batch: Any) -> Any:
     return type(matrix)((np.ones(starts[-1]), matrix.indices.repeat(counts), starts), matrix.shape)
 
 
-def bags_of(batch: Any, rows: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The ids, offsets and weights of a sparse matrix with a column for each row of a table."""
+def bags_of(batch: Any, rows: int, device: torch.device | None = None) -> tuple[Any, Any, Any]:
+    """The ids, offsets and weights of a sparse matrix with a column for each row of a table.
+
+    They are put on the table's `device`, unless the matrix is PyTorch's.
+    """
     if len(batch.shape) != 2 or batch.shape[1] != rows:
         raise SparsaValueError(
             f"the batch has shape {tuple(batch.shape)}, and must have a column for each of the table's {rows} rows"
@@ -202,14 +205,17 @@ def bags_of(batch: Any, rows: int) -> tuple[torch.Tensor, torch.Tensor, torch.Te
     if getattr(batch, "requires_grad", False):
         places, ids = to_dense_torch(batch.coords)
         places, order = places.sort(stable=True)
-        return ids[order], torch.searchsorted(places, torch.arange(len(batch) + 1)), batch.values[order]
-    matrix = as_bags(batch)
-    return to_dense_torch(matrix.indices), to_dense_torch(matrix.indptr), to_dense_torch(matrix.data)
+        bags = ids[order], torch.searchsorted(places, torch.arange(len(batch) + 1)), batch.values[order]
+    else:
+        matrix = as_bags(batch)
+        bags = to_dense_torch(matrix.indices), to_dense_torch(matrix.indptr), to_dense_torch(matrix.data)
+    return bags[0].to(device), bags[1].to(device), bags[2].to(device)
 
 
-def checked_ids(ids: Any, name: str = "the ids") -> torch.Tensor:
-    """An array is copied, since autograd would not notice a change to it before the backward pass."""
-    ids = ids if isinstance(ids, torch.Tensor) else to_dense_torch(interop.value_array(ids, name).copy())
+def checked_ids(ids: Any, name: str = "the ids", device: torch.device | None = None) -> torch.Tensor:
+    """An array is copied, to `device`, since autograd would not notice a change to it before the backward pass."""
+    if not isinstance(ids, torch.Tensor):
+        ids = to_dense_torch(interop.value_array(ids, name).copy()).to(device)
     if ids.layout != torch.strided or ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise SparsaTypeError(f"{name} must be dense integers, not {ids.dtype} of {ids.layout}")
     checked: torch.Tensor = ids
@@ -217,19 +223,25 @@ def checked_ids(ids: Any, name: str = "the ids") -> torch.Tensor:
 
 
 def checked_bags(
-    input: Any, offsets: Any, weights: Any, rows: int, mode: str, has_last_offset: bool
-) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    input: Any,
+    offsets: Any,
+    weights: Any,
+    rows: int,
+    mode: str,
+    has_last_offset: bool,
+    device: torch.device | None = None,
+) -> tuple[Any, Any, Any]:
     """The arguments of PyTorch's `EmbeddingBag`, or a sparse batch, as the ids, offsets and weights of `pool`."""
     if is_sparse_batch(input):
         if offsets is not None or weights is not None:
             raise SparsaTypeError("a sparse batch carries its own offsets and weights, so it takes no other argument")
-        return bags_of(input, rows)
+        return bags_of(input, rows, device)
     if weights is not None and mode != "sum":
         raise SparsaValueError(f"per_sample_weights needs mode='sum', not {mode!r}")
     if isinstance(input, torch.Tensor) and input.is_nested:
         jagged: Any = input
         return checked_ids(jagged.values()), jagged.offsets(), None if weights is None else weights.values()
-    ids = checked_ids(input)
+    ids = checked_ids(input, device=device)
     if ids.ndim != (2 if offsets is None else 1):
         raise SparsaValueError(
             f"the ids must be 1-D with offsets, or 2-D without, and have shape {tuple(ids.shape)} "
@@ -237,8 +249,8 @@ def checked_bags(
         )
     if offsets is None:
         return ids, None, weights
-    if (offsets := checked_ids(offsets, "offsets")).ndim != 1:
+    if (offsets := checked_ids(offsets, "offsets", device)).ndim != 1:
         raise SparsaValueError(f"offsets must be 1-D, and has shape {tuple(offsets.shape)}")
     if not has_last_offset:
-        offsets = torch.cat([offsets.long(), torch.tensor([len(ids)])])
+        offsets = torch.cat([offsets.long(), offsets.new_full((1,), len(ids), dtype=torch.int64)])
     return ids, offsets, weights

@@ -40,7 +40,7 @@ class _States(MutableMapping[torch.Tensor, dict[str, Any]]):
             return {}
         pieces = self._optimizer._steppers[parameter].get_state()
         step = pieces.pop("step")
-        state = {name: to_dense_torch(piece) for name, piece in pieces.items()}
+        state = {name: to_dense_torch(piece).to(parameter.device) for name, piece in pieces.items()}
         counted = torch.tensor(step, dtype=torch.float32 if step <= 2**24 else torch.float64)
         return {"step": counted, **state} if self._optimizer._shows_step else state
 
@@ -83,7 +83,7 @@ class Optimizer(torch.optim.Optimizer):
     Parameters
     ----------
     params
-        Tensors of real floats on the CPU, or groups of them, as in PyTorch.
+        Tensors of real floats on the CPU or on a GPU, or groups of them, as in PyTorch.
     *arguments, **options
         What `rule` takes after its parameters.
     foreach, fused
@@ -274,7 +274,8 @@ def _plain(option: Any) -> Any:
 
 
 def _given(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: piece for name, piece in state.items() if piece is not None}
+    """The pieces that are there, on the CPU."""
+    return {name: p.cpu() if isinstance(p, torch.Tensor) else p for name, p in state.items() if p is not None}
 
 
 class SGD(Optimizer):
@@ -283,7 +284,7 @@ class SGD(Optimizer):
     Parameters
     ----------
     params
-        Tensors of real floats on the CPU, or groups of them.
+        Tensors of real floats on the CPU or on a GPU, or groups of them.
     lr, momentum, dampening, weight_decay, nesterov
         As in PyTorch.
     **options

@@ -41,7 +41,8 @@ def recorded_call(operator: Operator, static: tuple[Any, ...], arguments: Sequen
         else:
             kinds.append("array" if isinstance(argument, torch.Tensor) else "constant")
             (tensors if isinstance(argument, torch.Tensor) else constants).append(argument)
-    operation = Operation((_values, operator, static, tuple(kinds)), tuple(constants), programs)
+    gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    operation = Operation((_values, operator, static, tuple(kinds)), tuple(constants), programs, gpu is not None)
     examples, is_graph = [*map(interop.zeros_like, tensors)], interop.recorder() in ("torch.export", "torch.jit.trace")
     shape, leaves = (outline := operation.outline(examples)).note
     if is_built := any(leaf and not leaf.is_looked_up for leaf in leaves):
@@ -51,10 +52,12 @@ def recorded_call(operator: Operator, static: tuple[Any, ...], arguments: Sequen
                 "build and use it in one sa.jit"
             )
         for number in outline.deciding:
-            examples[number] = interop.memory_of(tensors[number])
+            (examples[number],) = library.for_operation([tensors[number]])
     patterns = leaves
     if any(leaves):
         with interop.unrecorded():
+            if gpu is not None:
+                examples = [interop.as_torch(example).to(gpu) for example in examples]
             patterns = call(_patterns, (*operation.rule[1:], len(constants)), [*constants, *examples], (), programs)
     if is_built:  # the values are read on these patterns, whose sizes a transform then knows
         operation = replace(operation, constants=(*constants, *(p for p in patterns if p is not None)))

@@ -26,7 +26,7 @@ from sparsa.compiler.graph.views import View
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.compiler.notation.sizes import Size
-from sparsa.dispatch.dispatcher import call
+from sparsa.dispatch.dispatcher import call, traced_for_backend
 from sparsa.dispatch.programs import Programs, trace_call
 from sparsa.errors import SparsaTypeError
 from sparsa.ops.dense_indexing import as_array
@@ -68,6 +68,7 @@ class Operation:
     rule: Rule
     constants: tuple[Any, ...]
     programs: Programs
+    is_on_gpu: bool = False
 
     @interop.unrecorded()
     def run(self, arrays: Sequence[Any]) -> list[Any]:
@@ -77,10 +78,10 @@ class Operation:
     @interop.unrecorded()
     def outline(self, arrays: Sequence[Any]) -> Outline:
         operands = [*self.constants, *arrays]
-        key = self.rule, tuple(map(_kind, operands))
+        key = self.rule, tuple(map(_kind, operands)), self.is_on_gpu
         known = _OUTLINES.pop(key, None)
         if known is None or (known.guard and not known.guard.holds()):
-            known = _trace_outline(self.rule, len(self.constants), operands)
+            known = _trace_outline(self.rule, len(self.constants), operands, self.is_on_gpu)
         _OUTLINES[key] = known
         if len(_OUTLINES) > heuristics.MOST_OUTLINES:
             del _OUTLINES[next(iter(_OUTLINES))]
@@ -89,7 +90,7 @@ class Operation:
     @interop.unrecorded()
     def stamp(self, arrays: Sequence[Any]) -> int:
         """It changes with anything that the results depend on and that PyTorch does not see."""
-        outline = self.outline(arrays)
+        outline = self.outline([interop.zeros_like(a) if interop.is_torch(a) else a for a in arrays])
         held = [_memory(value) for value in (*self.constants, *outline.captured)]
         return hash((outline.serial, *(checksum(array) for array in held if array is not None)))
 
@@ -114,6 +115,8 @@ def _kind(operand: Any) -> Any:
 def _memory(value: Any) -> Any:
     """An array that changes when the value is changed in place."""
     if isinstance(value, Tensor):
+        if value._values.gpu is not None:
+            return np.array(value._values.version)  # type: ignore[attr-defined]
         return None if value._values.is_constant else value._values.read(value._pattern)
     if isinstance(value, ParameterBase | torch.Tensor):
         return np.array(value._version)
@@ -131,14 +134,18 @@ def _results(trace: Trace, rule: Rule, count: int, *operands: Tracer) -> list[An
     return _apply(rule, operands[:count], operands[count:])[0]
 
 
-def _trace_outline(rule: Rule, count: int, operands: Sequence[Any]) -> Outline:
+def _trace_outline(rule: Rule, count: int, operands: Sequence[Any], is_on_gpu: bool) -> Outline:
     found: list[Any] = []
 
     def look(trace: Trace, rule: Rule, *traced: Any) -> None:
         given = [trace.tensor_of(array).operand for array in traced[count:]]
         found.extend((given, *_apply(rule, traced[:count], traced[count:])))
 
-    traced = trace_call(look, (rule,), operands, (), Observer(rule))
+    if is_on_gpu:  # a trace for a named target takes operands from anywhere
+        with traced_for_backend(look, (rule,), operands, (), "sm_80") as (traced, _):
+            pass
+    else:
+        traced = trace_call(look, (rule,), operands, (), Observer(rule))
     (given, results, note), captures = found, traced.trace.captures
     if traced.written or any(node.writes for node in traced.trace.graph.nodes if not traced.trace.parameters):
         raise SparsaTypeError("PyTorch cannot record an operator of Sparsa's that works in place; return a new value")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 import sparsa as sa
-from sparsa.array.interop import from_dense_torch, to_dense_torch
+from sparsa.array.interop import as_torch, for_kernels
+from sparsa.array.torch_values import TorchValues
 from sparsa.compiler.formats.levels import LevelArrays
 from sparsa.storage.pattern import Pattern, frozen_part
 
@@ -26,17 +26,20 @@ def sparse_rows(ids: torch.Tensor, values: torch.Tensor, shape: Sequence[int], i
 
 def to_sparse_rows(rows: sa.Tensor) -> torch.Tensor:
     """It shares the values of the `row_sparse` tensor."""
-    level, values = rows._pattern.parts[0].levels[0], rows._stored_values()
-    assert level.coordinates is not None and values is not None
-    ids = torch.from_numpy(level.coordinates[: level.size].astype(np.int64))
-    return sparse_rows(ids, to_dense_torch(values.reshape(level.size, *rows.shape[1:])), rows.shape)
+    level, stored = rows._pattern.parts[0].levels[0], rows._values
+    if type(stored) is TorchValues:
+        values = stored.value_tensor()
+    else:
+        values = as_torch(rows._stored_values() if stored.gpu is None else stored.source)
+    assert level.coordinates is not None
+    ids = torch.from_numpy(level.coordinates[: level.size].astype(np.int64)).to(values.device)
+    return sparse_rows(ids, values.reshape(level.size, *rows.shape[1:]), rows.shape)
 
 
-def add_by_id(ids: Any, values: Any, shape: Sequence[int]) -> sa.Tensor:
+def add_by_id(ids: torch.Tensor, values: torch.Tensor, shape: Sequence[int]) -> sa.Tensor:
     """The `row_sparse` tensor that has the sum of the values for each id. Repeats are added in their order."""
-    ids, values = from_dense_torch(ids), from_dense_torch(values)
-    stand_in = np.broadcast_to(np.zeros(shape[1:], values.dtype), shape)
-    summed: sa.Tensor = _added_by_id(stand_in, ids, values)
+    stand_in = values.new_zeros(tuple(shape[1:])).expand(tuple(shape))
+    summed: sa.Tensor = _added_by_id(*map(for_kernels, (stand_in, ids, values)))
     return summed
 
 
@@ -56,13 +59,14 @@ def as_rows(gradient: torch.Tensor) -> torch.Tensor:
 def to_row_sparse(gradient: torch.Tensor) -> sa.Tensor:
     """PyTorch forgets that a gradient is coalesced when it stores it, so the ids themselves are looked at."""
     gradient = as_rows(gradient.detach())
-    ids, values, shape = gradient._indices()[0].numpy(), gradient._values(), tuple(gradient.shape)
+    ids, values, shape = gradient._indices()[0].cpu().numpy(), gradient._values(), tuple(gradient.shape)
     if len(ids) and not (ids[0] >= 0 and ids[-1] < shape[0] and (ids[:-1] < ids[1:]).all()):
-        return add_by_id(ids, values, shape)
+        return add_by_id(gradient._indices()[0], values, shape)
     coordinates = ids.astype(np.int32 if shape[0] < 2**31 else np.int64)
     level = LevelArrays(len(ids), offsets=np.array([0, len(ids)], np.int64), coordinates=coordinates)
     pattern = Pattern(_DISTINCT_IDS, shape[:1], (frozen_part([level]),)).extended(shape[1:])
-    return sa.Tensor._of(pattern, from_dense_torch(values.contiguous()).reshape(-1))
+    flat = for_kernels(values.contiguous()).reshape(-1)
+    return sa.Tensor._sharing(pattern, TorchValues(flat)) if values.is_cuda else sa.Tensor._of(pattern, flat)
 
 
 def coalesced(gradient: torch.Tensor) -> torch.Tensor:

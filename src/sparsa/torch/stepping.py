@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import sparsa as sa
-from sparsa.array.interop import from_dense_torch
+from sparsa.array.interop import for_kernels
 from sparsa.torch.sparse_gradients import to_row_sparse
 from sparsa.torch.tables import let_rows_lag, link_of
 
@@ -44,7 +44,7 @@ class Stepper:
 
     def step(self, gradient: torch.Tensor, options: Mapping[str, Any]) -> None:
         self._prepare(options, is_sparse := gradient.layout != torch.strided)
-        self.optimizer.step([to_row_sparse(gradient) if is_sparse else from_dense_torch(gradient)])
+        self.optimizer.step([to_row_sparse(gradient) if is_sparse else for_kernels(gradient)])
 
     def descend(self, loss: Callable[..., Any], batch: Any, options: Mapping[str, Any]) -> None:
         """One compiled step on `loss(table, batch)`, which reads the table by rows."""

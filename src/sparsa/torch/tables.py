@@ -20,7 +20,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import sparsa as sa
 from sparsa import heuristics
-from sparsa.array.interop import from_dense_torch, recorder
+from sparsa.array.devices import gpu_objection
+from sparsa.array.interop import for_kernels, recorder
 from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.errors import SparsaTypeError
 from sparsa.optim.shared_memory import PrivateMemory, SharedMemory
@@ -64,7 +65,7 @@ class Link:
     def alias(self, tensor: torch.Tensor) -> torch.Tensor:
         """Always the same one for the same memory, so that it is not counted as somebody's view."""
         with torch._C.DisableTorchFunctionSubclass():
-            if not is_supported(tensor):
+            if table_objection(tensor):
                 return _detached(tensor)
             memory = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
         if self._alias is None or memory != self._aliased:
@@ -76,17 +77,15 @@ class Link:
         """A tensor's memory changes with `module.to` or `share_memory`, which read it, and so leave nothing owed."""
         plain = self.alias(tensor)
         if self.parameter is None or plain is not self._bound:
-            if not is_supported(plain):
-                raise SparsaTypeError(
-                    f"Sparsa trains dense real floats on the CPU, not {plain.dtype} of {plain.layout} on "
-                    f"{plain.device}; give that parameter to an optimizer from torch.optim"
-                )
-            if (old := self.parameter) is not None:  # its memory may have been freed, and optimizers still hold it
-                old._weights, old._torch_tensor = np.zeros(old._weights.shape, old.dtype), None
-                old._shared = PrivateMemory()
+            if objection := table_objection(plain):
+                raise SparsaTypeError(f"{objection}; give that parameter to an optimizer from torch.optim")
+            if (old := self.parameter) is not None:  # optimizers still hold it
+                if old.device == "cpu":  # where `share_memory` frees what a tensor had
+                    old._weights = np.zeros(old._weights.shape, old.dtype)
+                old._torch_tensor, old._shared = None, PrivateMemory()
             new = sa.Parameter(plain)
             new._shared = _TableMemory(tensor, new._shared)
-            if old is not None and (old.shape, old.dtype) == (new.shape, new.dtype):
+            if old is not None and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device):
                 old._weights, old._torch_tensor, old._shared = new._weights, new._torch_tensor, new._shared
                 new = old
             self.parameter, self._bound = new, plain
@@ -107,8 +106,22 @@ def _as_it_is() -> Iterator[None]:
         _IS_READ_AS_IT_IS.reset(token)
 
 
+def table_objection(tensor: torch.Tensor) -> str | None:
+    """Why kernels cannot read and train it, if they cannot."""
+    if tensor.dtype in FLOATS and tensor.layout == torch.strided:
+        if tensor.is_cpu:
+            return None
+        if tensor.is_cuda:
+            return gpu_objection(tensor.get_device())
+    return (
+        "Sparsa trains dense real floats on the CPU or on an NVIDIA GPU, "
+        f"not {tensor.dtype} of {tensor.layout} on {tensor.device}"
+    )
+
+
 def is_supported(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype in FLOATS and tensor.layout == torch.strided
+    """For collections and shards, which run only on the CPU."""
+    return tensor.is_cpu and not table_objection(tensor)
 
 
 def empty_table(shape: Sequence[int], dtype: torch.dtype | None, device: str | None = None) -> torch.Tensor:
@@ -149,7 +162,7 @@ def raw(tensor: torch.Tensor) -> torch.Tensor:
 def readable(tensor: torch.Tensor) -> Any:
     """What Sparsa's operators read: they bring only the rows that they use up to date."""
     link = _LINKS.get(tensor) if type(tensor) is Table else None
-    return from_dense_torch(raw(tensor)) if link is None or link.parameter is None else link.bind(tensor)
+    return for_kernels(raw(tensor)) if link is None or link.parameter is None else link.bind(tensor)
 
 
 def let_rows_lag(tensor: torch.Tensor) -> None:
@@ -250,9 +263,13 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _call_up_to_date(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    is_lookup = func in _LOOKUPS and type(args[1]) is Table and args[0].is_cpu and not args[0].is_nested
-    if is_lookup and type(args[0]) is torch.Tensor and not recorder():
-        sa.take(readable(args[1]), args[0].reshape(-1).numpy())
+    is_lookup = func in _LOOKUPS and type(args[1]) is Table and type(args[0]) is torch.Tensor
+    if (
+        is_lookup
+        and args[0].device == args[1].device
+        and not (args[0].is_nested or table_objection(args[1]) or recorder())
+    ):
+        sa.take(readable(args[1]), for_kernels(args[0].reshape(-1)))
         _flush((args[0], *args[2:], *kwargs.values()))
         with torch._C.DisableTorchFunctionSubclass(), _as_it_is():
             return func(*args, **kwargs)
@@ -266,4 +283,5 @@ def _flush(values: Any) -> None:
         if isinstance(value, list | tuple):
             _flush(value)
         elif type(value) is Table and (link := _LINKS.get(value)) and link.parameter is not None:
-            link.parameter._settle()
+            if link.parameter._lags:  # settling waits for a GPU
+                link.parameter._settle()

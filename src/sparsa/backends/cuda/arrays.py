@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from sparsa.backends.cuda.dlpack import View
 from sparsa.backends.cuda.driver import DEFAULT_STREAM, Array, Device, Memory
 from sparsa.backends.cuda.writable import WritableArray
 from sparsa.errors import SparsaMemoryError, SparsaTypeError, SparsaValueError
-
-_TORCH_TYPES: dict[Any, np.dtype[Any]] = {}
+from sparsa.storage.values import checked_dtype
 
 
 class OwnArray:
@@ -44,10 +43,11 @@ class Session:
         self.device, self.stream = device, DEFAULT_STREAM
         self._locks, self._must_wait = 0, False
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         self.device.__enter__()
         if self.stream != DEFAULT_STREAM:
             self.device.streams_in_use.append(self.stream)
+        return self
 
     def __exit__(self, *exception: object) -> None:
         try:
@@ -82,15 +82,10 @@ class Session:
             if array.source is not None and not self.owns(array.source):
                 self.view(array.source, name)
             return array
-        if torch := _library_of(array, "torch", "Tensor"):
-            if array.requires_grad and torch.is_grad_enabled():
-                raise SparsaTypeError(
-                    f"{name} requires a gradient, which would not reach it on a GPU; detach() it, and use sparsa.grad"
-                )
-            if array.layout != torch.strided:
-                raise SparsaTypeError(
-                    f'{name} is a sparse PyTorch tensor on a GPU; pass sparsa.asarray({name}.cpu()).to("cuda")'
-                )
+        if (torch := _library_of(array, "torch", "Tensor")) and array.layout != torch.strided:
+            raise SparsaTypeError(
+                f'{name} is a sparse PyTorch tensor on a GPU; pass sparsa.asarray({name}.cpu()).to("cuda")'
+            )
         view = self._read(array, name)
         if view.address % view.dtype.itemsize:
             raise SparsaValueError(f"{name} is not aligned to the size of its elements; pass a copy")
@@ -111,7 +106,9 @@ class Session:
         return array
 
 
-class _TorchSession(Session):
+class TorchSession(Session):
+    """PyTorch's current stream and its allocator. In a backward pass, that stream is the forward pass's."""
+
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self.torch = sys.modules["torch"]
@@ -125,11 +122,10 @@ class _TorchSession(Session):
         return isinstance(array, self.torch.Tensor)
 
     def _read(self, array: Any, name: str) -> View:
-        """Once DLPack has said what a type is, PyTorch's attributes give the rest ten times faster."""
-        if not self.owns(array) or array.is_neg():
+        """PyTorch's attributes are ten times faster than DLPack, which also refuses all but the current GPU."""
+        if not self.owns(array):
             return super()._read(array, name)
-        if (dtype := _TORCH_TYPES.get(array.dtype)) is None:
-            dtype = _TORCH_TYPES[array.dtype] = super()._read(array, name).dtype
+        array, dtype = array.resolve_neg().resolve_conj(), _numpy_type(array.dtype)
         return View(array.data_ptr(), dtype, tuple(array.shape), array.stride(), array)
 
     def empty(self, count: int, dtype: np.dtype[Any]) -> tuple[Any, int]:
@@ -163,6 +159,11 @@ def _torch_type(torch: Any, dtype: np.dtype[Any]) -> Any:
     return getattr(torch, dtype.name)
 
 
+@functools.cache
+def _numpy_type(dtype: Any) -> np.dtype[Any]:
+    return checked_dtype(str(dtype).removeprefix("torch."), "the PyTorch tensor's dtype")
+
+
 def _library_of(array: object, name: str, kind: str) -> Any:
     module = sys.modules.get(name)
     return module if module is not None and isinstance(array, getattr(module, kind)) else None
@@ -172,7 +173,7 @@ def open_session(device: Device, arrays: Iterable[object]) -> Session:
     """The first of the arrays that is PyTorch's or CuPy's decides."""
     for array in arrays:
         if _library_of(array, "torch", "Tensor"):
-            return _TorchSession(device)
+            return TorchSession(device)
         if _library_of(array, "cupy", "ndarray"):
             return _CupySession(device)
     return Session(device)

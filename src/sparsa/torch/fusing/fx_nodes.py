@@ -7,13 +7,14 @@ import inspect
 import operator
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from sparsa.array.devices import gpu_objection
 from sparsa.torch.fusing import arithmetic_rules, lookup_rules, product_rules, view_rules
 from sparsa.torch.fusing.fx_values import UnsupportedError
 from sparsa.torch.fusing.translation import COMPUTING, RULES, Role, Rule
@@ -97,13 +98,20 @@ def overwritten(node: Node, examples: Examples) -> list[torch.Tensor]:
     return [tensor for target in targets if isinstance(tensor := examples.get(target), torch.Tensor)]
 
 
-def tensor_objection(tensor: torch.Tensor) -> str | None:
-    if tensor.device.type != "cpu":
+def tensor_objection(tensor: torch.Tensor, may_use_gpu: bool = False) -> str | None:
+    if may_use_gpu and tensor.is_cuda:
+        if objection := gpu_objection(tensor.device.index or 0):
+            return objection
+    elif tensor.device.type != "cpu":
         return f"a tensor is on {tensor.device}"
     if tensor.dtype not in _DTYPES:
         return f"a tensor is of {tensor.dtype}"
     is_plain = type(tensor).__name__ in _PLAIN_TENSORS and tensor.layout == torch.strided and not tensor.is_nested
     return None if is_plain else "a tensor is not a plain, dense one"
+
+
+def devices_of(nodes: Iterable[Node], examples: Examples) -> set[torch.device]:
+    return {value.device for value in map(examples.get, nodes) if isinstance(value, torch.Tensor)}
 
 
 def _rule_named(node: Node, examples: Examples) -> Rule | None:
@@ -121,13 +129,15 @@ def _rule_named(node: Node, examples: Examples) -> Rule | None:
     return (RULES.get(f"Tensor.{name}") if is_method else None) or RULES.get(name)
 
 
-def rule_for(node: Node, examples: Examples, queries: Mapping[Node, Any]) -> Rule:
+def rule_for(node: Node, examples: Examples, queries: Mapping[Node, Any], may_use_gpu: bool) -> Rule:
     """Raises `UnsupportedError` if there is none. `queries` has the earlier nodes that a region can work out."""
     if (found := _rule_named(node, examples)) is None:
         raise UnsupportedError(NO_RULE)
+    if len(devices_of((*node.all_input_nodes, node), examples)) > 1:
+        raise UnsupportedError("its tensors are on several devices")
     for other in (*node.all_input_nodes, node):
         if isinstance(value := examples.get(other), torch.Tensor):
-            if objection := tensor_objection(value):
+            if objection := tensor_objection(value, may_use_gpu):
                 raise UnsupportedError(objection)
         elif not (other is node or other in queries or isinstance(value, NUMBERS)):
             raise UnsupportedError("an operand is neither a tensor nor a number")

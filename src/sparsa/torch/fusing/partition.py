@@ -48,7 +48,8 @@ def fuse(
 ) -> Fusion:
     """`pure` nodes are known to have no effects. `place_of` tells where a region can find an input by itself.
 
-    If the graph `is_dynamos`, every call has the shapes that its examples show, and its products are taken over too.
+    If the graph `is_dynamos`, every call has the shapes and devices that its examples show. Its products are taken
+    over too, and so is its work on a GPU.
     """
     partition = _Partition(graph, examples, label, place_of, is_dynamos)
     for node in graph.nodes:
@@ -98,7 +99,7 @@ class _Partition:
         if node.op not in ("call_function", "call_method"):
             return None
         try:
-            rule = rule_for(node, self.examples, self.cheap)
+            rule = rule_for(node, self.examples, self.cheap, may_use_gpu=self.is_dynamos)
             if rule.role is Role.PRODUCT and not self.is_dynamos:
                 raise UnsupportedError(NO_RULE)
             if is_in_place(node, self.examples):

@@ -15,6 +15,8 @@ from sparsa.torch.fusing.translation import Role, rule
 def _objection(rows: Any, matrix: Any) -> str | None:
     if rows.ndim < 2 or matrix.ndim != 2:
         return "it is not a product of rows with one matrix"
+    if rows.is_cuda:
+        return "on a GPU, dense products are left to cuBLAS"
     if rows.dtype not in (torch.float32, torch.float64) or torch.is_autocast_enabled("cpu"):
         return "it is not in float32 or float64"
     is_small = all(isinstance(size, int) for size in matrix.shape) and matrix.numel() <= heuristics.LARGEST_FUSED_WEIGHT

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 import sparsa as sa
 from sparsa import heuristics
 from sparsa.array.interop import recorder
-from sparsa.torch.fusing.fx_nodes import Examples, is_in_place, name_of, tensor_objection
+from sparsa.torch.fusing.fx_nodes import Examples, devices_of, is_in_place, name_of, tensor_objection
 from sparsa.torch.fusing.fx_values import UnsupportedError, Value
 from sparsa.torch.fusing.translation import COMPUTING, Role, Rule
 from sparsa.torch.reporting import Decision
@@ -69,6 +69,10 @@ class Region:
         self._types = {copy: _type_of(examples[node]) for node, copy in copies.items()}
         self.is_trained = any(getattr(examples[node], "requires_grad", False) for node in inputs)
         self._is_recorded = is_guarded and self.is_trained  # so that its operands are as the examples were
+        devices = devices_of([*inputs, *rules], examples)
+        self._is_on_gpu = any(device.type != "cpu" for device in devices)
+        # A program runs where its operands are. A query of a size can join tensors from two devices.
+        self._is_astray = self._is_on_gpu and (len(devices) > 1 or not devices_of(inputs, examples))
         self._are_detached = [self.is_trained and not examples[node].requires_grad for node in outputs]
         self.program = sa.jit(self._translate)
         self._call = self.program.__call__  # Python calls a method sooner than an object
@@ -115,7 +119,7 @@ class Region:
         if recorder() or (self._refused and self._kinds(inputs) in self._refused):
             return self._original(*self._all(inputs))
         try:
-            if self._is_recorded:
+            if self._is_recorded or self._is_on_gpu:
                 return self._on_tensors(inputs)
             try:
                 arrays = []
@@ -155,8 +159,10 @@ class Region:
         return [*inputs, *(owner[name] for owner, name, *_ in self.places)]
 
     def _on_tensors(self, inputs: Sequence[Any]) -> Any:
+        if self._is_astray:
+            raise UnsupportedError("its operands and its results are not all on one GPU")
         for value in () if self._is_recorded else inputs:
-            if isinstance(value, _Tensor) and (objection := tensor_objection(value)):
+            if isinstance(value, _Tensor) and (objection := tensor_objection(value, self._is_on_gpu)):
                 raise UnsupportedError(objection)
         result = self.program(*inputs)
         tensors = zip(result if type(result) is tuple else (result,), self._are_detached)
