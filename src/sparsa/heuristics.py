@@ -78,7 +78,7 @@ LEAST_SHARE_IN_BLOCKS = 0.4  # of the entries, to repay the second pass over the
 
 # Steps on a table's rows
 ROW_STEP_CYCLES = 16  # for fetching a row, beside those for its elements
-LINES_IN_FLIGHT = 256  # prefetched ahead of a step, which covers the wait for main memory even if most ids repeat
+LINES_IN_FLIGHT = 384  # prefetched ahead of a step, which covers the wait for main memory even if most ids repeat
 MOST_LINES_OF_A_TABLE_ROW = 8  # the hardware follows a longer row by itself
 
 
@@ -150,6 +150,7 @@ LOOKUP_BYTES = 12 << 10  # of the rows that ids look up, which with their stradd
 CACHES_TO_REACH_MEMORY = 1.5  # of the shared cache; a kernel that touches more waits for main memory
 FAR_PREFETCH_ROW_BYTES = 1536  # it then looks ahead so many times as far as its rows go into this
 FARTHEST_PREFETCH = 128  # entries, which covers that wait even if most of them hit
+LOOK_AHEADS_IN_A_SHORT_ROW = 4  # of ids; a longer row is looked ahead within, and so misses at most a quarter
 ROWS_AHEAD = 4  # of an operand that is read in order, each of which takes a whole sparse row
 ELEMENTS_AHEAD = 96  # of single elements, each of which takes only a cycle or two
 MOST_PREFETCHED_LINES = 16  # of one row; the hardware follows a longer one by itself

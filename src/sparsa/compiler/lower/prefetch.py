@@ -16,6 +16,7 @@ from sparsa.compiler.loop.loop_expressions import (
     Expression,
     all_of,
     as_index,
+    ceiling_divide,
     maximum,
     minimum,
     offset,
@@ -130,12 +131,11 @@ def _row_of_ids(cursors: Cursors, access: Access, loop: LoweredLoop, point: Poin
 def _in_later_row(
     builder: Builder, now: Expression, distance: int, length: Expression, row: int, point: Point
 ) -> tuple[Expression, Point]:
-    """Rows of ids are often shorter than the look-ahead. What is divided does not change in the loop."""
-    divisor = builder.let(maximum(length, 1), "length")
-    ahead = builder.let(now + as_index(distance) % divisor, "ahead")
-    wraps = builder.let(as_index(ahead >= length), "wraps")
-    later = builder.let(point.indices[row] + as_index(distance) // divisor + wraps, "later")
-    return ahead - wraps * length, replace(point, indices={**point.indices, row: later})
+    """Rows of ids are often about as short as the look-ahead, which then goes to the same place in a later row."""
+    is_short = builder.let(length <= heuristics.LOOK_AHEADS_IN_A_SHORT_ROW * distance, "is_short")
+    rows = select(is_short, ceiling_divide(as_index(distance), maximum(length, 1)), 0)
+    later = builder.let(point.indices[row] + rows, "later")
+    return now + select(is_short, ZERO, distance), replace(point, indices={**point.indices, row: later})
 
 
 def _start_of_tile(
