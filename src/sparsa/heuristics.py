@@ -129,6 +129,7 @@ MOST_PANEL_ROWS = 384  # of a sparse matrix, which repay packing the dense rows 
 FEWEST_PANEL_ROWS = 64  # with fewer, that packing costs more than further threads gain
 LONGEST_PANEL = 2048  # columns; a row of one is summed with no flush, and a longer one's dense rows leave the cache
 TOTALS_IN_FLIGHT = 8  # vectors; with fewer, a sparse row waits for its additions and not for its loads
+MOST_PERMUTED_VECTORS = 16  # of a table; looking through more takes as long as loading each lane's element
 WEIGHT_PANEL_BYTES = 512  # of each input of a pruned layer; a tile of inputs then fits the nearest cache
 MOST_PACKED_DENSITY = 0.4  # of a layer's floats; with more entries, a dense product may be faster
 MOST_PACKED_INT8_DENSITY = 0.25  # and of its bytes, whose dense products need no interleaving

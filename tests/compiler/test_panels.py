@@ -39,6 +39,23 @@ def test_floats_take_their_epilogue_in_one_kernel(is_turned):
     assert len(product.explain(x, sa.asarray(w, PANELS)).kernels) == 1
 
 
+@pytest.mark.parametrize("inputs", [0, 20, 75, 32 * 70])
+def test_rows_are_delivered_from_the_last_panel_whatever_their_count(inputs):
+    product = sa.jit(lambda x, w: sa.relu(w @ x) + 1)
+    for batch in 1, 16, 48, 100, 128:
+        x, w = (array.astype("f4") // 16 for array in operands(batch, (np.uint8, np.int8), inputs))
+        assert np.array_equal(product(x.T.copy(), sa.asarray(w, PANELS)), np.maximum(w @ x.T, 0) + 1)
+
+
+@pytest.mark.parametrize("panel", [128, 256])
+def test_a_single_column_meets_infinities_only_at_entries(panel):
+    x, w = (array.astype("f4") // 16 for array in operands(1, (np.uint8, np.int8), 300))
+    x[0, 0], has_first = np.inf, w[:, 0] != 0
+    expected = np.where(has_first, np.copysign(np.inf, w[:, 0]), w[:, 1:] @ x[0, 1:])
+    format = PANELS.replace("c // 32", f"c // {panel}").replace("c % 32", f"c % {panel}")
+    assert np.array_equal(sa.jit(lambda x, w: x @ w.T)(x, sa.asarray(w, format))[0], expected)
+
+
 def test_a_sum_over_very_many_panels_stays_accurate():
     x, w = np.full((3, 1 << 18), 0.1, np.float32), sa.asarray(np.ones((1, 1 << 18), np.float32), PANELS)
     np.testing.assert_allclose(sa.jit(lambda x, w: x @ w.T + 1)(x, w), 0.1 * 2**18 + 1, rtol=2e-6)

@@ -7,6 +7,7 @@ from functools import partial
 from sparsa.backends.llvm.casts import emit_cast, join_parts, take_part
 from sparsa.backends.llvm.dots import emit_dot
 from sparsa.backends.llvm.loads_and_stores import address
+from sparsa.backends.llvm.permutes import emit_permute
 from sparsa.backends.llvm.writer import Register, Writer, constant, element_name, suffix, type_name, width
 from sparsa.compiler.loop.types import BOOL, FLOAT64, INDEX, INT32, VOID, Type
 from sparsa.system.object_formats import library_name, passes_complex_in_memory
@@ -197,6 +198,7 @@ OPERATIONS: dict[str, Emit] = {
     "least_lane": _across_lanes("smin"),
     "greatest_lane": _across_lanes("smax"),
     "dot": emit_dot,
+    "permute": emit_permute,
     "offset": lambda writer, type, pointer, index: address(writer, pointer, index),
     "prefetch": _prefetch,
     "spin": _spin,

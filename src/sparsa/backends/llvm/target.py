@@ -44,6 +44,11 @@ class Target:
         """Whether a dot product of bytes is one instruction."""
         return not {"avx512vnni", "avxvnni", "dotprod"}.isdisjoint(self.dot_features)
 
+    @property
+    def permutes_pairs(self) -> bool:
+        """Whether one instruction gives each lane any element of two vectors."""
+        return "avx512bw" in self.dot_features
+
     def gathers_fast(self, dtypes: Iterable[np.dtype[Any]]) -> bool:
         """Whether each has a gather that beats scalar loads, even when it is masked."""
         return all(self.gather_lanes and dtype.kind in "iuf" and dtype.itemsize in (4, 8) for dtype in dtypes)

@@ -21,7 +21,7 @@ from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
 from sparsa.compiler.lower.iterate.point import Body, Point
 from sparsa.compiler.lower.iterate.ranges import Range
 from sparsa.compiler.lower.long_sums import Blocks, Rows, Totals, row_counts
-from sparsa.compiler.lower.output.layout_copies import copy_by_vectors, run_copy
+from sparsa.compiler.lower.output.layout_copies import run_copy
 from sparsa.compiler.lower.row_sums import RowSums
 from sparsa.compiler.lower.temporaries import Temporaries
 from sparsa.compiler.notation.expressions import Reduce, accesses, substitute
@@ -88,19 +88,14 @@ class Accumulator:
         )
 
     def _run_by_rows(self, point: Point, deliver: Deliver) -> None:
-        extents, rows = [extent for _, extent in self.layout], RowSums(self.emitter, self.plan, self.identity)
+        extents = [extent for _, extent in self.layout]
         with self.frame.scratch(self.type, extents, "totals") as totals:
-
-            def add(inside: Point) -> None:
-                rows.add(inside, totals, inside.offset_in(self.layout[:-1]) * extents[-1], self._combine)
-
-            def hand_over(inside: Point) -> None:
-                deliver(inside, Load(self.type, totals, inside.offset_in(self.layout), TRUE, padded=True))
-
-            self._clear(totals, [ONE, *extents])
-            rows.by_width(point, lambda inside: self._add_terms(totals, inside, add))
-            target = self.plan.stage.target
-            copy_by_vectors(self.writer, self.plan.tile, replace(point, temporaries={}), hand_over, [target])
+            RowSums(self.emitter, self.writer, self.plan, totals, self._combine).run(
+                point,
+                lambda: self._clear(totals, [ONE, *extents]),
+                lambda inside, add: self._add_terms(totals, inside, add),
+                deliver,
+            )
 
     def _run(self, point: Point, deliver: Deliver) -> None:
         frame, builder, dots, plan = self.frame, self.builder, self.dots, self.plan

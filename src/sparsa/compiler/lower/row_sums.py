@@ -7,7 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sparsa import heuristics
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.folds import fold_lanes
 from sparsa.compiler.loop.loop_expressions import (
+    FALSE,
+    TRUE,
     ZERO,
     Constant,
     Expression,
@@ -15,41 +19,106 @@ from sparsa.compiler.loop.loop_expressions import (
     Operation,
     as_index,
     cast,
+    equal,
+    known,
     minimum,
     select,
     shuffle,
     splat,
 )
 from sparsa.compiler.loop.statements import Store
-from sparsa.compiler.loop.types import BOOL, INT32, UINT8, Type
+from sparsa.compiler.loop.types import BOOL, FLOAT32, INT32, UINT8, Type
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.iterate.counted_loops import Shape, count
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
 from sparsa.compiler.lower.iterate.point import Body, Cursor, Point
 from sparsa.compiler.lower.iterate.ranges import Range
-from sparsa.compiler.notation.expressions import Access
+from sparsa.compiler.lower.output.layout_copies import copy_by_vectors, whole_vectors
+from sparsa.compiler.notation.expressions import Access, accesses
 from sparsa.compiler.schedule.nest import WHOLLY
 from sparsa.compiler.schedule.plan import Plan
+from sparsa.compiler.schedule.strides import is_strided
+from sparsa.compiler.schedule.summation import BLOCK
 
 Combine = Callable[[Expression, Expression], Expression]
+Deliver = Callable[[Point, Expression], None]
+# Gives each part of a row's sums, with its place, to the function that it is called with.
+Sums = Callable[[Callable[[Expression, Expression], None]], None]
 
 _GROUP = 16  # bytes of a vector, within which a processor interleaves in one instruction
 
 
 class RowSums:
-    """Emits a plan's last two loops. All that the lanes read is packed, so they run past the result's end unmasked."""
+    """Emits a plan's last two loops, and hands over the `totals`, which have an element for each point of its tile.
 
-    def __init__(self, emitter: LoopEmitter, plan: Plan, identity: Expression) -> None:
-        self.emitter, self.builder, self.plan, self.identity = emitter, emitter.builder, plan, identity
+    All that the lanes read is packed, so they run past the result's end unmasked.
+    """
+
+    def __init__(
+        self, emitter: LoopEmitter, writer: LoopEmitter, plan: Plan, totals: Expression, combine: Combine
+    ) -> None:
+        assert plan.stage.reduction
+        self.emitter, self.writer, self.builder, self.plan = emitter, writer, emitter.builder, plan
+        self.totals, self.combine, self.reduction = totals, combine, plan.stage.reduction
+        self.identity = Constant(totals.type.element, self.reduction.identity.value)
         self.terms, self.lane = plan.loops[-2:]
         self.variable, self.lanes = self.lane.origin.variable, emitter.shape(self.lane).lanes
-        self.tile = plan.stage.provenance.limit(self.variable) or 1
+        self.tile, self.layout = plan.stage.provenance.limit(self.variable) or 1, emitter.ranges.layout(plan.tile)
 
-    def by_width(self, point: Point, body: Body) -> None:
+    def run(
+        self, point: Point, clear: Callable[[], None], each_row: Callable[[Point, Body], None], deliver: Deliver
+    ) -> None:
+        """`each_row` runs the loops around the last two.
+
+        Where every panel visits every row, the first one sets the totals, and the last delivers each row at once. That
+        spares two passes over the totals, and the misses on the result overlap with the next row's sums.
+        """
+        builder, target, outside = self.builder, self.plan.stage.target, replace(point, temporaries={})
+        values, panels = self.emitter.counted_range(self.lane, point), self._panels(point)
+        assert values and self.lane.axis
+        length, is_early = builder.let(values.high - values.origin, "length"), FALSE
+        if panels and not is_strided(self.plan.stage.space, target, self.lane.axis) and self.tile >= self.lanes:
+            has_no_flush = (panels.high > 0) & (panels.high <= BLOCK)
+            is_early = builder.let(has_no_flush & equal(length & self.lanes - 1, 0), "is_early")
+
+        def add(row: Point) -> None:
+            start, is_first, is_done = builder.let(row.offset_in(self.layout[:-1]) * self.tile, "start"), FALSE, FALSE
+            if panels:
+                panel = row.values[self.plan.loops[-4].variable]
+                is_first = builder.let(equal(panel, 0), "is_first")
+                if row.slices[self.variable][1] >= self.lanes:
+                    is_done = builder.let(is_early & equal(panel + 1, panels.high), "is_done")
+            # The first row's totals are free once it is done, and they stay in the nearest cache.
+            self._flush(self._sum(row), start, builder.let(select(is_done, ZERO, start), "end"), is_first)
+            with builder.when(is_done) as may_be_done:
+                if may_be_done:
+                    self._deliver_row(row, outside, length, deliver)
+
+        with builder.when(panels.high <= 0 if panels else TRUE):
+            clear()
+        self._by_width(point, length, lambda inside: each_row(inside, add))
+        with builder.when(~is_early):
+            copy_by_vectors(
+                self.writer,
+                self.plan.tile,
+                outside,
+                lambda inside: deliver(inside, self._total(inside.offset_in(self.layout))),
+                [target],
+            )
+
+    def _panels(self, point: Point) -> Range | None:
+        """Their range, if the loops are just over panels and rows, and no sparse level lets them skip any."""
+        plan, outer = self.plan, self.plan.loops[self.plan.inner : -2]
+        iterators = {*self.emitter.cursors.iterators, *self.writer.cursors.iterators}
+        if len(outer) != 2 or plan.tile != (outer[1], self.lane) or sum(own.is_sparse for own in iterators) > 1:
+            return None
+        if any(loop.origin.variable is not loop.axis for loop in outer):
+            return None
+        panels = self.emitter.counted_range(outer[0], point)
+        return panels if panels and known(panels.low) == 0 else None
+
+    def _by_width(self, point: Point, length: Expression, body: Body) -> None:
         """A partial tile gets code for one element, for one vector, for two and so on, and is packed that narrowly."""
-        values = self.emitter.counted_range(self.lane, point)
-        assert values
-        length = self.builder.let(values.high - values.origin, "length")
 
         def branch(width: int) -> None:
             def run() -> None:
@@ -63,41 +132,112 @@ class RowSums:
 
         branch(1)
 
-    def add(self, point: Point, totals: Expression, start: Expression, combine: Combine) -> None:
-        """Adds the row at this point to the totals from `start` on."""
+    def _total(self, place: Expression) -> Expression:
+        return Load(self.identity.type, self.totals, place, TRUE, padded=True)
+
+    def _deliver_row(self, row: Point, outside: Point, length: Expression, deliver: Deliver) -> None:
+        axis = self.plan.tile[0].axis
+        assert axis
+        point = self.writer.at(axis, row.values[axis], outside)
+        with whole_vectors(self.writer, self.lane, point, length) as vector:
+            self.writer.run([self.lane], vector, lambda lane: deliver(lane, self._total(lane.values[self.variable])))
+
+    def _flush(self, sums: Sums, start: Expression, end: Expression, is_first: Expression) -> None:
+        """Adds a row's sums to the totals at `start`, and stores them at `end`."""
+
+        def store(place: Expression, value: Expression) -> None:
+            _store(self.builder, self.totals, end + place, value)
+
+        def add(place: Expression, value: Expression) -> None:
+            store(place, self.combine(_vector(self.totals, start + place, value.type.lanes), value))
+
+        self.builder.branch(is_first, lambda: sums(store), lambda: sums(add))
+
+    def _sum(self, point: Point) -> Sums:
         builder, (_, width) = self.builder, point.slices[self.variable]
         if self.plan.gathered_dot and width > 1:
-            _GatheredDots(self.emitter, self.plan, point, width).add(totals, start)
-            return
+            return _GatheredDots(self.emitter, self.plan, point, width).sum()
+        if width == 1 and self._fits_registers(point):
+            total = self._sum_along_entries(point)
+            return lambda receive: receive(ZERO, total)
         # So few totals would each wait for their last addition, and a narrow tile has registers to spare.
         copies = max(self.terms.unroll, heuristics.TOTALS_IN_FLIGHT // max(-(-width // self.lanes), 2))
-        sums, reduction = builder.local(self.identity.type, copies * width, "sums"), self.plan.stage.reduction
-        assert reduction
+        sums = builder.local(self.identity.type, copies * width, "sums")
 
         def each_lane(visit: Callable[[Expression], object]) -> None:
             values = Range((ZERO,), (as_index(width),), ZERO, width)
             count(builder, values, Shape(self.lanes, WHOLLY), Point(), lambda place, _: visit(place))
 
         def add_term(inside: Point) -> None:
-            term = Evaluator(self.emitter.frame, self.emitter.cursors, inside).value(reduction.body)
+            term = Evaluator(self.emitter.frame, self.emitter.cursors, inside).value(self.reduction.body)
             place = inside.copy % copies * width + inside.values[self.variable]
-            builder.store(sums, place, combine(sums[place], term))
+            builder.store(sums, place, self.combine(sums[place], term))
 
         def clear(place: Expression) -> None:
             for copy in range(copies):
                 builder.store(sums, copy * width + place, self.identity)
 
-        def flush(place: Expression) -> None:
+        def fold(place: Expression) -> None:
             parts: list[Expression] = [sums[copy * width + place] for copy in range(copies)]
             while len(parts) > 1:
-                parts = [*parts[2:], combine(parts[0], parts[1])]
-            builder.store(totals, start + place, combine(totals[start + place], parts[0]))
+                parts = [*parts[2:], self.combine(parts[0], parts[1])]
+            builder.store(sums, place, parts[0])
 
         each_lane(clear)
         terms = replace(self.terms, origin=replace(self.terms.origin, unroll=copies))
         unmasked = replace(point, ragged=True, lengths={self.variable: (width, width)})
         self.emitter.run([terms, self.lane], unmasked, add_term)
-        each_lane(flush)
+        each_lane(fold)
+        return lambda receive: each_lane(lambda place: receive(place, sums[place]))
+
+    def _fits_registers(self, point: Point) -> bool:
+        """Whether all that the entries gather is one packed panel of floats, which a few permutes can look through."""
+        target, space = self.emitter.frame.target, self.plan.stage.space
+        if not (target.permutes_pairs and self.reduction.is_sum and self.identity.type == FLOAT32):
+            return False
+        (iterator,), gathered = self.plan.iterators_of(self.terms), [*point.temporaries.items()]
+        read = [access for access in accesses(self.reduction.body) if self.terms.axes & space.axes_of(access)]
+        if len(gathered) != 1 or len(read) != 2 or gathered[0][0] not in read or self.lanes != target.lanes(4):
+            return False
+        data, layout = gathered[0][1]
+        is_panel = [variable for variable, _ in layout] == [self.terms.axis, self.variable]
+        size = known(layout[0][1]) or 0
+        is_last = any(space.chain(access)[-1] is iterator for access in read if access.operand.is_sparse)
+        fits = size.bit_count() == 1 and 2 * self.lanes <= size <= heuristics.MOST_PERMUTED_VECTORS * self.lanes
+        return is_panel and is_last and fits and data.type.element == FLOAT32
+
+    def _sum_along_entries(self, point: Point) -> Expression:
+        """For a single dense column, each lane takes an entry."""
+        builder, emitter, lanes = self.builder, self.emitter, self.lanes
+        (iterator,), ((access, packed),) = self.plan.iterators_of(self.terms), point.temporaries.items()
+        column = emitter.counted_range(self.lane, point)
+        assert column and self.lane.axis and self.terms.axis
+        point = emitter.at(self.lane.axis, column.origin, point)
+        sums, gathered = (builder.local(FLOAT32, lanes, name) for name in ("sums", "gathered"))
+        table = [_vector(packed.data, as_index(n), lanes) for n in range(0, known(packed.layout[0][1]) or 0, lanes)]
+        _store(builder, sums, ZERO, Constant(FLOAT32.vector(lanes), 0))
+        start, stop = emitter.cursors.position_range(iterator, point)
+        with builder.loop(start, stop, lanes) as first:
+            left, coordinates = builder.let(minimum(stop - first, lanes)), emitter.cursors.view(iterator).coordinates
+            mask = Operation(INT32.vector(lanes), "ramp", ()) < splat(cast(left, INT32), lanes)
+            places = cast(Load(coordinates.type.element.vector(lanes), coordinates, first, mask), INT32)
+            _store(builder, gathered, ZERO, _looked_up(builder, table, builder.let(places, "places")))
+            with builder.lanes(lanes, 0, left) as lane:
+                entry = point.with_cursors({iterator: Cursor(first + lane)})
+                entry = emitter.at(self.terms.axis, emitter.cursors.coordinate(iterator, first + lane, point), entry)
+                given = {access: Load(FLOAT32, gathered, lane, TRUE, padded=True)}
+                term = Evaluator(emitter.frame, emitter.cursors, entry, given).value(self.reduction.body)
+                builder.store(sums, lane, Load(FLOAT32, sums, lane, TRUE, padded=True) + term, padded=True)
+        return fold_lanes(builder, [_vector(sums, ZERO, lanes)], self.combine)
+
+
+def _looked_up(builder: Builder, table: Sequence[Expression], places: Expression) -> Expression:
+    """The elements at these places of a table that lies in a power of two of vectors."""
+    if len(table) == 2:
+        return builder.let(Operation(table[0].type, "permute", (*table, places)))
+    half = len(table) // 2
+    low, high = (_looked_up(builder, part, places) for part in (table[:half], table[half:]))
+    return builder.let(select(equal(places & half * places.type.lanes, 0), low, high))
 
 
 class _GatheredDots:
@@ -119,10 +259,10 @@ class _GatheredDots:
         self.width, self.run = width, math.gcd(width, emitter.frame.target.vector_bytes)  # bytes of one load
         self.sums, self.total = self.builder.local(INT32, width, "sums"), INT32.vector(self.run // self.depth)
 
-    def add(self, totals: Expression, first_total: Expression) -> None:
+    def sum(self) -> Sums:
         builder, depth = self.builder, self.depth
         for offset in range(0, self.width, self.total.lanes):
-            self._store(self.sums, as_index(offset), Constant(self.total, 0))
+            _store(builder, self.sums, as_index(offset), Constant(self.total, 0))
         start, stop = self.emitter.cursors.position_range(self.iterator, self.point)
         with builder.when(start < stop):
             last = builder.let(start + (stop - start - 1 & -depth), "last")
@@ -138,9 +278,16 @@ class _GatheredDots:
                 byte = builder.let(cast(cast(pointer[place], UINT8), INT32))
                 word |= select(last + number < stop, byte, 0) << 8 * number
             self._step(entries, word)
-        for offset in range(0, self.width, self.run):
-            more = self._in_order([_vector(self.sums, as_index(p), self.total.lanes) for p in self._places(offset)])
-            self._store(totals, first_total + offset, _vector(totals, first_total + offset, self.run) + more)
+        runs = {
+            offset: self._in_order([_vector(self.sums, as_index(p), self.total.lanes) for p in self._places(offset)])
+            for offset in range(0, self.width, self.run)
+        }
+
+        def give(receive: Callable[[Expression, Expression], None]) -> None:
+            for offset, run in runs.items():
+                receive(as_index(offset), run)
+
+        return give
 
     def _entry(self, position: Expression) -> Point:
         coordinate = self.builder.let(self.emitter.cursors.coordinate(self.iterator, position, self.point))
@@ -151,9 +298,6 @@ class _GatheredDots:
 
     def _places(self, offset: int) -> range:
         return range(offset, offset + self.run, self.total.lanes)
-
-    def _store(self, pointer: Expression, place: Expression, vector: Expression) -> None:
-        self.builder.emit(Store(pointer, place, vector, Constant(BOOL.vector(vector.type.lanes), True)))
 
     def _step(self, entries: Sequence[Point], word: Expression) -> None:
         builder, packed = self.builder, self.packed
@@ -168,7 +312,7 @@ class _GatheredDots:
             for place, quad in zip(map(as_index, self._places(offset)), quads):
                 factors = sorted((quad, values), key=lambda factor: factor.type.is_signed)
                 total = _vector(self.sums, place, self.total.lanes)
-                self._store(self.sums, place, Operation(self.total, "dot", (total, *factors)))
+                _store(builder, self.sums, place, Operation(self.total, "dot", (total, *factors)))
 
     def _interleaved(self, first: Expression, second: Expression, unit: int) -> list[Expression]:
         """The low halves of each group, by turns of so many bytes; and then the high halves."""
@@ -190,8 +334,12 @@ class _GatheredDots:
         lanes, quarter = self.total.lanes, _GROUP // self.depth
         low, high = (self.builder.let(shuffle(sums[n], sums[n + 1], range(2 * lanes))) for n in (0, 2))
         order = (n % _GROUP // quarter * lanes + n // _GROUP * quarter + n % quarter for n in range(self.run))
-        return shuffle(low, high, order)
+        return self.builder.let(shuffle(low, high, order))
 
 
 def _vector(pointer: Expression, place: Expression, lanes: int) -> Expression:
     return Load(pointer.type.element.vector(lanes), pointer, place, Constant(BOOL.vector(lanes), True))
+
+
+def _store(builder: Builder, pointer: Expression, place: Expression, vector: Expression) -> None:
+    builder.emit(Store(pointer, place, vector, Constant(BOOL.vector(vector.type.lanes), True)))

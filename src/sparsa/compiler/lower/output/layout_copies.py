@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
-from sparsa.compiler.loop.loop_expressions import Constant
+from sparsa.compiler.loop.loop_expressions import Constant, Expression
 from sparsa.compiler.loop.register_transpose import transpose_runs
 from sparsa.compiler.loop.vectorize import vectorize_block
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
@@ -42,6 +43,17 @@ def run_copy(
         emitter.run(loops[:-2], point, lambda inside: emitter.by_fullness(unrolled[-2:], inside, emit))
 
 
+@contextmanager
+def whole_vectors(emitter: LoopEmitter, lane: LoweredLoop, point: Point, length: Expression) -> Iterator[Point]:
+    """Emits a loop over the full vectors in the first `length` elements of a tile, and gives the point within it."""
+    lanes = emitter.shape(lane).lanes
+    with emitter.builder.loop(0, length, lanes) as first:
+        inside = replace(point, slices={lane.origin.variable: (first, lanes)})
+        vector = emitter.counted_range(lane, inside)
+        assert vector
+        yield inside.knowing(*(condition for condition in vector.fills_window() if not isinstance(condition, Constant)))
+
+
 def copy_by_vectors(
     emitter: LoopEmitter, loops: Sequence[LoweredLoop], point: Point, body: Body, touched: Sequence[Access]
 ) -> None:
@@ -51,12 +63,8 @@ def copy_by_vectors(
     assert values and lane.axis
     length = builder.let(values.high - values.origin, "length")
     whole = builder.let(length & -lanes, "whole")
-    with builder.loop(0, whole, lanes) as first:
-        inside = replace(point, slices={lane.origin.variable: (first, lanes)})
-        vector = emitter.counted_range(lane, inside)
-        assert vector
-        conditions = (condition for condition in vector.fills_window() if not isinstance(condition, Constant))
-        run_copy(emitter, loops, inside.knowing(*conditions), body, touched)
+    with whole_vectors(emitter, lane, point, whole) as vector:
+        run_copy(emitter, loops, vector, body, touched)
     across = loops[-2] if len(loops) > 1 and loops[-2].is_marked else None
     if across and across.axis and any(is_strided(space, access, lane.axis) for access in touched):
         if any(steps_by_one(space, access, across.axis) for access in touched):  # masked gathers would be slow
