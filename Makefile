@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Tests start many processes. Each module is compiled when it is first imported, and never again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: benchmark demo test pytest stress lint
+.PHONY: benchmark demo test test-arm test-windows pytest stress lint
 
 demo: .venv/installed
 	$(BIN)/sparsa bench $(if $(FILE),"$(FILE)")
@@ -16,6 +16,10 @@ test: .venv/installed-for-development
 
 pytest: .venv/installed-for-development
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# Under QEMU and Wine. ARGS go to pytest, as in `make test-arm ARGS="tests/system -x"`.
+test-arm test-windows: test-%: | $(BIN)/pip
+	$(BIN)/python tests/emulation.py $* $(ARGS)
 
 stress: .venv/installed-for-development
 	STRESS=full $(BIN)/pytest tests/stress

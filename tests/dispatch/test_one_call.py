@@ -8,6 +8,7 @@ import pytest
 from drawing_formats import check_invariants
 from processes import run
 from samples import array, assert_matches, sparse
+from systems import only_posix
 
 import sparsa as sa
 
@@ -139,11 +140,11 @@ def test_a_size_of_zero_as_a_divisor():
 
 def test_ctrl_c_ends_a_long_scan_and_other_threads_run_meanwhile():
     run("""
-        import os, signal, threading
+        import signal, threading
         signal.signal(signal.SIGINT, signal.default_int_handler)
         count = sa.jit(lambda x, steps: sa.scan(lambda c, _: (sa.sin(c) + 1, None), x, length=steps)[0])
         count(np.zeros(2), 1)
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
         try:
             count(np.zeros(2), 10**15)
         except KeyboardInterrupt:
@@ -153,6 +154,7 @@ def test_ctrl_c_ends_a_long_scan_and_other_threads_run_meanwhile():
     """)
 
 
+@only_posix
 def test_neither_failures_nor_loops_leak():
     run("""
         import resource

@@ -8,6 +8,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from systems import only_posix
 
 import sparsa as sa
 from sparsa.io import read_ahead, read_libsvm, records, stream_libsvm, stream_records, streams
@@ -188,6 +189,7 @@ def test_a_failed_read_leaves_nothing_behind(tmp_path, left_behind):
     assert not left_behind()
 
 
+@only_posix
 def test_a_process_exits_or_forks_with_a_stream_half_read(shards):
     script = """
 import os, sparsa.io as io
@@ -206,6 +208,7 @@ os.wait()
     assert done.stdout == "this stream was started before a fork; make a new one in each process 2\n"
 
 
+@only_posix
 def test_a_pipe(tmp_path):
     os.mkfifo("pipe")
     with pytest.raises(ValueError, match="pass zero_based"):

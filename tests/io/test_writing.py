@@ -1,5 +1,6 @@
 import errno
 import os
+import re
 import stat
 
 import ml_dtypes  # noqa: F401 (it makes "bfloat16" a dtype's name)
@@ -8,6 +9,7 @@ import pytest
 import scipy.io
 import scipy.sparse
 from numpy.testing import assert_array_equal
+from systems import only_posix, only_unprivileged
 
 from sparsa.array.constructors import asarray, from_coo
 from sparsa.errors import SparsaError
@@ -159,6 +161,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch, name, failure
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "old")]
 
 
+@only_posix
 def test_links_are_followed_and_permissions_kept(tmp_path):
     target, link, fresh = tmp_path / "target", tmp_path / "link.mtx", tmp_path / "fresh.mtx"
     target.write_text("old")
@@ -175,12 +178,12 @@ def test_links_are_followed_and_permissions_kept(tmp_path):
 def test_places_that_cannot_be_written(tmp_path):
     (tmp_path / "folder.mtx").mkdir()
     for name, kind in ("none/a.mtx", FileNotFoundError), ("folder.mtx", IsADirectoryError):
-        with pytest.raises(kind, match=f"{name}: cannot write") as caught:
+        with pytest.raises(kind, match=re.escape(f"{tmp_path / name}: cannot write")) as caught:
             write(tmp_path / name, ARRAY)
         assert isinstance(caught.value, SparsaError)
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may read and write any file")
+@only_unprivileged
 def test_protected_files(tmp_path):
     path = tmp_path / "a.mtx"
     path.touch(0o000)

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from optim.references import reference
+from systems import only_posix
 
 import sparsa as sa
 
@@ -118,6 +119,7 @@ def test_damage_is_found_or_harmless(tmp_path):
 
 
 @pytest.mark.parametrize("handler", ["SIG_IGN", "SIG_DFL"], ids=["full disk", "kill"])
+@only_posix
 def test_a_save_that_fails_leaves_the_last_checkpoint(tmp_path, handler):
     """A limit on the size of files refuses a write, or ends the process with a signal, half way through."""
     optimizer = sa.optim.SGD([sa.Parameter(np.ones(100_000))])

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from systems import only_posix
 
 import sparsa as sa
 
@@ -38,6 +39,7 @@ def test_a_slip_is_named(slip, kind, words):
     assert isinstance(caught.value, sa.SparsaError) and (array == 1).all()
 
 
+@only_posix
 def test_saving_into_a_pipe_leaves_it_a_pipe(tmp_path):
     optimizer = sa.optim.SGD([sa.Parameter(np.ones(3))], 0.1)
     os.mkfifo(pipe := tmp_path / "pipe")

@@ -1,6 +1,5 @@
 import collections
 import pickle
-import resource
 
 import numpy as np
 import pytest
@@ -131,6 +130,7 @@ def test_a_huge_table_costs_memory_only_where_it_is_touched(tmp_path):
         optimizer.load(tmp_path / "model")
 
     train(10_000)
+    resource = pytest.importorskip("resource")
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     train(200_000_000)
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 30_000  # of nine million pages

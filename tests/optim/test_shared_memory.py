@@ -12,6 +12,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from systems import only_posix
 
 import sparsa as sa
 from sparsa.backends.llvm.llvm_lock import LLVM_LOCK
@@ -137,6 +138,7 @@ step(np.array([0]))
 """
 
 
+@only_posix
 def test_a_file_is_whole_at_exit_and_a_child_does_not_pay_again(tmp_path):
     in_file(tmp_path / "table").flush()
     subprocess.run([sys.executable, "-c", SCRIPT, tmp_path / "table"], check=True)

@@ -6,6 +6,7 @@ import pytest
 from drawing_functions import check_gradient
 from processes import run
 from samples import array, assert_matches, sparse
+from systems import only_posix
 
 import sparsa as sa
 
@@ -183,6 +184,7 @@ def test_bad_input(arguments, error, message):
     assert isinstance(caught.value, sa.SparsaError)
 
 
+@only_posix
 def test_ctrl_c_ends_an_endless_loop_and_no_step_leaks():
     script = """
         import resource, signal

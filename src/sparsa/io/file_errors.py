@@ -1,6 +1,7 @@
 """Errors about files, each a `SparsaError` and also the built-in class that a caller would expect."""
 
 from sparsa.errors import SparsaError, SparsaValueError
+from sparsa.system.file_system import portable_error
 
 
 class FileError(SparsaError, OSError):
@@ -36,6 +37,7 @@ class LabelledRowsError(AmbiguousFileError):
 
 def file_error(action: str, name: str, error: OSError) -> FileError:
     """The counterpart of `error`, which came from trying to `action` the file `name`."""
+    error = portable_error(error, name)
     kinds = MissingFileError, FilePermissionError, IsFolderError, NotFolderError
     kind = next((kind for kind in kinds if issubclass(kind, type(error)) and type(error) is not OSError), FileError)
     cause = error.strerror or str(error)

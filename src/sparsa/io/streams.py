@@ -124,8 +124,7 @@ def _replacing(name: str) -> Iterator[IO[bytes]]:
         old = os.stat(name)
     except FileNotFoundError:
         old = None
-    # `realpath` would drop a last slash, and make a file in the folder's place.
-    if names_folder(name) or (old is not None and stat.S_ISDIR(old.st_mode)):
+    if names_folder(name):  # `realpath` would drop the slash, and make a file in the folder's place
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
     if old is not None and not stat.S_ISREG(old.st_mode):
         # A pipe or device has no old contents to keep, and renaming would put a plain file in its place.

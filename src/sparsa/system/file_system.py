@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import stat
 import sys
 import time
+from pathlib import PurePath
 from typing import IO
 
 from sparsa.system.shared_libraries import system_library
@@ -82,3 +84,18 @@ def replace_file(source: str, target: str) -> None:
             return os.replace(source, target)
         time.sleep(pause)
     os.replace(source, target)
+
+
+def portable_error(error: OSError, path: str) -> OSError:
+    """The error that the other systems give. Windows has none for a folder in a file's place, or the reverse."""
+    if sys.platform == "win32":
+        number = None
+        if isinstance(error, PermissionError) and os.path.isdir(path):
+            number = errno.EISDIR
+        elif isinstance(error, FileNotFoundError) and any(map(os.path.isfile, PurePath(path).parents)):
+            number = errno.ENOTDIR
+        elif error.errno == errno.EINVAL and not set(path).isdisjoint('*?<>|"'):  # no file can have such a name
+            number = errno.ENOENT
+        if number:
+            return OSError(number, os.strerror(number))
+    return error

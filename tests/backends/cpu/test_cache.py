@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from processes import finish, run, start
+from systems import only_posix, only_unprivileged
 
 from sparsa.backends.cpu.runtime import disk_cache as kernels
 
@@ -49,7 +50,7 @@ def test_a_damaged_entry_is_compiled_again_and_replaced(cache, damage):
     assert [run(SCRIPT, SPARSA_CACHE_DIR=cache) for _ in range(2)] == [COMPILED, LOADED]
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root can write to a read-only folder")
+@only_unprivileged
 def test_a_read_only_folder_is_read_and_left_alone(cache):
     folder = cache / "kernels"
     before = set(folder.iterdir())
@@ -66,6 +67,7 @@ def test_a_folder_that_cannot_exist_only_costs_time(tmp_path):
     assert run(SCRIPT, SPARSA_CACHE_DIR=tmp_path / "file" / "cache") == COMPILED
 
 
+@only_posix
 def test_a_user_with_no_home_only_loses_time():
     homeless = """
     import pwd

@@ -4,11 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from processes import run
 from samples import array, assert_matches, sparse
+from systems import only_linux
 
 from sparsa.backends.cpu.runtime import settings
 from sparsa.system import control_groups
-
-pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="counts threads as Linux does")
 
 PRODUCT = """
         (tensor, a), x = sparse(500, 500), array(500, 64)
@@ -35,10 +34,12 @@ def run_product(script, threads=3):
     return run(PRODUCT + script, SPARSA_NUM_THREADS=threads, OPENBLAS_NUM_THREADS=1)
 
 
+@only_linux
 def test_a_child_forked_after_parallel_work_has_its_own_threads():
     assert run_product(FORK + "        print(is_right(), child_is_right(), is_right())") == "True True True"
 
 
+@only_linux
 def test_fork_during_parallel_work_and_compilation():
     script = """
         import threading
@@ -71,6 +72,7 @@ def test_concurrent_callers():
 
 
 @pytest.mark.parametrize("count", [1, 4])
+@only_linux
 def test_workers_start_only_for_large_work_and_as_many_as_asked(count):
     script = """
         before = threads()
@@ -80,6 +82,7 @@ def test_workers_start_only_for_large_work_and_as_many_as_asked(count):
     assert run_product(script, count) == f"0 True {count - 1}"
 
 
+@only_linux
 def test_affinity_limits_the_threads():
     script = """
         before = threads()
@@ -99,6 +102,7 @@ def test_affinity_limits_the_threads():
         ("4:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "-1", "cpu/a/cpu.cfs_period_us": "100000"}, 16),
     ],
 )
+@only_linux
 def test_a_cpu_quota_limits_the_threads(membership, files, expected, tmp_path, monkeypatch):
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

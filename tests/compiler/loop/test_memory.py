@@ -7,6 +7,7 @@ import mmap
 import numpy as np
 import pytest
 from compiler.loop.harness import Program, assert_identical, compile_all, each_element
+from systems import IS_WINDOWS
 from value_types import DTYPES
 
 from sparsa.compiler.loop.loop_expressions import Load, as_index
@@ -45,7 +46,11 @@ def compiled(dtype):
 def before_a_guard_page(values):
     """A copy, past whose end nothing can be read or written."""
     pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
+    second = ctypes.c_void_p(pages.ctypes.data + mmap.PAGESIZE), ctypes.c_size_t(mmap.PAGESIZE)
+    if IS_WINDOWS:
+        assert ctypes.WinDLL("kernel32").VirtualProtect(*second, 1, ctypes.byref(ctypes.c_uint32()))  # PAGE_NOACCESS
+    else:
+        assert ctypes.CDLL(None).mprotect(*second, 0) == 0
     guarded = pages[mmap.PAGESIZE - values.nbytes : mmap.PAGESIZE].view(values.dtype)
     guarded[:] = values
     return guarded

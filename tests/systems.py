@@ -1,0 +1,12 @@
+"""Marks for tests of what only some systems have."""
+
+import os
+import sys
+
+import pytest
+
+IS_WINDOWS = sys.platform == "win32"
+
+only_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads or sets what only Linux has")
+only_posix = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no forks, FIFOs, alarms, modes or resource limits")
+only_unprivileged = pytest.mark.skipif(IS_WINDOWS or os.geteuid() == 0, reason="modes must bind this user")
