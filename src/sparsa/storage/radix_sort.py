@@ -155,9 +155,10 @@ class _Sort:
         builder, values = self.builder, self.extents[0] + 1
         counts, key_at = builder.let(cast(self.spare, INT32.pointer), "counts"), functools.partial(self._key, 0)
 
-        def fetch_results(first: Expression, _: Batch) -> None:  # in order, since they will be written in none
-            for array in self.order, *self.sorted_keys:
-                builder.prefetch(array, first)
+        def fetch(first: Expression, _: Batch) -> None:
+            """The results too, in order, since they will be written in none."""
+            for array in self.order, *self.sorted_keys, *self.keys:
+                builder.prefetch(array, first + heuristics.PREFETCH_BYTES // INDEX.size)
 
         def put(first: Expression, batch: Batch) -> None:
             for step, (key, turn) in enumerate(batch):
@@ -167,7 +168,7 @@ class _Sort:
 
         with builder.loop(0, values, _COUNTS) as first, builder.lanes(_COUNTS) as lane:
             builder.store(counts, first + lane, 0)
-        _take_turns(builder, ZERO, self.count, counts, key_at, lambda key: key, fetch_results)
+        _take_turns(builder, ZERO, self.count, counts, key_at, lambda key: key, fetch)
         _scan(builder, counts, values, ZERO)
         _take_turns(builder, ZERO, self.count, counts, key_at, lambda key: key, put)
 

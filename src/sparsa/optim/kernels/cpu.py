@@ -180,9 +180,9 @@ def _each_row(
 
             def visit_entries(visit: Callable[[Expression], None]) -> None:
                 with builder.repeat():
-                    stages = look_ahead(entry), minimum(entry + distance * 3 // 4, total - 1)
-                    for is_indirect, ahead in enumerate(stages if parts else ()):
-                        prefetch = functools.partial(_prefetch_term, frame, bool(is_indirect))
+                    stages = {True: look_ahead(entry), False: minimum(entry + distance // 2, total - 1)}
+                    for of_subscripts, ahead in stages.items() if parts else ():
+                        prefetch = functools.partial(_prefetch_term, frame, of_subscripts)
                         in_lookup(frame, parts, builder.let(as_index(order[ahead])), prefetch)
                     visit(builder.let(as_index(order[entry]), "place"))
                     builder.assign(entry, entry + 1)
@@ -208,23 +208,24 @@ def _lines_of_row(view: TableView) -> list[tuple[Expression, Expression, int]]:
     return lines
 
 
-def _prefetch_term(frame: Frame, is_indirect: bool, part: EntryTerm, place: Expression) -> None:
+def _prefetch_term(frame: Frame, of_subscripts: bool, part: EntryTerm, place: Expression) -> None:
     """Asks for what the term reads for this entry alone. Entries come by id, so those reads are scattered.
 
-    A read `is_indirect` if its subscripts are read too, as an entry's bag is. It is asked for once those have arrived.
+    The reads `of_subscripts`, such as an entry's bag, are asked for first, and the others once those have arrived.
     """
-    for access in accesses(part.term):
+    subscripts = accesses(*(subscript for access in accesses(part.term) for subscript in access.subscripts))
+    for access in (access for access in accesses(part.term) if (access in subscripts) == of_subscripts):
         used, per_line = free_indices(*access.subscripts), frame.target.line_bytes // access.dtype.itemsize
         reach = known(product(frame.size(index.extent) for index in part.columns if index in used)) or 1
         shared = (s for s in access.subscripts if accesses(s) or (isinstance(s, Apply) and s.function is QUOTIENT))
         own = {*access.subscripts}.difference(shared if reach < per_line else ())  # a bag's narrow row stays cached
         inner = accesses(*access.subscripts)
-        if part.place not in free_indices(*own) or part.row in used or bool(inner) != is_indirect:
+        if part.place not in free_indices(*own) or part.row in used:
             continue
         if not set(part.columns).isdisjoint(free_indices(*inner)):  # there may be no column to read them at
             continue
         size = frame.value_count(access.operand) * access.dtype.itemsize
-        with frame.builder.when(size > frame.target.cache_bytes // 4 if is_indirect else TRUE):
+        with frame.builder.when(size > frame.target.cache_bytes // 4 if inner else TRUE):
             values = evaluator(frame, {}, {part.place: place} | dict.fromkeys(part.columns, ZERO))
             (data, first), reach = values.place(access), min(reach, heuristics.MOST_LINES_OF_A_TABLE_ROW * per_line)
             for element in dict.fromkeys([*range(0, reach, per_line), reach - 1]):
