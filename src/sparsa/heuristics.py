@@ -9,6 +9,16 @@ from __future__ import annotations
 ELEMENTS_TO_RELEASE_GIL = 4096  # below this, taking the GIL back can cost more than the work
 NANOSECONDS_BETWEEN_SIGNALS = 100_000_000  # how long Ctrl-C may wait in a compiled loop
 
+# Compiling. Work is counted in the elements that calls touch.
+SMALL_WORK = 1 << 19  # of a first call, on which light code loses far less time than optimizing it would take
+TERMS_FOR_AN_ELEMENT = 16  # of a sum, which mostly come a vector at a time
+SHORT_PROGRAM = 4  # computations, which the background optimizes in about a tenth of a second
+SMALL_WORK_OF_A_LONG_PROGRAM = 1 << 15  # since that would run light code for long if it came again
+WORK_TO_OPTIMIZE = 1 << 21  # in the background, after about a hundredth of a second in light code
+WORK_OF_A_KERNEL_CALL = 1024  # so that many calls on tiny arrays count too
+WORK_BETWEEN_POLLS = 1 << 14  # of a compiled loop
+LONGEST_OPTIMIZED_GLUE = 200_000  # characters; allocating registers well takes more than linear time
+
 
 # Prefetching. An operand is prefetched once it outgrows so many of a core's own caches.
 CACHES_TO_PREFETCH = 2

@@ -22,6 +22,7 @@ from sparsa.autotune.search import Search
 from sparsa.autotune.trials import Trials
 from sparsa.backends.cpu.adaptive import Variant
 from sparsa.backends.cpu.runtime.failures import PaddingError
+from sparsa.backends.cpu.runtime.linker import fully_optimizing
 from sparsa.compiler.graph.tasks import Task
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.planner import Call, Planner
@@ -72,7 +73,11 @@ def tune(
     if not 0 <= seconds < math.inf:
         raise SparsaValueError(f"seconds must be finite and not negative, not {seconds}")
     deadline, is_shown = time.perf_counter() + float(seconds), is_interactive() if progress is None else progress
-    with traced_for_tuning(f, arguments, keywords) as traced, progress_bar(float(seconds), is_shown) as show:
+    with (
+        fully_optimizing(),
+        traced_for_tuning(f, arguments, keywords) as traced,
+        progress_bar(float(seconds), is_shown) as show,
+    ):
         tuning = _Tuning(*traced)
         try:
             report = tuning.run(deadline, float(seconds) * heuristics.CONFIRMING_SHARE, show)

@@ -23,7 +23,8 @@ from sparsa.compiler.graph.passes.slicing import Reserve
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.graph.splices import Splice
 from sparsa.compiler.graph.substitution import Substitute
-from sparsa.compiler.loop.loop_expressions import NULL, ONE, ZERO, Expression, offset
+from sparsa.compiler.graph.views import View
+from sparsa.compiler.loop.loop_expressions import NULL, ONE, ZERO, Expression, offset, product
 from sparsa.compiler.loop.types import INDEX, type_of
 from sparsa.compiler.lower.control_flow import branch, repeat
 from sparsa.compiler.lower.frame import Buffer, Frame, Positions
@@ -80,7 +81,7 @@ class CpuEmitter(StepEmitter):
         for place, operand in interface.received:
             arguments.read(place, operand, is_users=False)
         self.derive_sizes(after_work=False)
-        caller.detach_for(sum(map(frame.value_count, frame.buffers), self._elements(steps)))
+        caller.begin(sum(map(frame.value_count, frame.buffers), self._elements(steps)), self._dense_terms(steps))
         self.run(steps, interface.outputs)
         self.leave_if_failed()
         results = [value for operand in interface.patterns for value in self._pattern(operand)]
@@ -92,6 +93,13 @@ class CpuEmitter(StepEmitter):
         bodies = (body for step in steps if isinstance(step, ScheduledFlow) for body in step.bodies)
         counts = (self.frame.value_count(r) for r in results if r.structure is None and self.frame.knows(*r.shape))
         return sum((*counts, *map(self._elements, bodies)), ZERO)
+
+    def _dense_terms(self, steps: Sequence[Step]) -> Expression:
+        """Of the sums over dense operands, which may far outnumber the elements."""
+        stages = (stage for step in steps if isinstance(step, Nest) for stage in step.stages)
+        sums = (stage.initial for stage in stages if stage.initial.reduction and not stage.structures)
+        spaces = ([index.extent for index in own.space.indices] for own in sums)
+        return sum((product(map(self.frame.size, sizes)) for sizes in spaces if self.frame.knows(*sizes)), ZERO)
 
     def emit(self, node: Node) -> None:
         if isinstance(node, HostCallback):

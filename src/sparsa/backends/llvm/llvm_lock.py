@@ -13,11 +13,28 @@ from sparsa.system.forks import STOPPING_SIGNALS, hold_across_forks
 # Held around every use of LLVM, and across a fork, so that a child never inherits a half-done compilation.
 LLVM_LOCK = threading.RLock()
 hold_across_forks(LLVM_LOCK)
+_THREAD = threading.local()
 
 
 @contextmanager
-def using_llvm() -> Iterator[None]:
-    """Runs signals' handlers after the block: an exception inside llvmlite frees memory twice or keeps its lock."""
+def helping() -> Iterator[None]:
+    """For a thread that works for the one that holds the lock, and is waited for by it."""
+    _THREAD.is_helping = True
+    try:
+        yield
+    finally:
+        _THREAD.is_helping = False
+
+
+@contextmanager
+def using_llvm() -> Iterator[set[int]]:
+    """Runs signals' handlers after the block: an exception inside llvmlite frees memory twice or keeps its lock.
+
+    It gives the signals that are waiting.
+    """
+    if getattr(_THREAD, "is_helping", False):
+        yield set()
+        return
     handlers: dict[int, Any] = {}
     caught: set[int] = set()
     is_inside = True
@@ -35,7 +52,7 @@ def using_llvm() -> Iterator[None]:
                     if callable(handler := signal.getsignal(number)):
                         handlers[number] = handler
                         signal.signal(number, defer)
-            yield
+            yield caught
         finally:
             is_inside = False
             with suppress(ValueError):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from sparsa import heuristics
 from sparsa.backends.llvm import arm, x86
@@ -17,7 +20,7 @@ from sparsa.compiler.loop.loop_verifier import verify
 from sparsa.compiler.loop.outline import outline
 from sparsa.compiler.loop.statements import Module
 from sparsa.compiler.loop.vectorize import vectorize
-from sparsa.errors import SparsaValueError
+from sparsa.errors import CompilerError, SparsaValueError
 from sparsa.system import processors
 from sparsa.system.object_formats import addressing, architecture_of, likely_triple, system_of, triple_for
 
@@ -32,11 +35,12 @@ _CACHE_FIELDS = {1: "nearest_cache_bytes", 2: "cache_bytes", 3: "shared_cache_by
 def host_target() -> Target:
     with using_llvm():
         process, features, cpu = llvm.get_process_triple(), llvm.get_host_cpu_features(), llvm.get_host_cpu_name()
-    triple = triple_for(architecture := architecture_of(process), system_of(process))
-    if (family := _FAMILIES[architecture]) is arm:
-        features.update(processors.arm_features())
+        triple = triple_for(architecture := architecture_of(process), system_of(process))
+        if (family := _FAMILIES[architecture]) is arm:
+            features.update(processors.arm_features())
+        flattened = features.flatten()
     enabled = frozenset(name for name, present in features.items() if present)
-    target: Target = family.describe(triple, cpu, features.flatten(), enabled)
+    target: Target = family.describe(triple, cpu, flattened, enabled)
     # A cache that the system does not report keeps the size that is usual for the family.
     sizes: dict[str, Any] = {
         _CACHE_FIELDS[level]: min(size, heuristics.MOST_CACHE_BYTES[level - 1])
@@ -58,32 +62,61 @@ def find_target(cpu: str | None) -> Target:
     raise SparsaValueError(f"unknown target {cpu!r}; the targets are {', '.join([*x86.PROCESSORS, *arm.PROCESSORS])}")
 
 
-def create_machine(target: Target) -> Any:
+def create_machine(target: Target, level: int = 2) -> Any:
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, **addressing(target.triple)
+        cpu=target.cpu, features=target.features, opt=level, **addressing(target.triple)
     )
 
 
 shared_machine = functools.cache(create_machine)
 
 
-def emitted(module: Module, target: Target) -> str:
+_IDLE_MACHINES: dict[tuple[Target, int], list[Any]] = {}  # one serves one compilation at a time
+
+
+def lowered(module: Module) -> Module:
     module = outline(vectorize(module))
     verify(module)
-    return emit_module(module, target)
+    return module
 
 
-def optimize(text: str, target: Target) -> Any:
-    machine = shared_machine(target)
+def emitted(module: Module, target: Target) -> str:
+    return emit_module(lowered(module), target)
+
+
+def _unlocked(name: str) -> Any:
+    """A function of llvmlite's library, without the lock that would make all threads take turns at it."""
+    function = getattr(ffi.lib, name)
+    return getattr(function, "_cfn", function)
+
+
+def _parse(text: str, target: Target, machine: Any) -> Any:
     parsed = llvm.parse_assembly(text, llvm.create_context())
     parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
     parsed.verify()
+    return parsed
+
+
+def _optimize_fully(parsed: Any, machine: Any) -> None:
     # Schedules decide what is unrolled and vectorized. LLVM's own guesses cost compile time and undo tiles.
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(parsed, passes)
+    builder = llvm.create_pass_builder(machine, options)
+    _unlocked("LLVMPY_RunNewModulePassManager")(builder.getModulePassManager(), parsed, builder)
+
+
+def _optimize_lightly(parsed: Any, machine: Any) -> None:
+    """Variables become registers, which spares about as much time in code generation as it takes."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+
+
+def optimize(text: str, target: Target) -> Any:
+    parsed = _parse(text, target, machine := shared_machine(target))
+    _optimize_fully(parsed, machine)
     return parsed
 
 
@@ -104,12 +137,46 @@ def to_object(module: Module, target: Target) -> bytes:
 
 
 def compile_text(text: str, target: Target) -> bytes:
+    return _compile(text, target, _optimize_fully, level=2)
+
+
+def compile_glue(text: str, target: Target) -> bytes:
+    """For functions that no pass is to change, but whose registers are worth allocating well."""
+    return _compile(text, target, lambda parsed, machine: None, level=2)
+
+
+def compile_lightly(text: str, target: Target) -> bytes:
+    """In a tenth of the time. The code is several times slower, and computes the same bits."""
+    return _compile(text, target, _optimize_lightly, level=0)
+
+
+def _compile(text: str, target: Target, run_passes: Callable[[Any, Any], None], level: int) -> bytes:
     """Object code that can be loaded.
 
     The loader reserves all its memory at once, and aborts the process if that runs out. On x86 it forgets the table
     entry of each external function that is called. It does reserve a section's alignment beyond the section's size,
-    so one strictly aligned byte makes room for 256 such functions.
+    so one strictly aligned byte makes room for those.
     """
-    room = "\n@sparsa_room = global i8 0, align 2048\n"
+    room = f"\n@sparsa_room = global i8 0, align {max(2048, 8 << text.count('declare ').bit_length())}\n"
     with using_llvm():
-        return bytes(shared_machine(target).emit_object(optimize(text + room, target)))
+        idle = _IDLE_MACHINES.setdefault((target, level), [])
+        try:
+            machine = idle.pop()
+        except IndexError:
+            machine = create_machine(target, level)
+        with _parse(text + room, target, machine) as parsed:
+            run_passes(parsed, machine)
+            code = _emit_object(parsed, machine)
+        del parsed  # its context goes too, which a signal must not cut short either
+        idle.append(machine)
+        return code
+
+
+def _emit_object(parsed: Any, machine: Any) -> bytes:
+    with ffi.OutputString() as error:
+        if not (buffer := _unlocked("LLVMPY_TargetMachineEmitToMemory")(machine, parsed, 1, error)):
+            raise CompilerError(str(error))
+    try:
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)

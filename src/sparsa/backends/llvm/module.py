@@ -1,5 +1,8 @@
 """Loop functions and control flow as LLVM IR."""
 
+import re
+from collections.abc import Callable, Mapping
+
 from sparsa.backends.llvm.loads_and_stores import (
     ZEROS,
     emit_load,
@@ -11,6 +14,7 @@ from sparsa.backends.llvm.loads_and_stores import (
     is_odd,
     stored_type,
 )
+from sparsa.backends.llvm.multiply_adds import fuse_multiply_adds
 from sparsa.backends.llvm.operations import OPERATIONS
 from sparsa.backends.llvm.target import Target
 from sparsa.backends.llvm.writer import Register, Writer, constant, type_name
@@ -20,27 +24,67 @@ from sparsa.compiler.loop.loop_expressions import Constant, Expression, Symbol
 from sparsa.compiler.loop.statements import Block, Function, Module
 from sparsa.compiler.loop.types import INDEX
 
+_MENTION = re.compile(r"@([\w.]+)")
+_HEADER = re.compile(r"define (?:internal )?(.+?) @([\w.]+)\((.*)\) nounwind")
+
+
+def signature(definition: str) -> tuple[str, ...]:
+    """The text of a function's result type, name and parameters."""
+    header = _HEADER.match(definition)
+    assert header is not None
+    return header.groups()
+
+
+class Definitions:
+    """A module's functions as text. Equal ones, as the layers of a model have, are merged.
+
+    `rename(name, text)` names each that is not exported. The text has its callees' new names, and lacks its own.
+    """
+
+    def __init__(self, module: Module, target: Target, rename: Callable[[str, str], str]) -> None:
+        self._declarations = {ZEROS: f"@{ZEROS} = private constant [16 x i8] zeroinitializer, align 16"}
+        self.functions: dict[str, str] = {}
+        self.glue: set[str] = set()
+        given, names = {function.name: function for function in module.functions}, dict[str, str]()
+
+        def define(old: str) -> str:
+            def mention(match: re.Match[str]) -> str:
+                return "@." if match[1] == old else f"@{define(match[1])}" if match[1] in given else match[0]
+
+            if old not in names:
+                text = _MENTION.sub(mention, FunctionEmitter(target, self._declarations).emit(given[old]))
+                names[old] = name = old if given[old].exported else rename(old, text)
+                self.functions[name] = text.replace("@.", f"@{name}")
+                self.glue.update([name] * given[old].glue)
+            return names[old]
+
+        for function in module.functions:
+            if function.exported:
+                define(function.name)
+
+    def callees(self, name: str) -> list[str]:
+        """And the functions whose addresses it takes."""
+        mentioned = dict.fromkeys(_MENTION.findall(self.functions[name]))
+        return [other for other in mentioned if other in self.functions and other != name]
+
+    def reached(self, name: str) -> list[str]:
+        """The function itself comes first."""
+        return [*dict.fromkeys([name, *(other for callee in self.callees(name) for other in self.reached(callee))])]
+
+    def text(self, definitions: Mapping[str, str]) -> str:
+        """A module of these, with the declarations that they need."""
+        body = "\n".join(definitions.values())
+        needed = (name for name in dict.fromkeys(_MENTION.findall(body)) if name in self._declarations)
+        declared = (self._declarations[name] for name in needed if name not in definitions)
+        # llvmlite's loader aborts on an object that calls out but has no writable section.
+        return "\n".join([*declared, body, "@sparsa_writable = global i64 0"])
+
 
 def emit_module(module: Module, target: Target) -> str:
-    declarations: dict[str, str] = {}
-    definitions: dict[str, str] = {}
-    first_with: dict[str, str] = {}  # the layers of a long program have the same kernels, which LLVM need see only once
-    for function in module.functions:
-        text = FunctionEmitter(target, declarations).emit(function)
-        twin = (
-            function.name
-            if function.exported
-            else first_with.setdefault(text.replace(f"@{function.name}(", "(", 1), function.name)
-        )
-        definitions[function.name] = (
-            text if twin == function.name else f"@{function.name} = internal alias i8, ptr @{twin}"
-        )
-    for name, size in module.data:
-        definitions[name] = f"@{name} = global [{size} x i8] zeroinitializer, align 128"
-    definitions[ZEROS] = f"@{ZEROS} = private constant [16 x i8] zeroinitializer, align 16"
-    # llvmlite's loader aborts on an object that calls out but has no writable section.
-    definitions[""] = "@sparsa_writable = global i64 0"
-    return "\n".join({**declarations, **definitions}.values())
+    first_with: dict[str, str] = {}
+    definitions = Definitions(module, target, lambda name, text: first_with.setdefault(text, name))
+    data = {name: f"@{name} = global [{size} x i8] zeroinitializer, align 128" for name, size in module.data}
+    return definitions.text(definitions.functions | data)
 
 
 class FunctionEmitter:
@@ -58,6 +102,8 @@ class FunctionEmitter:
             parameters.append(f"ptr noalias {value.name}" if is_distinct else str(value))
         self.block(function.body)
         writer.do("ret void" if function.result.kind == "void" else "unreachable")
+        if not function.threads:  # a GPU's kernel is only ever compiled in one way
+            fuse_multiply_adds(writer)
         header = self.header(function, ", ".join(parameters))
         return "\n".join([header + " {", "entry:", *writer.allocations, *writer.lines, "}"])
 

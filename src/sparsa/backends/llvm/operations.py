@@ -14,6 +14,7 @@ from sparsa.system.object_formats import library_name, passes_complex_in_memory
 
 Emit = Callable[..., Register]  # (writer, result type, *operands)
 _PAIR = "{double, double}"  # a complex number, to C
+WORK_MARK = "; work"  # a comment, which `light_module.py` makes a call
 
 
 def _arithmetic(real: str, signed: str, unsigned: str, boolean: str = "") -> Emit:
@@ -64,9 +65,13 @@ def _library(name: str, writer: Writer, type: Type, *operands: Register) -> Regi
         return _complex_library(f"c{name}", writer, type, *operands)
     name = library_name(name + "f" * (type.bits == 32), writer.target.triple)
     if type.lanes == 1:
-        return writer.call(type, name, *operands)
-    lanes = ([writer.extract(type.scalar, operand, lane) for operand in operands] for lane in range(type.lanes))
-    return writer.assemble(type, [writer.call(type.scalar, name, *arguments) for arguments in lanes])
+        result = writer.call(type, name, *operands)
+    else:
+        lanes = ([writer.extract(type.scalar, operand, lane) for operand in operands] for lane in range(type.lanes))
+        result = writer.assemble(type, [writer.call(type.scalar, name, *arguments) for arguments in lanes])
+    # LLVM would replace some calls by others that round differently, but only when it optimizes.
+    writer.declarations[name] += " nobuiltin nounwind willreturn memory(none)"
+    return result
 
 
 def _complex_library(name: str, writer: Writer, type: Type, *operands: Register) -> Register:
@@ -152,7 +157,7 @@ LIBRARY_FUNCTIONS = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 
-# Floats may be contracted into fused multiply-adds. Reassociation is left to schedules.
+# Floats may be contracted, as `multiply_adds.py` decides. Reassociation is left to schedules.
 OPERATIONS: dict[str, Emit] = {
     "add": _arithmetic("fadd contract", "add", "add", "or"),
     "subtract": _arithmetic("fsub contract", "sub", "sub"),
@@ -202,6 +207,7 @@ OPERATIONS: dict[str, Emit] = {
     "offset": lambda writer, type, pointer, index: address(writer, pointer, index),
     "prefetch": _prefetch,
     "spin": _spin,
+    "work": lambda writer, type, elements: writer.compute(type, f"{WORK_MARK}({elements})"),
     "atomic_load": _atomic_load,
     "atomic_add": _atomic("add"),
     "atomic_exchange": _atomic("xchg"),

@@ -28,8 +28,10 @@ from sparsa.backends.cpu.runtime.failures import STATUS_WORDS, Status
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import (
     TRUE,
+    ZERO,
     Call,
     Expression,
+    Operation,
     Symbol,
     Value,
     cast,
@@ -134,7 +136,18 @@ class Caller:
         with self.builder.when(elements >= heuristics.ELEMENTS_TO_RELEASE_GIL):
             self.builder.evaluate(self._ask_host(DETACH, VOID))
 
+    def _count_work(self, elements: Value) -> None:
+        """Lightly optimized code asks for better once these add up. It may take the GIL, so no kernel may call it."""
+        self.builder.evaluate(Operation(VOID, "work", (typed(elements, INDEX),)))
+
+    def begin(self, elements: Expression, dense_terms: Expression = ZERO) -> None:
+        """Before the first kernel of a call that touches about so many elements."""
+        elements = self.builder.let(elements + dense_terms // heuristics.TERMS_FOR_AN_ELEMENT, "elements")
+        self._count_work(elements)
+        self.detach_for(elements)
+
     def poll(self) -> None:
+        self._count_work(heuristics.WORK_BETWEEN_POLLS)
         self._leave_if(not_equal(self._ask_host(POLL, INDEX), 0), FAILED)
 
     def _stored(self, items: Sequence[Value], name: str) -> Expression:

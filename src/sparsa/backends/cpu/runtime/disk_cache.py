@@ -11,7 +11,6 @@ import hashlib
 import os
 import re
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -20,7 +19,7 @@ import numpy as np
 
 from sparsa import errors
 from sparsa.backends.cpu.runtime.settings import cache_folder, cache_limit
-from sparsa.backends.llvm.machine import host_target
+from sparsa.backends.llvm import machine
 
 _DIGEST_BYTES = 32
 _OURS = re.compile(r"[0-9a-f]{64}\.bin|tmp\w+\.partial")  # the folder is the user's choice, and may hold other files
@@ -43,20 +42,22 @@ def release_digest() -> bytes:
 
 
 @functools.cache
-def _compiler_digest() -> bytes:
-    return hashlib.sha256(release_digest() + repr(host_target()).encode()).digest()
+def _compiler_digest(is_llvm: bool) -> bytes:
+    """Of all that lies between a key and its code. If the key is LLVM's text, most of Sparsa's source does not."""
+    source = Path(machine.__file__).read_bytes() + llvmlite.__version__.encode() if is_llvm else release_digest()
+    return hashlib.sha256(source + repr(machine.host_target()).encode()).digest()
 
 
-def _path(key: str) -> Path:
-    return cache_folder() / "kernels" / f"{hashlib.sha256(_compiler_digest() + key.encode()).hexdigest()}.bin"
+def _path(key: str, is_llvm: bool = False) -> Path:
+    return cache_folder() / "kernels" / f"{hashlib.sha256(_compiler_digest(is_llvm) + key.encode()).hexdigest()}.bin"
 
 
 def _checksum(path: Path, code: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + code).digest()
 
 
-def load(key: str) -> bytes | None:
-    path = _path(key)
+def load(key: str, is_llvm: bool = False) -> bytes | None:
+    path = _path(key, is_llvm)
     try:
         entry = path.read_bytes()
     except OSError:
@@ -69,17 +70,17 @@ def load(key: str) -> bytes | None:
     return code
 
 
-def store(key: str, code: bytes) -> None:
-    path, limit = _path(key), cache_limit()
+def store(key: str, code: bytes, is_llvm: bool = False) -> None:
+    path, limit = _path(key, is_llvm), cache_limit()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+        temporary = path.with_name(f"tmp{os.urandom(8).hex()}.partial")
         try:
-            with open(descriptor, "wb") as file:
+            with open(temporary, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
                 file.write(_checksum(path, code) + code)
             os.replace(temporary, path)
         finally:
-            Path(temporary).unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     # Listing a full folder takes as long as a compilation. By lot, processes need not agree on whose turn it is.
     if int(path.stem, 16) % (limit // _SWEEPS_TO_FILL + 1) < len(code):
         _evict(limit)

@@ -1,57 +1,84 @@
 """Puts a module's machine code into this process, by way of the disk cache."""
 
+import contextvars
+import functools
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
-
-import llvmlite.binding as llvm
 
 from sparsa.backends.cpu.runtime import disk_cache
-from sparsa.backends.llvm.llvm_lock import LLVM_LOCK, using_llvm
-from sparsa.backends.llvm.machine import create_machine, host_target, to_object
+from sparsa.backends.cpu.runtime.calling_convention import PROGRAM
+from sparsa.backends.cpu.runtime.light_code import LightLibrary, compile_light_code
+from sparsa.backends.cpu.runtime.object_code import define_symbol
+from sparsa.backends.cpu.runtime.optimized_code import Library, compile_units
+from sparsa.backends.llvm.llvm_lock import LLVM_LOCK
+from sparsa.backends.llvm.machine import host_target, lowered, to_object
+from sparsa.backends.llvm.module import Definitions
+from sparsa.backends.llvm.units import name_for_contents, split
 from sparsa.compiler.loop.statements import Module
+from sparsa.errors import SparsaValueError
 
-
-class Library:
-    """Loaded code. It is never unloaded: threads and the destructors of results may outlive any owner."""
-
-    def __init__(self, code: bytes, compiled: bool) -> None:
-        self.code, self.compiled = code, compiled
-        with using_llvm():
-            # llvmlite's memory manager keeps an object's sections together, as the small code model needs.
-            self._engine: Any = llvm.create_mcjit_compiler(
-                llvm.parse_assembly(""), create_machine(host_target()), use_lmm=True
-            )
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._engine.finalize_object()
-
-    def address(self, name: str) -> int:
-        with using_llvm():
-            return int(self._engine.get_global_value_address(name))
-
+__all__ = ["Library", "define_symbol", "fully_optimizing", "is_loaded", "load_library", "offer", "recording"]
 
 _LOADED: dict[str, Library] = {}
 _OFFERED: dict[str, bytes] = {}
 _RECORDINGS: dict[object, set[str]] = {}
+_WANTS_THE_BEST = contextvars.ContextVar("wants_the_best", default=False)
 
 
 def is_loaded(key: str) -> bool:
     return key in _LOADED
 
 
-def load_library(key: str, build: Callable[[], Module]) -> Library:
-    """`key` must say all that `build` depends on. `build` is only called if no cache has the code."""
+@contextmanager
+def fully_optimizing() -> Iterator[None]:
+    """Programs that are linked in this block get their best code at once, as they must if they are to be timed."""
+    token = _WANTS_THE_BEST.set(True)
+    try:
+        yield
+    finally:
+        _WANTS_THE_BEST.reset(token)
+
+
+def _may_start_light() -> bool:
+    setting = os.environ.get("SPARSA_OPTIMIZE", "").strip() or "auto"
+    if setting not in ("auto", "always"):
+        raise SparsaValueError(f"SPARSA_OPTIMIZE must be auto or always, not {setting!r}")
+    return setting == "auto" and not _WANTS_THE_BEST.get()
+
+
+def load_library(key: str, build: Callable[[], Module], is_small: bool = False) -> Library:
+    """`key` must say all that `build` depends on. `build` is only called if no cache has the code.
+
+    A program whose work `is_small` so far may start from lightly optimized code.
+    """
+    is_light = _may_start_light() and is_small
     with LLVM_LOCK:
         if key not in _LOADED:
-            code = _OFFERED.get(key) or disk_cache.load(key)
-            compiled = code is None
-            if code is None:
-                code = to_object(build(), host_target())
-                disk_cache.store(key, code)
-            _LOADED[key] = Library(code, compiled)
+            _LOADED[key] = _load(key, build, is_light)
         for keys in _RECORDINGS.values():
             keys.add(key)
-        return _LOADED[key]
+        library = _LOADED[key]
+        return library.optimized() if isinstance(library, LightLibrary) and not is_light else library
+
+
+def _load(key: str, build: Callable[[], Module], is_light: bool) -> Library:
+    if code := _OFFERED.get(key) or disk_cache.load(key):
+        return Library(code, compiled=False)
+    target, keep = host_target(), functools.partial(disk_cache.store, key)
+    if light := disk_cache.load(f"light {key}"):
+        return LightLibrary(light, False, target, keep)
+    module = build()
+    if module.data or [function.name for function in module.functions if function.exported] != [PROGRAM]:
+        code = to_object(module, target)
+    else:
+        definitions = Definitions(lowered(module), target, name_for_contents)
+        if is_light:
+            disk_cache.store(f"light {key}", light := compile_light_code(definitions, target))
+            return LightLibrary(light, True, target, keep)
+        code = compile_units(split(definitions, PROGRAM), target, {})
+    keep(code)
+    return Library(code, compiled=True)
 
 
 def offer(codes: Mapping[str, bytes]) -> None:
@@ -66,14 +93,9 @@ def recording(also: Callable[[str], bool]) -> Iterator[dict[str, bytes]]:
     with LLVM_LOCK:
         keys = _RECORDINGS[token := object()] = set()
     try:
-        yield codes
+        with fully_optimizing():
+            yield codes
     finally:
         with LLVM_LOCK:
             del _RECORDINGS[token]
-            codes.update((key, own.code) for key, own in _LOADED.items() if key in keys or also(key))
-
-
-def define_symbol(name: str, address: int) -> None:
-    """Makes an address known to code that is loaded later."""
-    with using_llvm():
-        llvm.add_symbol(name, address)
+            codes.update((key, own.code) for key, own in list(_LOADED.items()) if key in keys or also(key))
