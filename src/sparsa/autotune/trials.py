@@ -14,15 +14,15 @@ from sparsa.autotune.isolation import isolated
 from sparsa.autotune.measuring import OnBackend, Run, agrees, seconds_per_call, stored_values
 from sparsa.backends.cpu.executable import Result
 from sparsa.compiler.backend_protocol import Backend
-from sparsa.compiler.formats.format import AnyFormat
+from sparsa.compiler.formats.format import AnyFormat, Format, in_places, is_carried, make_format, parts_of
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.apply_choices import Rewriter, is_turn, turning_order
 from sparsa.compiler.graph.tasks import Task
 from sparsa.compiler.notation.expressions import Operand, accesses
 from sparsa.compiler.notation.promotion import is_inexact
-from sparsa.compiler.records.record import Choice
+from sparsa.compiler.records.record import Choice, Layout
 from sparsa.storage.conversion import convert, dense_pattern
-from sparsa.storage.pattern import Stored
+from sparsa.storage.pattern import Part, Pattern, Stored
 from sparsa.storage.values import aligned_empty
 
 _MOST_RANDOMISED = 1 << 23  # elements of an operand; a table may be far larger than the memory that it takes
@@ -33,6 +33,15 @@ def _aligned(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     copy = aligned_empty(array.size, array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+def _over_places(layout: Layout) -> Layout:
+    """With each format that is clustered both ways as the kernels in the middle of a chain see it."""
+
+    def plain(format: Format) -> Format:
+        return make_format(in_places(in_places(format.coordinates, 0), 1), format.levels)
+
+    return tuple((n, plain(parts_of(f)[0]) if is_carried(f) else f) for n, f in layout)
 
 
 class Trials:
@@ -63,21 +72,33 @@ class Trials:
         self._expected = self.default.results()[0]
 
     def prepare(self, choice: Choice) -> OnBackend:
-        """The kernel alone, compiled, on operands that are converted already."""
+        """The kernel alone, compiled, on operands that are converted already.
+
+        If a program would carry a clustered order, the arrays are taken to be in it, and nothing is looked up.
+        """
+        return self._kernel(choice, _over_places(choice.layout))
+
+    def _kernel(self, choice: Choice, seen_as: Layout) -> OnBackend:
         rewriter = Rewriter(Graph())
-        node, values = rewriter.add(self.task, choice), dict(self._values)
-        for number, format in (item for item in choice.layout if item[0]):
-            values[rewriter.forms[self.task.operands[number], format]] = self._in_format(number, format, rewriter)
+        node, values = rewriter.add(self.task, choice._replace(layout=seen_as)), dict(self._values)
+        views: dict[Pattern, Pattern] = {}
+        for (number, format), (_, seen) in (pair for pair in zip(choice.layout, seen_as) if pair[0][0]):
+            form = rewriter.forms[self.task.operands[number], seen]
+            values[form] = self._in_format(number, format, form.has_values)
+            if seen != format:
+                pattern, stored = values[form]
+                view = Pattern(seen, pattern.shape, (Part(pattern.parts[0].levels),))
+                values[form] = Stored(views.setdefault(pattern, view), stored)
         return isolated([node], [node.result], values, self._backend)
 
-    def _in_format(self, number: int, format: AnyFormat, rewriter: Rewriter) -> Any:
+    def _in_format(self, number: int, format: AnyFormat, has_values: bool) -> Any:
         operand, start = self.task.operands[number], time.perf_counter()
         if (found := self._converted.pop((operand, format), None)) is None:
             value = self._values[operand]
             if is_turn(operand, format):
                 found = _aligned(value.transpose(turning_order(format)))
             else:
-                found = self._convert(operand, value, format, rewriter.forms[operand, format].has_values)
+                found = self._convert(operand, value, format, has_values)
             self.packing_seconds[number, format] = time.perf_counter() - start
         self._converted[operand, format] = found
         if len(self._converted) > heuristics.MOST_KEPT_CONVERSIONS + len(self._values):
@@ -95,6 +116,8 @@ class Trials:
         return Stored(pattern, values)
 
     def is_right(self, choice: Choice, run: Run) -> bool:
+        if _over_places(choice.layout) != choice.layout:  # the arrays at hand are not in the order that it takes
+            run = self._kernel(choice, choice.layout)
         result = self._backend.to_host(run()[0])
         if (format := dict(choice.layout).get(0)) is not None:
             result = result.transpose(np.argsort(turning_order(format)))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from sparsa import heuristics
 from sparsa.compiler.backend_protocol import Backend
-from sparsa.compiler.formats.format import AnyFormat, Format, is_dense
+from sparsa.compiler.formats.format import AnyFormat, Format, clustered_dimensions, is_dense
 from sparsa.compiler.graph.format_candidates import convertible, formats_for, row_dimension, twins
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.apply_choices import Rewriter, is_turn
@@ -48,9 +48,20 @@ class _Arrangement:
 
 
 class Candidates:
-    """`patterns` has those of the sparse operands that are known before the program runs."""
+    """`patterns` has those of the sparse operands that are known before the program runs.
 
-    def __init__(self, task: Task, sizes: Sequence[int], patterns: Mapping[Operand, Pattern], backend: Backend) -> None:
+    A task `is_chained` if other products share its pattern, and so could share a clustered order.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        sizes: Sequence[int],
+        patterns: Mapping[Operand, Pattern],
+        backend: Backend,
+        is_chained: bool = False,
+    ) -> None:
+        self.is_chained = is_chained
         self.task, self.sizes, self.backend, self.target = task, sizes, backend, backend.target
         self._arrangements: dict[Layout, _Arrangement | None] = {}
         self._made: dict[Choice, Candidate | None] = {}
@@ -86,7 +97,7 @@ class Candidates:
             together = [twin for twin in twins(task, access) if twin in evaluated(task.node.value)] or [access]
             done.update(twin.operand for twin in together)
             if all(convertible(task, twin.operand) and twin.subscripts == access.subscripts for twin in together):
-                formats = formats_for(task, access, sizes, self.profiles.get(operand), self.target)
+                formats = formats_for(task, access, sizes, self.profiles.get(operand), self.target, self.is_chained)
                 numbers = [task.operands.index(twin.operand) for twin in together]
                 yield [tuple((number, format) for number in numbers) for format in formats]
 
@@ -149,7 +160,11 @@ class Candidates:
                 return None
             copies = count_copies(plan, self.target)
             forms = ((arrangement.forms.get(operand, operand), profile) for operand, profile in self.profiles.items())
-            profiles = {form.structure: profile for form, profile in forms if form.structure}
+            profiles = {
+                form.structure: profile.clustered if clustered_dimensions(form.format) else profile
+                for form, profile in forms
+                if form.structure
+            }
             seconds = self.backend.estimate(plan, self.sizes, profiles)
             option = Option(
                 choice, seconds * (1.5 if is_default else 1), tuple(self._conversion(*item) for item in layout)

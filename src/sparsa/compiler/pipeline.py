@@ -1,7 +1,7 @@
 """The list of passes, which is the same for every backend.
 
 optimize   keep hypersparse temporaries sparse; fuse; specialize on widths; hoist batches; sort edges; group scatters
-plan       apply the tuned formats and schedules; split off the work on constants
+plan       apply the tuned formats and schedules; carry clustered orders; split off the work on constants
 finish     split conversions into work on patterns and on values; verify
 `Program`  schedule each stage; fuse rows; plan memory; lower to Loop
 link       split off the work on ids alone; compile, or find the code in a cache
@@ -27,6 +27,7 @@ from sparsa.compiler.graph.passes.fusion import fuse
 from sparsa.compiler.graph.passes.hypersparse import avoid_dense_temporaries
 from sparsa.compiler.graph.passes.loop_invariants import rewrite_bodies
 from sparsa.compiler.graph.passes.prelude import prelude_nodes, split_off_prelude
+from sparsa.compiler.graph.passes.renumbering import carry_orders
 from sparsa.compiler.graph.passes.scatter_grouping import group_scatters
 from sparsa.compiler.graph.passes.specialization import specialize_widths
 from sparsa.compiler.graph.passes.split_conversions import split_conversions
@@ -90,6 +91,8 @@ def plan_graph(planner: Planner, choices: Mapping[Task, Choice]) -> tuple[Graph,
     """The planner's graph with these choices made, and the graph that runs once for its constants."""
     graph = planner.graph.fork()
     apply_choices(graph, choices)
+    if planner.backend.builds_patterns:
+        carry_orders(graph)
     return graph, split_off_constants(graph, planner.constants)
 
 

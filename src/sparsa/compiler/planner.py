@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -10,15 +12,16 @@ from sparsa import heuristics
 from sparsa.backends.cpu.runtime.counters import COUNTERS
 from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.candidates import Candidates
-from sparsa.compiler.formats.format import shape_fault
+from sparsa.compiler.formats.format import is_carried, shape_fault
 from sparsa.compiler.graph.format_candidates import adds_zeros, convertible, is_affordable, row_dimension
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.apply_choices import Rewriter
 from sparsa.compiler.graph.passes.constant_folding import derived_constants
 from sparsa.compiler.graph.passes.format_planning import best_plan
 from sparsa.compiler.graph.tasks import Task, find_tasks
-from sparsa.compiler.notation.expressions import Operand
+from sparsa.compiler.notation.expressions import Operand, Structure
 from sparsa.compiler.notation.sizes import Size
+from sparsa.compiler.records.cost_model import conversion_estimate
 from sparsa.compiler.records.log import read_log
 from sparsa.compiler.records.record import Choice, Option, Record, Situation
 from sparsa.compiler.schedule.schedule import apply_steps
@@ -75,14 +78,33 @@ class Planner:
         self.may_pad = not any(node.writes for node in graph.nodes)
         known, processor = read_log().by_task if self.tasks else {}, backend.processor
         self.records = {task: [r for r in known.get(task.key, ()) if r.processor == processor] for task in self.tasks}
-        self.has_choices = bool(self.weights) or any(self.records.values())
+        is_clustered = backend.builds_patterns and any(
+            is_carried(operand.format) and self.is_chained(task) for task in self.tasks for operand in task.operands
+        )
+        self.has_choices = bool(self.weights) or any(self.records.values()) or is_clustered
         self.threads = backend.threads if self.has_choices else 1
         self._estimates: dict[Hashable, list[Option]] = {}
         self._is_legal: dict[tuple[Task, Choice], bool] = {}
 
+    @functools.cached_property
+    def _products(self) -> collections.Counter[Structure | None]:
+        """How many tasks make an array from each pattern. One in a loop counts twice."""
+        dense = (task for task in self.tasks if task.original.result.structure is None)
+        outside = set(self.graph.nodes)
+        return collections.Counter(
+            structure
+            for task in dense
+            for structure in {operand.structure for operand in task.operands if operand.is_sparse}
+            for _ in range(1 if task.original in outside else 2)
+        )
+
+    def is_chained(self, task: Task) -> bool:
+        """Whether its pattern serves several products, between which the arrays could stay in a clustered order."""
+        return any(self._products[operand.structure] > 1 for operand in task.operands)
+
     def candidates(self, task: Task, call: Call, backend: Backend | None = None) -> Candidates:
         sizes = [call.size(index.extent) for index in task.node.indices]
-        return Candidates(task, sizes, call.patterns(task), backend or self.backend)
+        return Candidates(task, sizes, call.patterns(task), backend or self.backend, self.is_chained(task))
 
     def choose(
         self, call: Call, counts: bool = True, batch: int | None = None, reads_records: bool = True
@@ -99,8 +121,16 @@ class Planner:
 
     def choose_among(self, options: Mapping[Task, Sequence[Option]]) -> dict[Task, Choice]:
         usable = {task: [o for o in own if self.may_pad or not pads(task, o.choice)] for task, own in options.items()}
-        plan = best_plan(self.graph, usable)
+        plan = best_plan(self.graph, {task: [self._with_ends(task, o) for o in own] for task, own in usable.items()})
         return {task: plan[task].choice for task in usable if plan[task].choice != Choice()}
+
+    def _with_ends(self, task: Task, option: Option) -> Option:
+        """A kernel in a carried order was timed on arrays in that order. It owes its share of the way in and out."""
+        if not any(is_carried(format) for _, format in option.choice.layout):
+            return option
+        result, sharers = task.operands[0], max(self._products[operand.structure] for operand in task.operands)
+        copy = conversion_estimate(math.prod(size.example for size in result.shape), result.dtype.itemsize, True)
+        return option._replace(seconds=option.seconds + 2 * copy / max(sharers, 1))
 
     def _estimated_options(self, task: Task, call: Call, batch: int | None) -> list[Option]:
         """A size that is neither fixed nor the weights' own is the batch's, and only a few of those are planned for."""
@@ -136,6 +166,8 @@ class Planner:
         def suits(number: int, format: Any) -> bool:
             operand = task.operands[number]
             if operand.is_sparse and not is_same and operand not in task.constants:
+                return False
+            if is_carried(format) and not self.is_chained(task):  # it was timed with no look-ups
                 return False
             if shape_fault(format, [call.size(size) for size in operand.shape]):
                 return False

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsa.compiler.formats.format import Format, stores_only_entries
+from sparsa.compiler.formats.format import Format, is_carried, stores_only_entries
 from sparsa.compiler.formats.levels import Array, LevelArrays
 from sparsa.errors import CoordinateError, SparsaTypeError, SparsaValueError
 from sparsa.storage.entries import unpack
@@ -103,6 +103,8 @@ def check_part(format: Format, shape: Sequence[int], levels: Sequence[LevelArray
         require(all(a.shape == (shape[dimension],) and a.dtype == np.int64 for a in (order, places)), "a bad order")
         require(((order >= 0) & (order < len(order))).all(), "an order is out of range")
         require((places[order] == np.arange(len(order))).all(), "an order is not a permutation")
+    if is_carried(format) and shape[0] == shape[1]:
+        require(np.array_equal(orders[0][0], orders[1][0]), "its rows and columns are clustered differently")
     size, positions = 1, None
     tied = np.zeros(0, bool)  # whether a position and the next have the same parent and coordinate
     for depth, (coordinate, level, arrays) in enumerate(zip(format.coordinates, format.levels, levels)):

@@ -35,7 +35,9 @@ def conversion(pattern: Pattern, format: AnyFormat, value_bytes: int = 1) -> Val
         sources = np.empty(pattern.value_count, np.int64)
         return ValuePermutation(transpose_rows(pattern, format, None, sources), sources)
     distinct = not may_repeat(pattern.format)
-    return pack(pattern.entries(), pattern.shape, format, distinct=distinct, value_bytes=value_bytes)
+    return pack(
+        pattern.entries(), pattern.shape, format, distinct=distinct, value_bytes=value_bytes, known=pattern.derived
+    )
 
 
 def convert(

@@ -1,10 +1,12 @@
 """Packing: from a list of entries, in any order, to a pattern in any format."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from sparsa.backends.cpu.runtime.settings import require_memory
+from sparsa.compiler.formats.coordinates import Clustered
 from sparsa.compiler.formats.format import (
     AnyFormat,
     Composite,
@@ -16,6 +18,7 @@ from sparsa.compiler.formats.format import (
     sized_for,
 )
 from sparsa.compiler.formats.levels import Array, Packing
+from sparsa.storage.clustering import Order, clustered_order, with_places
 from sparsa.storage.entries import Entries
 from sparsa.storage.pattern import Part, Pattern, frozen_part
 from sparsa.storage.permutation import ValuePermutation
@@ -30,10 +33,12 @@ def pack(
     sum_repeats: bool = False,
     distinct: bool = False,
     value_bytes: int = 1,
+    known: dict[Any, Any] | None = None,
 ) -> ValuePermutation:
     """Stores entries whose indices are in range. Repeats are kept if the format can and `sum_repeats` is off.
 
     `distinct` promises that there are none. `value_bytes`, the size of a value, counts toward the memory needed.
+    `known` keeps the clustering of these entries, for any other format that they are packed in.
     """
     require_shape(format, shape)
     budget = _Budget(format, shape, value_bytes)
@@ -41,7 +46,7 @@ def pack(
     sized = sized_for(format, shape)
     if isinstance(sized, Composite):
         return _pack_composite(entries, shape, format, sized, merge, budget)
-    part, order, runs, targets = _pack_part(entries.indices, entries.size, shape, sized, merge, budget)
+    part, order, runs, targets = _pack_part(entries.indices, entries.size, shape, sized, merge, budget, known)
     return ValuePermutation(
         Pattern(format, shape, (part,)), _then(entries.positions, order), runs, entries.size, targets
     )
@@ -82,31 +87,45 @@ def _sort(
 
 
 def _orders(
-    indices: Sequence[Array], shape: tuple[int, ...], format: Format, merge: bool, budget: _Budget
-) -> dict[int, tuple[Array, Array]]:
-    """Each permuted dimension's indices by descending entry count, and the inverse."""
-    dimensions = {c.base.dimension: c.base.window for c in format.coordinates if c.base.permuted}
-    if dimensions and merge:
-        indices = _sort(list(indices), shape, len(indices[0]), merge)[0]
-    orders = {}
-    for dimension, window in sorted(dimensions.items()):
-        size = shape[dimension]
-        budget.reserve(16 * size, 0)
-        counts = np.bincount(indices[dimension], minlength=size)
-        most = int(counts.max(initial=0))
-        order = sorting_order([np.arange(size) // (window or max(size, 1)), most - counts], [size, most + 1])
-        order = np.arange(size) if order is None else order
-        places = np.empty(size, np.int64)
-        places[order] = np.arange(size)
-        orders[dimension] = order, places
-    return orders
+    indices: Sequence[Array],
+    shape: tuple[int, ...],
+    format: Format,
+    merge: bool,
+    budget: _Budget,
+    known: dict[Any, Any],
+) -> dict[int, Order]:
+    """Each permuted dimension's. A clustered one follows its links to the first other dimension that is stored."""
+    orders, stored = {}, [dimension for c in format.coordinates for dimension in c.base.dimensions]
+    for base in dict.fromkeys(c.base for c in format.coordinates if c.base.permuted):
+        dimension = base.dimension
+        budget.reserve(16 * shape[dimension], 0)
+        if not isinstance(base, Clustered):
+            distinct = _sort(list(indices), shape, len(indices[0]), merge)[0] if merge else indices
+            orders[dimension] = _by_entry_count(distinct[dimension], shape[dimension], base.window)
+        else:
+            other = next((own for own in stored if own != dimension), dimension)
+            orders[dimension] = clustered_order(indices, shape, dimension, other, known)
+    return dict(sorted(orders.items()))
+
+
+def _by_entry_count(index: Array, size: int, window: int | None) -> Order:
+    counts = np.bincount(index, minlength=size)
+    most = int(counts.max(initial=0))
+    order = sorting_order([np.arange(size) // (window or max(size, 1)), most - counts], [size, most + 1])
+    return with_places(np.arange(size) if order is None else order)
 
 
 def _pack_part(
-    indices: Sequence[Array], count: int, shape: tuple[int, ...], format: Format, merge: bool, budget: _Budget
+    indices: Sequence[Array],
+    count: int,
+    shape: tuple[int, ...],
+    format: Format,
+    merge: bool,
+    budget: _Budget,
+    known: dict[Any, Any] | None = None,
 ) -> tuple[Part, Array | None, Array | None, Array | None]:
     """A part, and the order, runs and targets that take the entries to its positions."""
-    orders = _orders(indices, shape, format, merge, budget)
+    orders = _orders(indices, shape, format, merge, budget, {} if known is None else known)
     bases = {c.base: c.base.value(indices, shape, lambda d, index: orders[d][1][index]) for c in format.coordinates}
     digits = [coordinate.digit(bases[coordinate.base]) for coordinate in format.coordinates]
     extents = [coordinate.extent(shape) for coordinate in format.coordinates]
@@ -155,7 +174,7 @@ def _pack_composite(
     owners = np.zeros(0, np.int64)
     if count:
         starts = run_starts(keys, count)
-        owners = sized.rule.partition(shape[axes[0]], np.diff(np.flatnonzero(starts[1]), append=count), keys[1:])
+        owners = sized.rule.partition(shape[axes[0]], np.diff(np.flatnonzero(starts[1]), append=count), keys)
         owners = owners[starts[-1]][np.cumsum(starts[-1]) - 1]  # repeats stay together, so the parts are disjoint
     parts, targets, base = [], np.empty(count, np.int64), 0
     for number, part_format in enumerate(parts_of(sized)):

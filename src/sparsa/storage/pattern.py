@@ -131,8 +131,10 @@ class Pattern:
         if not is_masked(self.format):
             return self
         *upper, last = (part := self.parts[0]).levels
-        filled = Pattern(with_fill(self.format), self.shape, (Part((*upper, LevelArrays(last.size)), part.orders),))
-        return filled if last.coordinates is not None and np.count_nonzero(last.coordinates) == filled.nnz else self
+        parts = Part((*upper, LevelArrays(last.size)), part.orders), *self.parts[1:]
+        filled = Pattern(with_fill(self.format), self.shape, parts)
+        entries = self.nnz if self.parts[1:] or last.coordinates is None else np.count_nonzero(last.coordinates)
+        return filled if entries == filled.nnz else self
 
     def as_data(self) -> tuple[Any, ...]:
         """What `restored` takes."""

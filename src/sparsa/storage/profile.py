@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import math
 import zlib
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ import numpy as np
 
 from sparsa.compiler.formats.format import Format, parts_of
 from sparsa.compiler.formats.levels import Array
+from sparsa.storage.clustering import clustered_order
 from sparsa.storage.pattern import Pattern
 
 _SKETCHED = 512
@@ -44,11 +47,15 @@ def _logarithms_of_steps(array: Array) -> Array:
     return steps
 
 
-def _distinct(digits: Sequence[Array]) -> int:
+def _keys(digits: Sequence[Array]) -> Array:
     keys = np.zeros(len(digits[0]), np.uint64)
     for digit in digits:  # a rare collision only blurs an estimate
         keys = keys * np.uint64(0x9E3779B97F4A7C15) + digit.astype(np.uint64)
-    keys.sort()
+    return keys
+
+
+def _distinct(digits: Sequence[Array]) -> int:
+    keys = np.sort(_keys(digits))
     return int(np.count_nonzero(keys[1:] != keys[:-1])) + bool(len(keys))
 
 
@@ -56,21 +63,37 @@ class Profile:
     """Estimates from windows of neighbouring rows, where `row` is the dimension that a kernel would iterate first."""
 
     def __init__(self, pattern: Pattern, row: int) -> None:
-        self.shape, self.row = pattern.shape, row
+        self.shape, self.row, self._derived = pattern.shape, row, pattern.derived
         entries = pattern.entries()
-        self.count, self._indices = entries.size, entries.indices
-        windows = entries.indices[row] // _WINDOW
-        chosen = windows % max(1, self.count // _SAMPLED_ENTRIES) == 0
-        self._sample = [index[chosen] for index in entries.indices] if chosen.any() else list(entries.indices)
-        self._scale = self.count / max(1, len(self._sample[0]))
+        self.count = entries.size
         self.lengths = np.unique(entries.indices[row], return_counts=True)[1]  # of the rows that are not empty
+        self._take_sample(entries.indices)
+
+    def _take_sample(self, indices: Sequence[Array]) -> None:
+        row, self._indices = self.row, indices
+        chosen = indices[row] // _WINDOW % max(1, self.count // _SAMPLED_ENTRIES) == 0
+        self._sample = [index[chosen] for index in indices] if chosen.any() else list(indices)
+        self._scale = self.count / max(1, len(self._sample[0]))
         others = [index for dimension, index in enumerate(self._sample) if dimension != row]
         near = _distinct([self._sample[row] // 32, *others]) / max(1, len(self._sample[0]))
         self.reuse = 1 - near  # the share of entries whose column a row just before has also had
-        self.columns_nearby = max(
-            1.0, near * self.count / max(1, self.shape[row] / 32)
-        )  # that those rows have together
+        self.columns_nearby = max(1.0, near * self.count / max(1, self.shape[row] / 32))  # of those rows together
         self._sizes: dict[Format, list[float]] = {}
+
+    @functools.cached_property
+    def clustered(self) -> Profile:
+        """Of the same matrix with its rows in their clustered order."""
+        indices, profile = list(self._indices), copy.copy(self)
+        places = clustered_order(indices, self.shape, self.row, 1 - self.row, self._derived)[1]
+        indices[self.row] = places[indices[self.row]]
+        profile._take_sample(indices)
+        return profile
+
+    def share_in_blocks(self, height: int, width: int, fewest: int) -> float:
+        """Of a matrix's entries, those whose block has at least so many."""
+        rows, columns = self._sample[self.row] // height, self._sample[1 - self.row] // width
+        counts = np.unique(_keys([rows, columns]), return_counts=True)[1]
+        return float(counts[counts >= fewest].sum() / max(1, len(rows)))
 
     def level_sizes(self, format: Format) -> list[float]:
         """How many positions each level would have. Padding is not counted."""

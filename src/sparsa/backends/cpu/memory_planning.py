@@ -35,7 +35,7 @@ def plan_memory(nest: Nest, unread: Sequence[Operand], target: Target) -> Nest:
 def _plan(plan: Plan, target: Target, is_private: bool) -> MemoryPlan:
     loops = (loop for loop in plan.loops if loop.is_last and loop.axis)
     rules = tuple(
-        _prefetch_rule(prefetch, next(iter(plan.iterators_of(loop)), None), target)
+        _prefetch_rule(plan, prefetch, next(iter(plan.iterators_of(loop)), None), target)
         for loop in loops
         for prefetch in loop.origin.prefetches
     )
@@ -49,19 +49,38 @@ def _plan(plan: Plan, target: Target, is_private: bool) -> MemoryPlan:
     )
 
 
-def _prefetch_rule(prefetch: Prefetch, level: LevelIterator | None, target: Target) -> PrefetchRule:
+def _prefetch_rule(plan: Plan, prefetch: Prefetch, level: LevelIterator | None, target: Target) -> PrefetchRule:
     caches = for_short_rows = heuristics.CACHES_TO_PREFETCH if level else heuristics.CACHES_TO_PREFETCH_IN_ORDER
     if prefetch.access.is_scatter:
         caches, for_short_rows = heuristics.CACHES_TO_PREFETCH, heuristics.CACHES_TO_PREFETCH_SINGLE_LINES
+    elif level and plan.stage.target.operand.is_sparse:  # a dot product for each entry hides the prefetch's cost
+        caches = for_short_rows = 1
     elif level and _has_short_rows(prefetch.access.operand):
         caches = for_short_rows = 2 * caches
-    is_sampled = bool(level) and not prefetch.access.is_scatter
-    return PrefetchRule(prefetch, level, caches * target.cache_bytes, for_short_rows * target.cache_bytes, is_sampled)
+    is_sampled = bool(level and not level.coordinate.base.permuted) and not prefetch.access.is_scatter
+    sizes = caches * target.cache_bytes, for_short_rows * target.cache_bytes
+    far = _far_distance(prefetch, target) if level and not plan.assembly else None
+    return PrefetchRule(prefetch, level, *sizes, is_sampled, far)
+
+
+def _memory_bound(target: Target) -> int:
+    return int(target.shared_cache_bytes * heuristics.CACHES_TO_REACH_MEMORY)
+
+
+def _far_distance(prefetch: Prefetch, target: Target) -> tuple[int, int] | None:
+    """Main memory answers many times later than the shared cache, and the shorter the rows, the more of them pass."""
+    times = heuristics.FAR_PREFETCH_ROW_BYTES // (_row_bytes(prefetch.access.operand) or 4 * target.line_bytes)
+    distance = min(prefetch.distance * times, heuristics.FARTHEST_PREFETCH)
+    return (_memory_bound(target), distance) if distance > prefetch.distance else None
+
+
+def _row_bytes(operand: Operand) -> int:
+    """Zero if that is not known."""
+    return math.prod(operand.shape[dimension].constant or 0 for dimension in operand.order[1:]) * operand.dtype.itemsize
 
 
 def _has_short_rows(operand: Operand) -> bool:
-    length = math.prod(operand.shape[dimension].constant or 0 for dimension in operand.order[1:])
-    return len(operand.shape) > 1 and 0 < length * operand.dtype.itemsize <= heuristics.SHORT_ROW_BYTES
+    return len(operand.shape) > 1 and 0 < _row_bytes(operand) <= heuristics.SHORT_ROW_BYTES
 
 
 def _streaming(plan: Plan, target: Target) -> Streaming | None:
@@ -73,9 +92,8 @@ def _streaming(plan: Plan, target: Target) -> Streaming | None:
         return None if plan.scatters else Streaming(touched // 3, touched)
     if (width := _gathered_width(plan, target)) is None:
         return None
-    return Streaming(
-        touched // 3, touched, (heuristics.BAND_BYTES // (width * plan.stage.target.dtype.itemsize), width)
-    )
+    band = heuristics.BAND_BYTES // (width * plan.stage.target.dtype.itemsize), width
+    return Streaming(touched // 3, _memory_bound(target), band)  # the further copy repays only a trip to memory
 
 
 def _gathered_width(plan: Plan, target: Target) -> int | None:
@@ -102,7 +120,8 @@ def _writes_aligned_lines(plan: Plan, target: Target) -> bool:
     lanes, width = vector_lanes(stage, target), last.extent.constant or 1
     makers = [stage.provenance.maker.get(variable) for variable in stage.provenance.ancestry(loop.origin.variable)[:-1]]
     return (
-        all(axis.coordinate.is_plain for axis in stage.space.axes)
+        loop.axis.coordinate.is_plain
+        and all(axis.coordinate.is_plain or axis.coordinate.base.permuted for axis in stage.space.axes)
         and not plan.iterators_of(loop)
         and all(isinstance(cut, Cut) and cut.size and cut.size % lanes == 0 for cut in makers)
         and width % lanes == 0

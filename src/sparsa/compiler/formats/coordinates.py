@@ -66,6 +66,16 @@ class Base:
 
 
 @dataclass(frozen=True)
+class Clustered(Base):
+    """A dimension that is permuted so that indices with common neighbours lie together, and not by entry count."""
+
+    permuted: bool = True
+
+    def text(self, names: Sequence[str]) -> str:
+        return f"clustered({names[self.dimension]})"
+
+
+@dataclass(frozen=True)
 class Coordinate:
     """One digit of a base: `base // divisor % modulus`. The leading digit has no modulus."""
 

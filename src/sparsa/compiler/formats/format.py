@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from sparsa.compiler.formats.composite_rules import Rule
-from sparsa.compiler.formats.coordinates import Base, Coordinate
+from sparsa.compiler.formats.coordinates import Base, Clustered, Coordinate
 from sparsa.compiler.formats.format_parser import Sum, describe
 from sparsa.compiler.formats.levels import Dense, Level, Masked
 from sparsa.compiler.formats.names import FAMILIES, FIXED_NAMES, family_levels
@@ -117,7 +118,8 @@ class Composite(_Layout):
     rule
         "leading(n)" gives the first n entries of each row to the first part, and the rest to the second. "row_length(a,
         b, ...)" gives rows of at most a entries to the first part, those of at most b to the second, and so on; the
-        longest go to the last. Both take `axis=` for the dimension that numbers the rows.
+        longest go to the last. "blocks(rows, columns, fewest)" gives each block with so many entries to the first part,
+        which may store it densely. All take `axis=` for the dimension that numbers the rows.
 
     Examples
     --------
@@ -276,11 +278,30 @@ def keeps_repeats(format: AnyFormat) -> bool:
 
 def stores_only_entries(format: AnyFormat) -> bool:
     """Whether any pattern can be held without storing zeros, as a trailing dense level would."""
+    if isinstance(format, Composite) and not format.rule.leaves_holes:
+        return True
     return all(part.levels and part.levels[-1].stores_coordinates for part in parts_of(format))
 
 
 def is_masked(format: AnyFormat) -> bool:
-    return isinstance(format, Format) and Masked() in format.levels
+    return Masked() in parts_of(format)[0].levels  # only the first part of a composite has blocks
+
+
+@functools.lru_cache(maxsize=1024)
+def clustered_dimensions(format: AnyFormat) -> frozenset[int]:
+    """Of a matrix in one part, whose order a program can thus share."""
+    coordinates = format.coordinates if isinstance(format, Format) and format.ndim == 2 else ()
+    return frozenset(c.base.dimension for c in coordinates if isinstance(c.base, Clustered))
+
+
+def is_carried(format: AnyFormat) -> bool:
+    """Whether rows and columns are both clustered, so that a program keeps its arrays in their order."""
+    return len(clustered_dimensions(format)) == 2
+
+
+def in_places(coordinates: Iterable[Coordinate], dimension: int) -> tuple[Coordinate, ...]:
+    """The same coordinates, where a permuted dimension's index is taken to be its place in that order."""
+    return tuple(replace(c, base=Base(dimension)) if c.base.dimensions == (dimension,) else c for c in coordinates)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -294,12 +315,18 @@ def with_fill(format: AnyFormat) -> AnyFormat:
 def conversion_target(source: AnyFormat | None, format: AnyFormat, fill: bool = False) -> AnyFormat:
     """What to build for a user who asks for a format: it gets a mask if its dense levels could add entries."""
     format = with_fill(format)
-    if fill or not isinstance(format, Format) or is_dense(format) or stores_only_entries(format):
+    if fill or is_dense(format) or stores_only_entries(format):
         return format
     if source and with_fill(source) == format:
         return source
+    if isinstance(format, Composite):
+        return make_composite((_with_mask(format.parts[0]), *format.parts[1:]), format.rule)
     if source and is_plain(source) and not is_dense(source) and _whole_dimensions(format) <= _whole_dimensions(source):
         return format
+    return _with_mask(format)
+
+
+def _with_mask(format: Format) -> Format:
     return make_format(format.coordinates, (*format.levels[:-1], Masked()))
 
 

@@ -3,7 +3,7 @@
 format = part ("+" part)* ["by" rule]
 part   = name ["(" numbers ")"] | "(" variables ")" "->" "(" (digit ":" level),* ")"
 digit  = atom ("+" | "-") atom | atom (("//" | "%") number)*
-atom   = variable | "permuted" "(" variable ["," "window" "=" number] ")" | "(" digit ")"
+atom   = variable | "permuted" "(" variable ["," "window" "=" number] ")" | "clustered" "(" variable ")" | "(" digit ")"
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import NamedTuple, NoReturn, TypeVar
 
 from sparsa.compiler.formats.composite_rules import RULES, Rule
-from sparsa.compiler.formats.coordinates import Base, Coordinate
+from sparsa.compiler.formats.coordinates import Base, Clustered, Coordinate
 from sparsa.compiler.formats.levels import INDEX_DTYPES, LEVEL_KINDS, Level
 from sparsa.compiler.formats.names import FAMILIES, SPELLINGS, expand, family_levels
 from sparsa.compiler.formats.validation import format_faults, part_fault
@@ -119,14 +119,15 @@ class _Parser:
                 part = Map(tuple(Coordinate(Base(axis)) for axis in range(ndim)), family_levels(part, ndim))
             if part.ndim != ndim:
                 self.fail(f"this part has {part.ndim} dimensions, and an earlier one has {ndim}", place)
-            if fault := part_fault(part.levels):
-                self.fail(fault, place)
             parts.append(part)
         place, rule = self.place, self.rule()
-        if complaint := rule.complaint(len(parts)):
+        if complaint := rule.complaint(len(parts), ndim):
             self.fail(complaint, place)
         if rule.axis >= ndim:
             self.fail(f"the parts have {ndim} dimensions, so there is no axis {rule.axis}", place)
+        for number, ((place, _), part) in enumerate(zip(written, parts)):
+            if fault := part_fault(*part, rule.block_of(number)):
+                self.fail(fault, place)
         return Sum(tuple(parts), rule)
 
     def rule(self) -> Rule:
@@ -220,6 +221,9 @@ class _Parser:
                 self.expect("=")
                 window = self.number()
             coordinate = Coordinate(Base(dimension, permuted=True, window=window))
+        elif self.next not in self.variables and self.accept("clustered"):
+            self.expect("(")
+            coordinate = Coordinate(Clustered(self.dimension()))
         else:
             return Coordinate(Base(self.dimension()))
         self.expect(")")

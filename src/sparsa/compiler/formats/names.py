@@ -18,6 +18,7 @@ FIXED_NAMES = {
     "dcsc": "(i, j) -> (j: compressed, i: compressed)",
     "ell": "(i, j) -> (i: dense, j: fixed)",
     "dia": "(i, j) -> (j - i: compressed, j: dense)",
+    "clustered": "(i, j) -> (clustered(i): dense, clustered(j): compressed)",
     "hyb": "ell + csr by leading",
 }
 SPELLINGS = [

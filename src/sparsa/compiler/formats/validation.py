@@ -1,6 +1,6 @@
 """Which maps, and which orders of levels, make a format."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 from sparsa.compiler.formats.coordinates import Base, Coordinate, solve_indices
 from sparsa.compiler.formats.levels import Compressed, Grouped, Level, Masked
@@ -62,9 +62,14 @@ def _digit_faults(names: Sequence[str], base: Base, coordinates: Sequence[Coordi
         yield digits[-1][1], f"no level stores {Coordinate(base, covered).text(names)}"
 
 
-def part_fault(levels: Sequence[Level]) -> str | None:
-    """Why a format cannot be part of a composite: stored zeros would overlap the other parts' entries."""
+def part_fault(coordinates: Sequence[Coordinate], levels: Sequence[Level], block: Set[Coordinate]) -> str | None:
+    """Why a format cannot be part of a composite: stored zeros would overlap the other parts' entries.
+
+    They would not in the digits of a `block` that the rule gives to this part whole.
+    """
     sparse = [level.stores_coordinates for level in levels]
+    if block and set(coordinates[-len(block) :]) == block and not any(sparse[-len(block) :]):
+        sparse = sparse[: -len(block)]
     if any(sparse) and sparse == sorted(sparse):
         return None
-    return "parts must not overlap, so each needs a sparse level, and no dense level under one"
+    return "parts must not overlap, so each needs a sparse level, and no dense level under one but the rule's blocks"

@@ -45,6 +45,7 @@ from sparsa.compiler.notation.promotion import accumulator_dtype
 from sparsa.storage.profile import Profile
 
 _BLOCKS = (2, 2), (3, 3), (4, 4), (6, 6), (8, 8), (2, 1), (4, 1), (8, 1), (16, 1), (1, 4), (1, 8)
+_PARTS = (4, 1), (8, 1), (4, 4)  # the blocks of a composite, whose rows share each load
 _DOT_BLOCKS = (1, 4), (1, 2)
 # Rows by length within windows, so that threads do not write to the same lines, and a band stays a band.
 _SORTED = "permuted(i, window=512)"
@@ -114,10 +115,10 @@ def adds_zeros(access: Access, format: AnyFormat) -> bool:
 
 
 def formats_for(
-    task: Task, access: Access, sizes: Mapping[Index, int], profile: Profile | None, target: Target
+    task: Task, access: Access, sizes: Mapping[Index, int], profile: Profile | None, target: Target, is_chained: bool
 ) -> list[AnyFormat]:
     """A sparse operand's need its pattern's profile."""
-    operand, rules = access.operand, _Rules(task, access, sizes, target)
+    operand, rules = access.operand, _Rules(task, access, sizes, target, is_chained)
     if not operand.is_sparse and math.prod(rules.shape) * operand.dtype.itemsize > memory_limit() / 16:
         return []
     if not operand.is_sparse:
@@ -136,8 +137,8 @@ def twins(task: Task, access: Access) -> list[Access]:
 
 
 class _Rules:
-    def __init__(self, task: Task, access: Access, sizes: Mapping[Index, int], target: Target) -> None:
-        self.task, self.node, self.access, self.target = task, task.node, access, target
+    def __init__(self, task: Task, access: Access, sizes: Mapping[Index, int], target: Target, is_chained: bool):
+        self.task, self.node, self.access, self.target, self.is_chained = task, task.node, access, target, is_chained
         self.shape = [sizes[index] for index in access.indices]
         (reduction,) = outer_reductions(self.node.value)
         self.summed, self.dtype = reduction.indices, reduction.dtype
@@ -227,9 +228,35 @@ class _Rules:
         if len(self.wide) == 1:
             density = profile.count / max(rows * columns, 1)
             yield from filter(None, [panel_format((rows, columns), density, self.access.dtype)])
-        if self.wide and profile.reuse > 0.3:
-            for height in 2, 3, 4:
-                yield f"(i, j) -> (i // {height}: dense, j: grouped({narrow}), i % {height}: compressed(index=8))"
+        yield from self._row_panels(profile, "i", narrow)
+        if self._may_cluster(profile, rows, columns):
+            # The order of the rows brings the reuse. Only a chain repays that of the columns, which fills cache lines.
+            for column in ("j", "clustered(j)")[: 1 + self.is_chained]:
+                yield f"(i, j) -> (clustered(i): dense, {column}: compressed({narrow}))"
+            if profile.clustered.reuse > profile.reuse:
+                yield from self._row_panels(profile.clustered, "clustered(i)", narrow)
+        if self.wide and len(self.shape) == 2:
+            yield from self._dense_parts(profile, columns)
+
+    def _may_cluster(self, profile: Profile, rows: int, columns: int) -> bool:
+        """Whether what the entries gather outgrows the nearest cache, and is gathered more than once."""
+        gathered = columns * self.width * self.dtype.itemsize
+        is_large = min(rows, columns) >= heuristics.FEWEST_CLUSTERED and gathered > self.target.nearest_cache_bytes
+        return len(self.shape) == 2 and is_large and profile.count > max(rows, columns)
+
+    def _row_panels(self, profile: Profile, row: str, narrow: str) -> Iterator[str]:
+        for height in (2, 3, 4) if self.wide and profile.reuse > heuristics.LEAST_PANEL_REUSE else ():
+            yield f"(i, j) -> ({row} // {height}: dense, j: grouped({narrow}), {row} % {height}: compressed(index=8))"
+
+    def _dense_parts(self, profile: Profile, columns: int) -> Iterator[str]:
+        """Blocks for the dense parts, and rows for the rest. Ones get only full blocks, which need no values either."""
+        for height, width in _PARTS:
+            fewest = height * width * (5 if self.access.operand.has_values else 8) // 8
+            if heuristics.LEAST_SHARE_IN_BLOCKS <= profile.share_in_blocks(height, width, fewest) < 1:
+                top = f"i // {height}: compressed, j // {width}: compressed({_narrow(-(-columns // width))})"
+                blocks = f"(i, j) -> ({top}, i % {height}: dense, j % {width}: dense)"
+                rest = f"(i, j) -> (i: compressed, j: compressed({_narrow(columns)}))"
+                yield f"{blocks} + {rest} by blocks({height}, {width}, {fewest})"
 
     def _blocks(self, profile: Profile, dimensions: list[int]) -> Iterator[AnyFormat]:
         for height, width in _DOT_BLOCKS if self.is_bytes else _BLOCKS:

@@ -49,6 +49,9 @@ def check_prefetch_rules(frame: Frame, plan: Plan) -> None:
             with builder.when(is_worth):
                 builder.assign(is_worth, _jumps_far(frame, frame.level(rule.level, plan.stage.space.part), row))
         frame.prefetching[rule.prefetch] = builder.let(is_worth | heuristics.ALWAYS_PREFETCH, "prefetches")
+        distance = as_index(rule.prefetch.distance)
+        distance = select(frame.footprint > rule.far[0], rule.far[1], distance) if rule.far else distance
+        frame.distances[rule.prefetch] = builder.let(distance, "distance")
 
 
 def _jumps_far(frame: Frame, view: LevelView, row: Expression) -> Expression:
@@ -60,7 +63,7 @@ def _jumps_far(frame: Frame, view: LevelView, row: Expression) -> Expression:
             place = builder.let((view.size - heuristics.BAND_SAMPLE_GAP) // heuristics.BAND_SAMPLES * sample, "place")
             jump = as_index(view.coordinates[place + heuristics.BAND_SAMPLE_GAP]) - as_index(view.coordinates[place])
             builder.assign(far, far + as_index(unary("absolute", jump) * row > frame.target.cache_bytes // 2))
-        builder.assign(is_far, far * 4 >= heuristics.BAND_SAMPLES)
+        builder.assign(is_far, far >= heuristics.FAR_JUMPS_OF_NO_BAND)
     return is_far
 
 
@@ -99,7 +102,7 @@ def prefetch(
     for wanted in loop.origin.prefetches:
         access = wanted.access
         with builder.when(frame.prefetching[wanted]):
-            ahead, start = minimum(now + wanted.distance, end - 1), point
+            ahead, start = minimum(now + frame.distances[wanted], end - 1), point
             if not iterator and (row := _row_of_ids(cursors, access, loop, point)) is not None:
                 ahead, start = _in_later_row(builder, now, wanted.distance, end, row, point)
             value = builder.let(cursors.coordinate(iterator, ahead, point) if iterator else ahead, "ahead")
@@ -144,8 +147,10 @@ def _start_of_tile(
     """The point where the inner loops will start to read the access, and how many elements they will read."""
     space, provenance, elements = cursors.space, ranges.provenance, 1
     needed = space.axes_of(access)
-    if any(axis.coordinate.base.permuted for axis in needed):
-        return None, 0  # the look-up of a wrong guess could read outside the permutation
+    for axis in (axis for axis in needed if axis.coordinate.base.permuted and axis not in point.values):
+        is_padded = any(t.level.has_padding for t in cursors.iterators if t.coordinate == axis.coordinate)
+        if axis is not loop.axis or len(space.digits(axis.coordinate.base)) > 1 or is_padded:
+            return None, 0  # the look-up of a wrong guess could read outside the permutation
     for axis in space.axes:
         if axis is loop.axis or (axis in needed and axis not in point.values):
             start = value

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from sparsa.compiler.formats.levels import LevelView
 from sparsa.compiler.graph.nodes import Node
+from sparsa.compiler.graph.passes.renumbering import OrderOf
 from sparsa.compiler.graph.passes.split_conversions import PermuteValues
 from sparsa.compiler.graph.views import Concatenate, View
 from sparsa.compiler.loop.loop_expressions import NULL, ZERO, Expression, as_index
@@ -31,6 +32,7 @@ class Lowerings:
         self.name = name
         self._by_kind: dict[type, Callable[[Any, Any], None]] = {
             View: _view,
+            OrderOf: _order_of,
             PermuteValues: permute_values,
             Concatenate: concatenate,
         }
@@ -84,6 +86,11 @@ def _view(frame: Frame, step: View) -> None:
         frame.buffers[operand] = Buffer(values, frame.packed_strides(operand))
     else:
         frame.buffers[operand] = Buffer(values, (), _shared_parts(frame, operand, *operand.pattern_owner))
+
+
+def _order_of(frame: Frame, step: OrderOf) -> None:
+    array = frame.part(step.source, 0).orders[step.dimension][step.is_inverse]
+    frame.buffers[step.result] = Buffer(array, frame.packed_strides(step.result))
 
 
 def result_layout(frame: Frame, stage: Scheduled) -> tuple[Buffer, tuple[Expression, ...]]:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from sparsa.backends.llvm.target import Target
+from sparsa.compiler.formats.coordinates import Base
 from sparsa.compiler.notation.expressions import Access, Apply, Cast, Structure, evaluated
 from sparsa.compiler.notation.promotion import accumulator_dtype
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
@@ -118,7 +119,7 @@ class _Model:
         return min(work, work * share + _LAUNCH_CYCLES * self._points(self.loops[:place]))
 
     def _loops(self) -> float:
-        is_sorted = any(axis.coordinate.base.permuted for axis in self.space.axes)
+        is_sorted = any(a.coordinate.base.permuted and type(a.coordinate.base) is Base for a in self.space.axes)
         cycles = 0.0
         for number, loop in enumerate(self.loops):
             if loop.unroll != WHOLLY and (iterated := self.iterated[loop]):
