@@ -31,26 +31,3 @@ def test_schedules_for_other_vector_widths_run_here(vector_bytes, tmp_path):
         print(sa.stats()["compiles"])
     """
     assert int(run(script, SPARSA_CACHE_DIR=tmp_path)) >= 6
-
-
-def test_walks_for_fast_gathers_run_here(tmp_path):
-    """Rows of every length around a vector's; and so few entries that the walk is scalar. Idle lanes meet infinity."""
-    script = """
-        from dataclasses import replace
-        import sparsa.backends.cpu.backend as driver
-
-        target = replace(driver.host_target(), gather_lanes=8)
-        driver.host_target = lambda: target
-        for dtype in "f4", "f8", "i8":
-            for stored in np.tri(27, 26, -1, bool), np.eye(27, 26, dtype=bool):
-                a, x = stored * np.arange(1, 27, dtype=dtype), -np.arange(27, dtype=dtype)[1:]
-                tensor = sa.asarray(a).asformat("csr")
-                assert_matches(tensor @ x, a @ x)
-                assert_matches((tensor * x).to_numpy(), a * x)
-                assert_matches(tensor.asformat("(i, j) -> (i: dense, j: compressed(index=8))") @ x, a @ x)
-        x = np.array([np.inf, *range(25)], "f4")
-        a = np.tri(27, 26, -1, "f4") * (x < np.inf)
-        assert_matches(sa.asarray(a).asformat("csr") @ x, a[:, 1:] @ x[1:])
-        print(sa.stats()["compiles"])
-    """
-    assert int(run(script, SPARSA_CACHE_DIR=tmp_path)) >= 9

@@ -15,11 +15,13 @@ from sparsa.backends.cpu.panel_tiles import panel_tiles
 from sparsa.backends.cpu.product_tiles import product_tiles
 from sparsa.backends.cpu.row_tiles import row_tiles
 from sparsa.backends.llvm.target import Target
+from sparsa.compiler.formats.levels import Compressed
 from sparsa.compiler.schedule.flat import flat_access
 from sparsa.compiler.schedule.legality import carried_axes, gains_by_runs, gathered, level_iterators
 from sparsa.compiler.schedule.nest import Stage
 from sparsa.compiler.schedule.provenance import Axis
 from sparsa.compiler.schedule.schedule import Schedule
+from sparsa.compiler.schedule.several_entries import GROUP
 from sparsa.compiler.schedule.space import level_coordinates, part_format
 from sparsa.compiler.schedule.stage_analysis import StageAnalysis, names
 
@@ -156,7 +158,9 @@ def _plain_order(analysis: StageAnalysis, vector: Axis | None) -> Schedule:
             schedule.vectorize(vector.name), vector, rows=rows if rows != order[0].name else None
         )
         vectors = None if vector.extent is None else -(-vector.extent // analysis.lanes)
-        if vector in analysis.reducing and (vectors is None or vectors >= 4):
+        if _samples_dots(analysis, order) and analysis.choose("entries", GROUP, 1) > 1:
+            schedule = schedule.unroll(order[-2].name, GROUP)
+        elif vector in analysis.reducing and (vectors is None or vectors >= 4):
             usual = 4 if vectors is None or vectors >= 32 else 2 if vectors >= 8 else 1
             if (copies := analysis.choose("unroll", usual, 1, 2, 4)) > 1:
                 schedule = schedule.unroll(vector.name, copies)
@@ -197,6 +201,16 @@ def _shared_axis(analysis: StageAnalysis, order: list[Axis]) -> Axis | None:
         row_bytes >= heuristics.WIDE_ROW_BYTES and analysis.iterates_alone(order[1]) and order[2] in analysis.movable
     )
     return analysis.choose("shared", order[1] if is_wide else shared, order[1], shared)
+
+
+def _samples_dots(analysis: StageAnalysis, order: list[Axis]) -> bool:
+    """Whether each entry of a row of the result is one dot product of a known length, as in an SDDMM."""
+    stage, own = analysis.stage, analysis.stage.own_iterators
+    if len(order) < 2 or analysis.reducing != order[-1:] or not (own and stage.reduction and stage.reduction.is_sum):
+        return False
+    is_row = type(own[-1].level) is Compressed and own[-1].coordinate == order[-2].coordinate
+    is_short = 0 < (order[-1].extent or 0) <= heuristics.WIDEST_SPECIALIZED and stage.reduction.dtype.kind == "f"
+    return is_row and is_short and len(own) > 1 and tuple(analysis.iterators) == own
 
 
 def _has_dots_side_by_side(analysis: StageAnalysis, order: list[Axis], shared: Axis | None) -> bool:
@@ -271,7 +285,7 @@ def _sparse_innermost(analysis: StageAnalysis, schedule: Schedule, axis: Axis) -
     if axis in analysis.reducing and not analysis.inputs and analysis.stage.term.dtype.kind in "iu":
         return schedule  # it only counts, which LLVM turns into a subtraction
     if axis in analysis.reducing:
-        is_cheap = analysis.target.gathers_fast(access.dtype for access in gathered(analysis.stage, axis))
+        is_cheap = not gathered(analysis.stage, axis)
         if analysis.choose("gather", iterator.level.is_contiguous and is_cheap, iterator.level.is_contiguous, False):
             return schedule.vectorize(axis.name)
     elif iterator in analysis.stage.own_iterators:

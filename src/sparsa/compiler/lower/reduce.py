@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -9,16 +10,17 @@ from dataclasses import replace
 from sparsa import heuristics
 from sparsa.compiler.formats.levels import Compressed
 from sparsa.compiler.loop.builder import Builder
-from sparsa.compiler.loop.folds import fold_lanes
+from sparsa.compiler.loop.folds import fold_halves, fold_lanes
 from sparsa.compiler.loop.loop_expressions import ONE, TRUE, ZERO, Constant, Expression, Load, as_index, known, product
 from sparsa.compiler.loop.statements import Store
 from sparsa.compiler.loop.types import BOOL, arithmetic_type, type_of
 from sparsa.compiler.lower.dot_products import Dots
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.frame import Frame
+from sparsa.compiler.lower.gathered_sums import GatheredSums
 from sparsa.compiler.lower.iterate.counted_loops import Iteration, Shape, count
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
-from sparsa.compiler.lower.iterate.point import Body, Point
+from sparsa.compiler.lower.iterate.point import Body, Deliver, Point
 from sparsa.compiler.lower.iterate.ranges import Range
 from sparsa.compiler.lower.long_sums import Blocks, Rows, Totals, row_counts
 from sparsa.compiler.lower.output.layout_copies import run_copy
@@ -29,11 +31,9 @@ from sparsa.compiler.schedule.legality import merges
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
 from sparsa.compiler.schedule.nest import WHOLLY
 from sparsa.compiler.schedule.plan import Plan
+from sparsa.compiler.schedule.several_entries import grouped_terms
 from sparsa.compiler.schedule.strides import is_strided
 from sparsa.compiler.schedule.summation import InnerCut, Lengths, inner_cut, scattered_tile, sum_lengths, summed_loops
-
-# Receives the reduction's value at a point where the target's element is known.
-Deliver = Callable[[Point, Expression], None]
 
 
 def combine(builder: Builder, reduction: Reduce, total: Expression, value: Expression) -> Expression:
@@ -128,6 +128,9 @@ class Accumulator:
                 deliver(inside, dots.corrected(inside, total, excesses, place_of) if dots else total)
 
             start = replace(self._as_if_full(point), way=None)
+            if terms := grouped_terms(plan):
+                sums = GatheredSums(self.emitter, plan, self._combine)
+                self.emitter.started_by = {terms: functools.partial(sums.add_groups, totals)}
             if dots:
                 self.emitter.run(self.loops[:-2], start, lambda inside: dots.add(inside, totals, excesses, place_of))
             else:
@@ -322,6 +325,4 @@ class Accumulator:
             Load(self.type.vector(lanes), first.pointer, first.index + way, everywhere)
             for way in range(0, self.partial.ways, lanes)
         ]
-        while len(parts) > 1:
-            parts = [*parts[2:], self._combine(parts[0], parts[1])]
-        return self.builder.let(parts[0])
+        return self.builder.let(fold_halves(parts, self._combine))

@@ -11,6 +11,7 @@ from sparsa.compiler.schedule.lowered_loops import LoweredLoop
 from sparsa.compiler.schedule.nest import WHOLLY, Stage
 from sparsa.compiler.schedule.plan import Plan
 from sparsa.compiler.schedule.sequence import Nest
+from sparsa.compiler.schedule.several_entries import diagonal_rows, grouped_dots, grouped_terms
 
 
 def format_assignment(stage: Stage) -> str:
@@ -116,6 +117,10 @@ def _header(plan: Plan, loop: LoweredLoop) -> str:
         marks.append("repeats together")
     if loop.unroll != 1:
         marks.append("unrolled" if loop.unroll == WHOLLY else f"unrolled by {loop.unroll}")
+    if loop in (grouped_dots(plan), grouped_terms(plan)):
+        marks.append("an entry in each lane")
+    elif loop is diagonal_rows(plan):
+        marks.append("a row in each lane along diagonals")
     alone = loop.is_first and loop.is_last
     name = loop.origin.name if alone else f"{loop.variable.name} of {loop.origin.name}"
     return f"for {name} in {source}:" + (f"  # {', '.join(marks)}" if marks else "")

@@ -149,7 +149,10 @@ def _unite_pair(
         )
     for iterator in iterators:
         with builder.repeat(lasts[iterator]):
-            take(head(iterator), iterator)
+            coordinate = head(iterator)
+            # This never holds. Without it LLVM calls `memcpy`, which is slow for the few entries that are usually left.
+            builder.leave(coordinate < 0)
+            take(coordinate, iterator)
 
 
 def _gallop(

@@ -33,6 +33,8 @@ from sparsa.compiler.schedule.space import LevelIterator, part_format
 Enter = Callable[[LoweredLoop, Point, Body], None]
 # Emits a counted loop in some other way than `LoopEmitter.iterate` alone would.
 Count = Callable[[Range, Point, Iteration], None]
+# Runs the first iterations of a counted loop by itself, and gives those that are left, if any.
+Start = Callable[[Range, Point], Range | None]
 
 
 class LoopEmitter:
@@ -56,6 +58,7 @@ class LoopEmitter:
         self.cursors, self.ranges = Cursors(frame, stage.space, iterated), Ranges(frame, stage)
         self.enter, self.at_least_once, self.in_runs = enter, at_least_once, in_runs
         self.counted_by: dict[LoweredLoop, Count] = {}
+        self.started_by: dict[LoweredLoop, Start] = {}
 
     def run(self, loops: Sequence[LoweredLoop], point: Point, body: Body) -> None:
         def onward(inside: Point) -> None:
@@ -96,13 +99,12 @@ class LoopEmitter:
             return Shape(1, loop.unroll, exits=1 < loop.unroll <= heuristics.MOST_LOOP_EXITS and self._may_exit(loop))
         if loop.origin.intrinsic:
             return Shape(loop.origin.intrinsic.lanes, WHOLLY)
-        target, lanes = self.frame.target, vector_lanes(self.stage, self.frame.target)
-        dtypes = [access.dtype for access in gathered(self.stage, loop.axis)] if loop.axis else []
-        if not target.gathers_fast(dtypes):
-            return Shape(lanes, loop.unroll, scalar_tail=True)
-        if not dtypes:
+        lanes = vector_lanes(self.stage, self.frame.target)
+        if not (loop.axis and gathered(self.stage, loop.axis)):
             return Shape(lanes, loop.unroll)
-        return Shape(min(lanes, target.gather_lanes), loop.unroll, ends_masked=True) if self.frame.gathers else Shape()
+        if self.frame.gathers:
+            return Shape(min(lanes, heuristics.GATHER_LANES), loop.unroll, ends_masked=True)
+        return Shape(lanes, loop.unroll, scalar_tail=True)
 
     def _may_exit(self, lowered: LoweredLoop) -> bool:
         """Whether it iterates over a sparse level, whose rows differ in length.
@@ -127,7 +129,8 @@ class LoopEmitter:
         """Every counted loop comes through here, so that a device can map its iterations onto threads."""
         if lengths := loop.vectorized and point.lengths.get(loop.origin.variable):
             values = replace(values, filled=lengths[0], window=lengths[1])
-        count(self.builder, values, self.shape(loop), point, iteration)
+        if rest := self.started_by[loop](values, point) if loop in self.started_by else values:
+            count(self.builder, rest, self.shape(loop), point, iteration)
 
     def with_spans(self, loop: LoweredLoop, point: Point) -> Point:
         """Reads the extents of the position loops that a lowered loop was made from."""
@@ -204,6 +207,15 @@ class LoopEmitter:
         """The point with one more axis bound, to a value that is taken to be in range."""
         indices = self.cursors.solve(axis, value, point)[0]
         return self.cursors.settle(self.cursors.with_indices(indices, self.ranges.with_value(axis, value, point)))
+
+    def at_entry(self, loop: LoweredLoop, position: Expression, point: Point, prefetches: bool = False) -> Point:
+        """The point at a position of the one level that a loop iterates over, which must be a last one, unpadded."""
+        assert loop.axis
+        cursors, (iterator,) = self.cursors, level_iterators(self.stage.space, self.cursors.iterators, loop.axis)
+        if prefetches:
+            prefetch(self.frame, cursors, self.ranges, loop, position, cursors.view(iterator).size, iterator, point)
+        coordinate = self.builder.let(cursors.coordinate(iterator, position, point), loop.axis.name)
+        return self.at(loop.axis, coordinate, point.with_cursors({iterator: Cursor(position)}))
 
     def _emit_loop(self, loop: LoweredLoop, point: Point, body: Body) -> None:
         point, axis = self.with_spans(loop, point), loop.axis

@@ -76,3 +76,5 @@ class Point:
 
 
 Body = Callable[[Point], object]
+# Receives a reduction's value at a point where the target's element is known.
+Deliver = Callable[[Point, Expression], None]

@@ -5,11 +5,14 @@ A coordinate of an upper level is kept only if something was stored under it.
 
 from __future__ import annotations
 
+import copy
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from sparsa.backends.cpu.runtime import allocator
 from sparsa.backends.cpu.runtime.failures import PATTERN_TOO_LARGE
@@ -27,17 +30,18 @@ from sparsa.compiler.loop.loop_expressions import (
     maximum,
     minimum,
     not_equal,
+    offset,
     product,
     reinterpret,
     select,
 )
-from sparsa.compiler.loop.types import FLOAT64, INDEX, arithmetic_type, type_of
+from sparsa.compiler.loop.types import FLOAT64, INDEX, INT32, arithmetic_type, type_of
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.frame import Buffer, Frame
 from sparsa.compiler.lower.iterate.coiteration import positions_within
 from sparsa.compiler.lower.iterate.counted_loops import Shape, count
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
-from sparsa.compiler.lower.iterate.point import Point
+from sparsa.compiler.lower.iterate.point import Interval, Point
 from sparsa.compiler.lower.iterate.position_tables import with_position_table
 from sparsa.compiler.lower.iterate.ranges import Range
 from sparsa.compiler.lower.output.compaction import Ledger
@@ -51,7 +55,7 @@ from sparsa.compiler.notation.presence import fold
 from sparsa.compiler.schedule.assembly_plan import Assembly
 from sparsa.compiler.schedule.legality import is_driven_by, level_iterators
 from sparsa.compiler.schedule.plan import Plan
-from sparsa.compiler.schedule.space import LevelIterator
+from sparsa.compiler.schedule.space import LevelIterator, part_format
 
 _COUNTLESS = 1 << 40  # where bounds stop growing, so that their sums cannot overflow
 
@@ -111,6 +115,38 @@ class _Pass:
         competing = self.extents[self.last] if self.selection.takes_absent else entries
         return minimum(competing, self.frame.size(self.selection.k))
 
+    @property
+    def _cut(self) -> int:
+        return next(number for number, loop in enumerate(self.loops) if loop.variable is self.axis)
+
+    def _count_terms(
+        self, point: Point, visit: Callable[[Point, Mapping[LevelIterator, Interval]], None] = lambda *_: None
+    ) -> Symbol:
+        """A bound on a row's terms. It reads lengths in place of the last level's loop, and visits those positions.
+
+        The bound is the presence formula with min for *and* and + for *or*.
+        """
+        builder, cursors, terms = self.builder, self.emitter.cursors, self.builder.variable(0, "terms")
+        iterators = level_iterators(self.stage.space, cursors.iterators, self.axis)
+
+        def measure(inside: Point) -> None:
+            values = emitter.ranges.of(self.axis, emitter.with_spans(self.loops[self._cut], inside))
+            width = minimum(maximum(values.high - values.low, 0), _COUNTLESS)
+            positions = {iterator: positions_within(cursors, iterator, values, inside) for iterator in iterators}
+
+            def length(access: Access) -> Expression:
+                lengths = (positions[t][1] - positions[t][0] for t in cursors.space.chain(access) if t in positions)
+                return next(lengths, select(cursors.is_present(access, inside), width, 0))
+
+            entries = builder.let(fold(self.stage.formula, length, minimum, operator.add, width), "entries")
+            builder.assign(terms, minimum(terms + entries, _COUNTLESS))
+            visit(inside, positions)
+
+        emitter = copy.copy(self.emitter)
+        emitter.enter = None  # it needs no temporaries or prefetches
+        emitter.run([replace(loop, is_marked=False) for loop in self.loops[: self._cut]], point, measure)
+        return terms
+
     def _first(self, depth: int) -> Expression:
         return ZERO
 
@@ -150,11 +186,7 @@ class _Pass:
 
 
 class Bounding(_Pass):
-    """Reads lengths in place of the last level's loop: the presence formula with min for *and* and + for *or*."""
-
-    @property
-    def _cut(self) -> int:
-        return next(number for number, loop in enumerate(self.loops) if loop.variable is self.axis)
+    """Bounds each row's entries by its terms."""
 
     @contextmanager
     def _in_task(self, point: Point) -> Iterator[Point]:
@@ -166,23 +198,14 @@ class Bounding(_Pass):
     def _row(self, point: Point) -> None:
         builder, cursors, counter = self.builder, self.emitter.cursors, self.counters[self.last]
         iterators = level_iterators(self.stage.space, cursors.iterators, self.axis)
-        most, least = builder.variable(0, "most"), builder.variable(0, "least")
+        least = builder.variable(0, "least")
 
-        def measure(inside: Point) -> None:
-            values = self.emitter.ranges.of(self.axis, self.emitter.with_spans(self.loops[self._cut], inside))
-            width = minimum(maximum(values.high - values.low, 0), _COUNTLESS)
-            positions = {iterator: positions_within(cursors, iterator, values, inside) for iterator in iterators}
-
-            def length(access: Access) -> Expression:
-                lengths = (positions[t][1] - positions[t][0] for t in cursors.space.chain(access) if t in positions)
-                return next(lengths, select(cursors.is_present(access, inside), width, 0))
-
-            entries = builder.let(fold(self.stage.formula, length, minimum, operator.add, width), "entries")
-            builder.assign(most, minimum(most + entries, minimum(self.extents[self.last], _COUNTLESS)))
+        def note_least(inside: Point, positions: Mapping[LevelIterator, Interval]) -> None:
             if not self.selection and self._stores_every_entry(iterators, inside):
                 builder.assign(least, maximum(least, positions[iterators[0]][1] - positions[iterators[0]][0]))
 
-        self.emitter.run(self.loops[: self._cut], point, measure)
+        most = self._count_terms(point, note_least)
+        builder.assign(most, minimum(most, self.extents[self.last]))
         builder.assign(self._most, minimum(self._most + most, _COUNTLESS))
         for iterator in iterators if self._cut else ():  # a mask's row limits the result's, however many terms meet it
             if iterator.parent in point.cursors and is_driven_by(self.stage.space, self.stage.formula, [iterator]):
@@ -231,7 +254,9 @@ class Counting(_Pass):
         distinct = sum((cursors.view(iterator).size for iterator in sources), as_index(0)) if is_sparse else extent
         terms = self.ledger.read(self.task, self.ledger.most) if self.is_bounded else extent
         identity = self._identity() if self.has_totals else None
-        return open_workspace(self.frame, extent, distinct, terms, identity, is_one_row=self.last == 0)
+        stored = part_format(self.stage.target.operand, 0).levels[self.last].index_dtype
+        coordinate = INT32 if np.can_cast(stored, np.int32) else INDEX
+        return open_workspace(self.frame, extent, distinct, terms, identity, coordinate)
 
     def _identity(self) -> Constant:
         """In double precision if it starts a reduction, which may be of any length."""
@@ -246,7 +271,8 @@ class Counting(_Pass):
             term = builder.let(cast(term, workspace.totals.type.element), "term")
             add(inside.values[self.axis], lambda total: combine(builder, reduction, total, term) if reduction else term)
 
-        workspace.sum_row(lambda add: self.emitter.run(self.loops, point, lambda inside: add_term(add, inside)))
+        terms = self._count_terms(point) if self.is_bounded else ZERO
+        workspace.sum_row(lambda add: self.emitter.run(self.loops, point, lambda inside: add_term(add, inside)), terms)
 
     def _row(self, point: Point) -> None:
         if self._workspace:
@@ -323,11 +349,11 @@ class Filling(Counting):
         builder.store(offsets, parent + 1, self.counters[depth])
 
     def _through(self, workspace: Workspace, point: Point) -> None:
-        def append(coordinate: Expression, total: Expression) -> None:
-            self.builder.store(self._data, self._append(self.last, coordinate), cast(total, self._data.type.element))
-
+        builder, counter = self.builder, self.counters[self.last]
         self._sum_row(workspace, point)
-        workspace.drain(append)
+        arrays = self._views[self.last].coordinates, self._data
+        workspace.drain_into(*(builder.let(offset(array, counter), "row") for array in arrays))
+        builder.assign(counter, counter + workspace.found)
 
     def _entry(self, point: Point, position: Expression) -> None:
         builder, reduction, data, element = self.builder, self.stage.reduction, self._data, self._data.type.element

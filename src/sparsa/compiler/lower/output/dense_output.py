@@ -28,6 +28,7 @@ from sparsa.compiler.loop.loop_expressions import (
 from sparsa.compiler.loop.types import INDEX, arithmetic_type, type_of
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.frame import Frame
+from sparsa.compiler.lower.gathered_sums import GatheredSums
 from sparsa.compiler.lower.iterate.counted_loops import Iteration
 from sparsa.compiler.lower.iterate.gathers import by_gathering
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
@@ -40,11 +41,13 @@ from sparsa.compiler.lower.output.streaming import in_bands, streams
 from sparsa.compiler.lower.partitioning import choose_task_count, for_each_element, in_ranges, in_tasks
 from sparsa.compiler.lower.prefetch import by_prefetching
 from sparsa.compiler.lower.reduce import Accumulator, combine
+from sparsa.compiler.lower.sampled_dots import SampledDots
 from sparsa.compiler.lower.temporaries import Temporaries
 from sparsa.compiler.notation.expressions import Reduce
 from sparsa.compiler.schedule.legality import carried_axes
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
 from sparsa.compiler.schedule.plan import Plan
+from sparsa.compiler.schedule.several_entries import diagonal_rows, grouped_dots
 from sparsa.compiler.schedule.space import level_coordinates
 from sparsa.compiler.schedule.summation import (
     outer_cut,
@@ -177,12 +180,13 @@ class Writer:
 
         def copy(streamed: Expression) -> None:
             self.streamed = streamed
-            run_copy(self.emitter, lowered_loops, point, compute, ())
+            by_gathering(self.frame, self.plan, lambda: run_copy(self.emitter, lowered_loops, point, compute, ()))
 
         if stage.reduction is None and not carried_axes(stage) and not self.spills:
             by_prefetching(self.frame, self.plan, copy, self.streamed)
         else:
             self._flush_between_rounds(data)
+            self._take_entries_together(data)
             loops = functools.partial(self._run_loops, start, point, compute)
             by_prefetching(self.frame, self.plan, lambda _: by_gathering(self.frame, self.plan, loops))
 
@@ -192,6 +196,18 @@ class Writer:
                 self.emitter.iterate(loop, values, point, lambda v, p: (start_round(v, p), iteration(v, p)))
 
         self.emitter.counted_by = {self.cut: functools.partial(count_rounds, self.cut)} if self.cut else {}
+
+    def _take_entries_together(self, data: Expression) -> None:
+        plan, emitter, reduction = self.plan, self.emitter, self.stage.reduction
+
+        def deliver(point: Point, total: Expression) -> None:
+            self._deliver(point, data, total)
+
+        if entries := grouped_dots(plan):
+            emitter.counted_by[entries] = SampledDots(emitter, plan, deliver).count
+        elif reduction and (rows := diagonal_rows(plan)):
+            sums = GatheredSums(emitter, plan, functools.partial(combine, self.builder, reduction))
+            emitter.counted_by[rows] = functools.partial(sums.count_rows, deliver)
 
     def _run_loops(self, start: int, point: Point, compute: Body) -> None:
         loops, target, counts, rows = self.plan.loops[: self.plan.inner], self.stage.target, self.counts, self.rows
