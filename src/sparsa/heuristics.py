@@ -127,6 +127,13 @@ MOST_REMEMBERED_PLANS = 1024  # of one program, so that ever new shapes take no 
 MOST_OUTLINES = 256  # kept for PyTorch's recorders: more calls than lie between a large model's two passes
 MOST_SET_ASIDE = 8  # programs for other values of outside variables, such as a module's other mode
 
+# Patterns that keep coming back
+SHARE_TO_INVEST = 0.25  # of the time that a program has spent on a pattern, for making later calls on it faster
+SECONDS_TO_COMPILE_A_NODE = 0.05  # about, for a kernel on a pattern
+SECONDS_TO_REINDEX_AN_ENTRY = 1e-8  # for its place in a transpose and the table that moves its value, set high
+FEWEST_WATCHED_ENTRIES = 1 << 14  # with fewer, timing a call would cost about what it could gain
+FEWEST_NARROWED_ENTRIES = 1 << 20  # with fewer, the indices lie near enough that their width hardly shows
+
 # Tiles and unrolling on a CPU
 WIDE_ROW_BYTES = 192  # from here, searching for its own rows costs a thread less than a copy of them all
 PANEL_DEPTH = 1024  # steps of the sum in a packed panel, which then fills half of a core's cache
@@ -149,6 +156,14 @@ SMALL_BLOCK = 16  # the largest constant extent that is unrolled whole
 MOST_UNROLLED = 64  # copies of a body by default; more no longer fit the cache of decoded instructions
 LARGEST_TILE = 1024  # elements of an accumulator that nobody asked for, which stay in the nearest cache
 LARGEST_LOCAL_BYTES = 1 << 14  # of a temporary on the stack, which is small in a worker thread
+SHORTEST_VECTOR_ROW = 16  # entries of an SpMV's row, from where loading their values as vectors repays a branch
+DIAGONAL_ROWS = 8  # of a slice that is tested for diagonals; a taller one is broken more often by a mesh's edge
+MOST_UNTESTED_ROWS = 1024  # between two such tests, so that a mesh is still found after a few irregular rows
+MOST_DIAGONALS = 64  # of such a slice; a longer row has vector code of its own, and its sum may need a flush
+MOST_GATHER_SLOWDOWN = 1.05  # beside scalar loads in rows of one length; in others, gathers spare mispredicted branches
+GATHER_LANES = 8  # a wider gather wastes more on short rows than it gains on long ones
+VECTORS_TO_ALIGN = 3  # of a gathered row, from where one more load costs less than those that straddle lines
+MOST_VECTORS_OF_A_DOT = 8  # with no loop over them, the row that several dot products share stays in registers
 MOST_VECTORS_IN_LINE = 32  # no processor has registers for more
 MOST_LOOP_EXITS = 8  # from an unrolled sparse loop; each is one more branch to predict
 MOST_TOTALS_IN_LINE = 16  # with no loop over them, a GPU's thread keeps their sums in registers
@@ -175,6 +190,8 @@ PLACES_TO_CLEAR_LAZILY = 8  # of a workspace for each term, from where a pass ov
 TERMS_TO_PREDICT = 4  # for each coordinate, from where a branch on whether it is new is mostly right
 LONGEST_PREDICTED_ROW = 512  # coordinates; the rows of a mesh are shorter, and a processor learns which terms are new
 TERMS_TO_PREDICT_LONG_ROWS = 32  # for each coordinate, since in a longer row each new one is mispredicted
+PLACES_TO_SCAN = 64  # of a workspace for each term of a row, up to which a scan of flags beats a list and its sort
+LONGEST_RANKED_ROW = 48  # coordinates that are sorted by comparing all with all, a vector at a time
 SHORTLIST = 32  # entries ranked against each other, for a top k of up to half; the work grows with its square
 MOST_BOUNDED_BYTES = 1 << 28  # set aside on the strength of a bound; pages that no task reaches are never touched
 FEWEST_TO_REPAY_COMPILING = 1 << 21  # entries, on which NumPy takes as long as compiling a routine
