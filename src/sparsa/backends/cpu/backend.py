@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,7 @@ from sparsa.compiler.loop.loop_printer import format_function
 from sparsa.compiler.loop.statements import Module
 from sparsa.compiler.loop.vectorize import vectorize
 from sparsa.compiler.notation.expressions import Index, Operand, Structure
+from sparsa.compiler.notation.sizes import Size
 from sparsa.compiler.records.cost_model import kernel_estimate
 from sparsa.compiler.records.record import processor_name
 from sparsa.compiler.schedule.nest import Stage
@@ -39,6 +40,21 @@ from sparsa.compiler.scheduled_program import Program
 from sparsa.compiler.scheduling import Step
 from sparsa.errors import ScheduleError
 from sparsa.storage.profile import Profile
+
+
+def _is_small(graph: Graph) -> bool:
+    """Whether the call that was traced has little work, as far as its sizes and densities tell."""
+
+    def count(sizes: Iterable[Size], operands: Iterable[Operand]) -> float:
+        structures = {operand.structure for operand in operands if operand.structure}
+        return math.prod(float(size.example) for size in sizes) * math.prod(own.density for own in structures)
+
+    nodes = [node for node in graph.all_nodes() if isinstance(node, Compute)]
+    operands = [*(operand for _, operand in graph.inputs), *(n.result for n in nodes if n.result.structure is None)]
+    terms = sum(count((index.extent for index in node.indices), node.operands) for node in nodes)
+    work = sum(count(own.shape, [own]) for own in operands) + terms / heuristics.TERMS_FOR_AN_ELEMENT
+    is_short = len(nodes) <= heuristics.SHORT_PROGRAM
+    return work < (heuristics.SMALL_WORK if is_short else heuristics.SMALL_WORK_OF_A_LONG_PROGRAM)
 
 
 class CpuBackend:
@@ -110,7 +126,7 @@ class CpuBackend:
 
     def load(self, program: Program) -> Executable:
         is_new = not is_loaded(program.key)
-        entry, library = load_program(program.key, lambda: program.module)
+        entry, library = load_program(program.key, lambda: program.module, _is_small(program.graph))
         COUNTERS["compiles" if library.compiled else "cache_hits"] += is_new
         return Executable(program.graph, program.boundary, entry, lambda body: self.load(Program(body, self)))
 

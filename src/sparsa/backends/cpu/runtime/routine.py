@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.backends.cpu.runtime.calling_convention import INTEGER, Caller, build_program
 from sparsa.backends.cpu.runtime.support import load_program
 from sparsa.compiler.loop.builder import Builder
@@ -40,7 +41,8 @@ class Routine:
         entry = self._entries.get(kinds)
         if entry is None:
             key = f"{self._body.__module__}.{self._body.__qualname__}{kinds}"
-            entry, _ = load_program(key, lambda: self.module(kinds))
+            elements = sum(a.size for a in arguments if isinstance(a, np.ndarray))
+            entry, _ = load_program(key, lambda: self.module(kinds), elements < heuristics.SMALL_WORK)
             self._entries[kinds] = entry
         result = entry(*[a if a is None or isinstance(a, np.ndarray) else int(a) for a in arguments])
         if result is None:
@@ -59,7 +61,7 @@ class Routine:
                 parameters.append(Array(array.data, array.shape[0]))
             else:
                 parameters.append(None if kind is None else caller.scalar(position, INDEX))
-        caller.detach_for(sum((array.length for array in parameters if isinstance(array, Array)), ZERO))
+        caller.begin(sum((array.length for array in parameters if isinstance(array, Array)), ZERO))
         result = builder.local(INDEX, 1, "result")
         with builder.kernel("routine"):
             returned = self._body(builder, *parameters)

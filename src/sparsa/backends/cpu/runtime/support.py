@@ -100,7 +100,7 @@ def ensure_support() -> Library:
         return _load()
 
 
-def load_program(key: str, build: Callable[[], Module]) -> tuple[Callable[..., Any], Library]:
+def load_program(key: str, build: Callable[[], Module], is_small: bool = False) -> tuple[Callable[..., Any], Library]:
     """A program as a Python function, which gives None if the program declines its arguments."""
-    entry, library = ensure_support().address(python_entry.ENTRY), load_library(key, build)
+    entry, library = ensure_support().address(python_entry.ENTRY), load_library(key, build, is_small)
     return interpreter.as_builtin(entry, library.address(PROGRAM)), library
