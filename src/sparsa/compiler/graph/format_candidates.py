@@ -228,13 +228,15 @@ class _Rules:
         if len(self.wide) == 1:
             density = profile.count / max(rows * columns, 1)
             yield from filter(None, [panel_format((rows, columns), density, self.access.dtype)])
-        yield from self._row_panels(profile, "i", narrow)
+        if self.wide and profile.reuse > heuristics.LEAST_PANEL_REUSE:
+            yield from _row_panels("i", narrow)
         if self._may_cluster(profile, rows, columns):
             # The order of the rows brings the reuse. Only a chain repays that of the columns, which fills cache lines.
             for column in ("j", "clustered(j)")[: 1 + self.is_chained]:
                 yield f"(i, j) -> (clustered(i): dense, {column}: compressed({narrow}))"
-            if profile.clustered.reuse > profile.reuse:
-                yield from self._row_panels(profile.clustered, "clustered(i)", narrow)
+            shared = [own.share_in_blocks(4, 1, 2) for own in (profile, profile.clustered)]
+            if self.wide and shared[1] > max(shared[0], heuristics.LEAST_PANEL_REUSE):
+                yield from _row_panels("clustered(i)", narrow)
         if self.wide and len(self.shape) == 2:
             yield from self._dense_parts(profile, columns)
 
@@ -243,10 +245,6 @@ class _Rules:
         gathered = columns * self.width * self.dtype.itemsize
         is_large = min(rows, columns) >= heuristics.FEWEST_CLUSTERED and gathered > self.target.nearest_cache_bytes
         return len(self.shape) == 2 and is_large and profile.count > max(rows, columns)
-
-    def _row_panels(self, profile: Profile, row: str, narrow: str) -> Iterator[str]:
-        for height in (2, 3, 4) if self.wide and profile.reuse > heuristics.LEAST_PANEL_REUSE else ():
-            yield f"(i, j) -> ({row} // {height}: dense, j: grouped({narrow}), {row} % {height}: compressed(index=8))"
 
     def _dense_parts(self, profile: Profile, columns: int) -> Iterator[str]:
         """Blocks for the dense parts, and rows for the rest. Ones get only full blocks, which need no values either."""
@@ -284,6 +282,11 @@ def panel_format(shape: Sequence[int], density: float, dtype: np.dtype[Any]) -> 
     height = max(-(-rows // (16 * blocks)) * 16, heuristics.FEWEST_PANEL_ROWS)  # whole vectors, to be transposed
     within = f"j % {panel}: compressed({_narrow(panel)})"
     return f"(i, j) -> (i // {height}: dense, j // {panel}: dense, i % {height}: dense, {within})"
+
+
+def _row_panels(row: str, narrow: str) -> Iterator[str]:
+    for height in 2, 3, 4:
+        yield f"(i, j) -> ({row} // {height}: dense, j: grouped({narrow}), {row} % {height}: compressed(index=8))"
 
 
 def _narrow(extent: int) -> str:

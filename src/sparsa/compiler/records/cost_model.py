@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from sparsa import heuristics
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.formats.coordinates import Base
 from sparsa.compiler.notation.expressions import Access, Apply, Cast, Structure, evaluated
@@ -20,6 +21,7 @@ from sparsa.storage.profile import Profile
 CYCLE = 3e-10  # seconds
 _LINE_CYCLES = 0.5, 1.9, 4.0  # to load a line from the nearest cache, from the core's own, and from beyond
 _UNALIGNED = 1.5
+_UNPREFETCHED = 2.0  # for rows that are gathered from beyond the core's own cache
 _ROW_CYCLES, _SORTED_ROW_CYCLES = 9.0, 4.0  # to start and leave a loop whose length is not known
 _LATENCY = 4.0
 _LAUNCH_CYCLES = 3000.0
@@ -176,6 +178,9 @@ class _Model:
             row = access.dtype.itemsize * math.prod(
                 self._extent(m.span) for m in between if m.span and not self.iterated[m]
             )
+            is_prefetched = any(own.access == access for loop in self.stage.loops for own in loop.prefetches)
+            if vector and not is_prefetched and size > heuristics.CACHES_TO_PREFETCH * self.target.cache_bytes:
+                line *= _UNPREFETCHED
             near = min(size, row * profile.columns_nearby)
             for room, cycles in (self.target.cache_bytes * 0.75, _LINE_CYCLES[1]), (nearest, _LINE_CYCLES[0]):
                 line -= max(0, line - cycles) * max(profile.reuse * room / max(near, room), room / max(size, room))
