@@ -13,6 +13,7 @@ import numpy as np
 
 from sparsa import heuristics
 from sparsa.backends.cpu.runtime import disk_cache
+from sparsa.backends.cpu.runtime.linker import fully_optimizing
 from sparsa.backends.cpu.runtime.routine import Array, Routine
 from sparsa.backends.llvm.machine import host_target
 from sparsa.backends.llvm.target import Target
@@ -48,6 +49,8 @@ def _gather_slowdown() -> float:
     """The time with gathers over that with scalar loads. The least of several tries is the one least disturbed."""
     arrays = (np.arange(_ENTRIES, dtype=np.int32) * 389) % _ENTRIES, np.ones(_ENTRIES), np.zeros(_ENTRIES)
     seconds: tuple[list[float], list[float]] = [], []
+    with fully_optimizing():
+        _sum_rows(0, *arrays)
     for gathers in (0, 1) * _TRIES:
         start = time.perf_counter()
         _sum_rows(gathers, *arrays)
