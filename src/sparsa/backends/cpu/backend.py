@@ -62,7 +62,9 @@ class CpuBackend:
 
     builds_patterns = True
 
-    def __init__(self, target: Target | None = None) -> None:
+    def __init__(self, target: Target | None = None, is_counted: bool = True) -> None:
+        """Only what a call waits for `is_counted` among the compiles."""
+        self.is_counted = is_counted
         self.target = target or host_target()
         self.processor = processor_name(self.target)
 
@@ -125,7 +127,7 @@ class CpuBackend:
         return (to_llvm if level == "llvm" else to_assembly)(module, self.target)
 
     def load(self, program: Program) -> Executable:
-        is_new = not is_loaded(program.key)
+        is_new = self.is_counted and not is_loaded(program.key)
         entry, library = load_program(program.key, lambda: program.module, _is_small(program.graph))
         COUNTERS["compiles" if library.compiled else "cache_hits"] += is_new
         return Executable(program.graph, program.boundary, entry, lambda body: self.load(Program(body, self)))
