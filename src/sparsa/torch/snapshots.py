@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from sparsa.torch.dict_versions import DictVersions, versioned
 from sparsa.torch.fusing.fx_values import UnsupportedError
 
 Code = dict[CodeType, dict[str, Any]]  # the functions that ran, each with its globals
@@ -96,6 +97,10 @@ def _cell_contents(cell: Any) -> Any:
         return cell.cell_contents
 
 
+def _has_values(table: Mapping[str, Any], names: list[str], values: list[Any]) -> bool:
+    return [*map(table.get, names)] == values
+
+
 class Snapshot:
     """The modes, attributes, children and hooks of the modules whose code is in a graph. It `called` the others.
 
@@ -108,13 +113,12 @@ class Snapshot:
         self, root: nn.Module, called: Collection[nn.Module], code: Code, inspected: Collection[int] = ()
     ) -> None:
         self.tensors: list[torch.Tensor] = []
-        self._tables: list[Any] = []
-        self._saved: list[Any] = []
+        self._tables: list[tuple[Any, Any]] = []  # each with a copy
         self._whole: set[int] = set()  # the ids of the tables
         self._readers: list[Callable[[], Any]] = []
         self._read: list[Any] = []
         # The names that are read in each namespace, by the id of its owner, and their values.
-        self._named: dict[int, tuple[Callable[[str], Any], list[str], list[Any]]] = {}
+        self._named: dict[int, tuple[Mapping[str, Any], list[str], list[Any]]] = {}
         self._code, self._seen, self._waiting = code, dict[int, Any](), list[Any](root.modules())
         self._names = {
             name for own in code for name in (own.co_name, *own.co_names, *own.co_consts) if type(name) is str
@@ -144,10 +148,8 @@ class Snapshot:
 
     def is_current(self) -> bool:
         try:
-            for get, names, values in self._named.values():
-                if [*map(get, names)] != values:
-                    return False
-            return self._tables == self._saved and [*map(operator.call, self._readers)] == self._read
+            checks = *self._unversioned, *map(self._versioned.__getitem__, self._versions.changed())
+            return all(map(operator.call, checks)) and [*map(operator.call, self._readers)] == self._read
         except (RuntimeError, ValueError):  # an attribute is another tensor or array than it was
             return False
 
@@ -155,11 +157,10 @@ class Snapshot:
         if id(table) in self._whole:
             return
         self._whole.add(id(table))
-        self._tables.append(table)
-        self._saved.append(next(kind(table) for kind in (dict, list, set, deque) if isinstance(table, kind)))
+        self._tables.append((table, next(kind(table) for kind in (dict, list, set, deque) if isinstance(table, kind))))
 
     def _add_name(self, owner: int, table: Mapping[str, Any], name: str) -> None:
-        _, names, values = self._named.setdefault(owner, (table.get, [], []))
+        _, names, values = self._named.setdefault(owner, (table, [], []))
         if name not in names:
             names.append(name)
             values.append(table.get(name))
@@ -175,6 +176,11 @@ class Snapshot:
             if id(value := self._waiting.pop()) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(value)
+        checks = [functools.partial(operator.eq, *pair) for pair in self._tables]
+        checks += (functools.partial(_has_values, *own) for own in self._named.values())
+        self._versioned = [check for check in checks if versioned(check.args[0]) is not None]
+        self._unversioned = [check for check in checks if versioned(check.args[0]) is None]
+        self._versions = DictVersions([own for check in checks if (own := versioned(check.args[0])) is not None])
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, torch.Tensor):
