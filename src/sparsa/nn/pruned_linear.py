@@ -147,29 +147,34 @@ def pack_weights(weight: TensorLike, quantize: str | None = None) -> tuple[Tenso
     return _packed(levels), constant(scales), constant(reductions.sum(levels, axis=1).astype(np.int32))
 
 
-def packed_product(x: Any, weight: Any, scales: Any = None, sums: Any = None) -> Any:
-    """`x @ weight.T` for a traced matrix. Each row of `x` is quantized if the weights are.
+def packed_product(x: Any, weight: Any, scales: Any = None, sums: Any = None, has_columns: bool = False) -> Any:
+    """`x @ weight.T` for a traced matrix with a row for each token, or `weight @ x` if it `has_columns` for them.
 
-    The range of a row includes zero, so that zero is exact. A row that is not finite gives NaN.
+    Each token is quantized if the weights are. Its range includes zero, so that zero is exact. One that is not finite
+    gives NaN.
     """
     x = x if is_inexact(x.dtype) else x.astype(np.float32)
+    given, made, features = ("ci", "ni", 0) if has_columns else ("ic", "in", 1)
     if scales is None:
-        return einsum("ic,nc->in", x, weight, format="dense")
-    x = x.asformat("dense").astype(accumulator_dtype(x.dtype))
-    low = ufuncs.minimum(reductions.min(x, axis=1, stored=True), 0)
-    high = ufuncs.maximum(reductions.max(x, axis=1, stored=True), 0)
+        return einsum(f"{given},nc->{made}", x, weight, format="dense")
+    # The product would unify these too late for the next product with `x` to find the same quantizing.
+    x.sizes[features].unify(x._trace.lift(weight, "weight").sizes[1])
+    x = x if is_dense(x.format) else x.asformat("dense")
+    x = x if x.dtype == accumulator_dtype(x.dtype) else x.astype(accumulator_dtype(x.dtype))
+    low, high = (extreme(x, axis=features, initial=0) for extreme in (reductions.min, reductions.max))
     step = ufuncs.maximum(high / 255 - low / 255, np.finfo(x.dtype).tiny)
     zero = ufuncs.rint(-low / step)
 
-    def levels(values: Any, factor: Any, offset: Any) -> Any:
-        return ufuncs.clip(ufuncs.rint(values * factor) + offset, 0, 255).astype(np.uint8)
+    def down(vector: Any, is_down: bool) -> Any:
+        return vector[:, None] if is_down else vector
 
-    if is_dense(weight.format):
-        totals = einsum("ic,nc->in", levels(x, (1 / step)[:, None], zero[:, None]), weight, format="dense")
-    else:  # vectors run along the batch, and floats are cheaper to transpose than bytes
-        totals = einsum("ci,nc->in", levels(x.T, 1 / step, zero), weight, format="dense")
-    totals = totals - zero.astype(np.int32)[:, None] * sums
-    return totals.astype(x.dtype) * call(_without_gradient, (), [step + (step - step)])[:, None] * scales
+    if not (has_columns or is_dense(weight.format)):  # vectors run along the tokens, and floats transpose best
+        x, given = x.T, "ci"
+    levels = ufuncs.rint(x * down(1 / step, given == "ic")) + down(zero, given == "ic")
+    totals = einsum(f"{given},nc->{made}", ufuncs.clip(levels, 0, 255).astype(np.uint8), weight, format="dense")
+    totals = totals - down(zero.astype(np.int32), not has_columns) * down(sums, has_columns)
+    steps = call(_without_gradient, (), [step + (step - step)])
+    return totals.astype(x.dtype) * down(steps, not has_columns) * down(scales, has_columns)
 
 
 def _mark(weight: Tensor) -> None:

@@ -133,7 +133,10 @@ class Matrix:
             return look_up(x, *constants)
         if not self.quantize:
             return float_product(constants[0], x, has_columns)
-        return packed_product(x.T, *constants).T if has_columns else packed_product(x, *constants)
+        weight, scales, sums = constants
+        if has_columns and is_dense(weight.format):
+            return packed_product(x.T, weight, scales, sums).T
+        return packed_product(x, weight, scales, sums, has_columns)
 
 
 def table_form(table: torch.Tensor, quantize: str | None) -> str | None:
