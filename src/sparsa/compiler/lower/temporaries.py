@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sparsa.backends.cpu.runtime.threads import count_tasks
-from sparsa.compiler.loop.loop_expressions import FALSE, ZERO, Expression, cast, not_equal, product
+from sparsa.compiler.loop.loop_expressions import FALSE, ZERO, Expression, all_of, cast, not_equal, product
 from sparsa.compiler.loop.types import Type, arithmetic_type, type_of
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.frame import Frame
@@ -51,7 +51,7 @@ class Temporaries:
                 copy = copy_by_vectors if self._is_transposed(temporary, loops) else run_copy
                 copy(emitter, loops, start, store, temporary.iterated)
 
-            self._clear_if_overrun(emitter, data, product(extents), point)
+            self._clear_if_overrun(emitter, temporary, Packed(data, layout), point)
 
             loops = self._reading_order(temporary)
             threads_are_idle = any(loop.opens_tasks for loop in self.plan.loops[self.plan.loops.index(at) + 1 :])
@@ -79,9 +79,20 @@ class Temporaries:
                 return type_of(dtype)
         return arithmetic_type(type_of(temporary.expression.dtype))
 
-    def _clear_if_overrun(self, emitter: LoopEmitter, data: Expression, size: Expression, point: Point) -> None:
+    def _clear_if_overrun(self, emitter: LoopEmitter, temporary: Temporary, packed: Packed, point: Point) -> None:
         """A dot product reads whole runs of terms, and a tile may read whole vectors, even where the last is short."""
-        plan, builder, is_short = self.plan, self.frame.builder, FALSE
+        plan, builder, is_short, (data, layout) = self.plan, self.frame.builder, FALSE, packed
+        shape = Shape(self.frame.target.lanes(data.type.element.size))
+
+        def clear(start: Expression, size: Expression) -> None:
+            count(builder, Range((ZERO,), (size,)), shape, Point(), lambda n, _: builder.store(data, start + n, 0))
+
+        def clear_if_partial(row: Point) -> None:
+            values = emitter.counted_range(temporary.loops[-1], row)
+            assert values
+            with builder.when(~all_of(values.fills_window())):
+                clear(row.offset_in(layout[:-1]) * layout[-1][1], layout[-1][1])
+
         for loop in plan.overrunning, plan.loops[-1] if plan.intrinsic else None:
             if loop and loop.axis:
                 _, length = point.slices.get(
@@ -89,8 +100,10 @@ class Temporaries:
                 )
                 is_short |= not_equal(emitter.ranges.shape[loop.axis.coordinate.base.dimension] % (length or 1), 0)
         with builder.when(is_short):
-            shape = Shape(self.frame.target.lanes(data.type.element.size))
-            count(builder, Range((ZERO,), (size,)), shape, Point(), lambda place, _: builder.store(data, place, 0))
+            if not plan.intrinsic and plan.overrunning in temporary.loops[-1:]:  # a panel may be far from full
+                emitter.run(temporary.loops[:-1], point, clear_if_partial)
+            else:
+                clear(ZERO, product(extent for _, extent in layout))
 
     def _reading_order(self, temporary: Temporary) -> Sequence[LoweredLoop]:
         """A plain array is read in its own storage order, as far as the vectorized loop allows."""
