@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from sparsa.array.type_aliases import PyTree
+from sparsa.backends.cpu.runtime.linker import fully_optimizing
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.torch import racing
 from sparsa.torch.capturing.captured_graph import cause_of
@@ -59,7 +60,7 @@ def optimize(
     call = checked_call(model, example_inputs, quantize)
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
         raise SparsaValueError(f"seconds must be a finite number that is not negative, not {seconds!r}")
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), fully_optimizing():
         result = plain_copy(model)
         watch = Watch(result, call)
         names = {module: name or type(result).__name__ for name, module in result.named_modules()}

@@ -16,6 +16,7 @@ from sparsa import heuristics
 from sparsa.array import interop
 from sparsa.array.dynamo import hide_from_dynamo
 from sparsa.backends.cpu.runtime.failures import PaddingError
+from sparsa.backends.cpu.runtime.linker import fully_optimizing
 from sparsa.torch.capturing.captured_graph import IS_CAPTURING, Captured, by_name, parameter_names
 from sparsa.torch.capturing.graph_parts import split
 from sparsa.torch.capturing.model_weights import Matrix, Source, find_matrices
@@ -169,7 +170,7 @@ class CompiledForward:
             return
         quantize = self._wanted.pop(kind)
         # It may have been changed since it was copied, and fail in any way.
-        with contextlib.suppress(Exception), torch.inference_mode(False), torch.no_grad():
+        with contextlib.suppress(Exception), torch.inference_mode(False), torch.no_grad(), fully_optimizing():
             compiled = CompiledCall(Captured(self._module, copied(call)), quantize, self._shared)
             compiled.compile_example()
             for program in compiled.programs:
