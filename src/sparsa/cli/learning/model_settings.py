@@ -37,7 +37,7 @@ PENALTIES = {Kind.LOGISTIC: 0.0, Kind.FACTORIZATION_MACHINE: 5e-5}
 EPOCHS = 10
 TABLE_HOLDOUT = 0.1
 # One pass over a large file has rows to spare, so its steps are larger, and it cannot fit a rare feature's noise twice.
-ONE_PASS_ADAGRAD = {"batch_size": 512, "lr": 0.5, "prior": 0.05}
+ONE_PASS_ADAGRAD = {"batch_size": 1024, "lr": 0.5, "prior": 0.05}
 
 
 @dataclass(frozen=True)
