@@ -92,7 +92,7 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
 def test_every_block_is_run_or_is_only_text_and_every_link_leads_somewhere(page):
     text = page.read_text("utf-8")
     languages = [block[1] for block in BLOCK.finditer(text)]
-    known = {"python", "sh", "text", *["py"] * (page.name == "gpu.md")}  # tests/cuda runs those on a mock driver
+    known = {"python", "sh", "text", *["py"] * page.name.startswith("gpu")}  # the GPU tests run those
     assert set(languages) <= known and text.count("```") == 2 * len(languages)
     for path, anchor in re.findall(
         r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", BLOCK.sub("", text))

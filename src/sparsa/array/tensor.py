@@ -344,7 +344,7 @@ class Tensor(ArrayBase):
         self._pattern = pattern = state["entries"]._pattern if "entries" in state else restored(*state["pattern"])
         if "learned" in state:
             self._values = TorchValues(state["learned"], state["steps"] and ValuePermutation(pattern, *state["steps"]))
-            _checked_values(pattern, self._values.read(pattern))
+            _checked_values(pattern, interop.from_dense_torch(self._values.value_tensor().cpu()))
             return
         stored = _checked_values(pattern, state.get("values"))
         self._values = frozen(pattern, stored)._values if state.get("is_constant") else Values(stored)

@@ -13,7 +13,7 @@ import sparsa as sa
 from sparsa.array import interop
 from sparsa.array.type_aliases import PyTree
 from sparsa.errors import SparsaTypeError, SparsaValueError
-from sparsa.keras.placing import default_device, require_kernels
+from sparsa.keras.placing import require_kernels
 from sparsa.storage.checks import checked_integer
 from sparsa.torch.lookup_autograd import as_bags, is_sparse_batch
 
@@ -52,7 +52,7 @@ def _as_tensor(rows: Any) -> Any:
 
 def as_input(source: Any) -> Any:
     """What a layer is called with directly, as a PyTorch tensor."""
-    require_kernels("a layer of Sparsa's", default_device())
+    require_kernels("a layer of Sparsa's")
     rows = _as_tensor(_by_rows(source, "the input"))
     return interop.to_dense_torch(rows) if isinstance(rows, np.ndarray) else rows
 
@@ -126,7 +126,7 @@ def batches(
     >>> len(data), X.layout, X.shape
     (3, torch.sparse_csr, torch.Size([2, 5]))
     """
-    require_kernels("sparsa.keras.batches", default_device())
+    require_kernels("sparsa.keras.batches")
     if (batch_size := checked_integer(batch_size, "batch_size")) < 1:
         raise SparsaValueError(f"batch_size must be at least 1, not {batch_size}")
     if y is None and sample_weight is not None:

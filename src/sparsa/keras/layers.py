@@ -11,7 +11,7 @@ import torch
 
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.keras.batching import as_input
-from sparsa.keras.placing import default_device, require_kernels
+from sparsa.keras.placing import require_kernels
 from sparsa.storage.checks import checked_integer
 from sparsa.torch.lookup_autograd import bags_of, checked_ids, is_sparse_batch, pool
 from sparsa.torch.tables import uncompiled, wants_rows
@@ -43,7 +43,7 @@ class _TableLayer(keras.layers.Layer):  # type: ignore[misc]
         return super().__call__(inputs, *arguments, **keywords)
 
     def _add_table(self, name: str, rows: int, initializer: Any) -> Any:
-        require_kernels(self.name, default_device())
+        require_kernels(self.name)
         table = self.add_weight(name=name, shape=(rows, self._width), initializer=initializer, autocast=False)
         table.is_sparsa_table = True
         return table
@@ -57,7 +57,7 @@ class _TableLayer(keras.layers.Layer):  # type: ignore[misc]
 
     def _pool(self, variable: Any, ids: Any, offsets: Any, weights: Any, mode: str, training: bool) -> Any:
         table = variable.value
-        require_kernels(self.name, table.device)
+        require_kernels(self.name, table)
         is_sparse = wants_rows(table)
         if training and table.requires_grad and table.numel() > _LARGE_TABLE and not (is_sparse or self._has_warned):
             self._has_warned = True

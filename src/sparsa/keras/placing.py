@@ -1,4 +1,4 @@
-"""The device that Keras is using, and whether Sparsa's kernels run there."""
+"""Whether Sparsa's kernels run on the device that Keras is using. Keras takes any accelerator that PyTorch finds."""
 
 import keras
 import torch
@@ -7,19 +7,11 @@ from sparsa.errors import SparsaTypeError
 from sparsa.torch.tables import table_objection
 
 
-def default_device() -> torch.device:
-    """Where Keras puts new variables, and each batch."""
-    device: torch.device = keras.ops.zeros(()).device
-    return device
-
-
-def require_kernels(user: str, device: torch.device) -> None:
-    """Keras takes Apple's `mps`, or any other accelerator, wherever PyTorch finds one."""
-    if device.type in ("cpu", "meta"):
-        return
-    if objection := table_objection(torch.empty(0, device=device)):
-        cause = objection if device.type == "cuda" else "Sparsa runs on the CPU and on NVIDIA GPUs"
+def require_kernels(user: str, table: torch.Tensor | None = None) -> None:
+    """For a table's device, or else for the one where Keras puts new variables and each batch."""
+    sample = keras.ops.zeros((), "float32") if table is None else table
+    if not (sample.is_cpu or sample.is_meta) and (objection := table_objection(sample)):
         raise SparsaTypeError(
-            f"{user} cannot run on {device}, which Keras is using: {cause}. "
+            f"{user} cannot run on {sample.device}, which Keras is using: {objection}. "
             "To use the CPU, set the environment variable KERAS_TORCH_DEVICE=cpu before Keras is imported"
         )

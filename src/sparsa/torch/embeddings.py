@@ -61,7 +61,7 @@ class Embedding(torch.nn.Embedding):
     def _look_up(self, input: Any) -> torch.Tensor:
         if _is_left_to_pytorch(self) or getattr(input, "is_nested", False):
             return _looked_up_by_pytorch(self, input)
-        return look_up(self.weight, checked_ids(input, device=self.weight.device), self.padding_idx, _is_sparse(self))
+        return look_up(self.weight, checked_ids(input, table=self.weight), self.padding_idx, _is_sparse(self))
 
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
@@ -97,12 +97,10 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def _pool(self, input: Any, offsets: Any, weights: Any) -> torch.Tensor:
         table, has_last = self.weight, self.include_last_offset
         if not _is_left_to_pytorch(self):
-            bags = checked_bags(input, offsets, weights, len(table), self.mode, has_last, table.device)
+            bags = checked_bags(input, offsets, weights, len(table), self.mode, has_last, table)
             return pool(table, *bags, self.padding_idx, self.mode, _is_sparse(self))
         if is_sparse_batch(input):
-            input, offsets, weights = checked_bags(
-                input, offsets, weights, len(table), self.mode, has_last, table.device
-            )
+            input, offsets, weights = checked_bags(input, offsets, weights, len(table), self.mode, has_last, table)
             weights, has_last = weights.to(table.dtype), True
             if self.mode != "sum":
                 return self._pool_scaled(input, offsets, weights)

@@ -70,7 +70,8 @@ class _LookUp(torch.autograd.Function):
     def forward(context: Any, table: torch.Tensor, ids: torch.Tensor, padding: int | None, is_sparse: bool) -> Any:
         context.save_for_backward(ids)
         context.settings = tuple(table.shape), padding, is_sparse
-        return as_torch(sa.take(readable(table), for_kernels(ids.reshape(-1))).reshape(*ids.shape, table.shape[1]))
+        rows = sa.take(readable(table), ids.reshape(-1) if ids.is_cuda else ids.reshape(-1).numpy())
+        return as_torch(rows.reshape(*ids.shape, table.shape[1]))
 
     @staticmethod
     def backward(context: Any, cotangent: torch.Tensor) -> Any:
@@ -190,10 +191,14 @@ def as_bags(batch: Any) -> Any:
     return type(matrix)((np.ones(starts[-1]), matrix.indices.repeat(counts), starts), matrix.shape)
 
 
-def bags_of(batch: Any, rows: int, device: torch.device | None = None) -> tuple[Any, Any, Any]:
+def _beside(tensor: torch.Tensor, table: torch.Tensor | None) -> torch.Tensor:
+    return tensor if table is None else tensor.to(table.device)
+
+
+def bags_of(batch: Any, rows: int, table: torch.Tensor | None = None) -> tuple[Any, Any, Any]:
     """The ids, offsets and weights of a sparse matrix with a column for each row of a table.
 
-    They are put on the table's `device`, unless the matrix is PyTorch's.
+    They are put on the `table`'s device, unless the matrix is PyTorch's.
     """
     if len(batch.shape) != 2 or batch.shape[1] != rows:
         raise SparsaValueError(
@@ -209,13 +214,13 @@ def bags_of(batch: Any, rows: int, device: torch.device | None = None) -> tuple[
     else:
         matrix = as_bags(batch)
         bags = to_dense_torch(matrix.indices), to_dense_torch(matrix.indptr), to_dense_torch(matrix.data)
-    return bags[0].to(device), bags[1].to(device), bags[2].to(device)
+    return _beside(bags[0], table), _beside(bags[1], table), _beside(bags[2], table)
 
 
-def checked_ids(ids: Any, name: str = "the ids", device: torch.device | None = None) -> torch.Tensor:
-    """An array is copied, to `device`, since autograd would not notice a change to it before the backward pass."""
+def checked_ids(ids: Any, name: str = "the ids", table: torch.Tensor | None = None) -> torch.Tensor:
+    """An array is copied, to the `table`'s device, since autograd would not notice a later change to it."""
     if not isinstance(ids, torch.Tensor):
-        ids = to_dense_torch(interop.value_array(ids, name).copy()).to(device)
+        ids = _beside(to_dense_torch(interop.value_array(ids, name).copy()), table)
     if ids.layout != torch.strided or ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise SparsaTypeError(f"{name} must be dense integers, not {ids.dtype} of {ids.layout}")
     checked: torch.Tensor = ids
@@ -229,19 +234,19 @@ def checked_bags(
     rows: int,
     mode: str,
     has_last_offset: bool,
-    device: torch.device | None = None,
+    table: torch.Tensor | None = None,
 ) -> tuple[Any, Any, Any]:
     """The arguments of PyTorch's `EmbeddingBag`, or a sparse batch, as the ids, offsets and weights of `pool`."""
     if is_sparse_batch(input):
         if offsets is not None or weights is not None:
             raise SparsaTypeError("a sparse batch carries its own offsets and weights, so it takes no other argument")
-        return bags_of(input, rows, device)
+        return bags_of(input, rows, table)
     if weights is not None and mode != "sum":
         raise SparsaValueError(f"per_sample_weights needs mode='sum', not {mode!r}")
     if isinstance(input, torch.Tensor) and input.is_nested:
         jagged: Any = input
         return checked_ids(jagged.values()), jagged.offsets(), None if weights is None else weights.values()
-    ids = checked_ids(input, device=device)
+    ids = checked_ids(input, table=table)
     if ids.ndim != (2 if offsets is None else 1):
         raise SparsaValueError(
             f"the ids must be 1-D with offsets, or 2-D without, and have shape {tuple(ids.shape)} "
@@ -249,7 +254,7 @@ def checked_bags(
         )
     if offsets is None:
         return ids, None, weights
-    if (offsets := checked_ids(offsets, "offsets", device)).ndim != 1:
+    if (offsets := checked_ids(offsets, "offsets", table)).ndim != 1:
         raise SparsaValueError(f"offsets must be 1-D, and has shape {tuple(offsets.shape)}")
     if not has_last_offset:
         offsets = torch.cat([offsets.long(), offsets.new_full((1,), len(ids), dtype=torch.int64)])

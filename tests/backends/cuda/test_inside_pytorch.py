@@ -5,9 +5,11 @@ They run on a GPU wherever there is one. The last test runs them on the device o
 
 import copy
 import os
+import re
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +20,8 @@ import sparsa as sa
 torch = pytest.importorskip("torch")
 st = pytest.importorskip("sparsa.torch")
 
+BACKEND = pytest.importorskip("sparsa.torch.dynamo_backend").compile_graph  # its name needs Sparsa installed
+ROOT = Path(__file__).parents[3]
 IS_SIMULATED = bool(os.environ.get("SPARSA_SIMULATED_GPU"))
 A = sample_matrix(12, 9)
 MASK, DENSE = torch.from_numpy(A.pattern.to_numpy() != 0), torch.from_numpy(A.to_numpy())
@@ -85,6 +89,21 @@ def test_attention_has_gradients_compiled_or_one_operator_at_a_time(device):
     for function in compiled, attention:
         check(lambda *given, function=function: function(moved, *given), dense_attention, tensors, device)
     assert any(program.training for programs in compiled._programs.values() for program in programs)
+
+
+@on_gpu
+def test_gradients_cross_a_loop_on_a_pattern_built_from_ids(device):
+    coords = torch.from_numpy(A.coords[:, A.coords[0] < 9])
+
+    def diffused(matrix, X):
+        return sa.scan(lambda X, _: (sa.tanh(matrix @ X), None), X, None, length=2)[0]
+
+    def in_pytorch(values, X):
+        matrix = torch.zeros(9, 9).index_put(tuple(coords), values)
+        return (matrix @ (matrix @ X).tanh()).tanh()
+
+    ours, moved = sa.jit(lambda ids, v, X: diffused(sa.from_coo(ids, v, shape=(9, 9)), X)), coords.to(device)
+    check(lambda *given: ours(moved, *given), in_pytorch, drawn(coords.shape[1], (9, 4)), device)
 
 
 @on_gpu
@@ -208,7 +227,7 @@ def graph_attention(h, left, right, source, target):
 @on_gpu
 def test_the_backend_fuses_a_graph_layer_and_its_gradients(device):
     edges, tensors = torch.from_numpy(A.coords[:, A.coords[0] < 9]), drawn((9, 2, 4), (2, 4), (2, 4))
-    compiled, moved = torch.compile(graph_attention, backend="sparsa"), edges.to(device)
+    compiled, moved = torch.compile(graph_attention, backend=BACKEND), edges.to(device)
     st.reporting.COMPILED.clear()
     check(lambda *given: compiled(*given, *moved), lambda *given: graph_attention(*given, *edges), tensors, device)
     assert [(decision.action, "PyTorch ran" in decision.reason) for decision in st.reporting.COMPILED] == [
@@ -223,7 +242,7 @@ def test_the_backend_leaves_work_across_devices_to_pytorch(device):
         return x[on_cpu] * 2, made, x[ids].cpu() + 1
 
     x, ids = drawn((9, 4))[0], torch.tensor([3, 1, 3])
-    *found, back = torch.compile(function, backend="sparsa")(x.to(device), ids.to(device), ids)
+    *found, back = torch.compile(function, backend=BACKEND)(x.to(device), ids.to(device), ids)
     assert_same([*found, back.to(device)], function(x, ids, ids), device)
     assert back.is_cpu
 
@@ -231,7 +250,7 @@ def test_the_backend_leaves_work_across_devices_to_pytorch(device):
 @on_gpu
 def test_sparsas_own_operators_compile_into_one_graph(device):
     moved = A.to("cuda")
-    compiled = torch.compile(lambda X: (moved @ X.sin()).cos(), backend="sparsa", fullgraph=True)
+    compiled = torch.compile(lambda X: (moved @ X.sin()).cos(), backend=BACKEND, fullgraph=True)
     check(compiled, lambda X: (DENSE @ X.sin()).cos(), drawn((9, 4)), device)
 
 
@@ -318,14 +337,44 @@ def test_keras_trains_on_its_default_device(device):
 
 
 @on_gpu
+def test_keras_is_told_what_to_set_on_another_accelerator(device, monkeypatch):
+    """Such as Apple's `mps`, whose tensors are neither the CPU's nor CUDA's."""
+    sk, keras = pytest.importorskip("sparsa.keras"), pytest.importorskip("keras")
+    monkeypatch.setattr(torch.Tensor, "is_cuda", False, raising=False)
+    with keras.device(str(device)):
+        for use in lambda: sk.EmbeddingBag(9, 4).build((None, 2)), lambda: sk.SparseDense(4)(A), lambda: sk.batches(A):
+            with pytest.raises(sa.SparsaError, match="KERAS_TORCH_DEVICE=cpu"):
+                use()
+
+
+@on_gpu
+def test_pytorch_does_the_lookups_on_a_gpu_that_sparsa_cannot_use(device, monkeypatch):
+    monkeypatch.setattr(st.tables, "gpu_objection", lambda ordinal: "it is too old")
+    table = st.Embedding(10, 4).to(device)
+    (rows := table(IDS.to(device))).sum().backward()
+    assert type(rows.grad_fn).__name__ == "EmbeddingBackward0"
+    with pytest.raises(sa.SparsaError, match=r"too old; give that parameter to an optimizer from torch\.optim"):
+        st.optim.SGD(table.parameters()).step()
+
+
+@on_gpu
+def test_the_manuals_examples_run(device):
+    page, names = (ROOT / "docs" / "gpu-pytorch.md").read_text(), {"BACKEND": BACKEND}
+    page = page.replace('torch.device("cuda")', "torch.device(0)").replace('backend="sparsa"', "backend=BACKEND")
+    for block in (blocks := re.findall(r"```py\n(.*?)```", page, re.DOTALL)):
+        exec(block, names)
+    assert len(blocks) == 3
+
+
+@on_gpu
 def test_ptxas_accepts_all_that_ran_without_spills(device, tmp_path):
     if not IS_SIMULATED:
         pytest.skip("a driver has assembled them")
-    for ptx in (modules := sys.modules["mock_torch"].install().kernels):
+    A.to("cuda") @ torch.ones(9, device=device)  # in case no other test has run
+    for ptx in sys.modules["mock_torch"].install().kernels:
         if ".entry" in ptx:
             program = types.SimpleNamespace(explain=lambda target, ptx=ptx: types.SimpleNamespace(assembly=ptx))
             assembled(program, (), "sm_80", tmp_path)
-    assert modules
 
 
 def test_these_pass_on_a_simulated_gpu():
