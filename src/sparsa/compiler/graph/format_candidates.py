@@ -226,8 +226,9 @@ class _Rules:
                     top, within = f"j // {2 * panel}: dense", f"j % {2 * panel}: grouped({_narrow(2 * panel)})"
                     yield f"(i, j) -> ({top}, i // 3: dense, {within}, i % 3: compressed(index=8))"
         if len(self.wide) == 1:
-            density = profile.count / max(rows * columns, 1)
-            yield from filter(None, [panel_format((rows, columns), density, self.access.dtype)])
+            weights = (rows, columns), profile.count / max(rows * columns, 1), self.access.dtype
+            tall = _tall_panels(*weights, tiles=self.width // (4 * self.lanes))
+            yield from filter(None, [panel_format(*weights), *tall])
         if self.wide and profile.reuse > heuristics.LEAST_PANEL_REUSE:
             yield from _row_panels("i", narrow)
         if self._may_cluster(profile, rows, columns):
@@ -270,18 +271,32 @@ class _Rules:
 
 def panel_format(shape: Sequence[int], density: float, dtype: np.dtype[Any]) -> str | None:
     """Blocks of rows for threads to share, each in panels of columns. None if a panel's rows would be too short."""
+    return _in_panels(shape, density, _panel_width(density, dtype), heuristics.MOST_PANEL_ROWS, max(thread_count(), 2))
+
+
+def _tall_panels(shape: Sequence[int], density: float, dtype: np.dtype[Any], tiles: int) -> Iterator[str | None]:
+    """Each block packs the dense rows again, so these have as few as keep the threads busy on so many `tiles`."""
+    usual, threads = _panel_width(density, dtype), -(-thread_count() // max(tiles, 1))
+    for width in usual // 2, usual, 2 * usual:
+        yield _in_panels(shape, density, width, heuristics.TALLEST_PANEL, threads)
+
+
+def _panel_width(density: float, dtype: np.dtype[Any]) -> int:
+    width = heuristics.WEIGHT_PANEL_BYTES // (1 if dtype.itemsize == 1 else max(dtype.itemsize, 4))
+    while density * width < heuristics.PANEL_ROW_ENTRIES and 2 * width <= heuristics.LONGEST_PANEL:
+        width *= 2
+    return width
+
+
+def _in_panels(shape: Sequence[int], density: float, width: int, most_rows: int, threads: int) -> str | None:
     rows, columns = shape
-    panel = heuristics.WEIGHT_PANEL_BYTES // (1 if dtype.itemsize == 1 else max(dtype.itemsize, 4))
-    while density * panel < heuristics.PANEL_ROW_ENTRIES and 2 * panel <= heuristics.LONGEST_PANEL:
-        panel *= 2
-    panel = min(panel, 1 << max(columns - 1, 1).bit_length())
-    if density * min(panel, columns) < heuristics.PANEL_ROW_ENTRIES / 4:
+    width = min(width, heuristics.LONGEST_PANEL, 1 << max(columns - 1, 1).bit_length())
+    if density * min(width, columns) < heuristics.PANEL_ROW_ENTRIES / 4:
         return None
-    threads = max(thread_count(), 2)
-    blocks = threads * -(-rows // (threads * heuristics.MOST_PANEL_ROWS))
+    blocks = threads * -(-rows // (threads * most_rows))
     height = max(-(-rows // (16 * blocks)) * 16, heuristics.FEWEST_PANEL_ROWS)  # whole vectors, to be transposed
-    within = f"j % {panel}: compressed({_narrow(panel)})"
-    return f"(i, j) -> (i // {height}: dense, j // {panel}: dense, i % {height}: dense, {within})"
+    within = f"j % {width}: compressed({_narrow(width)})"
+    return f"(i, j) -> (i // {height}: dense, j // {width}: dense, i % {height}: dense, {within})"
 
 
 def _row_panels(row: str, narrow: str) -> Iterator[str]:

@@ -21,23 +21,25 @@ from sparsa.compiler.loop.loop_expressions import (
     cast,
     equal,
     known,
+    maximum,
     minimum,
+    rarely,
     select,
     shuffle,
     splat,
 )
 from sparsa.compiler.loop.statements import Store
-from sparsa.compiler.loop.types import BOOL, FLOAT32, INT32, UINT8, Type
+from sparsa.compiler.loop.types import BOOL, FLOAT32, INT32, UINT8, type_of
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.iterate.counted_loops import Shape, count
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
 from sparsa.compiler.lower.iterate.point import Body, Cursor, Point
 from sparsa.compiler.lower.iterate.ranges import Range
-from sparsa.compiler.lower.output.layout_copies import copy_by_vectors, whole_vectors
+from sparsa.compiler.lower.output.layout_copies import copy_by_vectors, transposing, whole_vectors
 from sparsa.compiler.notation.expressions import Access, accesses
 from sparsa.compiler.schedule.nest import WHOLLY
 from sparsa.compiler.schedule.plan import Plan
-from sparsa.compiler.schedule.strides import is_strided
+from sparsa.compiler.schedule.strides import is_strided, steps_by_one
 from sparsa.compiler.schedule.summation import BLOCK
 
 Combine = Callable[[Expression, Expression], Expression]
@@ -97,6 +99,9 @@ class RowSums:
         with builder.when(panels.high <= 0 if panels else TRUE):
             clear()
         self._by_width(point, length, lambda inside: each_row(inside, add))
+        if self._is_turned():
+            self._deliver_turned(outside, values.origin, length, deliver)
+            return
         with builder.when(~is_early):
             copy_by_vectors(
                 self.writer,
@@ -106,16 +111,48 @@ class RowSums:
                 [target],
             )
 
+    def _has_plain_rows(self) -> bool:
+        """Whether the tile is just a whole axis of rows and the lanes, and no sparse level lets the loops skip any."""
+        iterators, (rows, *lanes) = {*self.emitter.cursors.iterators, *self.writer.cursors.iterators}, self.plan.tile
+        is_dense = all(own in self.plan.iterators_of(self.terms) for own in iterators if own.is_sparse)
+        return is_dense and lanes == [self.lane] and rows.origin.variable is rows.axis
+
+    def _is_turned(self) -> bool:
+        """Whether the result lies with the rows side by side, and not the lanes."""
+        space, target, rows = self.plan.stage.space, self.plan.stage.target, self.plan.tile[0]
+        if not (self._has_plain_rows() and rows.axis and self.lane.axis):
+            return False
+        return is_strided(space, target, self.lane.axis) and steps_by_one(space, target, rows.axis)
+
+    def _deliver_turned(self, outside: Point, origin: Expression, length: Expression, deliver: Deliver) -> None:
+        """A band of rows is transposed into a small buffer, from which each lane is written as one long run."""
+        builder, writer, lanes, band = self.builder, self.writer, self.lanes, heuristics.TURNED_BAND_ROWS
+        across, along, rows = self.plan.tile[0].axis, self.lane.axis, writer.counted_range(self.plan.tile[0], outside)
+        assert across and along and rows
+        turned, stop = builder.local(self.identity.type, lanes * band, "turned"), builder.let(rows.high, "stop")
+        with builder.loop(0, length, lanes) as first_lane, builder.loop(rows.low, stop, band) as top:
+            bottom = builder.let(minimum(top + band, stop), "bottom")
+            with builder.loop(top, bottom, lanes) as first, transposing(builder):
+                for number in range(lanes):
+                    start = builder.let(minimum(first + number, stop - 1) * self.tile + first_lane, "start")
+                    with builder.lanes(lanes) as lane:
+                        builder.store(turned, lane * band + first - top + number, self._total(start + lane))
+            with builder.loop(0, minimum(length - first_lane, lanes)) as lane:
+
+                def write(row: Expression, point: Point) -> None:
+                    total = Load(self.identity.type, turned, lane * band + row - top, TRUE, padded=True)
+                    deliver(writer.at(across, row, point), total)
+
+                point = writer.at(along, origin + first_lane + lane, outside)
+                count(builder, Range((top,), (bottom,)), Shape(lanes), point, write)
+
     def _panels(self, point: Point) -> Range | None:
-        """Their range, if the loops are just over panels and rows, and no sparse level lets them skip any."""
-        plan, outer = self.plan, self.plan.loops[self.plan.inner : -2]
-        iterators = {*self.emitter.cursors.iterators, *self.writer.cursors.iterators}
-        if len(outer) != 2 or plan.tile != (outer[1], self.lane) or sum(own.is_sparse for own in iterators) > 1:
+        """Their range, if each of them visits every row."""
+        panels, *rest = self.plan.loops[self.plan.inner : -2] or (self.terms,)
+        if not (self._has_plain_rows() and rest == [self.plan.tile[0]] and panels.origin.variable is panels.axis):
             return None
-        if any(loop.origin.variable is not loop.axis for loop in outer):
-            return None
-        panels = self.emitter.counted_range(outer[0], point)
-        return panels if panels and known(panels.low) == 0 else None
+        values = self.emitter.counted_range(panels, point)
+        return values if values and known(values.low) == 0 else None
 
     def _by_width(self, point: Point, length: Expression, body: Body) -> None:
         """A partial tile gets code for one element, for one vector, for two and so on, and is packed that narrowly."""
@@ -267,17 +304,21 @@ class _GatheredDots:
         with builder.when(start < stop):
             last = builder.let(start + (stop - start - 1 & -depth), "last")
             with builder.loop(start, last, depth) as first:
-                entries = [self._entry(first + number) for number in range(depth)]
-                pointer, place = self._value_place(entries[0])
-                self._step(entries, Operation(INT32, "reinterpret", (_vector(pointer, place, depth),)))
-            # The last one to four entries take no branch, which would be mispredicted. Repeats count as zero.
-            entries = [self._entry(builder.let(minimum(last + number, stop - 1))) for number in range(depth)]
-            word: Expression = Constant(INT32, 0)
-            for number, entry in enumerate(entries):
-                pointer, place = self._value_place(entry)
-                byte = builder.let(cast(cast(pointer[place], UINT8), INT32))
-                word |= select(last + number < stop, byte, 0) << 8 * number
-            self._step(entries, word)
+                self._step(*self._whole_group(first))
+            # The last one to four entries take no branch, which would be mispredicted. They end a group that starts
+            # among earlier ones, whose values count as zero.
+            group = [builder.variable(0, "coordinate") for _ in range(depth)], builder.variable(Constant(INT32, 0))
+
+            def read(coordinates: Sequence[Expression], word: Expression) -> None:
+                for variable, value in zip((*group[0], group[1]), (*coordinates, word)):
+                    builder.assign(variable, value)
+
+            builder.branch(
+                rarely(stop < depth),
+                lambda: read(*self._first_group(stop)),
+                lambda: read(*self._whole_group(builder.let(stop - depth))),
+            )
+            self._step(group[0], group[1] & Constant(INT32, -1) << cast(8 * (last + depth - stop), INT32))
         runs = {
             offset: self._in_order([_vector(self.sums, as_index(p), self.total.lanes) for p in self._places(offset)])
             for offset in range(0, self.width, self.run)
@@ -289,19 +330,33 @@ class _GatheredDots:
 
         return give
 
-    def _entry(self, position: Expression) -> Point:
-        coordinate = self.builder.let(self.emitter.cursors.coordinate(self.iterator, position, self.point))
-        return self.emitter.at(self.axis, coordinate, self.point.with_cursors({self.iterator: Cursor(position)}))
+    def _whole_group(self, first: Expression) -> tuple[list[Expression], Expression]:
+        """The coordinates of four entries, and their values as one word."""
+        word = Operation(INT32, "reinterpret", (_vector(*self._value_place(first), self.depth),))
+        return [self._coordinate(first + number) for number in range(self.depth)], word
 
-    def _value_place(self, entry: Point) -> tuple[Expression, Expression]:
+    def _first_group(self, stop: Expression) -> tuple[list[Expression], Expression]:
+        """One that would start before the first entry of all, which it repeats."""
+        positions = [self.builder.let(maximum(stop - self.depth + number, 0)) for number in range(self.depth)]
+        word: Expression = Constant(INT32, 0)
+        for number, (pointer, place) in enumerate(map(self._value_place, positions)):
+            word |= cast(cast(pointer[place], UINT8), INT32) << 8 * number
+        return [*map(self._coordinate, positions)], word
+
+    def _coordinate(self, position: Expression) -> Expression:
+        return self.builder.let(self.emitter.cursors.coordinate(self.iterator, position, self.point))
+
+    def _value_place(self, position: Expression) -> tuple[Expression, Expression]:
+        entry = self.point.with_cursors({self.iterator: Cursor(position)})
         return Evaluator(self.emitter.frame, self.emitter.cursors, entry).place(self.shared)
 
     def _places(self, offset: int) -> range:
         return range(offset, offset + self.run, self.total.lanes)
 
-    def _step(self, entries: Sequence[Point], word: Expression) -> None:
+    def _step(self, coordinates: Sequence[Expression], word: Expression) -> None:
         builder, packed = self.builder, self.packed
-        bytes_type: Type = self._value_place(entries[0])[0].type.element.vector(self.run)
+        entries = [self.emitter.at(self.axis, builder.let(coordinate), self.point) for coordinate in coordinates]
+        bytes_type = type_of(self.shared.dtype).vector(self.run)
         values = builder.let(Operation(bytes_type, "reinterpret", (splat(builder.let(word), self.total.lanes),)))
         for offset in range(0, self.width, self.run):
             a, b, c, d = (

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
+from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import Constant, Expression
 from sparsa.compiler.loop.register_transpose import transpose_runs
 from sparsa.compiler.loop.vectorize import vectorize_block
@@ -15,6 +16,11 @@ from sparsa.compiler.notation.expressions import Access
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
 from sparsa.compiler.schedule.nest import WHOLLY
 from sparsa.compiler.schedule.strides import is_strided, steps_by_one
+
+
+def transposing(builder: Builder) -> AbstractContextManager[None]:
+    """Runs of strided accesses in this block become transposes in registers."""
+    return builder.capture(lambda block: builder.emit(*transpose_runs(vectorize_block(block))))
 
 
 def run_copy(
@@ -34,7 +40,7 @@ def run_copy(
             )
 
     def emit(inside: Point) -> None:
-        with builder.capture(lambda block: builder.emit(*transpose_runs(vectorize_block(block)))):
+        with transposing(builder):
             emitter.run(loops[-2:] if inside.ragged else unrolled[-2:], inside, body)
 
     if unrolled[-2].unroll == 1:
