@@ -11,6 +11,7 @@ import numpy as np
 
 from sparsa import heuristics
 from sparsa.backends.cpu.executable import Executable, Result
+from sparsa.backends.cpu.recurring import Recurring, watching
 from sparsa.backends.cpu.runtime.counters import COUNTERS
 from sparsa.backends.cpu.runtime.failures import PaddingError
 from sparsa.compiler.graph.nodes import Compute
@@ -196,7 +197,7 @@ class Tiled:
         return self._plain.run(flat, patterns)
 
 
-AnyExecutable = Executable | Adaptive | Tiled
+AnyExecutable = Executable | Adaptive | Tiled | Recurring
 
 
 def executable_for(planner: Planner, patterns: Sequence[Pattern]) -> AnyExecutable:
@@ -207,5 +208,6 @@ def executable_for(planner: Planner, patterns: Sequence[Pattern]) -> AnyExecutab
     if planner.has_choices or has_early_work:
         return Adaptive(planner)
     variant = tiled_variant(planner.graph, patterns)
+    watch = watching(planner.graph, patterns)  # before linking changes the graph
     plain: Executable = link(planner.graph, planner.backend)
-    return Tiled(plain, link(variant[0], planner.backend), variant[1]) if variant else plain
+    return Tiled(plain, link(variant[0], planner.backend), variant[1]) if variant else watch(plain)

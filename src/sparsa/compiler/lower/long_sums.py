@@ -60,14 +60,15 @@ class Totals:
 class SecondLevel:
     """Compensated sums, into which some totals are flushed. `room` is how many more additions those can take.
 
-    For a large tile the arithmetic is a loop over memory, so that it costs little code and no registers.
+    The `first` flush comes after so many additions, and the others after each `block`. For a large tile the
+    arithmetic is a loop over memory, so that it costs little code and no registers.
     """
 
-    def __init__(self, totals: Totals, memory: Expression, block: Value) -> None:
+    def __init__(self, totals: Totals, memory: Expression, block: Value, first: Value) -> None:
         self.totals, self.builder, self.block = totals, totals.frame.builder, as_index(block)
         self.pitch = self.padded(totals.size, totals.lanes)
         self.memory = memory
-        self.room, self.is_used = self.builder.variable(block, "room"), self.builder.variable(FALSE, "is_flushed")
+        self.room, self.is_used = self.builder.variable(first, "room"), self.builder.variable(FALSE, "is_flushed")
 
     @staticmethod
     def padded(size: Expression, lanes: int) -> Expression:
@@ -130,11 +131,12 @@ class Blocks:
     shared: SecondLevel | None = None
 
     @contextmanager
-    def second_level(self, terms: Expression | None) -> Iterator[SecondLevel]:
+    def second_level(self, terms: Expression | None, is_row: bool = False) -> Iterator[SecondLevel]:
+        """A sparse row is flushed where `RowCounts` would flush it, so that a transpose changes no bit."""
         totals, (short, block) = self.totals, self.lengths
         length = block if terms is None or short == block else select(terms > short, block, short)
         with SecondLevel.memory_for(totals.frame, totals.data.type.element, totals.size, totals.lanes) as memory:
-            level = SecondLevel(totals, memory, length)
+            level = SecondLevel(totals, memory, length, short if is_row else length)
             yield level
             level.finish()
 
@@ -148,7 +150,7 @@ class Blocks:
             return
 
         def run_long() -> None:
-            with self.second_level(None if is_sparse_loop else self.terms) as level:
+            with self.second_level(None if is_sparse_loop else self.terms, is_sparse_loop) as level:
                 self._in_blocks(level, values, shape, spread, run)
 
         def run_short() -> None:
@@ -198,23 +200,24 @@ class RowCounts:
 
     def __init__(self, frame: Frame, lengths: Lengths, rows: Rows, arrays: Sequence[Expression]) -> None:
         self.frame, self.builder, self.lengths, self.rows = frame, frame.builder, lengths, rows
-        self.data, self.flushed, self.counts, self.is_used = arrays
+        self.data, self.flushed, self.errors, self.counts, self.is_used = arrays
 
     def note(self, indices: Sequence[Expression]) -> None:
-        """A count is scaled to wrap when a flush is due, which costs one instruction. It is odd once there was one."""
+        """Comes before each addition. A count's top bit is set when a flush is due, and its lowest after one."""
         builder, (short, block), data = self.builder, self.lengths, self.data
-        step, row = 2**self.counts.type.element.bits // short, builder.let(self.rows.number(indices, self.rows.order))
-        number = builder.let(self.counts[row] + step, "count")
-        builder.store(self.counts, row, number)
-        with builder.when(rarely(number < step)):
-            builder.store(self.counts, row, (short - block) * step + 1)
+        due, row = 1 << self.counts.type.element.bits - 1, builder.let(self.rows.number(indices, self.rows.order))
+        step, number = due // short, builder.let(self.counts[row], "count")
+        builder.store(self.counts, row, number + step)
+        with builder.when(rarely(number >= due)):
+            builder.store(self.counts, row, (short - block + 1) * step + 1)
             builder.store(self.is_used, 0, 1)
             with self._each_place(indices) as place:
-                large = builder.variable(Constant(data.type.element, 0), "large")
-                with builder.when(not_equal(number, 0)):
-                    builder.assign(large, self.flushed[place])
-                for array, value in zip((self.flushed, data), two_sum(builder, large, data[place])):
+                large, error = (
+                    Load(data.type.element, own, place, number > due) for own in (self.flushed, self.errors)
+                )
+                for array, value in zip((self.flushed, self.errors), two_sum(builder, large, error + data[place])):
                     builder.store(array, place, value)
+                builder.store(data, place, 0)
 
     @contextmanager
     def _each_place(self, indices: Sequence[Expression]) -> Iterator[Expression]:
@@ -244,19 +247,21 @@ def row_counts(
     frame: Frame, lengths: Lengths, rows: Rows, arrays: Expression, data_of: Callable[[Expression], Expression]
 ) -> Iterator[Callable[[Expression], RowCounts]]:
     """For so many `arrays` of one shape. Only the rows that are flushed touch memory besides their counts."""
-    builder, count, counter = frame.builder, product(rows.extents), UINT8 if lengths.short < 256 else UINT16
+    builder, count, counter = frame.builder, product(rows.extents), UINT8 if lengths.short < 128 else UINT16
     lanes, line = frame.target.lanes(counter.size), frame.target.line_bytes
     pitch, is_used = builder.let((count + line) & -line, "pitch"), builder.local(INDEX, 1, "is_flushed")
     with (
         frame.status.temporary(counter, [arrays, pitch], "counts") as counts,
         frame.status.temporary(data_of(ZERO).type.element, [arrays, count, rows.width], "flushed") as flushed,
+        frame.status.temporary(data_of(ZERO).type.element, [arrays, count, rows.width], "errors") as errors,
     ):
         builder.store(is_used, 0, 0)
         with builder.loop(0, arrays * pitch, lanes) as first, builder.lanes(lanes) as lane:
             builder.store(counts, first + lane, 0)
 
         def of(number: Expression) -> RowCounts:
-            own = data_of(number), offset(flushed, number * count * rows.width), offset(counts, number * pitch)
+            start = number * count * rows.width
+            own = data_of(number), offset(flushed, start), offset(errors, start), offset(counts, number * pitch)
             return RowCounts(frame, lengths, rows, [*map(builder.let, own), is_used])
 
         yield of

@@ -180,8 +180,8 @@ class Accumulator:
                 counts = counts_of(ZERO)
 
                 def add_row(inside: Point) -> None:
-                    run(len(loops) - len(along), inside)
                     counts.note([inside.copy % self.copies * rows + inside.offset_in(self.layout[:split])])
+                    run(len(loops) - len(along), inside)
 
                 emitter.run(loops[: len(loops) - len(along)], point, add_row)
         elif lengths and (cut := inner_cut(plan, lengths, self._totals_of)):

@@ -221,8 +221,8 @@ class Writer:
                 target.operand.order[: -rows.dimensions],
             )
             row = [self.builder.let(evaluator.subscript(target.subscripts[dimension])) for dimension in gathering]
-            self.emitter.run(loops[rows.start :], inside, compute)
             counts.note(row)
+            self.emitter.run(loops[rows.start :], inside, compute)
 
         self.emitter.run(loops[start : rows.start], point, add_row)
 
