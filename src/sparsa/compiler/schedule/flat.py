@@ -1,11 +1,26 @@
-"""Stages that need no coordinates. They run as one loop over the stored values, however short their rows are."""
+"""Stages that need no coordinates but those stored beside each value.
+
+They run as one loop over the stored values, however short their rows are.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from sparsa.compiler.formats.format import Composite
+from sparsa.compiler.formats.levels import Compressed, Singleton
 from sparsa.compiler.notation.expressions import Access, Index, Previous, accesses, evaluated, substitute
 from sparsa.compiler.notation.presence import requires
 from sparsa.compiler.schedule.nest import Stage
+from sparsa.compiler.schedule.space import LevelIterator
+
+
+def listing_levels(chain: Sequence[LevelIterator]) -> Sequence[LevelIterator]:
+    """The last levels of a pattern, as far as they store one coordinate for each value."""
+    count = 1
+    while count < len(chain) and type(chain[-count].level) is Singleton:
+        count += 1
+    return [iterator for iterator in chain[-count:] if type(iterator.level) in (Compressed, Singleton)]
 
 
 def flat_access(stage: Stage) -> Access | None:
@@ -18,6 +33,9 @@ def flat_access(stage: Stage) -> Access | None:
     if any(isinstance(part, Index | Previous) for part in rest):
         return None
     order = [space.indices[axis.coordinate.base.dimension] for axis in space.axes]
+    if (own := stage.own_iterators) and not stage.reduction:
+        listed = {space.axis_at.get(iterator.coordinate) for iterator in listing_levels(own)}
+        touched = [a for a in touched if a.operand.structure or a.is_scatter or not space.axes_of(a) <= listed]
     first, chain = touched[0], space.chain(touched[0])
     if not chain:
         is_flat = not space.iterators(stage.iterated) and all(

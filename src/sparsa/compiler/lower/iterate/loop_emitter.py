@@ -22,6 +22,7 @@ from sparsa.compiler.lower.iterate.repeat_runs import each_run
 from sparsa.compiler.lower.prefetch import prefetch
 from sparsa.compiler.notation.expressions import Access, accesses
 from sparsa.compiler.notation.presence import Presence
+from sparsa.compiler.schedule.flat import listing_levels
 from sparsa.compiler.schedule.legality import carried_axes, gathered, is_driven_by, level_iterators, paired_level
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
 from sparsa.compiler.schedule.nest import WHOLLY, Stage
@@ -237,10 +238,14 @@ class LoopEmitter:
     def _at_value(self, place: Expression, point: Point) -> Point:
         """The point of a flat loop.
 
-        Its place goes in the last index, with the others zero, which addresses packed arrays.
+        Its place goes in the last index, with the others zero, which addresses packed arrays. Beside a pattern, arrays
+        are addressed by the coordinates that it lists.
         """
         *outer, last = (axis.coordinate.base.dimension for axis in self.stage.space.axes)
-        point = replace(point, indices={**dict.fromkeys(outer, ZERO), last: place})
+        indices = {**dict.fromkeys(outer, ZERO), last: place}
+        for iterator in listing_levels(self.stage.own_iterators):
+            indices[iterator.coordinate.base.dimension] = as_index(self.cursors.view(iterator).coordinates[place])
+        point = replace(point, indices=indices)
         return point.with_cursors(dict.fromkeys(self.cursors.iterators, Cursor(place)))
 
     def _iterate_coordinates(self, loop: LoweredLoop, axis: Axis, values: Range, point: Point, body: Body) -> None:
