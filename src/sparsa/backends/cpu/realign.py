@@ -16,12 +16,14 @@ from sparsa.compiler.loop.loop_expressions import NULL, ZERO, Expression, cast, 
 from sparsa.compiler.loop.types import INDEX
 from sparsa.compiler.lower.frame import Frame
 from sparsa.compiler.lower.partitioning import for_each_element
+from sparsa.compiler.lower.rotated_rows import is_aligned
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.schedule.sequence import Realignment
 
 
 @contextmanager
 def realigned(frame: Frame, planned: Sequence[Realignment]) -> Iterator[None]:
+    planned = [own for own in planned if not is_aligned(frame, own.operand)]
     originals = {operand: frame.buffers[operand] for operand, _ in planned}
     copies = [_copy(frame, operand, sum((frame.level(*level).size for level in own), ZERO)) for operand, own in planned]
     yield
@@ -44,7 +46,7 @@ def _copy(frame: Frame, operand: Operand, gathers: Expression) -> Expression:
         gathers * line
         > select(is_large, heuristics.GATHERS_TO_REALIGN_A_LINE, heuristics.GATHERS_TO_REALIGN_A_CACHED_LINE) * size
     )
-    if frame.target.vector_bytes >= line:  # every vector is split, so a gather saves a load for each of its lines
+    if frame.target.splits_slowly:  # then a gather saves a load for each of its lines
         pays |= gathers * row > heuristics.GATHERS_TO_REALIGN_A_ROW * size
     with builder.when(straddles & pays & (size <= heuristics.MOST_REALIGNED_BYTES)):
         room = frame.status.allocate(element, [count], "aligned")
