@@ -24,6 +24,7 @@ from sparsa.compiler.lower.iterate.point import Body, Deliver, Point
 from sparsa.compiler.lower.iterate.ranges import Range
 from sparsa.compiler.lower.long_sums import Blocks, Rows, Totals, row_counts
 from sparsa.compiler.lower.output.layout_copies import run_copy
+from sparsa.compiler.lower.rotated_rows import Given, add_rotated
 from sparsa.compiler.lower.row_sums import RowSums
 from sparsa.compiler.lower.temporaries import Temporaries
 from sparsa.compiler.notation.expressions import Reduce, accesses, substitute
@@ -111,8 +112,8 @@ class Accumulator:
             def place_of(inside: Point) -> Expression:
                 return inside.offset_in(self.layout) * self.row
 
-            def add(inside: Point) -> None:
-                term = Evaluator(frame, self.emitter.cursors, inside).value(self.reduction.body)
+            def add(inside: Point, given: Given | None = None) -> None:
+                term = Evaluator(frame, self.emitter.cursors, inside, given).value(self.reduction.body)
                 way = ZERO if self.row == 1 else as_index(self.row - 1) if inside.way is None else inside.way
                 place = inside.copy % self.copies * size + place_of(inside) + way
                 total = Load(self.type, totals, place, TRUE, padded=True)
@@ -134,7 +135,8 @@ class Accumulator:
             if dots:
                 self.emitter.run(self.loops[:-2], start, lambda inside: dots.add(inside, totals, excesses, place_of))
             else:
-                self._add_terms(totals, start, add)
+                plain = functools.partial(self._add_terms, totals, start, add)
+                add_rotated(self.emitter, plan, start, totals, self.copies, add, plain)
             if rows := self._rows_to_fold_together():
                 folded, (loop,) = self._fold_together(totals, rows), plan.tile
                 self.writer.run(

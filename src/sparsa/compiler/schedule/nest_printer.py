@@ -87,6 +87,8 @@ def format_plan(plan: Plan) -> str:
             if plan.scatters or plan.rounds
             else f"{target} = {show(finished, casts=False)}"
         )
+    if rotated := plan.memory.rotated:
+        lines.append(f"# {rotated.operand.name} is read by whole cache lines, if it is not aligned")
     if streaming := plan.memory.streaming:
         lines.append(f"# {stage.target.operand.name} is {streaming}")
     return "\n".join(lines)
