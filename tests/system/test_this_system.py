@@ -1,5 +1,6 @@
 """Threads, clocks, stacks, memory, locks and files, on whichever system runs the tests."""
 
+import cmath
 import ctypes
 import os
 import platform
@@ -71,6 +72,15 @@ def test_a_frame_may_span_many_pages():
     (thread := threading.Thread(target=program, args=(3, places))).start()
     thread.join()
     assert places[0] == 9
+
+
+def test_complex_functions_on_their_branch_cuts():
+    pairs = [(along, zero) for along in (2.0, -5.0, 0.5, 1e200, -1e200) for zero in (0.0, -0.0)]
+    z = np.array([complex(*parts) for pair in pairs for parts in (pair, pair[::-1])])
+    names = "sqrt", "asin", "acos", "atan", "asinh", "acosh", "atanh"
+    results = sa.jit(lambda z: [getattr(sa, name.replace("a", "arc", 1))(z) for name in names])(z)
+    for name, result in zip(names, results):
+        np.testing.assert_allclose(result, [getattr(cmath, name)(own) for own in z], 1e-12, err_msg=name)
 
 
 @pytest.mark.skipif(platform.machine() not in ("aarch64", "arm64"), reason="it needs an Arm processor")

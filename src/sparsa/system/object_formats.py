@@ -62,6 +62,11 @@ def passes_complex_in_memory(triple: str) -> bool:
     return system_of(triple) == WINDOWS
 
 
+def misplaces_branch_cuts(triple: str) -> bool:
+    """Whether the C library errs on some cuts. Microsoft's takes the inverse sine of 2 + 0i to be real."""
+    return system_of(triple) == WINDOWS
+
+
 def link_options(triple: str) -> str:
     """What a C compiler needs in order to link an exported object."""
     return "" if system_of(triple) == WINDOWS else " -lm -pthread"

@@ -83,6 +83,8 @@ def discard(memory: mmap.mmap) -> bool:
 
 def pages_in_use(first: int, count: int) -> np.ndarray[Any, Any] | None:
     """Which of `count` pages, from page `first` of the address space on, have been touched. None if unknown."""
+    if sys.platform != "linux":
+        return None
     with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as file:
         entries = np.frombuffer(os.pread(file.fileno(), 8 * count, 8 * first), np.uint64)
         if len(entries) == count:

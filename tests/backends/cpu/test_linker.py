@@ -29,7 +29,7 @@ def test_a_signal_is_handled_outside_llvmlite_and_is_not_lost(tmp_path):
         places, x = [], np.arange(3.0)
 
         def is_llvm(name):
-            return "llvmlite/binding" in name
+            return os.path.join("llvmlite", "binding") in name
 
         def send(frame, *_):
             if is_llvm(frame.f_code.co_filename):

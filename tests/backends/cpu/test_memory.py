@@ -1,10 +1,10 @@
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from processes import run
 from samples import array, assert_matches, sparse
+from systems import only_linux
 
 import sparsa as sa
 
@@ -46,7 +46,7 @@ def test_calls_leave_reference_counts_alone():
     assert counts_after_calls() == counts_after_calls()
 
 
-@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads resident memory as Linux reports it")
+@only_linux
 def test_memory_stays_flat_over_many_calls():
     script = """
         a, x, huge = sparse(40, 40)[1], array(40, 16), hypersparse()

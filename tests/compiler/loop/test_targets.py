@@ -1,6 +1,7 @@
 """Code for each kind of processor is vectorized, and calls nothing that a Python process may lack."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,10 +12,17 @@ import sparsa as sa
 from sparsa.backends.llvm.machine import find_target, to_assembly
 from sparsa.backends.llvm.operations import LIBRARY_FUNCTIONS
 from sparsa.errors import SparsaValueError
+from sparsa.system.object_formats import LINUX, architecture_of, triple_for
 
 PROCESSORS = "cascadelake", "haswell", "x86-64-v2", "neoverse-n1"
 C_LIBRARY = {"memcpy", "memset", *(form.format(name) for name in LIBRARY_FUNCTIONS for form in ("{}", "{}f", "c{}"))}
 INLINE = "exp", "log", "tanh", "gelu"
+
+
+def assembly_for(cpu, programs):
+    """As for Linux, on any host. The other systems' code calls through registers."""
+    target = find_target(cpu)
+    return to_assembly(build(programs), replace(target, triple=triple_for(architecture_of(target.triple), LINUX)))
 
 
 def called(assembly):
@@ -30,7 +38,7 @@ def test_no_compiler_runtime_routine_is_called(cpu):
     programs = [casting(*order, width) for pair in pairs for order in (pair, pair[::-1]) for width in (1, 4)]
     programs += [calling(name, [np.dtype(dtype)] * 2, width) for name, dtype in calls for width in (1, 4)]
     programs += [calling("exp", ["complex64"], 2), calling("rint", ["float16"], 4)]
-    routines = called(to_assembly(build(programs), find_target(cpu)))
+    routines = called(assembly_for(cpu, programs))
     assert {"hypotf", "cexp"} <= routines <= C_LIBRARY
 
 
@@ -41,7 +49,7 @@ def test_no_compiler_runtime_routine_is_called(cpu):
 def test_inline_functions_are_vector_code_without_calls(cpu, vector_product):
     target = find_target(cpu)
     for dtype in np.dtype(np.float32), np.dtype(np.float64):
-        assembly = to_assembly(build([calling(name, [dtype], target.lanes(dtype.itemsize)) for name in INLINE]), target)
+        assembly = assembly_for(cpu, [calling(name, [dtype], target.lanes(dtype.itemsize)) for name in INLINE])
         assert not called(assembly)
         assert len(re.findall(vector_product, assembly)) >= 4 * len(INLINE)
 
