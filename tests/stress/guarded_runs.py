@@ -1,5 +1,7 @@
 """Runs drawn programs with every array against a guard page: once ending there, and once beginning there.
 
+Each runs so from its light code, and then from its best.
+
     python tests/stress/guarded_runs.py FIRST_SEED COUNT [FAMILY ...]
 
 A stray access kills the worker. Its family, seed and side are printed, and another worker goes on from the next draw.
@@ -25,6 +27,9 @@ import numpy as np
 from stress import drawing_workloads
 from stress.guard_pages import Guards
 
+from sparsa import heuristics
+from sparsa.backends.cpu.runtime import linker
+
 FAMILIES = {
     "programs": drawing_programs.run_draw,
     "fusion": lambda seed: drawing_functions.run_draw(drawing_functions.check_fusion, seed),
@@ -39,18 +44,29 @@ FAMILIES = {
 }
 
 
+def choose_code(code):
+    os.environ["SPARSA_OPTIMIZE"] = {"light": "auto", "best": "always"}[code]
+    heuristics.WORK_TO_OPTIMIZE = 2**62
+    for library in list(linker._LOADED.values()) if code == "best" else ():
+        if isinstance(library, linker.LightLibrary):
+            library.optimized()
+
+
 def work(runs, progress):
     """`progress` is shared with the parent: the run in hand, the failures and the arrays that were guarded."""
     faulthandler.enable()
     guards, before = Guards(), progress[2]
     while progress[0] < len(runs):
-        family, seed, side = runs[progress[0]]
+        family, seed, side, code = runs[progress[0]]
+        choose_code(code)
         guards.place(side)
         try:
             FAMILIES[family](seed)
         except Exception:
             progress[1] += 1
-            print(f"WRONG: {family} {seed}, arrays {side} at a guard\n{traceback.format_exc(-3)}", flush=True)
+            print(
+                f"WRONG: {family} {seed}, arrays {side} at a guard, {code} code\n{traceback.format_exc(-3)}", flush=True
+            )
         progress[0], progress[2] = progress[0] + 1, before + guards.count
 
 
@@ -63,7 +79,8 @@ def main():
     if unknown := set(given.families) - set(FAMILIES):
         parser.error(f"there is no family {unknown.pop()}")
     seeds = range(given.first_seed, given.first_seed + given.count)
-    runs = [(name, seed, side) for seed in seeds for name in given.families or FAMILIES for side in ("end", "begin")]
+    ways = [(side, code) for code in ("light", "best") for side in ("end", "begin")]
+    runs = [(name, seed, *way) for seed in seeds for name in given.families or FAMILIES for way in ways]
     progress = np.frombuffer(mmap.mmap(-1, 24), np.int64)
     while progress[0] < len(runs):
         if not (worker := os.fork()):
@@ -76,7 +93,7 @@ def main():
         if (status := os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])) > 0:
             return status
         if status:
-            print("CRASHED: {} {}, arrays {} at a guard".format(*runs[progress[0]]), flush=True)
+            print("CRASHED: {} {}, arrays {} at a guard, {} code".format(*runs[progress[0]]), flush=True)
             progress[:2] += 1
     print(f"{progress[1]} of {len(runs)} runs failed; {progress[2]:,} arrays were guarded")
     return int(progress[1] > 0)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from sparsa.backends.cpu import group_by, id_checks, splice_rows, substitute_rows
 from sparsa.backends.cpu.arguments import Arguments
 from sparsa.backends.cpu.fused_rows import write_by_rows
 from sparsa.backends.cpu.realign import realigned
+from sparsa.backends.cpu.repeated_nests import RepeatedNests
 from sparsa.backends.cpu.rolled_loop import run_rolled
 from sparsa.backends.cpu.runtime.calling_convention import ARGUMENT, INTEGER, NOTHING, Caller, Words
 from sparsa.backends.llvm.target import Target
@@ -23,7 +25,6 @@ from sparsa.compiler.graph.passes.slicing import Reserve
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.graph.splices import Splice
 from sparsa.compiler.graph.substitution import Substitute
-from sparsa.compiler.graph.views import View
 from sparsa.compiler.loop.loop_expressions import NULL, ONE, ZERO, Expression, offset, product
 from sparsa.compiler.loop.types import INDEX, type_of
 from sparsa.compiler.lower.control_flow import branch, repeat
@@ -59,6 +60,7 @@ class CpuEmitter(StepEmitter):
         self._updates: set[Operand] = set()  # the results that start as the old values in their memory
         self._slices: set[Operand] = set()  # the results that have their place in a concatenation
         self._places = {operand: place for place, operand in interface.inputs}
+        self._repeated = RepeatedNests(self.frame)
         caller.owned = lambda: self.frame.owned
 
     def require(self, condition: Expression) -> None:
@@ -143,7 +145,7 @@ class CpuEmitter(StepEmitter):
         for plan in plans:
             check_bounds(frame, plan)
         if plans[0].assembly:
-            assemble(frame, plans[0], plans[0].assembly)
+            self._repeated.lower(nest, functools.partial(assemble, frame, plans[0], plans[0].assembly))
             return
         for stage in nest.stages:
             if (operand := stage.result) in self.interface.destinations:
@@ -159,6 +161,10 @@ class CpuEmitter(StepEmitter):
         frame.footprint = footprint(frame, [plan.stage for plan in plans], nest.private)
         is_update = nest.stages[0].result in self._updates
         self._updates.discard(nest.stages[0].result)
+        self._repeated.lower(nest, functools.partial(self._write, nest, is_update), is_update)
+
+    def _write(self, nest: Nest, is_update: bool) -> None:
+        frame, plans = self.frame, nest.plans
         with frame.kernel(), realigned(frame, nest.realigned):
             for plan in plans:
                 check_prefetch_rules(frame, plan)

@@ -1,5 +1,6 @@
 """Keeps other threads, forks and Ctrl-C out of LLVM while it works."""
 
+import gc
 import inspect
 import signal
 import threading
@@ -60,3 +61,15 @@ def using_llvm() -> Iterator[set[int]]:
                     signal.signal(replaced, handler)
             for waiting in caught:
                 handlers[waiting](waiting, inspect.currentframe())
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For the holder of the lock, so that no two threads undo each other's pause."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

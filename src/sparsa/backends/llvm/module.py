@@ -187,10 +187,10 @@ class FunctionEmitter:
     def value(self, expression: Expression) -> Register:
         writer, type = self.writer, expression.type
         match expression:
-            case Symbol() if expression in self.variables:
-                return writer.compute(type, f"load {type_name(type)}, ptr {self.variables[expression]}, align 1")
             case Symbol():
-                return self.values[expression]
+                if expression not in self.variables:
+                    return self.values[expression]
+                return writer.compute(type, f"load {type_name(type)}, ptr {self.variables[expression]}, align 1")
             case Constant(_, value):
                 return constant(type, value)
             case expressions.Sum(_, terms, offset):

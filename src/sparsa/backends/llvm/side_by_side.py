@@ -2,11 +2,10 @@
 
 import collections
 import contextlib
-import gc
 import threading
 from collections.abc import Callable, Iterable
 
-from sparsa.backends.llvm.llvm_lock import helping, using_llvm
+from sparsa.backends.llvm.llvm_lock import collector_paused, helping, using_llvm
 
 
 def side_by_side(compile: Callable[[str], bytes], texts: Iterable[str], threads: int) -> dict[str, bytes]:
@@ -33,9 +32,8 @@ def side_by_side(compile: Callable[[str], bytes], texts: Iterable[str], threads:
     while pending and not errors:
         with using_llvm() as signals, contextlib.ExitStack() as ending:
             helpers = min(threads, len(pending)) - 1
-            if helpers and gc.isenabled():  # a finalizer in a helper could wait for the lock that this thread holds
-                ending.callback(gc.enable)
-                gc.disable()
+            if helpers:  # a finalizer in one could wait for the lock that this thread holds
+                ending.enter_context(collector_paused())
             with contextlib.suppress(RuntimeError):  # no more threads can be started
                 for _ in range(helpers):
                     (helper := threading.Thread(target=help_with, args=(signals,), name="sparsa compiler")).start()

@@ -4,6 +4,7 @@ Text is written directly because llvmlite's IR builder takes longer than LLVM ne
 No name from a user's program reaches it: values and labels are numbered.
 """
 
+import functools
 import struct
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -29,10 +30,12 @@ def width(type: Type) -> int:
     return type.lanes * (2 if type.kind == "complex" else 1)
 
 
+@functools.cache
 def type_name(type: Type) -> str:
     return element_name(type) if width(type) == 1 else f"<{width(type)} x {element_name(type)}>"
 
 
+@functools.cache
 def suffix(type: Type) -> str:
     """How a type is spelled in the name of an overloaded intrinsic."""
     element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(element_name(type), element_name(type))
@@ -96,7 +99,8 @@ class Writer:
         if type.kind == "void":
             self.do(instruction)
             return Register(type, "")
-        name = f"%{self.fresh()}"
+        self._count += 1
+        name = f"%v{self._count}"
         self.lines.append(f"{name} = {instruction}")
         return Register(type, name)
 

@@ -27,21 +27,25 @@ def verify(module: Module) -> None:
         _verify_block(function.body, set(function.parameters), set())
 
 
-def _verify_block(block: Block, visible: set[Symbol], variables: set[Symbol]) -> None:
-    visible = set(visible)
+def _verify_block(block: Block, visible: set[Symbol], variables: set[Symbol], counter: Symbol | None = None) -> None:
+    """It leaves `visible` as it found it."""
+    defined = [] if counter is None or counter in visible else [counter]
+    visible.update(defined)
     for statement in block:
-        for expression in expressions_of(statement):
-            _verify_expression(expression, visible)
+        _verify_expressions(expressions_of(statement), visible)
         if fault := _fault(statement, variables):
             raise CompilerError(f"malformed Loop: {fault}")
-        symbol = defined_by(statement)
-        for inner in blocks_of(statement):
-            assignable = set() if isinstance(statement, Parallel) else variables
-            _verify_block(inner, visible if symbol is None else visible | {symbol}, assignable)
         if isinstance(statement, Let | Local):
-            visible.add(statement.symbol)
+            if statement.symbol not in visible:
+                visible.add(statement.symbol)
+                defined.append(statement.symbol)
             if isinstance(statement, Let) and statement.variable:
                 variables.add(statement.symbol)
+            continue
+        for inner in blocks_of(statement):
+            assignable = set() if isinstance(statement, Parallel) else variables
+            _verify_block(inner, visible, assignable, defined_by(statement))
+    visible.difference_update(defined)
 
 
 def _fault(statement: Statement, variables: set[Symbol]) -> str | None:
@@ -57,12 +61,16 @@ def _fault(statement: Statement, variables: set[Symbol]) -> str | None:
     return None
 
 
-def _verify_expression(expression: Expression, visible: set[Symbol]) -> None:
-    if isinstance(expression, Symbol) and expression not in visible:
-        raise CompilerError(f"malformed Loop: {expression.name} is used outside its scope")
-    if isinstance(expression, Operation) and expression.name in _SAME_TYPES:
-        left, right = (operand.type for operand in expression.operands)
-        if left != right:
-            raise CompilerError(f"malformed Loop: {expression.name} of {left} and {right}")
-    for child in children(expression):
-        _verify_expression(child, visible)
+def _verify_expressions(expressions: tuple[Expression, ...], visible: set[Symbol]) -> None:
+    pending = list(expressions)
+    while pending:
+        expression = pending.pop()
+        if isinstance(expression, Symbol):
+            if expression not in visible:
+                raise CompilerError(f"malformed Loop: {expression.name} is used outside its scope")
+            continue
+        if isinstance(expression, Operation) and expression.name in _SAME_TYPES:
+            left, right = expression.operands
+            if left.type != right.type:
+                raise CompilerError(f"malformed Loop: {expression.name} of {left.type} and {right.type}")
+        pending += children(expression)

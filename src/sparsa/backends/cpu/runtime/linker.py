@@ -11,7 +11,7 @@ from sparsa.backends.cpu.runtime.calling_convention import PROGRAM
 from sparsa.backends.cpu.runtime.light_code import LightLibrary, compile_light_code
 from sparsa.backends.cpu.runtime.object_code import define_symbol
 from sparsa.backends.cpu.runtime.optimized_code import Library, compile_units
-from sparsa.backends.llvm.llvm_lock import LLVM_LOCK
+from sparsa.backends.llvm.llvm_lock import LLVM_LOCK, collector_paused
 from sparsa.backends.llvm.machine import host_target, lowered, to_object
 from sparsa.backends.llvm.module import Definitions
 from sparsa.backends.llvm.units import name_for_contents, split
@@ -55,7 +55,8 @@ def load_library(key: str, build: Callable[[], Module], is_small: bool = False) 
     is_light = _may_start_light() and is_small
     with LLVM_LOCK:
         if key not in _LOADED:
-            _LOADED[key] = _load(key, build, is_light)
+            with collector_paused():  # lowering makes many objects, and scanning them would take a third of its time
+                _LOADED[key] = _load(key, build, is_light)
         for keys in _RECORDINGS.values():
             keys.add(key)
         library = _LOADED[key]
