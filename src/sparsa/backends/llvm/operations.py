@@ -5,15 +5,15 @@ from collections.abc import Callable
 from functools import partial
 
 from sparsa.backends.llvm.casts import emit_cast, join_parts, take_part
+from sparsa.backends.llvm.complex_calls import call_complex
 from sparsa.backends.llvm.dots import emit_dot
 from sparsa.backends.llvm.loads_and_stores import address
 from sparsa.backends.llvm.permutes import emit_permute
 from sparsa.backends.llvm.writer import Register, Writer, constant, element_name, suffix, type_name, width
-from sparsa.compiler.loop.types import BOOL, FLOAT64, INDEX, INT32, VOID, Type
-from sparsa.system.object_formats import library_name, passes_complex_in_memory
+from sparsa.compiler.loop.types import BOOL, INT32, Type
+from sparsa.system.object_formats import library_name
 
 Emit = Callable[..., Register]  # (writer, result type, *operands)
-_PAIR = "{double, double}"  # a complex number, to C
 WORK_MARK = "; work"  # a comment, which `light_module.py` makes a call
 
 
@@ -62,7 +62,7 @@ def _absolute(writer: Writer, type: Type, value: Register) -> Register:
 def _library(name: str, writer: Writer, type: Type, *operands: Register) -> Register:
     """A function of the C maths library, called lane by lane."""
     if type.kind == "complex":
-        return _complex_library(f"c{name}", writer, type, *operands)
+        return call_complex(f"c{name}", writer, type, *operands)
     name = library_name(name + "f" * (type.bits == 32), writer.target.triple)
     if type.lanes == 1:
         result = writer.call(type, name, *operands)
@@ -72,34 +72,6 @@ def _library(name: str, writer: Writer, type: Type, *operands: Register) -> Regi
     # LLVM would replace some calls by others that round differently, but only when it optimizes.
     writer.declarations[name] += " nobuiltin nounwind willreturn memory(none)"
     return result
-
-
-def _complex_library(name: str, writer: Writer, type: Type, *operands: Register) -> Register:
-    """Works in double precision, since the systems pass single-precision pairs in still more ways."""
-    wide = Type("complex", 128, type.lanes)
-    widened = [emit_cast(writer, operand, wide) for operand in operands]
-    call = _call_in_memory if passes_complex_in_memory(writer.target.triple) else _call_in_registers
-    parts: list[Register] = []
-    for lane in range(type.lanes):
-        arguments = [writer.extract(FLOAT64, operand, 2 * lane + side) for operand in widened for side in (0, 1)]
-        returned = call(writer, name, arguments)
-        parts += (writer.compute(FLOAT64, f"extractvalue {_PAIR} {returned.name}, {side}") for side in (0, 1))
-    return emit_cast(writer, writer.assemble(wide, parts), type)
-
-
-def _call_in_registers(writer: Writer, name: str, parts: list[Register]) -> Register:
-    writer.declarations[name] = f"declare {_PAIR} @{name}({', '.join(['double'] * len(parts))})"
-    return writer.compute(FLOAT64, f"call {_PAIR} @{name}({', '.join(map(str, parts))})")
-
-
-def _call_in_memory(writer: Writer, name: str, parts: list[Register]) -> Register:
-    """The address of the result comes first, and then that of each argument."""
-    start = Register(FLOAT64.pointer, writer.allocate(FLOAT64, 2 + len(parts)))
-    places = [address(writer, start, constant(INDEX, place)) for place in range(2 + len(parts))]
-    for part, place in zip(parts, places[2:]):
-        writer.do(f"store {part}, {place}")
-    writer.call(VOID, name, *places[::2])
-    return writer.compute(FLOAT64, f"load {_PAIR}, {start}")
 
 
 def _select(writer: Writer, type: Type, condition: Register, first: Register, second: Register) -> Register:
