@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from sparsa import heuristics
 from sparsa.compiler.loop.folds import fold_lanes
@@ -14,10 +15,13 @@ from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
 from sparsa.compiler.lower.iterate.point import Deliver, Point
 from sparsa.compiler.lower.iterate.ranges import Range
+from sparsa.compiler.notation.expressions import Access, evaluated
 from sparsa.compiler.schedule.legality import gathered
 from sparsa.compiler.schedule.plan import Plan, vector_lanes
 from sparsa.compiler.schedule.several_entries import GROUP
 from sparsa.compiler.schedule.strides import steps_by_one
+
+Visit = Callable[[Expression, Expression, Expression], None]  # takes a term's index, its vector's number and its lane
 
 
 class SampledDots:
@@ -34,18 +38,21 @@ class SampledDots:
         self.emitter, self.builder, self.stage, self.deliver = emitter, emitter.builder, stage, deliver
         self.axis, self.width, self.type = terms.axis, terms.axis.extent, arithmetic_type(type_of(stage.term.dtype))
         self.lanes = min(vector_lanes(stage, emitter.frame.target), 1 << (self.width - 1).bit_length())
+        self.is_in_line = self.width <= heuristics.MOST_VECTORS_OF_A_DOT * self.lanes
 
     def count(self, positions: Range, point: Point, _: object) -> None:
         builder, group = self.builder, min(GROUP, self.lanes)
         start, stop, shift = builder.let(positions.low, "start"), builder.let(positions.high, "stop"), self._shift()
         rest = builder.let(start + (stop - start & -group), "rest")
-        for size, low, high in (group, start, rest), (1, rest, stop):
-            with builder.loop(low, high, size) as first:
-                entries = [self.emitter.at_entry(self.entries, first + n, point, prefetches=True) for n in range(size)]
-                totals, folded = builder.local(self.type, size, "dots"), self._dots(entries, shift)
-                builder.emit(Store(totals, ZERO, folded, Constant(BOOL.vector(size), True)))
-                with builder.lanes(size) as lane:
-                    self.deliver(self.emitter.at_entry(self.entries, first + lane, point), totals[lane])
+        with builder.when(start < stop):
+            held = self._hold_row(point, shift)
+            for size, low, high in (group, start, rest), (1, rest, stop):
+                with builder.loop(low, high, size) as first:
+                    entries = [self.emitter.at_entry(self.entries, first + n, point, True) for n in range(size)]
+                    totals, folded = builder.local(self.type, size, "dots"), self._dots(entries, shift, held)
+                    builder.emit(Store(totals, ZERO, folded, Constant(BOOL.vector(size), True)))
+                    with builder.lanes(size) as lane:
+                        self.deliver(self.emitter.at_entry(self.entries, first + lane, point), totals[lane])
 
     def _shift(self) -> Expression | None:
         """How many elements after an aligned vector's start every gathered row begins. None if that does not pay."""
@@ -59,33 +66,70 @@ class SampledDots:
                 return self.builder.let(address >> self.type.size.bit_length() - 1 & lanes - 1, "shift")
         return None
 
-    def _dots(self, entries: Sequence[Point], shift: Expression | None) -> Expression:
+    def _each_vector(
+        self, shift: Expression | None, visit: Callable[[Expression, Expression, Expression], None]
+    ) -> None:
+        builder, lanes, whole = self.builder, self.lanes, self.width // self.lanes
+
+        def vector(number: Value, first: Value, start: Value = 0, stop: Value | None = None) -> None:
+            with builder.lanes(lanes, start, stop) as lane:
+                visit(first + lane, as_index(number), lane)
+
+        origin, begin = (ZERO, 0) if shift is None else (-shift, 1)
+        if shift is not None:
+            vector(0, origin, start=shift)
+        for number in range(begin, whole) if self.is_in_line else ():
+            vector(number, origin + number * lanes)
+        if not self.is_in_line:
+            with builder.loop(begin, whole) as counter:
+                vector(counter, origin + counter * lanes)
+        if shift is not None:  # even with no lane in use, a load would fetch the line after an aligned row
+            vector(whole, origin + (whole - as_index(equal(shift, 0))) * lanes, stop=shift)
+        elif self.width % lanes:
+            vector(whole, whole * lanes, stop=self.width % lanes)
+
+    def _hold_row(self, point: Point, shift: Expression | None) -> dict[Access, Expression]:
+        """Loads what all the entries of a row read, into registers."""
+        emitter, space, lanes = self.emitter, self.stage.space, self.lanes
+        shared = {self.axis, *(axis for axis in space.axes if axis in point.values)}
+        read = (part for part in evaluated(self.stage.term) if isinstance(part, Access) and not part.is_scatter)
+        held: dict[Access, Expression] = {
+            access: self.builder.local(
+                arithmetic_type(type_of(access.dtype)), (self.width // lanes + 1) * lanes, access.operand.name
+            )
+            for access in read
+            if self.is_in_line and {self.axis} <= space.axes_of(access) <= shared
+        }
+
+        def load(term: Expression, number: Expression, lane: Expression) -> None:
+            for access, row in held.items():
+                value = Evaluator(emitter.frame, emitter.cursors, emitter.at(self.axis, term, point)).value(access)
+                self.builder.store(row, number * lanes + lane, value, padded=True)
+
+        self._each_vector(shift, load)
+        return held
+
+    def _dots(
+        self, entries: Sequence[Point], shift: Expression | None, held: Mapping[Access, Expression]
+    ) -> Expression:
         builder, lanes, emitter = self.builder, self.lanes, self.emitter
-        totals, whole = [builder.local(self.type, lanes, "totals") for _ in entries], self.width // lanes * lanes
+        totals = [builder.local(self.type, lanes, "totals") for _ in entries]
         with builder.lanes(lanes) as lane:
             for own in totals:
                 builder.store(own, lane, 0)
 
-        def add(first: Value, start: Value = 0, stop: Value | None = None) -> None:
-            with builder.lanes(lanes, start, stop) as lane:
-                for entry, own in zip(entries, totals):
-                    inside = emitter.at(self.axis, first + lane, entry)
-                    term = Evaluator(emitter.frame, emitter.cursors, inside).value(self.stage.term)
-                    builder.store(own, lane, Load(self.type, own, lane, TRUE, padded=True) + term, padded=True)
+        def add(term: Expression, number: Expression, lane: Expression) -> None:
+            given: dict[Any, Expression] = {a: _whole(row, number * lanes + lane) for a, row in held.items()}
+            for entry, own in zip(entries, totals):
+                evaluator = Evaluator(emitter.frame, emitter.cursors, emitter.at(self.axis, term, entry), given)
+                builder.store(own, lane, _whole(own, lane) + evaluator.value(self.stage.term), padded=True)
 
-        origin, begin = (ZERO, 0) if shift is None else (-shift, lanes)
-        if shift is not None:
-            add(origin, start=shift)
-        if whole <= heuristics.MOST_VECTORS_OF_A_DOT * lanes:
-            for first in range(begin, whole, lanes):
-                add(origin + first)
-        else:
-            with builder.loop(begin, whole, lanes) as place:
-                add(origin + place)
-        if shift is not None:  # even with no lane in use, a load would fetch the line after an aligned row
-            add(origin + whole - lanes * as_index(equal(shift, 0)), stop=shift)
-        elif whole < self.width:
-            add(whole, stop=self.width - whole)
+        self._each_vector(shift, add)
         everywhere = Constant(BOOL.vector(lanes), True)
         vectors = [builder.let(Load(self.type.vector(lanes), own, ZERO, everywhere)) for own in totals]
         return fold_lanes(builder, vectors, operator.add)
+
+
+def _whole(array: Expression, place: Expression) -> Expression:
+    """An element of a local array, whose vectors are read without a mask."""
+    return Load(array.type.element, array, place, TRUE, padded=True)
