@@ -64,11 +64,12 @@ class SecondLevel:
     arithmetic is a loop over memory, so that it costs little code and no registers.
     """
 
-    def __init__(self, totals: Totals, memory: Expression, block: Value, first: Value) -> None:
+    def __init__(self, totals: Totals, memory: Expression, block: Value, first: Value | None = None) -> None:
         self.totals, self.builder, self.block = totals, totals.frame.builder, as_index(block)
         self.pitch = self.padded(totals.size, totals.lanes)
         self.memory = memory
-        self.room, self.is_used = self.builder.variable(first, "room"), self.builder.variable(FALSE, "is_flushed")
+        self.room = self.builder.variable(block if first is None else first, "room")
+        self.is_used = self.builder.variable(FALSE, "is_flushed")
 
     @staticmethod
     def padded(size: Expression, lanes: int) -> Expression:
@@ -136,7 +137,7 @@ class Blocks:
         totals, (short, block) = self.totals, self.lengths
         length = block if terms is None or short == block else select(terms > short, block, short)
         with SecondLevel.memory_for(totals.frame, totals.data.type.element, totals.size, totals.lanes) as memory:
-            level = SecondLevel(totals, memory, length, short if is_row else length)
+            level = SecondLevel(totals, memory, length, short if is_row else None)
             yield level
             level.finish()
 
