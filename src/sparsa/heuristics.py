@@ -37,7 +37,6 @@ BAND_BYTES = 8192  # of rows that are put together before they are streamed, wel
 CACHES_TO_REALIGN_EAGERLY = 1.0  # of the shared cache; the copy of an operand that fits it must cross between cores
 GATHERS_TO_REALIGN_A_LINE = 2  # a gather saves one line, and the copy moves each line twice
 GATHERS_TO_REALIGN_A_CACHED_LINE = 24  # as measured, where the shared cache holds the operand
-GATHERS_TO_REALIGN_A_ROW = 40  # where a split vector costs two loads, a gather saves one for each of its lines
 MOST_REALIGNED_BYTES = 256 << 20  # so that the copy never doubles a job's memory
 
 
@@ -159,7 +158,7 @@ SMALL_BLOCK = 16  # the largest constant extent that is unrolled whole
 MOST_UNROLLED = 64  # copies of a body by default; more no longer fit the cache of decoded instructions
 LARGEST_TILE = 1024  # elements of an accumulator that nobody asked for, which stay in the nearest cache
 LARGEST_LOCAL_BYTES = 1 << 14  # of a temporary on the stack, which is small in a worker thread
-SHORTEST_VECTOR_ROW = 16  # entries of an SpMV's row, from where loading their values as vectors repays a branch
+SHORTEST_VECTOR_ROW = 24  # entries of an SpMV's row, from where loading their values as vectors repays a branch
 DIAGONAL_ROWS = 8  # of a slice that is tested for diagonals; a taller one is broken more often by a mesh's edge
 MOST_UNTESTED_ROWS = 1024  # between two such tests, so that a mesh is still found after a few irregular rows
 MOST_DIAGONALS = 64  # of such a slice; a longer row has vector code of its own, and its sum may need a flush
@@ -191,8 +190,6 @@ TIMES_LONGER_TO_GALLOP = 16  # than the tabled row, from where galloping through
 LARGEST_DIRECT_WORKSPACE = 1 << 16  # coordinates that are never hashed, since their arrays fit a core's cache
 PLACES_TO_CLEAR_LAZILY = 8  # of a workspace for each term, from where a pass over the terms clears it sooner
 TERMS_TO_PREDICT = 4  # for each coordinate, from where a branch on whether it is new is mostly right
-LONGEST_PREDICTED_ROW = 512  # coordinates; the rows of a mesh are shorter, and a processor learns which terms are new
-TERMS_TO_PREDICT_LONG_ROWS = 32  # for each coordinate, since in a longer row each new one is mispredicted
 PLACES_TO_SCAN = 64  # of a workspace for each term of a row, up to which a scan of flags beats a list and its sort
 LONGEST_RANKED_ROW = 48  # coordinates that are sorted by comparing all with all, a vector at a time
 SHORTLIST = 32  # entries ranked against each other, for a top k of up to half; the work grows with its square

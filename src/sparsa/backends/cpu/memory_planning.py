@@ -9,7 +9,6 @@ from dataclasses import replace
 from sparsa import heuristics
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.notation.expressions import Operand
-from sparsa.compiler.schedule.legality import gathered
 from sparsa.compiler.schedule.memory_plan import MemoryPlan, PrefetchRule, Streaming
 from sparsa.compiler.schedule.nest import Prefetch
 from sparsa.compiler.schedule.plan import Plan, vector_lanes
@@ -39,13 +38,10 @@ def _plan(plan: Plan, target: Target, is_private: bool) -> MemoryPlan:
         for loop in loops
         for prefetch in loop.origin.prefetches
     )
-    last = plan.loops[-1] if plan.loops else None
-    by_coordinate = gathered(plan.stage, last.axis) if last and last.axis and last.vectorized else []
     return MemoryPlan(
         rules,
         has_plain_copy=bool(rules) and all(_has_short_rows(rule.prefetch.access.operand) for rule in rules),
         streaming=None if is_private or plan.assembly else _streaming(plan, target),
-        gathered=tuple(by_coordinate) if target.gathers_fast(access.dtype for access in by_coordinate) else (),
     )
 
 

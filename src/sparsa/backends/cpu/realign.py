@@ -46,8 +46,6 @@ def _copy(frame: Frame, operand: Operand, gathers: Expression) -> Expression:
         gathers * line
         > select(is_large, heuristics.GATHERS_TO_REALIGN_A_LINE, heuristics.GATHERS_TO_REALIGN_A_CACHED_LINE) * size
     )
-    if frame.target.splits_slowly:  # then a gather saves a load for each of its lines
-        pays |= gathers * row > heuristics.GATHERS_TO_REALIGN_A_ROW * size
     with builder.when(straddles & pays & (size <= heuristics.MOST_REALIGNED_BYTES)):
         room = frame.status.allocate(element, [count], "aligned")
 

@@ -1,10 +1,6 @@
 """What schedules and code generation need to know about a processor."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 
 @dataclass(frozen=True)
@@ -21,8 +17,6 @@ class Target:
     line_bytes: int = 64
     nearest_cache_bytes: int = 32 << 10
     shared_cache_bytes: int = 32 << 20
-    splits_slowly: bool = False  # whether an unaligned vector, even from the core's own cache, costs two loads
-    gather_lanes: int = 0  # of the gather that serves rows of any length best; 0 where gathers are slow
 
     @property
     def needs_alignment(self) -> bool:
@@ -48,10 +42,6 @@ class Target:
     def permutes_pairs(self) -> bool:
         """Whether one instruction gives each lane any element of two vectors."""
         return "avx512bw" in self.dot_features
-
-    def gathers_fast(self, dtypes: Iterable[np.dtype[Any]]) -> bool:
-        """Whether each has a gather that beats scalar loads, even when it is masked."""
-        return all(self.gather_lanes and dtype.kind in "iuf" and dtype.itemsize in (4, 8) for dtype in dtypes)
 
     def lanes(self, element_bytes: int) -> int:
         return max(1, self.vector_bytes // element_bytes)

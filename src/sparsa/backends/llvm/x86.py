@@ -17,7 +17,6 @@ PROCESSORS = {name: frozenset(features.split()) for names, features in _FEATURES
 
 def describe(triple: str, cpu: str, features: str, enabled: frozenset[str]) -> Target:
     wide = "avx512vl" in enabled
-    is_wide_intel = wide and not cpu.startswith("znver")
     return Target(
         triple,
         cpu,
@@ -28,7 +27,4 @@ def describe(triple: str, cpu: str, features: str, enabled: frozenset[str]) -> T
         spin_hint="call void @llvm.x86.sse2.pause()",
         cache_bytes=1 << 20 if wide else 1 << 19,
         dot_features=tuple(sorted(enabled & DOT_FEATURES)),
-        splits_slowly=is_wide_intel,
-        # Before Sapphire Rapids, the microcode that guards against the Downfall attack slows gathers several times.
-        gather_lanes=8 if is_wide_intel and "avxvnni" in enabled else 0,
     )

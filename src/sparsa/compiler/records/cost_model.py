@@ -163,7 +163,7 @@ class _Model:
         ):
             factor = self.lanes
         elif gathers and any(map(self.iterated.get, used)):
-            factor = self.lanes * (1.0 if self.target.gathers_fast([access.dtype]) else 2.0)
+            factor = self.lanes * 2.0
         # What is read between one use and the next decides which cache it comes from.
         again = max((self.loops.index(m) for m in above if m not in used and self.trips[m] > 1), default=-1)
         between = [lowered for lowered in used if self.loops.index(lowered) > again]

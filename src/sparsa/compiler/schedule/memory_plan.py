@@ -50,5 +50,4 @@ class MemoryPlan(NamedTuple):
     prefetches: tuple[PrefetchRule, ...] = ()
     has_plain_copy: bool = False  # of the loops, with no prefetches, since around a short body even their test shows
     streaming: Streaming | None = None
-    gathered: tuple[Access, ...] = ()  # by vector gathers, unless rows are too short or these too large
     rotated: Access | None = None  # whose rows are read as whole cache lines, if it is not aligned to them
