@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +17,9 @@ from sparsa.backends.cpu.memory_planning import plan_memory
 from sparsa.backends.cpu.program import CpuEmitter
 from sparsa.backends.cpu.runtime.calling_convention import PROGRAM, build_program
 from sparsa.backends.cpu.runtime.counters import COUNTERS
-from sparsa.backends.cpu.runtime.linker import is_loaded
+from sparsa.backends.cpu.runtime.linker import is_loaded, load_together
 from sparsa.backends.cpu.runtime.settings import thread_count
-from sparsa.backends.cpu.runtime.support import load_program
+from sparsa.backends.cpu.runtime.support import ensure_support, load_program
 from sparsa.backends.llvm.machine import host_target, to_assembly, to_llvm
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.boundary import Interface
@@ -61,6 +62,7 @@ class CpuBackend:
     """For the host, or for another processor whose code is only shown."""
 
     builds_patterns = True
+    _ahead: dict[str, Callable[[], Module]] | None = None
 
     def __init__(self, target: Target | None = None, is_counted: bool = True) -> None:
         """Only what a call waits for `is_counted` among the compiles."""
@@ -126,11 +128,28 @@ class CpuBackend:
             return "\n\n".join(format_function(own) for own in vectorize(module).functions if own.name != PROGRAM)
         return (to_llvm if level == "llvm" else to_assembly)(module, self.target)
 
+    @contextlib.contextmanager
+    def compiling_ahead(self) -> Iterator[None]:
+        """The programs that are linked in this block must not run. After it, linking them again compiles nothing."""
+        ahead = self._ahead = {}
+        try:
+            yield
+        finally:
+            self._ahead = None
+        ensure_support()
+        COUNTERS["compiles"] += load_together(ahead)
+
     def load(self, program: Program) -> Executable:
+        if self._ahead is not None:
+            self._ahead[program.key] = lambda: program.module
+            return Executable(program.graph, program.boundary, lambda *_: None, self._load_body)
         is_new = self.is_counted and not is_loaded(program.key)
         entry, library = load_program(program.key, lambda: program.module, _is_small(program.graph))
         COUNTERS["compiles" if library.compiled else "cache_hits"] += is_new
-        return Executable(program.graph, program.boundary, entry, lambda body: self.load(Program(body, self)))
+        return Executable(program.graph, program.boundary, entry, self._load_body)
+
+    def _load_body(self, body: Graph) -> Executable:
+        return self.load(Program(body, self))
 
     def estimate(self, plan: Plan, sizes: Sequence[int], profiles: Mapping[Structure, Profile]) -> float:
         return kernel_estimate(plan, sizes, profiles, self.target, self.threads)

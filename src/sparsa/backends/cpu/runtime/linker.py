@@ -18,7 +18,7 @@ from sparsa.backends.llvm.units import name_for_contents, split
 from sparsa.compiler.loop.statements import Module
 from sparsa.errors import SparsaValueError
 
-__all__ = ["Library", "define_symbol", "fully_optimizing", "is_loaded", "load_library", "offer", "recording"]
+__all__ = ["Library", "define_symbol"]  # beside its own functions
 
 _LOADED: dict[str, Library] = {}
 _OFFERED: dict[str, bytes] = {}
@@ -77,9 +77,20 @@ def _load(key: str, build: Callable[[], Module], is_light: bool) -> Library:
         if is_light:
             disk_cache.store(f"light {key}", light := compile_light_code(definitions, target))
             return LightLibrary(light, True, target, keep)
-        code = compile_units(split(definitions, PROGRAM), target, {})
+        (code,) = compile_units([split(definitions, PROGRAM)], target, {})
     keep(code)
     return Library(code, compiled=True)
+
+
+def load_together(builds: Mapping[str, Callable[[], Module]]) -> int:
+    """Compiles those of these programs that no cache has, side by side, and counts them."""
+    with LLVM_LOCK, collector_paused():
+        keys = [key for key in builds if key not in _LOADED and not (_OFFERED.get(key) or disk_cache.load(key))]
+        definitions = [Definitions(lowered(builds[key]()), host_target(), name_for_contents) for key in keys]
+        for key, code in zip(keys, compile_units([split(own, PROGRAM) for own in definitions], host_target(), {})):
+            disk_cache.store(key, code)
+            _LOADED[key] = Library(code, compiled=True)
+        return len(keys)
 
 
 def offer(codes: Mapping[str, bytes]) -> None:

@@ -1,7 +1,7 @@
 """A program's best code: an object file for its glue, and one for each kernel, which all programs share."""
 
 import marshal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from sparsa import heuristics
 from sparsa.backends.cpu.runtime import disk_cache
@@ -52,9 +52,14 @@ def compile_unit(text: str, target: Target, is_glue: bool) -> bytes:
     return code
 
 
-def compile_units(units: Units, target: Target, known: Mapping[str, bytes]) -> bytes:
-    """`known` holds the code of some units, by their text."""
-    texts = (text for text in (units.glue, *units.kernels.values()) if text not in known)
-    threads = min(thread_count(), core_count())
-    codes = {**known, **side_by_side(lambda text: compile_unit(text, target, text is units.glue), texts, threads)}
-    return _BUNDLE + marshal.dumps((codes[units.glue], {name: codes[text] for name, text in units.kernels.items()}))
+def compile_units(programs: Sequence[Units], target: Target, known: Mapping[str, bytes]) -> list[bytes]:
+    """The code of each program. `known` holds that of some units, by their text."""
+    glue = {units.glue for units in programs}
+    texts = glue.union(*(units.kernels.values() for units in programs)).difference(known)
+    codes = {**known, **side_by_side(lambda text: compile_unit(text, target, text in glue), texts, compiler_threads())}
+    kernels = ({name: codes[text] for name, text in units.kernels.items()} for units in programs)
+    return [_BUNDLE + marshal.dumps((codes[units.glue], own)) for units, own in zip(programs, kernels)]
+
+
+def compiler_threads() -> int:
+    return min(thread_count(), core_count())
