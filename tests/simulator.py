@@ -227,7 +227,11 @@ def _divide(dividend: Array, divisor: Array) -> Any:
 
 
 def _cast(type: Type, value: Array) -> Array:
-    return value.astype(dtype_of(type))
+    return (value if type.kind in ("complex", "bool") else value.real).astype(dtype_of(type))
+
+
+def _complex(type: Type, real: Array, imaginary: Array) -> Array:
+    return np.stack(np.broadcast_arrays(real, imaginary), -1).view(dtype_of(type))[..., 0]
 
 
 _PURE: dict[str, Callable[..., Any]] = {
@@ -240,6 +244,8 @@ _PURE: dict[str, Callable[..., Any]] = {
     "shift_left": np.left_shift,
     "shift_right": np.right_shift,
     "negate": np.negative,
+    "real": np.real,
+    "imaginary": np.imag,
     "truncate": np.trunc,
     "round": np.rint,
     "select": np.where,
@@ -253,6 +259,7 @@ _PURE: dict[str, Callable[..., Any]] = {
 }
 _TYPED: dict[str, Callable[..., Any]] = {
     "cast": _cast,
+    "complex": _complex,
     "reinterpret": lambda type, value: value.view(dtype_of(type)),
     "splat": lambda type, value: np.repeat(value, type.lanes, axis=1),
     "ramp": lambda type: np.arange(type.lanes, dtype=dtype_of(type))[None],

@@ -255,8 +255,6 @@ def test_a_result_is_shared_through_dlpack_after_its_kernel(mock):
         (lambda D: sa.jit(lambda X: D @ X)(X), TypeError, "is on cuda:0"),
         (lambda D: D @ sa.Parameter(X.copy()), ValueError, "is on cpu"),
         (lambda D: D @ D.T, sa.ScheduleError, "no GPU schedule: it builds a new pattern"),
-        (lambda D: sa.sin(D), sa.ScheduleError, "sin of float32 has no GPU schedule"),
-        (lambda D: D * 1j, sa.ScheduleError, "complex arithmetic has no GPU schedule"),
         (lambda D: D.to_numpy(), TypeError, r'call its to\("cpu"\)'),
         (lambda D: D.to_scipy(), TypeError, r'call its to\("cpu"\)'),
         (lambda D: np.asarray(D.values), TypeError, r'call its to\("cpu"\)'),

@@ -91,7 +91,9 @@ class DeviceExecutable:
         words = [flat[place] for place, _ in boundary.interface.sizes]
         for place, operand in graph.inputs:
             value = flat[place + bool(operand.structure)]
-            if operand.by_value:
+            if operand.by_value and operand.dtype.kind == "c":
+                words += (_number(part, np.finfo(operand.dtype).dtype) for part in (value.real, value.imag))
+            elif operand.by_value:
                 if (number := _number(value, operand.dtype)) is None:
                     return None
                 words.append(number)

@@ -16,6 +16,7 @@ from sparsa.backends.cuda.alignment import with_aligned_vectors
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.loop import device
 from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.inline_library import without_library
 from sparsa.compiler.loop.loop_expressions import (
     ONE,
     TRUE,
@@ -70,7 +71,7 @@ class CallBack:
 
 class _Builder(Builder):
     def __init__(self) -> None:
-        super().__init__(has_library=False)
+        super().__init__()
         self.outside: list[Any] | None = None  # the steps around the kernel that is being built
         self.meanings: dict[Expression, Expression] = {}  # of the symbols that are bound outside kernels
 
@@ -139,7 +140,7 @@ class DeviceFrame(Frame):
         builder, steps, first = self.builder, self.steps, len(self.steps)
 
         def define(body: Block) -> None:
-            body = with_aligned_vectors(vectorize_block(body), self.aligned, builder.meanings)
+            body = with_aligned_vectors(vectorize_block(without_library(body)), self.aligned, builder.meanings)
             parameters, label = tuple(free_symbols(body)), f"{name}{len(self.kernels) + 1}"
             self.kernels.append(Function(label, parameters, VOID, body, exported=True, distinct=True, threads=threads))
             steps.append(Launch(self.kernels[-1], minimum(as_index(blocks), device.MOST_BLOCKS)))

@@ -21,8 +21,16 @@ from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.nodes import Cond, Node, Scan
 from sparsa.compiler.graph.places import Coordinates
 from sparsa.compiler.graph.substitution import Substitute
-from sparsa.compiler.loop.loop_expressions import NULL, Call, Expression, Operation, Symbol, children, maximum
-from sparsa.compiler.loop.statements import Function, Let, Module, defined_by, expressions_of, walk
+from sparsa.compiler.loop.loop_expressions import (
+    NULL,
+    Call,
+    Expression,
+    Symbol,
+    children,
+    make_complex,
+    maximum,
+)
+from sparsa.compiler.loop.statements import Let, Module, defined_by, walk
 from sparsa.compiler.loop.types import INDEX, Type, arithmetic_type, type_of
 from sparsa.compiler.lower.control_flow import branch, repeat
 from sparsa.compiler.lower.frame import Buffer, Positions
@@ -97,8 +105,6 @@ class CudaEmitter(StepEmitter):
         self.run(steps, interface.outputs)
         if (first := frame.first_change) is not None:
             frame.steps[first:] = _allocating_first(frame.steps[first:])
-        for kernel in frame.kernels:
-            _require_instructions(kernel)
         return DeviceModule(tuple(frame.kernels), frame=frame, words=self._words, guard=self._guard)
 
     def _receive(self, operand: Operand, is_aligned: bool) -> None:
@@ -109,7 +115,8 @@ class CudaEmitter(StepEmitter):
             return words[-1]
 
         if operand.by_value:
-            self.frame.buffers[operand] = Buffer(word("", arithmetic_type(stored)))
+            parts = [word(part, stored.part) for part in ("real", "imaginary") if stored.kind == "complex"]
+            self.frame.buffers[operand] = Buffer(make_complex(*parts) if parts else word("", arithmetic_type(stored)))
             return
         values = word("", stored.pointer)
         self.frame.aligned.update([values] * is_aligned)
@@ -220,20 +227,3 @@ def parts_in(expressions: Iterable[Expression]) -> Iterator[Expression]:
     while pending:
         yield (expression := pending.pop())
         pending += children(expression)
-
-
-def _require_instructions(kernel: Function) -> None:
-    """A driver brings no mathematical library."""
-    for part in parts_in(expression for statement in walk(kernel.body) for expression in expressions_of(statement)):
-        name = part.name if isinstance(part, Operation) else ""
-        if (
-            part.type.kind == "complex"
-            or name.startswith("library_")
-            or (name, part.type.kind) == ("remainder", "float")
-        ):
-            what = (
-                "complex arithmetic"
-                if part.type.kind == "complex"
-                else f"{name.removeprefix('library_')} of {part.type.scalar}"
-            )
-            raise ScheduleError(f'{what} has no GPU schedule. Compute that part after to("cpu").')

@@ -35,8 +35,7 @@ class Builder:
         builder.finish(total)
     """
 
-    def __init__(self, has_library: bool = True) -> None:
-        self.has_library = has_library  # of C's mathematical functions
+    def __init__(self) -> None:
         self.functions: dict[str, Function] = {}
         self._block: list[Statement] = []
 

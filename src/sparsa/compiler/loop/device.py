@@ -4,7 +4,16 @@ Threads of a warp cooperate in *groups*: aligned runs of `width` of them, a powe
 Every thread of a block must reach a `barrier` together, and every thread of a group its shuffles and barriers.
 """
 
-from sparsa.compiler.loop.loop_expressions import Expression, Operation, Symbol, as_index, children
+from sparsa.compiler.loop.loop_expressions import (
+    Expression,
+    Operation,
+    Symbol,
+    as_index,
+    children,
+    imaginary,
+    make_complex,
+    real,
+)
 from sparsa.compiler.loop.statements import Block, Evaluate, Let, Store, expressions_of, walk
 from sparsa.compiler.loop.types import FLOAT32, INDEX, VOID
 
@@ -30,6 +39,8 @@ def group_barrier(width: int) -> Expression:
 
 def exchange(value: Expression, distance: int, width: int) -> Expression:
     """The value of the thread whose index is this one's xor `distance`: a butterfly shuffle."""
+    if value.type.kind == "complex":
+        return make_complex(exchange(real(value), distance, width), exchange(imaginary(value), distance, width))
     return Operation(value.type, "exchange", (value, as_index(distance), as_index(width)))
 
 
