@@ -206,13 +206,18 @@ class _Grid:
         return pointer
 
     def _matrix_product(self, active: Array, left: Array, right: Array, totals: Array) -> Array:
-        """With the fragments that the PTX manual gives for `mma.m16n8k16` on 16-bit floats."""
+        """With the fragments that the PTX manual gives for `mma.m16n8k16` on 16-bit floats, and `m16n8k8` on `tf32`."""
         self._require_together("mma", active, WARP)
         lane, element = np.arange(WARP)[:, None], np.arange(8)
         group, within = lane >> 2, lane % 4
         left_rows = np.where((element < 2) | ((element >= 4) & (element < 6)), group, group + 8)
         left_columns = within * 2 + (element & 1) + np.where(element >= 4, 8, 0)
         right_rows = (within * 2 + (element & 1) + np.where(element >= 2, 8, 0))[:, :4]
+        if left.dtype == np.float32:
+            left, right = ((own.view(np.uint32) + 0x1000 & 0xFFFFE000).view(np.float32) for own in (left, right))
+            left_rows = np.where(element % 2 == 0, group, group + 8)[:, :4]
+            left_columns = np.where(element < 2, within, within + 4)[:, :4]
+            right_rows = np.where(element == 0, within, within + 4)[:, :2]
         rows, columns = np.where(element < 2, group, group + 8)[:, :4], (within * 2 + (element & 1))[:, :4]
         first, second, third = (self._everyones(v)[active].reshape(-1, WARP, v.shape[1]) for v in (left, right, totals))
         a, b = np.zeros((len(first), 16, 16), np.float32), np.zeros((len(first), 16, 8), np.float32)

@@ -90,7 +90,7 @@ def test_a_maximum_is_balanced_too(mock):
             EMPTY.split("k", "t", "v", 8).reorder("t", "i", "j").bind("i", "block").cache("X", "t"),
             "blocks share no memory",
         ),
-        (ROWS.tensorize("j", "mma"), "two float16 or two bfloat16"),
+        (ROWS.tensorize("j", "mma"), "the three innermost loops"),
     ],
     ids=str,
 )

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from sparsa import heuristics
 from sparsa.backends.cuda.device_plan import DevicePlan, plan_device, power_of_two_from
-from sparsa.backends.cuda.matrix_plans import half_factors
+from sparsa.backends.cuda.matrix_plans import are_halves, matrix_factors
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.loop.device import MATRIX_COLUMNS, MATRIX_DEPTH, MATRIX_ROWS, WARP
 from sparsa.compiler.notation.notation_printer import show
@@ -291,13 +291,17 @@ def _by_terms(analysis: StageAnalysis, term: Axis, is_threaded: bool) -> Schedul
 
 
 def _on_tensor_cores(analysis: StageAnalysis) -> Schedule | None:
-    """A warp takes a tile of the result, if three dense axes of the product are long enough to fill fragments."""
-    if (factors := half_factors(analysis.stage)) is None:
+    """A warp takes a tile of the result, if three dense axes of the product are long enough to fill fragments.
+
+    Other factors than 16-bit floats take up to six instructions in place of one, and so only do where there are blocks.
+    """
+    if (factors := matrix_factors(analysis.stage)) is None or not (are_halves(*factors) or analysis.held):
         return None
+    used = [*map(analysis.space.axes_of, factors)]
 
     def find(uses: tuple[bool, bool], among: list[Axis], least: int) -> Axis | None:
         fitting = (axis for axis in analysis.movable[::-1] if axis in among and (axis.extent or least) >= least)
-        return next((axis for axis in fitting if tuple(analysis.uses(f, axis) for f in factors) == uses), None)
+        return next((axis for axis in fitting if tuple(axis in own for own in used) == uses), None)
 
     depth = find((True, True), analysis.reducing, MATRIX_DEPTH)
     for uses in (True, False), (False, True):

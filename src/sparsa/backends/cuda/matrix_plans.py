@@ -9,7 +9,7 @@ import numpy as np
 
 from sparsa.compiler.formats.format import is_masked
 from sparsa.compiler.loop.device import MATRIX_COLUMNS, MATRIX_DEPTH, MATRIX_ROWS
-from sparsa.compiler.notation.expressions import Access, Cast, On, factors_of
+from sparsa.compiler.notation.expressions import Access, Apply, Cast, Expression, On, sparse_accesses
 from sparsa.compiler.notation.notation_printer import show
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
@@ -24,42 +24,55 @@ _MOST_TOTALS, _DEEPEST = 1024, 64
 class MatrixProduct(NamedTuple):
     """`totals[rows, columns] += left[rows, depth] * right[depth, columns]`, and those three extents."""
 
-    left: Access
-    right: Access
+    left: Expression
+    right: Expression
     rows: LoweredLoop
     columns: LoweredLoop
     depth: LoweredLoop
     shape: tuple[int, int, int]
 
 
-def half_factors(stage: Stage) -> tuple[Access, Access] | None:
-    """The two factors, if the stage sums products of float16s, or of bfloat16s, in float32."""
+def matrix_factors(stage: Stage) -> tuple[Expression, Expression] | None:
+    """The two factors, if the stage sums products in float32. They lack the casts that only widen them."""
     term = stage.term
-    while isinstance(term, On) or (isinstance(term, Cast) and term.dtype == np.float32):
+    while isinstance(term, On) or (isinstance(term, Cast) and _widens(term)):
         term = term.value
-    found = [
-        factor.value if isinstance(factor, Cast) and factor.dtype == np.float32 else factor
-        for factor in factors_of(term)
-    ]
-    if stage.reduction is None or not stage.reduction.is_sum or stage.term.dtype != np.float32 or len(found) != 2:
+    if stage.reduction is None or not stage.reduction.is_sum or stage.term.dtype != np.float32:
         return None
-    left, right = found
-    if isinstance(left, Access) and isinstance(right, Access) and left.dtype == right.dtype:
-        if any(is_masked(factor.operand.format) for factor in (left, right)):  # fragments are read whole
-            return None
-        if is_inexact(left.dtype) and left.dtype.itemsize == 2 and left.operand.has_values and right.operand.has_values:
-            return left, right
-    return None
+    if not (isinstance(term, Apply) and term.function.name == "multiply"):
+        return None
+    left, right = (own.value if isinstance(own, Cast) and _widens(own) else own for own in term.operands)
+    return left, right
+
+
+def _widens(cast: Cast) -> bool:
+    return cast.dtype == np.float32 and is_inexact(cast.value.dtype) and cast.value.dtype.itemsize == 2
+
+
+def is_half(factor: Expression) -> bool:
+    """Whether 16 bits hold it exactly. The result of arithmetic on such floats is not rounded until it is stored."""
+    if isinstance(factor, On):
+        return is_half(factor.value)
+    return isinstance(factor, Access | Cast) and is_inexact(factor.dtype) and factor.dtype.itemsize == 2
+
+
+def are_halves(left: Expression, right: Expression) -> bool:
+    """Whether one instruction multiplies them as they are. Others go as pieces of TensorFloat-32."""
+    return is_half(left) and is_half(right) and left.dtype == right.dtype
+
+
+def with_holes(stage: Stage) -> list[Access]:
+    return [access for access in sparse_accesses(stage.term) if is_masked(access.operand.format)]
 
 
 def plan_matrix_product(plan: Plan, roles: Roles) -> tuple[Plan, MatrixProduct | None]:
     stage, space = plan.stage, plan.stage.space
     if not (loops := [lowered for lowered in plan.loops if lowered.origin.binding == MATRIX_PRODUCT]):
         return plan, None
-    if (factors := half_factors(stage)) is None:
+    if (factors := matrix_factors(stage)) is None:
         raise ScheduleError(
-            f"mma sums products of two float16 or two bfloat16 operands, and this is {show(stage.value)}. Use bind; or "
-            "if blocks have holes, make them with asformat(format, fill=True)."
+            f"mma sums products of two factors in float32, float16 or bfloat16, and this is {show(stage.value)}. "
+            "Use bind."
         )
     if any(loop.binding == "thread" or loop.temporaries for loop in stage.loops):
         raise ScheduleError(
@@ -88,6 +101,9 @@ def plan_matrix_product(plan: Plan, roles: Roles) -> tuple[Plan, MatrixProduct |
                 stage.provenance.exact_extent(lowered.origin.variable) or 1 for lowered in (rows, columns, depth)
             )
             fits = not (m % MATRIX_ROWS or n % MATRIX_COLUMNS or k % MATRIX_DEPTH) and k <= _DEEPEST
+            # Holes are zeros in a factor, or else are skipped as the result is written.
+            across = (own.operand for own in with_holes(stage) if rows.axes | columns.axes <= space.axes_of(own))
+            fits &= all(operand.structure is stage.target.operand.structure for operand in across)
             if fits and m * n <= _MOST_TOTALS and set(tile) == {rows, columns} and depth not in plan.rounds:
                 if roles.can_tile(rows) and roles.can_tile(columns):
                     return replace(plan, inner=inner, tile=tile), MatrixProduct(

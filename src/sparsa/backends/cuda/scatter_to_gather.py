@@ -20,7 +20,7 @@ from sparsa.compiler.notation.expressions import (
     sparse_accesses,
     substitute,
 )
-from sparsa.compiler.notation.presence import deciding_depth, presence
+from sparsa.compiler.notation.presence import presence
 
 
 def gather_results(graph: Graph) -> None:
@@ -58,10 +58,14 @@ def _by_result_rows(graph: Graph, node: Compute) -> Compute:
 
 
 def _turned(access: Access, row: Index) -> Format | None:
-    """Two deciding levels, with this index's first. Blocks and repeats are kept."""
+    """Two levels above any blocks, with this index's first. Blocks and repeats are kept."""
     format = access.operand.format
     assert isinstance(format, Format)
-    if deciding_depth(format) != 2 or any(c.base.other is not None or c.base.permuted for c in format.coordinates):
+    is_skewed = any(own.base.other is not None or own.base.permuted for own in format.coordinates)
+    if is_skewed or [level.stores_coordinates for level in format.levels[1:]] != [
+        True,
+        *[False] * (len(format.levels) - 2),
+    ]:
         return None
     top = sorted(format.coordinates[:2], key=lambda coordinate: access.indices[coordinate.base.dimension] is not row)
     levels = Dense(), Compressed(nonunique=may_repeat(format)), *format.levels[2:]

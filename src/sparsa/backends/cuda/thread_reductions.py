@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from sparsa.backends.cuda.device_plan import DevicePlan
-from sparsa.backends.cuda.matrix_plans import MatrixProduct
-from sparsa.backends.cuda.thread_mapping import SharedTemporaries, ThreadMappedEmitter, Units, map_onto
+from sparsa.backends.cuda.tensor_cores import WarpProduct
+from sparsa.backends.cuda.thread_mapping import SharedTemporaries, ThreadMappedEmitter, Units
 from sparsa.compiler.loop import device
 from sparsa.compiler.loop.builder import Builder
-from sparsa.compiler.loop.device import MATRIX_COLUMNS, MATRIX_DEPTH, MATRIX_ROWS
-from sparsa.compiler.loop.loop_expressions import ZERO, Constant, Expression, Load, ceiling_divide, equal, known, splat
-from sparsa.compiler.loop.statements import Store
-from sparsa.compiler.loop.types import BOOL, FLOAT32, type_of
-from sparsa.compiler.lower.evaluation import Evaluator
+from sparsa.compiler.loop.loop_expressions import ZERO, Expression, ceiling_divide, equal, known
 from sparsa.compiler.lower.frame import Frame
 from sparsa.compiler.lower.iterate.counted_loops import Shape
-from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
-from sparsa.compiler.lower.iterate.point import Body, Point
+from sparsa.compiler.lower.iterate.point import Point
 from sparsa.compiler.lower.reduce import Accumulator, Deliver, combine
-from sparsa.compiler.notation.expressions import Access, Reduce
-from sparsa.compiler.schedule.lowered_loops import LoweredLoop
+from sparsa.compiler.notation.expressions import Reduce
 
 
 def across_lanes(builder: Builder, reduction: Reduce, total: Expression, lanes: int) -> Expression:
@@ -52,7 +45,7 @@ class DeviceAccumulator(Accumulator):
 
     def run(self, point: Point, deliver: Deliver) -> None:
         if self.device.matrix:
-            self._multiply_matrices(self.device.matrix, point, deliver)
+            WarpProduct(self, self.device.matrix, self.units.lane).run(point, deliver)
         else:
             super().run(point, lambda inside, total: self._gather(inside, total, deliver))
 
@@ -83,61 +76,3 @@ class DeviceAccumulator(Accumulator):
         else:
             with builder.when(is_first):
                 deliver(point, total)
-
-    def _multiply_matrices(self, matrix: MatrixProduct, point: Point, deliver: Deliver) -> None:
-        builder, (rows, columns, depth), lane = self.builder, matrix.shape, self.units.lane
-        tiles = [(m, n) for m in range(0, rows, MATRIX_ROWS) for n in range(0, columns, MATRIX_COLUMNS)]
-        totals = builder.local(FLOAT32, 4 * len(tiles), "totals")
-        whole = Constant(BOOL.vector(4), True)
-        fragments = [Load(FLOAT32.vector(4), totals, ZERO + 4 * number, whole) for number in range(len(tiles))]
-        for fragment in fragments:
-            builder.emit(Store(totals, fragment.index, splat(self.identity, 4), whole))
-
-        def add(inside: Point) -> None:
-            for k in range(0, depth, MATRIX_DEPTH):
-                lefts = {
-                    m: self._fragment("left", matrix.left, {matrix.rows: m, matrix.depth: k}, inside)
-                    for m in range(0, rows, MATRIX_ROWS)
-                }
-                rights = {
-                    n: self._fragment("right", matrix.right, {matrix.depth: k, matrix.columns: n}, inside)
-                    for n in range(0, columns, MATRIX_COLUMNS)
-                }
-                for (m, n), fragment in zip(tiles, fragments):
-                    builder.emit(
-                        Store(totals, fragment.index, device.matrix_product(lefts[m], rights[n], fragment), whole)
-                    )
-
-        self.emitter.run(self.loops[:-3], point, add)
-        for (m, n), fragment in zip(tiles, fragments):
-            for number, (row, column) in enumerate(device.fragment_places(lane, "totals")):
-                total = totals[fragment.index + number]
-                places = {matrix.rows: m + row, matrix.columns: n + column}
-                self._at(self.writer, places, point, lambda inside: deliver(inside, total))  # noqa: B023
-
-    def _fragment(self, side: str, access: Access, corner: dict[LoweredLoop, int], point: Point) -> Expression:
-        """Elements beyond the operand's shape are zeros."""
-        builder, stored, places = self.builder, type_of(access.dtype), device.fragment_places(self.units.lane, side)
-        emitter = LoopEmitter(self.frame, self.plan.stage, self.plan.stage.iterated, self.emitter.formula)
-        elements = builder.local(stored, len(places), side)
-        for number, place in enumerate(places):
-
-            def load(inside: Point, number: int = number) -> None:
-                pointer, index = Evaluator(self.frame, emitter.cursors, inside).place(access)
-                builder.store(elements, number, pointer[index])
-
-            builder.store(elements, number, 0)
-            self._at(emitter, {loop: start + at for (loop, start), at in zip(corner.items(), place)}, point, load)
-        return builder.let(
-            Load(stored.vector(len(places)), elements, ZERO, Constant(BOOL.vector(len(places)), True)), side
-        )
-
-    def _at(self, emitter: LoopEmitter, places: dict[LoweredLoop, Expression], point: Point, body: Body) -> None:
-        """Runs the body at one iteration of each loop, if that exists: as if there were a unit for every iteration."""
-        extent = self.plan.stage.provenance.exact_extent
-        mappings = {
-            loop.origin.name: map_onto(place, extent(loop.origin.variable) or 1) for loop, place in places.items()
-        }
-        ThreadMappedEmitter(emitter, mappings).run(
-            [loop for loop in self.loops if loop in places], replace(point, temporaries={}), body
-        )

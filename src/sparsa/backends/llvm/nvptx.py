@@ -24,6 +24,12 @@ TRIPLE = "nvptx64-nvidia-cuda"
 PROCESSORS = {"sm_80": 70, "sm_86": 71, "sm_87": 74, "sm_89": 78, "sm_90": 78}
 VECTOR_BYTES = 16
 _LEAST_LLVMLITE = 0, 48
+# By the type of the factors: the end of the intrinsic's name, and the type of each of its registers.
+_MATRIX_PRODUCTS = {
+    Type("float", 16): ("m16n8k16.row.col.f32.f32", "<2 x half>"),
+    Type("bfloat", 16): ("m16n8k16.row.col.bf16", "i32"),
+    FLOAT32: ("m16n8k8.row.col.tf32", "i32"),
+}
 
 
 def device_target(name: str) -> Target:
@@ -154,16 +160,19 @@ def _bits(writer: Writer, value: Register, type: Type) -> Register:
 
 
 def _matrix_product(writer: Writer, type: Type, left: Register, right: Register, totals: Register) -> Register:
-    kind, pair = ("bf16", "i32") if left.type.kind == "bfloat" else ("f32.f32", "<2 x half>")
-    name, result, arguments = f"llvm.nvvm.mma.m16n8k16.row.col.{kind}", "{float, float, float, float}", []
+    (shape, word), result, arguments = _MATRIX_PRODUCTS[left.type.scalar], "{float, float, float, float}", []
     for fragment in left, right:
-        words = _bits(writer, fragment, UINT32.vector(fragment.type.lanes // 2))
+        words = _bits(writer, fragment, UINT32.vector(fragment.type.lanes * fragment.type.bits // 32))
         for number in range(words.type.lanes):
-            packed = writer.compute(UINT32, f"bitcast {writer.extract(UINT32, words, number)} to {pair}")
-            arguments.append(f"{pair} {packed.name}")
+            own = writer.extract(UINT32, words, number)
+            if left.type.bits == 32:
+                own = writer.call(UINT32, "llvm.nvvm.f2tf32.rna", _bits(writer, own, FLOAT32))
+            arguments.append(f"{word} {writer.compute(UINT32, f'bitcast {own} to {word}').name}")
     arguments += (str(writer.extract(FLOAT32, totals, number)) for number in range(4))
-    writer.declarations[name] = f"declare {result} @{name}({', '.join([pair] * 6 + ['float'] * 4)})"
-    returned = writer.compute(type, f"call {result} @{name}({', '.join(arguments)})")
+    name = f"llvm.nvvm.mma.{shape}"
+    writer.declarations[name] = f"declare {result} @{name}({', '.join([word] * 6 + ['float'] * 4)})"
+    # LLVM's own declaration is not convergent, which would let it move the call into a branch that only some take.
+    returned = writer.compute(type, f"call {result} @{name}({', '.join(arguments)}) convergent")
     return writer.assemble(
         type, [writer.compute(FLOAT32, f"extractvalue {result} {returned.name}, {n}") for n in range(4)]
     )

@@ -55,16 +55,24 @@ def aligned(pointer: Expression, size: int) -> Expression:
 
 
 def matrix_product(left: Expression, right: Expression, totals: Expression) -> Expression:
-    """`left @ right + totals` by a whole warp, each thread of which holds a fragment of each: PTX's `mma.m16n8k16`."""
+    """`left @ right + totals` by a whole warp, each thread of which holds a fragment of each.
+
+    It is PTX's `mma.m16n8k16` for 16-bit floats; and for float32, `mma.m16n8k8` on those rounded to TensorFloat-32.
+    """
     return Operation(FLOAT32.vector(4), "matrix_product", (left, right, totals))
 
 
 def fragment_places(lane: Expression, matrix: str) -> list[tuple[Expression, Expression]]:
-    """The row and column of each element that a thread holds of the "left", "right" or "totals" matrix."""
+    """The row and column of each element that a thread holds of the "left" or "right" matrix, for 16 terms."""
     group, pair = lane >> 2, (lane & 3) * 2
     if matrix == "right":
         return [(pair + (n & 1) + 4 * (n & 2), group) for n in range(4)]
-    return [(group + 4 * (n & 2), pair + (n & 1) + 2 * (n & 4)) for n in range(8 if matrix == "left" else 4)]
+    return [(group + 4 * (n & 2), pair + (n & 1) + 2 * (n & 4)) for n in range(8)]
+
+
+def total_place(lane: Expression, number: Expression) -> tuple[Expression, Expression]:
+    """The row and column of one of a thread's four totals."""
+    return (lane >> 2) + 4 * (number & 2), (lane & 3) * 2 + (number & 1)
 
 
 def written_pointers(body: Block) -> set[Symbol]:
