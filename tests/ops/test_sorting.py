@@ -77,7 +77,7 @@ def test_top_k_agrees_with_pytorch():
         (lambda: sa.nonzero(1.0), ValueError, "at least one dimension"),
         (lambda: sa.unique(np.ones((3, 65)), axis=0), ValueError, "at most 64"),
         (lambda: sa.unique(HUGE, return_counts=True), ValueError, "too many to count"),
-        (lambda: sa.jit(sa.sort).explain(np.ones(3), target="sm_90"), sa.ScheduleError, "no GPU schedule"),
+        (lambda: sa.jit(sa.unique).explain(np.ones(3), target="sm_90"), sa.ScheduleError, "no GPU schedule"),
     ],
 )
 def test_bad_input(action, error, message):

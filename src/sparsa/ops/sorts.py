@@ -37,7 +37,7 @@ from sparsa.compiler.notation.keep_functions import Selection
 from sparsa.compiler.notation.presence import masked, presence
 from sparsa.compiler.notation.sizes import constant_size
 from sparsa.dispatch.dispatcher import call
-from sparsa.errors import ScheduleError, SparsaValueError
+from sparsa.errors import SparsaValueError
 from sparsa.ops.dense_indexing import as_array
 from sparsa.ops.keeping import largest, selected
 from sparsa.storage.checks import checked_integer
@@ -212,8 +212,6 @@ def _optional_axis(axis: Any) -> int | None:
 
 
 def _array(trace: Trace, x: Tracer, is_flat: bool) -> Operand:
-    if not trace.is_on_cpu:
-        raise ScheduleError('sorting by values has no GPU schedule. Run it after to("cpu").')
     operand = as_array(trace, x).operand
     return reshaped(trace.graph, operand, [trace.graph.product(x.sizes)]) if is_flat and x.ndim != 1 else operand
 

@@ -1,6 +1,5 @@
 """Every elementwise function on the GPU, in the simulator and through `ptxas`."""
 
-import mpmath
 import numpy as np
 import pytest
 from gpu_programs import assembled, sample_matrix
@@ -37,10 +36,9 @@ def test_what_the_c_library_does_on_a_cpu_is_within_a_few_ulp(mock, dtype):
 
 
 def test_the_floats_that_lie_nearest_to_a_multiple_of_a_right_angle(mock):
-    for x in np.float32(16367173 * 2.0**72), np.float64(6381956970095103 * 2.0**797):
-        with mpmath.workprec(1200):
-            expected = float(mpmath.cos(float(x)))
-        assert to_numpy(sa.cos(to_gpu(x[None])))[0] == pytest.approx(expected, rel=2 * np.finfo(x).eps, abs=0)
+    single, double = np.float32([16367173 * 2.0**72]), np.array([6381956970095103 * 2.0**797])
+    np.testing.assert_allclose(to_numpy(sa.cos(to_gpu(single))), -1.6147697982476211e-09, rtol=2e-7)
+    np.testing.assert_allclose(to_numpy(sa.cos(to_gpu(double))), -4.687165924254628e-19, rtol=4e-16)
 
 
 def test_complex_functions_match_numpy_on_both_sides_of_their_cuts(mock):

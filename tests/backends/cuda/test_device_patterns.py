@@ -109,6 +109,11 @@ def test_cumsum_of_a_vector(mock, dtype, count):
     assert np.array_equal(result, np.cumsum(x)) and result.dtype == np.cumsum(x).dtype
 
 
+def test_argsort_is_stable_and_puts_nan_last(mock):
+    x = np.where(ROWS == 3, np.nan, COLUMNS - 9.0).reshape(2, 300)
+    assert np.array_equal(to_numpy(sa.argsort(to_gpu(x))), np.argsort(x, kind="stable"))
+
+
 def test_ptxas_accepts_building_a_pattern(tmp_path):
     ptx = assembled(product_gradients("dcsr", "sum"), (WEIGHTS, X, ROWS, COLUMNS), "sm_80", tmp_path)
     assert ".entry prefix_sums" in ptx

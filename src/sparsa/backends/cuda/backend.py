@@ -18,7 +18,6 @@ from sparsa.backends.llvm.target import Target
 from sparsa.compiler.boundary import Interface
 from sparsa.compiler.graph.callbacks import HostCallback
 from sparsa.compiler.graph.nodes import Compute, ControlFlow, Graph, Node
-from sparsa.compiler.graph.views import copy
 from sparsa.compiler.loop.loop_printer import format_function
 from sparsa.compiler.loop.statements import Module
 from sparsa.compiler.notation.expressions import Operand, Structure
@@ -57,8 +56,6 @@ class CudaBackend:
     def prepare(self, graph: Graph) -> None:
         gather_results(graph)
         convert_by_sorting(graph)
-        hosted = {result for node in graph.nodes if isinstance(node, HostCallback) for result in node.results}
-        graph.outputs = [copy(graph, o) if o in hosted and o.has_values else o for o in graph.outputs]
         graph.drop_dead_nodes()
 
     def require(self, node: Node) -> None:

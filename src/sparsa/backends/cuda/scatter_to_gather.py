@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from sparsa.backends.cuda.prefix_sums import as_prefix_sums
@@ -11,7 +12,6 @@ from sparsa.compiler.graph.format_changes import convert, in_order, storage_orde
 from sparsa.compiler.graph.loop_order import Problem, arrange
 from sparsa.compiler.graph.nodes import Compute, Graph
 from sparsa.compiler.graph.passes.loop_invariants import rewrite_bodies
-from sparsa.compiler.graph.passes.scatter_grouping import leading_pattern
 from sparsa.compiler.notation.expressions import (
     Access,
     Expression,
@@ -34,39 +34,43 @@ def gather_results(graph: Graph) -> None:
 
 
 def _by_result_rows(graph: Graph, node: Compute) -> Compute:
-    """Converts an operand whose first level is not the result's rows. The pattern's conversion is made once."""
-    reductions, own = outer_reductions(node.value), node.target.indices
-    if not reductions or (leader := leading_pattern(reductions[0].body)) is None:
+    """Converts operands whose first level is not the result's rows. An argument's pattern is converted only once."""
+    own, read = node.target.indices, sparse_accesses(node.value)
+    if not outer_reductions(node.value) or any(access.is_scatter for access in read):
         return node
-    format, stored = leader.operand.format, storage_order(leader)
-    assert isinstance(format, Format)
-    is_listed = may_repeat(format) and not format.levels[0].is_unique
-    if set(stored).isdisjoint(own) or (stored[0] in own and not is_listed):
+    moved: dict[Expression, Expression] = {
+        access: _turned(graph, access, sorted(storage_order(access), key=lambda index: index not in own))
+        for access in read
+        if _would_scatter(access, own)
+    }
+    if not moved:
         return node
-    moved: dict[Expression, Expression] = {}
-    for access in sparse_accesses(node.value):
-        order = sorted(storage_order(access), key=lambda index: index not in own)
-        if is_plain(format) and not may_repeat(format):
-            moved[access] = in_order(graph, access, order)
-        elif (turned := _turned(access, order[0])) is not None:
-            moved[access] = Access(convert(graph, access.operand, turned), access.subscripts)
-        else:
-            return node
     value = substitute(node.value, moved)
     value, orders = arrange(graph, Problem(node.indices, own, value, presence(outer_reductions(value)[0].body)))
     return replace(node, value=value, orders=orders)
 
 
-def _turned(access: Access, row: Index) -> Format | None:
-    """Two levels above any blocks, with this index's first. Blocks and repeats are kept."""
+def _would_scatter(access: Access, own: Sequence[Index]) -> bool:
+    format, stored = access.operand.format, storage_order(access)
+    is_listed = isinstance(format, Format) and not format.levels[0].is_unique
+    return not set(stored).isdisjoint(own) and (stored[0] not in own or is_listed)
+
+
+def _turned(graph: Graph, access: Access, order: Sequence[Index]) -> Access:
+    """With the first index's level first. Repeats are kept, and so are the blocks below two levels."""
     format = access.operand.format
-    assert isinstance(format, Format)
+    repeats = may_repeat(format)
+    if not isinstance(format, Format) or (is_plain(format) and not repeats) or not _is_matrix_of_blocks(format):
+        return in_order(graph, access, order, "last" if repeats else None)
+    top = sorted(
+        format.coordinates[:2], key=lambda coordinate: access.indices[coordinate.base.dimension] is not order[0]
+    )
+    turned = make_format((*top, *format.coordinates[2:]), (Dense(), Compressed(nonunique=repeats), *format.levels[2:]))
+    return Access(convert(graph, access.operand, turned), access.subscripts)
+
+
+def _is_matrix_of_blocks(format: Format) -> bool:
+    """The blocks may be single elements."""
     is_skewed = any(own.base.other is not None or own.base.permuted for own in format.coordinates)
-    if is_skewed or [level.stores_coordinates for level in format.levels[1:]] != [
-        True,
-        *[False] * (len(format.levels) - 2),
-    ]:
-        return None
-    top = sorted(format.coordinates[:2], key=lambda coordinate: access.indices[coordinate.base.dimension] is not row)
-    levels = Dense(), Compressed(nonunique=may_repeat(format)), *format.levels[2:]
-    return make_format((*top, *format.coordinates[2:]), levels)
+    sparse = [depth for depth, level in enumerate(format.levels) if level.stores_coordinates]
+    return not is_skewed and sparse[-1:] == [1]
