@@ -154,13 +154,17 @@ def check(case, place, fetch):
 
 
 def assembled(function, arguments, target, tmp_path):
+    assemble(ptx := function.explain(*arguments, target=target).assembly, tmp_path)
+    return ptx
+
+
+def assemble(ptx, tmp_path):
     package = Path(sysconfig.get_path("purelib"), "nvidia", "cuda_nvcc", "bin")
     if not (ptxas := shutil.which("ptxas", path=package) or shutil.which("ptxas")):
         pytest.skip("NVIDIA has no ptxas for this system")
-    ptx = function.explain(*arguments, target=target).assembly
+    target = re.search(r"\.target (\w+)", ptx)[1]
     (tmp_path / "program.ptx").write_text(ptx)
     command = [ptxas, "--verbose", f"--gpu-name={target}", "program.ptx"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}
     assert not re.search(r"\b(atom|red)\.\S*f\d\d", ptx)
-    return ptx

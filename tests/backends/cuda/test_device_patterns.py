@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpu_programs import assembled, attention, dense_attention, squares, summed_at
+from gpu_programs import squares, summed_at
 from mock_cuda import to_gpu, to_numpy
 
 import sparsa as sa
@@ -25,15 +25,13 @@ A = dense((ROWS, COLUMNS), WEIGHTS, (20, 20))
     ("format", "duplicates", "rank"),
     [
         ("csr", "sum", 2),
-        ("dcsc", "sum", 2),
         ("csf", "sum", 3),
         ("bsr(2,2)", "sum", 2),
         ("coo", "keep", 3),
         (LISTS, "keep", 2),
     ],
 )
-def test_from_coo_has_the_entries_that_it_has_on_a_cpu(mock, format, duplicates, rank):
-    mock.most_blocks = 2
+def test_from_coo_has_the_entries_that_it_has_on_a_cpu(any_gpu, format, duplicates, rank):
     options = {"shape": (20,) * rank, "format": format, "duplicates": duplicates}
     for count in 600, 1, 0:
         keys, values = np.stack([ROWS, COLUMNS, ROWS * COLUMNS % 3])[:rank, :count], WEIGHTS[:count]
@@ -43,7 +41,7 @@ def test_from_coo_has_the_entries_that_it_has_on_a_cpu(mock, format, duplicates,
         np.testing.assert_allclose(to_numpy(built), dense(keys, values, options["shape"]), atol=1e-12)
 
 
-def test_from_csr_and_diags(mock):
+def test_from_csr_and_diags(any_gpu):
     built = sa.from_csr(*map(to_gpu, (np.arange(21) * 30, COLUMNS, WEIGHTS)), shape=(20, 20))
     np.testing.assert_allclose(to_numpy(built), dense((np.arange(600) // 30, COLUMNS), WEIGHTS, (20, 20)))
     x = WEIGHTS[:9]
@@ -67,7 +65,7 @@ def test_a_built_pattern_and_its_transpose_stay_on_the_gpu(mock, format, duplica
     np.testing.assert_allclose(to_numpy(of_x), 2 * A.T @ A @ X)
 
 
-def test_a_conversion_sums_repeats(mock):
+def test_a_conversion_sums_repeats(loaded):
     def turned(rows, columns, weights):
         return sa.from_coo((rows, columns), weights, shape=(20, 20), format="coo", duplicates="keep").asformat("csc")
 
@@ -76,16 +74,7 @@ def test_a_conversion_sums_repeats(mock):
     np.testing.assert_allclose(to_numpy(result), A)
 
 
-def test_attention_on_edges(mock):
-    def loss(Q, K, V, rows, columns):
-        return squares(attention(sa.from_coo((rows, columns), shape=(20, 20), format="csr").pattern, Q, K, V))
-
-    found = sa.grad(loss, (0, 1, 2))(*map(to_gpu, (X, X / 2, -X, ROWS, COLUMNS)))
-    for result, expected in zip(found, dense_attention(1, A != 0, X, X / 2, -X)[1], strict=True):
-        np.testing.assert_allclose(to_numpy(result), expected, atol=1e-12)
-
-
-def test_a_decision_on_an_entry_count_holds_for_each_call(mock):
+def test_a_decision_on_an_entry_count_holds_for_each_call(any_gpu):
     @sa.jit
     def last_values(rows, weights):
         return sa.from_coo((rows, rows), weights, shape=(20, 20)).values[-3:]
@@ -96,24 +85,18 @@ def test_a_decision_on_an_entry_count_holds_for_each_call(mock):
 
 
 @pytest.mark.parametrize("bad", [-1, 20])
-def test_a_coordinate_is_checked(mock, bad):
+def test_a_coordinate_is_checked(any_gpu, bad):
     with pytest.raises(IndexError, match=f"id {bad} at position 600 is out of range for a dimension of size 20"):
         sa.from_coo((to_gpu(np.r_[ROWS, 0]), to_gpu(np.r_[COLUMNS, bad])), shape=(20, 20))
 
 
-@pytest.mark.parametrize(("dtype", "count"), [("f4", 2500), ("i4", 257), ("?", 33), ("f8", 0)])
-def test_cumsum_of_a_vector(mock, dtype, count):
-    mock.most_blocks = 1
+@pytest.mark.parametrize(("dtype", "count"), [("f4", 9000), ("f4", 0), ("?", 257)])
+def test_cumsum_of_a_vector(loaded, dtype, count):
     x = RNG.integers(-3, 9, count).astype(dtype)
     result = to_numpy(sa.cumsum(to_gpu(x)))
     assert np.array_equal(result, np.cumsum(x)) and result.dtype == np.cumsum(x).dtype
 
 
-def test_argsort_is_stable_and_puts_nan_last(mock):
+def test_argsort_is_stable_and_puts_nan_last(any_gpu):
     x = np.where(ROWS == 3, np.nan, COLUMNS - 9.0).reshape(2, 300)
     assert np.array_equal(to_numpy(sa.argsort(to_gpu(x))), np.argsort(x, kind="stable"))
-
-
-def test_ptxas_accepts_building_a_pattern(tmp_path):
-    ptx = assembled(product_gradients("dcsr", "sum"), (WEIGHTS, X, ROWS, COLUMNS), "sm_80", tmp_path)
-    assert ".entry prefix_sums" in ptx

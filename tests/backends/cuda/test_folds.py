@@ -31,3 +31,15 @@ def test_segments_match_numpy(mock):
     for name in "min", "prod", "std":
         expected = getattr(np, name)(x.reshape(6, 5, 4), 0)
         assert_matches(to_numpy(getattr(sa, f"segment_{name}")(to_gpu(x), to_gpu(ids), 5)), expected, 1e-5)
+
+
+@pytest.mark.parametrize("format", ["hyb", "bsr(2,2)"])
+def test_a_reduction_along_the_first_level_gathers(loaded, format):
+    a = array(9, 11, dtype="f4", density=0.5)
+    assert np.array_equal(to_numpy(sa.argmax(to_gpu(sa.asarray(a, format)), 0)), a.argmax(0))
+
+
+def test_a_softmax_over_segments_matches_scipy(loaded):
+    x, ids = array(30, 4, dtype="f4"), np.arange(30) % 5
+    expected = scipy.special.softmax(x.reshape(6, 5, 4), 0).reshape(30, 4)
+    assert_matches(to_numpy(sa.segment_softmax(to_gpu(x), to_gpu(ids), 7)), expected, 1e-5)

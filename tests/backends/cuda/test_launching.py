@@ -134,7 +134,7 @@ def test_the_manuals_examples_run(mock):
     blocks = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
     for block in blocks:
         exec(block, names)
-    assert len(blocks) == 2 and mock.launches
+    assert len(blocks) == 3 and mock.launches
 
 
 def test_only_item_waits_for_a_number(mock):
@@ -255,6 +255,8 @@ def test_a_result_is_shared_through_dlpack_after_its_kernel(mock):
         (lambda D: sa.jit(lambda X: D @ X)(X), TypeError, "is on cuda:0"),
         (lambda D: D @ sa.Parameter(X.copy()), ValueError, "is on cpu"),
         (lambda D: D @ D.T, sa.ScheduleError, "no GPU schedule: it builds a new pattern"),
+        (lambda D: D[to_gpu(np.arange(2))], sa.ScheduleError, "Python would have to read values"),
+        (lambda D: sa.top_k(D.values, 2), sa.ScheduleError, "no GPU schedule: it builds a new pattern"),
         (lambda D: D.to_numpy(), TypeError, r'call its to\("cpu"\)'),
         (lambda D: D.to_scipy(), TypeError, r'call its to\("cpu"\)'),
         (lambda D: np.asarray(D.values), TypeError, r'call its to\("cpu"\)'),
