@@ -28,6 +28,8 @@ class Search:
         self._runs: dict[Choice, Run] = {}
         self._pending: list[Candidate] = []
         self._seen: set[Candidate] = set()
+        self._compiled: set[Candidate] = set()
+        self._compiling_seconds = heuristics.SECONDS_TO_COMPILE_AHEAD
         self._overtaken: list[Choice] = []  # those that were best until one was far faster
 
     def _total(self, option: Option) -> float:
@@ -47,10 +49,12 @@ class Search:
         while self._pending and time.perf_counter() + longest / 2 < deadline:
             hopes = zip(self._pending, posterior.hopes(self._pending))
             totals = {c: self._total(c.option._replace(seconds=seconds)) for c, seconds in hopes}
-            candidate = min(totals, key=lambda c: totals[c] * (1 + c.copies * heuristics.COST_OF_A_COPY))
+            ranked = sorted(totals, key=lambda c: totals[c] * (1 + c.copies * heuristics.COST_OF_A_COPY))
             has_model = candidates.default.option.seconds > 0
-            if has_model and totals[candidate] > heuristics.HOPELESS_RATIO * self._total(self.best):
+            hopeless = heuristics.HOPELESS_RATIO * self._total(self.best) if has_model else math.inf
+            if totals[ranked[0]] > hopeless:
                 break
+            candidate = self._next([c for c in ranked if totals[c] <= hopeless], deadline)
             self._pending.remove(candidate)
             began = time.perf_counter()
             if option := self._measure(candidate):
@@ -59,6 +63,19 @@ class Search:
                     self._vary(candidates, candidate, option is self.best, deadline)
             longest = max(longest * 0.8, time.perf_counter() - began)
             report()
+
+    def _next(self, ranked: Sequence[Candidate], deadline: float) -> Candidate:
+        """The first few are compiled side by side, and are then timed in turn, while nothing compiles."""
+        if ready := next((candidate for candidate in ranked if candidate in self._compiled), None):
+            return ready
+        packings, (first, *others), began = self.trials.packing_seconds.values(), ranked, time.perf_counter()
+        if not packings or max(packings) > heuristics.QUICK_PACKING_SECONDS:
+            others = [other for other in others if other.choice.layout in ((), first.choice.layout)]
+        if (others := others[: self.trials.most_ahead - 1]) and began + 1.25 * self._compiling_seconds < deadline:
+            self.trials.compile_ahead([candidate.choice for candidate in (*others, first)])
+            self._compiled.update(others)
+            self._compiling_seconds = time.perf_counter() - began
+        return first
 
     def _vary(self, candidates: Candidates, parent: Candidate, is_best: bool, deadline: float) -> None:
         layout = parent.choice.layout

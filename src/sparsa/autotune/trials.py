@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,9 @@ import numpy as np
 from sparsa import heuristics
 from sparsa.autotune.isolation import isolated
 from sparsa.autotune.measuring import OnBackend, Run, agrees, seconds_per_call, stored_values
+from sparsa.backends.cpu.backend import CpuBackend
 from sparsa.backends.cpu.executable import Result
+from sparsa.backends.cpu.runtime.optimized_code import compiler_threads
 from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.formats.format import AnyFormat, Format, in_places, is_carried, make_format, parts_of
 from sparsa.compiler.graph.nodes import Graph
@@ -77,6 +80,20 @@ class Trials:
         If a program would carry a clustered order, the arrays are taken to be in it, and nothing is looked up.
         """
         return self._kernel(choice, _over_places(choice.layout))
+
+    def compile_ahead(self, choices: Sequence[Choice]) -> None:
+        """Side by side, so that `prepare` finds their code. It is for `prepare` to report a lack of memory."""
+        assert isinstance(self._backend, CpuBackend)
+        with self._backend.compiling_ahead():
+            for choice in choices:
+                with contextlib.suppress(MemoryError):
+                    self._kernel(choice, _over_places(choice.layout))
+
+    @property
+    def most_ahead(self) -> int:
+        """How many candidates are worth compiling together."""
+        threads = compiler_threads() if isinstance(self._backend, CpuBackend) else 1
+        return min(heuristics.CANDIDATES_FOR_A_THREAD * threads, heuristics.MOST_CANDIDATES_AHEAD) if threads > 1 else 1
 
     def _kernel(self, choice: Choice, seen_as: Layout) -> OnBackend:
         rewriter = Rewriter(Graph())

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from sparsa.autotune.report import describe_time
+from sparsa.backends.cpu.runtime.linker import fully_optimizing
 from sparsa.backends.cpu.runtime.settings import require_memory, thread_count
 from sparsa.backends.llvm.machine import host_target
 from sparsa.cli import product_timing
@@ -69,6 +70,7 @@ def median_times(calls: Sequence[Callable[[], Any]], seconds: float) -> list[flo
     return [statistics.median(times) for times in samples]
 
 
+@fully_optimizing()
 def run_bench(file: str | None, seconds: float, reading: Reading) -> None:
     """Prints a line for each product as it is measured, and then a summary."""
     console, threads = open_console(), thread_count()
