@@ -49,6 +49,7 @@ def roads(nodes: int) -> sp.csr_array:
 FAMILIES: dict[str, Callable[[int], sp.csr_array]] = {
     "communities": communities,
     "shuffled communities": lambda nodes: shuffled(communities(nodes)),
+    "dense communities": lambda nodes: communities(nodes, size=32, degree=64, mixing=0.05),
     "mesh": mesh,
     "shuffled mesh": lambda nodes: shuffled(mesh(nodes)),
     "elastic mesh": lambda nodes: mesh(nodes, 3),

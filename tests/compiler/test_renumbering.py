@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from drawing_chains import run_draw
 from recording import clear_log, record, try_alone, with_format
 from samples import array, assert_matches, sparse
 
@@ -60,6 +61,10 @@ def test_programs(name):
     for own, wanted in zip(found, expected) if isinstance(found, tuple) else [(found, expected)]:
         assert_matches(own, wanted)
     assert expected_copies in (None, copies(jitted.explain(A, *arrays)))
+
+
+def test_a_drawn_chain():
+    run_draw(1)
 
 
 def test_rows_and_columns_of_a_rectangle_have_their_own_orders():

@@ -75,6 +75,7 @@ def test_the_tuner_tries_dense_parts(a, has_values):
         ("bsr(4,4) + csr by blocks(4, 2)", "must not overlap"),
         ("csr + bsr(4,2) by blocks(4, 2)", "must not overlap"),
         ("bsr(4,2) + csr by blocks(4, 2, axis=1)", "must not overlap"),
+        ("(i, j) -> (j - i: compressed, i // 2: compressed, i % 2: dense) + csr by blocks(2, 1)", "must not overlap"),
         ("bsr(4,2) + csr by blocks(4)", "rows and columns"),
         ("csr + csr by blocks(0, 2)", "rows and columns"),
         ("bsr(4,2) + csr by blocks(4, 2, 9)", "never has 9"),

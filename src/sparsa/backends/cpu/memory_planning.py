@@ -6,9 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from sparsa import heuristics
 from sparsa.backends.llvm.target import Target
-from sparsa.compiler.notation.expressions import Operand
+from sparsa.compiler.formats.levels import Compressed
+from sparsa.compiler.graph.views import is_packed
+from sparsa.compiler.notation.expressions import Access, Operand, children, evaluated
+from sparsa.compiler.schedule.legality import merges
 from sparsa.compiler.schedule.memory_plan import MemoryPlan, PrefetchRule, Streaming
 from sparsa.compiler.schedule.nest import Prefetch
 from sparsa.compiler.schedule.plan import Plan, vector_lanes
@@ -41,6 +46,7 @@ def _plan(plan: Plan, target: Target, is_private: bool) -> MemoryPlan:
     return MemoryPlan(
         rules,
         has_plain_copy=bool(rules) and all(_has_short_rows(rule.prefetch.access.operand) for rule in rules),
+        rotated=_rotated(plan, target),
         streaming=None if is_private or plan.assembly else _streaming(plan, target),
     )
 
@@ -77,6 +83,28 @@ def _row_bytes(operand: Operand) -> int:
 
 def _has_short_rows(operand: Operand) -> bool:
     return len(operand.shape) > 1 and 0 < _row_bytes(operand) <= heuristics.SHORT_ROW_BYTES
+
+
+def _rotated(plan: Plan, target: Target) -> Access | None:
+    """The one array of floats whose rows a sparse level gathers into a tile, if that is several whole lines."""
+    stage, inner = plan.stage, plan.loops[plan.inner :]
+    if not target.permutes_pairs or len(inner) != 2 or plan.intrinsic or plan.assembly or plan.temporaries or plan.runs:
+        return None
+    (terms, tile), levels = inner, [type(iterator.level) for iterator in plan.iterators_of(inner[0])]
+    is_row = levels == [Compressed] and terms.origin.variable is terms.axis and not merges(stage, terms, stage.formula)
+    if not (is_row and plan.tile == (tile,) and tile.vectorized and tile.axis and tile.axis.coordinate.is_plain):
+        return None
+    cut, lanes = stage.provenance.maker.get(tile.origin.variable), target.lanes(stage.term.dtype.itemsize)
+    width = cut.size if isinstance(cut, Cut) and cut.whole is tile.axis and cut.inner is tile.span else None
+    if not width or width % lanes or (tile.axis.extent or 1) % width or not lanes < width <= 16 * lanes:
+        return None
+    along = stage.space.indices[tile.axis.coordinate.base.dimension]
+    match [part for part in evaluated(stage.term) if along in children(part)]:
+        case [Access(operand, (*_, last)) as access] if last is along and not access.is_scatter:
+            is_rows = is_packed(operand) and operand.shape[-1].root is along.extent.root
+            is_gathered = terms.axis in stage.space.axes_of(access) and not plan.iterators_of(tile)
+            return access if is_rows and is_gathered and operand.dtype == stage.term.dtype == np.float32 else None
+    return None
 
 
 def _streaming(plan: Plan, target: Target) -> Streaming | None:

@@ -290,8 +290,8 @@ def is_masked(format: AnyFormat) -> bool:
 @functools.lru_cache(maxsize=1024)
 def clustered_dimensions(format: AnyFormat) -> frozenset[int]:
     """Of a matrix in one part, whose order a program can thus share."""
-    coordinates = format.coordinates if isinstance(format, Format) and format.ndim == 2 else ()
-    return frozenset(c.base.dimension for c in coordinates if isinstance(c.base, Clustered))
+    bases = {coordinate.base for coordinate in format.coordinates} if isinstance(format, Format) else set()
+    return frozenset(base.dimension for base in bases if isinstance(base, Clustered) and len(bases) == 2)
 
 
 def is_carried(format: AnyFormat) -> bool:

@@ -68,7 +68,8 @@ def part_fault(coordinates: Sequence[Coordinate], levels: Sequence[Level], block
     They would not in the digits of a `block` that the rule gives to this part whole.
     """
     sparse = [level.stores_coordinates for level in levels]
-    if block and set(coordinates[-len(block) :]) == block and not any(sparse[-len(block) :]):
+    is_upright = all(coordinate.base.other is None for coordinate in coordinates)
+    if block and is_upright and set(coordinates[-len(block) :]) == block and not any(sparse[-len(block) :]):
         sparse = sparse[: -len(block)]
     if any(sparse) and sparse == sorted(sparse):
         return None
