@@ -11,7 +11,7 @@ import numpy as np
 
 from sparsa.array import interop, sparse_interop
 from sparsa.array.tensor import Tensor, frozen
-from sparsa.array.torch_values import following, is_learned, untaped
+from sparsa.array.torch_values import TorchValues, following, is_learned, untaped
 from sparsa.array.type_aliases import DTypeLike, ShapeLike, TensorLike
 from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.compiler.formats.format import AnyFormat, Format, as_format, conversion_target, keeps_repeats
@@ -37,7 +37,8 @@ def asarray(
 ) -> Tensor:
     """A tensor from a SciPy, NumPy or PyTorch array, nested lists, or another tensor.
 
-    Indices are checked and copied. Gradients flow back to a PyTorch tensor that requires them.
+    Indices are checked and copied. Gradients flow back to a PyTorch tensor that requires them. A dense CUDA tensor
+    stays on its GPU.
 
     Parameters
     ----------
@@ -76,6 +77,8 @@ def asarray(
         tensor = _sharing(pattern, values)
     elif interop.is_sparse_torch(source):
         tensor = _from_sparse_torch(source, dtype)
+    elif interop.is_torch(source) and source.is_cuda:
+        tensor = Tensor._sharing(dense_pattern(tuple(source.shape)), TorchValues(_in_dtype(source, dtype)))
     elif interop.is_torch(source) and (is_learned(source) or (source.is_contiguous() and dtype is None)):
         tensor = _following(
             ValuePermutation(dense_pattern(tuple(source.shape))),

@@ -91,7 +91,7 @@ def with_entries(tensor: Tensor, entries: Any) -> Tensor:
     pattern, ordinal = tensor._pattern, tensor._values.gpu
     if ordinal is None or gpu_of(entries) != ordinal:
         raise SparsaValueError(f"the tensor is on {tensor.device}, and values is on {device_name(entries)}")
-    if isinstance(entries, Tensor) and not entries._pattern.is_array:
+    if interop.is_sparse_torch(entries) or (isinstance(entries, Tensor) and not entries._pattern.is_array):
         raise SparsaTypeError("values must be a dense array")
     if interop.is_torch(source := array_under(entries)):
         _require_one_each(pattern, tuple(entries.shape))
@@ -162,6 +162,8 @@ def view_of(value: Any, name: str, session: Session) -> dlpack.View | None:
     if not value._values.has_values:
         return None
     view, pattern = session.view(array_under(value), name), value._pattern
+    if type(value._values) is TorchValues and view.shape != (pattern.value_count,):  # as after `resize_`
+        raise SparsaValueError(f"{name} has {view.shape[0]} values, and its pattern needs {pattern.value_count}")
     if not pattern.is_array:
         return view
     layout = pattern.shape, _strides_of(pattern)

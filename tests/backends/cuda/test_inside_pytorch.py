@@ -107,6 +107,17 @@ def test_gradients_cross_a_loop_on_a_pattern_built_from_ids(device):
 
 
 @on_gpu
+def test_a_dense_tensor_holds_a_cuda_tensor(device):
+    pattern, tensors = A.to("cuda"), drawn(A.nnz, (4, 9))
+
+    def ours(values, X):
+        return pattern.with_values(values).asformat("dense") @ sa.asarray(X).T
+
+    check(ours, lambda values, X: with_entries(values) @ X.T, tensors, device)
+    assert np.array_equal(sa.asarray(tensors[1].to(device).T).to("cpu").to_numpy(), tensors[1].T)
+
+
+@on_gpu
 def test_both_passes_run_on_the_current_stream_and_wait_for_nothing(device, other_stream):
     moved, tensors = A.to("cuda"), drawn((9, 4))
     check(lambda X: moved @ X, lambda X: DENSE @ X, tensors, device)
@@ -188,12 +199,14 @@ def test_bad_input_gets_a_clear_error(device):
     def scales_in_place(tensor=moved * 1):
         tensor *= X[0, 0]
 
-    table = st.Embedding(9, 4).to(device)
+    table, shrunk = st.Embedding(9, 4).to(device), moved.with_values(values := torch.ones(A.nnz, device=device))
+    values.resize_(3)
     for call, error, message in [
         (lambda: moved @ X.cpu(), ValueError, "is on cpu"),
         (lambda: A @ X, ValueError, "is on cpu"),
         (lambda: sa.matmul(DENSE.to_sparse().to(device), X), TypeError, "sparse PyTorch tensor on a GPU"),
         (lambda: moved.with_values(X[0]), ValueError, "values has shape"),
+        (lambda: shrunk @ X, ValueError, "has 3 values"),
         (lambda: sa.jit(changes_a_capture)(moved), TypeError, "changed in place"),
         (scales_in_place, TypeError, "requires a gradient"),
         (lambda: table(torch.tensor([1])), ValueError, "is on cpu"),
