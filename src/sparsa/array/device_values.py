@@ -85,6 +85,26 @@ class DeviceValues(Values):
                 interop.torch().autograd.graph.increment_version(self.source)
         self.adopts = False
 
+    def capsule(
+        self,
+        pattern: Pattern,
+        stream: int | None = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: Any = None,
+    ) -> object:
+        """The answer to `__dlpack__`."""
+        if copy or (dl_device is not None and tuple(dl_device) != (dlpack.CUDA, self.gpu)):
+            raise BufferError(f'a tensor on {self.device.name} is shared in place; to copy it, call its to("cpu")')
+        with open_session(self.device, [self.source]) as session:
+            view = _laid_out(session.view(self.source, "the tensor"), pattern)
+            if isinstance(self.source, OwnArray):
+                self.source.memory.export()
+            wanted = stream or dlpack.LEGACY_STREAM
+            if stream != dlpack.NO_ORDERING and wanted != (session.stream or dlpack.LEGACY_STREAM):
+                self.device.order(session.stream, wanted)
+        return dlpack.write_capsule(view, self.gpu, max_version)
+
 
 def with_entries(tensor: Tensor, entries: Any) -> Tensor:
     """The pattern of a tensor on a GPU, on an array of one value an entry, which it shares."""
@@ -112,24 +132,6 @@ def with_entries(tensor: Tensor, entries: Any) -> Tensor:
 def _require_one_each(pattern: Pattern, shape: tuple[int, ...]) -> None:
     if shape != (pattern.nnz,):
         raise SparsaValueError(f"values has shape {shape}, and the tensor stores {pattern.nnz} entries")
-
-
-def capsule_of(
-    tensor: Tensor, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
-) -> object:
-    """A dense tensor's answer to `__dlpack__`."""
-    device, source = open_device(tensor._values.gpu), array_under(tensor)
-    if copy or (dl_device is not None and tuple(dl_device) != (dlpack.CUDA, device.ordinal)):
-        raise BufferError(f'a tensor on {device.name} is shared in place; to copy it, call its to("cpu")')
-    with open_session(device, [source]) as session:
-        view = view_of(tensor, "the tensor", session)
-        if isinstance(source, OwnArray):
-            source.memory.export()
-        wanted = stream or dlpack.LEGACY_STREAM
-        if stream != dlpack.NO_ORDERING and wanted != (session.stream or dlpack.LEGACY_STREAM):
-            device.order(session.stream, wanted)
-    assert view is not None
-    return dlpack.write_capsule(view, device.ordinal, max_version)
 
 
 def _require_plain_values(pattern: Pattern) -> None:
@@ -164,8 +166,11 @@ def view_of(value: Any, name: str, session: Session) -> dlpack.View | None:
     view, pattern = session.view(array_under(value), name), value._pattern
     if type(value._values) is TorchValues and view.shape != (pattern.value_count,):  # as after `resize_`
         raise SparsaValueError(f"{name} has {view.shape[0]} values, and its pattern needs {pattern.value_count}")
-    if not pattern.is_array:
-        return view
+    return _laid_out(view, pattern) if pattern.is_array else view
+
+
+def _laid_out(view: dlpack.View, pattern: Pattern) -> dlpack.View:
+    """A plain array, from its stored values."""
     layout = pattern.shape, _strides_of(pattern)
     return dlpack.View(view.address, view.dtype, *layout, view.owner, is_read_only=view.is_read_only)
 

@@ -278,9 +278,9 @@ class Tensor(ArrayBase):
             raise BufferError("only a dense tensor that needs no gradient can be shared through DLPack")
         if self._values.gpu is None:
             return self.to_numpy().__dlpack__(**options)
-        from sparsa.array.device_values import capsule_of  # which `import sparsa` should not wait for
-
-        return capsule_of(self, **options)
+        if type(self._values) is TorchValues:
+            return self.to_torch(copy=False).__dlpack__(**options)
+        return cast(Any, self._values).capsule(self._pattern, **options)
 
     def __repr__(self) -> str:
         values = self._values
