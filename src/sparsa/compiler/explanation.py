@@ -6,7 +6,6 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from sparsa.compiler import explanation_html
 from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.graph.callbacks import Adopt, HostCallback
 from sparsa.compiler.graph.nodes import Graph
@@ -97,6 +96,8 @@ class Explanation:
         return self._program.backend.code(self._program.module, "assembly")
 
     def _repr_html_(self) -> str:
+        from sparsa.compiler import explanation_html  # which `import sparsa` should not wait for
+
         return explanation_html.render(self._lines, self._patterns)
 
     def __repr__(self) -> str:

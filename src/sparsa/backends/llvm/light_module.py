@@ -1,5 +1,6 @@
 """A whole program as LLVM text for light optimization. It counts its work, and better code can take its place."""
 
+import re
 from collections.abc import Sequence
 
 from sparsa.backends.llvm.module import Definitions, signature
@@ -8,7 +9,8 @@ from sparsa.backends.llvm.operations import WORK_MARK
 # Its words: the work so far, the work at which to ask for better code, what any call counts for, and whom to ask.
 STATE = "sparsa_light"
 WORK, LIMIT, LEAST_WORK, CALLBACK, ARGUMENT = range(STATE_WORDS := 5)
-SLOTS = "sparsa_slots"  # the address to which each forwarded function passes its calls
+SLOTS = "sparsa_slots"  # for each forwarded function, null or the address to which it passes its calls
+_BODY = re.compile(r"(\A.*\nentry:\n(?:%\w+ = alloca .*\n)*)")  # what comes before a function's first instruction
 
 
 def _word(number: int) -> str:
@@ -38,19 +40,21 @@ ret void
 
 
 def light_text(definitions: Definitions, forwarded: Sequence[str]) -> str:
-    """The first of the `forwarded` functions is the entry."""
+    """Those that count work must be among the `forwarded` functions."""
     texts = dict(definitions.functions)
     for slot, name in enumerate(forwarded):
         result, _, parameters = signature(texts[name])
-        body = texts[name].partition("\n")[2].replace(WORK_MARK, "call void @count_work")
-        texts[f"{name}.light"] = f"define internal {result} @{name}.light({parameters}) nounwind {{\n{body}"
         named, returned = ("", "void") if result == "void" else ("%result = ", f"{result} %result")
-        texts[name] = f"""define {"internal " * bool(slot)}{result} @{name}({parameters}) nounwind {{
-%best = load atomic ptr, ptr getelementptr (ptr, ptr @{SLOTS}, i64 {slot}) acquire, align 8
+        forwarding = f"""%best = load volatile ptr, ptr getelementptr (ptr, ptr @{SLOTS}, i64 {slot}), align 8
+%has_best = icmp ne ptr %best, null
+br i1 %has_best, label %forward, label %light
+forward:
 {named}call {result} %best({parameters})
 ret {returned}
-}}"""
-    addresses = ", ".join(f"ptr @{name}.light" for name in forwarded)
-    texts[SLOTS] = f"@{SLOTS} = global [{len(forwarded)} x ptr] [{addresses}], align 8"
+light:
+"""
+        start, body = _BODY.split(texts[name], 1)[1:]
+        texts[name] = start + forwarding + body.replace(WORK_MARK, "call void @count_work")
+    texts[SLOTS] = f"@{SLOTS} = global [{len(forwarded)} x ptr] zeroinitializer, align 8"
     texts[STATE] = f"@{STATE} = global [{STATE_WORDS} x i64] zeroinitializer, align 8"
     return definitions.text(texts | {"count_work": _COUNT_WORK})

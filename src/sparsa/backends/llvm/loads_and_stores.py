@@ -19,6 +19,8 @@ def _alignment(writer: Writer, type: Type) -> int:
 
 
 def address(writer: Writer, pointer: Register, index: Register) -> Register:
+    if index.name == "0":
+        return pointer
     element = stored_type(pointer.type.element)
     stride = f"[2 x {element_name(element)}]" if element.kind == "complex" else type_name(element)
     return writer.compute(pointer.type.vector(index.type.lanes), f"getelementptr {stride}, {pointer}, {index}")

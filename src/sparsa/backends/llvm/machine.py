@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -97,7 +96,7 @@ def _parse(text: str, target: Target, machine: Any) -> Any:
     return parsed
 
 
-def _optimize_fully(parsed: Any, machine: Any) -> None:
+def _run_passes(parsed: Any, machine: Any) -> None:
     # Schedules decide what is unrolled and vectorized. LLVM's own guesses cost compile time and undo tiles.
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False
@@ -106,17 +105,9 @@ def _optimize_fully(parsed: Any, machine: Any) -> None:
     _unlocked("LLVMPY_RunNewModulePassManager")(builder.getModulePassManager(), parsed, builder)
 
 
-def _optimize_lightly(parsed: Any, machine: Any) -> None:
-    """Variables become registers, which spares about as much time in code generation as it takes."""
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
-
-
 def optimize(text: str, target: Target) -> Any:
     parsed = _parse(text, target, machine := shared_machine(target))
-    _optimize_fully(parsed, machine)
+    _run_passes(parsed, machine)
     return parsed
 
 
@@ -137,20 +128,20 @@ def to_object(module: Module, target: Target) -> bytes:
 
 
 def compile_text(text: str, target: Target) -> bytes:
-    return _compile(text, target, _optimize_fully, level=2)
+    return _compile(text, target, level=2, runs_passes=True)
 
 
 def compile_glue(text: str, target: Target) -> bytes:
     """For functions that no pass is to change, but whose registers are worth allocating well."""
-    return _compile(text, target, lambda parsed, machine: None, level=2)
+    return _compile(text, target, level=2, runs_passes=False)
 
 
 def compile_lightly(text: str, target: Target) -> bytes:
     """In a tenth of the time. The code is several times slower, and computes the same bits."""
-    return _compile(text, target, _optimize_lightly, level=0)
+    return _compile(text, target, level=0, runs_passes=False)
 
 
-def _compile(text: str, target: Target, run_passes: Callable[[Any, Any], None], level: int) -> bytes:
+def _compile(text: str, target: Target, level: int, runs_passes: bool) -> bytes:
     """Object code that can be loaded.
 
     The loader reserves all its memory at once, and aborts the process if that runs out. On x86 it forgets the table
@@ -165,7 +156,8 @@ def _compile(text: str, target: Target, run_passes: Callable[[Any, Any], None], 
         except IndexError:
             machine = create_machine(target, level)
         with _parse(text + room, target, machine) as parsed:
-            run_passes(parsed, machine)
+            if runs_passes:
+                _run_passes(parsed, machine)
             code = _emit_object(parsed, machine)
         del parsed  # its context goes too, which a signal must not cut short either
         idle.append(machine)

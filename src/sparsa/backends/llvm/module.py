@@ -93,6 +93,7 @@ class FunctionEmitter:
         self.values: dict[Symbol, Register] = {}
         self.variables: dict[Symbol, str] = {}
         self.exits: list[str] = []
+        self._unreached: str | None = None  # the latest label to which nothing branches
 
     def emit(self, function: Function) -> str:
         writer, parameters, distinct = self.writer, [], self.distinct(function)
@@ -123,9 +124,9 @@ class FunctionEmitter:
     def statement(self, statement: statements.Statement) -> None:
         writer = self.writer
         match statement:
-            case statements.Let(symbol, value, False):
-                self.values[symbol] = self.value(value)
-            case statements.Let(symbol, value, True):
+            case statements.Let() if not statement.variable:
+                self.values[statement.symbol] = self.value(statement.value)
+            case statements.Let(symbol, value):
                 self.variables[symbol] = writer.allocate(symbol.type)
                 self.assign(symbol, self.value(value))
             case statements.Assign(symbol, value):
@@ -145,11 +146,13 @@ class FunctionEmitter:
             case statements.Evaluate(value):
                 self.value(value)
             case statements.If(condition, body, otherwise):
-                then, other, after = writer.fresh(), writer.fresh(), writer.fresh()
-                self.end(f"br {self.value(condition)}, label %{then}, label %{other}", then)
+                then, after = writer.fresh(), writer.fresh()
+                other = writer.fresh() if otherwise else after
+                self.branch(condition, then, other)
                 self.block(body)
-                self.end(f"br label %{after}", other)
-                self.block(otherwise)
+                if otherwise:
+                    self.end(f"br label %{after}", other)
+                    self.block(otherwise)
                 self.end(f"br label %{after}", after)
             case statements.For(counter, start, stop, step, body):
                 limit, stride = Symbol(INDEX, "stop"), Symbol(INDEX, "step")
@@ -159,15 +162,33 @@ class FunctionEmitter:
             case statements.While(condition, body):
                 self.repeat(condition, body)
             case statements.Break():
-                self.end(f"br label %{self.exits[-1]}", writer.fresh())
+                self.leave(f"br label %{self.exits[-1]}")
             case statements.Return(returned):
-                self.end("ret void" if returned is None else f"ret {self.value(returned)}", writer.fresh())
+                self.leave("ret void" if returned is None else f"ret {self.value(returned)}")
             case _:
                 raise AssertionError(f"{type(statement).__name__} should have been lowered")
 
     def end(self, terminator: str, next_label: str) -> None:
-        self.writer.do(terminator)
-        self.writer.do(f"{next_label}:")
+        """A block that nothing reaches, as after a return, is left out if it is empty."""
+        lines = self.writer.lines
+        if lines and lines[-1] is self._unreached:
+            lines.pop()
+        else:
+            lines.append(terminator)
+        lines.append(f"{next_label}:")
+
+    def leave(self, terminator: str) -> None:
+        self.end(terminator, self.writer.fresh())
+        self._unreached = self.writer.lines[-1]
+
+    def branch(self, condition: Expression, then: str, otherwise: str) -> None:
+        """Goes on at `then`."""
+        first, second = then, otherwise
+        match condition:
+            case expressions.Operation(_, "xor", (negated, Constant(_, True))):
+                condition, first, second = negated, otherwise, then
+        self.writer.do(f"br {self.value(condition)}, label %{first}, label %{second}")
+        self.writer.do(f"{then}:")
 
     def assign(self, variable: Symbol, value: Register) -> None:
         self.writer.do(f"store {value}, ptr {self.variables[variable]}, align 1")
@@ -175,7 +196,7 @@ class FunctionEmitter:
     def repeat(self, condition: Expression, body: Block) -> None:
         test, inside, after = self.writer.fresh(), self.writer.fresh(), self.writer.fresh()
         self.end(f"br label %{test}", test)
-        self.end(f"br {self.value(condition)}, label %{inside}, label %{after}", inside)
+        self.branch(condition, inside, after)
         self.exits.append(after)
         self.block(body)
         self.exits.pop()
@@ -191,12 +212,14 @@ class FunctionEmitter:
                 if expression not in self.variables:
                     return self.values[expression]
                 return writer.compute(type, f"load {type_name(type)}, ptr {self.variables[expression]}, align 1")
-            case Constant(_, value):
-                return constant(type, value)
-            case expressions.Sum(_, terms, offset):
-                return self.sum(terms, offset)
-            case expressions.Operation(_, name, operands):
-                return OPERATIONS[name](writer, type, *map(self.value, operands))
+            case Constant():  # the common cases capture nothing, which takes Python several times as long
+                return constant(type, expression.value)
+            case expressions.Operation():
+                return OPERATIONS[expression.name](writer, type, *map(self.value, expression.operands))
+            case expressions.Sum():
+                return self.sum(expression.terms, expression.offset)
+            case expressions.Load() if type.lanes == 1 and expression.mask is expressions.TRUE:
+                return emit_load(writer, type, self.value(expression.pointer), self.value(expression.index), None)
             case expressions.Load(_, pointer, index, Constant(_, True), False) if is_odd(writer, type, index.type):
                 return emit_odd_load(writer, type, self.value(pointer), self.value(index))
             case expressions.Load(_, pointer, expressions.Operation(_, "strided", line), Constant(_, True)) if (

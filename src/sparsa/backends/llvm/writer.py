@@ -13,7 +13,7 @@ import numpy as np
 
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.loop.loop_expressions import Number
-from sparsa.compiler.loop.types import Type, bfloat16_dtype
+from sparsa.compiler.loop.types import INDEX, Type, bfloat16_dtype
 
 
 def element_name(type: Type) -> str:
@@ -69,6 +69,8 @@ def _literal(type: Type, value: Number) -> str:
 
 
 def constant(type: Type, value: Number) -> Register:
+    if type is INDEX and 0 <= (number := int(value.real)) < 2**63:
+        return Register(type, str(number))
     if type.kind == "complex":
         parts = [_literal(type.part, part) for part in (value.real, value.imag)] * type.lanes
     elif type.lanes > 1:

@@ -1,4 +1,4 @@
-"""Loop statements, functions and modules."""
+"""Loop statements, functions and modules. Like expressions, statements are never changed once they are made."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from sparsa.compiler.loop.loop_expressions import Expression, Symbol, children
 from sparsa.compiler.loop.types import Type
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Let:
     """Binds a symbol for the rest of the block. Only a `variable` can be assigned again."""
 
@@ -18,13 +18,13 @@ class Let:
     variable: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Assign:
     variable: Symbol
     value: Expression
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Local:
     """A small, uninitialised array on the stack. If every index is constant, it lives in registers.
 
@@ -36,7 +36,7 @@ class Local:
     shared: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Store:
     """The counterpart of `Load`. Scattered lanes are written in order.
 
@@ -53,21 +53,21 @@ class Store:
     streams: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Evaluate:
     """Runs a call or an operation for its effect."""
 
     value: Expression
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class If:
     condition: Expression
     body: Block
     otherwise: Block = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class For:
     counter: Symbol
     start: Expression
@@ -76,13 +76,13 @@ class For:
     body: Block
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class While:
     condition: Expression
     body: Block
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Lanes:
     """Independent iterations `start` to `stop`, which are some of 0 to `width`. The vectorizer removes it."""
 
@@ -93,7 +93,7 @@ class Lanes:
     body: Block
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Parallel:
     """Independent tasks 0 to `count`, on any threads. The outliner removes it."""
 
@@ -102,18 +102,19 @@ class Parallel:
     body: Block
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Break:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Return:
     value: Expression | None
 
 
 Statement = Let | Assign | Local | Store | Evaluate | If | For | While | Lanes | Parallel | Break | Return
 Block = tuple[Statement, ...]
+_WITH_A_BODY = For, While, Lanes, Parallel
 
 
 @dataclass(frozen=True)
@@ -144,35 +145,35 @@ class Module:
 
 def expressions_of(statement: Statement) -> tuple[Expression, ...]:
     match statement:
-        case Let(_, value) | Evaluate(value):
-            return (value,)
-        case Assign(variable, value):
-            return variable, value
-        case Store(pointer, index, value, mask):
-            return pointer, index, value, mask
-        case If(condition) | While(condition):
-            return (condition,)
-        case For(_, start, stop, step):
-            return start, stop, step
-        case Lanes(_, _, start, stop):
-            return start, stop
-        case Parallel(_, count):
-            return (count,)
-        case Return(returned) if returned is not None:
-            return (returned,)
+        case Let() | Evaluate():
+            return (statement.value,)
+        case Assign():
+            return statement.variable, statement.value
+        case Store():
+            return statement.pointer, statement.index, statement.value, statement.mask
+        case If() | While():
+            return (statement.condition,)
+        case For():
+            return statement.start, statement.stop, statement.step
+        case Lanes():
+            return statement.start, statement.stop
+        case Parallel():
+            return (statement.count,)
+        case Return() if statement.value is not None:
+            return (statement.value,)
     return ()
 
 
 def blocks_of(statement: Statement) -> tuple[Block, ...]:
     if isinstance(statement, If):
         return statement.body, statement.otherwise
-    return (statement.body,) if isinstance(statement, For | While | Lanes | Parallel) else ()
+    return (statement.body,) if isinstance(statement, _WITH_A_BODY) else ()
 
 
 def defined_by(statement: Statement) -> Symbol | None:
-    if isinstance(statement, Let | Local):
+    if isinstance(statement, (Let, Local)):
         return statement.symbol
-    return statement.counter if isinstance(statement, For | Lanes | Parallel) else None
+    return statement.counter if isinstance(statement, (For, Lanes, Parallel)) else None
 
 
 def walk(block: Block) -> Iterator[Statement]:
@@ -190,7 +191,7 @@ def rewrite(block: Block, rule: Callable[[Statement], Block]) -> Block:
     for statement in block:
         if isinstance(statement, If):
             statement = If(statement.condition, rewrite(statement.body, rule), rewrite(statement.otherwise, rule))
-        elif isinstance(statement, For | While | Lanes | Parallel):
+        elif isinstance(statement, _WITH_A_BODY):
             statement = replace(statement, body=rewrite(statement.body, rule))
         rewritten.extend(rule(statement))
     return tuple(rewritten)

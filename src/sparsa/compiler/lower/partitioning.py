@@ -16,6 +16,7 @@ from sparsa.compiler.loop.loop_expressions import (
     cast,
     ceiling_divide,
     equal,
+    known,
     maximum,
     minimum,
     product,
@@ -175,10 +176,17 @@ def _balanced_cut(
     return builder.let(cut, "cut")
 
 
+def is_one_vector(frame: Frame, element: Type, size: Expression) -> bool:
+    return (length := known(size)) is not None and length <= frame.target.lanes(element.size)
+
+
 def for_each_element(frame: Frame, element: Type, size: Expression, body: Callable[[Expression], None]) -> None:
     """A vectorized, parallel pass over a flat buffer. Every vector starts at a multiple of its length."""
     builder, lanes = frame.builder, frame.target.lanes(element.size)
     size = builder.let(size, "size")
+    if is_one_vector(frame, element, size):
+        count(builder, Range((ZERO,), (size,)), Shape(lanes), Point(), lambda place, _: body(place))
+        return
     tasks = builder.let(count_tasks(size // lanes, size, 1), "tasks")
     with builder.parallel(tasks) as task:
         low, high = (even_share(ceiling_divide(size, lanes), number, tasks) * lanes for number in (task, task + 1))
