@@ -65,7 +65,8 @@ def _example_pattern(trace: Trace, operand: Operand) -> Pattern | None:
     set_outputs(start, [pattern_of(start, operand)])
     optimize(start, backend, specialize=lambda _: None)
     executable = link(start, backend)
-    made = contextvars.Context().run(executable.run, flat, patterns)  # its Python steps are not to be traced
+    with trace.untaped():
+        made = contextvars.Context().run(executable.run, flat, patterns)  # its Python steps are not to be traced
     if made is None or not isinstance(made[0], Stored):
         return None
     graph.examples.setdefault(operand.structure, made[0].pattern)

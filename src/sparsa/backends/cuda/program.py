@@ -124,7 +124,7 @@ class CudaEmitter(StepEmitter):
             self.bind_array(operand, values, *([word(label) for _ in operand.shape] for label in ("size", "stride")))
         else:
             longest = word("longest")
-            if operand in self._before:  # what is called back may be so in only one branch
+            if operand in self._before:  # a callback in a branch or a loop may never run
                 self._longest.setdefault(operand.structure, longest)
             self.bind_tensor(operand, values if operand.has_values else None, word)
 

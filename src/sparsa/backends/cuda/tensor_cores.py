@@ -34,8 +34,8 @@ from sparsa.compiler.loop.statements import Store
 from sparsa.compiler.loop.types import BOOL, FLOAT32, UINT32, type_of
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
-from sparsa.compiler.lower.iterate.point import Body, Point
-from sparsa.compiler.lower.reduce import Accumulator, Deliver
+from sparsa.compiler.lower.iterate.point import Body, Deliver, Point
+from sparsa.compiler.lower.reduce import Accumulator
 from sparsa.compiler.notation import expressions as notation
 from sparsa.compiler.notation.presence import presence
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop

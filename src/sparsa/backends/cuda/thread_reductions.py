@@ -12,8 +12,8 @@ from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import ZERO, Expression, ceiling_divide, equal, known
 from sparsa.compiler.lower.frame import Frame
 from sparsa.compiler.lower.iterate.counted_loops import Shape
-from sparsa.compiler.lower.iterate.point import Point
-from sparsa.compiler.lower.reduce import Accumulator, Deliver, combine
+from sparsa.compiler.lower.iterate.point import Deliver, Point
+from sparsa.compiler.lower.reduce import Accumulator, combine
 from sparsa.compiler.notation.expressions import Reduce
 
 

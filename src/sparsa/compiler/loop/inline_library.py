@@ -183,7 +183,10 @@ _REAL: dict[str, Code] = {
     **{name: getattr(mathematics, name) for name in ("exp", "expm1", "log", "log1p", "tanh")},
     **{name: getattr(trigonometry, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
     **{name: getattr(trigonometry, name) for name in ("sinh", "cosh", "asinh", "acosh", "atanh")},
-    **{"pow": mathematics.power_by_logarithm, "log10": _log10, "hypot": _hypot, "fmod": _fmod},
+    "pow": mathematics.power_by_logarithm,
+    "log10": _log10,
+    "hypot": _hypot,
+    "fmod": _fmod,
 }
 _COMPLEX: dict[str, Code] = {
     **{"sqrt": _complex_sqrt, "exp": _rotating("exp", "exp"), "log": _complex_log, "pow": _complex_pow},
