@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from sparsa import heuristics
 from sparsa.backends.llvm.target import Target
-from sparsa.compiler.formats.coordinates import Base
+from sparsa.compiler.formats.coordinates import Base, Clustered
 from sparsa.compiler.notation.expressions import Access, Apply, Cast, Structure, evaluated
 from sparsa.compiler.notation.promotion import accumulator_dtype
 from sparsa.compiler.schedule.lowered_loops import LoweredLoop
@@ -23,6 +23,7 @@ _LINE_CYCLES = 0.5, 1.9, 4.0  # to load a line from the nearest cache, from the 
 _UNALIGNED = 1.5
 _UNPREFETCHED = 2.0  # for rows that are gathered from beyond the core's own cache
 _ROW_CYCLES, _SORTED_ROW_CYCLES = 9.0, 4.0  # to start and leave a loop whose length is not known
+_CLUSTERED_GROUP_CYCLES = 50.0  # likewise for a group of a panel, whose lengths repeat only in a given order
 _LATENCY = 4.0
 _LAUNCH_CYCLES = 3000.0
 
@@ -121,7 +122,8 @@ class _Model:
         return min(work, work * share + _LAUNCH_CYCLES * self._points(self.loops[:place]))
 
     def _loops(self) -> float:
-        is_sorted = any(a.coordinate.base.permuted and type(a.coordinate.base) is Base for a in self.space.axes)
+        orders = {type(axis.coordinate.base) for axis in self.space.axes if axis.coordinate.base.permuted}
+        row_cycles = _SORTED_ROW_CYCLES if Base in orders else _ROW_CYCLES
         cycles = 0.0
         for number, loop in enumerate(self.loops):
             if loop.unroll != WHOLLY and (iterated := self.iterated[loop]):
@@ -129,7 +131,8 @@ class _Model:
                 groups = (
                     1 if iterated[0].level.is_sorted else min(steps, 2 ** self._extent(self.loops[number + 1].variable))
                 )
-                cycles += entries * (groups * (_SORTED_ROW_CYCLES if is_sorted else _ROW_CYCLES) + steps * 0.3)
+                each = _CLUSTERED_GROUP_CYCLES if groups > 1 and Clustered in orders else row_cycles
+                cycles += entries * (groups * each + steps * 0.3)
                 coordinate_bytes = entries * steps * iterated[0].level.index_dtype.itemsize
                 cycles += self._streamed(
                     coordinate_bytes * (self.lanes if self.vector in self.loops[: number + 1] else 1)
