@@ -12,10 +12,10 @@ from sparsa import heuristics
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.formats.levels import Compressed
 from sparsa.compiler.graph.views import is_packed
-from sparsa.compiler.notation.expressions import Access, Operand, children, evaluated
+from sparsa.compiler.notation.expressions import Access, Operand, children, subexpressions
 from sparsa.compiler.schedule.legality import merges
 from sparsa.compiler.schedule.memory_plan import MemoryPlan, PrefetchRule, Streaming
-from sparsa.compiler.schedule.nest import Prefetch
+from sparsa.compiler.schedule.nest import WHOLLY, Prefetch
 from sparsa.compiler.schedule.plan import Plan, vector_lanes
 from sparsa.compiler.schedule.provenance import Cut
 from sparsa.compiler.schedule.sequence import Nest, Realignment
@@ -88,21 +88,24 @@ def _has_short_rows(operand: Operand) -> bool:
 def _rotated(plan: Plan, target: Target) -> Access | None:
     """The one array of floats whose rows a sparse level gathers into a tile, if that is several whole lines."""
     stage, inner = plan.stage, plan.loops[plan.inner :]
-    if not target.permutes_pairs or len(inner) != 2 or plan.intrinsic or plan.assembly or plan.temporaries or plan.runs:
+    if not target.permutes_pairs or len(inner) < 2 or plan.intrinsic or plan.assembly or plan.temporaries or plan.runs:
         return None
-    (terms, tile), levels = inner, [type(iterator.level) for iterator in plan.iterators_of(inner[0])]
+    (terms, *block, tile), levels = inner, [type(iterator.level) for iterator in plan.iterators_of(inner[0])]
     is_row = levels == [Compressed] and terms.origin.variable is terms.axis and not merges(stage, terms, stage.formula)
-    if not (is_row and plan.tile == (tile,) and tile.vectorized and tile.axis and tile.axis.coordinate.is_plain):
+    is_row &= terms not in plan.tile and all(loop.unroll == WHOLLY and not plan.iterators_of(loop) for loop in block)
+    if not (is_row and tile in plan.tile and tile.vectorized and tile.axis and tile.axis.coordinate.is_plain):
+        return None
+    if plan.iterators_of(tile) or not all(loop.span and stage.provenance.limit(loop.span) for loop in block):
         return None
     cut, lanes = stage.provenance.maker.get(tile.origin.variable), target.lanes(stage.term.dtype.itemsize)
     width = cut.size if isinstance(cut, Cut) and cut.whole is tile.axis and cut.inner is tile.span else None
     if not width or width % lanes or (tile.axis.extent or 1) % width or not lanes < width <= 16 * lanes:
         return None
     along = stage.space.indices[tile.axis.coordinate.base.dimension]
-    match [part for part in evaluated(stage.term) if along in children(part)]:
+    match [*{part for part in subexpressions(stage.term) if along in children(part)}]:
         case [Access(operand, (*_, last)) as access] if last is along and not access.is_scatter:
             is_rows = is_packed(operand) and operand.shape[-1].root is along.extent.root
-            is_gathered = terms.axis in stage.space.axes_of(access) and not plan.iterators_of(tile)
+            is_gathered = terms.axis in stage.space.axes_of(access) and sum(tile.axis in m.axes for m in inner) == 1
             return access if is_rows and is_gathered and operand.dtype == stage.term.dtype == np.float32 else None
     return None
 

@@ -7,6 +7,7 @@ reduction over rows, so the totals come out rotated too, with the same bits, and
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 
 from sparsa.compiler.loop.loop_expressions import (
@@ -19,8 +20,10 @@ from sparsa.compiler.loop.loop_expressions import (
     as_index,
     cast,
     equal,
+    known,
     not_equal,
     offset,
+    product,
     select,
     splat,
 )
@@ -32,7 +35,7 @@ from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
 from sparsa.compiler.lower.iterate.point import Point
 from sparsa.compiler.notation import expressions as notation
 from sparsa.compiler.schedule.plan import Plan
-from sparsa.compiler.schedule.summation import sum_lengths
+from sparsa.compiler.schedule.summation import most_iterations, sum_lengths
 
 Given = Mapping[notation.Expression, Expression]
 Add = Callable[[Point, Given], None]  # the term at a point to its total, with the values of some accesses given
@@ -46,18 +49,20 @@ def is_aligned(frame: Frame, operand: notation.Operand) -> bool:
 def add_rotated(
     emitter: LoopEmitter, plan: Plan, point: Point, totals: Expression, copies: int, add: Add, plain: Callable[[], None]
 ) -> None:
-    """Runs a sparse row's loop, and the tile's. `plain` does so for an aligned array, or an empty or long row."""
+    """Runs a sparse row's loop, and those inside it. `plain` does so for an aligned array, or an empty or long row."""
     frame, builder, access = emitter.frame, emitter.builder, plan.memory.rotated
-    if access is None or is_aligned(frame, access.operand):
+    count = known(product(extent for _, extent in emitter.ranges.layout(plan.tile))) if access else None
+    if access is None or count is None or point.ragged or is_aligned(frame, access.operand):
         plain()
         return
-    data, (terms, tile) = frame.buffers[access.operand].data, plan.loops[-2:]
+    data, (terms, *block, tile) = frame.buffers[access.operand].data, plan.loops[plan.inner :]
+    additions = math.prod(int(most_iterations(plan, loop)) for loop in block if loop not in plan.tile)
     size, width = data.type.element.size, plan.stage.provenance.limit(tile.origin.variable) or 0
     address = cast(data, INDEX) & frame.target.line_bytes - 1
     shift = builder.let(address // size, "shift")
     is_rotated = not_equal(address, 0) & equal(address & size - 1, 0)
     start, stop = emitter.cursors.position_range(plan.iterators_of(terms)[0], point)
-    longest = lengths.short if (lengths := sum_lengths(plan)) else 2**62
+    longest = lengths.short // additions if (lengths := sum_lengths(plan)) else 2**62
 
     def add_term(inside: Point) -> None:
         place, lane = Evaluator(frame, emitter.cursors, inside).place(access)[1], inside.values[tile.origin.variable]
@@ -69,9 +74,9 @@ def add_rotated(
 
     def rotated() -> None:
         builder.evaluate(Operation(VOID, "assume", (start < stop,)))
-        emitter.run([terms, tile], point, add_term)
-        for copy in range(copies):
-            _turn_back(emitter, offset(totals, copy * width), width, shift)
+        emitter.run([terms, *block, tile], point, add_term)
+        for first in range(0, copies * count, width):
+            _turn_back(emitter, offset(totals, first), width, shift)
 
     builder.branch(is_rotated & (cast(stop - start - 1, UINT64) < longest), rotated, plain)
 
