@@ -1,4 +1,7 @@
-"""Loop expressions. The constructors fold constants, so the IR is simplified as it is built."""
+"""Loop expressions. The constructors fold constants, so the IR is simplified as it is built.
+
+None is ever changed. They are not frozen only because that triples the time to make one.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from sparsa.compiler.loop.types import ADDRESS, BOOL, INDEX, Type
 Number = bool | int | float | complex
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Expression:
     """Python's operators build expressions, except `==`, which compares the trees: use `equal`.
 
@@ -94,33 +97,33 @@ class Expression:
 Value = Expression | Number
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Symbol(Expression):
     """A parameter, loop counter, bound value or variable. The name is only for reading."""
 
     name: str
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Lane(Symbol):
     """The counter of a vector's lanes, which lies in `range(width)`."""
 
     width: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Constant(Expression):
     value: Number
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Global(Expression):
     """The address of a function or of data, in this module or linked from outside."""
 
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Sum(Expression):
     """Index arithmetic in normal form, in which equal terms cancel and strides can be read off."""
 
@@ -128,7 +131,7 @@ class Sum(Expression):
     offset: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Operation(Expression):
     """A primitive, by its name in `backends/llvm/operations.py`."""
 
@@ -136,7 +139,7 @@ class Operation(Expression):
     operands: tuple[Expression, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Shuffle(Expression):
     """The chosen lanes of two vectors laid end to end."""
 
@@ -145,7 +148,7 @@ class Shuffle(Expression):
     chosen: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Load(Expression):
     """Reads zero where the mask is off. A vector is consecutive at a scalar index, else gathered.
 
@@ -158,7 +161,7 @@ class Load(Expression):
     padded: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Call(Expression):
     function: Expression
     arguments: tuple[Expression, ...]

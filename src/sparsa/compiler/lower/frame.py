@@ -32,7 +32,7 @@ from sparsa.compiler.schedule.space import LevelIterator
 from sparsa.storage.handle import PartView
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Positions(Expression):
     """Stands for the coordinates of a level where each equals its position. No array holds them."""
 

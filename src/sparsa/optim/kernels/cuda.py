@@ -41,7 +41,7 @@ from sparsa.optim.table_nodes import CatchUp, ReadRows, Rows, Update
 _WORD_TYPES = {"clock": INDEX, "options": FLOAT64, "lazy_init": INT64}
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class _Words(Expression):
     """Stands for an array in Python's memory. A word has the value that it has before the kernel being built."""
 

@@ -4,8 +4,6 @@ import functools
 import os
 from pathlib import Path
 
-import platformdirs
-
 from sparsa.errors import SparsaMemoryError, SparsaValueError
 from sparsa.system.processors import usable_cores
 from sparsa.system.virtual_memory import physical_bytes
@@ -54,9 +52,15 @@ def require_memory(what: str, count: float, advice: str = "") -> None:
         raise memory_error(what, count, advice)
 
 
+def _users_cache() -> str:
+    import platformdirs  # which `import sparsa` should not wait for
+
+    return platformdirs.user_cache_dir("sparsa")
+
+
 def cache_folder() -> Path:
     try:
-        return Path(os.environ.get("SPARSA_CACHE_DIR") or platformdirs.user_cache_dir("sparsa")).expanduser()
+        return Path(os.environ.get("SPARSA_CACHE_DIR") or _users_cache()).expanduser()
     except RuntimeError:  # a user with no home gets no cache, since others could put code into a shared folder
         return Path(os.devnull, "sparsa")
 

@@ -38,7 +38,7 @@ from sparsa.compiler.lower.iterate.ranges import Range, Ranges
 from sparsa.compiler.lower.long_sums import RowCounts, Rows, in_rounds, row_counts
 from sparsa.compiler.lower.output.layout_copies import run_copy
 from sparsa.compiler.lower.output.streaming import in_bands, streams
-from sparsa.compiler.lower.partitioning import choose_task_count, for_each_element, in_ranges, in_tasks
+from sparsa.compiler.lower.partitioning import choose_task_count, for_each_element, in_ranges, in_tasks, is_one_vector
 from sparsa.compiler.lower.prefetch import by_prefetching
 from sparsa.compiler.lower.reduce import Accumulator, combine
 from sparsa.compiler.lower.sampled_dots import SampledDots
@@ -94,7 +94,11 @@ def _write_privately(frame: Frame, plan: Plan, reduction: Reduce, data: Expressi
     pitch = builder.let((size + frame.target.line_bytes) & -frame.target.line_bytes, "pitch")
     with frame.status.temporary(element, [tasks - 1, pitch], "copies") as copies:
         identity = Constant(element, reduction.identity.value)
-        for_each_element(frame, element, (tasks - 1) * pitch, lambda place: builder.store(copies, place, identity))
+        if is_one_vector(frame, element, size):
+            with builder.loop(0, (tasks - 1) * pitch, pitch, "copy") as first:
+                for_each_element(frame, element, size, lambda place: builder.store(copies, first + place, identity))
+        else:
+            for_each_element(frame, element, (tasks - 1) * pitch, lambda place: builder.store(copies, place, identity))
         Writer(frame, plan).run(tasks, lambda task: select(equal(task, 0), data, offset(copies, (task - 1) * pitch)))
         with builder.loop(0, tasks - 1, name="copy") as copy:
             for_each_element(
