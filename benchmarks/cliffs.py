@@ -5,6 +5,7 @@ Each figure is the variation's time over its neighbour's. Those over 2 are starr
 
 import functools
 import sys
+import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -78,6 +79,20 @@ def patterns(make: Callable[[sa.Tensor], Call]) -> Pairs:
     yield "a million rows", whole, lambda: [tenth() is None for _ in range(10)]
 
 
+def recurring() -> Pairs:
+    """Each variation is first called for a second, in which its pattern earns a transpose or offsets."""
+    dense, softmax = normal(NODES, 64), functools.partial(sa.softmax, axis=1)
+    for label, varied, plain in (
+        ("transposed matrix", bound(sa.matmul, GRAPH.T, dense), bound(sa.matmul, GRAPH, dense)),
+        ("softmax in coo", bound(softmax, GRAPH.asformat("coo")), bound(softmax, GRAPH)),
+    ):
+        varied()
+        end = time.perf_counter() + 1
+        while time.perf_counter() < end:
+            varied()
+        yield label, varied, plain
+
+
 def families() -> dict[str, list[Pairs]]:
     ids = RNG.integers(NODES, size=ENTRIES // 4)
     return {
@@ -99,6 +114,7 @@ def families() -> dict[str, list[Pairs]]:
             formats(lambda graph: sa.softmax(graph, axis=1)),
             patterns(lambda graph: bound(lambda graph: sa.softmax(graph, axis=1), graph)),
         ],
+        "recurring pattern": [recurring()],
         "lookup": [widths(lambda width: bound(lambda table, ids: table[ids] * 2, normal(NODES, width), ids))],
         "segment sum": [
             widths(

@@ -21,10 +21,10 @@ from sparsa.backends.cpu.backend import CpuBackend
 from sparsa.backends.cpu.executable import Executable, Result
 from sparsa.backends.cpu.runtime.linker import fully_optimizing
 from sparsa.backends.cpu.runtime.settings import memory_limit
+from sparsa.compiler import reindexing
 from sparsa.compiler.formats.format import Format
 from sparsa.compiler.formats.levels import running_total
 from sparsa.compiler.graph.nodes import Graph
-from sparsa.compiler.graph.passes import reindexing
 from sparsa.compiler.graph.passes.split_conversions import ConvertPattern
 from sparsa.compiler.pipeline import link
 from sparsa.errors import SparsaError
@@ -58,9 +58,10 @@ class Recurring:
         self._key, self._least = object(), _fewest_entries(format)
         self._is_free = threading.Lock()  # never waited for, since a forked child may find it held
         self.pattern_owner = plain.pattern_owner
-        self.entry = plain.entry and self._enter_if_small(plain.entry, self._inputs[watched[0]][0] + 1)
+        self.entry = plain.entry and self._entry_if_small(plain.entry, self._inputs[watched[0]][0] + 1)
 
-    def _enter_if_small(self, entry: Callable[..., Any], place: int) -> Callable[..., Any]:
+    def _entry_if_small(self, entry: Callable[..., Any], place: int) -> Callable[..., Any]:
+        """It declines a call with many values at this place, which then comes to `run`."""
         least = self._least
         return lambda *flat: entry(*flat) if len(flat) > place and getattr(flat[place], "size", least) < least else None
 
@@ -102,7 +103,8 @@ class Recurring:
         if self._format is None:
             return is_small and max(pattern.shape) <= heuristics.MOST_DENSE_ROWS
         rows, columns = (pattern.shape[coordinate.base.dimension] for coordinate in self._format.coordinates)
-        return is_small and rows <= pattern.value_count and (columns - 1).bit_length() <= self._format.levels[1].index
+        fits = columns - 1 <= np.iinfo(self._format.levels[1].index_dtype).max
+        return is_small and fits and rows <= pattern.value_count
 
     def _compile(self) -> bool:
         backend, operand = CpuBackend(is_counted=False), self._inputs[self._watched[0]][1]
@@ -154,6 +156,7 @@ def _reindexed(pattern: Pattern, format: Format) -> Pattern:
     assert entries.coordinates is not None
     offsets, count = entries.offsets, format.coordinates[0].extent(pattern.shape)
     if offsets is None:
+        assert rows.coordinates is not None
         offsets = running_total(np.bincount(rows.coordinates, minlength=count))
     coordinates = entries.coordinates.astype(format.levels[1].index_dtype, copy=False)
     return replace(rows_pattern(format, pattern.shape, offsets, coordinates), identity=pattern.identity)
