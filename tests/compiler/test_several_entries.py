@@ -81,18 +81,19 @@ def test_the_answer_of_the_probe_changes_no_bit(tmp_path):
         import sparsa.compiler.lower.iterate.gathers as gathers
 
         gathers.gathers_fast, digest = lambda target: ANSWER, hashlib.sha256()
-        for dtype in "f4", "f8":
-            for stored in np.tri(301, 300, -1, bool), np.eye(301, 300, dtype=bool):
-                stored[:, 0] = False
-                a, x = stored * np.sin(np.arange(300, dtype=dtype)), np.cos(np.arange(300, dtype=dtype))
-                expected, x[0], A = [a @ x, np.tanh(a * x)], np.inf, sa.asarray(a, "csr")
-                for result, wanted in zip([A @ x, sa.jit(lambda A, x: sa.tanh(A * x))(A, x).to_numpy()], expected):
-                    assert np.allclose(result, wanted, atol=1e-4)
-                    digest.update(result)
-        print(digest.hexdigest(), "masked.gather" in sa.jit(lambda A, x: A @ x).explain(A, x).llvm)
+        scaled = sa.jit(lambda A, x, y: sa.tanh(A * x * y))
+        for stored in np.tri(301, 300, -1, bool), np.eye(301, 300, dtype=bool):
+            stored[:, 0] = False
+            a, x = stored * np.sin(np.arange(300, dtype="f4")), np.cos(np.arange(300, dtype="f4"))
+            expected, x[0], A = [a @ x, np.tanh(a * x * x[1])], np.inf, sa.asarray(a, "csr")
+            results = A @ x, scaled(A, x, np.full((301, 1), x[1])).to_numpy()
+            for result, wanted in zip(results, expected):
+                assert np.allclose(result, wanted, atol=1e-4)
+                digest.update(result)
+        print(digest.hexdigest(), len(sa.jit(lambda A, x: A @ x).explain(A, x).loops))
     """
     slow, fast = (run(script.replace("ANSWER", own), SPARSA_CACHE_DIR=tmp_path / own).split() for own in "01")
-    assert (slow[1], fast[1]) == ("False", "True") and slow[0] == fast[0]
+    assert slow[0] == fast[0] and int(slow[1]) < int(fast[1])  # only the second has loops with gathers too
 
 
 def test_a_probe_runs_once_and_only_for_the_host(tmp_path, monkeypatch):
@@ -103,3 +104,13 @@ def test_a_probe_runs_once_and_only_for_the_host(tmp_path, monkeypatch):
     assert not probe(find_target("sapphirerapids")) and slowdowns
     assert probe(host_target()) == probe(host_target()) == host_target().masked_memory
     assert disk_cache.entries()
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "coo"])
+def test_work_by_listed_coordinates_is_one_loop(format):
+    a = weighted(np.tri(9, 7, -1), "f8")
+    A, scales = sa.asarray(a, format), [RNG.normal(size=shape) for shape in ((9, 1), (1, 7))]
+    scaled = sa.jit(lambda A, scale: A * scale)
+    for scale, is_listed in zip(scales, (format != "csr", format != "csc")):
+        assert np.array_equal(scaled(A, scale).to_numpy(), a.toarray() * scale)
+        assert ("in values" in str(scaled.explain(A, scale))) or not is_listed

@@ -35,7 +35,7 @@ def flat_access(stage: Stage) -> Access | None:
     order = [space.indices[axis.coordinate.base.dimension] for axis in space.axes]
     if (own := stage.own_iterators) and not stage.reduction:
         listed = {space.axis_at.get(iterator.coordinate) for iterator in listing_levels(own)}
-        touched = [a for a in touched if a.operand.structure or a.is_scatter or not space.axes_of(a) <= listed]
+        touched = [a for a in touched if a.operand.structure or not space.axes_of(a) <= listed]
     first, chain = touched[0], space.chain(touched[0])
     if not chain:
         is_flat = not space.iterators(stage.iterated) and all(
