@@ -30,6 +30,7 @@ class Arm:
     conda_platform, site_packages = "linux-aarch64", f"lib/python{PYTHON}/site-packages"
     wheel_platforms = "manylinux_2_28_aarch64", "manylinux_2_27_aarch64", "manylinux2014_aarch64"
     torch = "torch==2.10.0"  # later wheels for Arm need CUDA's libraries
+    pins = ()
     libraries = Path("/usr/aarch64-linux-gnu")
 
     def __init__(self, folder):
@@ -55,6 +56,7 @@ class Windows:
     conda_platform, site_packages = "win-64", "Lib/site-packages"
     wheel_platforms = ("win_amd64",)
     torch = "torch==2.13.0"
+    pins = ("typer==0.17.5",)  # the latest loads a library that needs a DLL which Debian's Wine lacks
 
     def __init__(self, folder):
         self.python = ["wine", folder / "python.exe"]
@@ -103,7 +105,7 @@ def main(name, *arguments):
     if not platform.has_emulator():
         install_emulator(platform.packages)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    requirements = [*project["dependencies"], *TOOLS, *FOR_TORCH]
+    requirements = [*project["dependencies"], *TOOLS, *FOR_TORCH, *platform.pins]
     receipt, contents = folder / "installed", " ".join([*requirements, platform.torch])
     if not receipt.exists() or receipt.read_text() != contents:
         install_python(platform, folder, requirements)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.stats
+from systems import only_linux
 
 import sparsa as sa
 from sparsa.cli import progress
@@ -281,6 +282,7 @@ def test_a_model_file_is_checked_and_kept(task, train, failure):
         assert cause in failure("predict", "other", "test.svm")
 
 
+@only_linux
 def test_an_input_that_cannot_be_read_is_not_blamed_on_the_output(task, train, failure):
     train("train.svm", "--epochs", 1)
     os.mknod("unreadable", stat.S_IFSOCK | 0o600)  # which not even root can open

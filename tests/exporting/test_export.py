@@ -3,6 +3,7 @@
 import collections
 import os
 import pickle
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -92,7 +93,7 @@ def test_the_files_code_runs_only_if_it_is_trusted_and_suits(path, rng, monkeypa
     f, expected, make = PROGRAMS["layer"]
     x, loads, real = make(rng, 4), [], machine_code.LoadedPlan
     monkeypatch.setattr(machine_code, "LoadedPlan", lambda *given: loads.append(given) or real(*given))
-    is_x86 = os.uname().machine == "x86_64"
+    is_x86 = platform.machine() in ("x86_64", "AMD64")
 
     def runs_its_code(targets, trusted=True):
         sa.export(f, *x, path=path, targets=targets)

@@ -2,12 +2,13 @@
 
 import inspect
 import itertools
+import os
 import sys
 
 
 def is_interrupted(work, point, files):
     """Python runs a signal's handler when a function begins, and when a built-in one returns."""
-    points = itertools.count()
+    points, files = itertools.count(), tuple(map(os.path.normpath, files))
 
     def watch(frame, event, _):
         if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:  # it may be closing, which hides errors

@@ -42,6 +42,7 @@ def _call_off_the_cut(writer: Writer, name: str, parts: list[Register]) -> list[
     """Moves an inverse sine's argument just off the cut, and gives each result the sign of the side that it is on."""
     side, parts = _SIDES[name], list(parts)
     across, along = parts[side], parts[1 - side]
+    sign = writer.compute(FLOAT64, f"fneg {across}") if name == "cacos" else across
     if name in ("casin", "casinh"):
         distance = writer.call(FLOAT64, "llvm.fabs.f64", along)
         is_far = writer.compute(BOOL, f"fcmp ogt {distance}, 1.0")
@@ -49,7 +50,9 @@ def _call_off_the_cut(writer: Writer, name: str, parts: list[Register]) -> list[
         is_on_cut = writer.compute(BOOL, f"and {is_far}, {is_zero.name}")
         tiny = writer.call(FLOAT64, "llvm.copysign.f64", constant(FLOAT64, _TINY), across)
         parts[side] = writer.compute(FLOAT64, f"select {is_on_cut}, {tiny}, {across}")
+        # C leaves the sign open for a NaN. This is NumPy's choice on Windows.
+        is_nan = writer.compute(BOOL, f"fcmp uno {across}, 0.0")
+        sign = writer.compute(FLOAT64, f"select {is_nan}, {along}, {across}")
     result = _call(writer, name, parts)
-    sign = writer.compute(FLOAT64, f"fneg {across}") if name == "cacos" else across
     result[side] = writer.call(FLOAT64, "llvm.copysign.f64", result[side], sign)
     return result
