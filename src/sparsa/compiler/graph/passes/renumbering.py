@@ -165,8 +165,8 @@ class _Scope:
     def find_numberings(self, tensor: Operand, origin: Operand) -> None:
         """Tensors that are clustered from one `origin` have the same orders, and a square one's two are equal."""
         for dimension in sorted(clustered_dimensions(tensor.format)):
-            size = tensor.shape[dimension]
-            shared = "from", origin.structure or origin, origin.format, 0 if size.root is tensor.shape[0].root else 1
+            size, sizes = tensor.shape[dimension], [own.root for own in tensor.shape]
+            shared = origin.structure or origin, origin.format, *sizes, sizes.index(size.root)
             if (key := (tensor.structure, tensor.format, dimension)) in self.numberings:
                 continue
             if shared not in self.numberings:
