@@ -133,14 +133,14 @@ def rule_for(node: Node, examples: Examples, queries: Mapping[Node, Any], may_us
     """Raises `UnsupportedError` if there is none. `queries` has the earlier nodes that a region can work out."""
     if (found := _rule_named(node, examples)) is None:
         raise UnsupportedError(NO_RULE)
-    if len(devices_of((*node.all_input_nodes, node), examples)) > 1:
-        raise UnsupportedError("its tensors are on several devices")
     for other in (*node.all_input_nodes, node):
         if isinstance(value := examples.get(other), torch.Tensor):
             if objection := tensor_objection(value, may_use_gpu):
                 raise UnsupportedError(objection)
         elif not (other is node or other in queries or isinstance(value, NUMBERS)):
             raise UnsupportedError("an operand is neither a tensor nor a number")
+    if len(devices_of((*node.all_input_nodes, node), examples)) > 1:
+        raise UnsupportedError("its tensors are on several devices")
     try:
         bound = inspect.signature(found.translate).bind(
             *map_arg(node.args, examples.get), **map_arg(node.kwargs, examples.get)
