@@ -1,8 +1,6 @@
 """Times the first call of long programs, each in a fresh process with an empty cache.
 
 python benchmarks/compile_time.py [NAME ...]
-
-Few nodes start from light code, and many get the best code at once.
 """
 
 import os
@@ -66,7 +64,7 @@ CASES = {
 
 def main(names: list[str]) -> None:
     for name in names or CASES:
-        for nodes in 10, 20_000:
+        for nodes in 100, 20_000:
             with tempfile.TemporaryDirectory() as cache:
                 command = [sys.executable, __file__, "--once", name, str(nodes)]
                 seconds = float(subprocess.check_output(command, env=os.environ | {"SPARSA_CACHE_DIR": cache}))

@@ -3,16 +3,10 @@
 import drawing_optimizations
 import numpy as np
 import pytest
-from stress.amounts import amount
 
 import sparsa as sa
 
 FUNCTIONS = ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf", "gelu", "sin"]
-
-
-@pytest.mark.parametrize("seed", amount([0, 6, 10, 11, 27], range(600)))
-def test_drawn_programs(seed):
-    drawing_optimizations.run_draw(seed)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

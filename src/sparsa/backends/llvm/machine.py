@@ -102,7 +102,9 @@ def _run_passes(parsed: Any, machine: Any) -> None:
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, options)
-    _unlocked("LLVMPY_RunNewModulePassManager")(builder.getModulePassManager(), parsed, builder)
+    _unlocked("LLVMPY_RunNewModulePassManager")(passes := builder.getModulePassManager(), parsed, builder)
+    llvm.NewPassManager._dispose(passes)  # which its own `close` forgets, leaking 46 KiB
+    passes.detach()
 
 
 def optimize(text: str, target: Target) -> Any:
@@ -146,9 +148,11 @@ def _compile(text: str, target: Target, level: int, runs_passes: bool) -> bytes:
 
     The loader reserves all its memory at once, and aborts the process if that runs out. On x86 it forgets the table
     entry of each external function that is called. It does reserve a section's alignment beyond the section's size,
-    so one strictly aligned byte makes room for those.
+    so one strictly aligned byte makes room for 256 such functions. It then reserves as much for each further section.
     """
-    room = f"\n@sparsa_room = global i8 0, align {max(2048, 8 << text.count('declare ').bit_length())}\n"
+    room = "\n@sparsa_room = global i8 0, align 2048\n"
+    for number in range(text.count("declare ") // 128):
+        room += f'@sparsa_room{number} = global i8 1, section "__DATA,room{number}"\n'
     with using_llvm():
         idle = _IDLE_MACHINES.setdefault((target, level), [])
         try:
