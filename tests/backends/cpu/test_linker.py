@@ -22,6 +22,27 @@ def test_code_loads_however_nearly_its_table_of_addresses_fills_a_page():
     assert run(script).split() == ["5", "3", "3", "3"]
 
 
+def test_code_loads_however_many_kernels_it_calls():
+    script = r"""
+        import ctypes
+        from sparsa.backends.llvm.machine import compile_lightly, host_target
+        from sparsa.backends.cpu.runtime.linker import Library, define_symbol
+
+        calls = []
+        callback = ctypes.CFUNCTYPE(None)(lambda: calls.append(1))
+        for n in range(2100):
+            define_symbol(f"outer{n}", ctypes.cast(callback, ctypes.c_void_p).value)
+        for count in 255, 511, 520, 2100:
+            declared = "".join(f"declare void @outer{n}()\n" for n in range(count))
+            body = "".join(f"call void @outer{n}()\n" for n in range(count))
+            code = compile_lightly(f"{declared}define void @all() {{ {body} ret void }}", host_target())
+            library = Library(code, True)
+            ctypes.CFUNCTYPE(None)(library.address("all"))()
+        print(len(calls))
+    """
+    assert run(script) == "3386"
+
+
 def test_a_signal_is_handled_outside_llvmlite_and_is_not_lost(tmp_path):
     """A signal comes at every point inside llvmlite, whose wrappers do not survive an exception."""
     script = """

@@ -65,4 +65,4 @@ def test_memory_stays_flat_over_many_calls():
         before = resident_after(200)
         print(resident_after(1000) - before)
     """
-    assert int(run(script)) < 2**19
+    assert int(run(script, SPARSA_OPTIMIZE="always")) < 2**19  # so that all compiling is done before it measures
