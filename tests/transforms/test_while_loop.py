@@ -203,7 +203,7 @@ def test_ctrl_c_ends_an_endless_loop_and_no_step_leaks():
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         print(spin(x, 50_000), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.1 * before)
     """
-    assert run(script).split() == ["interrupted", "interrupted", "50000", "True"]
+    assert run(script, SPARSA_OPTIMIZE="always").split() == ["interrupted", "interrupted", "50000", "True"]
 
 
 @pytest.mark.parametrize("program", range(3))
