@@ -126,3 +126,16 @@ def test_a_failed_export_leaves_the_old_file(model, example, quantize, kind, tmp
     with pytest.raises(kind) as caught:
         st.export(model, example, path, quantize)
     assert isinstance(caught.value, sa.SparsaError) and path.read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("share", [1.0, 0.2])
+def test_a_convolution_on_patches_is_a_product(share, tmp_path):
+    class Patches(nn.Conv2d):
+        def forward(self, x):
+            assert x.shape[2:] == (8, 6)
+            return super().forward(x)
+
+    layer, x = Patches(3, 20, (4, 2), (4, 2)).requires_grad_(False), torch.randn(5, 3, 8, 6)
+    layer.weight *= torch.rand_like(layer.weight) < share
+    st.export(layer, x[:2], tmp_path / "patches.sparsa")
+    torch.testing.assert_close(sa.load(tmp_path / "patches.sparsa", trusted=True)(x), layer(x))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,18 +17,20 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.fx.node import map_aggregate, map_arg
 
 import sparsa as sa
 from sparsa.torch.capturing.arrangements import Arranged, Product, batched_product, elementwise, float_product, weighted
-from sparsa.torch.capturing.size_formulas import ONE, Formula, TracedSizes
+from sparsa.torch.capturing.size_formulas import ONE, Formula, Shape, TracedSizes
 from sparsa.torch.fusing import fx_nodes
 from sparsa.torch.fusing.fx_values import UnsupportedError, Value
 from sparsa.torch.fusing.translation import RULES, Function, Role
 
 # The argument of each product or lookup that may be a matrix of weights, and whether that is in x out.
 WEIGHTS = {"addmm": ("mat2", True), "mm": ("mat2", True), "matmul": ("other", True)}
-WEIGHTS |= dict.fromkeys(["linear", "conv1d", "conv2d", "conv3d", "convolution"], ("weight", False))
+_CONVOLUTIONS = "conv1d", "conv2d", "conv3d", "convolution"
+WEIGHTS |= dict.fromkeys(["linear", *_CONVOLUTIONS], ("weight", False))
 WEIGHTS |= dict.fromkeys(["embedding", "embedding_bag"], ("weight", False))
 _OF_STORAGE = "device", "layout", "pin_memory", "memory_format"
 _LARGEST = 2**63 - 1  # which stands for the end in a slice
@@ -39,6 +42,7 @@ class Site(NamedTuple):
     sizes: TracedSizes
     shape: Any
     features_first: bool  # whether the result of a product should have them so
+    weight_shape: Shape  # of a convolution's weights, which may be packed
 
 
 _RULES: dict[str, tuple[Callable[..., Any], Callable[..., Any] | None]] = {}
@@ -110,7 +114,9 @@ def translate(
             values[node] = values[node.all_input_nodes[0]][node.args[1]].astype(node.meta["val"].dtype)
             continue
         arguments: Any = arguments_of(node) | ({WEIGHTS[name_of(node)][0]: packed[node]} if node in packed else {})
-        site = Site(sizes, map_aggregate(node.meta["shape"], sizes.simplified), node.meta.get("features_first", False))
+        shape = map_aggregate(node.meta["shape"], sizes.simplified)
+        weight_shape = weight_of(node).meta["shape"] if name_of(node) in _CONVOLUTIONS else ()
+        site = Site(sizes, shape, node.meta.get("features_first", False), weight_shape)
         try:
             result = rule_for(node)(site, **map_arg(arguments, value_of))
         except (sa.SparsaError, UnsupportedError) as error:
@@ -252,22 +258,40 @@ def _addmm(site: Site, input: Arranged, beta: float = 1, alpha: float = 1, **ope
 
 
 def _is_no_product(
-    input: Any, weight: Any, padding: Any = (), groups: int = 1, transposed: bool = False, **_: Any
+    input: Any,
+    weight: Any,
+    stride: Sequence[int] = (1,),
+    padding: Any = (),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+    transposed: bool = False,
+    **_: Any,
 ) -> bool:
-    is_padded = not isinstance(padding, str) and any(padding)
-    return is_padded or transposed or groups != 1 or input.ndim != weight.ndim or math.prod(weight.shape[2:]) != 1
+    """A window must be one place, or tile an input of fixed size, as the patches of a vision transformer do."""
+    is_padded = (padding == "same" and weight.shape[2:].numel() > 1) if isinstance(padding, str) else any(padding)
+    if is_padded or transposed or groups != 1 or input.ndim != weight.ndim:
+        return True
+    axes = zip(input.shape[2:], weight.shape[2:], itertools.cycle(stride), itertools.cycle(dilation))
+    return not all(
+        window == 1 or (is_concrete_int(size) and (step, gap, int(size) % window) == (window, 1, 0))
+        for size, window, step, gap in axes
+    )
 
 
-@_rule("conv1d conv2d conv3d convolution", unless=_is_no_product)
-def _pointwise_convolution(
+@_rule(" ".join(_CONVOLUTIONS), unless=_is_no_product)
+def _convolution(
     site: Site, input: Arranged, weight: Any, bias: Arranged | None = None, stride: Sequence[int] = (1,), **_: Any
 ) -> Arranged:
     """Its result keeps the channels ahead of the places, as PyTorch's does."""
-    places = range(2, input.ndim)
-    for axis, step in zip(places, [*stride] * len(places)):
-        input = _slice(site, input, axis, step=step)
-    weight = weight.reshaped(weight.shape[:2]) if isinstance(weight, Arranged) else weight
-    y = _product(Site(site.sizes, site.shape[:2], True), input.permuted([0, *places, 1]), weight, bias)
+    places, windows = range(2, input.ndim), site.weight_shape[2:]
+    for axis, step, window in zip(places, itertools.cycle(stride), windows):
+        input = _slice(site, input, axis, step=step) if window == 1 else input
+    input = input.reshaped([*input.shape[:2], *itertools.chain(*zip(site.shape[2:], windows))])
+    input = input.permuted([0, *range(2, input.ndim, 2), 1, *range(3, input.ndim, 2)])
+    terms = math.prod(site.weight_shape[1:])
+    weight = weight.reshaped([site.shape[1], terms]) if isinstance(weight, Arranged) else weight
+    x = input.reshaped([site.shape[0], *site.shape[2:], terms])
+    y = _product(site._replace(shape=site.shape[:2], features_first=True), x, weight, bias)
     return y.permuted([0, -1, *(axis - 1 for axis in places)])
 
 
