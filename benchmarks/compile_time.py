@@ -41,6 +41,16 @@ def chain(*operators: Callable[..., object]) -> Callable[[int], Call]:
     return case
 
 
+def sparse_chain(nodes: int) -> Call:
+    def forward(A, B, x):
+        for _ in range(250):
+            A = sa.softmax(A * 0.5 + B, axis=1).T
+        return A @ x
+
+    arguments = graph(nodes), graph(nodes).T.asformat("csr"), normal(nodes)
+    return lambda: sa.jit(forward)(*arguments)
+
+
 def attention_gradient(nodes: int) -> Call:
     def loss(weights, A, x):
         for query, key, value in weights:
@@ -58,6 +68,7 @@ CASES = {
     "elementwise": chain(*ELEMENTWISE),
     "products": chain(lambda A, x, y: A @ x, lambda A, x, y: sa.tanh(x)),
     "mixed": chain(*ELEMENTWISE, lambda A, x, y: A @ x, lambda A, x, y: x - sa.mean(x)),
+    "sparse": sparse_chain,
     "attention": attention_gradient,
 }
 

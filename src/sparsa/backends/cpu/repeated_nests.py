@@ -28,6 +28,9 @@ _IGNORED: dict[type, tuple[str, ...]] = {
     Structure: ("density",),
     Scheduled: ("schedules", "alone"),
 }
+_PLAIN = type(None), str, int, Type, np.dtype
+_PRINTED = float, complex, np.generic, Format, Composite  # whose `==` is too lenient, as between 0.0 and -0.0
+_CONTAINERS = tuple, list, set, frozenset, dict
 
 
 @functools.cache
@@ -45,12 +48,13 @@ def _describe(frame: Frame, *roots: object) -> tuple[Hashable, list[Any]]:
     pending: list[Any] = list(roots)
     while pending:
         thing = pending.pop()
-        key.append(kind := type(thing))
-        if thing is None or isinstance(thing, str | int | Type | np.dtype):
+        kind: Any = type(thing)
+        key.append(kind)
+        if isinstance(thing, _PLAIN):
             key.append(thing)
-        elif isinstance(thing, float | complex | np.generic | Format | Composite):
+        elif isinstance(thing, _PRINTED):
             key.append(str(thing))
-        elif isinstance(thing, tuple | list | set | frozenset | dict):
+        elif isinstance(thing, _CONTAINERS):
             key.append(len(thing))
             pending += thing.items() if isinstance(thing, dict) else thing
         elif (fields := _compared(kind)) is not None and kind.__hash__ is not object.__hash__:

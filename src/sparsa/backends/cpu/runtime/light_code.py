@@ -49,7 +49,7 @@ class LightLibrary(Library):
         state = (ctypes.c_int64 * light_module.STATE_WORDS).from_address(self.address(light_module.STATE))
         state[light_module.LIMIT] = heuristics.WORK_TO_OPTIMIZE
         state[light_module.LEAST_WORK] = heuristics.WORK_OF_A_KERNEL_CALL * max(1, kernel_count)
-        state[light_module.CALLBACK] = ctypes.cast(_starter(), ctypes.c_void_p).value
+        state[light_module.CALLBACK] = _starter()
         state[light_module.ARGUMENT] = id(self._arguments)
 
     @property
@@ -98,10 +98,10 @@ def _finish_unit() -> None:
 
 
 @functools.cache
-def _starter() -> Callable[..., None]:
-    """A C function that starts the thread. It runs no bytecode, in which a Ctrl-C would be raised and lost."""
+def _starter() -> int:
+    """The address of a function that starts the thread. It runs no bytecode, in which a Ctrl-C would be lost."""
     atexit.register(_finish_unit)
     start = functools.partial(_thread.start_new_thread, LightLibrary._optimize_in_background)
     callback = ctypes.CFUNCTYPE(None, ctypes.py_object)(start)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))  # a program may run until the very end
-    return callback
+    return ctypes.cast(callback, ctypes.c_void_p).value or 0
