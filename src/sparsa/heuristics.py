@@ -150,6 +150,7 @@ MOST_PERMUTED_VECTORS = 16  # of a table; looking through more takes as long as 
 TURNED_BAND_ROWS = 128  # of totals that are transposed together, whose runs in the result the hardware then follows
 TALLEST_PANEL = 1024  # rows that the tuner tries; the totals of more leave a core's own cache
 WEIGHT_PANEL_BYTES = 512  # of each input of a pruned layer; a tile of inputs then fits the nearest cache
+FEWEST_TILES_PACKED_IN_A_FILE = 8  # of a dense layer's outputs; a smaller one is worth a planned copy
 MOST_PACKED_DENSITY = 0.4  # of a layer's floats; with more entries, a dense product may be faster
 MOST_PACKED_INT8_DENSITY = 0.25  # and of its bytes, whose dense products need no interleaving
 STREAMED_TILE = 1024  # elements; memory streams only long pieces

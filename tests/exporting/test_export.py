@@ -141,7 +141,7 @@ def test_pruned_weights_are_stored_once_for_all_batches(path, rng):
 def test_dense_weights_are_packed_in_one_form(path, rng):
     weights = np.float32(rng.normal(size=(512, 256)))
     sa.export(sa.nn.Linear(weights), weights[:5], path=path)
-    assert path.stat().st_size < 2.3 * weights.nbytes
+    assert path.stat().st_size < 1.3 * weights.nbytes
     for x in weights[:1], weights[:9], weights[:70]:
         np.testing.assert_allclose(sa.load(path, trusted=True)(x), x @ weights.T, atol=1e-3)
 

@@ -6,11 +6,15 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sparsa import heuristics
+from sparsa.array.constructors import asarray
 from sparsa.array.tensor import Tensor
 from sparsa.array.type_aliases import PyTree
 from sparsa.backends.cpu.runtime import linker
 from sparsa.backends.llvm.machine import find_target, host_target
 from sparsa.backends.llvm.target import Target
+from sparsa.compiler.formats.levels import Array
+from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.errors import SparsaTypeError
 from sparsa.exporting import schema
 from sparsa.exporting.capture import Captured, capture
@@ -21,6 +25,8 @@ from sparsa.exporting.machine_code import write_code
 from sparsa.exporting.plans import NeedsPythonError, make_plans
 from sparsa.exporting.replay import StoredProgram
 from sparsa.io.kinds import FilePath, file_name
+from sparsa.storage.pattern import Stored
+from sparsa.storage.values import are_weights
 from sparsa.transforms.jit import Jitted
 
 
@@ -47,8 +53,20 @@ def find_targets(names: Sequence[str | None]) -> list[Target]:
     return [*dict.fromkeys(map(find_target, [names] if isinstance(names, str | None) else names))]
 
 
+def _packed_once(constant: Array | Stored, target: Target) -> Array | Stored:
+    """A layer's dense weights are stored as register tiles read them, or the plans would need a copy in that form."""
+    if isinstance(constant, Stored) or not (are_weights(constant) and is_inexact(constant.dtype)):
+        return constant
+    width = target.vector_registers // 8 * target.lanes(max(constant.dtype.itemsize, 4))
+    if len(constant) < heuristics.FEWEST_TILES_PACKED_IN_A_FILE * width:
+        return constant
+    packed = asarray(constant, f"(n, c) -> (n // {width}: dense, c: dense, n % {width}: dense)")
+    return Stored(packed._pattern, packed._stored_values())
+
+
 def write_file(captured: Captured, file: str, targets: Sequence[Target]) -> None:
-    records = zip(write_constants(captured.constants, arrays := ArrayWriter()), captured.names)
+    packed = [_packed_once(constant, (*targets, host_target())[0]) for constant in captured.constants]
+    records = zip(write_constants(packed, arrays := ArrayWriter()), captured.names)
     constants = [record | {"name": name} for record, name in records]
     description = json.loads(json.dumps(captured.description | {"constants": constants}))
     try:  # the code is made from what a reader will find
