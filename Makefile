@@ -23,6 +23,7 @@ test-arm test-windows: test-%: | $(BIN)/pip
 
 stress: .venv/installed-for-development
 	STRESS=full $(BIN)/pytest tests/stress
+	SPARSA_OPTIMIZE=always $(BIN)/pytest -n 2 --dist worksteal --ignore tests/stress
 
 benchmark: .venv/installed-for-development
 	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
