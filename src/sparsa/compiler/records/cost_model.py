@@ -106,6 +106,8 @@ class _Model:
             operations = 0.75 if self.target.has_byte_dots else 2
         held = [loop for loop in plan.tile if loop.vectorized or loop.unroll == WHOLLY]
         totals = self._points(held) * max((m.unroll or 1 for m in self.loops if m not in plan.tile), default=1)
+        if plan.sums_by_rows:  # a narrow tile is summed in several copies
+            totals = max(totals, min(4 * totals, heuristics.TOTALS_IN_FLIGHT))
         latency = _LATENCY / max(1, min(totals, 8)) if self.stage.reduction else 0
         loads = sum(self._loads(part) for part in parts if isinstance(part, Access) and part.subscripts)
         lesser, greater = sorted([points * max(operations / 2, latency), loads])  # they never overlap fully
@@ -198,7 +200,8 @@ class _Model:
             is_full = self._extent(self.vector.origin.variable) == self.stage.provenance.limit(
                 self.vector.origin.variable
             )
-            count *= 5 if len(plan.tile) > 1 and is_full and not plan.scatters else self.lanes
+            is_transposed = len(plan.tile) > 1 and is_full and not plan.scatters
+            count *= 1.5 if plan.sums_by_rows else 5 if is_transposed else self.lanes
         flushes = self._points(self.loops[:-2]) * self.trips[self.loops[-1]] if plan.sums_by_rows else 0
         return count * (1 + self._line(target) * (2.5 if plan.scatters else 1)) + flushes * _LINE_CYCLES[1]
 
