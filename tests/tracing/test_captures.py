@@ -297,6 +297,50 @@ def test_a_large_array_that_numpy_reads_is_followed():
             assert_matches(ours(x), function(x))
 
 
+def test_an_array_from_which_python_takes_a_size_or_a_decision_is_followed():
+    ids, table, x = np.array([0, 1, 1, 2]), np.ones((40, 40), int), np.arange(4.0)
+
+    def decided(x):
+        total = np.sum(ids)
+        return x * ids if total > 4 else -x * ids
+
+    def repeated(x):
+        for _ in range(np.count_nonzero(table - 1)):
+            x = x + x
+        return x
+
+    def cut(x):
+        length = ids[1]
+        return sa.take(x, ids)[:length]
+
+    functions = [
+        decided,
+        repeated,
+        cut,
+        lambda x: x[: table[2, 3]],
+        lambda x: x[: max(table[2])],
+        lambda x: sa.segment_sum(x, ids, len(np.unique(ids))),
+    ]
+    jitted = [*map(sa.jit, functions)]
+    for ids[:], table[2, 3] in ([0, 1, 1, 2], 1), ([0, 2, 1, 3], 2):
+        for ours, function in zip(jitted, functions):
+            assert_matches(ours(x), function(x))
+
+
+def test_views_of_an_array_for_operators_are_not_read_by_the_guard():
+    layers, edges, bias = np.ones((2, 2, 2)), np.zeros((2, 200), int), np.ones(200)
+
+    def function(x):
+        return np.tanh(x @ layers[1] + bias[:2]) + sa.sum(sa.take(x, edges[0]) * np.asarray(bias[:, None]))
+
+    jitted, traces = counting(function)
+    for _ in range(2):
+        assert_matches(jitted(X), function(X))
+        layers += 1
+        edges[0, 0], bias[0] = 1, 3
+    assert len(traces) == 1
+
+
 def test_an_array_that_only_operators_take_is_not_read_by_the_guard():
     w, table, held, (tensor, _) = np.ones((2, 2)), np.ones((9, 2)), {"bias": np.ones(2)}, sparse(2, 2, density=1)
 

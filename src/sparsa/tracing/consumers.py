@@ -10,14 +10,15 @@ import dis
 import functools
 import inspect
 import itertools
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _SKIPPED = ("EXTENDED_ARG", "PUSH_NULL", "NOP")
 _CALL_PREPARATIONS = ("KW_NAMES", "PRECALL")
-_VIEWS = frozenset({"reshape", "transpose", "ravel", "squeeze", "swapaxes", "view"})
+_VIEWS = frozenset({"reshape", "transpose", "ravel", "squeeze", "swapaxes", "view", "asarray", "expand_dims"})
+_ARITHMETIC = ("BINARY_OP", "UNARY_NEGATIVE", "UNARY_INVERT")
 
 Site = tuple[CodeType, tuple[Any, ...]]  # an expression, by its code and its span in the source
 
@@ -25,6 +26,10 @@ Site = tuple[CodeType, tuple[Any, ...]]  # an expression, by its code and its sp
 class Consumer(NamedTuple):
     site: Site | None
     inspects: bool  # whether it calls a method that gives no view, or Python compares or branches on what it gives
+    callee: str | None = (
+        None  # of a call that takes it, a part of it or arithmetic on it: the first name, as `np` in `np.sum`
+    )
+    subscripts: int = 0  # if it is indexed with no slice
 
 
 def instructions_of(code: CodeType) -> list[dis.Instruction]:
@@ -36,20 +41,50 @@ def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int
     return (line, column), (end_line, end_column)
 
 
+def _holds(outer: dis.Instruction, inner: dis.Instruction) -> bool:
+    (start, end), (inner_start, inner_end) = _span(outer), _span(inner)
+    return start <= inner_start and inner_end <= end
+
+
+def _is_subscript(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+
+
 @functools.lru_cache(maxsize=4096)
 def consumer_of(code: CodeType, place: int) -> Consumer:
     """For the load at a `place` in `instructions_of(code)`: the next instruction whose span holds the load's."""
-    load, *later = instructions_of(code)[place:]
-    start, end = _span(load)
-    holding = (i for i in later if _span(i)[0] <= start and end <= _span(i)[1] and i.opname not in _CALL_PREPARATIONS)
+    instructions = instructions_of(code)
+    load, *later = instructions[place:]
+    if load.positions is None or load.positions.col_offset is None:  # as under `python -X no_debug_ranges`
+        return Consumer(None, True)
+    holding = (i for i in later if _holds(i, load) and i.opname not in _CALL_PREPARATIONS)
     if load.opname == "LOAD_CONST":  # a key, whose item the next expression loads
         next(holding, None)
-    enclosing = list(itertools.islice(itertools.dropwhile(lambda i: i.argval == "T", holding), 2))
-    if not enclosing:
+    if not (enclosing := list(itertools.dropwhile(lambda i: i.argval == "T", holding))):
         return Consumer(None, False)
-    is_method = enclosing[0].opname in ATTRIBUTE_LOADS and enclosing[0].argval not in _VIEWS
-    is_tested = any(i.opname == "COMPARE_OP" or "_IF_" in i.opname for i in enclosing)
-    return Consumer((code, tuple(enclosing[0].positions or ())), is_method or is_tested)
+    first = enclosing[0]
+    is_method = first.opname in ATTRIBUTE_LOADS and first.argval not in _VIEWS
+    is_tested = any(i.opname == "COMPARE_OP" or "_IF_" in i.opname for i in enclosing[:2])
+    is_passed_on = _is_subscript if _is_subscript(first) else lambda i: i.opname in _ARITHMETIC
+    taker = next(itertools.filterfalse(is_passed_on, enclosing), first)
+    callee = _callee([i for i in instructions[:place] if _holds(taker, i)]) if "CALL" in taker.opname else None
+    key = later[: later.index(first)] if _is_subscript(first) else []
+    subscripts = _subscripts(key) if key and not _holds(key[-1], load) else 0  # or else the array is the key
+    return Consumer((code, tuple(first.positions or ())), is_method or is_tested, callee, subscripts)
+
+
+def _callee(call: Sequence[dis.Instruction]) -> str | None:
+    """From a call's first instructions. None if it gives a view."""
+    names = [i.argval for i in (*call[:1], *itertools.takewhile(lambda i: i.opname in ATTRIBUTE_LOADS, call[1:]))]
+    return names[0] if names and isinstance(names[0], str) and names[-1] not in _VIEWS else None
+
+
+def _subscripts(key: Sequence[dis.Instruction]) -> int:
+    """From the instructions that make a key. Zero if it has a slice."""
+    last = key[-1]
+    if any(i.opname == "BUILD_SLICE" or isinstance(i.argval, slice) or i.argval is Ellipsis for i in key):
+        return 0
+    return last.argval if last.opname == "BUILD_TUPLE" else len(last.argval) if isinstance(last.argval, tuple) else 1
 
 
 def running_site(codes: Container[CodeType]) -> Site | None:

@@ -33,6 +33,7 @@ _INSTALLED = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 _LIBRARIES = sys.stdlib_module_names | {"sparsa", "numpy", "scipy", "torch", "keras"}
 _VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")
 _METADATA = frozenset({"shape", "ndim", "size", "dtype", "nnz", "format", "pattern", "coords", "with_values"})
+_READING_BUILTINS = frozenset({"sum", "min", "max", "any", "all", "int", "float", "bool", "range", "set", "sorted"})
 _RECORDERS = frozenset({"append", "add", "extend", "write"})  # calls that put something into a log
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # where a PyTorch module keeps its attributes
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -160,6 +161,7 @@ class References:
         self._followed: set[CodeType] = set()
         self._package: str | None = None
         self._spellings: dict[int, set[str]] = collections.defaultdict(set)  # of each value, as in `Uses.places`
+        self._readers = set(_READING_BUILTINS)  # and the names of NumPy, SciPy and their functions
         self._scopes: list[Any] = []  # the globals and the cells of the user's functions
         self._owners: list[tuple[Any, str | None]] = []
         self._pending: list[tuple[Any, str | None]] = [(root, None)]
@@ -177,6 +179,10 @@ class References:
         """What takes the array wherever the code reads it. One with no site stands for reads under other names."""
         spellings, loads = self._spellings[id(array)], self.uses.loads
         found = [consumer_of(code, place) for spelling, code, place in self.uses.places if spelling in spellings]
+        found = [
+            own._replace(inspects=True) if own.callee in self._readers or own.subscripts == array.ndim > 0 else own
+            for own in found
+        ]
         return found if all(loads[spelling.lstrip(".")] for spelling in spellings) else [*found, Consumer(None, False)]
 
     def present_values(self) -> Iterator[Any]:
@@ -199,7 +205,9 @@ class References:
         return any(str(name).partition(".")[0] == "sparsa" for name in names)
 
     def _bind(self, owner: Any, read: Callable[[Any, Any], Any], key: Any, name: str, prefix: str = ".") -> None:
-        self._spellings[id(read(key, MISSING))].add(prefix + name)
+        self._spellings[id(value := read(key, MISSING))].add(prefix + name)
+        if not prefix and _is_numerical_code(value):
+            self._readers.add(name)
         if (id(owner), name) not in self.bindings:
             self.bindings[id(owner), name] = Binding(read, key, name)
             self._pending.append((read(key, MISSING), name))
@@ -336,6 +344,15 @@ def _module_of(kind: type) -> str | None:
 
 def _is_code(value: Any) -> bool:
     return isinstance(value, ModuleType | FunctionType)
+
+
+def _is_numerical_code(value: Any) -> bool:
+    """Whether it is a module or a function of NumPy or SciPy."""
+    if isinstance(value, ModuleType):
+        home = value.__name__
+    else:
+        home = value.__module__ if isinstance(value, FunctionType) else callable(value) and type(value).__module__
+    return str(home).partition(".")[0] in ("numpy", "scipy")
 
 
 def _table_of(owner: Any) -> Mapping[str, Any]:
