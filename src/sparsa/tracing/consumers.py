@@ -26,9 +26,7 @@ Site = tuple[CodeType, tuple[Any, ...]]  # an expression, by its code and its sp
 class Consumer(NamedTuple):
     site: Site | None
     inspects: bool  # whether it calls a method that gives no view, or Python compares or branches on what it gives
-    callee: str | None = (
-        None  # of a call that takes it, a part of it or arithmetic on it: the first name, as `np` in `np.sum`
-    )
+    callee: str | None = None  # the first name, as `np` in `np.sum`, of a call on it, its slice or its arithmetic
     subscripts: int = 0  # if it is indexed with no slice
 
 
