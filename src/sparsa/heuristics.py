@@ -16,6 +16,7 @@ SHORT_PROGRAM = 4  # computations, which the background optimizes in about a ten
 SMALL_WORK_OF_A_LONG_PROGRAM = 1 << 15  # since that would run light code for long if it came again
 WORK_TO_OPTIMIZE = 1 << 21  # in the background, after about a hundredth of a second in light code
 WORK_OF_A_KERNEL_CALL = 1024  # so that many calls on tiny arrays count too
+NANOSECONDS_OF_WORK = 32  # so that light code never runs for much longer than optimizing a kernel takes
 WORK_BETWEEN_POLLS = 1 << 14  # of a compiled loop
 NESTS_BEFORE_COMPARING = 3  # of a program; so few seldom repeat, and describing one takes a tenth of lowering it
 LONGEST_OPTIMIZED_GLUE = 200_000  # characters; allocating registers well takes more than linear time

@@ -51,6 +51,22 @@ def test_large_work_gets_the_best_code_at_once_and_a_larger_call_never_waits(tmp
     assert run_alone(script, tmp_path) == ["0", "1"]
 
 
+def test_time_counts_as_work(tmp_path):
+    script = """
+        from sparsa import heuristics
+        heuristics.NANOSECONDS_OF_WORK, heuristics.WORK_TO_OPTIMIZE = 1, 50_000
+        hub = sa.from_csr(np.arange(501), np.zeros(500, int), np.ones(500), shape=(500, 500))
+        square = sa.jit(lambda A, B: A @ B)
+        square(hub, transposed := hub.T.asformat("csr"))  # a thousand entries, and 250,000 terms
+        library = light()[-1]
+        product = square(hub, transposed)
+        while library in light():
+            time.sleep(0.01)
+        print(product.nnz)
+    """
+    assert run_alone(script, tmp_path) == ["250000"]
+
+
 def test_a_long_loop_asks_for_the_best_code_on_its_way(tmp_path):
     script = """
         step = lambda carry: (carry[0] + 1, carry[1] * 0.5 + 1)

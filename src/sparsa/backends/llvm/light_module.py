@@ -10,6 +10,7 @@ from sparsa.backends.llvm.operations import WORK_MARK
 STATE = "sparsa_light"
 WORK, LIMIT, LEAST_WORK, CALLBACK, ARGUMENT = range(STATE_WORDS := 5)
 SLOTS = "sparsa_slots"  # for each forwarded function, null or the address to which it passes its calls
+CLOCK = "sparsa_count_time"  # (a time that it gave, or zero) -> the time; it counts what lies between as work
 _BODY = re.compile(r"(\A.*\nentry:\n(?:%\w+ = alloca .*\n)*)")  # what comes before a function's first instruction
 
 
@@ -40,7 +41,7 @@ ret void
 
 
 def light_text(definitions: Definitions, forwarded: Sequence[str]) -> str:
-    """Those that count work must be among the `forwarded` functions."""
+    """The first of the `forwarded` functions is the entry. The definitions must have a `CLOCK`."""
     texts = dict(definitions.functions)
     for slot, name in enumerate(forwarded):
         result, _, parameters = signature(texts[name])
@@ -54,7 +55,11 @@ ret {returned}
 light:
 """
         start, body = _BODY.split(texts[name], 1)[1:]
-        texts[name] = start + forwarding + body.replace(WORK_MARK, "call void @count_work")
+        if not slot:
+            body = body.replace(WORK_MARK, "call void @count_work")
+            body = body.replace("\nret i64 0\n", f"\ncall i64 @{CLOCK}(i64 %began)\nret i64 0\n")  # after a success
+            body = f"%began = call i64 @{CLOCK}(i64 0)\n{body}"
+        texts[name] = start + forwarding + body
     texts[SLOTS] = f"@{SLOTS} = global [{len(forwarded)} x ptr] zeroinitializer, align 8"
     texts[STATE] = f"@{STATE} = global [{STATE_WORDS} x i64] zeroinitializer, align 8"
     return definitions.text(texts | {"count_work": _COUNT_WORK})

@@ -31,9 +31,8 @@ def fuse_multiply_adds(writer: Writer) -> None:
     """
     lines = writer.lines
     numbers = [number for number, line in enumerate(lines) if _FLAG in line or " = fneg " in line]
-    if not numbers:
-        return
-    mentions = collections.Counter(_REGISTER.findall(" ".join(lines)) if _has_instruction(writer) else ())
+    may_fuse = _has_instruction(writer) and 0 < sum(" = fmul " in lines[number] for number in numbers) < len(numbers)
+    mentions = collections.Counter(_REGISTER.findall(" ".join(lines)) if may_fuse else ())
     products: dict[str, _Product] = {}
     for number in numbers:
         match = _ARITHMETIC.fullmatch(lines[number])

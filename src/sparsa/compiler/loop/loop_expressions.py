@@ -215,7 +215,7 @@ def linear(parts: Iterable[tuple[Expression, int]], offset: int = 0) -> Expressi
             offset += weight * value
         else:
             terms[part] = terms.get(part, 0) + weight
-    kept = tuple(item for item in terms.items() if item[1])
+    kept = tuple([item for item in terms.items() if item[1]])
     if not kept:
         return Constant(INDEX, offset)
     if len(kept) == 1 and kept[0][1] == 1 and not offset:
@@ -375,7 +375,7 @@ def children(expression: Expression) -> tuple[Expression, ...]:
     if isinstance(expression, Operation):
         return expression.operands
     if isinstance(expression, Sum):
-        return tuple(term for term, _ in expression.terms)
+        return tuple([term for term, _ in expression.terms])
     if isinstance(expression, Load):
         return expression.pointer, expression.index, expression.mask
     if isinstance(expression, Shuffle):

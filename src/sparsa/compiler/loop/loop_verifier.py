@@ -1,6 +1,6 @@
 """Checks that a Loop module is well scoped and well typed."""
 
-from sparsa.compiler.loop.loop_expressions import Expression, Operation, Symbol, children
+from sparsa.compiler.loop.loop_expressions import Constant, Expression, Operation, Symbol, children
 from sparsa.compiler.loop.statements import (
     Assign,
     Block,
@@ -68,6 +68,8 @@ def _verify_expressions(expressions: tuple[Expression, ...], visible: set[Symbol
         if isinstance(expression, Symbol):
             if expression not in visible:
                 raise CompilerError(f"malformed Loop: {expression.name} is used outside its scope")
+            continue
+        if isinstance(expression, Constant):
             continue
         if isinstance(expression, Operation) and expression.name in _SAME_TYPES:
             left, right = expression.operands

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from sparsa.compiler.loop.loop_expressions import Expression, Symbol, children
+from sparsa.compiler.loop.loop_expressions import Constant, Expression, Symbol, children
 from sparsa.compiler.loop.types import Type
 
 
@@ -193,7 +193,7 @@ def rewrite(block: Block, rule: Callable[[Statement], Block]) -> Block:
             statement = If(statement.condition, rewrite(statement.body, rule), rewrite(statement.otherwise, rule))
         elif isinstance(statement, _WITH_A_BODY):
             statement = replace(statement, body=rewrite(statement.body, rule))
-        rewritten.extend(rule(statement))
+        rewritten += rule(statement)
     return tuple(rewritten)
 
 
@@ -208,6 +208,6 @@ def free_symbols(block: Block) -> list[Symbol]:
             expression = pending.pop()
             if isinstance(expression, Symbol):
                 used[expression] = None
-            else:
-                pending.extend(children(expression))
+            elif not isinstance(expression, Constant):
+                pending += children(expression)
     return [symbol for symbol in used if symbol not in defined]

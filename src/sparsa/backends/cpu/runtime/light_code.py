@@ -15,12 +15,17 @@ from collections.abc import Callable, Mapping, Sequence
 from sparsa import heuristics
 from sparsa.backends.cpu.runtime.calling_convention import PROGRAM
 from sparsa.backends.cpu.runtime.optimized_code import Library, compile_unit, compile_units, kernel_code
+from sparsa.backends.cpu.runtime.threads import nanoseconds
 from sparsa.backends.llvm import light_module
 from sparsa.backends.llvm.llvm_lock import LLVM_LOCK
-from sparsa.backends.llvm.machine import compile_lightly
+from sparsa.backends.llvm.machine import compile_lightly, lowered
 from sparsa.backends.llvm.module import Definitions
 from sparsa.backends.llvm.target import Target
-from sparsa.backends.llvm.units import Units, split
+from sparsa.backends.llvm.units import Units, name_for_contents, split
+from sparsa.compiler.loop.builder import Builder
+from sparsa.compiler.loop.loop_expressions import Global, Symbol, equal, select
+from sparsa.compiler.loop.statements import Function, Module
+from sparsa.compiler.loop.types import INDEX
 
 _EXITING = threading.Event()
 
@@ -30,8 +35,20 @@ def _forwarded(tasks: Mapping[str, Sequence[str]]) -> dict[str, str]:
     return {name: kernel for kernel, own in tasks.items() for name in (kernel, *own)}
 
 
-def compile_light_code(definitions: Definitions, target: Target) -> bytes:
+def _clock() -> Function:
+    """Time counts too, since a product of sparse matrices may take far longer than their entries suggest."""
+    builder, state = Builder(), Global(INDEX.pointer, light_module.STATE)
+    with builder.function(light_module.CLOCK, [began := Symbol(INDEX, "began")], INDEX, exported=True):
+        now = nanoseconds(builder)
+        work = select(equal(began, 0), 0, (now - began) // heuristics.NANOSECONDS_OF_WORK)
+        builder.store(state, light_module.WORK, state[light_module.WORK] + work)
+        builder.finish(now)
+    return builder.functions[light_module.CLOCK]
+
+
+def compile_light_code(module: Module, target: Target) -> bytes:
     """It holds the text of the units too, so that optimizing them is no work for Python."""
+    definitions = Definitions(lowered(Module((*module.functions, _clock()))), target, name_for_contents)
     units = split(definitions, PROGRAM)
     code = compile_lightly(light_module.light_text(definitions, [PROGRAM, *_forwarded(units.tasks)]), target)
     return marshal.dumps((code, len(units.kernels), zlib.compress(marshal.dumps(tuple(units)), 1)))
@@ -90,6 +107,7 @@ class LightLibrary(Library):
             time.sleep(1e-4)  # a lock that is taken again at once never passes to a thread that waits
 
 
+@atexit.register
 def _finish_unit() -> None:
     """The exit destroys LLVM's own tables, which a compilation would then crash on."""
     _EXITING.set()
@@ -100,7 +118,6 @@ def _finish_unit() -> None:
 @functools.cache
 def _starter() -> int:
     """The address of a function that starts the thread. It runs no bytecode, in which a Ctrl-C would be lost."""
-    atexit.register(_finish_unit)
     start = functools.partial(_thread.start_new_thread, LightLibrary._optimize_in_background)
     callback = ctypes.CFUNCTYPE(None, ctypes.py_object)(start)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))  # a program may run until the very end

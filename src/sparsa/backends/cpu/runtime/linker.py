@@ -14,7 +14,7 @@ from sparsa.backends.cpu.runtime.optimized_code import Library, compile_units
 from sparsa.backends.llvm.llvm_lock import LLVM_LOCK, collector_paused
 from sparsa.backends.llvm.machine import host_target, lowered, to_object
 from sparsa.backends.llvm.module import Definitions
-from sparsa.backends.llvm.units import name_for_contents, split
+from sparsa.backends.llvm.units import Units, name_for_contents, split
 from sparsa.compiler.loop.statements import Module
 from sparsa.errors import SparsaValueError
 
@@ -63,6 +63,10 @@ def load_library(key: str, build: Callable[[], Module], is_small: bool = False) 
         return library.optimized() if isinstance(library, LightLibrary) and not is_light else library
 
 
+def _units(module: Module) -> Units:
+    return split(Definitions(lowered(module), host_target(), name_for_contents), PROGRAM)
+
+
 def _load(key: str, build: Callable[[], Module], is_light: bool) -> Library:
     if code := _OFFERED.get(key) or disk_cache.load(key):
         return Library(code, compiled=False)
@@ -72,12 +76,11 @@ def _load(key: str, build: Callable[[], Module], is_light: bool) -> Library:
     module = build()
     if module.data or [function.name for function in module.functions if function.exported] != [PROGRAM]:
         code = to_object(module, target)
+    elif is_light:
+        disk_cache.store(f"light {key}", light := compile_light_code(module, target))
+        return LightLibrary(light, True, target, keep)
     else:
-        definitions = Definitions(lowered(module), target, name_for_contents)
-        if is_light:
-            disk_cache.store(f"light {key}", light := compile_light_code(definitions, target))
-            return LightLibrary(light, True, target, keep)
-        (code,) = compile_units([split(definitions, PROGRAM)], target, {})
+        (code,) = compile_units([_units(module)], target, {})
     keep(code)
     return Library(code, compiled=True)
 
@@ -86,8 +89,7 @@ def load_together(builds: Mapping[str, Callable[[], Module]]) -> int:
     """Compiles those of these programs that no cache has, side by side, and counts them."""
     with LLVM_LOCK, collector_paused():
         keys = [key for key in builds if key not in _LOADED and not (_OFFERED.get(key) or disk_cache.load(key))]
-        definitions = [Definitions(lowered(builds[key]()), host_target(), name_for_contents) for key in keys]
-        for key, code in zip(keys, compile_units([split(own, PROGRAM) for own in definitions], host_target(), {})):
+        for key, code in zip(keys, compile_units([_units(builds[key]()) for key in keys], host_target(), {})):
             disk_cache.store(key, code)
             _LOADED[key] = Library(code, compiled=True)
         return len(keys)
