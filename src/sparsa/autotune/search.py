@@ -45,6 +45,8 @@ class Search:
         self._seen.add(candidates.default)
         if time.perf_counter() + heuristics.SECONDS_TO_DESCEND < deadline:  # what needs several changes at once to pay
             self._offer(candidates.promising(heuristics.PROMISING_LAYOUTS))
+        # The model's best goes first. None of these is given up untried, on the strength of its error on others.
+        favourites = sorted(self._pending, key=lambda candidate: self._total(candidate.option))
         self._vary(candidates, candidates.default, True, deadline)
         while self._pending and time.perf_counter() + longest / 2 < deadline:
             hopes = zip(self._pending, posterior.hopes(self._pending))
@@ -52,9 +54,9 @@ class Search:
             ranked = sorted(totals, key=lambda c: totals[c] * (1 + c.copies * heuristics.COST_OF_A_COPY))
             has_model = candidates.default.option.seconds > 0
             hopeless = heuristics.HOPELESS_RATIO * self._total(self.best) if has_model else math.inf
-            if totals[ranked[0]] > hopeless:
+            if not (hopeful := [c for c in ranked if totals[c] <= hopeless or c in favourites]):
                 break
-            candidate = self._next([c for c in ranked if totals[c] <= hopeless], deadline)
+            candidate = self._next(sorted(hopeful, key=lambda c: c not in favourites[:1]), deadline)
             self._pending.remove(candidate)
             began = time.perf_counter()
             if option := self._measure(candidate):
