@@ -1,5 +1,6 @@
 """Integer products through the dot-product intrinsics, on every path."""
 
+import os
 import re
 
 import numpy as np
@@ -48,7 +49,7 @@ def test_every_path_that_this_processor_has_is_exact(feature, tmp_path):
     """`shifted` is the form for processors that only multiply signed bytes, through the portable definition."""
     script = f"""
         from dataclasses import replace
-        sys.path.append({str(__file__).rpartition("/")[0]!r})
+        sys.path.append({os.path.dirname(__file__)!r})
         from sparsa.backends.llvm import dots
         from sparsa.backends.llvm import machine
         from sparsa.backends.cpu import backend

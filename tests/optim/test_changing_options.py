@@ -50,6 +50,7 @@ def test_state_outlasts_an_option_that_is_off(tmp_path, name, options, changes):
     assert own.get_state(table)["step"] == steps
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="its own Adagrad gives such a group no state, and raises")
 def test_a_group_that_is_added_later_starts_as_pytorchs_does():
     weights = [torch.nn.Parameter(torch.ones(2)) for _ in range(2)]
     for module, weight in zip((st.optim, torch.optim), weights):
