@@ -1,5 +1,7 @@
 """Products with a sparse matrix in panels, whose rows are summed in registers: floats, and bytes by gathered dots."""
 
+import os
+
 import numpy as np
 import pytest
 from processes import run
@@ -69,7 +71,7 @@ def test_bytes_are_exact(dtypes):
 @pytest.mark.skipif("avx2" not in host_target().dot_features, reason="it runs code for AVX2")
 def test_bytes_are_exact_without_vnni(tmp_path):
     script = f"""
-        sys.path.append({str(__file__).rpartition("/")[0]!r})
+        sys.path.append({os.path.dirname(__file__)!r})
         from sparsa.backends.cpu import backend
         from sparsa.backends.cpu.runtime import linker
         from sparsa.backends.llvm.machine import find_target
