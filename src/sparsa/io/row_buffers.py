@@ -16,8 +16,8 @@ from sparsa.backends.cpu.runtime.settings import require_memory
 from sparsa.compiler.formats.format import Format
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.loop.builder import Builder
-from sparsa.compiler.loop.loop_expressions import Expression, as_index, call, cast, offset
-from sparsa.compiler.loop.types import ADDRESS, INT64
+from sparsa.compiler.loop.loop_expressions import Expression, as_index, cast, offset
+from sparsa.compiler.loop.types import INT64
 from sparsa.storage.checks import LARGEST_SIZE
 from sparsa.storage.compressed_rows import pack_rows, rows_pattern
 
@@ -51,7 +51,7 @@ def _copy_rows(
     with builder.loop(0, chosen.length) as place:
         row = builder.let(as_index(chosen.data[place]))
         start, end = (builder.let(as_index(offsets.data[row + side]) * item_bytes) for side in (0, 1))
-        builder.evaluate(call("memcpy", ADDRESS, offset(target.data, written), offset(source.data, start), end - start))
+        builder.copy_bytes(offset(target.data, written), offset(source.data, start), end - start)
         builder.assign(written, written + end - start)
 
 

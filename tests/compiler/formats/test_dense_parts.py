@@ -55,7 +55,7 @@ def test_a_pattern_without_values_loads_and_multiplies_nothing(a, format):
     assert_matches(product(A, X), (a != 0) @ X)
     plan = product.explain(A, X)
     assert A._stored_values() is None and "A[" not in plan.loops
-    assert not re.search(r"fmul [a-z ]*<", plan.llvm)
+    assert not re.search(r"fmul [a-z ]*<|llvm\.fma\.v", plan.llvm)
 
 
 @pytest.mark.parametrize("has_values", [True, False])

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from sparsa import heuristics
 from sparsa.backends.cpu.runtime.threads import count_tasks
-from sparsa.compiler.loop.loop_expressions import Expression, as_index, call, cast, maximum, minimum, offset, product
-from sparsa.compiler.loop.types import ADDRESS, type_of
+from sparsa.compiler.loop.loop_expressions import Expression, as_index, maximum, minimum, offset, product
+from sparsa.compiler.loop.types import type_of
 from sparsa.compiler.lower.frame import Frame
 from sparsa.compiler.lower.iterate.point import Point
 from sparsa.compiler.lower.output.dense_output import Writer
@@ -105,8 +105,8 @@ class _Block(NamedTuple):
 
     def _copy_row(self, target: Operand, source: Operand) -> None:
         buffers = [self.frame.buffers[operand] for operand in (target, source)]
-        rows = (cast(offset(buffer.data, self.first * buffer.strides[0]), ADDRESS) for buffer in buffers)
-        self.frame.builder.evaluate(call("memcpy", ADDRESS, *rows, buffers[0].strides[0] * target.dtype.itemsize))
+        into, out_of = (offset(buffer.data, self.first * buffer.strides[0]) for buffer in buffers)
+        self.frame.builder.copy_bytes(into, out_of, buffers[0].strides[0] * target.dtype.itemsize)
 
 
 def _largest_block(frame: Frame, operand: Operand, low: Expression, high: Expression, height: int) -> Expression:

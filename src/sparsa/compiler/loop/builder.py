@@ -17,12 +17,13 @@ from sparsa.compiler.loop.loop_expressions import (
     Value,
     as_index,
     call,
+    cast,
     known,
     offset,
     typed,
 )
 from sparsa.compiler.loop.statements import Block, Function, Statement, free_symbols
-from sparsa.compiler.loop.types import INDEX, VOID, Type
+from sparsa.compiler.loop.types import ADDRESS, INDEX, VOID, Type
 
 
 class Builder:
@@ -111,6 +112,10 @@ class Builder:
 
     def evaluate(self, value: Expression) -> None:
         self.emit(statements.Evaluate(value))
+
+    def copy_bytes(self, target: Expression, source: Expression, count: Value) -> None:
+        """Between arrays that do not overlap."""
+        self.evaluate(call("memcpy", ADDRESS, cast(target, ADDRESS), cast(source, ADDRESS), as_index(count)))
 
     def prefetch(self, pointer: Expression, index: Value) -> None:
         """A hint, which cannot fault wherever it points."""

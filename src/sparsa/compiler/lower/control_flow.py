@@ -21,13 +21,12 @@ from sparsa.compiler.loop.loop_expressions import (
     ZERO,
     Expression,
     as_index,
-    call,
     equal,
     minimum,
     not_equal,
     select,
 )
-from sparsa.compiler.loop.types import ADDRESS, type_of
+from sparsa.compiler.loop.types import type_of
 from sparsa.compiler.lower.binding import Binder
 from sparsa.compiler.lower.frame import Buffer, Frame
 from sparsa.compiler.lower.slots import GrowingStack, Slot, hand_over, read_slice
@@ -166,7 +165,7 @@ def _allocate(frame: Frame, operand: Operand) -> Expression:
 
 
 def _copy(frame: Frame, target: Expression, source: Expression, like: Operand) -> None:
-    frame.builder.evaluate(call("memcpy", ADDRESS, target, source, frame.value_count(like) * like.dtype.itemsize))
+    frame.builder.copy_bytes(target, source, frame.value_count(like) * like.dtype.itemsize)
 
 
 def _temporaries(frame: Frame, steps: Sequence[Step]) -> Iterator[Temporary]:

@@ -19,12 +19,10 @@ from sparsa.compiler.loop.loop_expressions import (
     Expression,
     Value,
     as_index,
-    call,
-    cast,
     offset,
     product,
 )
-from sparsa.compiler.loop.types import ADDRESS, Type, type_of
+from sparsa.compiler.loop.types import Type, type_of
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.notation.sizes import Size
 from sparsa.compiler.schedule.nest import Prefetch
@@ -156,8 +154,8 @@ class Frame:
 
     def copy(self, target: Expression, source: Expression, count: Expression) -> None:
         with self.shares(count, 1) as (start, stop):
-            ends = (cast(offset(array, start), ADDRESS) for array in (target, source))
-            self.builder.evaluate(call("memcpy", ADDRESS, *ends, (stop - start) * target.type.element.size))
+            size = (stop - start) * target.type.element.size
+            self.builder.copy_bytes(offset(target, start), offset(source, start), size)
 
     @contextmanager
     def scratch(self, element: Type, shape: Sequence[Expression], name: str) -> Iterator[Expression]:

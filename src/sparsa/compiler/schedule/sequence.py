@@ -77,7 +77,7 @@ class Nest:
     def operands(self) -> tuple[Operand, ...]:
         return tuple(operand for stage in self.stages for operand in stage.operands)
 
-    @property
+    @functools.cached_property
     def online(self) -> tuple[Scheduled, ...]:
         """The stages that run for each piece of a row. There are none unless all that outlives a piece is carried."""
         carries = {stage.carries: stage.result for stage in self.stages if stage.carries}

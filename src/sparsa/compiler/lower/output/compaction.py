@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
-from sparsa.compiler.loop.loop_expressions import FALSE, ONE, Expression, call, cast, equal, not_equal, offset, select
-from sparsa.compiler.loop.types import ADDRESS, INDEX
+from sparsa.compiler.loop.loop_expressions import FALSE, ONE, Expression, equal, not_equal, offset, select
+from sparsa.compiler.loop.types import INDEX
 from sparsa.compiler.lower.frame import Buffer, Frame
 from sparsa.compiler.lower.iterate.counted_loops import Shape, count
 from sparsa.compiler.lower.iterate.point import Point
@@ -84,7 +84,7 @@ def close_up(frame: Frame, ledger: Ledger, room: Buffer, may_have_gaps: bool) ->
         for depth, array in (last, values), *((depth, views[depth].coordinates) for depth in totals):
             ends = offset(array, places[depth]), offset(spares[array], starts[depth])
             size = sizes[depth] * array.type.element.size
-            builder.evaluate(call("memcpy", ADDRESS, *(cast(end, ADDRESS) for end in ends), size))
+            builder.copy_bytes(*ends, size)
 
         def shift(depth: int, source: Expression, start: Expression, place: Expression, length: Expression) -> None:
             amount = places[depth] - starts[depth]
