@@ -58,6 +58,16 @@ def test_a_single_column_meets_infinities_only_at_entries(panel):
     assert np.array_equal(sa.jit(lambda x, w: x @ w.T)(x, sa.asarray(w, format))[0], expected)
 
 
+@pytest.mark.parametrize("is_turned", [False, True])
+@pytest.mark.parametrize(("dtype", "semiring"), [("f8", "min_plus"), ("c8", None), ("?", "or_and")])
+def test_any_total_is_delivered_in_either_layout(dtype, semiring, is_turned):
+    product = sa.jit(lambda x, w: sa.einsum("ct,nc->" + ("tn" if is_turned else "nt"), x, w, semiring=semiring))
+    for batch in 1, 21, 64:
+        x, w = (array.astype(dtype) for array in operands(batch, (np.uint8, np.int8)))
+        expected = np.where(w[:, None] != 0, w[:, None] + x, np.inf).min(axis=2) if dtype == "f8" else w @ x.T
+        assert np.array_equal(product(x.T.copy(), sa.asarray(w, PANELS)), expected.T if is_turned else expected)
+
+
 def test_a_sum_over_very_many_panels_stays_accurate():
     x, w = np.full((3, 1 << 18), 0.1, np.float32), sa.asarray(np.ones((1, 1 << 18), np.float32), PANELS)
     np.testing.assert_allclose(sa.jit(lambda x, w: x @ w.T + 1)(x, w), 0.1 * 2**18 + 1, rtol=2e-6)
