@@ -86,6 +86,16 @@ def test_softmax_is_over_stored_entries(format, axis):
     assert_matches(sa.softmax(tensor, axis), expected)
 
 
+@pytest.mark.parametrize("format", ["dense", "csr"])
+def test_the_largest_of_huge_scaled_scores_cancels_exactly(format):
+    scores = np.array([[-1e30, -1e30, -1e30], [3e12, 1, -7e12]], np.float32)  # the first row is all masked
+    shifted = sa.jit(lambda x: (sa.softmax(x * 1.37), sa.log_softmax(x * 1.37), sa.logsumexp(x * 1.37, axis=1)))
+    scaled = scores * np.float32(1.37)
+    expected = scipy.special.softmax(scaled, 1), scipy.special.log_softmax(scaled, 1), scaled.max(axis=1)
+    for result, wanted in zip(shifted(sa.asarray(scores, format)), expected):
+        assert_matches(result, wanted)
+
+
 def test_softmax_neither_overflows_nor_underflows():
     tensor = csr([[5000, 0, 5000], [-5000, -7000, 0]])
     assert_matches(sa.softmax(tensor).values, [0.5, 0.5, 1, 0])

@@ -104,7 +104,12 @@ def _power(builder: Builder, base: Expression, exponent: Expression) -> Expressi
     return (arithmetic.integer_power if base.type.is_integer else mathematics.power)(builder, base, exponent)
 
 
-_add, _subtract, _negate, _select = _plain(operator.add), _plain(operator.sub), _plain(operator.neg), _plain(select)
+def _subtract(_: Builder, left: Expression, right: Expression) -> Expression:
+    """No product is fused into it, or `x * c - max(x * c)` would leave a rounding error for `exp` to overflow on."""
+    return expressions.binary("unfused_subtract" if left.type.kind == "float" else "subtract", left, right)
+
+
+_add, _negate, _select = _plain(operator.add), _plain(operator.neg), _plain(select)
 _and, _or, _xor, _not = _plain(operator.and_), _plain(operator.or_), _plain(operator.xor), _plain(operator.invert)
 
 # The entries below are a table, which one argument a line would hide.
