@@ -244,7 +244,7 @@ _PURE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("less", "less_equal", "equal", "not_equal")},
     **{name: getattr(np, name) for name in ("absolute", "sqrt", "floor", "ceil")},
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
-    "unfused_subtract": np.subtract,
+    **{f"unfused_{name}": getattr(np, name) for name in ("add", "subtract")},
     "divide": _divide,
     "remainder": np.fmod,
     "shift_left": np.left_shift,

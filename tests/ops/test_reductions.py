@@ -96,6 +96,12 @@ def test_the_largest_of_huge_scaled_scores_cancels_exactly(format):
         assert_matches(result, wanted)
 
 
+def test_a_maximum_is_found_again_by_a_kernel_that_shares_its_product():
+    x = np.random.default_rng(0).normal(size=(60, 40)).astype(np.float32)
+    gradient = sa.jit(sa.grad(lambda x: sa.sum(sa.max(x * 1.37 + 0.3, axis=1)) + sa.sum((x * 1.37) ** 2)))
+    assert np.allclose(gradient(x), 1.37 * (x == x.max(axis=1, keepdims=True)) + 2 * 1.37**2 * x, atol=1e-5)
+
+
 def test_softmax_neither_overflows_nor_underflows():
     tensor = csr([[5000, 0, 5000], [-5000, -7000, 0]])
     assert_matches(sa.softmax(tensor).values, [0.5, 0.5, 1, 0])

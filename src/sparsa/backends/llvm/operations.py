@@ -133,6 +133,7 @@ LIBRARY_FUNCTIONS = (
 OPERATIONS: dict[str, Emit] = {
     "add": _arithmetic("fadd contract", "add", "add", "or"),
     "subtract": _arithmetic("fsub contract", "sub", "sub"),
+    "unfused_add": _arithmetic("fadd", "add", "add"),
     "unfused_subtract": _arithmetic("fsub", "sub", "sub"),
     "multiply": _arithmetic("fmul contract", "mul", "mul"),
     "divide": _arithmetic("fdiv", "sdiv", "udiv"),

@@ -10,6 +10,7 @@ from sparsa.compiler.loop.loop_expressions import Constant, Expression, Symbol, 
 _INFIX = {
     "add": "+",
     "subtract": "-",
+    "unfused_add": "+",
     "unfused_subtract": "-",
     "multiply": "*",
     "divide": "/",

@@ -38,7 +38,9 @@ from sparsa.compiler.schedule.summation import InnerCut, Lengths, inner_cut, sca
 
 
 def combine(builder: Builder, reduction: Reduce, total: Expression, value: Expression) -> Expression:
-    return reduction.monoid.combine.emit(builder, builder.let(total, "total"), builder.let(value))
+    """Unlike an expression's own `+`, that of a sum takes in its term's product as a fused multiply-add."""
+    total, value = builder.let(total, "total"), builder.let(value)
+    return total + value if reduction.is_sum else reduction.monoid.combine.emit(builder, total, value)
 
 
 class Accumulator:

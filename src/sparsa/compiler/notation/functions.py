@@ -104,12 +104,15 @@ def _power(builder: Builder, base: Expression, exponent: Expression) -> Expressi
     return (arithmetic.integer_power if base.type.is_integer else mathematics.power)(builder, base, exponent)
 
 
-def _subtract(_: Builder, left: Expression, right: Expression) -> Expression:
-    """No product is fused into it, or `x * c - max(x * c)` would leave a rounding error for `exp` to overflow on."""
-    return expressions.binary("unfused_subtract" if left.type.kind == "float" else "subtract", left, right)
+def _unfused(name: str) -> Emit:
+    """No product is fused into it, so an expression has the same bits in every kernel that computes it again.
+
+    A softmax subtracts the maximum of its scores from them, and the gradient of a maximum compares them with it.
+    """
+    return lambda builder, a, b: expressions.binary(f"unfused_{name}" if a.type.kind == "float" else name, a, b)
 
 
-_add, _negate, _select = _plain(operator.add), _plain(operator.neg), _plain(select)
+_add, _subtract, _negate, _select = _unfused("add"), _unfused("subtract"), _plain(operator.neg), _plain(select)
 _and, _or, _xor, _not = _plain(operator.and_), _plain(operator.or_), _plain(operator.xor), _plain(operator.invert)
 
 # The entries below are a table, which one argument a line would hide.
