@@ -351,7 +351,7 @@ def _is_numerical_code(value: Any) -> bool:
     if isinstance(value, ModuleType):
         home = value.__name__
     else:
-        home = value.__module__ if isinstance(value, FunctionType) else callable(value) and type(value).__module__
+        home = (value if isinstance(value, FunctionType) else type(value)).__module__ if callable(value) else ""
     return str(home).partition(".")[0] in ("numpy", "scipy")
 
 
