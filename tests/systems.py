@@ -1,5 +1,6 @@
 """Marks for tests of what only some systems have."""
 
+import ctypes
 import os
 import sys
 
@@ -10,3 +11,7 @@ IS_WINDOWS = sys.platform == "win32"
 only_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads or sets what only Linux has")
 only_posix = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no forks, FIFOs, alarms, modes or resource limits")
 only_unprivileged = pytest.mark.skipif(IS_WINDOWS or os.geteuid() == 0, reason="modes must bind this user")
+not_under_wine = pytest.mark.skipif(
+    IS_WINDOWS and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version"),
+    reason="there PyTorch crashes when a backward pass raises, with or without Sparsa",
+)

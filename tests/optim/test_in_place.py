@@ -5,6 +5,7 @@ import operator
 import numpy as np
 import pytest
 import torch
+from systems import not_under_wine
 
 import sparsa as sa
 
@@ -78,6 +79,7 @@ def test_a_layer_stays_with_its_optimizer():
 
 
 @pytest.mark.parametrize("shared", [lambda tensor: tensor, lambda tensor: tensor.detach().numpy()])
+@not_under_wine
 def test_each_change_makes_pytorch_refuse_a_stale_backward_pass(shared, tmp_path):
     table = sa.Parameter(shared(tensor := torch.tensor(START, requires_grad=True)))
     optimizer = sa.optim.SGD([table], lr=0.25, weight_decay=1)

@@ -116,6 +116,7 @@ def test_no_row_lags_while_others_hold_memory_that_cannot_be_locked(make, shared
     assert table._is_behind
 
 
+@only_posix  # Windows shortens no file while it is mapped
 def test_a_map_cannot_be_closed_under_rows_that_lag_and_a_shortened_file_is_left_alone(tmp_path):
     optimizer, step = halving(sa.Parameter(weights := in_file(tmp_path / "table")))
     step()
