@@ -18,8 +18,11 @@ pytest: .venv/installed-for-development
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # Under QEMU and Wine. ARGS go to pytest, as in `make test-arm ARGS="tests/system -x"`.
-test-arm test-windows: test-%: | $(BIN)/pip
-	$(BIN)/python tests/emulation.py $* $(ARGS)
+test-arm: | $(BIN)/pip
+	$(BIN)/python tests/emulation.py arm $(ARGS)
+
+test-windows: | $(BIN)/pip
+	$(BIN)/python tests/emulation.py windows $(ARGS)
 
 stress: .venv/installed-for-development
 	STRESS=full $(BIN)/pytest tests/stress
