@@ -47,7 +47,9 @@ class _Return(torch.autograd.Function):
 
 def _exchange_counts(shard: Shard, counts: torch.Tensor) -> torch.Tensor:
     ones, mistake = [1] * shard.world.size, "looked up different sharded tables; every rank must keep the same order"
-    return shard.world.exchange_alike(counts, ones, ones, shard._label, mistake)
+    served = shard.world.exchange_alike(counts, ones, ones, shard._label, mistake)
+    shard._lookups += 1
+    return served
 
 
 @contextlib.contextmanager
@@ -69,7 +71,6 @@ def fetch_rows(
     firsts = [torch.arange(world.size + 1) * shard._most_rows for shard in shards]
     asked = torch.stack([torch.searchsorted(own, first).diff() for own, first in zip(keys, firsts)], 1)  # rank x shard
     served = _exchange_counts(shards[0], asked)
-    shards[0]._lookups += 1
     if _FAILED in (heads := served[:, 0].tolist()):
         raise RankError(f"rank {heads.index(_FAILED)} gave the sharded table bad arguments")
     dtype = torch.int32 if all(shard._most_rows < 2**31 for shard in shards) else torch.int64
