@@ -6,6 +6,7 @@ import gzip
 import importlib.util
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,8 @@ def each_page(pages):
 @each_page(page for page in [README, *MANUAL] if blocks(page, "python"))
 def test_the_examples_run_and_print_the_text_below_them(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    if reporting := sys.modules.get("sparsa.torch.reporting"):
+        reporting.COMPILED.clear()  # of what other tests compiled
     names, texts = {"__name__": "__main__"}, blocks(page, "text")
     for block in blocks(page, "python"):
         exec(compile(block, page, "exec"), names)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import sparsa as sa
+from sparsa.backends.cpu.runtime.routine import Routine
 
 FUNCTIONS = ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf", "gelu", "sin"]
 
@@ -23,8 +24,16 @@ def test_functions_and_sums_of_products(dtype):
 
 @pytest.mark.parametrize("text", ["a * b + c", "c + a * b", "a * b - c", "c - a * b", "-(a * b) - c", "c - -(a * b)"])
 def test_a_multiply_add_keeps_its_signs(text):
-    a, b, c = np.arange(2.0, 21), np.arange(3.0, 22), np.arange(50.0, 69)
-    assert np.array_equal(sa.jit(lambda a, b, c: eval(text))(a, b, c), eval(text))
+    """In the Loop IR, since an expression's own sums are never fused."""
+
+    def write(builder, x, result):
+        with builder.loop(0, result.length) as place:
+            terms = {name: builder.let(x.data[3 * place + number]) for number, name in enumerate("abc")}
+            builder.store(result.data, place, eval(text, terms))
+
+    write.__qualname__ += text
+    Routine(write)(x := np.arange(2.0, 59), result := np.empty(19))
+    assert np.array_equal(result, eval(text, dict(zip("abc", x.reshape(-1, 3).T))))
 
 
 def test_equal_products_cancel():
