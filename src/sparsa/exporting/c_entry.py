@@ -111,7 +111,7 @@ def _define_host(builder: Builder, dtypes: Sequence[DType]) -> None:
                 builder.branch(
                     equal(own, NULL),
                     lambda: builder.store(host, _IS_SHORT, 1),
-                    lambda: builder.evaluate(call("memcpy", ADDRESS, own, cast(output[_DATA], ADDRESS), size)),  # noqa: B023
+                    lambda: builder.copy_bytes(own, output[_DATA], size),  # noqa: B023
                 )
                 _store(builder, output, _DATA, own)
 
@@ -171,7 +171,7 @@ def _define_run(
         _store(builder, host, _OUTPUTS, made, 0)
         for number, count in enumerate(counts):
             rest, constants = offset(arguments, len(inputs) * VALUE_WORDS), Global(ADDRESS, constants_name(number))
-            builder.evaluate(call("memcpy", ADDRESS, rest, constants, 8 * VALUE_WORDS * count))
+            builder.copy_bytes(rest, constants, 8 * VALUE_WORDS * count)
             outcome = builder.let(call(plan_name(number), INDEX, arguments, len(inputs) + count, host), "outcome")
             with builder.when(equal(outcome, convention.DONE)):
                 _leave_if(builder, equal(host[_IS_SHORT], 0), "OK")

@@ -23,7 +23,7 @@ from sparsa.compiler.loop.loop_expressions import (
     typed,
 )
 from sparsa.compiler.loop.statements import Block, Function, Statement, free_symbols
-from sparsa.compiler.loop.types import ADDRESS, INDEX, VOID, Type
+from sparsa.compiler.loop.types import ADDRESS, BOOL, INDEX, VOID, Type
 
 
 class Builder:
@@ -109,6 +109,9 @@ class Builder:
 
     def store(self, pointer: Expression, index: Value, value: Value, **manner: bool) -> None:
         self.emit(statements.Store(pointer, as_index(index), typed(value, pointer.type.element), TRUE, **manner))
+
+    def store_vector(self, pointer: Expression, start: Value, vector: Expression) -> None:
+        self.emit(statements.Store(pointer, as_index(start), vector, Constant(BOOL.vector(vector.type.lanes), True)))
 
     def evaluate(self, value: Expression) -> None:
         self.emit(statements.Evaluate(value))

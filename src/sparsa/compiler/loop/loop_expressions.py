@@ -383,3 +383,12 @@ def children(expression: Expression) -> tuple[Expression, ...]:
     if isinstance(expression, Call):
         return expression.function, *expression.arguments
     return ()
+
+
+def load_padded(array: Expression, place: Expression) -> Load:
+    """An element of an array whose vectors may be read without a mask, as a local one's may."""
+    return Load(array.type.element, array, place, TRUE, padded=True)
+
+
+def load_vector(array: Expression, start: Expression, lanes: int) -> Expression:
+    return Load(array.type.element.vector(lanes), array, start, Constant(BOOL.vector(lanes), True))

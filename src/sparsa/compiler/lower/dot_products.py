@@ -15,6 +15,7 @@ from sparsa.compiler.loop.loop_expressions import (
     all_of,
     cast,
     equal,
+    load_padded,
     reinterpret,
     select,
     splat,
@@ -107,7 +108,7 @@ class Dots:
         if not self.shifts:
             return total
         first = replace(point, values={**point.values, **dict.fromkeys(self.sharing, ZERO)})
-        return total - Load(INT32, excesses, place_of(first), TRUE, padded=True)
+        return total - load_padded(excesses, place_of(first))
 
     def _load(self, factor: notation.Expression, point: Point, length: int, count: Expression | None) -> Expression:
         mask: Expression = Constant(BOOL.vector(length), True)

@@ -18,11 +18,12 @@ from sparsa.compiler.loop.loop_expressions import (
     ZERO,
     Constant,
     Expression,
-    Load,
     Operation,
     as_index,
     cast,
     equal,
+    load_padded,
+    load_vector,
     minimum,
     not_equal,
 )
@@ -73,7 +74,7 @@ class GatheredSums:
             for first in step, step + GROUP:
                 with builder.lanes(GROUP, 0, minimum(stop - first, GROUP)) as lane:
                     term = self._term(self.emitter.at_entry(self.plan.loops[-1], first + lane, point))
-                    total = Load(sums.type.element, sums, lane, TRUE, padded=True)
+                    total = load_padded(sums, lane)
                     builder.store(sums, lane, self.combine(total, term), padded=True)
 
     def _by_loads(self, sums: Expression, start: Expression, stop: Expression, point: Point) -> Expression:
@@ -139,14 +140,13 @@ class GatheredSums:
                     builder.store(faults, lane, False)
 
                 def note(lane: Expression, is_wrong: Expression) -> None:
-                    builder.store(faults, lane, Load(BOOL, faults, lane, TRUE, padded=True) | is_wrong, padded=True)
+                    builder.store(faults, lane, load_padded(faults, lane) | is_wrong, padded=True)
 
                 with builder.lanes(lanes, 0, height) as lane:
                     note(lane, not_equal(as_index(offsets[first + lane + 1]) - as_index(offsets[first + lane]), length))
                 with builder.loop(start, last, lanes) as at, builder.lanes(lanes, 0, last - at) as lane:
                     note(lane, not_equal(cast(columns[at + lane + length], wide) - cast(columns[at + lane], wide), 1))
-                everywhere = Constant(BOOL.vector(lanes), True)
-                builder.assign(found, ~Operation(BOOL, "any", (Load(everywhere.type, faults, ZERO, everywhere),)))
+                builder.assign(found, ~Operation(BOOL, "any", (load_vector(faults, ZERO, lanes),)))
         return found
 
     def _along_diagonals(self, first: Expression, height: int, point: Point, deliver: Deliver) -> None:

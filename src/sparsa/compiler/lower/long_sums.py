@@ -210,7 +210,8 @@ class RowCounts:
         step, number = due // short, builder.let(self.counts[row], "count")
         builder.store(self.counts, row, number + step)
         with builder.when(rarely(number >= due)):
-            builder.store(self.counts, row, (short - block + 1) * step + 1)
+            left = block - 1  # additions until the next flush, which is due when the count has taken `short` steps
+            builder.store(self.counts, row, (short - left) * step + 1)
             builder.store(self.is_used, 0, 1)
             with self._each_place(indices) as place:
                 large, error = (

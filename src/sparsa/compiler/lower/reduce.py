@@ -11,8 +11,18 @@ from sparsa import heuristics
 from sparsa.compiler.formats.levels import Compressed
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.folds import fold_halves, fold_lanes
-from sparsa.compiler.loop.loop_expressions import ONE, TRUE, ZERO, Constant, Expression, Load, as_index, known, product
-from sparsa.compiler.loop.statements import Store
+from sparsa.compiler.loop.loop_expressions import (
+    ONE,
+    TRUE,
+    ZERO,
+    Constant,
+    Expression,
+    Load,
+    as_index,
+    known,
+    load_padded,
+    product,
+)
 from sparsa.compiler.loop.types import BOOL, arithmetic_type, type_of
 from sparsa.compiler.lower.dot_products import Dots
 from sparsa.compiler.lower.evaluation import Evaluator
@@ -118,15 +128,15 @@ class Accumulator:
                 term = Evaluator(frame, self.emitter.cursors, inside, given).value(self.reduction.body)
                 way = ZERO if self.row == 1 else as_index(self.row - 1) if inside.way is None else inside.way
                 place = inside.copy % self.copies * size + place_of(inside) + way
-                total = Load(self.type, totals, place, TRUE, padded=True)
+                total = load_padded(totals, place)
                 builder.store(totals, total.index, combine(builder, self.reduction, total, term), padded=True)
                 if self._may_end_early():
                     builder.leave(term if self.reduction.monoid.terminal else ~term)
 
             def hand_over(inside: Point) -> None:
-                total = self._total(Load(self.type, totals, place_of(inside), TRUE, padded=True))
+                total = self._total(load_padded(totals, place_of(inside)))
                 for copy in range(1, self.copies):
-                    more = Load(self.type, totals, copy * size + place_of(inside), TRUE, padded=True)
+                    more = load_padded(totals, copy * size + place_of(inside))
                     total = combine(builder, self.reduction, total, more)
                 deliver(inside, dots.corrected(inside, total, excesses, place_of) if dots else total)
 
@@ -144,7 +154,7 @@ class Accumulator:
                 self.writer.run(
                     [replace(loop, origin=replace(loop.origin, vectorized=True, unroll=1))],
                     replace(point, temporaries={}),
-                    lambda p: deliver(p, Load(self.type, folded, p.offset_in(self.layout), TRUE, padded=True)),
+                    lambda p: deliver(p, load_padded(folded, p.offset_in(self.layout))),
                 )
                 return
             self.writer.by_fullness(
@@ -318,7 +328,7 @@ class Accumulator:
         for start in range(0, count, lanes):
             rows = [self._vector(totals[row * self.row]) for row in range(start, min(start + lanes, count))]
             value = fold_lanes(builder, rows, self._combine)
-            builder.emit(Store(folded, as_index(start), value, Constant(BOOL.vector(value.type.lanes), True)))
+            builder.store_vector(folded, start, value)
         return folded
 
     def _vector(self, first: Load) -> Expression:

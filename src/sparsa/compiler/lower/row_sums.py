@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from sparsa import heuristics
 from sparsa.compiler.loop.builder import Builder
-from sparsa.compiler.loop.folds import fold_lanes
+from sparsa.compiler.loop.folds import Combine, fold_lanes
 from sparsa.compiler.loop.loop_expressions import (
     FALSE,
     TRUE,
@@ -21,6 +21,8 @@ from sparsa.compiler.loop.loop_expressions import (
     cast,
     equal,
     known,
+    load_padded,
+    load_vector,
     maximum,
     minimum,
     rarely,
@@ -28,12 +30,11 @@ from sparsa.compiler.loop.loop_expressions import (
     shuffle,
     splat,
 )
-from sparsa.compiler.loop.statements import Store
-from sparsa.compiler.loop.types import BOOL, FLOAT32, INT32, UINT8, type_of
+from sparsa.compiler.loop.types import FLOAT32, INT32, UINT8, type_of
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.iterate.counted_loops import Shape, count
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
-from sparsa.compiler.lower.iterate.point import Body, Cursor, Point
+from sparsa.compiler.lower.iterate.point import Body, Cursor, Deliver, Point
 from sparsa.compiler.lower.iterate.ranges import Range
 from sparsa.compiler.lower.output.layout_copies import copy_by_vectors, transposing, whole_vectors
 from sparsa.compiler.notation.expressions import Access, accesses
@@ -42,8 +43,6 @@ from sparsa.compiler.schedule.plan import Plan
 from sparsa.compiler.schedule.strides import is_strided, steps_by_one
 from sparsa.compiler.schedule.summation import BLOCK
 
-Combine = Callable[[Expression, Expression], Expression]
-Deliver = Callable[[Point, Expression], None]
 # Gives each part of a row's sums, with its place, to the function that it is called with.
 Sums = Callable[[Callable[[Expression, Expression], None]], None]
 
@@ -140,7 +139,7 @@ class RowSums:
             with builder.loop(0, minimum(length - first_lane, lanes)) as lane:
 
                 def write(row: Expression, point: Point) -> None:
-                    total = Load(self.identity.type, turned, lane * band + row - top, TRUE, padded=True)
+                    total = load_padded(turned, lane * band + row - top)
                     deliver(writer.at(across, row, point), total)
 
                 point = writer.at(along, origin + first_lane + lane, outside)
@@ -170,7 +169,7 @@ class RowSums:
         branch(1)
 
     def _total(self, place: Expression) -> Expression:
-        return Load(self.identity.type, self.totals, place, TRUE, padded=True)
+        return load_padded(self.totals, place)
 
     def _deliver_row(self, row: Point, outside: Point, length: Expression, deliver: Deliver) -> None:
         axis = self.plan.tile[0].axis
@@ -183,10 +182,10 @@ class RowSums:
         """Adds a row's sums to the totals at `start`, and stores them at `end`."""
 
         def store(place: Expression, value: Expression) -> None:
-            _store(self.builder, self.totals, end + place, value)
+            self.builder.store_vector(self.totals, end + place, value)
 
         def add(place: Expression, value: Expression) -> None:
-            store(place, self.combine(_vector(self.totals, start + place, value.type.lanes), value))
+            store(place, self.combine(load_vector(self.totals, start + place, value.type.lanes), value))
 
         self.builder.branch(is_first, lambda: sums(store), lambda: sums(add))
 
@@ -251,21 +250,21 @@ class RowSums:
         assert column and self.lane.axis and self.terms.axis
         point = emitter.at(self.lane.axis, column.origin, point)
         sums, gathered = (builder.local(FLOAT32, lanes, name) for name in ("sums", "gathered"))
-        table = [_vector(packed.data, as_index(n), lanes) for n in range(0, known(packed.layout[0][1]) or 0, lanes)]
-        _store(builder, sums, ZERO, Constant(FLOAT32.vector(lanes), 0))
+        table = [load_vector(packed.data, as_index(n), lanes) for n in range(0, known(packed.layout[0][1]) or 0, lanes)]
+        builder.store_vector(sums, ZERO, Constant(FLOAT32.vector(lanes), 0))
         start, stop = emitter.cursors.position_range(iterator, point)
         with builder.loop(start, stop, lanes) as first:
             left, coordinates = builder.let(minimum(stop - first, lanes)), emitter.cursors.view(iterator).coordinates
             mask = Operation(INT32.vector(lanes), "ramp", ()) < splat(cast(left, INT32), lanes)
             places = cast(Load(coordinates.type.element.vector(lanes), coordinates, first, mask), INT32)
-            _store(builder, gathered, ZERO, _looked_up(builder, table, builder.let(places, "places")))
+            builder.store_vector(gathered, ZERO, _looked_up(builder, table, builder.let(places, "places")))
             with builder.lanes(lanes, 0, left) as lane:
                 entry = point.with_cursors({iterator: Cursor(first + lane)})
                 entry = emitter.at(self.terms.axis, emitter.cursors.coordinate(iterator, first + lane, point), entry)
-                given = {access: Load(FLOAT32, gathered, lane, TRUE, padded=True)}
+                given = {access: load_padded(gathered, lane)}
                 term = Evaluator(emitter.frame, emitter.cursors, entry, given).value(self.reduction.body)
-                builder.store(sums, lane, Load(FLOAT32, sums, lane, TRUE, padded=True) + term, padded=True)
-        return fold_lanes(builder, [_vector(sums, ZERO, lanes)], self.combine)
+                builder.store(sums, lane, load_padded(sums, lane) + term, padded=True)
+        return fold_lanes(builder, [load_vector(sums, ZERO, lanes)], self.combine)
 
 
 def _looked_up(builder: Builder, table: Sequence[Expression], places: Expression) -> Expression:
@@ -299,7 +298,7 @@ class _GatheredDots:
     def sum(self) -> Sums:
         builder, depth = self.builder, self.depth
         for offset in range(0, self.width, self.total.lanes):
-            _store(builder, self.sums, as_index(offset), Constant(self.total, 0))
+            builder.store_vector(self.sums, offset, Constant(self.total, 0))
         start, stop = self.emitter.cursors.position_range(self.iterator, self.point)
         with builder.when(start < stop):
             last = builder.let(start + (stop - start - 1 & -depth), "last")
@@ -320,7 +319,9 @@ class _GatheredDots:
             )
             self._step(group[0], group[1] & Constant(INT32, -1) << cast(8 * (last + depth - stop), INT32))
         runs = {
-            offset: self._in_order([_vector(self.sums, as_index(p), self.total.lanes) for p in self._places(offset)])
+            offset: self._in_order(
+                [load_vector(self.sums, as_index(p), self.total.lanes) for p in self._places(offset)]
+            )
             for offset in range(0, self.width, self.run)
         }
 
@@ -332,7 +333,7 @@ class _GatheredDots:
 
     def _whole_group(self, first: Expression) -> tuple[list[Expression], Expression]:
         """The coordinates of four entries, and their values as one word."""
-        word = Operation(INT32, "reinterpret", (_vector(*self._value_place(first), self.depth),))
+        word = Operation(INT32, "reinterpret", (load_vector(*self._value_place(first), self.depth),))
         return [self._coordinate(first + number) for number in range(self.depth)], word
 
     def _first_group(self, stop: Expression) -> tuple[list[Expression], Expression]:
@@ -360,14 +361,14 @@ class _GatheredDots:
         values = builder.let(Operation(bytes_type, "reinterpret", (splat(builder.let(word), self.total.lanes),)))
         for offset in range(0, self.width, self.run):
             a, b, c, d = (
-                builder.let(_vector(packed.data, e.offset_in(packed.layout) + offset, self.run)) for e in entries
+                builder.let(load_vector(packed.data, e.offset_in(packed.layout) + offset, self.run)) for e in entries
             )
             pairs = zip(self._interleaved(a, b, 1), self._interleaved(c, d, 1))
             quads = (quad for pair in pairs for quad in self._interleaved(*pair, 2))
             for place, quad in zip(map(as_index, self._places(offset)), quads):
                 factors = sorted((quad, values), key=lambda factor: factor.type.is_signed)
-                total = _vector(self.sums, place, self.total.lanes)
-                _store(builder, self.sums, place, Operation(self.total, "dot", (total, *factors)))
+                total = load_vector(self.sums, place, self.total.lanes)
+                builder.store_vector(self.sums, place, Operation(self.total, "dot", (total, *factors)))
 
     def _interleaved(self, first: Expression, second: Expression, unit: int) -> list[Expression]:
         """The low halves of each group, by turns of so many bytes; and then the high halves."""
@@ -390,11 +391,3 @@ class _GatheredDots:
         low, high = (self.builder.let(shuffle(sums[n], sums[n + 1], range(2 * lanes))) for n in (0, 2))
         order = (n % _GROUP // quarter * lanes + n // _GROUP * quarter + n % quarter for n in range(self.run))
         return self.builder.let(shuffle(low, high, order))
-
-
-def _vector(pointer: Expression, place: Expression, lanes: int) -> Expression:
-    return Load(pointer.type.element.vector(lanes), pointer, place, Constant(BOOL.vector(lanes), True))
-
-
-def _store(builder: Builder, pointer: Expression, place: Expression, vector: Expression) -> None:
-    builder.emit(Store(pointer, place, vector, Constant(BOOL.vector(vector.type.lanes), True)))

@@ -8,9 +8,17 @@ from typing import Any
 
 from sparsa import heuristics
 from sparsa.compiler.loop.folds import fold_lanes
-from sparsa.compiler.loop.loop_expressions import TRUE, ZERO, Constant, Expression, Load, Value, as_index, cast, equal
-from sparsa.compiler.loop.statements import Store
-from sparsa.compiler.loop.types import BOOL, INDEX, arithmetic_type, type_of
+from sparsa.compiler.loop.loop_expressions import (
+    ZERO,
+    Expression,
+    Value,
+    as_index,
+    cast,
+    equal,
+    load_padded,
+    load_vector,
+)
+from sparsa.compiler.loop.types import INDEX, arithmetic_type, type_of
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
 from sparsa.compiler.lower.iterate.point import Deliver, Point
@@ -50,7 +58,7 @@ class SampledDots:
                 with builder.loop(low, high, size) as first:
                     entries = [self.emitter.at_entry(self.entries, first + n, point, True) for n in range(size)]
                     totals, folded = builder.local(self.type, size, "dots"), self._dots(entries, shift, held)
-                    builder.emit(Store(totals, ZERO, folded, Constant(BOOL.vector(size), True)))
+                    builder.store_vector(totals, ZERO, folded)
                     with builder.lanes(size) as lane:
                         self.deliver(self.emitter.at_entry(self.entries, first + lane, point), totals[lane])
 
@@ -119,17 +127,11 @@ class SampledDots:
                 builder.store(own, lane, 0)
 
         def add(term: Expression, number: Expression, lane: Expression) -> None:
-            given: dict[Any, Expression] = {a: _whole(row, number * lanes + lane) for a, row in held.items()}
+            given: dict[Any, Expression] = {a: load_padded(row, number * lanes + lane) for a, row in held.items()}
             for entry, own in zip(entries, totals):
                 evaluator = Evaluator(emitter.frame, emitter.cursors, emitter.at(self.axis, term, entry), given)
-                builder.store(own, lane, _whole(own, lane) + evaluator.value(self.stage.term), padded=True)
+                builder.store(own, lane, load_padded(own, lane) + evaluator.value(self.stage.term), padded=True)
 
         self._each_vector(shift, add)
-        everywhere = Constant(BOOL.vector(lanes), True)
-        vectors = [builder.let(Load(self.type.vector(lanes), own, ZERO, everywhere)) for own in totals]
+        vectors = [builder.let(load_vector(own, ZERO, lanes)) for own in totals]
         return fold_lanes(builder, vectors, operator.add)
-
-
-def _whole(array: Expression, place: Expression) -> Expression:
-    """An element of a local array, whose vectors are read without a mask."""
-    return Load(array.type.element, array, place, TRUE, padded=True)
