@@ -89,7 +89,8 @@ LEAST_SHARE_IN_BLOCKS = 0.4  # of the entries, to repay the second pass over the
 
 # Steps on a table's rows
 ROW_STEP_CYCLES = 16  # for fetching a row, beside those for its elements
-LINES_IN_FLIGHT = 384  # prefetched ahead of a step, which covers the wait for main memory even if most ids repeat
+LINES_IN_FLIGHT = 128  # prefetched ahead of a step; three times as many take a quarter longer on a busy machine
+REPEAT_SAMPLES = 16  # of a batch's sorted ids, which tell how many more entries it takes to reach so many lines
 MOST_LINES_OF_A_TABLE_ROW = 8  # the hardware follows a longer row by itself
 
 

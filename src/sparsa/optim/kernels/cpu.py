@@ -12,6 +12,7 @@ from sparsa.backends.cpu.group_by import SortedKeys
 from sparsa.backends.cpu.program import LOWERINGS
 from sparsa.backends.cpu.runtime.forking import without_forks
 from sparsa.backends.cpu.runtime.threads import atomic, count_tasks, even_share, wait_until_zero
+from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import (
     TRUE,
     ZERO,
@@ -19,6 +20,7 @@ from sparsa.compiler.loop.loop_expressions import (
     as_index,
     cast,
     known,
+    maximum,
     minimum,
     not_equal,
     product,
@@ -150,10 +152,13 @@ def _each_row(
     tasks = builder.let(count_tasks(total * cycles, total, heuristics.TASKS_PER_THREAD), "tasks")
     with builder.parallel(tasks) as task, ExitStack() as stack:
         body, lines = in_task(stack), _lines_of_row(view)
-        distance = min(max(4, heuristics.LINES_IN_FLIGHT // len(lines)), heuristics.ELEMENTS_AHEAD)
 
         def id_at(entry: Expression) -> Expression:
             return builder.let(as_index(frame.buffers[rows.ids].data[entry]), "id") if rows else entry
+
+        rows_ahead = max(4, heuristics.LINES_IN_FLIGHT // len(lines))
+        wanted = _entries_in(builder, rows_ahead, id_at, total) if keys else as_index(rows_ahead)
+        distance = builder.let(minimum(wanted, heuristics.ELEMENTS_AHEAD), "distance")
 
         def look_ahead(entry: Expression) -> Expression:
             ahead = builder.let(minimum(entry + distance, total - 1), "ahead")
@@ -180,7 +185,7 @@ def _each_row(
 
             def visit_entries(visit: Callable[[Expression], None]) -> None:
                 with builder.repeat():
-                    stages = {True: look_ahead(entry), False: minimum(entry + distance // 2, total - 1)}
+                    stages = {True: look_ahead(entry), False: minimum(entry + (distance >> 1), total - 1)}
                     for of_subscripts, ahead in stages.items() if parts else ():
                         prefetch = functools.partial(_prefetch_term, frame, of_subscripts)
                         in_lookup(frame, parts, builder.let(as_index(order[ahead])), prefetch)
@@ -192,6 +197,17 @@ def _each_row(
             if not parts:
                 visit_entries(lambda place: None)
             body(Row(id, first, visit_entries))
+
+
+def _entries_in(
+    builder: Builder, rows: int, id_at: Callable[[Expression], Expression], total: Expression
+) -> Expression:
+    """About how many of the `total` sorted entries so many rows have, from a sample of neighbours."""
+    samples, changes = heuristics.REPEAT_SAMPLES, builder.variable(0, "changes")
+    with builder.when(total > samples), builder.loop(0, samples) as sample:
+        entry = builder.let((total - 1) // samples * sample, "entry")
+        builder.assign(changes, changes + as_index(not_equal(id_at(entry), id_at(entry + 1))))
+    return as_index(rows * samples) // maximum(changes, 1)
 
 
 def _lines_of_row(view: TableView) -> list[tuple[Expression, Expression, int]]:
