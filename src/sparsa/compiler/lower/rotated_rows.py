@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping
 
 from sparsa.compiler.loop.loop_expressions import (
     TRUE,
-    Constant,
     Expression,
     Lane,
     Load,
@@ -21,14 +20,14 @@ from sparsa.compiler.loop.loop_expressions import (
     cast,
     equal,
     known,
+    load_vector,
     not_equal,
     offset,
     product,
     select,
     splat,
 )
-from sparsa.compiler.loop.statements import Store
-from sparsa.compiler.loop.types import BOOL, INDEX, INT32, UINT64, VOID
+from sparsa.compiler.loop.types import INDEX, INT32, UINT64, VOID
 from sparsa.compiler.lower.evaluation import Evaluator
 from sparsa.compiler.lower.frame import Frame
 from sparsa.compiler.lower.iterate.loop_emitter import LoopEmitter
@@ -83,9 +82,8 @@ def add_rotated(
 
 def _turn_back(emitter: LoopEmitter, totals: Expression, width: int, shift: Expression) -> None:
     builder, lanes = emitter.builder, emitter.frame.target.lanes(totals.type.element.size)
-    type, everywhere = totals.type.element.vector(lanes), Constant(BOOL.vector(lanes), True)
     places = builder.let(Operation(INT32.vector(lanes), "ramp", ()) + splat(cast(shift, INT32), lanes), "places")
     starts = [as_index(start) for start in range(0, width, lanes)]
-    vectors = [builder.let(Load(type, totals, start, everywhere), "rotated") for start in starts]
+    vectors = [builder.let(load_vector(totals, start, lanes), "rotated") for start in starts]
     for start, low, high in zip(starts, vectors, [*vectors[1:], vectors[0]]):
-        builder.emit(Store(totals, start, Operation(type, "permute", (low, high, places)), everywhere))
+        builder.store_vector(totals, start, Operation(low.type, "permute", (low, high, places)))
