@@ -30,8 +30,9 @@ class Consumer(NamedTuple):
     subscripts: int = 0  # if it is indexed with no slice
 
 
-def instructions_of(code: CodeType) -> list[dis.Instruction]:
-    return [instruction for instruction in dis.get_instructions(code) if instruction.opname not in _SKIPPED]
+@functools.lru_cache(maxsize=64)
+def instructions_of(code: CodeType) -> tuple[dis.Instruction, ...]:
+    return tuple(instruction for instruction in dis.get_instructions(code) if instruction.opname not in _SKIPPED)
 
 
 def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:

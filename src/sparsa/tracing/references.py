@@ -94,7 +94,7 @@ def _is_key(instructions: list[dis.Instruction]) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _uses_in(code: CodeType) -> Uses:
     uses, is_measured = Uses(codes={code}), False
-    instructions = instructions_of(code)
+    instructions = list(instructions_of(code))
     instructions += instructions[-1:] * 3
     for place, instruction in enumerate(instructions[:-3]):
         kind, name, after = instruction.opname, instruction.argval, instructions[place + 1 : place + 4]

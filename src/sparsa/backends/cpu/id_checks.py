@@ -12,12 +12,11 @@ from sparsa.compiler.graph.indirect import BoundsCheck
 from sparsa.compiler.graph.views import is_packed
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import (
-    TRUE,
     ZERO,
     Expression,
-    Load,
     as_index,
     equal,
+    load_padded,
     maximum,
     not_equal,
     product,
@@ -48,7 +47,7 @@ class _Flags:
             builder.store(self.flags, lane, 0)
 
     def note(self, point: Point, condition: Expression) -> None:
-        seen = Load(INDEX, self.flags, ZERO if point.way is None else point.way, TRUE, padded=True)
+        seen = load_padded(self.flags, ZERO if point.way is None else point.way)
         self.builder.store(self.flags, seen.index, seen | as_index(condition), padded=True)
 
     def any(self) -> Expression:

@@ -74,9 +74,7 @@ class SampledDots:
                 return self.builder.let(address >> self.type.size.bit_length() - 1 & lanes - 1, "shift")
         return None
 
-    def _each_vector(
-        self, shift: Expression | None, visit: Callable[[Expression, Expression, Expression], None]
-    ) -> None:
+    def _each_vector(self, shift: Expression | None, visit: Visit) -> None:
         builder, lanes, whole = self.builder, self.lanes, self.width // self.lanes
 
         def vector(number: Value, first: Value, start: Value = 0, stop: Value | None = None) -> None:

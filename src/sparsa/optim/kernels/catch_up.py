@@ -13,10 +13,10 @@ from sparsa.compiler.loop.loop_expressions import (
     TRUE,
     ZERO,
     Expression,
-    Load,
     as_index,
     cast,
     known,
+    load_padded,
     maximum,
     minimum,
     not_equal,
@@ -204,7 +204,7 @@ class Catcher:
                 def add(step: Expression, point: Point) -> None:
                     assert point.way is not None
                     term = self._remainder(values, step, step - start) * self._carried(step, factor)
-                    builder.store(parts, point.way, Load(element, parts, point.way, TRUE, True) + term, padded=True)
+                    builder.store(parts, point.way, load_padded(parts, point.way) + term, padded=True)
 
                 count(builder, steps, Shape(lanes), Point(), add)
             builder.store(sums, column.flat, fold_parts(builder, parts, lanes, lambda left, right: left + right))
