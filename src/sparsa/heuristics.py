@@ -35,9 +35,9 @@ MOST_GATHERED_BYTES = 64 << 20  # beyond which each lane misses the page tables 
 # Streaming and realigning
 SHARE_OF_SHARED_CACHE = 3 / 8  # what a kernel can count on, of a last-level cache that others use too
 BAND_BYTES = 8192  # of rows that are put together before they are streamed, well within the nearest cache
-CACHES_TO_REALIGN_EAGERLY = 1.0  # of the shared cache; the copy of an operand that fits it must cross between cores
+CACHES_TO_REALIGN_EAGERLY = 1.0  # of the shared cache; each thread makes its own copy of an operand that fits it
 GATHERS_TO_REALIGN_A_LINE = 2  # a gather saves one line, and the copy moves each line twice
-GATHERS_TO_REALIGN_A_CACHED_LINE = 24  # as measured, where the shared cache holds the operand
+GATHERS_TO_REALIGN_A_CACHED_LINE = 10  # by each thread, as measured, where the shared cache holds the operand
 MOST_REALIGNED_BYTES = 256 << 20  # so that the copy never doubles a job's memory
 
 

@@ -25,11 +25,17 @@ def test_bands_reach_a_destination_wherever_it_starts(offset):
     assert np.count_nonzero(out.base) == np.count_nonzero(out.view(np.uint8))
 
 
-def test_a_small_operand_is_realigned_and_not_prefetched(monkeypatch):
+@pytest.mark.parametrize("rows", [3, 400])
+def test_each_thread_realigns_a_cached_operand_if_it_gathers_enough_rows(monkeypatch, rows):
     monkeypatch.setattr(heuristics, "CACHES_TO_REALIGN_EAGERLY", 1)
     monkeypatch.setattr(heuristics, "ALWAYS_PREFETCH", False)
-    (matrix, values), dense = sparse(200, 7, dtype="f4"), misaligned(array(7, 16, dtype="f4"), 12)
-    assert_matches(sa.jit(lambda cached, rows: cached @ rows)(matrix, dense), values @ dense)
+    (matrix, values), dense = sparse(rows, 7, dtype="f4"), misaligned(array(7, 16, dtype="f4"), 12)
+    product = sa.jit(lambda cached, rows: cached @ rows)
+    assert "room" in product.explain(matrix, dense).loops
+    assert_matches(product(matrix, dense), values @ dense)
+    queries, others = array(rows, 16, dtype="f4"), misaligned(-dense, 4)
+    fused = sa.jit(lambda cached, Q, K, V: sa.einsum("ij,id,jd->ij", cached, Q, K) @ V)
+    assert_matches(fused(matrix, queries, dense, others), values * (queries @ dense.T) @ others)
 
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "f2", "f4", "f8", "c8"])

@@ -12,13 +12,12 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from sparsa import heuristics
-from sparsa.backends.cpu.runtime.threads import count_tasks
 from sparsa.compiler.loop.loop_expressions import Expression, as_index, maximum, minimum, offset, product
 from sparsa.compiler.loop.types import type_of
 from sparsa.compiler.lower.frame import Frame
 from sparsa.compiler.lower.iterate.point import Point
 from sparsa.compiler.lower.output.dense_output import Writer
-from sparsa.compiler.lower.partitioning import estimate_work, in_tasks
+from sparsa.compiler.lower.partitioning import estimate_work, in_tasks, share_work
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.schedule.sequence import Nest
 from sparsa.compiler.schedule.space import part_format
@@ -33,9 +32,8 @@ def write_by_rows(frame: Frame, nest: Nest) -> None:
     work = sum(
         (estimate_work(frame, plan) // len(plans) for plan in plans[1:]), estimate_work(frame, plans[0]) // len(plans)
     )
-    tasks = count_tasks(
-        work * len(plans), leader.emitter.ranges.extent(row.variable, None), heuristics.TASKS_PER_THREAD
-    )
+    rows = leader.emitter.ranges.extent(row.variable, None)
+    tasks = share_work(frame, work * len(plans), rows, heuristics.TASKS_PER_THREAD)
 
     entries = (math.prod(size.constant or 1 for size in operand.shape[2:]) for operand in private if operand.is_sparse)
     has_tiles = max(entries, default=1) >= heuristics.SMALL_BLOCK**2
@@ -58,7 +56,7 @@ def write_by_rows(frame: Frame, nest: Nest) -> None:
                 else:
                     block.run(writers)
 
-    in_tasks(leader.emitter, row, builder.let(tasks, "tasks"), Point(), run_task)
+    in_tasks(leader.emitter, row, tasks, Point(), run_task)
 
 
 class _Block(NamedTuple):

@@ -166,4 +166,7 @@ def _realignments(nest: Nest, target: Target) -> tuple[Realignment, ...]:
             may_be_lines = operand.dtype.kind != "b" and row * operand.dtype.itemsize % target.line_bytes == 0
             if rule.level and operand.strides == "packed" and len(operand.shape) > 1 and may_be_lines:
                 levels.setdefault(operand, []).append((rule.level, plan.stage.space.part))
-    return tuple(Realignment(operand, tuple(own)) for operand, own in levels.items() if operand not in nest.results)
+    by_threads = len(nest.plans) == len(nest.stages) and all(
+        plan.loops and plan.loops[0].opens_tasks for plan in nest.plans
+    )
+    return tuple(Realignment(o, tuple(own), by_threads) for o, own in levels.items() if o not in nest.results)

@@ -69,6 +69,7 @@ class Frame:
         self.places: dict[Operand, Expression] = {}  # where a loop wants its body's results, to spare their buffers
         self.prefetching: dict[Prefetch, Expression] = {}  # whether each is worth it in this call
         self.distances: dict[Prefetch, Expression] = {}  # and how far it looks ahead
+        self.rooms_for_copies: dict[Operand, Expression] = {}  # where each thread realigns an operand, unless null
         self.gathers = False  # whether this copy of a stage's loops counts on fast masked gathers
         self.may_share = TRUE  # whether other threads are free to take a kernel's tasks
         self.turns = 1  # of the rolled loop around the kernel at hand, whose operands evict each other

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from sparsa import heuristics
+from sparsa.backends.cpu.runtime.failures import is_null
 from sparsa.backends.cpu.runtime.threads import count_tasks, even_share
 from sparsa.compiler.loop.loop_expressions import (
     ZERO,
@@ -19,6 +21,7 @@ from sparsa.compiler.loop.loop_expressions import (
     known,
     maximum,
     minimum,
+    offset,
     product,
     select,
 )
@@ -90,7 +93,27 @@ def choose_task_count(frame: Frame, plan: Plan) -> Expression:
             1,
             as_index(1),
         )
-    return frame.builder.let(count_tasks(work // maximum(launches, 1), limit, per_thread), "tasks")
+    return share_work(frame, work // maximum(launches, 1), limit, per_thread)
+
+
+def share_work(frame: Frame, work: Expression, limit: Expression, per_thread: Value) -> Expression:
+    """How many tasks a nest gets. If each copies an operand for itself, a thread has only one."""
+    for room in frame.rooms_for_copies.values():
+        per_thread = select(is_null(room), as_index(per_thread), 1)
+    return frame.builder.let(count_tasks(work, limit, per_thread), "tasks")
+
+
+@contextmanager
+def _reading_own_copies(frame: Frame, task: Expression) -> Iterator[None]:
+    builder, originals = frame.builder, {operand: frame.buffers[operand] for operand in frame.rooms_for_copies}
+    for operand, buffer in originals.items():
+        room, size = frame.rooms_for_copies[operand], frame.value_count(operand)
+        copy = builder.let(select(is_null(room), buffer.data, offset(room, task * size)), operand.name)
+        with builder.when(~is_null(room)):
+            builder.copy_bytes(copy, buffer.data, size * copy.type.element.size)
+        frame.buffers[operand] = buffer._replace(values=copy)
+    yield
+    frame.buffers.update(originals)
 
 
 def in_tasks(
@@ -103,7 +126,7 @@ def in_tasks(
     cut = emitter.stage.provenance.maker.get(variable)
     axis, size = (cut.whole, cut.size) if isinstance(cut, Cut) and variable is cut.outer else (variable, 1)
     chain = _heaviest_chain(emitter, axis, point) if isinstance(axis, Axis) and size else []
-    with builder.parallel(tasks) as task:
+    with builder.parallel(tasks) as task, _reading_own_copies(emitter.frame, task):
         if chain and size:
             cuts = (_balanced_cut(emitter, chain, point, extent * size, number, tasks) for number in (task, task + 1))
             low, high = (builder.let(ceiling_divide(cut, size), "cut") for cut in cuts)

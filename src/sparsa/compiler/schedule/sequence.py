@@ -49,6 +49,7 @@ class Realignment(NamedTuple):
 
     operand: Operand
     levels: tuple[tuple[LevelIterator, int], ...]  # each with the part of its composite
+    by_threads: bool  # whether each task can start by making its own copy
 
 
 @dataclass(frozen=True, eq=False)

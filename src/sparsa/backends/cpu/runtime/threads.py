@@ -56,9 +56,14 @@ _state = Global(INDEX.pointer, STATE)
 _mutex, _condition = offset(_state, _MUTEX), offset(_state, _CONDITION)
 
 
-def count_tasks(work: Expression, limit: Expression, per_thread: int) -> Expression:
+def count_tasks(work: Expression, limit: Expression, per_thread: Value) -> Expression:
     """How many tasks to cut this much work into: one if it is small, and at most `limit`."""
     return call(COUNT_TASKS, INDEX, work, limit, per_thread)
+
+
+def team_size() -> Expression:
+    """How many threads share ample work."""
+    return count_tasks(typed(2**61, INDEX), typed(MAXIMUM_THREADS, INDEX), 1)
 
 
 def even_share(extent: Expression, task: Expression, tasks: Expression) -> Expression:
