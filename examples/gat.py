@@ -56,7 +56,7 @@ def train_step(
 def main(arguments: Sequence[str] | None = None) -> float:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help=FOLDER_HELP)
-    parser.add_argument("--epochs", type=int, default=1000, help="at most")
+    parser.add_argument("--epochs", type=int, default=1000, help="the most epochs to run")
     parser.add_argument("--patience", type=int, default=100, help="epochs with no better validation loss or accuracy")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)

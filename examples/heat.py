@@ -77,7 +77,7 @@ def plot(path: Path, cells: sa.Tensor, losses: Sequence[float], fields: dict[str
 
 def main(arguments: Sequence[str] | None = None) -> float:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--radius", type=int, default=60, help="in cells")
+    parser.add_argument("--radius", type=int, default=60, help="the ring's radius, in cells")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--iterations", type=int, default=200)
     parser.add_argument("--plot", type=Path, default=Path("heat.png"))
