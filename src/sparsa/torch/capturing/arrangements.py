@@ -65,7 +65,7 @@ class Arranged:
     def plain(sizes: TracedSizes, array: Any, shape: Shape) -> Arranged:
         array, axes = sizes.trace.tensor_of(sizes.trace.lift(array)), tuple(map(group_of, shape))
         for size, formula in zip(array.sizes, shape, strict=True):
-            sizes.size(formula).unify(size)
+            sizes.unify(formula, size)
         return Arranged(sizes, array, axes, axes)
 
     @property
@@ -138,7 +138,7 @@ class Arranged:
         place = next((number for number, piece in enumerate(pieces) if piece[0] in old), 0)
         before, after = pieces[:place], [piece for piece in pieces[place:] if piece[0] not in old]
         array, axes[axis] = self.laid([*before, old, *after])[(*[slice(None)] * place, key)], new
-        self.sizes.size(size).unify(array.sizes[place])
+        self.sizes.unify(size, array.sizes[place])
         return Arranged(self.sizes, array, (*before, new, *after), tuple(axes))
 
     def along(self, axes: Iterable[int], function: Callable[[Any, tuple[int, ...]], Any], reduces: bool) -> Arranged:

@@ -386,7 +386,8 @@ def _by_groups(left: Arranged, right: Arranged) -> Arranged:
 
 
 @_rule(
-    "scaled_dot_product_attention", unless=lambda query, dropout_p=0, **_: dropout_p or type(query.shape[-1]) is not int
+    "scaled_dot_product_attention",
+    unless=lambda query, dropout_p=0, **_: dropout_p or not is_concrete_int(query.shape[-1]),
 )
 def _attention(
     site: Site,

@@ -19,6 +19,7 @@ from torch import nn
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
+from torch.utils._pytree import tree_leaves
 
 from sparsa.torch.capturing.aten_rules import is_known, name_of, rule_for
 from sparsa.torch.capturing.outlines import Outline, Outliner, filled
@@ -123,6 +124,13 @@ def run_in_torch(nodes: Iterable[Node], values: dict[Node, Any], symbols: Mappin
         values[node] = node.target(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))  # type: ignore[operator]
 
 
+def _uneven(tensor: torch.Tensor) -> torch.Tensor:
+    """An example of all zeros, or all ones, gets noise: on such, different branches often give equal results."""
+    if not tensor.is_floating_point() or bool((tensor != tensor.flatten()[:1]).any()):
+        return tensor
+    return tensor + torch.empty_like(tensor).uniform_(-1, 1, generator=torch.Generator().manual_seed(0))
+
+
 def ancestors(nodes: Iterable[Node]) -> set[Node]:
     """The nodes, and the tensors that they are computed from."""
     found, waiting = set[Node](), list(nodes)
@@ -202,13 +210,29 @@ class Captured:
         self.hints = {symbol: tensors[number].shape[axis] for symbol, (number, axis) in self.symbols.items()}
         if self.symbols_of(tensors) is None:
             raise UnsupportedError("its guards do not hold for the example")
+        self._allow_sizes_of_one()
+
+    def _allow_sizes_of_one(self) -> None:
+        """`torch.export` assumes that no varying size is 1, and so has no guard for a branch on that. This tries it.
+
+        Sizes that are equal in the example are tried together, since a guard may tie them, and then each alone.
+        """
         groups = ({s for s in self.hints if self.hints[s] == hint} for hint in set(self.hints.values()))
-        self.may_be_one = set().union(*(passed := [group for group in groups if self._holds_at_one(group)]))
-        if len(passed) > 1 and not self._holds_at_one(self.may_be_one):
-            self.may_be_one = set()
-        # A guard that only rules out a size of 1 comes from that assumption.
-        tried = [[self.hints | dict.fromkeys(group, size) for size in (1, 2, 3)] for group in passed if self.may_be_one]
-        self.guards = [g for g in self.guards if [0, 1, 1] not in ([evaluate(g, s) for s in own] for own in tried)]
+        allowed = set().union(*(passed := [group for group in groups if self._holds_at_one(group)]))
+        if len(passed) > 1 and not self._holds_at_one(allowed):
+            return
+
+        def rules_out_one(guard: Formula, group: set[Formula]) -> bool:
+            return [evaluate(guard, self.hints | dict.fromkeys(group, size)) for size in (1, 2, 3)] == [0, 1, 1]
+
+        # Such a guard is waived at 1, where it was tried. It may be a branch too, so it stays for the other sizes.
+        as_two = {symbol: sympy.Max(symbol, 2) for symbol in allowed}
+        guards = (g.xreplace(as_two) if any(rules_out_one(g, own) for own in passed) else g for g in self.guards)
+        self.guards, self.may_be_one = [guard for guard in guards if guard is not sympy.true], allowed
+        for symbol in (symbol for group in passed if len(group) > 1 for symbol in group):
+            is_guarded = not all(evaluate(guard, self.hints | {symbol: 1}) for guard in self.guards)
+            if not is_guarded and self._holds_at_one({symbol}) is False:
+                self.may_be_one.remove(symbol)
 
     def _read(self, program: torch.export.ExportedProgram) -> None:
         graph, signature = program.graph, program.graph_signature
@@ -275,19 +299,26 @@ class Captured:
                 node.meta["shape"] = map_aggregate(value, lambda t: tuple(map(formula, getattr(t, "shape", ()))))
         self.symbols = {own: (number, axis) for size, number, axis in sizes[::-1] if (own := formula(size)).is_Symbol}
 
-    def _holds_at_one(self, symbols: set[Formula]) -> bool:
-        """`torch.export` assumes that no varying size is 1, and so has no guard for a branch on that. This tries it."""
+    def _holds_at_one(self, symbols: set[Formula]) -> bool | None:
+        """None if the graph itself fails there. Each node must have its formulas' shape, which a `squeeze` has not."""
         sizes = self.hints | dict.fromkeys(symbols, 1)
+
+        def has_its_shape(node: Node) -> bool:
+            shape = map_aggregate(values[node], lambda tensor: tuple(getattr(tensor, "shape", ())))
+            return tree_leaves(shape) == [evaluate(size, sizes) for size in tree_leaves(node.meta["shape"])]
+
         try:
             keys = [tuple(slice(evaluate(size, sizes)) for size in node.meta["shape"]) for node in self.inputs]
-            tensors = [tensor[key].contiguous() for tensor, key in zip(self.traced_example, keys)]
+            tensors = [_uneven(tensor)[key].contiguous() for tensor, key in zip(self.traced_example, keys)]
             values = {node: table[name] for node, ((table, name), *_) in self.places.items()}
             values.update(zip(self.inputs, tensors))
             run_in_torch(self.nodes, values, sizes)
+        except Exception:
+            return None
+        with contextlib.suppress(Exception):  # the module takes no such size
             is_same = all(map(agrees, map(values.get, self.outputs), self._run_module(tensors)))
-        except Exception:  # the module, or the graph, takes no such size
-            return False
-        return is_same and self._flat.outcomes.outline == self.outcome
+            return is_same and self._flat.outcomes.outline == self.outcome and all(map(has_its_shape, self.nodes))
+        return False
 
     def symbols_of(self, tensors: Sequence[torch.Tensor]) -> dict[Formula, int] | None:
         """The value of each symbol. None if the graph does not hold for tensors of these shapes and dtypes."""

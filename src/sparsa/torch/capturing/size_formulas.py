@@ -75,6 +75,12 @@ class TracedSizes:
             self._known[formula] = self._derived(type(formula).__name__, [*map(self.size, formula.args)])
         return self._known[formula]
 
+    def unify(self, formula: Formula, size: Size) -> None:
+        """They differ only for fixed symbols that the graph does not hold for, as in `x[:, :3]` of one token."""
+        if (own := self.size(formula)).example != size.example:
+            raise UnsupportedError("its graph does not hold for these sizes")
+        own.unify(size)
+
     def _derived(self, name: str, parts: list[Size]) -> Size:
         derive = functools.partial(derived_size, self.trace)
         if name == "Pow" and parts[1].constant:
