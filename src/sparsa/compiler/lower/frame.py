@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -74,6 +75,7 @@ class Frame:
         self.may_share = TRUE  # whether other threads are free to take a kernel's tasks
         self.turns = 1  # of the rolled loop around the kernel at hand, whose operands evict each other
         self.footprint = ZERO  # the bytes of the arrays that the kernel at hand touches
+        self.longest_row = math.inf  # of any sparse level, if the program is only for patterns that are known
         self._kernels = 0
 
     def knows(self, *sizes: Size) -> bool:

@@ -158,11 +158,13 @@ class Blocks:
             builder.evaluate(Operation(VOID, "assume", (values.low < values.high,)))
             run(values)
 
-        if is_sparse_loop:  # a row may hold so few entries that setting up blocks would show
+        short = max(1, self.lengths.short // each)
+        if is_sparse_loop and self.totals.frame.longest_row <= short * (known(spread) or 1):
+            with builder.when(values.low < values.high):
+                run(values)
+        elif is_sparse_loop:  # a row may hold so few entries that setting up blocks would show
             # One test serves for both an empty row and a long one, so a short row takes no more branches than it must.
-            last, limit = (
-                cast(n, UINT64) for n in (values.high - values.low - 1, max(1, self.lengths.short // each) * spread)
-            )
+            last, limit = (cast(n, UINT64) for n in (values.high - values.low - 1, short * spread))
             builder.branch(rarely(last >= limit), run_long, run_short)
         else:
             run_long()
