@@ -8,6 +8,8 @@ from samples import array, assert_matches, sparse
 import sparsa as sa
 from sparsa import heuristics
 from sparsa.autotune import search, tuner
+from sparsa.autotune.isolation import operand_values
+from sparsa.autotune.listing import traced_for_tuning
 from sparsa.autotune.trials import Trials
 from sparsa.compiler.records.log import read_log
 
@@ -59,6 +61,17 @@ def test_a_task_is_timed_without_the_tensor_whose_pattern_it_reads():
         return filter(None, [candidates.make(layout, {}) for layout in candidates.layouts_near(())][:2])
 
     assert any(choice.layout for choice in try_alone(function, (sparse(40, 40)[0], array(40)), layouts))
+
+
+@pytest.mark.parametrize("length", [200, 3000])
+def test_a_trial_gives_the_bits_of_the_real_kernel_on_short_and_long_rows(length):
+    """The second is long enough that its sums are flushed, which the code for the first leaves out."""
+    A, x = sa.asarray(np.full((3, length), 0.1, "f4"), "csr"), np.full(length, 0.3, "f4")
+    with traced_for_tuning(product, (A, x), {}) as (traced, planner, _):
+        (task,) = planner.tasks
+    values = operand_values(planner.graph, traced.flat, traced.patterns, planner.backend)
+    (found,) = Trials(task, values, planner.backend).default()
+    assert np.array_equal(found, A @ x)
 
 
 def test_the_report_and_later_calls(operands, speeds, capsys):

@@ -19,38 +19,39 @@ from sparsa.storage.pattern import Stored
 
 Run = Callable[[], Any]
 
-_BATCH_SECONDS, _MOST_CALLS = 0.0015, 2000
+_SHORTEST_BATCH, _LONGEST_BATCH = 0.0003, 0.0015  # seconds
+_MOST_CALLS = 2000
 
 
 class OnBackend:
     """A call of a program. A GPU's only queues its work, so a batch of them is timed as a whole, by the backend."""
 
     def __init__(self, run: Callable[[], Any], backend: Backend) -> None:
-        self._run, self._backend, self._count = run, backend, 1
+        self._run, self.backend, self._seconds = run, backend, math.inf
 
     def __call__(self) -> Any:
         return self._run()
 
     def results(self) -> list[Any]:
-        return [*map(self._backend.to_host, self._run())]
+        return [*map(self.backend.to_host, self._run())]
 
-    def batch(self) -> float:
-        """Each batch sets the length of the next."""
+    def batch(self, seconds: float = _LONGEST_BATCH) -> float:
+        """The time of one call, among as many as fill these seconds at the pace of the last batch."""
+        count = min(max(1, round(seconds / self._seconds)), _MOST_CALLS)
 
         def queue() -> None:
-            for _ in range(self._count):
+            for _ in range(count):
                 self._run()
 
-        seconds = max(self._backend.time(queue), 1e-9) / self._count
-        self._count = min(math.ceil(_BATCH_SECONDS / seconds), _MOST_CALLS)
-        return seconds
+        self._seconds = max(self.backend.time(queue), 1e-9) / count
+        return self._seconds
 
 
-def _batch(run: Run) -> float:
+def _batch(run: Run, seconds: float) -> float:
     if isinstance(run, OnBackend):
-        return run.batch()
+        return run.batch(seconds)
     count, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < _BATCH_SECONDS or not count:
+    while (elapsed := time.perf_counter() - start) < seconds or not count:
         run()
         count += 1
     return elapsed / count
@@ -59,16 +60,17 @@ def _batch(run: Run) -> float:
 def seconds_per_call(runs: Sequence[Run], rounds: int, seconds: float) -> list[float]:
     """They take turns, so that a busy moment slows them alike. Each turn starts by warming the caches and threads.
 
-    Slow calls get fewer rounds, to stay near the seconds allowed.
+    To stay near the seconds allowed, the turns get shorter, and slow calls get fewer rounds.
     """
     samples: list[list[float]] = [[] for _ in runs]
     deadline = time.perf_counter() + seconds
+    length = min(max(seconds / (3 * rounds * len(runs)), _SHORTEST_BATCH), _LONGEST_BATCH)
     for _ in range(rounds):
         for run, times in zip(runs, samples):
-            if (first := _batch(run)) > 30 * _BATCH_SECONDS:
+            if (first := _batch(run, length)) > 30 * _LONGEST_BATCH:
                 times.append(first)
             else:
-                times.append(min(_batch(run), _batch(run)))
+                times.append(min(_batch(run, length), _batch(run, length)))
         if time.perf_counter() > deadline:
             break
     # Each is set against its own round, or one run's median could come from a busy spell and another's from a calm one.

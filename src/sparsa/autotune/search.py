@@ -28,8 +28,8 @@ class Search:
         self._runs: dict[Choice, Run] = {}
         self._pending: list[Candidate] = []
         self._seen: set[Candidate] = set()
-        self._compiled: set[Candidate] = set()
-        self._compiling_seconds = heuristics.SECONDS_TO_COMPILE_AHEAD
+        self._compiled: list[Candidate] = []  # and yet to be timed
+        self._compiling_seconds = heuristics.SECONDS_TO_COMPILE_A_CANDIDATE
         self._overtaken: list[Choice] = []  # those that were best until one was far faster
 
     def _total(self, option: Option) -> float:
@@ -42,41 +42,59 @@ class Search:
 
     def run(self, candidates: Candidates, deadline: float, report: Callable[[], None]) -> None:
         posterior, longest = Posterior(candidates.default, self.default.seconds), 0.0
+        unvaried: dict[Candidate, float] = {}  # those that were timed, with their totals
         self._seen.add(candidates.default)
         if time.perf_counter() + heuristics.SECONDS_TO_DESCEND < deadline:  # what needs several changes at once to pay
             self._offer(candidates.promising(heuristics.PROMISING_LAYOUTS))
         # The model's best goes first. None of these is given up untried, on the strength of its error on others.
         favourites = sorted(self._pending, key=lambda candidate: self._total(candidate.option))
         self._vary(candidates, candidates.default, True, deadline)
-        while self._pending and time.perf_counter() + longest / 2 < deadline:
+
+        def hopeful() -> list[Candidate]:
             hopes = zip(self._pending, posterior.hopes(self._pending))
             totals = {c: self._total(c.option._replace(seconds=seconds)) for c, seconds in hopes}
             ranked = sorted(totals, key=lambda c: totals[c] * (1 + c.copies * heuristics.COST_OF_A_COPY))
             has_model = candidates.default.option.seconds > 0
             hopeless = heuristics.HOPELESS_RATIO * self._total(self.best) if has_model else math.inf
-            if not (hopeful := [c for c in ranked if totals[c] <= hopeless or c in favourites]):
+            kept = [c for c in ranked if totals[c] <= hopeless or c in favourites]
+            return sorted(kept, key=lambda c: c not in favourites[:1])
+
+        def ranking() -> list[Candidate]:
+            """The fastest are varied first; and slower ones too, while there is little else to try."""
+            for parent in sorted(unvaried, key=unvaried.__getitem__):
+                ratio = unvaried[parent] / self._total(self.best)
+                if ratio >= heuristics.NEAR_RATIO and (
+                    ratio >= heuristics.HOPELESS_RATIO or len(hopeful()) >= self.trials.most_ahead
+                ):
+                    break
+                del unvaried[parent]
+                self._vary(candidates, parent, parent.choice == self.best.choice, deadline)
+            return hopeful()
+
+        while time.perf_counter() + longest / 2 < deadline:
+            if (candidate := self._next(ranking, deadline)) is None:
                 break
-            candidate = self._next(sorted(hopeful, key=lambda c: c not in favourites[:1]), deadline)
             self._pending.remove(candidate)
             began = time.perf_counter()
             if option := self._measure(candidate):
                 posterior.observe(candidate, option.seconds)
-                if self._total(option) < heuristics.NEAR_RATIO * self._total(self.best):
-                    self._vary(candidates, candidate, option is self.best, deadline)
+                unvaried[candidate] = self._total(option)
             longest = max(longest * 0.8, time.perf_counter() - began)
             report()
 
-    def _next(self, ranked: Sequence[Candidate], deadline: float) -> Candidate:
+    def _next(self, ranking: Callable[[], list[Candidate]], deadline: float) -> Candidate | None:
         """The first few are compiled side by side, and are then timed in turn, while nothing compiles."""
-        if ready := next((candidate for candidate in ranked if candidate in self._compiled), None):
-            return ready
-        packings, (first, *others), began = self.trials.packing_seconds.values(), ranked, time.perf_counter()
-        if not packings or max(packings) > heuristics.QUICK_PACKING_SECONDS:
-            others = [other for other in others if other.choice.layout in ((), first.choice.layout)]
-        if (others := others[: self.trials.most_ahead - 1]) and began + 1.25 * self._compiling_seconds < deadline:
-            self.trials.compile_ahead([candidate.choice for candidate in (*others, first)])
-            self._compiled.update(others)
-            self._compiling_seconds = time.perf_counter() - began
+        self._compiled = [candidate for candidate in self._compiled if candidate in self._pending]
+        if self._compiled or not (ranked := ranking()):
+            return next(iter(self._compiled), None)
+        (first, *others), began = ranked, time.perf_counter()
+        large = {item for other in others for item in other.choice.layout if self.trials.is_large(item[0])}
+        others = [other for other in others if large.intersection(other.choice.layout) <= {*first.choice.layout}]
+        affordable = int((deadline - began) / (1.25 * self._compiling_seconds))
+        if others := others[: max(0, min(self.trials.most_ahead, affordable) - 1)]:
+            self._compiled = [first, *others]
+            self.trials.compile_ahead([candidate.choice for candidate in self._compiled])
+            self._compiling_seconds = (time.perf_counter() - began) / len(self._compiled)
         return first
 
     def _vary(self, candidates: Candidates, parent: Candidate, is_best: bool, deadline: float) -> None:
@@ -101,7 +119,8 @@ class Search:
                 return None
             option = candidate.option._replace(seconds=self._beside_best(run))
             if option.seconds < heuristics.NEAR_RATIO * self._total(self.best):
-                seconds = statistics.median([option.seconds, *(self._anchored(run) for _ in range(2))])
+                again = 2 if option.seconds < heuristics.CONTENDING_RATIO * self._total(self.best) else 0
+                seconds = statistics.median([option.seconds, *(self._anchored(run) for _ in range(again))])
                 conversions = (  # a constant's is only needed by other programs, for which the estimate will do
                     estimate if self.task.operands[item[0]] in self.task.constants else trials.conversion_seconds(*item)
                     for item, estimate in zip(choice.layout, option.conversions)

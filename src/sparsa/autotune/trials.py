@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from sparsa.autotune.measuring import OnBackend, Run, agrees, seconds_per_call, 
 from sparsa.backends.cpu.backend import CpuBackend
 from sparsa.backends.cpu.executable import Result
 from sparsa.backends.cpu.runtime.optimized_code import compiler_threads
+from sparsa.backends.cpu.trial_backend import TrialBackend, compile_together
 from sparsa.compiler.backend_protocol import Backend
 from sparsa.compiler.formats.format import AnyFormat, Format, in_places, is_carried, make_format, parts_of
 from sparsa.compiler.graph.nodes import Graph
@@ -47,6 +48,11 @@ def _over_places(layout: Layout) -> Layout:
     return tuple((n, plain(parts_of(f)[0]) if is_carried(f) else f) for n, f in layout)
 
 
+def _compile(runs: Iterable[OnBackend]) -> None:
+    if backends := [run.backend for run in runs if isinstance(run.backend, TrialBackend)]:
+        compile_together(backends)
+
+
 class Trials:
     def __init__(self, task: Task, values: Mapping[Operand, Any], backend: Backend) -> None:
         self._backend = backend
@@ -54,6 +60,7 @@ class Trials:
         self._converted: dict[tuple[Operand, AnyFormat], Any] = {}
         self._conversion_seconds: dict[tuple[int, AnyFormat], float] = {}
         self.packing_seconds: dict[tuple[int, AnyFormat], float] = {}
+        self._ahead: dict[Choice, OnBackend] = {}
         self.default = self.prepare(Choice())
         self._expected: Result = self.default.results()[0]
         found = stored_values(self._expected)
@@ -79,15 +86,15 @@ class Trials:
 
         If a program would carry a clustered order, the arrays are taken to be in it, and nothing is looked up.
         """
-        return self._kernel(choice, _over_places(choice.layout))
+        return self._ahead.pop(choice, None) or self._kernel(choice, _over_places(choice.layout))
 
     def compile_ahead(self, choices: Sequence[Choice]) -> None:
-        """Side by side, so that `prepare` finds their code. It is for `prepare` to report a lack of memory."""
-        assert isinstance(self._backend, CpuBackend)
-        with self._backend.compiling_ahead():
-            for choice in choices:
-                with contextlib.suppress(MemoryError):
-                    self._kernel(choice, _over_places(choice.layout))
+        """Side by side, so that `prepare` finds them ready. It is for `prepare` to report a lack of memory."""
+        self._ahead = {}
+        for choice in choices:
+            with contextlib.suppress(MemoryError):
+                self._ahead[choice] = self._linked(choice, _over_places(choice.layout))
+        _compile(self._ahead.values())
 
     @property
     def most_ahead(self) -> int:
@@ -95,7 +102,17 @@ class Trials:
         threads = compiler_threads() if isinstance(self._backend, CpuBackend) else 1
         return min(heuristics.CANDIDATES_FOR_A_THREAD * threads, heuristics.MOST_CANDIDATES_AHEAD) if threads > 1 else 1
 
+    def is_large(self, number: int) -> bool:
+        """Whether an operand is too large to be held in a further format for each candidate that is compiled ahead."""
+        value = self._values.get(self.task.operands[number])  # the result has none, and is not converted
+        count = value.pattern.value_count if isinstance(value, Stored) else getattr(value, "size", 0)
+        return bool(count > heuristics.MOST_VALUES_TO_CONVERT_AHEAD)
+
     def _kernel(self, choice: Choice, seen_as: Layout) -> OnBackend:
+        _compile([run := self._linked(choice, seen_as)])
+        return run
+
+    def _linked(self, choice: Choice, seen_as: Layout) -> OnBackend:
         rewriter = Rewriter(Graph())
         node, values = rewriter.add(self.task, choice._replace(layout=seen_as)), dict(self._values)
         views: dict[Pattern, Pattern] = {}
@@ -106,7 +123,9 @@ class Trials:
                 pattern, stored = values[form]
                 view = Pattern(seen, pattern.shape, (Part(pattern.parts[0].levels),))
                 values[form] = Stored(views.setdefault(pattern, view), stored)
-        return isolated([node], [node.result], values, self._backend)
+        patterns = (own.pattern for operand in node.operands if isinstance(own := values.get(operand), Stored))
+        backend = TrialBackend(patterns) if isinstance(self._backend, CpuBackend) else self._backend
+        return isolated([node], [node.result], values, backend)
 
     def _in_format(self, number: int, format: AnyFormat, has_values: bool) -> Any:
         operand, start = self.task.operands[number], time.perf_counter()

@@ -126,7 +126,7 @@ class _Tuning:
         began = time.perf_counter()
         default = self._program({})
         # The tuned program will take about as long to compile, and each of its conversions must be made again.
-        reserve = confirming + 2 * (time.perf_counter() - began) + 0.02 * (deadline - began)
+        reserve = confirming + 1.25 * (time.perf_counter() - began) + 0.02 * (deadline - began)
         values, shares = operand_values(self.planner.graph, *self.arguments, self.backend), self._shares()
         tasks = [task for task in dict.fromkeys(self.models.values()) if all(o in values for o in task.operands[1:])]
         spaces = {task: self.planner.candidates(task, self.call) for task in tasks}

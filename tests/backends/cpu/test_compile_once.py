@@ -1,5 +1,6 @@
 """Equal kernels are lowered, compiled and cached once."""
 
+import sys
 import threading
 
 import numpy as np
@@ -91,6 +92,23 @@ def test_compilations_run_side_by_side_and_pass_on_their_errors():
         both.wait()
         return text.encode()
 
-    assert side_by_side(compile, ["a", "b", "a"], 2) == {"a": b"a", "b": b"b"}
+    assert side_by_side(compile, [lambda: ["a", "b", "a"]], 2) == {"a": b"a", "b": b"b"}
     with pytest.raises(ValueError, match="invalid literal"):
-        side_by_side(lambda text: bytes(int(text)), ["1", "x", "2"], 2)
+        side_by_side(lambda text: bytes(int(text)), [lambda: ["1", "x", "2"]], 2)
+
+
+def test_a_text_compiles_while_the_next_is_written():
+    began, interval = threading.Event(), sys.getswitchinterval()
+
+    def compile(text):
+        began.set()
+        return text.encode()
+
+    def write_later():
+        assert began.wait(60)
+        return ["a", "b"]
+
+    assert side_by_side(compile, [lambda: ["a"], write_later], 2) == {"a": b"a", "b": b"b"}
+    with pytest.raises(ZeroDivisionError):
+        side_by_side(compile, [lambda: ["a"], lambda: [str(1 / 0)]], 2)
+    assert sys.getswitchinterval() == pytest.approx(interval, abs=2e-6)

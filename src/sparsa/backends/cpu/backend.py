@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +14,11 @@ from sparsa.backends.cpu.default_schedules import choose_schedule, flat_schedule
 from sparsa.backends.cpu.executable import Executable
 from sparsa.backends.cpu.memory_planning import plan_memory
 from sparsa.backends.cpu.program import CpuEmitter
-from sparsa.backends.cpu.runtime.calling_convention import PROGRAM, build_program
+from sparsa.backends.cpu.runtime.calling_convention import PROGRAM, Caller, build_program
 from sparsa.backends.cpu.runtime.counters import COUNTERS
-from sparsa.backends.cpu.runtime.linker import is_loaded, load_together
+from sparsa.backends.cpu.runtime.linker import is_loaded
 from sparsa.backends.cpu.runtime.settings import thread_count
-from sparsa.backends.cpu.runtime.support import ensure_support, load_program
+from sparsa.backends.cpu.runtime.support import load_program
 from sparsa.backends.llvm.machine import host_target, to_assembly, to_llvm
 from sparsa.backends.llvm.target import Target
 from sparsa.compiler.boundary import Interface
@@ -62,7 +61,7 @@ class CpuBackend:
     """For the host, or for another processor whose code is only shown."""
 
     builds_patterns = True
-    _ahead: dict[str, Callable[[], Module]] | None = None
+    longest_row = math.inf  # that its programs are compiled for
 
     def __init__(self, target: Target | None = None, is_counted: bool = True) -> None:
         """Only what a call waits for `is_counted` among the compiles."""
@@ -119,30 +118,19 @@ class CpuBackend:
         return "by blocks of rows" * (len(nest.stages) > 1) + pieces
 
     def lower(self, interface: Interface, steps: Sequence[Step]) -> Module:
-        return build_program(
-            interface.argument_count, lambda caller: CpuEmitter(caller, interface, self.target).emit_program(steps)
-        )
+        def emit(caller: Caller) -> None:
+            emitter = CpuEmitter(caller, interface, self.target)
+            emitter.frame.longest_row = self.longest_row
+            emitter.emit_program(steps)
+
+        return build_program(interface.argument_count, emit)
 
     def code(self, module: Module, level: str) -> str:
         if level == "loops":
             return "\n\n".join(format_function(own) for own in vectorize(module).functions if own.name != PROGRAM)
         return (to_llvm if level == "llvm" else to_assembly)(module, self.target)
 
-    @contextlib.contextmanager
-    def compiling_ahead(self) -> Iterator[None]:
-        """The programs that are linked in this block must not run. After it, linking them again compiles nothing."""
-        ahead = self._ahead = {}
-        try:
-            yield
-        finally:
-            self._ahead = None
-        ensure_support()
-        COUNTERS["compiles"] += load_together(ahead)
-
     def load(self, program: Program) -> Executable:
-        if self._ahead is not None:
-            self._ahead[program.key] = lambda: program.module
-            return Executable(program.graph, program.boundary, lambda *_: None, self._load_body)
         is_new = self.is_counted and not is_loaded(program.key)
         entry, library = load_program(program.key, lambda: program.module, _is_small(program.graph))
         COUNTERS["compiles" if library.compiled else "cache_hits"] += is_new

@@ -80,7 +80,8 @@ def _load(key: str, build: Callable[[], Module], is_light: bool) -> Library:
         disk_cache.store(f"light {key}", light := compile_light_code(module, target))
         return LightLibrary(light, True, target, keep)
     else:
-        (code,) = compile_units([_units(module)], target, {})
+        units = _units(module)
+        (code,) = compile_units([lambda: units], target, {})
     keep(code)
     return Library(code, compiled=True)
 
@@ -89,7 +90,8 @@ def load_together(builds: Mapping[str, Callable[[], Module]]) -> int:
     """Compiles those of these programs that no cache has, side by side, and counts them."""
     with LLVM_LOCK, collector_paused():
         keys = [key for key in builds if key not in _LOADED and not (_OFFERED.get(key) or disk_cache.load(key))]
-        for key, code in zip(keys, compile_units([_units(builds[key]()) for key in keys], host_target(), {})):
+        writers = [functools.partial(lambda key: _units(builds[key]()), key) for key in keys]
+        for key, code in zip(keys, compile_units(writers, host_target(), {})):
             disk_cache.store(key, code)
             _LOADED[key] = Library(code, compiled=True)
         return len(keys)

@@ -1,7 +1,8 @@
 """A program's best code: an object file for its glue, and one for each kernel, which all programs share."""
 
 import marshal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from sparsa import heuristics
 from sparsa.backends.cpu.runtime import disk_cache
@@ -52,11 +53,19 @@ def compile_unit(text: str, target: Target, is_glue: bool) -> bytes:
     return code
 
 
-def compile_units(programs: Sequence[Units], target: Target, known: Mapping[str, bytes]) -> list[bytes]:
-    """The code of each program. `known` holds that of some units, by their text."""
-    glue = {units.glue for units in programs}
-    texts = glue.union(*(units.kernels.values() for units in programs)).difference(known)
-    codes = {**known, **side_by_side(lambda text: compile_unit(text, target, text in glue), texts, compiler_threads())}
+def compile_units(writers: Sequence[Callable[[], Units]], target: Target, known: Mapping[str, bytes]) -> list[bytes]:
+    """The code of the program that each writer gives. `known` holds that of some units, by their text."""
+    programs, glue = list[Units](), set[str]()
+
+    def texts(write: Callable[[], Units]) -> set[str]:
+        programs.append(units := write())
+        glue.add(units.glue)
+        return {units.glue, *units.kernels.values()}.difference(known)
+
+    def compile(text: str) -> bytes:
+        return compile_unit(text, target, text in glue)
+
+    codes = {**known, **side_by_side(compile, [partial(texts, write) for write in writers], compiler_threads())}
     kernels = ({name: codes[text] for name, text in units.kernels.items()} for units in programs)
     return [_BUNDLE + marshal.dumps((codes[units.glue], own)) for units, own in zip(programs, kernels)]
 
