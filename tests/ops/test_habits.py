@@ -134,3 +134,24 @@ def test_a_scale_may_be_any_integer(kind):
 def test_a_mistake_in_a_single_operator_points_at_the_callers_line():
     with pytest.raises(TypeError, match=r"test_habits\.py"):
         sa.segment_sum(array(3), np.arange(3), np.array([3]))
+
+
+def test_asarray_converts_a_traced_value_inside_its_program():
+    a, x = np.array([[1.0, 0, 2], [0, 3, 0]]), np.array([1.0, 2, 3])
+    A = sa.asarray(a, "csr")
+
+    def normalised(A, x):
+        doubled = sa.asarray(x, copy=True)
+        doubled *= 2
+        return sa.asarray(A, "csc", "float32"), sa.asarray(A) @ doubled
+
+    converted, product = sa.jit(normalised)(A, x)
+    assert (converted.format, converted.dtype) == ("csc", np.float32) and np.array_equal(converted.to_numpy(), a)
+    assert product.tolist() == [14, 12] and x.tolist() == [1, 2, 3]
+    assert sa.grad(lambda A: sa.sum(sa.asarray(A, "csc") @ x))(A).values.tolist() == [1, 3, 2]
+    assert sa.jit(lambda n, x: sa.asarray(n) * x)(2.0, x.astype(np.float32)).dtype == np.float64
+    assert sa.jit(lambda P, x: sa.asarray(P) @ x)(A.pattern, x.astype(np.float32)).dtype == np.float32
+    with pytest.raises(ValueError, match=r"use sa\.keep"):
+        sa.jit(lambda a: sa.asarray(a, "csr"))(a)
+    with pytest.raises(TypeError, match="traced value"):
+        sa.jit(sa.constant)(A)

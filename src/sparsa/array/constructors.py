@@ -10,6 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from sparsa.array import interop, sparse_interop
+from sparsa.array.base import ArrayBase
+from sparsa.array.parameter_base import ParameterBase
 from sparsa.array.tensor import Tensor, frozen
 from sparsa.array.torch_values import TorchValues, following, is_learned, untaped
 from sparsa.array.type_aliases import DTypeLike, ShapeLike, TensorLike
@@ -38,7 +40,7 @@ def asarray(
     """A tensor from a SciPy, NumPy or PyTorch array, nested lists, or another tensor.
 
     Indices are checked and copied. Gradients flow back to a PyTorch tensor that requires them. A dense CUDA tensor
-    stays on its GPU.
+    stays on its GPU. A traced value is cast and converted inside its program, where a dense one cannot become sparse.
 
     Parameters
     ----------
@@ -70,6 +72,10 @@ def asarray(
     source: Any = obj
     if isinstance(source, Tensor):
         tensor = source if dtype is None else source.astype(dtype, copy=False)
+    elif _is_traced(source):
+        if dtype is None and not source.ndim:  # a Python number gets a dtype of its own, as outside a trace
+            dtype = source.dtype
+        tensor = source if dtype is None else source.astype(dtype, copy=False)
     elif interop.is_scipy(source):
         pattern, values = sparse_interop.from_scipy(source, dtype)
         if copy is None and values is not None and (values.base is not None or values is getattr(source, "data", None)):
@@ -94,6 +100,10 @@ def asarray(
     return converted.copy() if copy else converted
 
 
+def _is_traced(obj: Any) -> bool:
+    return isinstance(obj, ArrayBase) and not isinstance(obj, Tensor | ParameterBase)
+
+
 def _from_sparse_torch(source: Any, dtype: np.dtype[Any] | None) -> Tensor:
     if not (is_learned(source) and is_inexact(dtype or checked_dtype(interop.numpy_dtype(source.dtype)))):
         return _sharing(*sparse_interop.from_sparse_torch(source, dtype))
@@ -113,6 +123,8 @@ def _in_dtype(source: Any, dtype: np.dtype[Any] | None) -> Any:
 
 def detached(obj: Any) -> Tensor:
     """As `asarray`, but outside PyTorch's graph, and sharing even a SciPy matrix's values."""
+    if _is_traced(obj):
+        obj = np.asarray(obj)  # callers need the contents, so this raises the tracer's error, with the user's line
     return asarray(obj.detach() if getattr(obj, "requires_grad", False) else obj, copy=False)
 
 
