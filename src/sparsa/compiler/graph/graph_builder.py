@@ -89,7 +89,8 @@ def define(
         and result.format == sized_for(format, [s.example for s in result.shape])
     ):
         return result
-    return convert(graph, result, conversion_target(public_format(result), format))
+    wanted = conversion_target(public_format(result), format)
+    return result if result.is_sparse and wanted == public_format(result) else convert(graph, result, wanted)
 
 
 def define_sparse(
