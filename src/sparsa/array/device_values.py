@@ -11,7 +11,7 @@ from sparsa.array.devices import device_name, gpu_of, parse_device
 from sparsa.array.tensor import Tensor, array_order
 from sparsa.array.torch_values import TorchValues
 from sparsa.backends.cuda import dlpack
-from sparsa.backends.cuda.arrays import OwnArray, Session, open_session
+from sparsa.backends.cuda.arrays import OwnArray, Session, open_session, will_change
 from sparsa.backends.cuda.device_cache import words_of
 from sparsa.backends.cuda.driver import Device, open_device
 from sparsa.compiler.formats.levels import Array
@@ -70,17 +70,18 @@ class DeviceValues(Values):
         with open_session(self.device, [self.source]) as session:
             return session.download(session.view(self.source, "values")).reshape(-1)
 
-    def overwrite(self, new: DeviceValues) -> None:
-        """With as many stored values of the same dtype."""
+    def overwrite(self, source: Any, dtype: np.dtype[Any]) -> None:
+        """With a packed array of as many stored values, whose dtype is that of these if there are any."""
         self._changes[0] += 1
         if self.source is None:
-            self.source, self._dtype = new.source, new.dtype
+            self.source, self._dtype = source, dtype
         else:
+            will_change(self.source)
             with open_session(self.device, [self.source]) as session:
                 target = session.view(self.source, "the tensor")
                 target.require_writable("the array of the tensor's values")
                 size = int(np.prod(target.shape)) * target.dtype.itemsize
-                self.device.copy(target.address, session.view(new.source, "the result").address, size, session.stream)
+                self.device.copy(target.address, session.view(source, "the result").address, size, session.stream)
             if interop.is_torch(self.source):
                 interop.torch().autograd.graph.increment_version(self.source)
         self.adopts = False

@@ -65,9 +65,11 @@ def _assign_tensor(target: Tensor, new: Any) -> None:
     if values.gpu is not None and type(values) is not TorchValues:
         if new.requires_grad if isinstance(new, Tensor) else interop.wants_gradient(new):
             raise SparsaTypeError(f"a tensor on a GPU cannot take in a result that requires a gradient; {_ADVICE}")
-        if not isinstance(new, Tensor) or (pattern.is_array and array_order(pattern) != array_order(new._pattern)):
+        order = array_order(new._pattern) if isinstance(new, Tensor) and pattern.is_array else range(target.ndim)
+        if pattern.is_array and [*array_order(pattern)] != [*order]:
             raise SparsaTypeError(f"on a GPU, a dense tensor changes in place only if it is row-major; {_ADVICE}")
-        values.overwrite(new._values)  # type: ignore[attr-defined]
+        source, dtype = (new._values.source, new.dtype) if isinstance(new, Tensor) else (new, target.dtype)
+        values.overwrite(source, dtype)  # type: ignore[attr-defined]
         return
     if isinstance(new, Tensor):
         entries = new.values

@@ -24,7 +24,7 @@ from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.pipeline import link, plan_graph
 from sparsa.compiler.planner import Call, Planner
 from sparsa.dispatch import autograd
-from sparsa.dispatch.assignment import assign
+from sparsa.dispatch.assignment import assign, require_apart
 from sparsa.dispatch.backward import Backward
 from sparsa.dispatch.device_calls import DeviceCall, DeviceTrace
 from sparsa.dispatch.programs import Operator, Outside, Programs, TracedCall, named, spread
@@ -68,6 +68,11 @@ class _Operands(NamedTuple):
     flat: list[Any]
     patterns: list[Pattern]
     captured_key: Hashable = ()
+
+    def addresses(self) -> list[Any]:
+        """For each value, an array that tells where it lies on the GPU, or None."""
+        views = (self.flat[place + _is_sparse(value)] for place, value in zip(_flat_places(self.values), self.values))
+        return [view.addresses() if isinstance(view, View) else None for view in views]
 
 
 class DeviceProgram:
@@ -181,6 +186,8 @@ class _Caller:
         if (outcome := program.run(operands, session, is_for_torch or any(map(session.owns, self.values)))) is None:
             return None
         leaves, kept = outcome
+        if outside.written and outside.has_users_code:
+            require_apart(operands.addresses(), outside.written)
         if is_for_torch:
             leaves = autograd.to_torch(program, operands.values, originals, operands.tensors, leaves, kept)
         for number, value in zip(outside.written[::-1], leaves[::-1]):

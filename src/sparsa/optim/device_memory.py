@@ -11,7 +11,7 @@ from sparsa.array.device_values import array_under, view_of
 from sparsa.array.devices import gpu_of
 from sparsa.array.parameter_base import ParameterBase
 from sparsa.array.tensor import Tensor
-from sparsa.backends.cuda.arrays import open_session
+from sparsa.backends.cuda.arrays import open_session, will_change
 from sparsa.backends.cuda.dlpack import packed_strides
 from sparsa.backends.cuda.driver import Device, open_device
 from sparsa.backends.cuda.writable import HostWords, WritableArray
@@ -67,6 +67,7 @@ def _shared(array: Any) -> WritableArray:
     if isinstance(array, ParameterBase) or (is_tensor and not array._pattern.is_array):
         raise SparsaTypeError(f"a Parameter is made from a dense array, not from {array!r}")
     source = array.detach() if interop.is_torch(array) else array_under(array)
+    will_change(source)
     session = open_session(device, [source])
     with session:
         view = view_of(array if is_tensor else source, "a parameter", session)

@@ -18,7 +18,7 @@ from sparsa.storage.values import checked_dtype
 
 
 class OwnArray:
-    """A packed array in Sparsa's own memory. It is written on the default stream."""
+    """A packed array in Sparsa's own memory. It is first written on the default stream."""
 
     def __init__(self, memory: Memory, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
         self.memory, self.dtype, self.shape = memory, dtype, shape
@@ -27,10 +27,19 @@ class OwnArray:
         return OwnArray(self.memory, self.dtype, shape)
 
     def view_for(self, stream: int) -> View:
+        device = self.memory.device
         if stream not in (DEFAULT_STREAM, dlpack.LEGACY_STREAM):
             self.memory.lend()
-            self.memory.device.order(DEFAULT_STREAM, stream)
+            device.order(DEFAULT_STREAM, stream)
+        if self.memory.changes_in_place:
+            device.order(device.joining_stream, stream)
         return View(self.memory.address, self.dtype, self.shape, dlpack.packed_strides(self.shape), self.memory)
+
+
+def will_change(array: object) -> None:
+    """To be said before an array is viewed for writing. Another library orders the uses of its own arrays."""
+    if isinstance(array, OwnArray):
+        array.memory.changes_in_place = True
 
 
 class Session:
@@ -52,7 +61,7 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         try:
             if self.stream != DEFAULT_STREAM:  # now, since its owner may destroy the stream after the call
-                self.device.order(self.stream, self.device.freeing_stream)
+                self.device.order(self.stream, self.device.joining_stream)
             if self._must_wait:
                 self.device.wait(self.stream)
         finally:

@@ -69,6 +69,10 @@ class View:
         if self.is_read_only:
             raise SparsaValueError(f"{name} is read-only; pass a copy")
 
+    def addresses(self) -> np.ndarray[Any, Any]:
+        """A NumPy array with this layout at this address. It must never be read."""
+        return np.asarray(_Layout(self))
+
     @property
     def byte_bounds(self) -> tuple[int, int]:
         if 0 in self.shape:
@@ -125,7 +129,7 @@ def read_capsule(capsule: object, name: str) -> View:
     return View(tensor.data + tensor.byte_offset, dtype, shape, strides, capsule, is_read_only=bool(flags & _READ_ONLY))
 
 
-class _Lender:
+class _Layout:
     """Shows NumPy a device's address as if it were an array, which nothing reads."""
 
     def __init__(self, view: View) -> None:
@@ -141,7 +145,7 @@ class _Lender:
 
 def write_capsule(view: View, ordinal: int, max_version: Any = None) -> object:
     """NumPy makes it, and then it is relabelled: a deleter in C is safe from any thread, and during shutdown."""
-    tensor, _ = _opened(capsule := _capsule_of(np.asarray(_Lender(view)), max_version))
+    tensor, _ = _opened(capsule := _capsule_of(view.addresses(), max_version))
     tensor.data, tensor.byte_offset, tensor.device_type, tensor.device_id = view.address, 0, CUDA, ordinal
     if is_bfloat16(view.dtype):
         tensor.code = 4

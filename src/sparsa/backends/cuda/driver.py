@@ -102,7 +102,7 @@ class Device:
         with self:
             self._keep_freed_memory(handle)
             # It waits for each other stream that has run a call, so what it frees is no longer in use.
-            self.freeing_stream = int(self.call("cuStreamCreate", _NON_BLOCKING))
+            self.joining_stream = int(self.call("cuStreamCreate", _NON_BLOCKING))
 
     def _keep_freed_memory(self, handle: Any) -> None:
         """By default, the driver's pool returns all free memory to the system at each wait."""
@@ -234,6 +234,7 @@ class Memory:
         if size >= 2**63:
             raise SparsaMemoryError(f"the GPU has no room for {size:,} bytes")
         self.device, self.address = device, int(device.call("cuMemAllocAsync", max(size, 1), DEFAULT_STREAM))
+        self.changes_in_place = False  # so each use must wait for the earlier ones, on any stream
         self._uses: set[str] = set()
         weakref.finalize(self, _free, device, self.address, self._uses).atexit = False
 
@@ -252,5 +253,5 @@ def _free(device: Device, address: int, uses: set[str]) -> None:
             device.wait()
         elif uses:
             for stream in {DEFAULT_STREAM, *device.streams_in_use}:
-                device.order(stream, device.freeing_stream)
-        device.call("cuMemFreeAsync", address, device.freeing_stream if uses == {"lent"} else DEFAULT_STREAM)
+                device.order(stream, device.joining_stream)
+        device.call("cuMemFreeAsync", address, device.joining_stream if uses == {"lent"} else DEFAULT_STREAM)
