@@ -19,7 +19,7 @@ from sparsa import heuristics
 from sparsa.array.tensor import Tensor
 from sparsa.compiler.formats.format import AnyFormat, is_plain, may_repeat, parts_of, stores_only_entries
 from sparsa.compiler.graph.callbacks import HostCallback
-from sparsa.compiler.graph.format_changes import Convert, decide_widths
+from sparsa.compiler.graph.format_changes import decide_widths, patterns_at_hand
 from sparsa.compiler.graph.views import densified, pattern_of
 from sparsa.compiler.notation.expressions import INDEX_DTYPE, Access, Operand, Structure, everywhere
 from sparsa.compiler.notation.notation_printer import public_format
@@ -105,12 +105,7 @@ def restructured_format(trace: Trace, sources: Sequence[TensorTracer], shape: Se
 
 def is_looked_up(trace: Trace, x: TensorTracer, arguments: Sequence[Tracer]) -> bool:
     """Whether Python would restructure it only once for each pattern, and before the call."""
-    graph = trace.root.graph
-    at_hand = {operand.structure for _, operand in graph.inputs}
-    for node in graph.nodes:
-        is_cached = isinstance(node, Convert) or (isinstance(node, HostCallback) and node.is_cached)
-        if is_cached and node.operands[0].structure in at_hand - {None}:
-            at_hand.update(result.structure for result in node.results)
+    at_hand = patterns_at_hand(trace.root.graph)
     return x.operand.structure in at_hand and all(isinstance(argument, LiteralTracer) for argument in arguments)
 
 

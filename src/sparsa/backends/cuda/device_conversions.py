@@ -6,8 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from sparsa.compiler.formats.format import keeps_repeats, may_repeat, parts_of
-from sparsa.compiler.graph.callbacks import HostCallback
-from sparsa.compiler.graph.format_changes import Convert, storage_order
+from sparsa.compiler.graph.format_changes import Convert, patterns_at_hand, storage_order
 from sparsa.compiler.graph.grouping import compress, group_by
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.graph.passes.split_conversions import PermuteValues
@@ -16,13 +15,9 @@ from sparsa.compiler.notation.expressions import Access, Structure, everywhere
 from sparsa.compiler.notation.presence import pattern_root
 
 
-def convert_by_sorting(graph: Graph, given: Collection[Structure | None] | None = None) -> None:
-    """Python has the `given` patterns, by default the arguments', and converts each of those only once."""
-    at_hand = {operand.structure for _, operand in graph.inputs} if given is None else set(given)
-    for node in graph.nodes:
-        is_cached = isinstance(node, Convert) or (isinstance(node, HostCallback) and node.is_cached)
-        if is_cached and node.operands[0].structure in at_hand:
-            at_hand.update(result.structure for result in node.results)
+def convert_by_sorting(graph: Graph, outer: Collection[Structure] = ()) -> None:
+    """Python converts each pattern that it has only once. `outer` has those from around a loop's body."""
+    at_hand = patterns_at_hand(graph, outer)
     graph.rewrite_nested(lambda body: convert_by_sorting(body, at_hand))
     nodes, graph.nodes, graph.known = graph.nodes, [], {}
     for node in nodes:

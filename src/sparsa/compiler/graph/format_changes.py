@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,6 +21,7 @@ from sparsa.compiler.formats.format import (
     stores_only_entries,
 )
 from sparsa.compiler.formats.levels import Compressed, Dense
+from sparsa.compiler.graph.callbacks import HostCallback
 from sparsa.compiler.graph.nodes import Backward, Graph, Node
 from sparsa.compiler.notation.expressions import Access, Index, Operand, Structure, everywhere
 from sparsa.compiler.notation.notation_printer import format_name, public_format
@@ -78,6 +79,16 @@ def convert(graph: Graph, source: Operand, format: AnyFormat, name: str | None =
     )
     graph.nodes.append(Convert(result, source, format))
     return result
+
+
+def patterns_at_hand(graph: Graph, given: Iterable[Structure] = ()) -> set[Structure]:
+    """Those that Python has before a call: the arguments', the `given` ones, and what it keeps for each of those."""
+    found = {*given, *(operand.structure for _, operand in graph.inputs if operand.structure)}
+    for node in graph.nodes:
+        is_cached = isinstance(node, Convert) or (isinstance(node, HostCallback) and node.is_cached)
+        if is_cached and node.operands[0].structure in found:
+            found.update(result.structure for result in node.results if result.structure)
+    return found
 
 
 def _keeps_entries(node: Convert) -> bool:
