@@ -180,19 +180,19 @@ class Parameter(LaggingTable):
         if CURRENT.get() or self.device != "cpu":
             return getitem(self, key)
         with _checked_by_numpy(self.shape):
-            return self._picked(key)
+            return self._looked_up(key)
 
-    def _picked(self, key: Any) -> Any:
+    def _looked_up(self, key: Any) -> Any:
         self._require_loaded()
         items = expanded_key(key, self.ndim)
         if self._is_scalar or not starts_with_rows(items):
             return self.to_numpy()[key]
         rows = self._rows(items[0])
         if self._is_behind or self._layout.is_lazy:
-            (picked,) = self._read(np.ascontiguousarray(rows.reshape(-1)), self._layout, self._arrays, (0,))
+            (gathered,) = self._read(np.ascontiguousarray(rows.reshape(-1)), self._layout, self._arrays, (0,))
         else:
-            picked = self._weights[rows.reshape(-1)]
-        return picked[(_places(items[0], rows), *items[1:])]
+            gathered = self._weights[rows.reshape(-1)]
+        return gathered[(_places(items[0], rows), *items[1:])]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Assigns as NumPy does. The optimizer's state for those rows stays as it is."""

@@ -136,11 +136,11 @@ def _trace(label: str, update: Callable[..., Any], variables: list[Variable], op
         changed = {name: pieces[name] for name in state if name in pieces}  # in place
         results = [trace.lift(value) for value in (returned[0], *{**state, **changed, **returned[1]}.values())]
         scalars = {name: symbol(name, FLOAT64) for name in ("step", "row.width", *names[1:])}
-        slope = symbol("gradient", dtype)
-        leaves = dict(zip(arrays, [*(variable.symbol for variable in variables), slope]))
+        gradient_symbol = symbol("gradient", dtype)
+        leaves = dict(zip(arrays, [*(variable.symbol for variable in variables), gradient_symbol]))
         reader = _Reader(label, trace, leaves, scalars, *arrays[0].sizes)
         values = tuple(map(reader.formula, variables, results))
-    return Rule(label, tuple(variables), slope, tuple(scalars.values()), values)
+    return Rule(label, tuple(variables), gradient_symbol, tuple(scalars.values()), values)
 
 
 class _Reader:

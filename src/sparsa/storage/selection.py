@@ -185,7 +185,7 @@ def _section(pattern: Pattern, selectors: Sequence[range | Array]) -> ValuePermu
 
 
 def _candidates(pattern: Pattern, selectors: Sequence[range | Array]) -> Entries:
-    """At least the entries that are picked. Where the first level can be searched, the rest are never listed."""
+    """At least the entries that are selected. Where the first level can be searched, the rest are never listed."""
     format, part = pattern.format, pattern.parts[0]
     if not (isinstance(format, Format) and format.levels and format.coordinates[0].is_plain):
         return pattern.entries()
@@ -207,7 +207,7 @@ def _candidates(pattern: Pattern, selectors: Sequence[range | Array]) -> Entries
 
 
 def _groups(selectors: Sequence[range | Array]) -> list[tuple[set[int], list[int]]]:
-    """The dimensions picked by arrays, grouped by the broadcast axes along which they vary.
+    """The dimensions indexed by arrays, grouped by the broadcast axes along which they vary.
 
     Groups are matched one after another, so `A[rows[:, None], columns]` never lists all the pairs.
     """

@@ -15,7 +15,7 @@ from sparsa.array.interop import as_torch, for_kernels, to_dense_torch
 from sparsa.backends.cpu.runtime.settings import thread_count
 from sparsa.errors import SparsaTypeError, SparsaValueError
 from sparsa.ops.lookups import pool_bags
-from sparsa.torch.maxima import find_winners, pick_winners
+from sparsa.torch.maxima import find_winners, gather_winners
 from sparsa.torch.sparse_gradients import add_by_id, sparse_rows, to_sparse_rows
 from sparsa.torch.tables import raw, readable
 
@@ -33,7 +33,7 @@ def pulled(
     table: Any, weights: Any, ids: Any, offsets: Any, winners: Any, padding: Any, mode: str, cotangent: Any
 ) -> Any:
     bags, blocks = (table, weights, ids, offsets, padding), cotangent.shape[1] if cotangent.ndim == 3 else None
-    return sa.sum((pick_winners(winners, *bags) if mode == "max" else _pooled(*bags, mode, blocks)) * cotangent)
+    return sa.sum((gather_winners(winners, *bags) if mode == "max" else _pooled(*bags, mode, blocks)) * cotangent)
 
 
 _table_gradient = sa.jit(sa.grad(pulled, 0, sparse=True))

@@ -50,7 +50,7 @@ def find_winners(largest: Any, table: Any, weights: Any, ids: Any, offsets: Any,
     return sa.segment_max(sa.where(attains, _ranks(ids), 0), bags, largest.shape[0])
 
 
-def pick_winners(winners: Any, table: Any, weights: Any, ids: Any, offsets: Any, padding: Any) -> Any:
+def gather_winners(winners: Any, table: Any, weights: Any, ids: Any, offsets: Any, padding: Any) -> Any:
     """Each bag's maximum, as a function of its winners alone."""
     bags, weights = _bag_numbers(ids, offsets), None if weights is None else weights.reshape(-1)[:, None]
     # Unlike `take`, bags of one id leave the padding out of a row-sparse gradient.

@@ -170,13 +170,13 @@ class Stack:
     def _selected(self, batch: Bags, examples: int) -> Bags:
         cuts = batch.offsets[torch.arange(self._all_tables + 1) * examples].diff().tolist()
 
-        def picked(values: torch.Tensor) -> torch.Tensor:
+        def gathered(values: torch.Tensor) -> torch.Tensor:
             parts = torch.split(values, cuts)
             return torch.cat([parts[number] for number in self.numbers])
 
         lengths = batch.offsets.diff().view(self._all_tables, examples)[self.numbers]
         offsets = torch.nn.functional.pad(lengths.view(-1).cumsum(0), (1, 0))
-        return Bags(picked(batch.ids), offsets, None if batch.weights is None else picked(batch.weights))
+        return Bags(gathered(batch.ids), offsets, None if batch.weights is None else gathered(batch.weights))
 
     def pool(self, rows: torch.Tensor, bags: Bags, is_sparse: bool, deferral: Deferral | None = None) -> torch.Tensor:
         """Examples x tables x width."""

@@ -176,7 +176,7 @@ def _check_mapping(plan: Plan, loop: LoweredLoop) -> None:
         found and not loop.positions and loop in plan.tile
     ):
         raise ScheduleError(
-            f"{name!r} finds each coordinate from the one before, so its iterations cannot be dealt out. "
+            f"{name!r} finds each coordinate from the one before, so threads cannot share its iterations. "
             "Take pos of it, or split it and bind the outer piece."
         )
     if any(

@@ -67,7 +67,7 @@ class Leading(Rule):
     def complaint(self, parts: int, ndim: int) -> str | None:
         if len(self.numbers) > 1:
             return "leading takes one number, the width"
-        return None if parts == 2 else f"leading deals to 2 parts, not {parts}"
+        return None if parts == 2 else f"leading makes 2 parts, not {parts}"
 
     def partition(self, rows: int, lengths: Array, indices: list[Array]) -> Array:
         third = -(-rows // 3)
@@ -85,7 +85,7 @@ class RowLength(Rule):
         if not self.numbers or any(low >= high for low, high in itertools.pairwise(self.numbers)):
             return "row_length takes increasing lengths, as in row_length(4, 16)"
         wanted = len(self.numbers) + 1
-        return None if parts == wanted else f"{self} deals to {wanted} parts, not {parts}"
+        return None if parts == wanted else f"{self} makes {wanted} parts, not {parts}"
 
     def partition(self, rows: int, lengths: Array, indices: list[Array]) -> Array:
         return np.repeat(np.searchsorted(self.numbers, lengths), lengths)
@@ -107,7 +107,7 @@ class Blocks(Rule):
             return f"a block of {self.numbers[0]} x {self.numbers[1]} never has {self.fewest} entries"
         if ndim != 2:
             return f"blocks cuts up a matrix, and the parts have {ndim} dimensions"
-        return None if parts == 2 else f"blocks deals to 2 parts, not {parts}"
+        return None if parts == 2 else f"blocks makes 2 parts, not {parts}"
 
     @property
     def fewest(self) -> int:

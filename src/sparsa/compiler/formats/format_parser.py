@@ -103,7 +103,7 @@ class _Parser:
         while self.accept("+"):
             parts.append((self.place, self.part()))
         if len(parts) > 1 and self.next != "by":
-            self.unexpected("'by' and the rule that deals entries to the parts")
+            self.unexpected("'by' and the rule that partitions the entries")
         format = self.composite(parts) if self.accept("by") else parts[0][1]
         if self.next:
             self.unexpected("the end")

@@ -27,7 +27,7 @@ def _binary(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _absolute(x: Any) -> Any:
-    """The slope is zero at NaN."""
+    """The derivative is zero at NaN."""
     return with_gradient_of(sa.abs(x), x * ((x > 0).astype(x.dtype) - (x < 0))) if is_inexact(x.dtype) else sa.abs(x)
 
 

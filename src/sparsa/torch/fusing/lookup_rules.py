@@ -10,7 +10,7 @@ import torch
 import sparsa as sa
 from sparsa.torch.fusing.fx_values import UnsupportedError, Value, promoted
 from sparsa.torch.fusing.translation import Role, rule
-from sparsa.torch.maxima import find_winners, pick_winners, with_gradient_of
+from sparsa.torch.maxima import find_winners, gather_winners, with_gradient_of
 
 _SINGLE_INDEX = "an index with no dimensions gives a view"
 
@@ -65,7 +65,7 @@ def _embedding_bag(
     if mode != "max":
         return pooled
     bags = weight.array, weights, input.array, bounds, padding
-    return with_gradient_of(pooled, pick_winners(find_winners(pooled, *bags), *bags))
+    return with_gradient_of(pooled, gather_winners(find_winners(pooled, *bags), *bags))
 
 
 def _ids(index: Value) -> Any:
