@@ -63,7 +63,8 @@ class Windows:
         self.environment = {
             "WINEPREFIX": str(folder / "wine"),
             "WINEDEBUG": "-all",
-            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=",  # Microsoft's C library; no offer of .NET or a browser
+            # Microsoft's C library; no offer of .NET or a browser, and no debugger for a crash to wait for
+            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",
             "KMP_AFFINITY": "disabled",  # PyTorch's OpenMP would ask for the NUMA nodes, which Wine lacks
         }
 

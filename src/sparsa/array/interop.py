@@ -185,12 +185,9 @@ def to_dense_torch(array: Array) -> Any:
     flags = array.flags
     if not (flags.carray and array.size > 1) and (not flags.writeable or min(array.strides, default=0) < 0):
         array = array.copy()
-    try:
-        return torch().from_numpy(array)
-    except TypeError:
-        if not is_bfloat16(array.dtype):
-            raise
-    return torch().from_numpy(array.view(np.int16)).view(torch().bfloat16)
+    if array.dtype.kind == "V" and is_bfloat16(array.dtype):  # the kind is far quicker to test
+        return torch().from_numpy(array.view(np.int16)).view(torch().bfloat16)
+    return torch().from_numpy(array)
 
 
 def clone_with_strides(tensor: Any, strides: tuple[int, ...] | None = None) -> Any:
