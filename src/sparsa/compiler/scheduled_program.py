@@ -28,4 +28,8 @@ class Program:
 
     @functools.cached_property
     def module(self) -> Module:
+        return self.lower()
+
+    def lower(self) -> Module:
+        """For one use. Its many objects are then freed at once, and the garbage collector never scans them."""
         return self.backend.lower(self.boundary.interface, self.steps)

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -37,6 +38,17 @@ def sparse_sums(layers):
     return f
 
 
+def softmaxes(layers):
+    """Each is a kernel of several stages, with results that never leave it."""
+
+    def f(A, B, x, y):
+        for _ in range(layers):
+            x = sa.softmax(sa.einsum("ij,id,jd->ij", A, y, x), axis=1) @ x
+        return x
+
+    return f
+
+
 def almost_equal_layers(layers):
     """They differ in a number, in the sign of a zero, in a dtype, in a format, and in which operands are the same."""
 
@@ -51,7 +63,7 @@ def almost_equal_layers(layers):
     return f
 
 
-@pytest.mark.parametrize("model", [propagation, sparse_sums, almost_equal_layers])
+@pytest.mark.parametrize("model", [propagation, sparse_sums, softmaxes, almost_equal_layers])
 def test_equal_layers_are_lowered_once_to_the_same_code(model, monkeypatch):
     def code(layers, nests_before_comparing):
         monkeypatch.setattr(heuristics, "NESTS_BEFORE_COMPARING", nests_before_comparing)
@@ -86,29 +98,32 @@ def test_another_program_finds_a_kernel_in_the_cache(tmp_path):
 
 
 def test_compilations_run_side_by_side_and_pass_on_their_errors():
-    both = threading.Barrier(2, timeout=60)
+    both, interval = threading.Barrier(2, timeout=60), sys.getswitchinterval()
 
     def compile(text):
         both.wait()
         return text.encode()
 
-    assert side_by_side(compile, [lambda: ["a", "b", "a"]], 2) == {"a": b"a", "b": b"b"}
-    with pytest.raises(ValueError, match="invalid literal"):
-        side_by_side(lambda text: bytes(int(text)), [lambda: ["1", "x", "2"]], 2)
+    with side_by_side(2) as compilations:
+        for text in "aba":
+            compilations.submit(text, compile)
+    assert compilations.codes == {"a": b"a", "b": b"b"}
+    with pytest.raises(ValueError, match="invalid literal"), side_by_side(2) as compilations:
+        for text in "1x2":
+            compilations.submit(text, lambda text: bytes(int(text)))
+    assert sys.getswitchinterval() == interval
 
 
-def test_a_text_compiles_while_the_next_is_written():
-    began, interval = threading.Event(), sys.getswitchinterval()
+def test_a_text_compiles_while_more_are_written_and_an_interruption_waits_for_it():
+    began = threading.Event()
 
     def compile(text):
         began.set()
+        time.sleep(0.05)
         return text.encode()
 
-    def write_later():
+    with pytest.raises(KeyboardInterrupt), side_by_side(2) as compilations:
+        compilations.submit("a", compile)
         assert began.wait(60)
-        return ["a", "b"]
-
-    assert side_by_side(compile, [lambda: ["a"], write_later], 2) == {"a": b"a", "b": b"b"}
-    with pytest.raises(ZeroDivisionError):
-        side_by_side(compile, [lambda: ["a"], lambda: [str(1 / 0)]], 2)
-    assert sys.getswitchinterval() == pytest.approx(interval, abs=2e-6)
+        raise KeyboardInterrupt
+    assert compilations.codes == {"a": b"a"}

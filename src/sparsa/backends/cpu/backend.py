@@ -132,7 +132,7 @@ class CpuBackend:
 
     def load(self, program: Program) -> Executable:
         is_new = self.is_counted and not is_loaded(program.key)
-        entry, library = load_program(program.key, lambda: program.module, _is_small(program.graph))
+        entry, library = load_program(program.key, program.lower, _is_small(program.graph))
         COUNTERS["compiles" if library.compiled else "cache_hits"] += is_new
         return Executable(program.graph, program.boundary, entry, self._load_body)
 

@@ -91,7 +91,7 @@ class _Lowered(NamedTuple):
     """What a nest added to the program's function, and to its frame."""
 
     block: Block
-    buffers: tuple[Buffer, ...]  # of its results
+    buffers: tuple[Buffer, ...]  # of its results that are not private
     owned: tuple[Expression, ...]
 
 
@@ -108,18 +108,19 @@ class RepeatedNests:
             return
         state = [own for name, own in vars(frame).items() if isinstance(own, Expression | int) and name[0] != "_"]
         key, things = _describe(frame, nest, frame.status.words, state, settings)
+        results = [result for result in nest.results if result not in nest.private]  # those end with their kernel
         if key in self._known:
             earlier, lowered = self._known[key]
             lowered = _copy(lowered, {old: new for old, new in zip(earlier, things) if isinstance(old, Symbol)})
             frame.builder.emit(*lowered.block)
-            frame.buffers.update(zip(nest.results, lowered.buffers))
+            frame.buffers.update(zip(results, lowered.buffers))
             frame.owned += lowered.owned
             return
         blocks, before = list[Block](), list(frame.owned)
         with frame.builder.capture(blocks.append):
             emit()
         frame.builder.emit(*blocks[0])
-        buffers = tuple(frame.buffers[result] for result in nest.results)
+        buffers = tuple(frame.buffers[result] for result in results)
         lowered = _Lowered(blocks[0], buffers, tuple(frame.owned[len(before) :]))
         _copy(lowered, mentioned := dict[Symbol, Symbol]())
         described = {*(own for own in things if isinstance(own, Symbol)), *map(defined_by, walk(lowered.block))}

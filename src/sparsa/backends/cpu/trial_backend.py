@@ -38,8 +38,8 @@ class TrialBackend(CpuBackend):
 
     def load(self, program: Program) -> Executable:
         key = f"{program.key} for rows of up to {self.longest_row}"
-        build = self.builds[key] = lambda: program.module
-        entry = functools.cache(lambda: load_program(key, build)[0])
+        self.builds[key] = program.lower
+        entry = functools.cache(lambda: load_program(key, program.lower)[0])
 
         def enter(*flat: Any) -> Any:
             return entry()(*flat)

@@ -45,22 +45,31 @@ class Definitions:
         self._declarations = {ZEROS: f"@{ZEROS} = private constant [16 x i8] zeroinitializer, align 16"}
         self.functions: dict[str, str] = {}
         self.glue: set[str] = set()
-        given, names = {function.name: function for function in module.functions}, dict[str, str]()
+        self._target, self._rename = target, rename
+        self._given: dict[str, Function] = {}
+        self._names: dict[str, str] = {}
+        self.add(module)
 
-        def define(old: str) -> str:
-            def mention(match: re.Match[str]) -> str:
-                return "@." if match[1] == old else f"@{define(match[1])}" if match[1] in given else match[0]
-
-            if old not in names:
-                text = _MENTION.sub(mention, FunctionEmitter(target, self._declarations).emit(given[old]))
-                names[old] = name = old if given[old].exported else rename(old, text)
-                self.functions[name] = text.replace("@.", f"@{name}")
-                self.glue.update([name] * given[old].glue)
-            return names[old]
-
+    def add(self, module: Module) -> None:
+        """More functions, which may call the earlier ones. Only those that an exported one reaches are defined."""
+        self._given.update((function.name, function) for function in module.functions)
         for function in module.functions:
             if function.exported:
-                define(function.name)
+                self.define(function.name)
+
+    def define(self, old: str) -> str:
+        """Gives the function's new name."""
+
+        def mention(match: re.Match[str]) -> str:
+            return "@." if match[1] == old else f"@{self.define(match[1])}" if match[1] in self._given else match[0]
+
+        if old not in self._names:
+            function = self._given[old]
+            text = _MENTION.sub(mention, FunctionEmitter(self._target, self._declarations).emit(function))
+            self._names[old] = name = old if function.exported else self._rename(old, text)
+            self.functions[name] = text.replace("@.", f"@{name}")
+            self.glue.update([name] * function.glue)
+        return self._names[old]
 
     def callees(self, name: str) -> list[str]:
         """And the functions whose addresses it takes."""

@@ -1,14 +1,13 @@
 """Runs compilations on several threads. LLVM allows that if each has its own context and target machine."""
 
-import collections
 import contextlib
 import heapq
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from sparsa import heuristics
-from sparsa.backends.llvm.llvm_lock import collector_paused, helping, using_llvm
+from sparsa.backends.llvm.llvm_lock import LLVM_LOCK, collector_paused, helping, using_llvm
 
 
 @contextlib.contextmanager
@@ -22,58 +21,74 @@ def _switching_often() -> Iterator[None]:
         sys.setswitchinterval(before)
 
 
-def side_by_side(
-    compile: Callable[[str], bytes], writers: Iterable[Callable[[], Iterable[str]]], threads: int
-) -> dict[str, bytes]:
-    """The code for each text that the writers give. This thread calls those in turn, while helpers compile.
+class Compilations:
+    """Helpers compile each text as it is submitted, while the thread that holds the lock goes on to write more."""
 
-    A signal's handler runs once the compilations that have begun are done.
-    """
-    waiting, pending, seen = collections.deque(writers), list[tuple[int, str]](), set[str]()
-    codes: dict[str, bytes] = {}
-    errors: list[BaseException] = []
+    def __init__(self, threads: int) -> None:
+        self._threads, self._helpers = threads, list[threading.Thread]()
+        self._compilers: dict[str, Callable[[str], bytes]] = {}
+        self._pending: list[tuple[int, str]] = []
+        self._errors: list[BaseException] = []
+        self._signals: set[int] = set()
+        self.codes: dict[str, bytes] = {}
 
-    def work(signals: set[int]) -> None:
-        while not (signals or errors):
+    def submit(self, text: str, compile: Callable[[str], bytes]) -> None:
+        if text not in self._compilers and text not in self.codes:
+            self._compilers[text] = compile
+            heapq.heappush(self._pending, (-len(text), text))  # the longest first, so that the threads end together
+            self._start_helpers(len(self._pending))
+
+    def _start_helpers(self, wanted: int) -> None:
+        self._helpers = [helper for helper in self._helpers if helper.is_alive()]
+        for _ in range(min(wanted, self._threads - 1 - len(self._helpers))):
+            with using_llvm(), contextlib.suppress(RuntimeError):  # no more threads can be started
+                (helper := threading.Thread(target=self._help, name="sparsa compiler")).start()
+                self._helpers.append(helper)
+
+    def _help(self) -> None:
+        with helping():
+            self._work()
+
+    def _work(self) -> None:
+        while not (self._signals or self._errors):
             try:
-                _, text = heapq.heappop(pending)  # the longest first, so that the threads end together
+                _, text = heapq.heappop(self._pending)
             except IndexError:
                 return
             try:
-                codes[text] = compile(text)
+                self.codes[text] = self._compilers[text](text)
             except BaseException as error:
-                errors.append(error)
+                self._errors.append(error)
 
-    def help_with(signals: set[int]) -> None:
-        with helping():
-            work(signals)
+    def finish(self) -> None:
+        """This thread joins in. A signal's handler runs once the compilations that have begun are done."""
+        while True:
+            with using_llvm() as self._signals:
+                self._start_helpers(len(self._pending) - 1)
+                self._work()
+                for helper in self._helpers:
+                    helper.join()
+            if self._errors:
+                raise self._errors[0]
+            if not self._pending:
+                return
 
-    def write() -> None:
+    def abandon(self) -> None:
+        self._pending.clear()
+        with using_llvm():
+            for helper in self._helpers:
+                helper.join()
+
+
+@contextlib.contextmanager
+def side_by_side(threads: int) -> Iterator[Compilations]:
+    """After the block, it holds the code for each text that was submitted."""
+    compilations = Compilations(threads)
+    # With the collector running, a finalizer in a helper could wait for the lock that this thread holds.
+    with LLVM_LOCK, collector_paused(), _switching_often():
         try:
-            for text in set(waiting.popleft()()) - seen:
-                seen.add(text)
-                heapq.heappush(pending, (-len(text), text))
-        except BaseException as error:
-            errors.append(error)
-
-    while (waiting or pending) and not errors:
-        helpers: list[threading.Thread] = []
-        with using_llvm() as signals, contextlib.ExitStack() as ending:
-            ending.enter_context(collector_paused())  # a finalizer in a helper could wait for the lock that is held
-            if len(waiting) > 1:
-                ending.enter_context(_switching_often())
-            while not (signals or errors):
-                if waiting:
-                    write()
-                idle = threads - 1 - sum(helper.is_alive() for helper in helpers)
-                with contextlib.suppress(RuntimeError):  # no more threads can be started
-                    for _ in range(min(idle, len(pending) - (not waiting))):
-                        (helper := threading.Thread(target=help_with, args=(signals,), name="sparsa compiler")).start()
-                        helpers.append(helper)
-                        ending.callback(helper.join)
-                if not waiting:
-                    break
-            work(signals)
-    if errors:
-        raise errors[0]
-    return codes
+            yield compilations
+            compilations.finish()
+        except BaseException:
+            compilations.abandon()
+            raise

@@ -20,21 +20,23 @@ def name_for_contents(_: str, text: str) -> str:
     return f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
 
-def kernel_tasks(definitions: Definitions, entry: str) -> dict[str, list[str]]:
-    """The functions that the entry mentions, each with the tasks that it reaches."""
-    return {
-        kernel: [name for name in definitions.reached(kernel) if name in definitions.glue and name != kernel]
-        for kernel in definitions.callees(entry)
-    }
+def _tasks(definitions: Definitions, kernel: str) -> list[str]:
+    return [name for name in definitions.reached(kernel) if name in definitions.glue and name != kernel]
+
+
+def kernel_unit(definitions: Definitions, kernel: str) -> str:
+    own = {name: definitions.functions[name] for name in definitions.reached(kernel)}
+    for name in kernel, *_tasks(definitions, kernel):
+        own[name] = own[name].replace("define internal ", "define ", 1)
+    return definitions.text(own)
 
 
 def split(definitions: Definitions, entry: str) -> Units:
-    texts, tasks = definitions.functions, kernel_tasks(definitions, entry)
-
-    def unit(kernel: str) -> str:
-        own = {name: texts[name] for name in definitions.reached(kernel)}
-        exported = {name: own[name].replace("define internal ", "define ", 1) for name in (kernel, *tasks[kernel])}
-        return definitions.text(own | exported)
-
-    declared = {name: "declare {} @{}({})".format(*signature(texts[name])) for name in tasks}
-    return Units(definitions.text(declared | {entry: texts[entry]}), {name: unit(name) for name in tasks}, tasks)
+    """The kernels are the functions that the entry mentions."""
+    texts, kernels = definitions.functions, definitions.callees(entry)
+    declared = {name: "declare {} @{}({})".format(*signature(texts[name])) for name in kernels}
+    return Units(
+        definitions.text(declared | {entry: texts[entry]}),
+        {name: kernel_unit(definitions, name) for name in kernels},
+        {name: _tasks(definitions, name) for name in kernels},
+    )

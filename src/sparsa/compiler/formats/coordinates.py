@@ -54,9 +54,9 @@ class Base:
         return index + self.sign * indices[self.other] + self.shift(shape)
 
     def renumbered(self, numbers: Sequence[int] | Mapping[int, int]) -> Base:
-        return replace(
-            self, dimension=numbers[self.dimension], other=None if self.other is None else numbers[self.other]
-        )
+        dimension, other = numbers[self.dimension], None if self.other is None else numbers[self.other]
+        is_same = (dimension, other) == (self.dimension, self.other)
+        return self if is_same else replace(self, dimension=dimension, other=other)
 
     def text(self, names: Sequence[str]) -> str:
         name = names[self.dimension]
@@ -99,7 +99,7 @@ class Coordinate:
         return quotient if self.modulus is None else quotient % self.modulus
 
     def renumbered(self, numbers: Sequence[int] | Mapping[int, int]) -> Coordinate:
-        return replace(self, base=self.base.renumbered(numbers))
+        return self if (base := self.base.renumbered(numbers)) is self.base else replace(self, base=base)
 
     def text(self, names: Sequence[str]) -> str:
         text = self.base.text(names)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 
 from sparsa.compiler.loop import statements
@@ -25,6 +26,10 @@ from sparsa.compiler.loop.loop_expressions import (
 from sparsa.compiler.loop.statements import Block, Function, Statement, free_symbols
 from sparsa.compiler.loop.types import ADDRESS, BOOL, INDEX, VOID, Type
 
+# It is told of each kernel that a program's entry calls, as soon as that is built, so that compiling can begin. It gets
+# the functions so far, of which that kernel is the last.
+KERNEL_LISTENER = ContextVar[Callable[[Sequence[Function]], None] | None]("kernel_listener", default=None)
+
 
 class Builder:
     """Builds the functions of one module.
@@ -39,6 +44,7 @@ class Builder:
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}
         self._block: list[Statement] = []
+        self._depth = 0  # of the kernels and parallel blocks that are open
 
     def module(self, data: Sequence[tuple[str, int]] = ()) -> statements.Module:
         return statements.Module(tuple(self.functions.values()), tuple(data))
@@ -81,8 +87,12 @@ class Builder:
             self.functions[name] = Function(name, parameters, VOID, body, distinct=True)
             self.evaluate(call(name, VOID, *parameters))
 
+        self._depth += 1
         with self.capture(define):
             yield
+        self._depth -= 1
+        if not self._depth and (listen := KERNEL_LISTENER.get()):
+            listen([*self.functions.values()])
 
     def let(self, value: Value, name: str = "value") -> Expression:
         """Evaluates an expression here, once."""
@@ -190,8 +200,10 @@ class Builder:
     def parallel(self, count: Value) -> Iterator[Expression]:
         """Independent tasks. They see the outer variables as constants."""
         task = Symbol(INDEX, "task")
+        self._depth += 1
         with self.capture(lambda body: self.emit(statements.Parallel(task, as_index(count), body))):
             yield task
+        self._depth -= 1
 
     def first_where(self, start: Value, stop: Value, reached: Callable[[Expression], Expression]) -> Expression:
         """Binary search: the first index from which on `reached` holds, or else `stop`.

@@ -1,6 +1,7 @@
 """Turns each `Parallel` block into a function, and a call to the thread pool."""
 
 from dataclasses import replace
+from functools import partial
 
 from sparsa.compiler.loop.builder import Builder
 from sparsa.compiler.loop.loop_expressions import Expression, Global, Symbol, call, cast, offset
@@ -14,21 +15,20 @@ _SLOT_BYTES = 16  # the widest scalar is a complex128
 def outline(module: Module) -> Module:
     builder = Builder()
 
-    def rule(statement: Statement) -> Block:
+    def rule(owner: str, statement: Statement) -> Block:
         if not isinstance(statement, Parallel):
             return (statement,)
         launch: list[Statement] = []
         with builder.capture(launch.extend):
-            _launch(builder, statement)
+            _launch(builder, statement, f"{owner}_task{len(builder.functions) // 2}")
         return tuple(launch)
 
-    functions = tuple(replace(function, body=rewrite(function.body, rule)) for function in module.functions)
+    functions = tuple(replace(own, body=rewrite(own.body, partial(rule, own.name))) for own in module.functions)
     return replace(module, functions=(*functions, *builder.functions.values()))
 
 
-def _launch(builder: Builder, parallel: Parallel) -> None:
+def _launch(builder: Builder, parallel: Parallel, name: str) -> None:
     captured = [symbol for symbol in free_symbols(parallel.body) if symbol is not parallel.counter]
-    name = f"task{len(builder.functions) // 2}"
     received, task = Symbol(ADDRESS, "closure"), Symbol(INDEX, "task")
 
     def slot(closure: Expression, number: int) -> Expression:

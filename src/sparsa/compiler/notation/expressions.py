@@ -178,13 +178,21 @@ Expression = Index | Extent | Number | Access | Apply | Cast | On | Reduce | Pre
 
 
 def children(expression: Expression) -> tuple[Expression, ...]:
-    match expression:
-        case Access(_, operands) | Apply(_, _, operands):
-            return operands
-        case Cast(_, inner) | Reduce(_, _, inner) | Previous(_, inner):
-            return (inner,)
-        case On(mask, value):
-            return mask, value
+    match expression:  # with no captures, which take Python several times as long
+        case Index():
+            return ()
+        case Access():
+            return expression.subscripts
+        case Apply():
+            return expression.operands
+        case Cast():
+            return (expression.value,)
+        case Reduce():
+            return (expression.body,)
+        case Previous():
+            return (expression.index,)
+        case On():
+            return expression.mask, expression.value
     return ()
 
 
@@ -224,8 +232,15 @@ def evaluated(expression: Expression) -> list[Expression]:
 
 
 def accesses(*expressions: Expression) -> list[Access]:
-    found = (node for expression in expressions for node in subexpressions(expression) if isinstance(node, Access))
-    return list(dict.fromkeys(found))
+    """In the order of `subexpressions`."""
+    found: dict[Access, None] = {}
+    pending = list(expressions[::-1])
+    while pending:
+        if isinstance(node := pending.pop(), Access):
+            found[node] = None
+        if not isinstance(node, Index):
+            pending += children(node)[::-1]
+    return list(found)
 
 
 def sparse_accesses(*expressions: Expression) -> list[Access]:
@@ -244,9 +259,10 @@ def free_indices(*expressions: Expression) -> list[Index]:
     for expression in expressions:
         if isinstance(expression, Index):
             found[expression] = None
-        else:
-            bound = expression.indices if isinstance(expression, Reduce) else ()
-            found.update((index, None) for index in free_indices(*children(expression)) if index not in bound)
+        elif inner := children(expression):
+            for index in free_indices(*inner):
+                if not (isinstance(expression, Reduce) and index in expression.indices):
+                    found[index] = None
     return list(found)
 
 

@@ -185,4 +185,6 @@ def build_program(argument_count: int, body: Callable[[Caller], None]) -> Module
         caller = Caller(builder, arguments, host)
         caller.require(equal(count, argument_count))
         body(caller)
-    return builder.module()
+    module = builder.module()
+    builder.functions.clear()  # cycles hold the builder, so the code would otherwise wait for the garbage collector
+    return module

@@ -81,7 +81,7 @@ class LightLibrary(Library):
         with LLVM_LOCK:
             if self._optimized is None:
                 units = self._unpacked()
-                library = Library(compile_units([lambda: units], self._target, self._codes)[0], compiled=True)
+                library = Library(compile_units(units, self._target, self._codes), compiled=True)
                 addresses = [kernel_code(kernel).address(name) for name, kernel in _forwarded(units.tasks).items()]
                 addresses.insert(0, library.address(PROGRAM))
                 self._optimized, self._codes = library, {}

@@ -7,14 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from sparsa.backends.cpu.runtime import disk_cache
-from sparsa.backends.cpu.runtime.calling_convention import PROGRAM
 from sparsa.backends.cpu.runtime.light_code import LightLibrary, compile_light_code
 from sparsa.backends.cpu.runtime.object_code import define_symbol
-from sparsa.backends.cpu.runtime.optimized_code import Library, compile_units
+from sparsa.backends.cpu.runtime.optimized_code import Library, built, compile_programs, is_program
 from sparsa.backends.llvm.llvm_lock import LLVM_LOCK, collector_paused
-from sparsa.backends.llvm.machine import host_target, lowered, to_object
-from sparsa.backends.llvm.module import Definitions
-from sparsa.backends.llvm.units import Units, name_for_contents, split
+from sparsa.backends.llvm.machine import host_target, to_object
 from sparsa.compiler.loop.statements import Module
 from sparsa.errors import SparsaValueError
 
@@ -63,35 +60,28 @@ def load_library(key: str, build: Callable[[], Module], is_small: bool = False) 
         return library.optimized() if isinstance(library, LightLibrary) and not is_light else library
 
 
-def _units(module: Module) -> Units:
-    return split(Definitions(lowered(module), host_target(), name_for_contents), PROGRAM)
-
-
 def _load(key: str, build: Callable[[], Module], is_light: bool) -> Library:
     if code := _OFFERED.get(key) or disk_cache.load(key):
         return Library(code, compiled=False)
     target, keep = host_target(), functools.partial(disk_cache.store, key)
     if light := disk_cache.load(f"light {key}"):
         return LightLibrary(light, False, target, keep)
-    module = build()
-    if module.data or [function.name for function in module.functions if function.exported] != [PROGRAM]:
-        code = to_object(module, target)
-    elif is_light:
+    if not is_light:
+        (code,) = compile_programs([build], target)
+    elif is_program(module := built(build)):
         disk_cache.store(f"light {key}", light := compile_light_code(module, target))
         return LightLibrary(light, True, target, keep)
     else:
-        units = _units(module)
-        (code,) = compile_units([lambda: units], target, {})
+        code = to_object(module, target)
     keep(code)
     return Library(code, compiled=True)
 
 
 def load_together(builds: Mapping[str, Callable[[], Module]]) -> int:
     """Compiles those of these programs that no cache has, side by side, and counts them."""
-    with LLVM_LOCK, collector_paused():
+    with LLVM_LOCK:
         keys = [key for key in builds if key not in _LOADED and not (_OFFERED.get(key) or disk_cache.load(key))]
-        writers = [functools.partial(lambda key: _units(builds[key]()), key) for key in keys]
-        for key, code in zip(keys, compile_units(writers, host_target(), {})):
+        for key, code in zip(keys, compile_programs([builds[key] for key in keys], host_target())):
             disk_cache.store(key, code)
             _LOADED[key] = Library(code, compiled=True)
         return len(keys)
