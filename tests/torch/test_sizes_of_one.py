@@ -33,6 +33,7 @@ CASES = {
         (3, 5),
         (1, 5),
     ),
+    "relu6": (lambda y, x: nn.functional.relu6(9 * y), torch.randn, (3, 5), (1, 1)),
     "a prefix": (
         lambda y, x: attend(x, y[:, :3], y[:, :3]),
         torch.randn,

@@ -425,6 +425,11 @@ def _subtract_from(site: Site, input: Arranged, other: Any, alpha: Any = 1) -> A
     return _by_elements(RULES["sub"].translate, site, input=other, other=input, alpha=alpha)
 
 
+@_rule("hardtanh")
+def _hardtanh(site: Site, input: Arranged, min_val: float = -1, max_val: float = 1) -> Arranged:
+    return _by_elements(RULES["clamp"].translate, site, input=input, min=min_val, max=max_val)
+
+
 @_rule("embedding")
 def _embedding(site: Site, weight: Arranged | Product, indices: Arranged, **_: Any) -> Arranged:
     ids = indices.logical
