@@ -89,6 +89,8 @@ LEAST_SHARE_IN_BLOCKS = 0.4  # of the entries, to repay the second pass over the
 
 
 # Steps on a table's rows
+MOST_COMPARED_PAIRS = 256  # of arrays that may overlap; for more, sorting them by address is quicker
+TABLE_BLOCK_ELEMENTS = 1 << 22  # that a pass over a whole table copies at a time, which bounds its memory
 ROW_STEP_CYCLES = 16  # for fetching a row, beside those for its elements
 LINES_IN_FLIGHT = 128  # prefetched ahead of a step; three times as many take a quarter longer on a busy machine
 REPEAT_SAMPLES = 16  # of a batch's sorted ids, which tell how many more entries it takes to reach so many lines
@@ -227,6 +229,12 @@ SMALLEST_MAPPED = 1 << 16  # bytes; a mapping of its own would waste most of a s
 SMALLEST_FOR_HUGE_PAGES = 1 << 23  # bytes; the translations of a smaller array stay cached anyway
 SHARE_FOR_HUGE_PAGES = 0.4  # of a table's pages that are in use, from where huge ones waste little
 FIRST_SHARE_FOR_HUGE_PAGES = 0.125  # after one step, since a few more such batches reach the share above
+
+# Optimizing a PyTorch model
+LEAST_PRUNED = 0.3  # of a layer's weights; below this, skipping zeros never repays reading their positions
+LEAST_MODULE_GAIN = 1.03  # for which a module's program replaces its `forward`; a smaller one is noise
+# The optimized copy is given up if it takes so much longer than the model. Less is noise, or a call's checks.
+SLOWER_MODEL_RATIO, SLOWER_MODEL_SECONDS = 1.05, 5e-5
 
 # GPU schedules and memory
 GPU_POOL_PARTS = 8  # the pool keeps one such part of the memory, as on a CPU, and leaves the rest to other libraries

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 import sparsa as sa
+from sparsa import heuristics
 from sparsa.errors import SparsaValueError
 from sparsa.keras import keras_rules
 from sparsa.keras.layers import is_table
@@ -25,7 +26,6 @@ from sparsa.torch.stepping import Stepper
 from sparsa.torch.tables import link_of
 
 _PREFIX = "sparsa_table"
-_BLOCK_ELEMENTS = 1 << 22
 
 
 class _Tables:
@@ -144,7 +144,7 @@ def _used_state(stepper: Stepper) -> dict[str, Any]:
     """The step count, the `rows` whose state is not what it started as, and their state."""
     (count, width), blocks = stepper.parameter.shape, []
     initial = stepper.optimizer.initial_state(SimpleNamespace(**stepper.optimizer.param_groups[0]))
-    for start in range(0, count, height := max(1, _BLOCK_ELEMENTS // width)):
+    for start in range(0, count, height := max(1, heuristics.TABLE_BLOCK_ELEMENTS // width)):
         state = stepper.get_state(slice(start, start + height))
         is_used = np.zeros(min(height, count - start), bool)
         for name, value in initial.items():

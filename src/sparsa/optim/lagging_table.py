@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from sparsa import heuristics
 from sparsa.array import interop
 from sparsa.array.devices import gpu_of
 from sparsa.array.parameter_base import ParameterBase
@@ -25,7 +26,6 @@ from sparsa.optim.shared_memory import PrivateMemory, SharedMemory, count_holder
 from sparsa.optim.table_layout import LAZY_INIT_WORDS, SCALE, SEED, SETTLED, SPARSE_STEPS, STD, Layout
 from sparsa.storage.pages import Pages
 
-_BLOCK_ELEMENTS = 1 << 22
 _LARGE_TABLE = 1 << 22  # elements; past this, a pass over the table takes far longer than a batch
 _PASSES_BEFORE_WARNING = 20
 
@@ -186,7 +186,7 @@ class LaggingTable(ParameterBase):
 
     def _blocks(self) -> Iterator[tuple[int, int]]:
         rows = len(self._weights)
-        height = max(1, _BLOCK_ELEMENTS // max(1, math.prod(self._weights.shape[1:])))
+        height = max(1, heuristics.TABLE_BLOCK_ELEMENTS // max(1, math.prod(self._weights.shape[1:])))
         return ((start, min(start + height, rows)) for start in range(0, rows, height))
 
     def _clear(self) -> None:

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from sparsa import heuristics
 from sparsa.array.operands import add_value
 from sparsa.compiler.formats.levels import Array
 from sparsa.compiler.graph.nodes import Graph
 from sparsa.compiler.notation.expressions import Operand
 from sparsa.compiler.notation.promotion import is_inexact
 from sparsa.optim.table_layout import Table
-
-_MOST_PAIRS = 256  # beyond which sorting by address is quicker than comparing each pair
 
 
 def sharing_inputs(graph: Graph, tables: Sequence[Table], changed: Sequence[Operand]) -> set[Operand]:
@@ -46,7 +45,8 @@ def shares_memory(first: Array, second: Array) -> bool:
 
 def _overlap(flat: Sequence[Any], written: Sequence[int], read: Sequence[int]) -> bool:
     """It runs before the arguments' types are checked, and on every step."""
-    if len(written) * len(read) > _MOST_PAIRS or (written and not isinstance(flat[written[0]], np.ndarray)):
+    are_many = len(written) * len(read) > heuristics.MOST_COMPARED_PAIRS
+    if are_many or (written and not isinstance(flat[written[0]], np.ndarray)):
         return _spans_meet(_spans(flat, written), _spans(flat, read))
     for place in read:
         if isinstance(array := flat[place], np.ndarray):

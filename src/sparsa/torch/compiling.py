@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from sparsa import heuristics
 from sparsa.torch import racing
 from sparsa.torch.capturing.captured_graph import Captured, by_name, cause_of, parameter_names, quietly
 from sparsa.torch.capturing.compiled_forward import CompiledCall, CompiledForward, Shared
-from sparsa.torch.capturing.model_weights import LEAST_PRUNED, share_of_zeros, table_form
+from sparsa.torch.capturing.model_weights import share_of_zeros, table_form
 from sparsa.torch.capturing.outlines import Outliner, copied
 from sparsa.torch.fusing.fx_nodes import tensor_objection
 from sparsa.torch.fusing.fx_values import UnsupportedError
 from sparsa.torch.reporting import Decision
 from sparsa.torch.watching import Call, Watch, matrices_of
 
-_LEAST_GAIN = 1.03
 _REREAD = "; NumPy or another process can write to its weight, so a packed form rereads that at each call"
 
 
@@ -64,7 +64,7 @@ class Compilation:
     def _is_packed(self, module: nn.Module) -> bool:
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             return bool(table_form(module.weight, self._quantize))
-        return any(self._quantize == "int8" or zeros >= LEAST_PRUNED for zeros in self._zeros[module])
+        return any(self._quantize == "int8" or zeros >= heuristics.LEAST_PRUNED for zeros in self._zeros[module])
 
     def _capture(self, module: nn.Module, is_inner: bool, met: set[nn.Module]) -> Iterator[_Entrant]:
         """Inner modules come first. Work around one dense product is not worth a program."""
@@ -136,7 +136,7 @@ class Compilation:
                 else "PyTorch"
             )
             figures = f"{rival} {theirs * 1e6:,.1f} us, compiled {ours * 1e6:,.1f} us"
-            self._verdicts[kind] = ours * _LEAST_GAIN < theirs, figures, module
+            self._verdicts[kind] = ours * heuristics.LEAST_MODULE_GAIN < theirs, figures, module
         wins, figures, measured = self._verdicts[kind]
         figures += "" if measured is module else f", as measured on {self._names[measured]}"
         if not wins:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparsa import heuristics
 from sparsa.array.type_aliases import PyTree
 from sparsa.backends.cpu.runtime.linker import fully_optimizing
 from sparsa.errors import SparsaTypeError, SparsaValueError
@@ -22,9 +23,6 @@ from sparsa.torch.following import following_copy
 from sparsa.torch.fusing.fx_values import UnsupportedError
 from sparsa.torch.reporting import ATTRIBUTE, Decision
 from sparsa.torch.watching import Call, Watch
-
-# A copy is given up if it takes so much longer than the model. Less is noise, or the cost of a call's checks.
-_SLOWER_RATIO, _SLOWER_SECONDS = 1.05, 5e-5
 
 
 def optimize(
@@ -75,7 +73,7 @@ def optimize(
         plain = plain_copy(model)
         for own in (call, *compilation.calls_of(result)) if stand_ins and not watch.stateful else ():
             theirs, ours = racing.race([plain, result], own)
-            if ours > theirs * _SLOWER_RATIO + _SLOWER_SECONDS:
+            if ours > theirs * heuristics.SLOWER_MODEL_RATIO + heuristics.SLOWER_MODEL_SECONDS:
                 reason = f"the whole model took {theirs * 1e6:,.1f} us in PyTorch, and {ours * 1e6:,.1f} us optimized"
                 kept = [d if d.action == "kept" else Decision(d.name, "kept", reason) for d in decisions]
                 setattr(plain, ATTRIBUTE, kept)

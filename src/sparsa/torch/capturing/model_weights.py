@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 import sparsa as sa
+from sparsa import heuristics
 from sparsa.array.interop import from_dense_torch
 from sparsa.array.operands import add_value, normalised
 from sparsa.compiler.formats.format import is_dense
@@ -24,7 +25,6 @@ from sparsa.torch.fusing.fx_values import UnsupportedError
 from sparsa.torch.fusing.regions import Place
 from sparsa.torch.writes import Alias, Stamp
 
-LEAST_PRUNED = 0.3  # below this, skipping zeros never repays reading their positions
 FEWEST_IN_A_QUANTIZED_TABLE = 1 << 18  # elements; a smaller table stays in a core's cache as it is
 
 
@@ -78,7 +78,7 @@ class Matrix:
         self._nodes, self._node = [own for own in captured.nodes if own in needed], node
         self._is_turned, self.quantize, self._packed = is_turned, quantize, list[Packed]()
         self.zeros = share_of_zeros(self._computed([source.tensor() for source in self.sources.values()]))
-        self.is_packed = bool(quantize or self.zeros >= LEAST_PRUNED)
+        self.is_packed = bool(quantize or self.zeros >= heuristics.LEAST_PRUNED)
         self.is_table, self.size = is_table, node.meta["val"].numel()
 
     @property

@@ -12,6 +12,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 import sparsa as sa
+from sparsa import heuristics
 from sparsa.array.interop import to_dense_torch
 from sparsa.array.type_aliases import TensorLike
 from sparsa.errors import SparsaIndexError, SparsaTypeError, SparsaValueError
@@ -21,7 +22,6 @@ from sparsa.torch.distributed.collectives import RankError, World
 from sparsa.torch.lookup_autograd import Deferral, checked_bags, checked_ids, look_up, pool
 from sparsa.torch.tables import empty_table, is_supported, uncompiled, wants_rows
 
-_BLOCK_ELEMENTS = 1 << 22
 _FAILED = -1
 _NUMBERS = itertools.count()  # of the tables that this process has made
 _LOOKUP_BITS = 32  # a label holds a table's number above these, and in them which of its lookups it is
@@ -139,7 +139,7 @@ class Shard(torch.nn.Module):
                 f"a sharded table holds real floats on the CPU, not {weight.dtype} on {weight.device}"
             )
         source = sa.Parameter.normal((rows, width), std, seed, weight.dtype) if _weight is None else _weight
-        for first in range(0, len(own), height := max(1, _BLOCK_ELEMENTS // width)):
+        for first in range(0, len(own), height := max(1, heuristics.TABLE_BLOCK_ELEMENTS // width)):
             block = own[first : first + height]
             values = source[block.start : block.stop : block.step]
             weight[first : first + height] = values.detach() if torch.is_tensor(values) else to_dense_torch(values)
