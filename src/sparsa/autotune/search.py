@@ -46,30 +46,13 @@ class Search:
         self._seen.add(candidates.default)
         if time.perf_counter() + heuristics.SECONDS_TO_DESCEND < deadline:  # what needs several changes at once to pay
             self._offer(candidates.promising(heuristics.PROMISING_LAYOUTS))
-        # The model's best goes first. None of these is given up untried, on the strength of its error on others.
-        favourites = sorted(self._pending, key=lambda candidate: self._total(candidate.option))
+        # The model's best goes first.
+        favourite = min(self._pending, key=lambda candidate: self._total(candidate.option), default=None)
         self._vary(candidates, candidates.default, True, deadline)
 
-        def hopeful() -> list[Candidate]:
-            hopes = zip(self._pending, posterior.hopes(self._pending))
-            totals = {c: self._total(c.option._replace(seconds=seconds)) for c, seconds in hopes}
-            ranked = sorted(totals, key=lambda c: totals[c] * (1 + c.copies * heuristics.COST_OF_A_COPY))
-            has_model = candidates.default.option.seconds > 0
-            hopeless = heuristics.HOPELESS_RATIO * self._total(self.best) if has_model else math.inf
-            kept = [c for c in ranked if totals[c] <= hopeless or c in favourites]
-            return sorted(kept, key=lambda c: c not in favourites[:1])
-
         def ranking() -> list[Candidate]:
-            """The fastest are varied first; and slower ones too, while there is little else to try."""
-            for parent in sorted(unvaried, key=unvaried.__getitem__):
-                ratio = unvaried[parent] / self._total(self.best)
-                if ratio >= heuristics.NEAR_RATIO and (
-                    ratio >= heuristics.HOPELESS_RATIO or len(hopeful()) >= self.trials.most_ahead
-                ):
-                    break
-                del unvaried[parent]
-                self._vary(candidates, parent, parent.choice == self.best.choice, deadline)
-            return hopeful()
+            self._vary_fastest(candidates, unvaried, deadline)
+            return sorted(self._ranked(posterior, deadline), key=lambda candidate: candidate is not favourite)
 
         while time.perf_counter() + longest / 2 < deadline:
             if (candidate := self._next(ranking, deadline)) is None:
@@ -81,6 +64,15 @@ class Search:
                 unvaried[candidate] = self._total(option)
             longest = max(longest * 0.8, time.perf_counter() - began)
             report()
+
+    def _ranked(self, posterior: Posterior, deadline: float) -> list[Candidate]:
+        """By their best hopes. One that would be slow is left out if timing it would overrun the deadline."""
+        hopes = zip(self._pending, posterior.hopes(self._pending))
+        totals = {c: self._total(c.option._replace(seconds=seconds)) for c, seconds in hopes}
+        affordable = (deadline - time.perf_counter()) / heuristics.CALLS_TO_AFFORD
+        slowest = max(heuristics.NEAR_RATIO * self._total(self.best), affordable)
+        kept = (candidate for candidate in totals if totals[candidate] <= slowest)
+        return sorted(kept, key=lambda c: totals[c] * (1 + c.copies * heuristics.COST_OF_A_COPY))
 
     def _next(self, ranking: Callable[[], list[Candidate]], deadline: float) -> Candidate | None:
         """The first few are compiled side by side, and are then timed in turn, while nothing compiles."""
@@ -96,6 +88,16 @@ class Search:
             self.trials.compile_ahead([candidate.choice for candidate in self._compiled])
             self._compiling_seconds = (time.perf_counter() - began) / len(self._compiled)
         return first
+
+    def _vary_fastest(self, candidates: Candidates, unvaried: dict[Candidate, float], deadline: float) -> None:
+        """Those near the best; and slower ones too while there is little else to try, if a model can order them."""
+        has_model = candidates.default.option.seconds > 0
+        for parent in sorted(unvaried, key=unvaried.__getitem__):
+            is_near = unvaried[parent] < heuristics.NEAR_RATIO * self._total(self.best)
+            if not (is_near or (has_model and len(self._pending) < self.trials.most_ahead)):
+                return
+            del unvaried[parent]
+            self._vary(candidates, parent, parent.choice == self.best.choice, deadline)
 
     def _vary(self, candidates: Candidates, parent: Candidate, is_best: bool, deadline: float) -> None:
         layout = parent.choice.layout
