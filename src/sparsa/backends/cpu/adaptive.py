@@ -14,7 +14,6 @@ from sparsa.backends.cpu.executable import Executable, Result
 from sparsa.backends.cpu.recurring import Recurring, watching
 from sparsa.backends.cpu.runtime.counters import COUNTERS
 from sparsa.backends.cpu.runtime.failures import PaddingError
-from sparsa.compiler.graph.nodes import Compute
 from sparsa.compiler.graph.passes.constant_folding import derived_constants
 from sparsa.compiler.graph.passes.tiling import tiled_variant
 from sparsa.compiler.graph.tasks import Task
@@ -42,7 +41,6 @@ class Variant:
 
     def __init__(self, planner: Planner, choices: Mapping[Task, Choice]) -> None:
         graph, once = plan_graph(planner, choices)
-        self.pads = any(isinstance(node, Compute) and node.pads for node in graph.all_nodes())
         self.executable, self._once = link(graph, planner.backend), link(once, planner.backend) if once else None
         self._unprepared = None if once else Prepared(self.executable, (), ())
 
@@ -90,14 +88,22 @@ class Adaptive:
         self.entry: Callable[..., Any] | None = None
 
     def _key(self, flat: Sequence[Any]) -> Hashable:
-        return *[id(flat[place]) for place in self._identified], *[flat[place].shape for place in self._sized]
+        key = []  # comprehensions would take twice as long, in each call
+        for place in self._identified:
+            key.append(id(flat[place]))
+        for place in self._sized:
+            key.append(flat[place].shape)
+        return tuple(key)
 
     def _enter(self, *flat: Any) -> Any:
         try:
             entry, more, _ = self._plans[self._key(flat)]
         except (LookupError, AttributeError):
             return None
-        return entry and entry(*flat, *more)
+        try:
+            return entry and entry(*flat + more)
+        except PaddingError:  # `run` then falls back on the given formats
+            return None
 
     def run(self, flat: Sequence[Any], patterns: Sequence[Pattern]) -> Sequence[Result] | None:
         plan = self._plans.get(self._key(flat)) if self._is_alike(flat) else None
@@ -143,16 +149,16 @@ class Adaptive:
         try:
             prepared = self._prepare(choices, flat, patterns)
         except MemoryError:
-            prepared = self._prepare(choices := {}, flat, patterns)
+            prepared = self._prepare({}, flat, patterns)
         if prepared:
-            executable, variant = prepared.executable, self._variant(choices)
+            executable = prepared.executable
             # The caller can only give a result the pattern of one of its own arguments.
             if executable.entry and self.entry is None and executable.pattern_owner in (None, *range(len(patterns))):
                 self.pattern_owner, self.entry = executable.pattern_owner, self._enter
             entry = executable.entry if executable.pattern_owner == self.pattern_owner else None
             if len(self._plans) > heuristics.MOST_REMEMBERED_PLANS:
                 self._plans = _Remembered()
-            plan = _declining(entry) if entry and variant.pads else entry, prepared.flat, prepared
+            plan = entry, prepared.flat, prepared
             self._plans.remember(self._key(flat), plan, [flat[place] for place in self._identified])
         return prepared
 
@@ -170,16 +176,6 @@ class Adaptive:
         if prepared is None and (prepared := variant.prepare(flat, patterns)):
             self._prepared.remember(key, prepared, owners)
         return prepared
-
-
-def _declining(entry: Callable[..., Any]) -> Callable[..., Any]:
-    def enter(*flat: Any) -> Any:
-        try:
-            return entry(*flat)
-        except PaddingError:
-            return None
-
-    return enter
 
 
 class Tiled:
