@@ -33,6 +33,16 @@ CASES = {
         (3, 5),
         (1, 5),
     ),
+    "behind a batch of 1": (lambda y, x: -y if len(x) == 1 and x.shape[1] > 6 else y, torch.randn, (3, 5), (1, 5)),
+    "behind one token": (lambda y, x: -y if x.shape[1] < 2 and len(x) == 2 else y, torch.randn, (3, 5), (3, 1)),
+    "a test that 2 x 2 passes": (lambda y, x: y if x.numel() >= 32 else -y, torch.randn, (5, 6), (2, 2)),
+    "a slice behind a batch of 1": (lambda y, x: y[:, :6] if len(x) == 1 else y, torch.randn, (3, 5), (2, 1)),
+    "a loop behind a batch of 1": (
+        lambda y, x: y * len(range(x.shape[1])) / 5 if len(x) == 1 else y,
+        torch.randn,
+        (3, 5),
+        (2, 1),
+    ),
     "relu6": (lambda y, x: nn.functional.relu6(9 * y), torch.randn, (3, 5), (1, 1)),
     "a prefix": (
         lambda y, x: attend(x, y[:, :3], y[:, :3]),
@@ -53,6 +63,6 @@ def test_a_program_declines_the_sizes_at_which_the_model_differs(monkeypatch, af
     for program in compiled.programs:
         program.compile_all(packs=False)
     assert compiled.run({"x": torch.randn(*served, 8)})
-    for shape in itertools.product([1, 2, 3], [1, 2, 3, 5]):
+    for shape in itertools.product([1, 2, 3], [1, 2, 3, 5, 8]):
         if outcome := compiled.run({"x": (x := torch.randn(*shape, 8))}):
             assert_close(outcome[0], model(x), rtol=1e-4, atol=1e-4)

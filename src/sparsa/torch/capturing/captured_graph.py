@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import io
 import itertools
 import logging
 import operator
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,7 +24,8 @@ from torch.utils._pytree import tree_leaves
 
 from sparsa.torch.capturing.aten_rules import is_known, name_of, rule_for
 from sparsa.torch.capturing.outlines import Outline, Outliner, filled
-from sparsa.torch.capturing.size_formulas import Formula, evaluate
+from sparsa.torch.capturing.size_formulas import ONE, Formula, evaluate
+from sparsa.torch.capturing.size_guards import guards_of, recorded_branches, sizes_of
 from sparsa.torch.following import paused
 from sparsa.torch.fusing.fx_nodes import tensor_objection
 from sparsa.torch.fusing.fx_values import UnsupportedError
@@ -194,11 +196,16 @@ class Captured:
                     tensors = wider if self._flat.outcomes.outline == self.outcome else tensors
         return tensors
 
+    def _exported(self, tensors: list[torch.Tensor]) -> tuple[torch.export.ExportedProgram, list[Formula]]:
+        """With the conditions under which the module takes the same branches."""
+        free = [{axis: torch.export.Dim.AUTO for axis, size in enumerate(t.shape) if size > 1} for t in tensors]
+        with _symbolic_lengths(self.code), paused(self.module), recorded_branches(self.code) as branches:
+            program = torch.export.export(self._flat, (tensors,), dynamic_shapes=(free,), strict=False)
+        return program, branches
+
     def _export(self, tensors: list[torch.Tensor]) -> None:
         tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
-        free = [{axis: torch.export.Dim.AUTO for axis, size in enumerate(t.shape) if size > 1} for t in tensors]
-        with _symbolic_lengths(self.code), paused(self.module):
-            program = torch.export.export(self._flat, (tensors,), dynamic_shapes=(free,), strict=False)
+        program, self._branches = self._exported(tensors)
         if self._flat.outcomes.outline != self.outcome:
             raise UnsupportedError("its exported form gives another kind of result")
         try:
@@ -206,6 +213,7 @@ class Captured:
         except UnsupportedError:  # work in place, and operators that are made of others, can be rewritten
             table = torch.export.default_decompositions().materialize()
             self._read(program.run_decompositions({own: table[own] for own in table if not is_known(own)}))
+        self.guards = [*dict.fromkeys([*self.guards, *self._branches])]
         self.traced_example, self.may_be_one = tensors, set[Formula]()
         self.hints = {symbol: tensors[number].shape[axis] for symbol, (number, axis) in self.symbols.items()}
         if self.symbols_of(tensors) is None:
@@ -218,8 +226,13 @@ class Captured:
         Sizes that are equal in the example are tried together, since a guard may tie them, and then each alone.
         """
         groups = ({s for s in self.hints if self.hints[s] == hint} for hint in set(self.hints.values()))
-        allowed = set().union(*(passed := [group for group in groups if self._holds_at_one(group)]))
-        if len(passed) > 1 and not self._holds_at_one(allowed):
+        behind_branches: list[Formula] = []
+        holds = functools.partial(self._holds_at_one, guards=behind_branches)
+        allowed = set().union(*(passed := [group for group in groups if holds(group)]))
+        tested = [group for group in passed if any(group & branch.free_symbols for branch in self._branches)]
+        some = (chosen for count in range(2, len(tested) + 1) for chosen in itertools.combinations(tested, count))
+        together = {frozenset(allowed), *(frozenset().union(*chosen) for chosen in some)}
+        if len(passed) > 1 and not all(map(holds, together)):
             return
 
         def rules_out_one(guard: Formula, group: set[Formula]) -> bool:
@@ -227,12 +240,15 @@ class Captured:
 
         # Such a guard is waived at 1, where it was tried. It may be a branch too, so it stays for the other sizes.
         as_two = {symbol: sympy.Max(symbol, 2) for symbol in allowed}
-        guards = (g.xreplace(as_two) if any(rules_out_one(g, own) for own in passed) else g for g in self.guards)
+        waived = [guard for guard in self.guards if any(rules_out_one(guard, group) for group in passed)]
+        guards = [g.xreplace(as_two) for g in waived if g.xreplace({s: s + 1 for s in allowed}) is not sympy.true]
+        guards += (guard for guard in self.guards if guard not in waived)
         self.guards, self.may_be_one = [guard for guard in guards if guard is not sympy.true], allowed
         for symbol in (symbol for group in passed if len(group) > 1 for symbol in group):
             is_guarded = not all(evaluate(guard, self.hints | {symbol: 1}) for guard in self.guards)
-            if not is_guarded and self._holds_at_one({symbol}) is False:
+            if not is_guarded and holds({symbol}) is False:
                 self.may_be_one.remove(symbol)
+        self.guards += behind_branches
 
     def _read(self, program: torch.export.ExportedProgram) -> None:
         graph, signature = program.graph, program.graph_signature
@@ -272,19 +288,7 @@ class Captured:
             for number, node in enumerate(self.inputs)
             for axis, size in enumerate(node.meta["val"].shape)
         ]
-        traced = [size.node for size, *_ in sizes if isinstance(size, torch.SymInt)]
-        guards = [
-            node.args[0].meta["val"].node.expr
-            for node in graph.nodes
-            if node.target is torch.ops.aten._assert_scalar.default
-        ]
-        for environment in (size.shape_env for size in traced[:1]):
-            guards += (guard.expr for guard in environment.guards)
-            for symbol, bounds in environment.var_to_range.items():
-                guards += [symbol >= bounds.lower] if bounds.lower > 2 else []
-                guards += [symbol <= bounds.upper] if isinstance(bounds.upper, sympy.Integer) else []
-            guards = [*map(environment.replace, guards)]
-        self.guards = [guard for guard in dict.fromkeys(guards) if guard is not sympy.true]
+        self.guards = guards_of(graph, self.inputs)
         # A slice of the positions has min(512, length) of them, which a guard says is the length.
         equal = [pair for guard in self.guards if guard.is_Equality for pair in itertools.permutations(guard.args)]
         simpler = {long: short for long, short in equal if type(long).__name__ in ("Min", "Max") and short in long.args}
@@ -299,8 +303,11 @@ class Captured:
                 node.meta["shape"] = map_aggregate(value, lambda t: tuple(map(formula, getattr(t, "shape", ()))))
         self.symbols = {own: (number, axis) for size, number, axis in sizes[::-1] if (own := formula(size)).is_Symbol}
 
-    def _holds_at_one(self, symbols: set[Formula]) -> bool | None:
-        """None if the graph itself fails there. Each node must have its formulas' shape, which a `squeeze` has not."""
+    def _holds_at_one(self, symbols: Collection[Formula], guards: list[Formula]) -> bool | None:
+        """None if the graph itself fails there. Each node must have its formulas' shape, which a `squeeze` has not.
+
+        If it holds only for some of the other sizes, `guards` gets the conditions on those.
+        """
         sizes = self.hints | dict.fromkeys(symbols, 1)
 
         def has_its_shape(node: Node) -> bool:
@@ -317,8 +324,25 @@ class Captured:
             return None
         with contextlib.suppress(Exception):  # the module takes no such size
             is_same = all(map(agrees, map(values.get, self.outputs), self._run_module(tensors)))
-            return is_same and self._flat.outcomes.outline == self.outcome and all(map(has_its_shape, self.nodes))
+            if is_same and self._flat.outcomes.outline == self.outcome and all(map(has_its_shape, self.nodes)):
+                if len(symbols) < len(sizes) and not all(evaluate(branch, sizes) for branch in self._branches):
+                    guards += self._guards_behind_branches(symbols, tensors)
+                return True
         return False
+
+    def _guards_behind_branches(self, symbols: Collection[Formula], tensors: list[torch.Tensor]) -> list[Formula]:
+        """At these sizes of 1 the module takes another path. Exporting that one shows where a trial on it holds."""
+        program, branches = self._exported([tensor.clone() for tensor in tensors])
+        ones, graph = dict.fromkeys(symbols, ONE), program.graph
+        inputs = graph.find_nodes(op="placeholder")[-len(tensors) :]
+        found = sizes_of([*inputs, *graph.output_node().args[0]])
+        expected = [size.xreplace(ones) for size in sizes_of([*self.inputs, *self.outputs])]
+        names = {new: old for new, old in reversed([*zip(found, expected)]) if new.is_Symbol}
+        if [size.xreplace(names) for size in found] != expected:
+            raise UnsupportedError("a branch for a size of 1 fixes another size, or gives another shape")
+        known, is_larger = {guard.xreplace(ones) for guard in self.guards}, sum(symbols) > len(symbols)
+        guards = (guard.xreplace(names) for guard in (*guards_of(graph, inputs), *branches))
+        return [is_larger | guard for guard in guards if guard not in known]
 
     def symbols_of(self, tensors: Sequence[torch.Tensor]) -> dict[Formula, int] | None:
         """The value of each symbol. None if the graph does not hold for tensors of these shapes and dtypes."""
