@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from sparsa import heuristics
+from sparsa.backends.cpu.costly_epilogues import with_epilogue_apart
 from sparsa.backends.cpu.default_schedules import choose_schedule, flat_schedule
 from sparsa.backends.cpu.executable import Executable
 from sparsa.backends.cpu.memory_planning import plan_memory
@@ -98,7 +99,7 @@ class CpuBackend:
 
     def schedule_alone(self, node: Compute, scheduled: Scheduled) -> tuple[Nest, ...]:
         if (flat := flat_schedule(scheduled.initial, self.target)) is None:
-            return ()
+            return with_epilogue_apart(node, scheduled, self)
         return (
             Nest((replace(scheduled, schedules=(flat,), plans=(apply_steps(flat, scheduled.initial, self.plan),)),)),
         )

@@ -146,7 +146,7 @@ def _is_worth_inlining(
     work = [part for part in parts if isinstance(part, Apply) and part not in in_subscripts]
     if not work or not producer.indices:
         return True  # a copy, gather or cast; or one number, which is hoisted out of the loops
-    is_cheap = len(work) <= heuristics.MOST_REPEATED_OPERATIONS and all(part.function.name in _CHEAP for part in work)
+    is_cheap = are_cheap(work)
     # A result that is larger than all of its operands costs more to store than to compute again.
     expands = not any(set(producer.indices) <= _spanned(read) for read in reads)
     is_per_entry = producer.source is not None and set(deciding_indices(producer.source)) == set(producer.indices)
@@ -162,6 +162,11 @@ def _is_worth_inlining(
     # Cheap work on one array is done again for no more traffic than reading its stored result would take.
     is_unary = is_cheap and len(reads) == 1
     return (is_only_use and len(uses) == 1) or is_unary or (expands and (is_cheap or not is_per_entry))
+
+
+def are_cheap(work: Sequence[Apply]) -> bool:
+    """Whether these operations take about as long as loading their result would."""
+    return len(work) <= heuristics.MOST_REPEATED_OPERATIONS and all(part.function.name in _CHEAP for part in work)
 
 
 def _spanned(read: Access) -> set[Expression]:
