@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from ranks import error_of, record_traffic
+from ranks import error_of, record_traffic, spare_the_cores
 from torch import nn
 
 import sparsa.torch as st
@@ -78,6 +78,7 @@ def run(rank, folder):
 
 
 if __name__ == "__main__":
+    spare_the_cores(Path(sys.argv[1]))
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     for name in "dlrm", "torch._dynamo":  # once, for all the ranks
         importlib.import_module(name)

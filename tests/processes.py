@@ -9,7 +9,15 @@ from pathlib import Path
 import sparsa
 
 _PATH = os.pathsep.join([str(Path(sparsa.__file__).parents[1]), str(Path(__file__).parent)])
-_PRELUDE = "import os, sys\nimport numpy as np\nimport sparsa as sa\nfrom samples import *\n"
+# Scanning the imported objects for cycles, as they come and at the exit, would take a quarter of a short script's time.
+_PRELUDE = """import gc, os, sys
+gc.disable()
+import numpy as np
+import sparsa as sa
+from samples import *
+gc.freeze()
+gc.enable()
+"""
 
 
 def start(script, **environment):
@@ -32,3 +40,8 @@ def finish(process, patience=120):
 
 def run(script, **environment):
     return finish(start(script, **environment))
+
+
+def run_uncollected(script, **environment):
+    """With no garbage collection, which would take two fifths of a script that imports PyTorch."""
+    return run(f"gc.disable()\n{textwrap.dedent(script)}\ngc.freeze()", **environment)

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import math
 import os
 import sys
@@ -13,6 +14,7 @@ from torch import nn
 
 import sparsa as sa
 import sparsa.torch as st
+from sparsa.backends.cpu.runtime import linker
 from sparsa.torch import distributed as sd
 from sparsa.torch.tables import raw
 
@@ -105,6 +107,20 @@ def record_traffic(sizes):
         setattr(dist, name, recording)
 
 
+def spare_the_cores(folder):
+    """The ranks meet each new program together. They take turns, so that one compiles it and the others load it."""
+    import fcntl
+
+    def load_in_turn(*arguments):
+        with open(folder / "turn", "w") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            return load(*arguments)
+
+    load, linker._load = linker._load, load_in_turn
+    gc.set_threshold(50_000)
+    gc.freeze()
+
+
 def main(folder, rank):
     assert sd.init(init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2) == (rank, 2)
     found, sizes = {}, []
@@ -157,4 +173,5 @@ def main(folder, rank):
 
 
 if __name__ == "__main__":
+    spare_the_cores(Path(sys.argv[1]))
     main(Path(sys.argv[1]), int(sys.argv[2]))

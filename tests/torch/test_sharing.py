@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from processes import run
+from processes import run, run_uncollected
 from samples import sparse
 
 import sparsa as sa
@@ -58,7 +58,7 @@ def test_kernels_run_on_pytorchs_threads_except_after_a_fork():
         torch.set_num_threads(1)
         print(product() == first, threads() - before, torch.get_num_threads())
     """
-    assert run(script, OPENBLAS_NUM_THREADS=1).split() == ["True", "0", "3", "True", "True", "2", "1"]
+    assert run_uncollected(script, OPENBLAS_NUM_THREADS=1).split() == ["True", "0", "3", "True", "True", "2", "1"]
 
 
 def test_operators_inside_torch_compile():
@@ -80,7 +80,7 @@ def test_operators_inside_torch_compile():
             torch.testing.assert_close(torch.autograd.grad(ours, leaves), torch.autograd.grad(theirs, leaves))
         print("right")
     """
-    assert run(script) == "right"
+    assert run_uncollected(script) == "right"
 
 
 def test_the_missing_extra_is_named():
@@ -105,7 +105,7 @@ def test_pytorchs_products_take_a_tensor():
                 torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (ours, theirs)))
         print(type(x * A).__name__, type(x + A) is torch.Tensor, (x * A).nnz == A.nnz)
     """
-    assert run(script) == "Tensor True True"
+    assert run_uncollected(script) == "Tensor True True"
 
 
 def test_a_module_holds_a_tensor_as_a_buffer():
@@ -132,7 +132,7 @@ def test_a_module_holds_a_tensor_as_a_buffer():
         unlike.load_state_dict(state, assign=True)
         print(np.array_equal(unlike.A.to_numpy(), a))
     """
-    assert run(script) == "True"
+    assert run_uncollected(script) == "True"
 
 
 def test_a_jitted_loss_of_a_learned_number():
@@ -144,4 +144,4 @@ def test_a_jitted_loss_of_a_learned_number():
         torch.testing.assert_close(*(torch.autograd.grad(3 * own, leaves) for own in (ours, theirs)))
         print("right")
     """
-    assert run(script) == "right"
+    assert run_uncollected(script) == "right"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from processes import run
 from samples import array, assert_matches, sparse
+from stress.amounts import amount
 from systems import only_linux
 
 import sparsa as sa
@@ -48,17 +49,21 @@ def test_calls_leave_reference_counts_alone():
 
 @only_linux
 def test_memory_stays_flat_over_many_calls():
-    script = """
+    calls_for_a_trace = amount(10, 1)
+    script = f"""
+        import contextlib
         a, x, huge = sparse(40, 40)[1], array(40, 16), hypersparse()
+        sa.from_coo([[5], [7]], [1.0], shape=(10**5, HUGE), format=huge._pattern.sized_format).max(1)
 
         def resident_after(calls):
-            for _ in range(calls):
+            for call in range(calls):
                 tensor = sa.asarray(a, format="csr")
                 tensor @ x, tensor.T @ x, tensor @ tensor, tensor + tensor.T, sa.softmax(tensor)
-                try:
+                with contextlib.suppress(MemoryError):
                     huge.max(1)
-                except MemoryError:
-                    pass
+                if call % {calls_for_a_trace} == 0:
+                    with contextlib.suppress(MemoryError):
+                        huge.min(1)  # which is traced every time, since no call of it has ever succeeded
             with open("/proc/self/statm") as file:
                 return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
