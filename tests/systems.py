@@ -13,5 +13,6 @@ only_posix = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no forks, FIFOs,
 only_unprivileged = pytest.mark.skipif(IS_WINDOWS or os.geteuid() == 0, reason="modes must bind this user")
 not_under_wine = pytest.mark.skipif(
     IS_WINDOWS and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version"),
-    reason="there PyTorch crashes when a backward pass raises, with or without Sparsa",
+    reason="there PyTorch crashes after some of its own exceptions, with or without Sparsa",
 )
+overcommits = pytest.mark.skipif(IS_WINDOWS, reason="Windows refuses a table that is larger than its paging file")

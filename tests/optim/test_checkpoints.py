@@ -154,7 +154,8 @@ def test_metadata_that_would_need_pickle_is_refused(tmp_path):
 
 
 def test_paths_mean_what_they_do_for_other_files(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
     optimizer, _ = model(state_folder="~")
     optimizer.save("~/model", {"steps": 7})
     assert optimizer.load("~/model") == sa.optim.read_metadata(tmp_path / "model") == {"steps": 7}

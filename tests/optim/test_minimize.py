@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from optim.references import reference, row_sparse
+from systems import overcommits
 
 import sparsa as sa
 
@@ -86,7 +87,7 @@ def test_a_fused_step_is_the_dense_step(model):
             np.testing.assert_allclose(ours.to_numpy(), expected, rtol=0, atol=1e-11)
 
 
-@pytest.mark.parametrize("rows", [50, 300_000, 2**33])
+@pytest.mark.parametrize("rows", [50, 300_000, pytest.param(2**33, marks=overcommits)])
 def test_large_batches_are_grouped_exactly(rows):
     rng, table = np.random.default_rng(0), sa.Parameter.zeros((rows, 1), "float64")
     pool = np.append(rng.integers(rows, size=4000), [0, rows - 1])

@@ -6,6 +6,7 @@ import pytest
 import scipy.sparse as sp
 import scipy.stats
 from optim.references import reference, row_sparse
+from systems import IS_WINDOWS, overcommits
 
 import sparsa as sa
 
@@ -80,7 +81,7 @@ def test_seeded_rows_are_normal_and_do_not_depend_on_how_they_are_read():
     values = sa.Parameter.normal((4000, 21), 0.5, 7).to_numpy()
     assert scipy.stats.kstest(values.ravel(), "norm", (0, 0.5)).pvalue > 0.01
     assert abs(np.corrcoef(values.T) - np.eye(21)).max() < 0.07
-    table, picked = sa.Parameter.normal((10**9, 21), 0.5, 7), np.array([3999, 5, 5])
+    table, picked = sa.Parameter.normal((10**7 if IS_WINDOWS else 10**9, 21), 0.5, 7), np.array([3999, 5, 5])
     for read in table[picked], sa.take(table, picked), table[picked]:
         np.testing.assert_array_equal(read, values[picked], strict=True)
     assert not np.isin(sa.Parameter.normal((3, 21), 0.5, 8).to_numpy(), values[:3]).any()
@@ -212,7 +213,7 @@ def test_a_sparse_input_layer_is_a_product_and_a_bias():
         (lambda: sa.Parameter(np.broadcast_to(1.0, (3, 2))), ValueError, "not broadcast"),
         (lambda: sa.Parameter.zeros((-1, 2)), ValueError, "negative"),
         (lambda: sa.Parameter.zeros((2**40, 2**20)), MemoryError, "address space"),
-        (lambda: sa.Parameter.zeros((2**33, 64)).to_numpy(), MemoryError, "by rows"),
+        pytest.param(lambda: sa.Parameter.zeros((2**33, 64)).to_numpy(), MemoryError, "by rows", marks=overcommits),
         (lambda: sa.Parameter.normal(3, -1, 0), ValueError, "std"),
         (lambda: behind()[0][np.array([4])], IndexError, "id 4"),
         (lambda: behind()[0][np.array([1.0])], TypeError, "integers"),

@@ -41,7 +41,8 @@ class Pages:
             try:
                 memory = self._map = virtual_memory.map_zeros(size)
             except (OSError, OverflowError):
-                raise SparsaMemoryError(f"there is no address space for {describe_bytes(size)} of rows") from None
+                wanted = describe_bytes(size)
+                raise SparsaMemoryError(f"there is no address space, or paging file, for {wanted} of rows") from None
         self.array = np.frombuffer(memory, np.uint8).view(dtype).reshape(shape)
         self._start_small()
 
@@ -53,9 +54,14 @@ class Pages:
             self._advise(virtual_memory.SMALL_PAGES)
             self._may_grow_pages = 2 * len(self._map) <= memory_limit()
 
+    def _whole_pages(self) -> tuple[Array, Array]:
+        """A row of words for each, and the bytes after the last."""
+        own = self.array.reshape(-1).view(np.uint8)
+        end = len(own) // PAGE_BYTES * PAGE_BYTES
+        return own[:end].view(np.uint64).reshape(-1, PAGE_BYTES // 8), own[end:]
+
     def _share_in_use(self) -> float:
-        words = self.array.reshape(-1).view(np.uint8)
-        pages = words[: len(words) // PAGE_BYTES * PAGE_BYTES].view(np.uint64).reshape(-1, PAGE_BYTES // 8)
+        pages, _ = self._whole_pages()
         # Unseeded, or it would find just the rows that a caller drew with the same seed. No result depends on it.
         return float(pages[np.random.default_rng().integers(len(pages), size=_SAMPLES)].any(axis=1).mean())
 
@@ -78,8 +84,14 @@ class Pages:
 
     def clear(self) -> None:
         self._start_small()  # first, since the system then refuses a move that is under way
-        if self._map is None or not virtual_memory.discard(self._map):
-            self.array[...] = 0
+        if self._map is not None and virtual_memory.discard(self._map):
+            return
+        pages, rest = self._whole_pages()
+        rest[...] = 0
+        # Only pages that hold something are written, since the others take no room.
+        for start in range(0, len(pages), height := _STRETCH // PAGE_BYTES):
+            stretch = pages[start : start + height]
+            stretch[stretch.any(axis=1)] = 0
 
     def touched_rows(self, start: int, stop: int) -> Array | None:
         """Those of these rows that may not be zero, found without reading them. None if the system cannot say."""

@@ -21,6 +21,7 @@ else:
     import fcntl
 
 _EXCLUSIVE_LOCK, _SET_SPARSE = 2, 0x900C4  # LOCKFILE_EXCLUSIVE_LOCK and FSCTL_SET_SPARSE
+_INVALID_NAME = 123
 _SECONDS_BETWEEN_TRIES = 0.01, 0.03, 0.1, 0.3, 0.6
 
 
@@ -92,7 +93,9 @@ def portable_error(error: OSError, path: str) -> OSError:
         number = None
         if isinstance(error, PermissionError) and os.path.isdir(path):
             number = errno.EISDIR
-        elif isinstance(error, FileNotFoundError) and any(map(os.path.isfile, PurePath(path).parents)):
+        elif (isinstance(error, FileNotFoundError) and any(map(os.path.isfile, PurePath(path).parents))) or (
+            error.winerror == _INVALID_NAME and os.path.isfile(path)
+        ):
             number = errno.ENOTDIR
         elif error.errno == errno.EINVAL and not set(path).isdisjoint('*?<>|"'):  # no file can have such a name
             number = errno.ENOENT
