@@ -1,5 +1,7 @@
 """Shapes and layouts that have rules of their own, so that they cost no more than their neighbours."""
 
+import re
+
 import numpy as np
 import pytest
 from samples import misaligned
@@ -126,6 +128,12 @@ def test_large_blocks_are_small_dense_products(block, width):
     assert "i_1_band" in str(layer.explain(a, x))
     assert_close(layer(a, x), np.maximum(a.to_numpy() @ x + 1, 0))
     assert_close(a.T @ layer(a, x), a.to_numpy().T @ layer(a, x))
+
+
+def test_a_partial_tile_is_not_tested_for_fullness_again():
+    """The code behind that test could never run, and was a third of a dense layer's."""
+    loops = sa.jit(lambda x, w: sa.tanh(x @ w)).explain(normal(30, 100), normal(100, 70)).loops
+    assert not re.search(r"^( +)(if .*\n)(?:\1 .*\n)+\1else:\n\1 +\2", loops, re.MULTILINE)
 
 
 @pytest.mark.parametrize("rows", [0, 3, 2500])

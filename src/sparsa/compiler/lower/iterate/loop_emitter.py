@@ -9,7 +9,18 @@ from dataclasses import replace
 
 from sparsa import heuristics
 from sparsa.compiler.formats.levels import Masked
-from sparsa.compiler.loop.loop_expressions import ONE, TRUE, ZERO, Expression, Sum, Symbol, all_of, as_index, maximum
+from sparsa.compiler.loop.loop_expressions import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Expression,
+    Sum,
+    Symbol,
+    all_of,
+    as_index,
+    maximum,
+)
 from sparsa.compiler.loop.types import INDEX
 from sparsa.compiler.lower.frame import Frame
 from sparsa.compiler.lower.iterate.coiteration import merge, positions_within
@@ -174,10 +185,12 @@ class LoopEmitter:
                 point = self.with_spans(loop, point)
                 if (values := self.counted_range(loop, point)) and values.window is not None:
                     conditions += values.fills_window()
+        tested = frozenset(map(point.simplified, conditions)) - {TRUE}
+        has_failed = any(failure <= tested for failure in point.failures)  # in a test around this one
         self.builder.branch(
-            all_of(map(point.simplified, conditions)),
+            FALSE if has_failed else all_of(map(point.simplified, conditions)),
             lambda: body(point.knowing(*conditions)),
-            lambda: self._by_length(tile, replace(point, ragged=True), body),
+            lambda: self._by_length(tile, replace(point, ragged=True, failures=(*point.failures, tested)), body),
         )
 
     def _by_length(self, tile: Sequence[LoweredLoop], point: Point, body: Body) -> None:

@@ -53,6 +53,7 @@ class Point:
     members: Mapping[LevelIterator, tuple[tuple[int, ...], Expression]] = field(default_factory=dict)
     table: PositionTable | None = None
     facts: frozenset[Expression] = frozenset()  # conditions that hold
+    failures: tuple[frozenset[Expression], ...] = ()  # sets of conditions, of each of which at least one does not hold
     ragged: bool = False  # whether this is the code for a partial tile
     lengths: Mapping[Variable, tuple[int, int]] = field(default_factory=dict)  # the least and most, in such a tile
     slices: Mapping[Variable, tuple[Expression, int]] = field(default_factory=dict)  # of a tile: the start and length
