@@ -26,7 +26,8 @@ test-windows: | $(BIN)/pip
 
 stress: .venv/installed-for-development
 	STRESS=full $(BIN)/pytest tests/stress
-	SPARSA_OPTIMIZE=always $(BIN)/pytest -n 2 --dist worksteal --ignore tests/stress
+	STRESS=full $(BIN)/pytest -n 2 --dist worksteal --ignore tests/stress -k drawn
+	STRESS=full SPARSA_OPTIMIZE=always $(BIN)/pytest -n 2 --dist worksteal --ignore tests/stress
 
 benchmark: .venv/installed-for-development
 	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt

@@ -1,4 +1,4 @@
-"""The suite runs a quick form of each stress test. `STRESS=full`, which `make stress` sets, runs the full size."""
+"""The suite runs a quick form of each long test. `STRESS=full`, which `make stress` sets, runs the full size."""
 
 import os
 

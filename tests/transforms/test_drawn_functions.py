@@ -2,6 +2,7 @@
 
 import pytest
 from drawing_functions import check_autograd, check_fusion, check_gradients, check_tuning, run_draw
+from stress.amounts import amount
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -9,12 +10,12 @@ def test_fused_results_match_unfused_ones(seed):
     run_draw(check_fusion, seed)
 
 
-@pytest.mark.parametrize("seed", range(1000, 1010))
+@pytest.mark.parametrize("seed", range(1000, amount(1005, 1010)))
 def test_gradients_match_finite_differences(seed):
     run_draw(check_gradients, seed)
 
 
-@pytest.mark.parametrize("seed", range(3000, 3003))
+@pytest.mark.parametrize("seed", range(3000, amount(3002, 3003)))
 def test_autograd_gives_the_gradients_of_grad(seed):
     run_draw(check_autograd, seed)
 
