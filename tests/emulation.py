@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PYTHON = "3.11"  # later ones do not start under Debian's Wine
 TESTS = [f"tests/{name}" for name in ("system", "backends/cpu", "compiler", "array", "storage", "io", "optim")]
 # pip reads the markers on a wheel's requirements as if for this machine, so it would miss some and add CUDA to PyTorch.
-TOOLS = "pytest", "pytest-xdist", "hypothesis", "pyarrow", "colorama", "tzdata"
+TOOLS = "pytest", "pytest-xdist", "pyarrow", "colorama", "tzdata"
 FOR_TORCH = "filelock", "fsspec", "jinja2", "networkx", "setuptools", "sympy"
 
 

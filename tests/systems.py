@@ -16,3 +16,6 @@ not_under_wine = pytest.mark.skipif(
     reason="there PyTorch crashes after some of its own exceptions, with or without Sparsa",
 )
 overcommits = pytest.mark.skipif(IS_WINDOWS, reason="Windows refuses a table that is larger than its paging file")
+limits_address_space = pytest.mark.skipif(
+    sys.platform != "linux" or "QEMU_CPU" in os.environ, reason="only Linux enforces RLIMIT_AS, and QEMU ignores it"
+)

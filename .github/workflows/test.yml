@@ -43,7 +43,7 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: pyproject.toml
-      - run: python -m pip install ".[tables,torch]" hypothesis pytest pytest-xdist
+      - run: python -m pip install ".[tables,torch]" pytest pytest-xdist
       - run: sparsa bench
       - name: The tests that `make test-arm` and `make test-windows` emulate
         run: >-

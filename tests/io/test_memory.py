@@ -12,6 +12,7 @@ import zipfile
 import numpy as np
 import pytest
 import scipy.io
+from systems import limits_address_space
 
 import sparsa as sa
 from sparsa.backends.cpu.runtime import settings
@@ -104,7 +105,7 @@ def test_arrays_that_unpack_past_memory(refusal, monkeypatch):
     assert "would take" in refusal("a.mat", stream.getvalue(), MemoryError)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce RLIMIT_AS")
+@limits_address_space
 def test_a_limit_on_the_address_space(tmp_path):
     files = {
         "a.txt": expanding(b"", b"1 1\n", 2000),
