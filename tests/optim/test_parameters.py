@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse as sp
 import scipy.stats
 from optim.references import reference, row_sparse
-from systems import IS_WINDOWS, overcommits
+from systems import IS_WINDOWS, counts_page_faults, overcommits
 
 import sparsa as sa
 
@@ -120,6 +120,7 @@ def test_narrow_floats_keep_their_state_in_float32(dtype):
     )
 
 
+@counts_page_faults
 def test_a_huge_table_costs_memory_only_where_it_is_touched(tmp_path):
     def train(rows):
         layer = sa.nn.EmbeddingBag(rows, 16)

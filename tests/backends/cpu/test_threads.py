@@ -25,7 +25,8 @@ FORK = """
         def child_is_right():
             if not (child := os.fork()):
                 signal.alarm(60)
-                os._exit(not (is_right() and threads() == 3 and (tensor * 2).sum() == 2 * a.sum()))
+                before = threads()  # an emulator has some of its own
+                os._exit(not (is_right() and threads() == before + 2 and (tensor * 2).sum() == 2 * a.sum()))
             return os.waitpid(child, 0)[1] == 0
 """
 
