@@ -4,7 +4,7 @@
     python benchmarks/training.py SGD       # exact against lazy steps, after 10,000 of them; or AdamW
     python benchmarks/training.py tables    # the first step with 10 and 100 tables, from an empty cache
 
-It holds up to 7.3 GB.
+It holds up to 8.5 GB.
 """
 
 import itertools
@@ -80,8 +80,7 @@ def scaling() -> None:
 
 def exact_against_lazy(name: str) -> None:
     options = {"SGD": {"momentum": 0.9, "weight_decay": 1e-4}, "AdamW": {}}[name]
-    weights = table_of(FEATURES)  # the two share it, to save memory; neither's time depends on its values
-    exact, lazy = Trainer(weights, name, **options), Trainer(weights, name, lazy=True, **options)
+    exact, lazy = (Trainer(table_of(FEATURES), name, lazy=is_lazy, **options) for is_lazy in (False, True))
     for _ in range(STEPS):
         exact()
     for _ in range(200):  # enough to touch every page; a lazy step does not depend on the past

@@ -171,16 +171,16 @@ def reading(data: Data) -> Cases:
 
 
 WORKLOADS: dict[str, Callable[[Data], Cases]] = {
-    "sparse x dense": lambda data: products(inputs.graphs_and_matrices(data), (16, 64, 256)),
-    "sparse x dense, tuned": lambda data: products(inputs.graphs_and_matrices(data), (64,), tunes=True),
-    "sparse x vector": lambda data: products(inputs.graphs_and_matrices(data), ()),
-    "sparse x vector, tuned": lambda data: products(inputs.graphs_and_matrices(data), (), tunes=True),
-    "pruned x dense, tuned": lambda data: products(inputs.weights(data), (32, 256), tunes=True),
+    "SpMM": lambda data: products(inputs.graphs_and_matrices(data), (16, 64, 256)),
+    "SpMM, tuned": lambda data: products(inputs.graphs_and_matrices(data), (64,), tunes=True),
+    "SpMV": lambda data: products(inputs.graphs_and_matrices(data), ()),
+    "SpMV, tuned": lambda data: products(inputs.graphs_and_matrices(data), (), tunes=True),
+    "pruned weights, tuned": lambda data: products(inputs.weights(data), (32, 256), tunes=True),
     "pruned layer, tuned": layers,
     "exact int8, tuned": int8,
     "dense x dense": dense_products,
-    "sparse results": new_patterns,
-    "sampled product": sampled,
+    "SpGEMM and sums": new_patterns,
+    "SDDMM": sampled,
     "attention": attention,
     "attention's gradient": lambda data: attention(data, backward=True),
     "training step": training,
